@@ -1,0 +1,82 @@
+cmake_minimum_required(VERSION 3.28)
+project(softfuse VERSION 0.1.0 LANGUAGES CXX)
+
+set(SOFTFUSE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO for wherever nvcc is")
+option(SOFTFUSE_PYTHON "Build the Python package's module instead of the C++ package" OFF)
+option(SOFTFUSE_TESTS "Build the C++ tests" OFF)
+option(SOFTFUSE_WERROR "Treat compiler warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${SOFTFUSE_WERROR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+find_program(SOFTFUSE_CCACHE ccache)
+if(SOFTFUSE_CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${SOFTFUSE_CCACHE}")
+  set(CMAKE_CUDA_COMPILER_LAUNCHER "${SOFTFUSE_CCACHE}")
+endif()
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/Highway.cmake)
+include(cmake/Cuda.cmake)
+
+# The library's code, which the C++ package, the Python module and the tests each link.
+add_library(softfuse_objects OBJECT
+  src/cpu/column_tiles.cc
+  src/cpu/isa.cc
+  src/cpu/parallel.cc
+  src/cpu/row_tiles.cc
+  src/cpu/rows.cc
+  src/cpu/states.cc
+  src/cuda/plan.cc
+  src/ops/backend.cc
+  src/ops/checks.cc
+  src/ops/overlap.cc
+  src/ops/rows.cc
+  src/ops/runtime.cc
+  src/ops/scores.cc
+  src/ops/states.cc)
+target_include_directories(softfuse_objects PUBLIC include src)
+target_compile_definitions(softfuse_objects
+  PUBLIC SOFTFUSE_WITH_CUDA=$<BOOL:${SOFTFUSE_WITH_CUDA}>
+  PRIVATE SOFTFUSE_VERSION="${PROJECT_VERSION}")
+# No multiply-add that the source does not ask for: two kernels must give a row the same bits.
+target_compile_options(softfuse_objects PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-math-errno>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+target_link_libraries(softfuse_objects PRIVATE softfuse_highway OpenMP::OpenMP_CXX)
+
+if(SOFTFUSE_WITH_CUDA)
+  target_sources(softfuse_objects PRIVATE
+    src/cuda/device.cc
+    src/cuda/rows.cc
+    src/cuda/rows/block.cu
+    src/cuda/rows/cooperative.cu
+    src/cuda/rows/leaves.cu
+    src/cuda/rows/short.cu
+    src/cuda/rows/streamed.cu
+    src/cuda/rows/strided.cu
+    src/cuda/sm90/cluster_rows.cu
+    src/cuda/states.cu)
+  target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static)
+endif()
+
+if(SOFTFUSE_PYTHON)
+  include(cmake/PythonModule.cmake)
+else()
+  include(cmake/Package.cmake)
+endif()
+
+if(SOFTFUSE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

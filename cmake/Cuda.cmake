@@ -1,0 +1,25 @@
+# Sets SOFTFUSE_WITH_CUDA, and enables the language if so.
+
+set(SOFTFUSE_WITH_CUDA ${SOFTFUSE_CUDA})
+if(SOFTFUSE_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(SOFTFUSE_WITH_CUDA OFF)
+  if(CMAKE_CUDA_COMPILER)
+    set(SOFTFUSE_WITH_CUDA ON)
+  endif()
+endif()
+message(STATUS "softfuse's CUDA backend: ${SOFTFUSE_WITH_CUDA}")
+
+if(SOFTFUSE_WITH_CUDA)
+  # The portable path as sm_80 code and as PTX for later GPUs, and Hopper's own.
+  if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12.4 REQUIRED)
+endif()

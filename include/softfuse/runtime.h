@@ -1,0 +1,56 @@
+// Where and how a call runs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "softfuse/export.h"
+#include "softfuse/view.h"
+
+namespace softfuse {
+
+struct Context {
+  void* stream = nullptr;  // A cudaStream_t. Calls are ordered on it and never wait for it.
+  int threads = 0;         // CPU threads; 0 means get_num_threads().
+  // Scratch memory on the arrays' device, of at least the operation's *_workspace_size() bytes and
+  // aligned to 16. A call that is given it allocates nothing; left empty, the call finds its own.
+  std::span<std::byte> workspace{};
+};
+
+// The default thread count of CPU calls; it starts as OpenMP's. Results do not depend on it.
+SOFTFUSE_API void set_num_threads(int threads);
+SOFTFUSE_API int get_num_threads();
+
+SOFTFUSE_API std::string_view version();
+
+// The instruction sets that this build and this CPU share, best last, and the one in use.
+SOFTFUSE_API std::vector<std::string> cpu_instruction_sets();
+SOFTFUSE_API std::string cpu_instruction_set();
+
+// Caps for the whole process, so that one machine can test every path. They start from the
+// environment variables SOFTFUSE_CPU_ISA ("baseline", "avx2", "avx512") and SOFTFUSE_CUDA_PATH
+// ("portable", "hopper"). An empty name lifts the cap.
+SOFTFUSE_API void cap_cpu_instruction_set(std::string_view name);
+SOFTFUSE_API void cap_cuda_path(std::string_view name);
+
+struct CudaDevice {
+  std::string name;
+  int compute_capability = 0;  // 90 for 9.0.
+  int multiprocessors = 0;
+  std::string path;  // "hopper", "portable", or "unsupported" below compute capability 8.0.
+};
+
+SOFTFUSE_API bool built_with_cuda();
+// Empty without a GPU, a driver, or CUDA in the build.
+SOFTFUSE_API std::vector<CudaDevice> cuda_devices();
+
+// The name of the kernel that softmax gives to a dense `rows` × `length` matrix. For people:
+// the names may change with any release.
+SOFTFUSE_API std::string softmax_kernel_name(DType dtype, std::int64_t rows, std::int64_t length,
+                                             Device device);
+
+}  // namespace softfuse

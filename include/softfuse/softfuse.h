@@ -1,0 +1,9 @@
+// The whole public API.
+#pragma once
+
+#include "softfuse/errors.h"   // IWYU pragma: export
+#include "softfuse/rows.h"     // IWYU pragma: export
+#include "softfuse/runtime.h"  // IWYU pragma: export
+#include "softfuse/scores.h"   // IWYU pragma: export
+#include "softfuse/states.h"   // IWYU pragma: export
+#include "softfuse/view.h"     // IWYU pragma: export

@@ -1,0 +1,104 @@
+// Turns the values that tvm-ffi passes into the C++ API's types, and exceptions into Python's.
+#pragma once
+
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+
+#include <cstdint>
+#include <stdexcept>
+
+#include "softfuse/softfuse.h"
+
+namespace softfuse::bindings {
+
+namespace ffi = tvm::ffi;
+
+// Python has refused every other type. NumPy's bfloat16 cannot cross DLPack, and comes as uint16.
+inline DType dtype_from(DLDataType type) {
+  if (type.code != kDLFloat) return DType::kBFloat16;
+  if (type.bits == 16) return DType::kFloat16;
+  return type.bits == 32 ? DType::kFloat32 : DType::kFloat64;
+}
+
+inline Device device_from(DLDevice device) {
+  const bool on_gpu = device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged;
+  return on_gpu ? Device::cuda(device.device_id) : Device::cpu();
+}
+
+template <class AnyView = View>
+AnyView view_from(ffi::AnyView value) {
+  const DLTensor& tensor = *value.cast<DLTensor*>();
+  const auto rank = static_cast<std::size_t>(tensor.ndim);
+  return {.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+          .dtype = dtype_from(tensor.dtype),
+          .shape = Dims(std::span(tensor.shape, rank)),
+          .strides = Dims(std::span(tensor.strides, tensor.strides == nullptr ? 0 : rank)),
+          .device = device_from(tensor.device)};
+}
+
+inline ConstStateView state_from(ffi::AnyView max, ffi::AnyView sum) {
+  return {.max = view_from<ConstView>(max), .sum = view_from<ConstView>(sum)};
+}
+
+// None, an integer, or a tuple of integers.
+inline Axes axes_from(ffi::AnyView dim) {
+  if (dim == nullptr) return Axes::all();
+  if (const auto axis = dim.as<std::int64_t>()) return *axis;
+  Dims axes;
+  for (const std::int64_t axis : dim.cast<ffi::Array<std::int64_t>>()) axes.push_back(axis);
+  return Axes(axes);
+}
+
+// None, or (scale, softcap, temperature).
+inline void read_scores(ffi::AnyView packed, ScoreOptions& options) {
+  if (packed == nullptr) return;
+  const auto values = packed.cast<ffi::Array<ffi::Any>>();
+  options.scale = values[0].cast<double>();
+  if (values[1] != nullptr) options.softcap = values[1].cast<double>();
+  if (const auto number = values[2].as<double>()) {
+    options.temperature = *number;
+  } else {
+    options.temperature = view_from<ConstView>(values[2]);
+  }
+}
+
+// Without a stream, the current one of the framework that made the arrays.
+inline Context context_from(Device device, ffi::AnyView stream, ffi::AnyView workspace) {
+  Context context;
+  if (stream != nullptr) {
+    context.stream =
+        reinterpret_cast<void*>(stream.cast<std::int64_t>());  // NOLINT(performance-no-int-to-ptr)
+  } else if (device.kind == Device::Kind::kCuda) {
+    context.stream = TVMFFIEnvGetStream(kDLCUDA, device.index);
+  }
+  if (workspace != nullptr) {
+    const View bytes = view_from(workspace);
+    context.workspace = {static_cast<std::byte*>(bytes.data),
+                         static_cast<std::size_t>(bytes.shape[0])};
+  }
+  return context;
+}
+
+// A function whose exceptions reach Python under the contract's names.
+template <class Body>
+ffi::Function function_from(Body body) {
+  return ffi::Function::FromPacked([body](ffi::PackedArgs args, ffi::Any* result) {
+    try {
+      *result = body(args);
+    } catch (const TypeError& error) {
+      throw ffi::Error("TypeError", error.what(), "");
+    } catch (const std::invalid_argument& error) {
+      throw ffi::Error("ValueError", error.what(), "");
+    } catch (const std::out_of_range& error) {
+      throw ffi::Error("IndexError", error.what(), "");
+    } catch (const std::runtime_error& error) {
+      throw ffi::Error("RuntimeError", error.what(), "");
+    } catch (const std::bad_alloc&) {
+      throw ffi::Error("MemoryError", "softfuse: out of memory", "");
+    }
+  });
+}
+
+}  // namespace softfuse::bindings

@@ -1,0 +1,146 @@
+// Element types and scalar arithmetic, for host and device code alike.
+#pragma once
+
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "softfuse/view.h"
+
+#ifdef __CUDACC__
+#define SOFTFUSE_INLINE __host__ __device__ __forceinline__
+#else
+#define SOFTFUSE_INLINE [[gnu::always_inline]] inline
+#endif
+
+// On the device, an array stays in registers only while every loop over it is unrolled.
+#ifdef __CUDA_ARCH__
+#define SOFTFUSE_UNROLL _Pragma("unroll")
+#else
+#define SOFTFUSE_UNROLL
+#endif
+
+namespace softfuse {
+
+using std::int64_t;
+
+template <class Real>
+inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+template <class Real>
+inline constexpr Real kNaN = std::numeric_limits<Real>::quiet_NaN();
+
+template <class Int>
+SOFTFUSE_INLINE constexpr Int ceil_div(Int value, std::type_identity_t<Int> divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class Int>
+SOFTFUSE_INLINE constexpr Int round_up(Int value, std::type_identity_t<Int> multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+SOFTFUSE_INLINE constexpr int size_of(DType dtype) {
+  if (dtype == DType::kFloat64) return 8;
+  return dtype == DType::kFloat32 ? 4 : 2;
+}
+
+// Calls `visit(T{})` with the element type that `dtype` names, among those of at most 32 bits.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visit>
+SOFTFUSE_INLINE auto visit_narrow_dtype(DType dtype, const Visit& visit) {
+  if (dtype == DType::kFloat32) return visit(float{});
+  if (dtype == DType::kBFloat16) return visit(BFloat16{});
+  return visit(Float16{});
+}
+
+// The same, among the types that arithmetic in `Real` can hold.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Real, class Visit>
+SOFTFUSE_INLINE auto visit_dtype(DType dtype, const Visit& visit) {
+  if constexpr (std::is_same_v<Real, double>) {
+    if (dtype == DType::kFloat64) return visit(double{});
+  }
+  return visit_narrow_dtype(dtype, visit);
+}
+
+// An element as the narrowest arithmetic type that holds it.
+SOFTFUSE_INLINE float widen(float value) { return value; }
+SOFTFUSE_INLINE double widen(double value) { return value; }
+
+SOFTFUSE_INLINE float widen(BFloat16 value) {
+  const std::uint32_t bits = std::uint32_t{value.bits} << 16U;
+#ifdef __CUDA_ARCH__
+  return __uint_as_float(bits);
+#else
+  return std::bit_cast<float>(bits);
+#endif
+}
+
+SOFTFUSE_INLINE float widen(Float16 value) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+#else
+  const int exponent = (value.bits >> 10) & 0x1f;
+  const int fraction = value.bits & 0x3ff;
+  float magnitude = fraction == 0 ? kInfinity<float> : kNaN<float>;
+  if (exponent == 0) {
+    magnitude = std::ldexp(static_cast<float>(fraction), -24);
+  } else if (exponent < 0x1f) {
+    magnitude = std::ldexp(static_cast<float>(fraction + 0x400), exponent - 25);
+  }
+  return (value.bits & 0x8000) != 0 ? -magnitude : magnitude;
+#endif
+}
+
+// The larger of the two, or NaN if either is: fmax would hide a NaN.
+template <class Real>
+SOFTFUSE_INLINE Real max_or_nan(Real a, Real b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return (a > b || std::isnan(a)) ? a : b;
+}
+
+// exp(score - max). On the device, float's relative error is under eps * (2 + 1.2 |score - max|)
+// and subnormal results are 0. The subtraction comes first: folded into the multiplication by
+// log2(e), it would lose the difference between two large scores.
+template <class Real>
+SOFTFUSE_INLINE Real exp_below(Real score, Real max) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) {
+    constexpr float kLog2E = 1.4426950408889634F;
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"((score - max) * kLog2E));
+    return result;
+  }
+#endif
+  return std::exp(score - max);
+}
+
+// 1 / sum, for a sum that is a normal number; otherwise infinite or NaN.
+template <class Real>
+SOFTFUSE_INLINE Real reciprocal(Real sum) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) {
+    float guess;  // One Newton step costs less than a division's branch for subnormals.
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(sum));
+    return fmaf(guess, fmaf(-sum, guess, 1.0F), guess);
+  }
+#endif
+  return Real{1} / sum;
+}
+
+}  // namespace softfuse

@@ -1,0 +1,104 @@
+// What ops/ hands to a backend: a checked call, with its layout simplified.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/layout.h"
+#include "core/scores.h"
+#include "core/state.h"
+
+namespace softfuse {
+
+struct StateOperand {
+  Operand max{};
+  Operand sum{};
+
+  [[nodiscard]] SOFTFUSE_INLINE bool present() const { return max.present(); }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE State<Real> read(const Extent& rows, int64_t row) const {
+    return State<Real>::from(static_cast<Real>(max.read(rows, row)),
+                             static_cast<Real>(sum.read(rows, row)));
+  }
+};
+
+// Where a finished state goes: to `state` if that is present, and else to `logsumexp`.
+template <class Real>
+SOFTFUSE_INLINE void write_reduction(const State<Real>& result, const Extent& rows, int64_t row,
+                                     const StateOperand& state, const Operand& logsumexp) {
+  if (state.present()) {
+    state.max.write(rows, row, result.max);
+    state.sum.write(rows, row, total(result.sum));
+  } else {
+    logsumexp.write(rows, row, logsumexp_of(result));
+  }
+}
+
+// What becomes of a row's state.
+enum class Sink : std::uint8_t { kSoftmax, kLogSoftmax, kLogSumExp, kState };
+
+struct RowProblem {
+  Sink sink = Sink::kSoftmax;
+  bool wide = false;  // Arithmetic in double.
+  Extent rows{};
+  Extent entries{};  // Of one row.
+  Operand x{};
+  Operand out{};  // Absent for Sink::kState.
+  Strides x_entries{};
+  Strides out_entries{};
+  Operand temperature{};
+  StateOperand state{};  // Written by Sink::kState; for the other sinks, the state to normalise by.
+  Scorer<float> narrow_scorer{};
+  Scorer<double> wide_scorer{};
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t length() const { return entries.count; }
+  [[nodiscard]] SOFTFUSE_INLINE bool logs() const { return sink == Sink::kLogSoftmax; }
+  [[nodiscard]] SOFTFUSE_INLINE bool reduces() const {
+    return sink == Sink::kLogSumExp || sink == Sink::kState;
+  }
+  [[nodiscard]] SOFTFUSE_INLINE bool state_given() const { return !reduces() && state.present(); }
+  [[nodiscard]] SOFTFUSE_INLINE bool has_score_options() const {
+    return temperature.present() || (wide ? wide_scorer.changes() : narrow_scorer.changes());
+  }
+  // No score options, no change of type, and evenly spaced entries.
+  [[nodiscard]] bool is_plain() const {
+    return !has_score_options() && entries.rank == 1 && (reduces() || out.dtype == x.dtype);
+  }
+  [[nodiscard]] bool has_unit_stride() const {
+    return entries.rank == 1 && x_entries.step[0] == 1 && (reduces() || out_entries.step[0] == 1);
+  }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Scorer<Real> scorer(int64_t row) const {
+    Scorer<Real> result;
+    if constexpr (std::is_same_v<Real, double>) {
+      result = wide_scorer;
+    } else {
+      result = narrow_scorer;
+    }
+    if (temperature.present()) result.cooling = Cooling<Real>::by(temperature.read(rows, row));
+    return result;
+  }
+
+  template <class Real>
+  SOFTFUSE_INLINE void write_result(int64_t row, const State<Real>& result) const {
+    write_reduction(result, rows, row, state, out);
+  }
+};
+
+// Merges two arrays of states, position by position. An absent `second` is the empty state.
+struct MergeProblem {
+  Extent rows{};
+  StateOperand first{};
+  StateOperand second{};
+  StateOperand merged{};
+  Operand logsumexp{};  // Written when `merged` is absent.
+
+  SOFTFUSE_INLINE void solve(int64_t row) const {
+    const auto other = second.present() ? second.read<double>(rows, row) : State<double>::empty();
+    write_reduction(merge(first.read<double>(rows, row), other), rows, row, merged, logsumexp);
+  }
+};
+
+}  // namespace softfuse

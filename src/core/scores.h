@@ -1,0 +1,101 @@
+// The score options: what happens to a raw value before the softmax sees it.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <type_traits>
+
+#include "core/numbers.h"
+
+namespace softfuse {
+
+// Division by a temperature, as two multiplications. `boost` is a power of two that keeps
+// `inverse` a normal number, however extreme the temperature.
+template <class Real>
+struct Cooling {
+  Real inverse = 1;
+  Real boost = 1;
+
+  // A temperature that is not positive and finite makes every score NaN.
+  SOFTFUSE_INLINE static Cooling by(double temperature) {
+    constexpr double kFar = 0x1p100;
+    if (!(temperature > 0 && temperature < kInfinity<double>)) return {.inverse = kNaN<Real>};
+    double boost = 1;
+    if (temperature < 1 / kFar) boost = kFar;
+    if (temperature > kFar) boost = 1 / kFar;
+    double inverse = 1 / (temperature * boost);
+    if constexpr (std::is_same_v<Real, float>) {
+      inverse = std::fmin(std::fmax(inverse, double{FLT_MIN}), double{FLT_MAX});
+    }
+    return {.inverse = static_cast<Real>(inverse), .boost = static_cast<Real>(boost)};
+  }
+};
+
+template <class Real>
+struct Scorer {
+  Real scale = 1;
+  Real softcap = 0;  // 0: none.
+  Real inverse_softcap = 0;
+  Cooling<Real> cooling{};
+  Real largest = FLT_MAX;  // Where a finite value saturates.
+
+  [[nodiscard]] SOFTFUSE_INLINE bool scales() const { return scale != 1; }
+  [[nodiscard]] SOFTFUSE_INLINE bool caps() const { return softcap != 0; }
+  [[nodiscard]] SOFTFUSE_INLINE bool cools() const {
+    return cooling.inverse != 1 || cooling.boost != 1;
+  }
+  [[nodiscard]] SOFTFUSE_INLINE bool changes() const { return scales() || caps() || cools(); }
+  // Double arithmetic on a narrower input: scores must fit the float32 max of a state exactly.
+  [[nodiscard]] SOFTFUSE_INLINE bool rounds() const {
+    return std::is_same_v<Real, double> && largest == FLT_MAX;
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE Real scaled(Real x) const {
+    return x == -kInfinity<Real> ? x : saturated(x, x * scale);
+  }
+  [[nodiscard]] SOFTFUSE_INLINE Real capped(Real score) const {
+    // A subnormal float64 softcap has no finite inverse.
+    const Real ratio = std::is_same_v<Real, double> ? score / softcap : score * inverse_softcap;
+    return score == -kInfinity<Real> ? score : softcap * std::tanh(ratio);
+  }
+  [[nodiscard]] SOFTFUSE_INLINE Real cooled(Real score) const {
+    return saturated(score, score * cooling.boost * cooling.inverse);
+  }
+
+  // Applies the options in their order. One loop per option, so that an unused one costs a single
+  // branch and each loop vectorises. The CPU brings a vector tanh in `cap_all`.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+  template <class CapAll>
+  SOFTFUSE_INLINE void apply(Real* values, int count, const CapAll& cap_all) const {
+    if (scales()) {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count; ++i) values[i] = scaled(values[i]);
+    }
+    if (caps()) cap_all();
+    if (cools()) {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count; ++i) values[i] = cooled(values[i]);
+    }
+    if (rounds()) {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count; ++i) values[i] = static_cast<float>(values[i]);
+    }
+  }
+
+  SOFTFUSE_INLINE void apply(Real* values, int count) const {
+    apply(values, count, [&] {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count; ++i) values[i] = capped(values[i]);
+    });
+  }
+
+ private:
+  [[nodiscard]] SOFTFUSE_INLINE Real saturated(Real before, Real after) const {
+    const bool overflowed = std::fabs(after) > largest && std::fabs(before) < kInfinity<Real>;
+    return overflowed ? std::copysign(largest, after) : after;
+  }
+};
+
+}  // namespace softfuse

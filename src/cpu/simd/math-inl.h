@@ -1,0 +1,143 @@
+// exp and the sum of its results. Like every -inl.h, this is included once per instruction set.
+#if defined(SOFTFUSE_CPU_SIMD_MATH_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOFTFUSE_CPU_SIMD_MATH_INL_H_
+#undef SOFTFUSE_CPU_SIMD_MATH_INL_H_
+#else
+#define SOFTFUSE_CPU_SIMD_MATH_INL_H_
+#endif
+
+#include <hwy/highway.h>
+
+#include <array>
+#include <type_traits>
+
+#include "core/state.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace softfuse::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <class Real>
+using Vector = hn::Vec<hn::ScalableTag<Real>>;
+template <class Real>
+inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(hn::ScalableTag<Real>()));
+
+template <class Real>
+HWY_INLINE Vector<Real> splat(Real value) {
+  return hn::Set(hn::ScalableTag<Real>(), value);
+}
+
+// exp(r) for |r| <= ln(2) / 2, highest power first. The constant term is exactly 1.
+template <class Real>
+constexpr auto exp_polynomial() {
+  if constexpr (std::is_same_v<Real, float>) {
+    // Minimax, with a relative error under 0.9 eps.
+    return std::array{0.00829029921F, 0.0418980196F, 0.166676372F,
+                      0.499991477F,   0.999999702F,  1.0F};
+  } else {
+    std::array<double, 14> taylor{};  // The first term left out is under 0.02 eps.
+    double factorial = 1;
+    for (std::size_t power = 0; power < taylor.size(); ++power) {
+      taylor[taylor.size() - 1 - power] = 1 / factorial;
+      factorial *= static_cast<double>(power + 1);
+    }
+    return taylor;
+  }
+}
+
+// exp(x) for x below kLargestExponent, with a relative error under eps * (2 + |x| / 2). Subnormal
+// results are 0. Highway's Exp does not serve: it turns NaN into 0.
+template <class Real>
+inline constexpr Real kLargestExponent = std::is_same_v<Real, float> ? 88.3F : Real{709.25};
+
+template <class V, class Real = hn::TFromV<V>>
+HWY_INLINE V bounded_exp(V x) {
+  constexpr bool kIsFloat = std::is_same_v<Real, float>;
+  constexpr int kFractionBits = kIsFloat ? 23 : 52;
+  // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
+  constexpr Real kRounder = kIsFloat ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
+  constexpr auto kLogSmallestNormal = static_cast<Real>(kIsFloat ? -87.33654 : -708.3964185322641);
+  const hn::DFromV<V> d;
+  const hn::RebindToUnsigned<decltype(d)> bits;
+
+  const V biased = hn::MulAdd(x, splat(static_cast<Real>(1.4426950408889634)), splat(kRounder));
+  const V power = hn::Sub(biased, splat(kRounder));
+  V r;
+  if constexpr (kIsFloat) {
+    r = hn::NegMulAdd(power, splat(0.6931471805599453F), x);
+  } else {
+    r = hn::NegMulAdd(power, splat(0x1.62e42feep-1), x);
+    r = hn::NegMulAdd(power, splat(0x1.a39ef35793c76p-33), r);
+  }
+
+  constexpr auto kPolynomial = exp_polynomial<Real>();
+  V value = splat(kPolynomial[0]);
+  HWY_UNROLL(16)
+  for (std::size_t i = 1; i < kPolynomial.size(); ++i)
+    value = hn::MulAdd(value, r, splat(kPolynomial[i]));
+  const V two_to_power = hn::BitCast(d, hn::ShiftLeft<kFractionBits>(hn::BitCast(bits, biased)));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(kLogSmallestNormal)), hn::Mul(value, two_to_power));
+}
+
+// exp(x) where a caller's state may have a max below some scores.
+template <class V, class Real = hn::TFromV<V>>
+HWY_INLINE V unbounded_exp(V x) {
+  return hn::IfThenElse(hn::Gt(x, splat(kLargestExponent<Real>)), splat(kInfinity<Real>),
+                        bounded_exp(x));
+}
+
+// Sums exp(score - shift) in each lane. Kahan's compensation keeps small terms that follow a large
+// one; it is paid once per add(), so callers add a few terms pairwise first.
+template <class Real>
+class WeightSum {
+ public:
+  using V = Vector<Real>;
+  static constexpr bool kCountsTies = std::is_same_v<Real, double>;
+
+  HWY_INLINE explicit WeightSum(V shift) : shift_(shift) {}
+
+  // Returns the score's term for add(), and sets its weight.
+  HWY_INLINE V term(V score, V& weight) {
+    const V distance = hn::Sub(score, shift_);
+    weight = bounded_exp(distance);
+    if constexpr (kCountsTies) {
+      const auto is_tie = hn::Eq(distance, splat(Real{0}));
+      ties_ = hn::Add(ties_, hn::IfThenElseZero(is_tie, weight));
+      return hn::IfThenZeroElse(is_tie, weight);
+    } else {
+      return weight;
+    }
+  }
+
+  HWY_INLINE void add(V terms) {
+    const V corrected = hn::Sub(terms, excess_);
+    const V sum = hn::Add(rest_, corrected);
+    excess_ = hn::Sub(hn::Sub(sum, rest_), corrected);
+    rest_ = sum;
+  }
+
+  [[nodiscard]] HWY_INLINE V ties() const { return ties_; }
+  [[nodiscard]] HWY_INLINE V rest() const { return rest_; }
+
+ private:
+  V shift_;
+  V ties_ = splat(Real{0});
+  V rest_ = splat(Real{0});
+  V excess_ = splat(Real{0});
+};
+
+// Vector max instructions may drop a NaN, but the sum never does. A NaN sum comes from a NaN score
+// or from +inf, and only then are the scores read again to tell which.
+template <class T>
+double max_of_special(const T* scores, int count, int stride) {
+  for (int i = 0; i < count; ++i, scores += stride) {
+    if (std::isnan(widen(*scores))) return kNaN<double>;
+  }
+  return kInfinity<double>;
+}
+
+}  // namespace softfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,166 @@
+// Moves elements of any type between memory and vectors of the arithmetic type.
+#if defined(SOFTFUSE_CPU_SIMD_MEMORY_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOFTFUSE_CPU_SIMD_MEMORY_INL_H_
+#undef SOFTFUSE_CPU_SIMD_MEMORY_INL_H_
+#else
+#define SOFTFUSE_CPU_SIMD_MEMORY_INL_H_
+#endif
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/layout.h"
+#include "cpu/simd/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace softfuse::cpu::HWY_NAMESPACE {
+
+// Highway's name for an element type.
+template <class T>
+using Lane =
+    std::conditional_t<std::is_same_v<T, Float16>, hwy::float16_t,
+                       std::conditional_t<std::is_same_v<T, BFloat16>, hwy::bfloat16_t, T>>;
+
+// 16-bit elements move as integers, which every instruction set can load and store in part.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 2, std::uint16_t, T>;
+template <class Real, class T>
+using BitsTag = hn::Rebind<Bits<T>, hn::ScalableTag<Real>>;
+
+template <class Real, class T>
+HWY_INLINE Vector<Real> from_bits(hn::Vec<BitsTag<Real, T>> bits) {
+  const hn::ScalableTag<Real> d;
+  if constexpr (std::is_same_v<T, Real>) {
+    return bits;
+  } else if constexpr (std::is_same_v<T, float>) {
+    return hn::PromoteTo(d, bits);
+  } else {
+    const auto elements = hn::BitCast(hn::Rebind<Lane<T>, decltype(d)>(), bits);
+    return from_bits<Real, float>(hn::PromoteTo(hn::Rebind<float, decltype(d)>(), elements));
+  }
+}
+
+// Rounds to nearest.
+template <class Real, class T>
+HWY_INLINE hn::Vec<BitsTag<Real, T>> to_bits(Vector<Real> values) {
+  const BitsTag<Real, T> d;
+  if constexpr (std::is_same_v<T, Real>) {
+    return values;
+  } else if constexpr (std::is_same_v<T, float>) {
+    return hn::DemoteTo(d, values);
+  } else {
+    return hn::BitCast(
+        d, hn::DemoteTo(hn::Rebind<Lane<T>, decltype(d)>(), to_bits<Real, float>(values)));
+  }
+}
+
+template <class Real, class T>
+HWY_INLINE Vector<Real> load(const T* source) {
+  return from_bits<Real, T>(
+      hn::LoadU(BitsTag<Real, T>(), reinterpret_cast<const Bits<T>*>(source)));
+}
+
+// The first `count` lanes; the others are -inf.
+template <class Real, class T>
+HWY_INLINE Vector<Real> load(const T* source, int count) {
+  const auto bits = hn::LoadN(BitsTag<Real, T>(), reinterpret_cast<const Bits<T>*>(source), count);
+  return hn::IfThenElse(hn::FirstN(hn::ScalableTag<Real>(), count), from_bits<Real, T>(bits),
+                        splat(-kInfinity<Real>));
+}
+
+template <class Real, class T>
+HWY_INLINE void store(Vector<Real> values, T* target) {
+  hn::StoreU(to_bits<Real, T>(values), BitsTag<Real, T>(), reinterpret_cast<Bits<T>*>(target));
+}
+
+template <class Real, class T>
+HWY_INLINE void store(Vector<Real> values, T* target, int count) {
+  hn::StoreN(to_bits<Real, T>(values), BitsTag<Real, T>(), reinterpret_cast<Bits<T>*>(target),
+             count);
+}
+
+// target[i] = function(source[i]); the two may be one array.
+template <class Real, class In, class Out, class Function>
+HWY_INLINE void transform(const In* source, Out* target, int count, const Function& function) {
+  int i = 0;
+  for (; i + kLanes<Real> <= count; i += kLanes<Real>)
+    store<Real>(function(load<Real>(source + i)), target + i);
+  if (i < count) store<Real>(function(load<Real>(source + i, count - i)), target + i, count - i);
+}
+
+struct Unchanged {
+  template <class V>
+  HWY_INLINE V operator()(V values) const {
+    return values;
+  }
+};
+
+// Evenly spaced elements of an array, of a type known only at run time.
+struct Run {
+  std::byte* data;
+  DType dtype;
+  int64_t step;
+
+  static Run of(const Operand& array, int64_t offset, int64_t step) {
+    return {.data = array.data + offset * size_of(array.dtype), .dtype = array.dtype, .step = step};
+  }
+};
+
+inline constexpr int kGatherBlock = 64;
+
+// Calls `visit(T{})` like visit_dtype, which is not compiled for this instruction set and so could
+// not inline it.
+template <class Real, class Visit>
+HWY_INLINE void with_element(DType dtype, const Visit& visit) {
+  if (dtype == DType::kFloat32) {
+    visit(float{});
+  } else if (dtype == DType::kBFloat16) {
+    visit(BFloat16{});
+  } else if (dtype == DType::kFloat16) {
+    visit(Float16{});
+  } else if constexpr (std::is_same_v<Real, double>) {
+    visit(double{});
+  }
+}
+
+template <class Real>
+void gather(const Run& run, Real* target, int count) {
+  with_element<Real>(run.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+    const T* source = reinterpret_cast<const T*>(run.data);
+    if (run.step == 1) {
+      transform<Real>(source, target, count, Unchanged());
+      return;
+    }
+    for (int first = 0; first < count; first += kGatherBlock) {
+      T block[kGatherBlock];
+      const int size = std::min(kGatherBlock, count - first);
+      for (int i = 0; i < size; ++i) block[i] = source[(first + i) * run.step];
+      transform<Real>(block, target + first, size, Unchanged());
+    }
+  });
+}
+
+template <class Real>
+void scatter(const Real* source, const Run& run, int count) {
+  with_element<Real>(run.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+    T* target = reinterpret_cast<T*>(run.data);
+    if (run.step == 1) {
+      transform<Real>(source, target, count, Unchanged());
+      return;
+    }
+    for (int first = 0; first < count; first += kGatherBlock) {
+      T block[kGatherBlock];
+      const int size = std::min(kGatherBlock, count - first);
+      transform<Real>(source + first, block, size, Unchanged());
+      for (int i = 0; i < size; ++i) target[(first + i) * run.step] = block[i];
+    }
+  });
+}
+
+}  // namespace softfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,48 @@
+// What ops/ sees of the CUDA backend. Needs no CUDA headers.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/problems.h"
+#include "cuda/plan.h"
+#include "softfuse/runtime.h"
+
+namespace softfuse::cuda {
+
+std::vector<CudaDevice> devices();
+
+// Nothing if softfuse can run on the device.
+std::optional<std::string> why_unusable(int device);
+
+// A stream on a usable device, which is the current device while the queue lives.
+class Queue {
+ public:
+  Queue(int device, void* stream);
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  ~Queue();
+
+  [[nodiscard]] void* stream() const { return stream_; }
+  [[nodiscard]] const DeviceLimits& limits() const { return limits_; }
+
+  // Stream-ordered memory, freed with the queue. At most one call.
+  std::byte* allocate(std::size_t bytes);
+
+ private:
+  int device_;
+  int previous_device_ = 0;
+  void* stream_;
+  DeviceLimits limits_;
+  void* memory_ = nullptr;
+};
+
+std::size_t workspace_size(const RowProblem& problem, const Queue& queue);
+std::string_view kernel_name(const RowProblem& problem, const Queue& queue);
+void run(const RowProblem& problem, const Queue& queue, std::byte* workspace);
+void run(const MergeProblem& problem, const Queue& queue);
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,129 @@
+// Finds the devices and what each can do.
+#include <cuda_runtime_api.h>
+
+#include <mutex>
+
+#include "cuda/backend.h"
+#include "cuda/rows/kernels.h"
+#include "cuda/status.h"
+
+namespace softfuse::cuda {
+namespace {
+
+constexpr int kOldestCapability = 80;
+constexpr int kHopperCapability = 90;
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "query the device");
+  return value;
+}
+
+struct Machine {
+  struct Gpu {
+    int capability = 0;
+    std::once_flag measured;
+    DeviceLimits limits{};
+  };
+
+  Machine() {
+    int count = 0;
+    if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+      cudaGetLastError();
+      failure = cudaGetErrorString(status);
+      return;
+    }
+    gpus = std::vector<Gpu>(count);
+    for (int device = 0; device < count; ++device) {
+      gpus[device].capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+                                attribute(cudaDevAttrComputeCapabilityMinor, device);
+    }
+  }
+
+  std::vector<Gpu> gpus;
+  std::string failure;
+};
+
+Machine& machine() {
+  static Machine machine;
+  return machine;
+}
+
+bool takes_hopper_path(int capability) {
+  return capability == kHopperCapability && path_cap().level() > 0;
+}
+
+// `device` is current.
+DeviceLimits limits_of(int device) {
+  Machine::Gpu& gpu = machine().gpus[device];
+  std::call_once(gpu.measured, [&] {
+    const int cluster = gpu.capability == kHopperCapability ? sm90::largest_cluster() : 1;
+    gpu.limits = {
+        .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
+        .shared_per_multiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+        .shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        .largest_cluster = cluster,
+        .dependent_launch = cluster > 1,
+        .cooperative_launch = attribute(cudaDevAttrCooperativeLaunch, device) != 0};
+  });
+  DeviceLimits limits = gpu.limits;
+  if (!takes_hopper_path(gpu.capability)) {
+    limits.largest_cluster = 1;
+    limits.dependent_launch = false;
+  }
+  return limits;
+}
+
+}  // namespace
+
+std::vector<CudaDevice> devices() {
+  std::vector<CudaDevice> result;
+  for (const Machine::Gpu& gpu : machine().gpus) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, static_cast<int>(result.size())),
+          "query the device");
+    const char* path = takes_hopper_path(gpu.capability) ? "hopper" : "portable";
+    result.push_back({.name = properties.name,
+                      .compute_capability = gpu.capability,
+                      .multiprocessors = properties.multiProcessorCount,
+                      .path = gpu.capability < kOldestCapability ? "unsupported" : path});
+  }
+  return result;
+}
+
+std::optional<std::string> why_unusable(int device) {
+  const Machine& found = machine();
+  if (!found.failure.empty()) return "CUDA does not start: " + found.failure;
+  if (device < 0 || device >= std::ssize(found.gpus)) {
+    return "the number of CUDA devices is " + std::to_string(found.gpus.size());
+  }
+  if (const int capability = found.gpus[device].capability; capability < kOldestCapability) {
+    return "its compute capability is " + std::to_string(capability / 10) + "." +
+           std::to_string(capability % 10) + "; expected 8.0 or later";
+  }
+  return std::nullopt;
+}
+
+Queue::Queue(int device, void* stream) : device_(device), stream_(stream), limits_() {
+  check(cudaGetDevice(&previous_device_), "find the current device");
+  if (device_ != previous_device_) check(cudaSetDevice(device_), "select the device");
+  try {
+    limits_ = limits_of(device);
+  } catch (...) {
+    cudaSetDevice(previous_device_);
+    throw;
+  }
+}
+
+Queue::~Queue() {
+  if (memory_ != nullptr) cudaFreeAsync(memory_, static_cast<cudaStream_t>(stream_));
+  if (device_ != previous_device_) cudaSetDevice(previous_device_);
+}
+
+std::byte* Queue::allocate(std::size_t bytes) {
+  check(cudaMallocAsync(&memory_, bytes, static_cast<cudaStream_t>(stream_)),
+        "allocate the workspace");
+  return static_cast<std::byte*>(memory_);
+}
+
+}  // namespace softfuse::cuda

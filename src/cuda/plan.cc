@@ -1,0 +1,239 @@
+#include "cuda/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdlib>
+
+namespace softfuse::cuda {
+namespace {
+
+int power_of_two_above(int64_t value) {
+  return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::max<int64_t>(value, 1))));
+}
+
+int at_most(int64_t value, int limit) { return static_cast<int>(std::min<int64_t>(value, limit)); }
+
+std::uintptr_t address_of(const Operand& array) {
+  return reinterpret_cast<std::uintptr_t>(array.data);
+}
+
+// Room for a row's leaves, and for each level of their merge.
+std::size_t leaf_workspace(const RowProblem& problem, int64_t leaves) {
+  int64_t states = leaves;
+  while (leaves > 1) {
+    leaves = ceil_div(leaves, kFanIn);
+    states += leaves;
+  }
+  return problem.rows.count * states *
+         (problem.wide ? sizeof(State<double>) : sizeof(State<float>));
+}
+
+// How a short row is shared among lanes. This fixes its sum's order, so only length and type count.
+TilePlan share_short_row(int length, int element_bytes) {
+  const int vector = kVectorBytes / element_bytes;
+  TilePlan tile{};
+  tile.width = length % vector == 0 ? vector : 1;
+  tile.lanes = power_of_two_above(ceil_div(length, kLaneSlots));
+  if (tile.width > 1) {
+    // Lanes whose rows lie an even number of vectors apart would meet in the same banks.
+    const int vectors = length / vector;
+    tile.lanes = std::max(tile.lanes, std::min(4, vectors & -vectors));
+  }
+  tile.slots = ceil_div(length, tile.lanes * tile.width) * tile.width;
+  return tile;
+}
+
+Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tuning& tuning) {
+  const int length = static_cast<int>(problem.length());
+  const int in_bytes = size_of(problem.x.dtype);
+  const int out_bytes = size_of(problem.out.dtype);
+  const auto is_dense = [&](const Operand& array) {
+    return problem.rows.count == 1 || (problem.rows.rank == 1 && array.strides.step[0] == length);
+  };
+
+  TilePlan tile = share_short_row(length, in_bytes);
+  tile.spacing = tile.width == 1 ? std::min(tile.lanes, tuning.tile_threads / kWarpSize) : 1;
+  tile.stage_in = is_dense(problem.x);
+  tile.stage_out = !problem.reduces() && is_dense(problem.out);
+
+  const int rows_per_pass = tuning.tile_threads / tile.lanes;
+  const int64_t passes_to_fill_chip =
+      problem.rows.count / rows_per_pass / device.multiprocessors / tuning.tiles_per_multiprocessor;
+  const int passes_that_fit = tuning.tile_bytes / (rows_per_pass * length * in_bytes);
+  tile.rows = rows_per_pass * std::max(1, at_most(passes_to_fill_chip, passes_that_fit));
+
+  const auto room = [&](int element_bytes) {
+    return round_up(tile.rows * length * element_bytes, kVectorBytes) + kVectorBytes;
+  };
+  const bool overwrites = tile.stage_in && tile.stage_out && in_bytes == out_bytes &&
+                          (address_of(problem.x) - address_of(problem.out)) % kVectorBytes == 0;
+  const int in_room = tile.stage_in ? room(in_bytes) : 0;
+  tile.out_start = overwrites ? 0 : in_room;
+
+  const bool aligned =
+      address_of(problem.x) % (static_cast<std::size_t>(tile.width) * in_bytes) == 0;
+  return {.kernel = Kernel::kShort,
+          .plain = problem.is_plain() && !problem.state_given() && aligned &&
+                   (problem.reduces() ? tile.stage_in : overwrites),
+          .blocks = ceil_div(problem.rows.count, tile.rows),
+          .threads = tuning.tile_threads,
+          .shared_bytes = tile.stage_out ? tile.out_start + room(out_bytes) : in_room,
+          .tile = tile};
+}
+
+// Chooses among the kernels that cut a row into segments.
+class SlicePlanner {
+ public:
+  SlicePlanner(const RowProblem& problem, const DeviceLimits& device, const Tuning& tuning)
+      : problem_(problem),
+        device_(device),
+        tuning_(tuning),
+        segment_bytes_(kSegment * size_of(problem.x.dtype)),
+        segments_(ceil_div(problem.length(), kSegment)),
+        row_bytes_(segments_ * segment_bytes_) {}
+
+  [[nodiscard]] Plan plan() const {
+    if (segments_ > kFanIn) return across_chip(kLeafBytes / segment_bytes_);
+    if (is_few() && row_bytes_ > tuning_.spread_row_bytes) {
+      return with(Kernel::kStreamed, tuning_.spread_warps);
+    }
+    const int even_slice = slice_for(ceil_div(row_bytes_, tuning_.slice_bytes));
+    if (problem_.state_given()) return with(Kernel::kStreamed, even_slice);
+
+    if (row_bytes_ <= tuning_.block_row_bytes) {
+      if (const Plan plan = with(Kernel::kBlock, slice_for(1)); fits(plan)) return plan;
+    }
+    const int64_t cluster = std::max<int64_t>(
+        at_most(ceil_div(row_bytes_, tuning_.slice_bytes), tuning_.preferred_cluster),
+        ceil_div(row_bytes_, tuning_.largest_slice_bytes));
+    if (cluster > 1 && cluster <= device_.largest_cluster) {
+      return with(Kernel::kCluster, slice_for(cluster));
+    }
+    return across_chip(even_slice);
+  }
+
+ private:
+  [[nodiscard]] bool is_few() const {
+    return problem_.rows.count <= tuning_.few_rows_bytes / row_bytes_;
+  }
+
+  [[nodiscard]] int slice_for(int64_t slices) const {
+    return static_cast<int>(ceil_div(segments_, slices));
+  }
+
+  [[nodiscard]] bool fits(const Plan& plan) const {
+    return plan.shared_bytes <= device_.shared_per_block;
+  }
+
+  [[nodiscard]] Plan across_chip(int slice_segments) const {
+    const Plan plan = with(Kernel::kCooperative, slice_segments);
+    const int resident =
+        device_.multiprocessors * (device_.shared_per_multiprocessor / (plan.shared_bytes + kKiB));
+    // A row that took over half of the chip would leave the memory idle while its blocks wait.
+    const bool pays = !problem_.reduces() && !problem_.state_given() &&
+                      problem_.rows.count > tuning_.cooperative_bytes / row_bytes_ &&
+                      plan.slice.leaves <= kFanIn && 2 * plan.slice.slices <= resident;
+    return device_.cooperative_launch && pays ? plan : with(Kernel::kStreamed, slice_segments);
+  }
+
+  [[nodiscard]] Plan with(Kernel kernel, int slice_segments) const {
+    SlicePlan slice{.segments = slice_segments,
+                    .slices = static_cast<int>(ceil_div(segments_, slice_segments)),
+                    .leaf_is_slice = segments_ > kFanIn};
+    slice.leaves = slice.leaf_is_slice ? slice.slices : static_cast<int>(segments_);
+
+    const int per_warp = is_few() ? 1 : std::max(1, tuning_.warp_bytes / segment_bytes_);
+    const int warps = std::min(ceil_div(slice_segments, per_warp), kMaxSliceThreads / kWarpSize);
+    const int states = std::max(std::min(slice.leaves, kFanIn), slice_segments);
+    const bool exchanges_in_memory =
+        (kernel == Kernel::kCooperative || kernel == Kernel::kStreamed) && !problem_.state_given();
+    return {.kernel = kernel,
+            .plain = problem_.is_plain(),
+            .blocks = problem_.rows.count * slice.slices,
+            .threads = warps * kWarpSize,
+            .shared_bytes = slice_segments * slot_bytes(size_of(problem_.x.dtype)) +
+                            states * static_cast<int>(sizeof(State<float>)),
+            .workspace_bytes = exchanges_in_memory ? leaf_workspace(problem_, slice.leaves) : 0,
+            .slice = slice};
+  }
+
+  const RowProblem& problem_;
+  const DeviceLimits& device_;
+  const Tuning& tuning_;
+  int segment_bytes_;
+  int64_t segments_;
+  int64_t row_bytes_;
+};
+
+// Whether every pair of neighbouring rows is one aligned 32-bit word, at every entry.
+bool rows_pair_up(const RowProblem& problem, const Operand& array, const Strides& entries) {
+  const int64_t* steps = array.strides.step;
+  const auto is_even = [](int64_t value) { return value % 2 == 0; };
+  return size_of(array.dtype) == 2 && address_of(array) % 4 == 0 && steps[0] == 1 &&
+         is_even(problem.rows.size[0]) && is_even(entries.step[0]) &&
+         std::all_of(steps + 1, steps + problem.rows.rank, is_even);
+}
+
+Plan plan_strided(const RowProblem& problem, const Tuning& tuning) {
+  const bool plain = problem.is_plain() && !problem.wide;
+  const int slots = plain && problem.length() > 2 * kFewSlots ? kManySlots : kFewSlots;
+  const int64_t parts_needed = std::max<int64_t>(ceil_div(problem.length(), slots), 1);
+  const int64_t entry_step = std::abs(problem.x_entries.step[0]);
+  const bool lanes_follow_row =
+      entry_step <= std::max<int64_t>(std::abs(problem.x.strides.step[0]), 1);
+
+  StridedPlan strided{.width = 1, .slots = slots};
+  if (lanes_follow_row) {
+    strided.parts = power_of_two_above(at_most(parts_needed, kMaxStridedThreads));
+    strided.columns = std::max(1, kWarpSize / strided.parts);
+  } else {
+    const bool pairs =
+        plain && rows_pair_up(problem, problem.x, problem.x_entries) &&
+        (problem.reduces() || rows_pair_up(problem, problem.out, problem.out_entries));
+    strided.width = pairs ? 2 : 1;
+    const int widest =
+        std::max(tuning.columns,
+                 tuning.column_threads / power_of_two_above(at_most(parts_needed, kWarpSize)));
+    strided.columns = power_of_two_above(at_most(problem.rows.count / strided.width, widest));
+    const int most_parts = kMaxStridedThreads / strided.columns;
+    // A row that needs several tiles anyway takes half-sized ones: more of them fit a
+    // multiprocessor.
+    strided.parts = parts_needed <= most_parts ? static_cast<int>(parts_needed) : most_parts / 2;
+    strided.parts = round_up(strided.parts, std::max(1, kWarpSize / strided.columns));
+  }
+  strided.leaves = ceil_div(parts_needed, strided.parts);
+  strided.row_tiles = ceil_div(problem.rows.count, int64_t{strided.columns} * strided.width);
+
+  const bool needs_leaves = strided.leaves > 1 && !problem.state_given();
+  return {.kernel = Kernel::kStrided,
+          .plain = plain,
+          .blocks = strided.row_tiles * strided.leaves,
+          .threads = strided.columns * strided.parts,
+          .workspace_bytes = needs_leaves ? leaf_workspace(problem, strided.leaves) : 0,
+          .strided = strided};
+}
+
+}  // namespace
+
+Plan plan_rows(const RowProblem& problem, const DeviceLimits& device, const Tuning& tuning) {
+  if (problem.wide || problem.length() == 0 || !problem.has_unit_stride()) {
+    return plan_strided(problem, tuning);
+  }
+  if (problem.length() <= kSegment) return plan_short(problem, device, tuning);
+  return SlicePlanner(problem, device, tuning).plan();
+}
+
+std::string_view name_of(Kernel kernel) {
+  static constexpr std::array<std::string_view, 6> kNames{"short",       "block",    "cluster",
+                                                          "cooperative", "streamed", "strided"};
+  return kNames.at(static_cast<std::size_t>(kernel));
+}
+
+Cap& path_cap() {
+  static constexpr std::array<std::string_view, 2> kPaths{"portable", "hopper"};
+  static Cap cap("SOFTFUSE_CUDA_PATH", kPaths);
+  return cap;
+}
+
+}  // namespace softfuse::cuda

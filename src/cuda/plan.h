@@ -1,0 +1,105 @@
+// Which kernel a problem gets, and in what shape. Plain host code, so it is tested without a GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "core/cap.h"
+#include "core/problems.h"
+#include "cuda/tuning.h"
+
+namespace softfuse::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kVectorBytes = 16;
+
+// The shape of the summation tree. It depends on a row's length and type alone, and every kernel
+// that can be given the row walks the same tree:
+//   - a warp, or part of one, reduces a short row or a segment of a longer one;
+//   - a warp merges up to kFanIn states, which are the leaves of the row;
+//   - in a row of more than kFanIn segments, a leaf is the merge of kLeafBytes of segments;
+//   - more than kFanIn leaves are merged kFanIn at a time, level by level.
+inline constexpr int kLaneSlots = 32;
+inline constexpr int kSegment = kWarpSize * kLaneSlots;
+inline constexpr int kFanIn = 512;
+inline constexpr int kLeafBytes = 32 * kKiB;
+
+inline constexpr int kMaxSliceThreads = 512;
+inline constexpr int kMaxStridedThreads = 512;
+// Entries that a thread of the strided kernel holds of each of its rows.
+inline constexpr int kFewSlots = 8;
+inline constexpr int kManySlots = 32;
+
+// A segment's room in shared memory. It starts at the aligned address below the first entry, and
+// lanes past the last entry may read a little further.
+SOFTFUSE_INLINE constexpr int slot_bytes(int element_bytes) {
+  return kSegment * element_bytes + 3 * kVectorBytes;
+}
+
+struct DeviceLimits {
+  int multiprocessors;
+  int shared_per_multiprocessor;
+  int shared_per_block;
+  int largest_cluster;  // 1 on the portable path.
+  bool dependent_launch;
+  bool cooperative_launch;
+};
+
+enum class Kernel : std::uint8_t {
+  kShort,        // Many rows per block, each reduced within a warp.
+  kBlock,        // A row in one block's shared memory.
+  kCluster,      // A row in the shared memory of a cluster.
+  kCooperative,  // A row in the shared memory of many blocks, which exchange leaves through L2.
+  kStreamed,     // One launch finds the leaves, and another reads the row again to normalise it.
+  kStrided,      // Any layout, and float64.
+};
+
+struct TilePlan {
+  int width = 0;          // Adjacent entries that a lane holds together: 1, or a 16-byte vector's.
+  int lanes = 0;          // Per row; a power of two.
+  int slots = 0;          // Entries per lane.
+  int spacing = 0;        // Between the rows of one warp, chosen so that they meet different banks.
+  int rows = 0;           // Per block.
+  int out_start = 0;      // Of the results in shared memory; 0 if they overwrite the input there.
+  bool stage_in = false;  // The rows follow one another in x, so the block copies them as one run.
+  bool stage_out = false;
+};
+
+struct SlicePlan {
+  int segments = 0;  // Per slice, which is a block's share of a row.
+  int slices = 0;    // Per row.
+  int leaves = 0;    // Per row.
+  bool leaf_is_slice = false;
+};
+
+struct StridedPlan {
+  int width = 0;  // Adjacent rows per thread.
+  int slots = 0;
+  int columns = 0;  // Threads with different rows; a power of two.
+  int parts = 0;    // Threads that share a row.
+  int64_t row_tiles = 0;
+  int64_t leaves = 0;  // Tiles along a row.
+};
+
+struct Plan {
+  Kernel kernel{};
+  bool plain =
+      false;  // No score options, no conversion, and the layout that the kernel likes best.
+  int64_t blocks = 0;
+  int threads = 0;
+  int shared_bytes = 0;
+  std::size_t workspace_bytes = 0;
+  TilePlan tile{};
+  SlicePlan slice{};
+  StridedPlan strided{};
+};
+
+Plan plan_rows(const RowProblem& problem, const DeviceLimits& device, const Tuning& tuning = {});
+
+std::string_view name_of(Kernel kernel);
+
+// Level 0 is the portable path, and 1 is Hopper's.
+Cap& path_cap();
+
+}  // namespace softfuse::cuda

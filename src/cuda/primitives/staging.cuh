@@ -1,0 +1,82 @@
+// Copies runs between global and shared memory. A staged run keeps its phase, the distance from a
+// 16-byte boundary, so that every access to global memory is a whole aligned vector.
+#pragma once
+
+#include "cuda/primitives/threads.cuh"
+#include "cuda/primitives/vectors.cuh"
+
+namespace softfuse::cuda {
+
+__device__ inline std::byte* dynamic_shared_memory() {
+  alignas(kVectorBytes) extern __shared__ std::byte memory[];
+  return memory;
+}
+
+// Where a run's first element lies when it is staged in `room`, which is aligned.
+template <class T>
+__device__ T* staged_at(std::byte* room, const T* run) {
+  return reinterpret_cast<T*>(room + phase_of(run));
+}
+
+// `warps` warps start the copy, each kSteps vectors per lane at a time, as one group of each
+// thread. The first vector may begin before the run, though never before its allocation; the last
+// stops at the run's end.
+template <int kSteps, class T>
+__device__ __forceinline__ void stage_in(std::byte* room, const T* run, int count, int warp,
+                                         int warps) {
+  constexpr int kStepBytes = kWarpSize * kVectorBytes;
+  const int bytes = phase_of(run) + count * int{sizeof(T)};
+  const int whole_bytes = bytes & -kVectorBytes;
+  const std::byte* source = reinterpret_cast<const std::byte*>(run) - phase_of(run);
+  const auto target = static_cast<unsigned>(__cvta_generic_to_shared(room));
+#pragma unroll 1
+  for (int piece = warp * kSteps * kStepBytes; piece < whole_bytes;
+       piece += warps * kSteps * kStepBytes) {
+    const int own = piece + lane_index() * kVectorBytes;
+    const std::byte* own_source = source + own;
+#pragma unroll
+    for (int at = 0; at < kSteps * kStepBytes; at += kStepBytes) {
+      if (at >= whole_bytes - own) continue;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + own + at),
+                   "l"(own_source + at));
+    }
+  }
+  if (bytes > whole_bytes && warp == 0 && lane_index() == 0) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + whole_bytes),
+                 "l"(source + whole_bytes), "r"(bytes - whole_bytes));
+  }
+  asm volatile("cp.async.commit_group;");
+}
+
+// Waits for all of this thread's copies but, at most, the `newest` that it started last.
+__device__ inline void await_staged(int newest = 0) {
+  if (newest >= 3) {
+    asm volatile("cp.async.wait_group 3;" ::: "memory");
+  } else if (newest == 2) {
+    asm volatile("cp.async.wait_group 2;" ::: "memory");
+  } else if (newest == 1) {
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+  } else {
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
+  }
+}
+
+// The block writes a run that was staged in `room`.
+template <int kSteps, class T>
+__device__ void stage_out(T* run, std::byte* room, int count, int warp) {
+  const T* staged = staged_at(room, run);
+  const AlignedSplit split(run, count);
+#pragma unroll 1
+  for (int own = warp * kSteps * kWarpSize + lane_index(); own < split.vectors;
+       own += kSteps * blockDim.x) {
+    auto* target = reinterpret_cast<uint4*>(in_global_memory(run) + split.head) + own;
+    const auto* source = reinterpret_cast<const uint4*>(staged + split.head) + own;
+#pragma unroll
+    for (int at = 0; at < kSteps * kWarpSize; at += kWarpSize) {
+      if (at < split.vectors - own) target[at] = source[at];
+    }
+  }
+  if (const int edge = split.edge(threadIdx.x); edge < count) run[edge] = staged[edge];
+}
+
+}  // namespace softfuse::cuda

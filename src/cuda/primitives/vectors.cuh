@@ -1,0 +1,163 @@
+// Moves runs of elements between memory and arithmetic registers, in the widest accesses.
+#pragma once
+
+#include <cstdint>
+
+#include "core/numbers.h"
+#include "cuda/plan.h"
+
+namespace softfuse::cuda {
+
+template <class T>
+inline constexpr int kVector = kVectorBytes / sizeof(T);
+
+// Bytes past the last 16-byte boundary.
+__device__ inline int phase_of(const void* pointer) {
+  return static_cast<int>(reinterpret_cast<std::uintptr_t>(pointer) % kVectorBytes);
+}
+
+// Tells the compiler that stores through `pointer` cannot change shared memory.
+template <class T>
+__device__ T* in_global_memory(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// Rounds to nearest.
+template <class T, class Real>
+__device__ T narrow(Real value) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    T result;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(static_cast<float>(value)));
+    return result;
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    T result;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(static_cast<float>(value)));
+    return result;
+  } else {
+    return static_cast<T>(value);
+  }
+}
+
+// kCount elements as 32-bit words. Converting word by word takes half the instructions.
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T) < kVectorBytes ? kCount * sizeof(T) : kVectorBytes) Packed {
+  static_assert(sizeof(T) <= 4 && kCount * sizeof(T) % 4 == 0);
+  static constexpr int kWords = kCount * sizeof(T) / 4;
+
+  std::uint32_t words[kWords];
+
+  __device__ void unpack(float* values) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (std::is_same_v<T, float>) {
+        values[i] = __uint_as_float(words[i]);
+      } else if constexpr (std::is_same_v<T, BFloat16>) {
+        values[2 * i] = __uint_as_float(words[i] << 16U);
+        values[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000U);
+      } else {
+        asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2;"
+            "  cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+            : "=f"(values[2 * i]), "=f"(values[2 * i + 1])
+            : "r"(words[i]));
+      }
+    }
+  }
+
+  __device__ static Packed pack(const float* values) {
+    Packed result;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      std::uint32_t& word = result.words[i];
+      if constexpr (std::is_same_v<T, float>) {
+        word = __float_as_uint(values[i]);
+      } else if constexpr (std::is_same_v<T, BFloat16>) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+            : "=r"(word)
+            : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+      } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;"
+            : "=r"(word)
+            : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+      }
+    }
+    return result;
+  }
+};
+
+template <int kCount, class T>
+__device__ bool is_aligned(const T* pointer) {
+  return kCount == 1 || phase_of(pointer) % alignof(Packed < T, kCount == 1 ? 2 : kCount >) == 0;
+}
+
+// `source` passes is_aligned<kCount>.
+template <int kCount, class T>
+__device__ void load_aligned(const T* source, float* values) {
+  if constexpr (kCount == 1) {
+    values[0] = widen(*source);
+  } else {
+    const auto packed = *reinterpret_cast<const Packed<T, kCount>*>(source);
+    packed.unpack(values);
+  }
+}
+
+template <int kCount, class T>
+__device__ void store_aligned(T* target, const float* values) {
+  if constexpr (kCount == 1) {
+    *target = narrow<T>(values[0]);
+  } else {
+    *reinterpret_cast<Packed<T, kCount>*>(target) = Packed<T, kCount>::pack(values);
+  }
+}
+
+// Reads runs of kCount from shared memory at any element address, word by word. The runs start a
+// whole number of words after `first`, and up to 4 bytes past each may be read.
+template <int kCount, class T>
+class ShiftedReader {
+ public:
+  __device__ explicit ShiftedReader(const T* first)
+      : skipped_(sizeof(T) == 4 ? 0 : static_cast<int>(__cvta_generic_to_shared(first) % 4)),
+        words_(reinterpret_cast<const std::uint32_t*>(reinterpret_cast<const std::byte*>(first) -
+                                                      skipped_)) {}
+
+  __device__ void operator()(int at, float* values) const {
+    const std::uint32_t* words = words_ + at / int{4 / sizeof(T)};
+    Packed<T, kCount> packed;
+#pragma unroll
+    for (int i = 0; i < packed.kWords; ++i) {
+      packed.words[i] =
+          sizeof(T) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], 8 * skipped_);
+    }
+    packed.unpack(values);
+  }
+
+ private:
+  int skipped_;
+  const std::uint32_t* words_;
+};
+
+// The same, where `first` and every run pass is_aligned<kCount>.
+template <int kCount, class T>
+struct AlignedReader {
+  const T* first;
+
+  __device__ void operator()(int at, float* values) const {
+    load_aligned<kCount>(first + at, values);
+  }
+};
+
+// A run of `count` elements as a head up to the first 16-byte boundary, whole vectors, and a tail.
+template <class T>
+struct AlignedSplit {
+  int head;
+  int vectors;
+
+  __device__ AlignedSplit(const T* start, int count)
+      : head(min(count, (kVectorBytes - phase_of(start)) % kVectorBytes / int{sizeof(T)})),
+        vectors(static_cast<unsigned>(count - head) / kVector<T>) {}
+
+  // The position of the `i`th element of the head and tail together; past the run if there is none.
+  [[nodiscard]] __device__ int edge(int i) const { return i < head ? i : i + vectors * kVector<T>; }
+};
+
+}  // namespace softfuse::cuda

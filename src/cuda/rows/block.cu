@@ -1,0 +1,33 @@
+// A row that fits one block's shared memory: read once, written once.
+#include "cuda/primitives/launch.cuh"
+#include "cuda/rows/kernels.h"
+#include "cuda/rows/slice.cuh"
+
+namespace softfuse::cuda {
+namespace {
+
+template <class T, bool kPlain>
+__global__ __maxnreg__(kPlain
+                           ? 64
+                           : 80) void block_rows_kernel(int64_t first_block,
+                                                        const __grid_constant__ RowProblem problem,
+                                                        const __grid_constant__ SlicePlan plan) {
+  const Slice<T, kPlain> slice(problem, plan, first_block + blockIdx.x, 0);
+  slice.fetch();
+  slice.reduce([&](int segment, State<float> state) {
+    if (lane_index() == 0) slice.states()[segment] = state;
+  });
+  __syncthreads();
+  slice.finish();
+}
+
+}  // namespace
+
+void launch_block(const RowLaunch& call) {
+  visit_form(call.problem, call.plan, [&](auto element, auto plain) {
+    launch(block_rows_kernel<decltype(element), decltype(plain)::value>, call.queue,
+           grid_of(call.plan), call.problem, call.plan.slice);
+  });
+}
+
+}  // namespace softfuse::cuda

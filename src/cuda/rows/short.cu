@@ -1,0 +1,189 @@
+// Rows of at most one segment. A block copies a tile of whole rows into shared memory, groups of
+// lanes solve them there, and the block writes the tile back: however short or misaligned the rows,
+// global memory sees only wide, coalesced accesses.
+#include "cuda/primitives/fragment.cuh"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/scopes.cuh"
+#include "cuda/primitives/staging.cuh"
+#include "cuda/rows/kernels.h"
+
+namespace softfuse::cuda {
+namespace {
+
+constexpr int kCopySteps = 4;
+
+// One lane's share of a row: of every `lanes` runs of kWidth entries, it takes one. It has room for
+// kSlots entries, and at least kFilled.
+template <int kRunLength, int kSlots, int kFilled>
+class LaneShare {
+ public:
+  static constexpr int kWidth = kRunLength;
+  using Scores = Fragment<float, kSlots, (kWidth > 4 ? kWidth : 4)>;
+
+  __device__ LaneShare(int length, const TilePlan& tile)
+      : lanes_(kWidth == 1 && kSlots <= kLaneSlots / 2 ? 1 : tile.lanes),
+        first_(static_cast<int>(threadIdx.x & (lanes_ - 1)) * kWidth),
+        held_(first_ + (tile.slots - kWidth) * lanes_ < length ? tile.slots : tile.slots - kWidth) {
+  }
+
+  [[nodiscard]] __device__ LaneScope scope() const { return LaneScope(lanes_); }
+  [[nodiscard]] __device__ bool leads() const { return first_ == 0; }
+  [[nodiscard]] __device__ bool holds(int slot) const {
+    return slot < kFilled || slot / kWidth * kWidth < held_;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Scores load(const T* row, bool aligned) const {
+    Scores scores;
+    scores.hide_unless([](int slot) { return slot < kFilled; });
+    if (aligned) {
+      for_each_run(
+          row, [&](int slot, const T* run) { load_aligned<kWidth>(run, scores.values + slot); });
+    } else {
+      for_each_run(row, [&](int slot, const T* run) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) scores.values[slot + i] = widen(run[i]);
+      });
+    }
+    return scores;
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(T* row, bool aligned, const Scores& scores) const {
+    if (aligned) {
+      for_each_run(row,
+                   [&](int slot, T* run) { store_aligned<kWidth>(run, scores.values + slot); });
+    } else {
+      for_each_run(row, [&](int slot, T* run) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) run[i] = narrow<T>(scores.values[slot + i]);
+      });
+    }
+  }
+
+ private:
+  template <class T, class Visit>
+  __device__ __forceinline__ void for_each_run(T* row, const Visit& visit) const {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; slot += kWidth) {
+      if (holds(slot)) visit(slot, row + first_ + slot * lanes_);
+    }
+  }
+
+  int lanes_;
+  int first_;
+  int held_;
+};
+
+// This thread's row in the first pass over a tile. The rows of one warp lie `spacing` apart.
+__device__ int first_row_of_thread(const TilePlan& tile, int warp) {
+  const int lane_bits = __ffs(tile.lanes) - 1;
+  const int among_spaced = warp & (tile.spacing - 1);
+  return ((warp - among_spaced) * kWarpSize >> lane_bits) +
+         (lane_index() >> lane_bits) * tile.spacing + among_spaced;
+}
+
+template <class T, class Share, bool kPlain>
+__global__ __maxnreg__(kPlain&& Share::Scores::kSize < kLaneSlots
+                           ? 64
+                           : 80) void short_rows_kernel(int64_t first_block,
+                                                        const __grid_constant__ RowProblem problem,
+                                                        const __grid_constant__ TilePlan tile) {
+  const int length = static_cast<int>(problem.length());
+  const int64_t first_row = (first_block + blockIdx.x) * tile.rows;
+  const int rows = static_cast<int>(min(int64_t{tile.rows}, problem.rows.count - first_row));
+  const bool staged_in = kPlain || tile.stage_in;
+  const bool staged_out = kPlain || tile.stage_out;
+  const int warp = warp_index();
+
+  std::byte* in_room = dynamic_shared_memory();
+  std::byte* out_room = kPlain ? in_room : in_room + tile.out_start;
+  const T* x = reinterpret_cast<const T*>(problem.x.data) + first_row * length;
+  // Calls `visit` with the tile's place in a dense output, as a pointer to the output's type.
+  const auto with_out = [&](const auto& visit) {
+    const auto typed = [&](auto element) {
+      visit(reinterpret_cast<decltype(element)*>(problem.out.data) + first_row * length);
+    };
+    if constexpr (kPlain) {
+      typed(T{});
+    } else {
+      visit_narrow_dtype(problem.out.dtype, typed);
+    }
+  };
+
+  if (staged_in) stage_in<kCopySteps>(in_room, x, rows * length, warp, warp_count());
+  const Share share(length, tile);
+  const int own_row = first_row_of_thread(tile, warp);
+  const int rows_per_pass = static_cast<int>(blockDim.x) >> (__ffs(tile.lanes) - 1);
+  await_staged();
+  __syncthreads();
+
+#pragma unroll 1
+  for (int pass_row = 0; pass_row < rows; pass_row += rows_per_pass) {
+    // Lanes past the last row must still join the shuffles. They work on the unused end of the
+    // tile, or on the last row again, and nothing of theirs reaches global memory.
+    const int row = pass_row + own_row;
+    const int64_t global_row = first_row + min(row, rows - 1);
+    const T* source = staged_in ? staged_at(in_room, x) + row * length
+                                : problem.x.at<T>(problem.rows, global_row);
+    auto scores = share.load(source, kPlain || is_aligned<Share::kWidth>(source));
+    if (!kPlain && problem.has_score_options()) {
+      problem.scorer<float>(global_row).apply(scores.values, scores.kSize);
+      scores.hide_unless([&](int slot) { return share.holds(slot); });
+    }
+
+    if (!kPlain && problem.state_given()) {
+      scores.normalise(problem.state.read<float>(problem.rows, global_row), problem.logs());
+    } else if (const auto state = scores.solve(share.scope(), problem.sink); problem.reduces()) {
+      if (row < rows && share.leads()) problem.write_result(global_row, state);
+      continue;
+    }
+
+    if (!staged_out && row >= rows) continue;
+    with_out([&]<class Out>(Out* out) {
+      Out* target = staged_out ? staged_at(out_room, out) + row * length
+                               : problem.out.at<Out>(problem.rows, global_row);
+      share.store(target, kPlain || is_aligned<Share::kWidth>(target), scores);
+    });
+  }
+
+  if (problem.reduces() || !staged_out) return;
+  __syncthreads();
+  with_out([&](auto* out) { stage_out<kCopySteps>(out, out_room, rows * length, warp); });
+}
+
+using ShortKernel = void (*)(int64_t, RowProblem, TilePlan);
+
+// The kernel for the first of the rising sizes that holds `slots`. More than kBelow are in use.
+template <class T, bool kPlain, int kWidth, int kBelow, int kSize, int... kLarger>
+ShortKernel smallest_kernel(int slots) {
+  if constexpr (sizeof...(kLarger) > 0) {
+    if (slots > kSize) return smallest_kernel<T, kPlain, kWidth, kSize, kLarger...>(slots);
+  }
+  // One lane takes all of a row this short, so a size with no gap below it is filled exactly.
+  constexpr int kFilled = kSize == kBelow + 1 ? kSize : kBelow;
+  return short_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kPlain>;
+}
+
+template <class T, bool kPlain>
+ShortKernel kernel_for(const TilePlan& tile) {
+  if constexpr (kPlain) {
+    return tile.width > 1
+               ? smallest_kernel<T, true, kVector<T>, 0, 8, 16, 24, 32>(tile.slots)
+               : smallest_kernel<T, true, 1, 0, 1, 2, 3, 5, 7, 12, 16, 20, 24, 32>(tile.slots);
+  } else {
+    return tile.width > 1 ? smallest_kernel<T, false, kVector<T>, 0, 16, 32>(tile.slots)
+                          : smallest_kernel<T, false, 1, 0, 12, 32>(tile.slots);
+  }
+}
+
+}  // namespace
+
+void launch_short(const RowLaunch& call) {
+  const ShortKernel kernel = visit_form(call.problem, call.plan, [&](auto element, auto plain) {
+    return kernel_for<decltype(element), decltype(plain)::value>(call.plan.tile);
+  });
+  launch(kernel, call.queue, grid_of(call.plan), call.problem, call.plan.tile);
+}
+
+}  // namespace softfuse::cuda

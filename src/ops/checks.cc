@@ -1,0 +1,134 @@
+#include "ops/checks.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/numbers.h"
+#include "ops/overlap.h"
+
+namespace softfuse {
+
+std::ostream& operator<<(std::ostream& stream, const Dims& dims) {
+  stream << '(';
+  for (std::size_t axis = 0; axis < dims.size(); ++axis) {
+    stream << (axis > 0 ? ", " : "") << dims[axis];
+  }
+  return stream << (dims.size() == 1 ? ",)" : ")");
+}
+
+std::ostream& operator<<(std::ostream& stream, DType dtype) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return stream << "float16";
+    case DType::kBFloat16:
+      return stream << "bfloat16";
+    case DType::kFloat32:
+      return stream << "float32";
+    case DType::kFloat64:
+      return stream << "float64";
+  }
+  return stream << "number " << static_cast<int>(dtype);
+}
+
+std::ostream& operator<<(std::ostream& stream, Device device) {
+  if (device.kind == Device::Kind::kCpu) return stream << "cpu";
+  return stream << "cuda:" << device.index;
+}
+
+ConstView Checks::input(std::string_view name, const ConstView& view) const {
+  if (view.dtype > DType::kFloat64) {
+    fail<TypeError>(name, " has type ", view.dtype,
+                    "; expected float16, bfloat16, float32 or float64");
+  }
+  if (view.device != device_) fail(name, " is on ", view.device, "; expected ", device_);
+  if (!view.strides.empty() && view.strides.size() != view.shape.size()) {
+    fail(name, " has strides ", view.strides, "; expected none, or one for each axis of ",
+         view.shape);
+  }
+
+  ConstView result = view;
+  const bool dense = view.strides.empty();
+  if (dense) result.strides = view.shape;
+  int64_t count = 1;
+  for (std::size_t axis = view.shape.size(); axis-- > 0;) {
+    if (dense) result.strides[axis] = count;
+    const int64_t size = view.shape[axis];
+    if (size < 0 || __builtin_mul_overflow(count, std::max<int64_t>(size, 1), &count)) {
+      fail(name, " has shape ", view.shape, "; expected sizes from 0, with a product under 2^63");
+    }
+  }
+
+  if (is_empty(view)) return result;
+  if (view.data == nullptr) fail(name, " has shape ", view.shape, " and a null data pointer");
+  if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
+    fail(name, " is at address ", view.data, "; expected a multiple of ", size_of(view.dtype),
+         " for ", view.dtype);
+  }
+  return result;
+}
+
+ConstView Checks::output(std::string_view name, const View& view) const {
+  ConstView result = input(name, view);
+  if (may_overlap_itself(result)) {
+    fail(name, " has shape ", result.shape, " and strides ", result.strides,
+         ", so its elements may overlap; expected separate memory for each");
+  }
+  return result;
+}
+
+ConstStateView Checks::input(const ConstStateView& state) const {
+  ConstStateView result{.max = input("state.max", state.max), .sum = input("state.sum", state.sum)};
+  matching_halves("state.max", "state.sum", result);
+  return result;
+}
+
+ConstStateView Checks::output(const StateView& state) const {
+  ConstStateView result{.max = output("out.max", state.max), .sum = output("out.sum", state.sum)};
+  matching_halves("out.max", "out.sum", result);
+  disjoint("out.max", result.max, "out.sum", result.sum);
+  return result;
+}
+
+void Checks::matching_halves(std::string_view max_name, std::string_view sum_name,
+                             const ConstStateView& state) const {
+  if (state.max.dtype != reduced_dtype(state.max.dtype)) {
+    fail<TypeError>(max_name, " has type ", state.max.dtype, "; expected float32 or float64");
+  }
+  dtype(sum_name, state.sum, state.max.dtype);
+  shape(sum_name, state.sum, state.max.shape);
+}
+
+void Checks::shape(std::string_view name, const ConstView& view, const Dims& expected) const {
+  if (view.shape != expected) fail(name, " has shape ", view.shape, "; expected ", expected);
+}
+
+void Checks::dtype(std::string_view name, const ConstView& view, DType expected) const {
+  if (view.dtype != expected) {
+    fail<TypeError>(name, " has type ", view.dtype, "; expected ", expected);
+  }
+}
+
+void Checks::per_row(std::string_view name, const ConstView& view, const Dims& rows) const {
+  const auto fits = [](int64_t size, int64_t full) { return size == 1 || size == full; };
+  if (!view.shape.empty() && !std::ranges::equal(view.shape, rows, fits)) {
+    fail(name, " has shape ", view.shape, "; expected ", rows,
+         ", one value per row (any of these sizes may be 1), or a 0-d array");
+  }
+}
+
+void Checks::disjoint(std::string_view output_name, const ConstView& output,
+                      std::string_view input_name, const ConstView& input) const {
+  if (may_overlap(output, input)) {
+    fail(output_name, " overlaps ", input_name, "; expected separate memory");
+  }
+}
+
+void Checks::same_or_disjoint(std::string_view output_name, const ConstView& output,
+                              std::string_view input_name, const ConstView& input) const {
+  if (!same_elements(output, input) && may_overlap(output, input)) {
+    fail(output_name, " overlaps ", input_name, "; expected ", input_name,
+         " itself or separate memory");
+  }
+}
+
+}  // namespace softfuse
