@@ -1,0 +1,38 @@
+"""The types that files hold, and the types that softfuse computes them in."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+FLOATS: dict[str, DType] = {
+    dtype.name: dtype for dtype in (FLOAT32, BFLOAT16, np.dtype(np.float16), FLOAT64)
+}
+SAFETENSORS_TYPES: dict[str, DType] = {
+    "BOOL": np.dtype(bool),
+    "BF16": BFLOAT16,
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+}
+
+
+def is_supported(stored: DType) -> bool:
+    return stored.kind in "biu" or stored.name in FLOATS
+
+
+def float_type(stored: DType) -> DType:
+    """In this machine's byte order. Integers and booleans become float64."""
+    return FLOATS.get(stored.name, FLOAT64)
+
+
+def reduced_type(*stored: DType) -> DType:
+    """The type of a state or a logsumexp."""
+    return FLOAT64 if any(float_type(each) == FLOAT64 for each in stored) else FLOAT32

@@ -1,0 +1,78 @@
+"""Cuts an array into blocks of bounded size."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from softfuse.cli.array_types import Array
+
+BLOCK_BYTES = 64 << 20
+
+# A block that is scattered more finely than this uses only a part of each page that it touches,
+# and the file would be read many times over.
+MOST_RUNS_PER_BLOCK = 1 << 14
+
+Index: TypeAlias = tuple[slice, ...]
+
+
+class Blocks:
+    """A grid over `array`, whose rows lie along `axes`, for elements that take `itemsize` bytes.
+
+    A block holds whole rows if it can. Otherwise it is one run of the file, with a piece of each.
+    """
+
+    def __init__(self, array: Array, axes: tuple[int, ...], itemsize: int) -> None:
+        self._shape = array.shape
+        self._axes = axes
+        self._row_axes = [axis for axis in range(array.ndim) if axis not in axes]
+        self._capacity = max(BLOCK_BYTES // itemsize, 1)
+        self._inner_to_outer = sorted(range(array.ndim), key=lambda axis: array.strides[axis])
+
+        self._extents = self._fill(sorted(self._inner_to_outer, key=lambda axis: axis not in axes))
+        if self.splits_rows or self._runs_per_block() > MOST_RUNS_PER_BLOCK:
+            self._extents = self._fill(self._inner_to_outer)
+
+    @property
+    def splits_rows(self) -> bool:
+        return any(self._extents[axis] < self._shape[axis] for axis in self._axes)
+
+    def row_groups(self) -> Iterator[Index]:
+        """Indices into an array that has one value per row."""
+        for cuts in self._grid(self._row_axes):
+            yield tuple(cuts[axis] for axis in self._row_axes)
+
+    def pieces(self, rows: Index) -> Iterator[Index]:
+        """The blocks that make up a group of rows, as indices into the array."""
+        for cuts in self._grid(self._axes):
+            cuts.update(zip(self._row_axes, rows, strict=True))
+            yield tuple(cuts[axis] for axis in range(len(self._shape)))
+
+    def _fill(self, axes: Iterable[int]) -> dict[int, int]:
+        """A block's extents, when each axis in turn takes all the room that it can."""
+        extents, room = {}, self._capacity
+        for axis in axes:
+            extents[axis] = max(min(self._shape[axis], room), 1)
+            room //= extents[axis]
+        return extents
+
+    def _runs_per_block(self) -> int:
+        first_cut_outwards = itertools.dropwhile(
+            lambda axis: self._extents[axis] >= self._shape[axis], self._inner_to_outer
+        )
+        return math.prod(self._extents[axis] for axis in list(first_cut_outwards)[1:])
+
+    def _grid(self, axes: list[int] | tuple[int, ...]) -> Iterator[dict[int, slice]]:
+        """In the file's order. An empty axis still has one block."""
+        outer_to_inner = [axis for axis in reversed(self._inner_to_outer) if axis in axes]
+        starts = [range(0, self._shape[axis] or 1, self._extents[axis]) for axis in outer_to_inner]
+        for corner in itertools.product(*starts):
+            yield {
+                axis: slice(start, start + self._extents[axis])
+                for axis, start in zip(outer_to_inner, corner, strict=True)
+            }
+
+
+def cut(array: Array, index: Index) -> Array:
+    """A view, also of a 0-d array, from which NumPy would otherwise take a scalar."""
+    return array[index] if index else array

@@ -1,0 +1,113 @@
+"""The operations, a block at a time, from arrays as files store them into arrays on disk."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import softfuse as sf
+from softfuse.cli.array_types import FLOAT64, Array, DType, float_type, reduced_type
+from softfuse.cli.blocks import Blocks, Index, cut
+from softfuse.cli.devices import Device
+from softfuse.cli.errors import CommandError
+from softfuse.cli.progress import Advance, progress_bar
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of `x` along `axes`. Per-row arrays have been broadcast to one value per row."""
+
+    device: Device
+    x: Array
+    axes: tuple[int, ...]
+    score: dict[str, float]
+    temperatures: Array | None
+
+    def normalise(self, operation: str, out: Array, state: Sequence[Array] | None) -> None:
+        """`softmax` or `log_softmax`. Rows that blocks split are read twice, for their state."""
+        function: Callable[..., Any] = getattr(sf, operation)
+        blocks = self._blocks(out)
+        state_type = reduced_type(self.x.dtype)
+        needs_state = state is None and blocks.splits_rows
+        with progress_bar(operation, self.x.size * (2 if needs_state else 1)) as advance:
+            for rows in blocks.row_groups():
+                options = self._options(rows)
+                if state is not None:
+                    halves = [cut(half, rows) for half in state]
+                    options["state"] = _upload_state(self.device, halves, state_type)
+                elif needs_state:
+                    merged = self._merged_state(blocks, rows, advance)
+                    options["state"] = _upload_state(self.device, merged, state_type)
+                for index, block in self._pieces(blocks, rows, advance):
+                    result = function(block, dtype=self.device.dtype(out.dtype), **options)
+                    cut(out, index)[...] = self.device.download(result)
+
+    def logsumexp(self, out: Array) -> None:
+        blocks = self._blocks(out)
+        with progress_bar("logsumexp", self.x.size) as advance:
+            for rows in blocks.row_groups():
+                if blocks.splits_rows:
+                    cut(out, rows)[...] = self._merged_state(blocks, rows, advance).logsumexp
+                else:
+                    [(_, block)] = self._pieces(blocks, rows, advance)
+                    result = sf.logsumexp(block, **self._options(rows))
+                    cut(out, rows)[...] = self.device.download(result)
+
+    def softmax_state(self, outs: Sequence[Array]) -> None:
+        blocks = self._blocks(outs[0])
+        with progress_bar("softmax_state", self.x.size) as advance:
+            for rows in blocks.row_groups():
+                for out, half in zip(outs, self._merged_state(blocks, rows, advance), strict=True):
+                    cut(out, rows)[...] = half
+
+    def _blocks(self, out: Array) -> Blocks:
+        return Blocks(self.x, self.axes, max(float_type(self.x.dtype).itemsize, out.itemsize))
+
+    def _pieces(self, blocks: Blocks, rows: Index, advance: Advance) -> Iterator[tuple[Index, Any]]:
+        for index in blocks.pieces(rows):
+            block = cut(self.x, index)
+            yield index, self.device.upload(block.astype(float_type(block.dtype), copy=False))
+            advance(block.size)
+
+    def _options(self, rows: Index) -> dict[str, Any]:
+        options: dict[str, Any] = {"dim": self.axes, **self.score}
+        if self.temperatures is not None:
+            values = cut(self.temperatures, rows).astype(reduced_type(self.temperatures.dtype))
+            # A GPU would answer with rows of NaN.
+            if (bad := values[~(np.isfinite(values) & (values > 0))]).size:
+                raise CommandError(
+                    f"--temperature holds {bad[0]}; expected positive finite numbers"
+                )
+            options["temperature"] = self.device.upload(values)
+        return options
+
+    def _merged_state(self, blocks: Blocks, rows: Index, advance: Advance) -> sf.SoftmaxState[Any]:
+        """On the host and in float64, so that the error does not grow with the number of pieces."""
+        options = self._options(rows)
+        pieces = self._pieces(blocks, rows, advance)
+        states = (self._download_wide(sf.softmax_state(block, **options)) for _, block in pieces)
+        return functools.reduce(lambda left, right: sf.merge_states([left, right]), states)
+
+    def _download_wide(self, state: sf.SoftmaxState[Any]) -> sf.SoftmaxState[Any]:
+        return sf.SoftmaxState(*(self.device.download(half).astype(FLOAT64) for half in state))
+
+
+def merge_states(device: Device, states: Sequence[Sequence[Array]], outs: Sequence[Array]) -> None:
+    """Every array has the shape of the outputs. One block holds a part of all of them."""
+    like = outs[0]
+    blocks = Blocks(like, (), like.itemsize * len(outs) * len(states))
+    with progress_bar("merge_states", like.size) as advance:
+        for rows in blocks.row_groups():
+            merged = sf.merge_states(
+                _upload_state(device, [cut(half, rows) for half in state], like.dtype)
+                for state in states
+            )
+            for out, half in zip(outs, merged, strict=True):
+                cut(out, rows)[...] = device.download(half)
+            advance(cut(like, rows).size)
+
+
+def _upload_state(device: Device, halves: Sequence[Array], dtype: DType) -> sf.SoftmaxState[Any]:
+    return sf.SoftmaxState(*(device.upload(half.astype(dtype)) for half in halves))

@@ -1,0 +1,40 @@
+"""`FILE[:KEY]`, which names an array on the command line."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+NPY, NPZ, SAFETENSORS = ".npy", ".npz", ".safetensors"
+FORMATS = f"{NPY}, {NPZ} or {SAFETENSORS}"
+
+_END_OF_PATH = re.compile(r"\.(npy|npz|safetensors)(?=:|$)", re.IGNORECASE)
+
+
+class Location(NamedTuple):
+    path: Path
+    key: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Location":
+        """Both halves may hold colons, so the file system settles where the path ends."""
+        readings = [
+            cls(Path(text[: match.end()]), text[match.end() + 1 :] or None)
+            for match in _END_OF_PATH.finditer(text)
+        ]
+        if len(readings) > 1:
+            existing = [each for each in readings if each.path.is_file()]
+            possible = [each for each in readings if each.path.parent.is_dir()]
+            return (existing or possible or readings)[-1]
+        return readings[0] if readings else cls(Path(text))
+
+    @property
+    def format(self) -> str:
+        return self.path.suffix.lower()
+
+    def state_halves(self) -> tuple["Location", "Location"]:
+        """A state is the arrays `max` and `sum`, or `KEY.max` and `KEY.sum`."""
+        prefix = "" if self.key is None else f"{self.key}."
+        return Location(self.path, f"{prefix}max"), Location(self.path, f"{prefix}sum")
+
+    def __str__(self) -> str:
+        return str(self.path) if self.key is None else f"{self.path}:{self.key}"
