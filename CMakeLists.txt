@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.28)
 project(softfuse VERSION 0.1.0 LANGUAGES CXX)
 
 set(SOFTFUSE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO for wherever nvcc is")
-option(SOFTFUSE_PYTHON "Build the Python package's module instead of the C++ package" OFF)
+option(SOFTFUSE_PYTHON "Build the Python package's module" OFF)
 option(SOFTFUSE_TESTS "Build the C++ tests" OFF)
 option(SOFTFUSE_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -70,10 +70,9 @@ if(SOFTFUSE_WITH_CUDA)
   target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static)
 endif()
 
+include(cmake/Package.cmake)
 if(SOFTFUSE_PYTHON)
   include(cmake/PythonModule.cmake)
-else()
-  include(cmake/Package.cmake)
 endif()
 
 if(SOFTFUSE_TESTS)

@@ -16,6 +16,7 @@ set_target_properties(softfuse PROPERTIES
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME cpp)
 set(config_dir "${CMAKE_INSTALL_LIBDIR}/cmake/softfuse")
 write_basic_package_version_file("${PROJECT_BINARY_DIR}/softfuseConfigVersion.cmake"
   COMPATIBILITY AnyNewerVersion)

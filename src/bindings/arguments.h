@@ -31,11 +31,18 @@ template <class AnyView = View>
 AnyView view_from(ffi::AnyView value) {
   const DLTensor& tensor = *value.cast<DLTensor*>();
   const auto rank = static_cast<std::size_t>(tensor.ndim);
-  return {.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
-          .dtype = dtype_from(tensor.dtype),
-          .shape = Dims(std::span(tensor.shape, rank)),
-          .strides = Dims(std::span(tensor.strides, tensor.strides == nullptr ? 0 : rank)),
-          .device = device_from(tensor.device)};
+  AnyView view{.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+               .dtype = dtype_from(tensor.dtype),
+               .shape = Dims(std::span(tensor.shape, rank)),
+               .device = device_from(tensor.device)};
+  if (tensor.strides == nullptr) return view;
+  // CuPy divides strides by the element size as unsigned numbers, which clears the top bits of a
+  // negative one. Extending the sign again leaves every stride that can occur as it is.
+  constexpr int kLostBits = 3;
+  for (const std::int64_t stride : std::span(tensor.strides, rank)) {
+    view.strides.push_back(stride << kLostBits >> kLostBits);
+  }
+  return view;
 }
 
 inline ConstStateView state_from(ffi::AnyView max, ffi::AnyView sum) {

@@ -52,6 +52,18 @@ struct RowProblem {
   Scorer<float> narrow_scorer{};
   Scorer<double> wide_scorer{};
 
+  // The softmax of a dense matrix that has no data: enough to ask which kernel it would get.
+  static RowProblem dense(DType dtype, int64_t rows, int64_t length) {
+    const Operand matrix{.dtype = dtype, .strides = {{length}}};
+    return {.wide = dtype == DType::kFloat64,
+            .rows = {.count = rows, .size = {rows}},
+            .entries = {.count = length, .size = {length}},
+            .x = matrix,
+            .out = matrix,
+            .x_entries = {{1}},
+            .out_entries = {{1}}};
+  }
+
   [[nodiscard]] SOFTFUSE_INLINE int64_t length() const { return entries.count; }
   [[nodiscard]] SOFTFUSE_INLINE bool logs() const { return sink == Sink::kLogSoftmax; }
   [[nodiscard]] SOFTFUSE_INLINE bool reduces() const {

@@ -69,7 +69,11 @@ struct Scorer {
 #endif
   template <class CapAll>
   SOFTFUSE_INLINE void apply(Real* values, int count, const CapAll& cap_all) const {
-    if (scales()) {
+    // A positive factor of at most 1 neither overflows nor harms -inf, and needs no tests.
+    if (scale > 0 && scale < 1) {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count; ++i) values[i] *= scale;
+    } else if (scales()) {
       SOFTFUSE_UNROLL
       for (int i = 0; i < count; ++i) values[i] = scaled(values[i]);
     }

@@ -9,98 +9,11 @@
 #define HWY_TARGET_INCLUDE "cpu/row_tiles.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
-#include "cpu/simd/leaf-inl.h"
-#include "cpu/simd/scores-inl.h"
+#include "cpu/row_access-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
-
-// A row whose x and out have one element type, unit stride and no score options: the kernels read
-// and write it in place.
-template <class Arithmetic, class T>
-class PlainRow {
- public:
-  using Real = Arithmetic;
-
-  HWY_INLINE PlainRow(const RowProblem& problem, int64_t row)
-      : x_(problem.x.at<const T>(problem.rows, row)),
-        out_(problem.reduces() ? nullptr : problem.out.at<T>(problem.rows, row)) {}
-
-  HWY_INLINE const T* scores(int64_t start, int /*count*/, Real* /*buffer*/) const {
-    return x_ + start;
-  }
-
-  // What will be read and written about one leaf from now. Rows nearly always follow one another.
-  [[nodiscard]] HWY_INLINE Upcoming upcoming(int64_t start) const {
-    const auto ahead = [&](const T* row) {
-      return reinterpret_cast<std::uintptr_t>(row + start) + kRowLeaf * sizeof(T);
-    };
-    return {.read = ahead(x_), .written = out_ == nullptr ? ahead(x_) : ahead(out_)};
-  }
-
-  template <class In, class Function>
-  HWY_INLINE void write(const In* source, int64_t start, int count, Real* /*buffer*/,
-                        const Function& function) const {
-    transform<Real>(source, out_ + start, count, function);
-  }
-
- private:
-  const T* x_;
-  T* out_;
-};
-
-// Any other row passes through a buffer.
-template <class Arithmetic>
-class GeneralRow {
- public:
-  using Real = Arithmetic;
-
-  GeneralRow(const RowProblem& problem, int64_t row) : problem_(problem), row_(row) {}
-
-  const Real* scores(int64_t start, int count, Real* buffer) const {
-    for_each_run(problem_.x, problem_.x_entries, start, count,
-                 [&](const Run& run, int at, int size) { gather(run, buffer + at, size); });
-    if (problem_.has_score_options()) apply_scores(problem_.scorer<Real>(row_), buffer, count);
-    return buffer;
-  }
-
-  [[nodiscard]] Upcoming upcoming(int64_t start) const {
-    const auto ahead = [&](const Operand& array) {
-      const int64_t offset = offset_of(problem_.rows, array.strides, row_) + start + kRowLeaf;
-      return reinterpret_cast<std::uintptr_t>(array.data) + offset * size_of(array.dtype);
-    };
-    return {.read = ahead(problem_.x),
-            .written = ahead(problem_.reduces() ? problem_.x : problem_.out)};
-  }
-
-  template <class Function>
-  void write(const Real* source, int64_t start, int count, Real* buffer,
-             const Function& function) const {
-    transform<Real>(source, buffer, count, function);
-    for_each_run(problem_.out, problem_.out_entries, start, count,
-                 [&](const Run& run, int at, int size) { scatter(buffer + at, run, size); });
-  }
-
- private:
-  template <class Visit>
-  void for_each_run(const Operand& array, const Strides& entries, int64_t start, int count,
-                    const Visit& visit) const {
-    const int64_t row_offset = offset_of(problem_.rows, array.strides, row_);
-    const int64_t innermost = problem_.entries.size[0];
-    for (int at = 0; at < count;) {
-      const int64_t entry = start + at;
-      const auto size =
-          static_cast<int>(std::min<int64_t>(count - at, innermost - entry % innermost));
-      const int64_t offset = row_offset + offset_of(problem_.entries, entries, entry);
-      visit(Run::of(array, offset, entries.step[0]), at, size);
-      at += size;
-    }
-  }
-
-  const RowProblem& problem_;
-  int64_t row_;
-};
 
 int leaf_length(const RowProblem& problem, int64_t leaf) {
   return static_cast<int>(std::min<int64_t>(problem.length() - leaf * kRowLeaf, kRowLeaf));
@@ -112,9 +25,94 @@ State<double> merge_tree(const State<double>* leaves, int64_t first, int64_t las
   return merge(merge_tree(leaves, first, middle), merge_tree(leaves, middle, last));
 }
 
-template <class Row, class Real = typename Row::Real>
-struct RowKernels {
-  using Buffer = std::array<Real, kRowLeaf>;
+template <class Rows, class Real = typename Rows::Real>
+class RowSolver {  // NOLINT(cppcoreguidelines-pro-type-member-init): written before it is read.
+ public:
+  explicit RowSolver(const RowProblem& problem) : rows_(problem), problem_(problem) {}
+
+  // Rows of one leaf go through each step in batches. Alone, a short row would wait on the
+  // latency of its own max, sum and division.
+  void solve_short_rows(int64_t first, int64_t last) {
+    constexpr int kLargestBatch = 8;
+    const auto length = static_cast<int>(problem_.length());
+    const int pitch = round_up(length, kLanes<Real>);
+    const int batch = std::clamp(kRowLeaf / 2 / pitch, 1, kLargestBatch);
+    const Score* scores[kLargestBatch];
+    Real maxima[kLargestBatch];
+    State<double> states[kLargestBatch];
+
+    for (int64_t row = first; row < last; row += batch) {
+      const auto size = static_cast<int>(std::min<int64_t>(batch, last - row));
+      for (int i = 0; i < size; ++i) {
+        scores[i] = rows_.scores(row + i, 0, length, buffer_ + i * pitch);
+        maxima[i] = max_of<Real>(scores[i], length);
+      }
+      for (int i = 0; i < size; ++i) {
+        const Upcoming upcoming = rows_.upcoming(row + i, 0, !problem_.reduces());
+        states[i] = reduce_leaf(scores[i], length, maxima[i], weights_ + i * pitch, upcoming);
+      }
+      for (int i = 0; i < size; ++i) {
+        if (problem_.reduces()) {
+          problem_.write_result(row + i, states[i]);
+        } else if (problem_.logs()) {
+          write_logs(row + i, 0, length, scores[i], Normaliser<Real>::of(states[i], true));
+        } else {
+          write_weights(row + i, 0, length, weights_ + i * pitch,
+                        leaf_factor(states[i].max, states[i]));
+        }
+      }
+    }
+  }
+
+  // Softmax keeps the row's exponentials in `weights`, and log_softmax finds the row still in
+  // cache.
+  void solve_long_row(int64_t row, Real* weights) {
+    const int64_t leaves = ceil_div(problem_.length(), kRowLeaf);
+    const bool keeps = problem_.sink == Sink::kSoftmax;
+    State<double> states[kKeptLeaves];
+    for (int64_t leaf = 0; leaf < leaves; ++leaf) {
+      states[leaf] =
+          reduce(row, leaf, keeps ? weights + leaf * kRowLeaf : weights_, !problem_.reduces());
+    }
+
+    const State<double> state = merge_tree(states, 0, leaves);
+    if (problem_.reduces()) {
+      problem_.write_result(row, state);
+    } else if (!keeps) {
+      normalise(row, 0, leaves, state);
+    } else {
+      for (int64_t leaf = 0; leaf < leaves; ++leaf) {
+        write_weights(row, leaf * kRowLeaf, leaf_length(problem_, leaf), weights + leaf * kRowLeaf,
+                      leaf_factor(states[leaf].max, state));
+      }
+    }
+  }
+
+  State<double> reduce(int64_t row, int64_t leaf) { return reduce(row, leaf, weights_, false); }
+
+  void normalise(int64_t row, int64_t first, int64_t last, const State<double>& state) {
+    const auto logs = Normaliser<Real>::of(state, true);
+    for (int64_t leaf = first; leaf < last; ++leaf) {
+      const int64_t start = leaf * kRowLeaf;
+      const int count = leaf_length(problem_, leaf);
+      const Score* scores = rows_.scores(row, start, count, buffer_);
+      if (problem_.logs()) {
+        write_logs(row, start, count, scores, logs);
+        continue;
+      }
+      const Real max = max_of<Real>(scores, count);
+      const auto shift = splat(shift_for(max));
+      const auto factor = splat(leaf_factor(max, state));
+      Prefetcher<Real, Score> prefetcher(rows_.upcoming(row, start, true));
+      rows_.write(row, start, count, scores, [=, &prefetcher](Vector<Real> score) HWY_ATTR {
+        prefetcher.advance(1);
+        return hn::Mul(bounded_exp(hn::Sub(score, shift)), factor);
+      });
+    }
+  }
+
+ private:
+  using Score = typename Rows::Score;
 
   // A probability is exp(score - its leaf's max) times this, whether that exponential was kept or
   // is computed again; so a row has the same bits however its leaves were shared among threads.
@@ -124,131 +122,72 @@ struct RowKernels {
                                                  : exp_below(leaf_max, row.max) * inverse);
   }
 
-  // Scales weights of one leaf and writes them.
-  HWY_INLINE static void write_weights(const Row& row, const Real* weights, int64_t start,
-                                       int count, Real factor, Buffer& buffer) {
-    row.write(weights, start, count, buffer.data(),
-              [=](Vector<Real> weight) HWY_ATTR { return hn::Mul(weight, splat(factor)); });
+  State<double> reduce(int64_t row, int64_t leaf, Real* weights, bool writes_soon) {
+    const int64_t start = leaf * kRowLeaf;
+    const int count = leaf_length(problem_, leaf);
+    const Score* scores = rows_.scores(row, start, count, buffer_);
+    return reduce_leaf(scores, count, max_of<Real>(scores, count), weights,
+                       rows_.upcoming(row, start, writes_soon));
   }
 
-  template <class T>
-  HWY_INLINE static void write_logs(const Row& row, const T* scores, int64_t start, int count,
-                                    Normaliser<Real> normaliser, Buffer& buffer) {
-    row.write(scores, start, count, buffer.data(), [=](Vector<Real> score) HWY_ATTR {
-      return hn::Sub(hn::Sub(score, splat(normaliser.max)), splat(normaliser.factor));
+  HWY_INLINE void write_weights(int64_t row, int64_t start, int count, const Real* weights,
+                                Real factor) {
+    rows_.write(row, start, count, weights,
+                [=](Vector<Real> weight) HWY_ATTR { return hn::Mul(weight, splat(factor)); });
+  }
+
+  HWY_INLINE void write_logs(int64_t row, int64_t start, int count, const Score* scores,
+                             Normaliser<Real> logs) {
+    rows_.write(row, start, count, scores, [=](Vector<Real> score) HWY_ATTR {
+      return hn::Sub(hn::Sub(score, splat(logs.max)), splat(logs.factor));
     });
   }
 
-  static void solve_single_leaves(const RowProblem& problem, int64_t first, int64_t last) {
-    alignas(HWY_ALIGNMENT) Buffer buffer;
-    alignas(HWY_ALIGNMENT) Buffer weights;
-    const auto length = static_cast<int>(problem.length());
-    for (int64_t index = first; index < last; ++index) {
-      const Row row(problem, index);
-      const auto* scores = row.scores(0, length, buffer.data());
-      if (problem.sink == Sink::kSoftmax) {
-        const auto state = reduce_leaf<Real, true>(scores, length, weights.data(), row.upcoming(0));
-        write_weights(row, weights.data(), 0, length, leaf_factor(state.max, state), buffer);
-        continue;
-      }
-      const auto state = reduce_leaf<Real, false>(scores, length, nullptr, row.upcoming(0));
-      if (problem.reduces()) {
-        problem.write_result(index, state);
-      } else {
-        write_logs(row, scores, 0, length, Normaliser<Real>::of(state, true), buffer);
-      }
-    }
-  }
-
-  static void solve(const RowProblem& problem, int64_t first, int64_t last, std::byte* scratch) {
-    const int64_t leaves = ceil_div(problem.length(), kRowLeaf);
-    if (leaves == 1) {
-      solve_single_leaves(problem, first, last);
-      return;
-    }
-    alignas(HWY_ALIGNMENT) Buffer buffer;
-    std::array<State<double>, kKeptLeaves> states;
-    auto* weights = reinterpret_cast<Real*>(scratch);
-    for (int64_t index = first; index < last; ++index) {
-      const Row row(problem, index);
-      for (int64_t leaf = 0; leaf < leaves; ++leaf) {
-        if (problem.sink != Sink::kSoftmax) {
-          reduce(problem, index, leaf, &states[leaf], scratch);
-          continue;
-        }
-        const int64_t start = leaf * kRowLeaf;
-        const int count = leaf_length(problem, leaf);
-        states[leaf] = reduce_leaf<Real, true>(row.scores(start, count, buffer.data()), count,
-                                               weights + start, row.upcoming(start));
-      }
-
-      const State<double> state = merge_tree(states.data(), 0, leaves);
-      if (problem.reduces()) {
-        problem.write_result(index, state);
-      } else if (problem.logs()) {
-        normalise(problem, index, 0, leaves, &state, scratch);
-      } else {
-        for (int64_t leaf = 0; leaf < leaves; ++leaf) {
-          write_weights(row, weights + leaf * kRowLeaf, leaf * kRowLeaf, leaf_length(problem, leaf),
-                        leaf_factor(states[leaf].max, state), buffer);
-        }
-      }
-    }
-  }
-
-  static void reduce(const RowProblem& problem, int64_t index, int64_t leaf, State<double>* state,
-                     std::byte* /*scratch*/) {
-    alignas(HWY_ALIGNMENT) Buffer buffer;
-    const Row row(problem, index);
-    const int64_t start = leaf * kRowLeaf;
-    const int count = leaf_length(problem, leaf);
-    Upcoming upcoming = row.upcoming(start);
-    if (problem.length() > int64_t{kKeptLeaves} * kRowLeaf) upcoming.written = upcoming.read;
-    *state =
-        reduce_leaf<Real, false>(row.scores(start, count, buffer.data()), count, nullptr, upcoming);
-  }
-
-  static void normalise(const RowProblem& problem, int64_t index, int64_t first, int64_t last,
-                        const State<double>* state, std::byte* /*scratch*/) {
-    alignas(HWY_ALIGNMENT) Buffer buffer;
-    const Row row(problem, index);
-    const auto logs = Normaliser<Real>::of(*state, true);
-    for (int64_t leaf = first; leaf < last; ++leaf) {
-      const int64_t start = leaf * kRowLeaf;
-      const int count = leaf_length(problem, leaf);
-      const auto* scores = row.scores(start, count, buffer.data());
-      if (problem.logs()) {
-        write_logs(row, scores, start, count, logs, buffer);
-        continue;
-      }
-      const Real max = max_of<Real>(scores, count);
-      const auto shift = splat(shift_for(max));
-      const auto factor = splat(leaf_factor(max, *state));
-      Prefetcher<Real> prefetcher(row.upcoming(start), sizeof(*scores));
-      row.write(scores, start, count, buffer.data(), [&](Vector<Real> score) HWY_ATTR {
-        prefetcher.advance();
-        return hn::Mul(bounded_exp(hn::Sub(score, shift)), factor);
-      });
-    }
-  }
-
-  static constexpr TileKernels kTable{
-      .solve = solve, .reduce_leaf = reduce, .normalise = normalise};
+  alignas(kCacheLine) Real buffer_[kRowLeaf];  // For scores that are not read where they lie.
+  alignas(kCacheLine) Real weights_[kRowLeaf];
+  Rows rows_;
+  const RowProblem& problem_;
 };
+
+template <class Rows>
+void solve(const RowProblem& problem, int64_t first, int64_t last, std::byte* scratch) {
+  RowSolver<Rows> solver(problem);
+  if (problem.length() <= kRowLeaf) {
+    solver.solve_short_rows(first, last);
+    return;
+  }
+  for (int64_t row = first; row < last; ++row) {
+    solver.solve_long_row(row, reinterpret_cast<typename Rows::Real*>(scratch));
+  }
+}
+
+template <class Rows>
+void reduce(const RowProblem& problem, int64_t row, int64_t leaf, State<double>* state,
+            std::byte* /*scratch*/) {
+  *state = RowSolver<Rows>(problem).reduce(row, leaf);
+}
+
+template <class Rows>
+void normalise(const RowProblem& problem, int64_t row, int64_t first, int64_t last,
+               const State<double>* state, std::byte* /*scratch*/) {
+  RowSolver<Rows>(problem).normalise(row, first, last, *state);
+}
+
+template <class Rows>
+constexpr TileKernels kTable{
+    .solve = solve<Rows>, .reduce_leaf = reduce<Rows>, .normalise = normalise<Rows>};
 
 }  // namespace
 
 TileKernels pick_row_kernels(const RowProblem& problem) {
   const bool plain = problem.is_plain() && problem.has_unit_stride();
   if (problem.wide) {
-    return plain && problem.x.dtype == DType::kFloat64
-               ? RowKernels<PlainRow<double, double>>::kTable
-               : RowKernels<GeneralRow<double>>::kTable;
+    return plain && problem.x.dtype == DType::kFloat64 ? kTable<PlainRows<double, double>>
+                                                       : kTable<GeneralRows<double>>;
   }
-  if (!plain) return RowKernels<GeneralRow<float>>::kTable;
-  return visit_narrow_dtype(problem.x.dtype, []<class T>(T /*element*/) {
-    return RowKernels<PlainRow<float, T>>::kTable;
-  });
+  if (!plain) return kTable<GeneralRows<float>>;
+  return visit_narrow_dtype(problem.x.dtype,
+                            []<class T>(T /*element*/) { return kTable<PlainRows<float, T>>; });
 }
 
 }  // namespace softfuse::cpu::HWY_NAMESPACE

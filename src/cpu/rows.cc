@@ -11,7 +11,6 @@
 namespace softfuse::cpu {
 namespace {
 
-constexpr std::size_t kCacheLine = 64;
 constexpr int kLongestRowInLanes = 8;  // Shorter rows would leave most of a vector unused.
 constexpr int kFewestColumns = 4;
 constexpr int kPiecesPerThread = 8;

@@ -13,8 +13,9 @@
 
 namespace softfuse::cpu {
 
+inline constexpr int kCacheLine = 64;
 inline constexpr int kRowLeaf = 2048;
-inline constexpr int kKeptLeaves = 128;  // A row of up to this many keeps its exponentials.
+inline constexpr int kKeptLeaves = 64;  // A row of up to this many keeps its exponentials.
 inline constexpr int kColumns = 64;
 inline constexpr int kColumnLeaf = 256;
 

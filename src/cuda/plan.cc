@@ -130,10 +130,9 @@ class SlicePlanner {
     const Plan plan = with(Kernel::kCooperative, slice_segments);
     const int resident =
         device_.multiprocessors * (device_.shared_per_multiprocessor / (plan.shared_bytes + kKiB));
-    // A row that took over half of the chip would leave the memory idle while its blocks wait.
     const bool pays = !problem_.reduces() && !problem_.state_given() &&
                       problem_.rows.count > tuning_.cooperative_bytes / row_bytes_ &&
-                      plan.slice.leaves <= kFanIn && 2 * plan.slice.slices <= resident;
+                      plan.slice.leaves <= kFanIn && plan.slice.slices <= resident;
     return device_.cooperative_launch && pays ? plan : with(Kernel::kStreamed, slice_segments);
   }
 
@@ -143,16 +142,27 @@ class SlicePlanner {
                     .leaf_is_slice = segments_ > kFanIn};
     slice.leaves = slice.leaf_is_slice ? slice.slices : static_cast<int>(segments_);
 
-    const int per_warp = is_few() ? 1 : std::max(1, tuning_.warp_bytes / segment_bytes_);
+    if (kernel == Kernel::kCooperative) slice.stages = kCooperativeStages;
+
+    const int warp_bytes =
+        kernel == Kernel::kCooperative ? tuning_.cooperative_warp_bytes : tuning_.warp_bytes;
+    const int per_warp = is_few() ? 1 : std::max(1, warp_bytes / segment_bytes_);
     const int warps = std::min(ceil_div(slice_segments, per_warp), kMaxSliceThreads / kWarpSize);
-    const int states = std::max(std::min(slice.leaves, kFanIn), slice_segments);
+    // The segments' own states, the row's leaves, and a cluster's barrier.
+    const int states = slice_segments + std::min(slice.leaves, kFanIn) + 1;
+    slice.policy = kernel == Kernel::kCooperative ? tuning_.whole_percent : tuning_.policy;
+    slice.prefetch =
+        tuning_.prefetch * device_.multiprocessors *
+        (device_.shared_per_multiprocessor /
+         (slice_segments * slot_bytes(size_of(problem_.x.dtype)) + states * 8 + kKiB)) /
+        100;
     const bool exchanges_in_memory =
         (kernel == Kernel::kCooperative || kernel == Kernel::kStreamed) && !problem_.state_given();
     return {.kernel = kernel,
             .plain = problem_.is_plain(),
             .blocks = problem_.rows.count * slice.slices,
             .threads = warps * kWarpSize,
-            .shared_bytes = slice_segments * slot_bytes(size_of(problem_.x.dtype)) +
+            .shared_bytes = slice.stages * slice_segments * slot_bytes(size_of(problem_.x.dtype)) +
                             states * static_cast<int>(sizeof(State<float>)),
             .workspace_bytes = exchanges_in_memory ? leaf_workspace(problem_, slice.leaves) : 0,
             .slice = slice};

@@ -25,6 +25,7 @@ inline constexpr int kSegment = kWarpSize * kLaneSlots;
 inline constexpr int kFanIn = 512;
 inline constexpr int kLeafBytes = 32 * kKiB;
 
+inline constexpr int kCooperativeStages = 3;
 inline constexpr int kMaxSliceThreads = 512;
 inline constexpr int kMaxStridedThreads = 512;
 // Entries that a thread of the strided kernel holds of each of its rows.
@@ -34,7 +35,7 @@ inline constexpr int kManySlots = 32;
 // A segment's room in shared memory. It starts at the aligned address below the first entry, and
 // lanes past the last entry may read a little further.
 SOFTFUSE_INLINE constexpr int slot_bytes(int element_bytes) {
-  return kSegment * element_bytes + 3 * kVectorBytes;
+  return kSegment * element_bytes + 6 * kVectorBytes;
 }
 
 struct DeviceLimits {
@@ -71,6 +72,9 @@ struct SlicePlan {
   int slices = 0;    // Per row.
   int leaves = 0;    // Per row.
   bool leaf_is_slice = false;
+  int stages = 1;  // Slices that a block holds at once.
+  int prefetch = 0;
+  int policy = 0;
 };
 
 struct StridedPlan {

@@ -17,9 +17,13 @@ struct Tuning {
   int slice_bytes = 32 * kKiB;          // A block's share of a longer row...
   int preferred_cluster = 8;            // ...until the cluster is this large;
   int largest_slice_bytes = 64 * kKiB;  // then slices grow to this, and then the cluster again.
-  int few_rows_bytes = 4096 * kKiB;     // Below this in all, long rows are spread over the chip.
-  int spread_row_bytes = 64 * kKiB;     // Rows up to this long are not worth a second launch.
+  int few_rows_bytes = 8192 * kKiB;     // Below this in all, long rows are spread over the chip.
+  int spread_row_bytes = 32 * kKiB;     // Rows up to this long are not worth a second launch.
   int spread_warps = 4;
+  int cooperative_warp_bytes = 4 * kKiB;
+  int whole_percent = 90;
+  int policy = 0;
+  int prefetch = 0;
   int cooperative_bytes = 16384 * kKiB;  // Smaller arrays stay in L2 between two launches.
 
   // A strided axis.

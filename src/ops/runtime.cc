@@ -40,16 +40,8 @@ std::string softmax_kernel_name(DType dtype, int64_t rows, int64_t length, Devic
   const Checks checks("softmax_kernel_name", device);
   if (rows < 1 || length < 1)
     checks.fail("the shape is ", Dims{rows, length}, "; expected entries");
-  const Operand matrix{.dtype = dtype, .strides = {{length}}};
-  const RowProblem problem{.wide = dtype == DType::kFloat64,
-                           .rows = {.count = rows, .size = {rows}},
-                           .entries = {.count = length, .size = {length}},
-                           .x = matrix,
-                           .out = matrix,
-                           .x_entries = {{1}},
-                           .out_entries = {{1}}};
   const Context context;
-  return std::string(Backend(checks, context).kernel_name(problem));
+  return std::string(Backend(checks, context).kernel_name(RowProblem::dense(dtype, rows, length)));
 }
 
 }  // namespace softfuse

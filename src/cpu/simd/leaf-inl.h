@@ -12,6 +12,7 @@
 
 #include "core/state.h"
 #include "cpu/simd/memory-inl.h"
+#include "cpu/tiles.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -19,34 +20,32 @@ namespace softfuse::cpu::HWY_NAMESPACE {
 // Addresses, not pointers: they are guesses, and may lie past the arrays.
 struct Upcoming {
   std::uintptr_t read;
-  std::uintptr_t written;
+  std::uintptr_t written;  // 0: nothing.
 };
 
 // Fetches upcoming memory at the pace of the arithmetic, so that the two overlap. The hardware's
 // prefetcher alone would idle through each pass over cached data.
-template <class Real>
+template <class Real, class T>
 class Prefetcher {
  public:
-  HWY_INLINE Prefetcher(Upcoming upcoming, int element_bytes)
-      : upcoming_(upcoming), vector_bytes_(kLanes<Real> * element_bytes) {}
+  HWY_INLINE explicit Prefetcher(Upcoming upcoming)
+      : read_(upcoming.read), to_written_(upcoming.written == 0 ? 0 : upcoming.written - read_) {}
 
-  HWY_INLINE void advance(int vectors = 1) {
-    constexpr int kCacheLine = 64;
-    constexpr int kSecondLevel = 2;
-    const int bytes = vectors * vector_bytes_;
-    for (int at = 0; at < bytes; at += kCacheLine) {
+  HWY_INLINE void advance(int vectors) {
+    const std::size_t bytes = sizeof(T) * kLanes<Real> * vectors;
+    for (std::size_t at = 0; at < bytes; at += kCacheLine) {
       // NOLINTBEGIN(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(upcoming_.read + at), 0, kSecondLevel);
-      __builtin_prefetch(reinterpret_cast<const void*>(upcoming_.written + at), 0, kSecondLevel);
+      __builtin_prefetch(reinterpret_cast<const void*>(read_ + at));
+      if (to_written_ != 0)
+        __builtin_prefetch(reinterpret_cast<const void*>(read_ + to_written_ + at), 0, 2);
       // NOLINTEND(performance-no-int-to-ptr)
     }
-    upcoming_.read += bytes;
-    upcoming_.written += bytes;
+    read_ += bytes;
   }
 
  private:
-  Upcoming upcoming_;
-  int vector_bytes_;
+  std::uintptr_t read_;
+  std::uintptr_t to_written_;
 };
 
 // May miss a NaN.
@@ -66,23 +65,22 @@ HWY_INLINE Real max_of(const T* scores, int count) {
   return hn::ReduceMax(hn::ScalableTag<Real>(), hn::Max(even, odd));
 }
 
-// With kKeepWeights, also stores each exp(score - max) in `weights`, which has room for a whole
-// last vector.
-template <class Real, bool kKeepWeights, class T>
-HWY_INLINE State<double> reduce_leaf(const T* scores, int count, Real* weights, Upcoming upcoming) {
+// Also stores each exp(score - max) in `weights`, which has room for a whole last vector.
+template <class Real, class T>
+HWY_INLINE State<double> reduce_leaf(const T* scores, int count, Real max, Real* weights,
+                                     Upcoming upcoming) {
   constexpr int kStep = kLanes<Real>;
   const hn::ScalableTag<Real> d;
-  const Real max = max_of<Real>(scores, count);
   WeightSum<Real> sum(splat(shift_for(max)));
   const auto weigh = [&](Vector<Real> score, int i) HWY_ATTR {
     Vector<Real> weight;
     const Vector<Real> term = sum.term(score, weight);
-    if constexpr (kKeepWeights) hn::StoreU(weight, d, weights + i);
+    hn::StoreU(weight, d, weights + i);
     return term;
   };
   const auto term = [&](int i) HWY_ATTR { return weigh(load<Real>(scores + i), i); };
 
-  Prefetcher<Real> prefetcher(upcoming, sizeof(T));
+  Prefetcher<Real, T> prefetcher(upcoming);
   int i = 0;
   for (; i + 4 * kStep <= count; i += 4 * kStep) {
     prefetcher.advance(4);

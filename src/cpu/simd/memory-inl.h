@@ -6,7 +6,6 @@
 #define SOFTFUSE_CPU_SIMD_MEMORY_INL_H_
 #endif
 
-#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <algorithm>

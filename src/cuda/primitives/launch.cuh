@@ -13,9 +13,11 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
-  // The kernel follows one of ours and calls await_previous_kernel(), so on Hopper it may start
-  // before that one ends.
+  // The kernel calls await_previous_kernel() before it uses that one's memory, so on Hopper its
+  // launch may overlap that one's end.
   bool dependent = false;
+  bool cooperative = false;
+  int policy = 0;
 };
 
 inline Grid grid_of(const Plan& plan) {
@@ -32,17 +34,43 @@ void allow_shared_bytes(Function* kernel, const Queue& queue, int bytes) {
         "raise a kernel's shared memory");
 }
 
-inline cudaLaunchConfig_t config_of(const Queue& queue, const Grid& grid,
-                                    cudaLaunchAttribute* attribute) {
-  cudaLaunchConfig_t config{};
-  config.gridDim = static_cast<unsigned>(grid.blocks);
-  config.blockDim = grid.threads;
-  config.dynamicSmemBytes = grid.shared_bytes;
-  config.stream = static_cast<cudaStream_t>(queue.stream());
-  config.attrs = attribute;
-  config.numAttrs = attribute->id == cudaLaunchAttributeIgnore ? 0 : 1;
-  return config;
-}
+class LaunchConfig {
+ public:
+  LaunchConfig(const Queue& queue, const Grid& grid) {
+    config_.blockDim = grid.threads;
+    config_.dynamicSmemBytes = grid.shared_bytes;
+    config_.stream = static_cast<cudaStream_t>(queue.stream());
+    config_.attrs = attributes_;
+    if (grid.cluster > 1) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1,
+                                                             1};
+      if (grid.policy)
+        add(cudaLaunchAttributeClusterSchedulingPolicyPreference)
+            .clusterSchedulingPolicyPreference =
+            static_cast<cudaClusterSchedulingPolicy>(grid.policy);
+    }
+    if (grid.dependent && queue.limits().dependent_launch) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
+    if (grid.cooperative) add(cudaLaunchAttributeCooperative).cooperative = 1;
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+
+  const cudaLaunchConfig_t* with_blocks(int64_t blocks) {
+    config_.gridDim = static_cast<unsigned>(blocks);
+    return &config_;
+  }
+
+ private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    attributes_[config_.numAttrs].id = id;
+    return attributes_[config_.numAttrs++].val;
+  }
+
+  cudaLaunchConfig_t config_{};
+  cudaLaunchAttribute attributes_[3]{};
+};
 
 // The kernel's first argument is the number of blocks that earlier launches took: 0, unless there
 // are more than one grid can hold.
@@ -50,20 +78,12 @@ template <class... Params, class... Args>
 void launch(void (*kernel)(int64_t, Params...), const Queue& queue, const Grid& grid,
             const Args&... args) {
   allow_shared_bytes(kernel, queue, grid.shared_bytes);
-  cudaLaunchAttribute attribute{};
-  if (grid.cluster > 1) {
-    attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  } else if (grid.dependent && queue.limits().dependent_launch) {
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-  }
-
-  cudaLaunchConfig_t config = config_of(queue, grid, &attribute);
+  LaunchConfig config(queue, grid);
   const int64_t most = round_up(int64_t{1} << 30, grid.cluster);
   for (int64_t first = 0; first < grid.blocks; first += most) {
-    config.gridDim = static_cast<unsigned>(std::min(most, grid.blocks - first));
-    check(cudaLaunchKernelEx(&config, kernel, first, args...), "launch a kernel");
+    const int64_t blocks = std::min(most, grid.blocks - first);
+    check(cudaLaunchKernelEx(config.with_blocks(blocks), kernel, first, args...),
+          "launch a kernel");
   }
 }
 

@@ -18,9 +18,8 @@ __device__ T* staged_at(std::byte* room, const T* run) {
   return reinterpret_cast<T*>(room + phase_of(run));
 }
 
-// `warps` warps start the copy, each kSteps vectors per lane at a time, as one group of each
-// thread. The first vector may begin before the run, though never before its allocation; the last
-// stops at the run's end.
+// `warps` warps start the copy, each kSteps vectors per lane at a time. The first vector may begin
+// before the run, though never before its allocation; the last stops at the run's end.
 template <int kSteps, class T>
 __device__ __forceinline__ void stage_in(std::byte* room, const T* run, int count, int warp,
                                          int warps) {
@@ -45,10 +44,12 @@ __device__ __forceinline__ void stage_in(std::byte* room, const T* run, int coun
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + whole_bytes),
                  "l"(source + whole_bytes), "r"(bytes - whole_bytes));
   }
-  asm volatile("cp.async.commit_group;");
 }
 
-// Waits for all of this thread's copies but, at most, the `newest` that it started last.
+// Closes a group: the copies that this thread has started since the last one.
+__device__ inline void commit_staged() { asm volatile("cp.async.commit_group;"); }
+
+// Waits for all of this thread's groups but, at most, the `newest`.
 __device__ inline void await_staged(int newest = 0) {
   if (newest >= 3) {
     asm volatile("cp.async.wait_group 3;" ::: "memory");

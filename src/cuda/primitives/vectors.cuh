@@ -146,15 +146,20 @@ struct AlignedReader {
   }
 };
 
-// A run of `count` elements as a head up to the first 16-byte boundary, whole vectors, and a tail.
+// A run of `count` elements as a head up to the first boundary of a memory sector, vectors that
+// fill whole sectors, and a tail. Head and tail together are fewer than a warp's lanes.
 template <class T>
 struct AlignedSplit {
+  static constexpr int kSectorBytes = 32;
+
   int head;
   int vectors;
 
   __device__ AlignedSplit(const T* start, int count)
-      : head(min(count, (kVectorBytes - phase_of(start)) % kVectorBytes / int{sizeof(T)})),
-        vectors(static_cast<unsigned>(count - head) / kVector<T>) {}
+      : head(min(count, static_cast<int>(-reinterpret_cast<std::uintptr_t>(start) % kSectorBytes /
+                                         sizeof(T)))),
+        vectors(static_cast<unsigned>(count - head) / (kSectorBytes / sizeof(T)) *
+                (kSectorBytes / kVectorBytes)) {}
 
   // The position of the `i`th element of the head and tail together; past the run if there is none.
   [[nodiscard]] __device__ int edge(int i) const { return i < head ? i : i + vectors * kVector<T>; }

@@ -15,7 +15,7 @@ __global__ __maxnreg__(kPlain
   const Slice<T, kPlain> slice(problem, plan, first_block + blockIdx.x, 0);
   slice.fetch();
   slice.reduce([&](int segment, State<float> state) {
-    if (lane_index() == 0) slice.states()[segment] = state;
+    if (lane_index() == 0) slice.leaves()[segment] = state;
   });
   __syncthreads();
   slice.finish();

@@ -1,6 +1,7 @@
 // A row that fits the shared memory of the whole chip: still read once and written once. The launch
-// is cooperative, so all blocks are resident and may wait for one another. They form teams, one
-// block per slice; a team takes a row at a time, and its blocks exchange leaves through L2.
+// is cooperative, so all blocks are resident and may wait for one another's leaves, which travel
+// through L2. Blocks take slices in turn and hold three: one is arriving, one has been reduced and
+// its leaves are on their way, and one is being written. So memory stays busy through the exchange.
 #include <cuda/atomic>
 
 #include "cuda/primitives/launch.cuh"
@@ -23,38 +24,47 @@ __device__ void send(Word& mailbox, State<float> leaf) {
 
 __device__ State<float> receive(Word& mailbox) {
   Word word;
-  while ((word = Mailbox(mailbox).load(::cuda::memory_order_relaxed)) == kPending) __nanosleep(100);
+  while ((word = Mailbox(mailbox).load(::cuda::memory_order_relaxed)) == kPending) __nanosleep(300);
   return {.max = __uint_as_float(word), .sum = __uint_as_float(word >> 32U)};
 }
 
+// A row has no more slices than there are blocks, so it ends at most one turn after it starts; and
+// a block publishes its next turn's leaves before it waits for this turn's. So none waits for ever.
 template <class T, bool kPlain>
-__global__ __maxnreg__(80) void cooperative_rows_kernel(const __grid_constant__ RowProblem problem,
-                                                        const __grid_constant__ SlicePlan plan,
-                                                        Word* mailboxes) {
-  const int teams = static_cast<int>(gridDim.x) / plan.slices;
-  const int team = static_cast<int>(blockIdx.x) / plan.slices;
-  const int index = static_cast<int>(blockIdx.x) - team * plan.slices;
-  Slice<T, kPlain>(problem, plan, team, index).fetch();
+__global__ __maxnreg__(kPlain ? 64 : 128) void cooperative_rows_kernel(
+    const __grid_constant__ RowProblem problem, const __grid_constant__ SlicePlan plan,
+    Word* mailboxes) {
+  const int64_t slices = problem.rows.count * plan.slices;
+  const auto turns = static_cast<int>(ceil_div(slices - blockIdx.x, gridDim.x));
+  const auto slice_of = [&](int turn) {
+    return Slice<T, kPlain>::at(problem, plan, int64_t{turn} * gridDim.x + blockIdx.x,
+                                turn % kCooperativeStages);
+  };
 
-  for (int64_t row = team; row < problem.rows.count; row += teams) {
-    const Slice<T, kPlain> slice(problem, plan, row, index);
-    Word* leaves = mailboxes + row * plan.leaves;
-    slice.reduce_to_leaves([&](int leaf, State<float> state) { send(leaves[leaf], state); });
-    __syncthreads();
-    for (int leaf = static_cast<int>(threadIdx.x); leaf < plan.leaves; leaf += blockDim.x) {
-      slice.states()[leaf] = receive(leaves[leaf]);
+#pragma unroll 1
+  for (int turn = 1 - kCooperativeStages; turn < turns; ++turn) {
+    int newest_groups = 0;
+    if (turn + 2 < turns) {
+      const auto arriving = slice_of(turn + 2);
+      __syncwarp();
+      arriving.fetch();
+      newest_groups = arriving.groups();
+    }
+    if (turn + 1 >= 0 && turn + 1 < turns) {
+      const auto arrived = slice_of(turn + 1);
+      Word* leaves = mailboxes + arrived.row() * plan.leaves;
+      arrived.reduce_to_leaves([&](int leaf, State<float> state) { send(leaves[leaf], state); },
+                               newest_groups);
     }
     __syncthreads();
-    const State<float> state = merge_in_warp(slice.states(), plan.leaves);
-    __syncthreads();
+    if (turn < 0) continue;
 
-    // The next row streams in behind this one, segment by segment.
-    const bool more = row + teams < problem.rows.count;
-    const Slice<T, kPlain> next(problem, plan, more ? row + teams : row, index);
-    slice.normalise(state, [&](int segment) {
-      __syncwarp();
-      if (more) next.fetch(segment);
-    });
+    const auto reduced = slice_of(turn);
+    for (int leaf = static_cast<int>(threadIdx.x); leaf < plan.leaves; leaf += blockDim.x) {
+      reduced.leaves()[leaf] = receive(mailboxes[reduced.row() * plan.leaves + leaf]);
+    }
+    __syncthreads();
+    reduced.normalise(merge_in_warp(reduced.leaves(), plan.leaves));
   }
 }
 
@@ -68,18 +78,20 @@ bool try_launch(Function* kernel, const RowLaunch& call) {
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, kernel, grid.threads,
                                                       grid.shared_bytes),
         "size a cooperative launch");
-  const int64_t teams = per_multiprocessor * call.queue.limits().multiprocessors / slice.slices;
-  if (teams == 0) return false;
-  grid.blocks = std::min(teams, rows) * slice.slices;
+  const int64_t resident = int64_t{per_multiprocessor} * call.queue.limits().multiprocessors;
+  if (resident < slice.slices) return false;
+  // Whole rows per turn leave the exchange a turn of slack; that is worth a few idle blocks.
+  const int64_t whole_rows = resident - resident % slice.slices;
+  const int64_t blocks =
+      std::min(grid.blocks, 100 * whole_rows >= slice.policy * resident ? whole_rows : resident);
 
-  cudaLaunchAttribute attribute{};
-  attribute.id = cudaLaunchAttributeCooperative;
-  attribute.val.cooperative = 1;
-  const cudaLaunchConfig_t config = config_of(call.queue, grid, &attribute);
-  check(cudaMemsetAsync(call.workspace, 0xff, rows * slice.leaves * sizeof(Word), config.stream),
+  check(cudaMemsetAsync(call.workspace, 0xff, rows * slice.leaves * sizeof(Word),
+                        static_cast<cudaStream_t>(call.queue.stream())),
         "clear the workspace");
-  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, call.problem, slice,
-                                                reinterpret_cast<Word*>(call.workspace));
+  grid.cooperative = true;
+  const cudaError_t status =
+      cudaLaunchKernelEx(LaunchConfig(call.queue, grid).with_blocks(blocks), kernel, call.problem,
+                         slice, reinterpret_cast<Word*>(call.workspace));
   // A context may own fewer multiprocessors than its device reports.
   if (status == cudaErrorCooperativeLaunchTooLarge) {
     cudaGetLastError();

@@ -112,6 +112,7 @@ __global__ __maxnreg__(kPlain&& Share::Scores::kSize < kLaneSlots
   };
 
   if (staged_in) stage_in<kCopySteps>(in_room, x, rows * length, warp, warp_count());
+  commit_staged();
   const Share share(length, tile);
   const int own_row = first_row_of_thread(tile, warp);
   const int rows_per_pass = static_cast<int>(blockDim.x) >> (__ffs(tile.lanes) - 1);

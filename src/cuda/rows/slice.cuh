@@ -12,7 +12,8 @@ namespace softfuse::cuda {
 template <class T, bool kPlain>
 class Slice {
  public:
-  __device__ Slice(const RowProblem& problem, const SlicePlan& plan, int64_t row, int index)
+  __device__ Slice(const RowProblem& problem, const SlicePlan& plan, int64_t row, int index,
+                   int stage = 0)
       : problem_(problem),
         plan_(plan),
         warp_(warp_index()),
@@ -20,84 +21,88 @@ class Slice {
         index_(index),
         length_(
             static_cast<int>(min(problem.length() - start(), int64_t{plan.segments} * kSegment))),
-        source_(problem.x.at<T>(problem.rows, row) + start()) {}
+        source_(problem.x.at<T>(problem.rows, row) + start()),
+        rooms_(dynamic_shared_memory() + stage * plan.segments * kSlotBytes) {}
 
-  // The slice of a block whose index counts the slices of one row after another.
-  __device__ static Slice of_block(const RowProblem& problem, const SlicePlan& plan,
-                                   int64_t block) {
-    const int64_t row = block / plan.slices;
-    return Slice(problem, plan, row, static_cast<int>(block - row * plan.slices));
+  // The slice that is `ordinal`th, counting through one row after another.
+  __device__ static Slice at(const RowProblem& problem, const SlicePlan& plan, int64_t ordinal,
+                             int stage = 0) {
+    const int64_t row = ordinal / plan.slices;
+    return Slice(problem, plan, row, static_cast<int>(ordinal - row * plan.slices), stage);
   }
 
   [[nodiscard]] __device__ int64_t row() const { return row_; }
   [[nodiscard]] __device__ int index() const { return index_; }
-  [[nodiscard]] __device__ int segments() const { return ceil_div(length_, kSegment); }
+  [[nodiscard]] __device__ const T* source() const { return source_; }
+  [[nodiscard]] __device__ int length() const { return length_; }
   // A segment's place in the whole row, if segments are the row's leaves.
   [[nodiscard]] __device__ int leaf_of(int segment) const {
     return index_ * plan_.segments + segment;
   }
 
-  // Shared memory after the segments, for the row's leaves or the slice's own states.
-  [[nodiscard]] __device__ State<float>* states() const {
-    return reinterpret_cast<State<float>*>(room(plan_.segments));
+  // Shared memory for the row's leaves.
+  [[nodiscard]] __device__ State<float>* leaves() const {
+    return segment_states() + plan_.segments;
   }
 
-  // Calls `visit(segment)` for each of this warp's segments.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_segment(const Visit& visit) const {
-#pragma unroll 1
-    for (int segment = warp_; segment * kSegment < length_; segment += warp_count()) {
-      visit(segment);
-    }
-  }
-
-  __device__ void fetch(int segment) const {
-    // One step more than a segment fills, for the vector that a misaligned one spills into.
-    stage_in<kLaneSlots / kWidth + 1>(room(segment), source_ + segment * kSegment,
-                                      length_of(segment), 0, 1);
-  }
+  // Starts to copy this warp's segments, as a group each.
   __device__ void fetch() const {
-    for_each_segment([&](int segment) { fetch(segment); });
+    for_each_segment([&](int segment) {
+      // One step more than a segment fills, for the vector that a misaligned one spills into.
+      stage_in<kLaneSlots / kWidth + 1>(room(segment), source_ + segment * kSegment,
+                                        length_of(segment), 0, 1);
+      commit_staged();
+    });
+  }
+
+  // How many groups fetch() makes.
+  [[nodiscard]] __device__ int groups() const {
+    int count = 0;
+    for_each_segment([&](int) { ++count; });
+    return count;
   }
 
   // Calls `publish(segment, state)` in every lane, for each of this warp's segments as it arrives.
+  // `later_groups` have been started since this slice's.
   template <class Publish>
-  __device__ __forceinline__ void reduce(const Publish& publish) const {
+  __device__ __forceinline__ void reduce(const Publish& publish, int later_groups = 0) const {
     const Scorer<float> scorer = row_scorer();
+    int pending = groups() + later_groups;
     for_each_segment([&](int segment) {
-      await(segment);
+      await_staged(--pending);
+      __syncwarp();
       publish(segment, state_of(segment, scorer));
     });
   }
 
   // Publishes this slice's leaves through `publish(leaf, state)`, which one thread calls for each.
   template <class Publish>
-  __device__ __forceinline__ void reduce_to_leaves(const Publish& publish) const {
-    reduce([&](int segment, State<float> state) {
+  __device__ __forceinline__ void reduce_to_leaves(const Publish& publish,
+                                                   int later_groups = 0) const {
+    const auto keep = [&](int segment, State<float> state) {
       if (lane_index() != 0) return;
       if (plan_.leaf_is_slice) {
-        states()[segment] = state;
+        segment_states()[segment] = state;
       } else {
         publish(leaf_of(segment), state);
       }
-    });
+    };
+    reduce(keep, later_groups);
     if (!plan_.leaf_is_slice) return;
     __syncthreads();
     if (warp_ != 0) return;
-    const State<float> state = merge_in_warp(states(), segments());
+    const State<float> state = merge_in_warp(segment_states(), ceil_div(length_, kSegment));
     if (lane_index() == 0) publish(index_, state);
   }
 
-  // Writes the results for the row's `state`, and calls `done(segment)` as each room becomes free.
-  template <class Done>
-  __device__ __forceinline__ void normalise(State<float> state, const Done& done) const {
+  // Writes the results of this warp's segments, given the row's state.
+  __device__ __forceinline__ void normalise(State<float> state) const {
     const Scorer<float> scorer = row_scorer();
     const auto normaliser = Normaliser<float>::of(state, problem_.logs());
     const auto write_as = [&](auto element) {
       auto* out = problem_.out.at<decltype(element)>(problem_.rows, row_) + start();
       for_each_segment([&](int segment) {
         write(segment, in_global_memory(out) + segment * kSegment, scorer, normaliser);
-        done(segment);
       });
     };
     if constexpr (kPlain) {
@@ -106,14 +111,11 @@ class Slice {
       visit_narrow_dtype(problem_.out.dtype, write_as);
     }
   }
-  __device__ __forceinline__ void normalise(State<float> state) const {
-    normalise(state, [](int) {});
-  }
 
-  // Ends a kernel whose blocks each have all of the row's leaves in states().
+  // Ends a kernel whose blocks each have all of the row's leaves.
   __device__ __forceinline__ void finish() const {
-    if (problem_.reduces() && (index_ != 0 || warp_ != 0)) return;
-    const State<float> state = merge_in_warp(states(), plan_.leaves);
+    if (problem_.reduces() && warp_ != 0) return;
+    const State<float> state = merge_in_warp(leaves(), plan_.leaves);
     if (!problem_.reduces()) {
       normalise(state);
     } else if (lane_index() == 0) {
@@ -123,6 +125,7 @@ class Slice {
 
  private:
   static constexpr int kWidth = kVector<T>;
+  static constexpr int kSlotBytes = slot_bytes(sizeof(T));
 
   [[nodiscard]] __device__ int64_t start() const {
     return int64_t{index_} * plan_.segments * kSegment;
@@ -130,22 +133,24 @@ class Slice {
   [[nodiscard]] __device__ int length_of(int segment) const {
     return min(length_ - segment * kSegment, kSegment);
   }
-  [[nodiscard]] __device__ static std::byte* room(int segment) {
-    return dynamic_shared_memory() + segment * slot_bytes(sizeof(T));
+  [[nodiscard]] __device__ std::byte* room(int segment) const {
+    return rooms_ + segment * kSlotBytes;
   }
   [[nodiscard]] __device__ const T* staged(int segment) const {
     return staged_at(room(segment), source_);
+  }
+  [[nodiscard]] __device__ State<float>* segment_states() const {
+    return reinterpret_cast<State<float>*>(dynamic_shared_memory() +
+                                           plan_.stages * plan_.segments * kSlotBytes);
   }
   [[nodiscard]] __device__ Scorer<float> row_scorer() const {
     return kPlain ? Scorer<float>{} : problem_.scorer<float>(row_);
   }
 
-  __device__ void await(int segment) const {
-    const auto follows = [&](int turns) {
-      return (segment + turns * warp_count()) * kSegment < length_;
-    };
-    await_staged(follows(3) ? 3 : (follows(2) ? 2 : (follows(1) ? 1 : 0)));
-    __syncwarp();
+  template <class Visit>
+  __device__ __forceinline__ void for_each_segment(const Visit& visit) const {
+#pragma unroll 1
+    for (int segment = warp_; segment * kSegment < length_; segment += warp_count()) visit(segment);
   }
 
   // The last segment of a row takes the smallest fragment that holds it.
@@ -245,6 +250,7 @@ class Slice {
   int index_;
   int length_;
   const T* source_;
+  std::byte* rooms_;
 };
 
 }  // namespace softfuse::cuda

@@ -11,8 +11,10 @@ template <class T, bool kPlain>
 __global__ __maxnreg__(kPlain ? 64 : 80) void streamed_leaves_kernel(
     int64_t first_block, const __grid_constant__ RowProblem problem,
     const __grid_constant__ SlicePlan plan, State<float>* leaves) {
+  const auto slice = Slice<T, kPlain>::at(problem, plan, first_block + blockIdx.x);
+  await_previous_kernel();
+  // Only now: the second pass reads x before it waits for this one.
   let_next_kernel_start();
-  const auto slice = Slice<T, kPlain>::of_block(problem, plan, first_block + blockIdx.x);
   slice.fetch();
   slice.reduce_to_leaves(
       [&](int leaf, State<float> state) { leaves[slice.row() * plan.leaves + leaf] = state; });
@@ -24,7 +26,7 @@ __global__ __maxnreg__(kPlain ? 64 : 80) void streamed_normalise_kernel(
     const __grid_constant__ SlicePlan plan, Leaves<float> leaves) {
   // Backwards, to start with what the first pass left in L2.
   const int64_t block = problem.rows.count * plan.slices - 1 - (first_block + blockIdx.x);
-  const auto slice = Slice<T, kPlain>::of_block(problem, plan, block);
+  const auto slice = Slice<T, kPlain>::at(problem, plan, block);
   slice.fetch();
 
   State<float> state;
@@ -34,10 +36,10 @@ __global__ __maxnreg__(kPlain ? 64 : 80) void streamed_normalise_kernel(
     await_previous_kernel();
     const int count = static_cast<int>(leaves.per_row);
     for (int leaf = static_cast<int>(threadIdx.x); leaf < count; leaf += blockDim.x) {
-      slice.states()[leaf] = leaves.states[slice.row() * count + leaf];
+      slice.leaves()[leaf] = leaves.states[slice.row() * count + leaf];
     }
     __syncthreads();
-    state = merge_in_warp(slice.states(), count);
+    state = merge_in_warp(slice.leaves(), count);
   }
   await_staged();
   __syncwarp();
@@ -55,10 +57,10 @@ void launch_streamed(const RowLaunch& call) {
     Grid grid = grid_of(call.plan);
     Leaves<float> leaves{};
     if (!problem.state_given()) {
+      grid.dependent = true;
       launch(streamed_leaves_kernel<T, kPlain>, call.queue, grid, problem, plan,
              reinterpret_cast<State<float>*>(call.workspace));
       leaves = merge_leaves<float>(call, plan.leaves, problem.reduces() ? 1 : kFanIn);
-      grid.dependent = true;
     }
     if (!problem.reduces()) {
       launch(streamed_normalise_kernel<T, kPlain>, call.queue, grid, problem, plan, leaves);

@@ -18,112 +18,138 @@ struct Share {
   int held;
 };
 
-// One type in and out, evenly spaced entries, and kRows adjacent rows per access.
+// A thread's entries, of one type in and out and evenly spaced. With kRows = 2, each 32-bit word
+// has an entry of two adjacent rows. Rows are unpacked one at a time, which saves a third of the
+// registers.
 template <class T, int kRows, int kSlots>
-struct PlainAccess {
+class PlainEntries {
+ public:
   using Real = float;
   using Scores = Fragment<float, kSlots>;
   static constexpr int kWidth = kRows;
 
-  __device__ __forceinline__ static void load(const RowProblem& problem, const Share& share,
-                                              Scores (&scores)[kWidth]) {
-    // Every load is issued before the first is converted.
-    using Word = std::conditional_t<kWidth == 1, T, Packed<T, 2>>;
-    Word words[kSlots];
-    const float hidden[] = {-kInfinity<float>, -kInfinity<float>};
-    for_each_slot(problem, problem.x, problem.x_entries, share, [&](int slot, const T* entry) {
-      store_aligned<kWidth>(reinterpret_cast<T*>(&words[slot]), hidden);
-      if (slot < share.held) words[slot] = *reinterpret_cast<const Word*>(entry);
+  __device__ __forceinline__ PlainEntries(const RowProblem& problem, const Share& share)
+      : problem_(problem), share_(share) {
+    const Word hidden = bits_of(-kInfinity<float>) * (kWidth == 2 ? 0x10001U : 1U);
+    for_each_slot(problem.x, problem.x_entries, [&](int slot, const Word* entry) {
+      words_[slot] = slot < share.held ? *entry : hidden;
     });
+  }
+
+  __device__ __forceinline__ Scores scores(int row) const {
+    Scores scores;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      float values[kWidth];
-      load_aligned<kWidth>(reinterpret_cast<const T*>(&words[slot]), values);
+      float values[4 / sizeof(T)];
+      Packed<T, 4 / sizeof(T)>{{words_[slot]}}.unpack(values);
+      scores.values[slot] = values[row];
+    }
+    return scores;
+  }
+
+  __device__ __forceinline__ void set_results(int row, const Scores& results) {
+    constexpr unsigned kReplaceHalf[] = {0x3254, 0x5410};
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) scores[i].values[slot] = values[i];
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const std::uint32_t bits = bits_of(results.values[slot]);
+      words_[slot] = kWidth == 1 ? bits : __byte_perm(words_[slot], bits, kReplaceHalf[row]);
     }
   }
 
-  __device__ __forceinline__ static void store(const RowProblem& problem, const Share& share,
-                                               const Scores (&scores)[kWidth]) {
-    for_each_slot(problem, problem.out, problem.out_entries, share, [&](int slot, T* entry) {
-      float values[kWidth];
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = scores[i].values[slot];
-      if (slot < share.held) store_aligned<kWidth>(entry, values);
+  __device__ __forceinline__ void store() const {
+    for_each_slot(problem_.out, problem_.out_entries, [&](int slot, Word* entry) {
+      if (slot < share_.held) *entry = static_cast<Word>(words_[slot]);
     });
   }
 
  private:
-  template <class Visit>
-  __device__ __forceinline__ static void for_each_slot(const RowProblem& problem,
-                                                       const Operand& array, const Strides& entries,
-                                                       const Share& share, const Visit& visit) {
-    T* entry =
-        in_global_memory(array.at<T>(problem.rows, share.row)) + share.first * entries.step[0];
-    const int64_t step = share.step * entries.step[0];
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot, entry += step) visit(slot, entry);
+  using Word = std::conditional_t<kWidth * sizeof(T) == 4, std::uint32_t, std::uint16_t>;
+
+  // In the low half, for a 16-bit type.
+  __device__ static std::uint32_t bits_of(float value) {
+    const float values[] = {value, 0};
+    return Packed<T, 4 / sizeof(T)>::pack(values).words[0];
   }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_slot(const Operand& array, const Strides& entries,
+                                                const Visit& visit) const {
+    T* entry =
+        in_global_memory(array.at<T>(problem_.rows, share_.row)) + share_.first * entries.step[0];
+    const int64_t step = share_.step * entries.step[0];
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot, entry += step)
+      visit(slot, reinterpret_cast<Word*>(entry));
+  }
+
+  const RowProblem& problem_;
+  Share share_;
+  std::uint32_t words_[kSlots];
 };
 
-// Any types, any strides, and the score options.
+// The same for any types, any strides, and the score options.
 template <class Arithmetic>
-struct GeneralAccess {
+class GeneralEntries {
+ public:
   using Real = Arithmetic;
-  static constexpr int kSlots = kFewSlots;
-  using Scores = Fragment<Real, kSlots>;
+  using Scores = Fragment<Real, kFewSlots>;
   static constexpr int kWidth = 1;
 
-  __device__ __forceinline__ static void load(const RowProblem& problem, const Share& share,
-                                              Scores (&scores)[1]) {
-    for_each_entry(problem, problem.x, problem.x_entries, share, [&](int slot, const auto* entry) {
-      scores[0].values[slot] = slot < share.held ? widen(*entry) : -kInfinity<Real>;
+  __device__ __forceinline__ GeneralEntries(const RowProblem& problem, const Share& share)
+      : problem_(problem), share_(share) {
+    for_each_slot(problem.x, problem.x_entries, [&](int slot, const auto* entry) {
+      scores_.values[slot] = slot < share.held ? widen(*entry) : -kInfinity<Real>;
     });
     if (problem.has_score_options()) {
-      problem.scorer<Real>(share.row).apply(scores[0].values, kSlots);
-      scores[0].hide_unless([&](int slot) { return slot < share.held; });
+      problem.scorer<Real>(share.row).apply(scores_.values, kFewSlots);
+      scores_.hide_unless([&](int slot) { return slot < share.held; });
     }
   }
 
-  __device__ __forceinline__ static void store(const RowProblem& problem, const Share& share,
-                                               Scores (&scores)[1]) {
-    for_each_entry(problem, problem.out, problem.out_entries, share,
-                   [&]<class T>(int slot, T* entry) {
-                     if (slot < share.held) *entry = narrow<T>(scores[0].values[slot]);
-                   });
+  __device__ __forceinline__ Scores scores(int /*row*/) const { return scores_; }
+  __device__ __forceinline__ void set_results(int /*row*/, const Scores& results) {
+    scores_ = results;
+  }
+
+  __device__ __forceinline__ void store() const {
+    for_each_slot(problem_.out, problem_.out_entries, [&]<class T>(int slot, T* entry) {
+      if (slot < share_.held) *entry = narrow<T>(scores_.values[slot]);
+    });
   }
 
  private:
   template <class Visit>
-  __device__ __forceinline__ static void for_each_entry(const RowProblem& problem,
-                                                        const Operand& array,
-                                                        const Strides& entries, const Share& share,
-                                                        const Visit& visit) {
-    const int64_t row_offset = offset_of(problem.rows, array.strides, share.row);
-    int64_t offsets[kSlots];
+  __device__ __forceinline__ void for_each_slot(const Operand& array, const Strides& entries,
+                                                const Visit& visit) const {
+    const int64_t row_offset = offset_of(problem_.rows, array.strides, share_.row);
+    int64_t offsets[kFewSlots];
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
+    for (int slot = 0; slot < kFewSlots; ++slot) {
       offsets[slot] =
-          row_offset + offset_of(problem.entries, entries, share.first + slot * share.step);
+          row_offset + offset_of(problem_.entries, entries, share_.first + slot * share_.step);
     }
     visit_dtype<Real>(array.dtype, [&](auto element) {
       auto* data = in_global_memory(reinterpret_cast<decltype(element)*>(array.data));
 #pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) visit(slot, data + offsets[slot]);
+      for (int slot = 0; slot < kFewSlots; ++slot) visit(slot, data + offsets[slot]);
     });
   }
+
+  const RowProblem& problem_;
+  Share share_;
+  Scores scores_;
 };
 
 enum class Pass : std::uint8_t { kWhole, kLeaves, kNormalise };
 
 // `states` receives the leaves, or holds the state of each row to normalise by.
-template <class Access, class Real = typename Access::Real>
-__global__ __launch_bounds__(kMaxStridedThreads) void strided_rows_kernel(
-    int64_t first_block, const __grid_constant__ RowProblem problem,
-    const __grid_constant__ StridedPlan plan, Pass pass, State<Real>* states) {
-  constexpr int kWidth = Access::kWidth;
-  constexpr int kSlots = Access::Scores::kSize;
+template <class Entries, class Real = typename Entries::Real>
+__global__ __maxnreg__(96) void strided_rows_kernel(int64_t first_block,
+                                                    const __grid_constant__ RowProblem problem,
+                                                    const __grid_constant__ StridedPlan plan,
+                                                    Pass pass, State<Real>* states) {
+  constexpr int kWidth = Entries::kWidth;
+  constexpr int kSlots = Entries::Scores::kSize;
   const int64_t block = first_block + blockIdx.x;
   const int64_t leaf = plan.leaves == 1 ? 0 : block / plan.row_tiles;
   const int column = static_cast<int>(threadIdx.x) & (plan.columns - 1);
@@ -138,36 +164,37 @@ __global__ __launch_bounds__(kMaxStridedThreads) void strided_rows_kernel(
                     .step = plan.parts,
                     .held = has_row ? ceil_div(length - part, plan.parts) : 0};
 
-  typename Access::Scores scores[kWidth];
-  Access::load(problem, share, scores);
+  Entries entries(problem, share);
 
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
     const int64_t own_row = share.row + i;
+    auto scores = entries.scores(i);
     if (pass == Pass::kNormalise) {
-      scores[i].normalise(
+      scores.normalise(
           problem.state_given() ? problem.state.read<Real>(problem.rows, own_row) : states[own_row],
           problem.logs());
-      continue;
+    } else {
+      const State<Real> state = scores.solve(ColumnScope<Real>(plan.columns),
+                                             pass == Pass::kLeaves ? Sink::kState : problem.sink);
+      const bool leads = has_row && part == 0;
+      if (leads && pass == Pass::kLeaves) {
+        states[own_row * plan.leaves + leaf] = state;
+      } else if (leads && problem.reduces()) {
+        problem.write_result(own_row, state);
+      }
     }
-    const Sink sink = pass == Pass::kLeaves ? Sink::kState : problem.sink;
-    const State<Real> state = scores[i].solve(ColumnScope<Real>(plan.columns), sink);
-    if (!has_row || part != 0) continue;
-    if (pass == Pass::kLeaves) {
-      states[own_row * plan.leaves + leaf] = state;
-    } else if (problem.reduces()) {
-      problem.write_result(own_row, state);
-    }
+    entries.set_results(i, scores);
   }
-  if (pass != Pass::kLeaves && !problem.reduces()) Access::store(problem, share, scores);
+  if (pass != Pass::kLeaves && !problem.reduces()) entries.store();
 }
 
-template <class Access>
+template <class Entries>
 void launch_passes(const RowLaunch& call) {
-  using Real = typename Access::Real;
+  using Real = typename Entries::Real;
   const StridedPlan& plan = call.plan.strided;
   const auto run = [&](Pass pass, State<Real>* states) {
-    launch(strided_rows_kernel<Access>, call.queue, grid_of(call.plan), call.problem, plan, pass,
+    launch(strided_rows_kernel<Entries>, call.queue, grid_of(call.plan), call.problem, plan, pass,
            states);
   };
   if (call.problem.state_given()) {
@@ -184,9 +211,9 @@ void launch_passes(const RowLaunch& call) {
 template <class T, int kRows>
 void launch_plain(const RowLaunch& call) {
   if (call.plan.strided.slots == kFewSlots) {
-    launch_passes<PlainAccess<T, kRows, kFewSlots>>(call);
+    launch_passes<PlainEntries<T, kRows, kFewSlots>>(call);
   } else {
-    launch_passes<PlainAccess<T, kRows, kManySlots>>(call);
+    launch_passes<PlainEntries<T, kRows, kManySlots>>(call);
   }
 }
 
@@ -194,9 +221,9 @@ void launch_plain(const RowLaunch& call) {
 
 void launch_strided(const RowLaunch& call) {
   if (call.problem.wide) {
-    launch_passes<GeneralAccess<double>>(call);
+    launch_passes<GeneralEntries<double>>(call);
   } else if (!call.plan.plain) {
-    launch_passes<GeneralAccess<float>>(call);
+    launch_passes<GeneralEntries<float>>(call);
   } else {
     visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
       if (call.plan.strided.width == 1) {

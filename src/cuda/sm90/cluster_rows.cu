@@ -1,10 +1,9 @@
 // A row that fits the shared memory of a cluster: read once, written once. Each warp sends its
 // segments' states straight into every block of the cluster.
-#include <cooperative_groups.h>
-
 #include "cuda/primitives/launch.cuh"
 #include "cuda/rows/kernels.h"
 #include "cuda/rows/slice.cuh"
+#include "cuda/sm90/cluster.cuh"
 
 namespace softfuse::cuda::sm90 {
 namespace {
@@ -12,22 +11,33 @@ namespace {
 constexpr int kLargestPortableCluster = 8;
 
 template <class T, bool kPlain>
-__global__ __maxnreg__(80) void cluster_rows_kernel(int64_t first_block,
-                                                    const __grid_constant__ RowProblem problem,
-                                                    const __grid_constant__ SlicePlan plan) {
+__global__ __maxnreg__(kPlain ? 64 : 80) void cluster_rows_kernel(
+    int64_t first_block, const __grid_constant__ RowProblem problem,
+    const __grid_constant__ SlicePlan plan) {
 #if __CUDA_ARCH__ >= 900
-  using Cluster = cooperative_groups::cluster_group;
-  // A block's shared memory exists only once it has started. The loads hide the wait for that.
-  __cluster_barrier_arrive_relaxed();
-  const auto slice = Slice<T, kPlain>::of_block(problem, plan, first_block + blockIdx.x);
+  const auto slice = Slice<T, kPlain>::at(problem, plan, first_block + blockIdx.x);
+  await_previous_kernel();
   slice.fetch();
-  Cluster::barrier_wait();
+  const Inbox inbox(reinterpret_cast<std::uint64_t*>(slice.leaves() + plan.leaves));
+  inbox.open(plan.leaves);
+  const int64_t later =
+      first_block + blockIdx.x + (plan.prefetch < 0 ? -plan.prefetch : plan.prefetch);
+  const auto successor = Slice<T, kPlain>::at(problem, plan, later);
+  const bool prefetches = threadIdx.x == 0 && successor.row() < problem.rows.count;
+  const T* ahead = successor.source();
+  const int ahead_length = successor.length();
+  Inbox::await_all_open();
 
+  // Only the first block finishes a reduction.
+  const int receivers = problem.reduces() ? 1 : plan.slices;
   slice.reduce([&](int segment, State<float> state) {
-    if (lane_index() >= (problem.reduces() ? 1 : plan.slices)) return;
-    *Cluster::map_shared_rank(slice.states() + slice.leaf_of(segment), lane_index()) = state;
+    if (lane_index() < receivers)
+      inbox.send(state, slice.leaves() + slice.leaf_of(segment), lane_index());
   });
-  Cluster::sync();
+  if (prefetches && plan.prefetch < 0) prefetch_to_l2(ahead, ahead_length);
+  if (slice.index() >= receivers) return;
+  inbox.await_full();
+  if (prefetches && plan.prefetch > 0) prefetch_to_l2(ahead, ahead_length);
   slice.finish();
 #endif
 }
@@ -43,6 +53,8 @@ void allow_large_clusters(Function* kernel) {
 void launch_cluster(const RowLaunch& call) {
   Grid grid = grid_of(call.plan);
   grid.cluster = call.plan.slice.slices;
+  grid.policy = call.plan.slice.policy & 3;
+  grid.dependent = (call.plan.slice.policy & 4) != 0;
   visit_form(call.problem, call.plan, [&](auto element, auto plain) {
     auto* kernel = cluster_rows_kernel<decltype(element), decltype(plain)::value>;
     if (grid.cluster > kLargestPortableCluster) allow_large_clusters(kernel);

@@ -1,0 +1,65 @@
+# Each target sets up what it needs in .venv and build/.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export CTEST_PARALLEL_LEVEL := $(JOBS)
+
+PIP := $(BIN)/python -m pip install --quiet
+EDITABLE := $(PIP) --no-build-isolation --editable
+SOURCES := git ls-files --cached --others --exclude-standard
+
+.PHONY: demo develop test lint format sanitize sanitize-gpu clean
+
+# Without a GPU, the CUDA backend is skipped. With one, the demo needs PyTorch or CuPy for its arrays.
+demo: .venv/build.stamp
+	if nvidia-smi --list-gpus >/dev/null 2>&1; then $(MAKE) develop; \
+	else $(EDITABLE) . -Cbuild-dir=build/cpu -Ccmake.define.SOFTFUSE_CUDA=OFF; fi
+	$(BIN)/softfuse demo
+
+# One build serves the Python package, the C++ package and the C++ tests.
+develop: .venv/build.stamp
+	$(EDITABLE) '.[bench]' -Cbuild-dir=build/develop -Ccmake.define.SOFTFUSE_TESTS=ON \
+	  -Ccmake.define.SOFTFUSE_WERROR=$(if $(CI),ON,OFF) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+
+test: develop .venv/test.stamp
+	if nvidia-smi --list-gpus >/dev/null 2>&1 && ! $(BIN)/python -c 'import cupy' 2>/dev/null; then \
+	  $(PIP) cupy-cuda$$($(BIN)/python -c 'import torch; print(torch.version.cuda.split(".")[0])')x; fi
+	$(BIN)/ctest --test-dir build/develop --output-on-failure
+	$(BIN)/pytest
+
+lint: develop .venv/lint.stamp
+	$(SOURCES) '*.h' '*.cc' '*.cuh' '*.cu' | xargs clang-format --dry-run --Werror
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python .ci/tidy.py build/develop
+
+format: .venv/lint.stamp
+	$(SOURCES) '*.h' '*.cc' '*.cuh' '*.cu' | xargs clang-format -i
+	$(BIN)/ruff format
+
+sanitize: .venv/build.stamp
+	$(BIN)/cmake --preset sanitize
+	$(BIN)/cmake --build --preset sanitize --target softfuse_tests
+	$(BIN)/ctest --preset sanitize
+
+sanitize-gpu: develop
+	for tool in memcheck racecheck; do \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 build/develop/tests/cpp/softfuse_tests \
+	    --gtest_filter='*hopper*:*portable*' || exit; done
+
+clean:
+	rm -rf .venv build
+
+.venv/pip.stamp:
+	$(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+	touch $@
+
+# A dependency group of pyproject.toml.
+.venv/%.stamp: pyproject.toml .venv/pip.stamp
+	$(PIP) --group $*
+	touch $@

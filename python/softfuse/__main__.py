@@ -1,0 +1,5 @@
+import sys
+
+from softfuse.cli import main
+
+sys.exit(main())

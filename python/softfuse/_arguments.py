@@ -1,0 +1,55 @@
+"""Checks the Python types of plain arguments. Their values are checked in C++."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, Final, TypeAlias
+
+Dim: TypeAlias = int | Sequence[int] | None
+
+UNSET: Final[Any] = object()
+_LARGEST_INTEGER = 2**31 - 1
+
+
+def wrong_type(operation: str, name: str, value: object, expected: str) -> TypeError:
+    kind = type(value)
+    module = kind.__module__.partition(".")[0]
+    described = kind.__name__ if module == "builtins" else f"{module}.{kind.__name__}"
+    return TypeError(f"{operation}: {name} is of type {described}; expected {expected}")
+
+
+def integer(operation: str, name: str, value: Any, expected: str) -> int:
+    try:
+        result = operator.index(value)
+    except TypeError:
+        raise wrong_type(operation, name, value, expected) from None
+    if isinstance(value, bool):
+        raise wrong_type(operation, name, value, expected)
+    if abs(result) > _LARGEST_INTEGER:
+        raise ValueError(f"{operation}: {name} is {result}; expected a 32-bit integer")
+    return result
+
+
+def real(operation: str, name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real):
+        raise wrong_type(operation, name, value, "a number")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(
+            f"{operation}: {name} overflows float64; expected a finite number"
+        ) from None
+
+
+def axes(operation: str, dim: Dim, axis: Dim) -> int | tuple[int, ...] | None:
+    """The reduced axes, from whichever of their two names was given."""
+    if axis is not UNSET:
+        if dim != -1:
+            raise TypeError(f"{operation}: got dim={dim} and axis={axis}; expected one of them")
+        dim = axis
+    if dim is None or (type(dim) is int and abs(dim) <= _LARGEST_INTEGER):
+        return dim
+    expected = "an integer, a tuple of integers, or None"
+    if isinstance(dim, tuple | list):
+        return tuple(integer(operation, "dim", each, expected) for each in dim)
+    return integer(operation, "dim", dim, expected)

@@ -1,0 +1,30 @@
+"""One thin adapter per framework, found from an array's type and imported at first use."""
+
+import sys
+from importlib import import_module
+
+from softfuse._arguments import wrong_type
+from softfuse._arrays.base import Adapter, Array, ArrayT, Numbers, is_numbers
+
+__all__ = ["Adapter", "Array", "ArrayT", "Numbers", "adapter_for", "is_numbers"]
+
+_ARRAY_CLASSES = {"numpy": ("ndarray", "generic"), "torch": ("Tensor",), "cupy": ("ndarray",)}
+_adapters: dict[type, Adapter] = {}
+
+
+def adapter_for(operation: str, name: str, value: object) -> Adapter:
+    adapter = _adapters.get(type(value))
+    if adapter is None:
+        framework = _framework_of(value)
+        if framework is None:
+            raise wrong_type(operation, name, value, "a NumPy, PyTorch or CuPy array, or a list")
+        adapter = _adapters[type(value)] = import_module(f"{__name__}.{framework}").ADAPTER
+    return adapter
+
+
+def _framework_of(value: object) -> str | None:
+    for framework, classes in _ARRAY_CLASSES.items():
+        module = sys.modules.get(framework)
+        if module and any(isinstance(value, getattr(module, name)) for name in classes):
+            return framework
+    return "numpy" if is_numbers(value) else None

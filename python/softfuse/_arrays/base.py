@@ -1,0 +1,107 @@
+"""What an operation needs from a framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import TypeVar
+
+from softfuse._arguments import wrong_type
+from softfuse._native import Function
+
+FLOAT_TYPES = "float16, bfloat16, float32 or float64"
+
+
+class Array(Protocol):
+    @property
+    def shape(self) -> Any: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=Array, default=NDArray[np.float64])
+Numbers: TypeAlias = float | Sequence[Any]
+
+
+def is_numbers(value: object) -> bool:
+    return isinstance(value, int | float | list | tuple | range)
+
+
+def from_numbers(operation: str, name: str, value: object) -> NDArray[np.float64]:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{operation}: {name} is ragged; expected rows of one length") from error
+    if not np.can_cast(array.dtype, np.float64):
+        raise TypeError(f"{operation}: {name} holds {array.dtype}; expected real numbers")
+    return array.astype(np.float64, copy=False)
+
+
+class Adapter(ABC):
+    """A framework's arrays, allocator and current stream."""
+
+    array_class: type
+    array_name: str
+
+    @abstractmethod
+    def accept(self, operation: str, name: str, value: Any) -> Any:
+        """One of this framework's arrays as the library can read it, or an error."""
+
+    @abstractmethod
+    def accept_out(self, operation: str, out: Any) -> Any:
+        """`out`, if the library can write it."""
+
+    @abstractmethod
+    def float_type(self, operation: str, dtype: Any) -> Any:
+        """The framework's type for a `dtype=` argument."""
+
+    @abstractmethod
+    def empty_like(self, x: Any, dtype: Any) -> Any: ...
+
+    @abstractmethod
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        """An array on the device of `like`."""
+
+    @abstractmethod
+    def from_host(self, values: NDArray[Any], like: Any) -> Any: ...
+
+    @abstractmethod
+    def export(self, array: Any) -> Any:
+        """The array as an argument of a native function."""
+
+    def stream(self, like: Any) -> int | None:
+        """The current stream, unless tvm-ffi learns it from the arrays."""
+        return None
+
+    def mark_written(self, out: Any) -> None:
+        """Tells the framework that an array of the caller's has changed."""
+        return
+
+    def empty_reduction(self, x: Any, shape: tuple[int, ...]) -> Any:
+        return self.empty(x, shape, _reduced_type(x))
+
+    def companion(self, operation: str, name: str, value: Any, x: Any) -> Any:
+        """A further input: an array of the framework of `x`, or numbers to make one from."""
+        if is_numbers(value) or isinstance(value, np.generic):
+            with np.errstate(over="ignore"):
+                return self.from_host(
+                    from_numbers(operation, name, value).astype(_reduced_type(x)), x
+                )
+        self.require_own(operation, name, value)
+        return self.accept(operation, name, value)
+
+    def require_own(self, operation: str, name: str, value: object) -> None:
+        if not isinstance(value, self.array_class):
+            raise wrong_type(operation, name, value, f"{self.array_name}, like the other arrays")
+
+    def run(self, kernel: Function, like: Any, *arguments: Any) -> None:
+        """Calls a native operation, with a workspace from the framework if it asks for one."""
+        stream = self.stream(like)
+        if needed := kernel(*arguments, stream, None):
+            kernel(*arguments, stream, self.export(self.empty(like, (needed,), "uint8")))
+
+
+def _reduced_type(x: Any) -> str:
+    return "float64" if x.dtype.itemsize == np.dtype(np.float64).itemsize else "float32"

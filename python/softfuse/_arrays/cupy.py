@@ -1,0 +1,39 @@
+"""CuPy arrays."""
+
+from typing import Any
+
+import cupy
+from numpy.typing import NDArray
+
+from softfuse._arrays.numpy import NumpyAdapter
+
+
+class CupyAdapter(NumpyAdapter):
+    array_class = cupy.ndarray
+    array_name = "a CuPy array"
+
+    def accept(self, operation: str, name: str, value: Any) -> Any:
+        return self.as_float(operation, name, value)
+
+    def empty_like(self, x: Any, dtype: Any) -> Any:
+        with x.device:
+            return cupy.empty_like(x, dtype, order="C" if 0 in x.strides else "K")
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        with like.device:
+            return cupy.empty(shape, dtype)
+
+    def from_host(self, values: NDArray[Any], like: Any) -> Any:
+        with like.device:
+            return cupy.asarray(values)
+
+    def capsule(self, array: Any) -> Any:
+        # -1 asks for no synchronisation: the kernel goes to CuPy's own current stream.
+        with array.device:
+            return array.__dlpack__(stream=-1)
+
+    def stream(self, like: Any) -> int:
+        return int(cupy.cuda.get_current_stream(like.device.id).ptr)
+
+
+ADAPTER = CupyAdapter()

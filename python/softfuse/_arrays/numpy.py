@@ -1,0 +1,80 @@
+"""NumPy arrays, with bfloat16 from ml_dtypes."""
+
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from numpy.typing import NDArray
+
+from softfuse._arrays.base import FLOAT_TYPES, Adapter, from_numbers, is_numbers
+
+_BUILT_IN_FLOATS = frozenset(np.dtype(name) for name in ("float16", "float32", "float64"))
+
+
+def is_float_type(dtype: np.dtype[Any]) -> bool:
+    return dtype in _BUILT_IN_FLOATS or (dtype.name == "bfloat16" and dtype.isnative)
+
+
+class NumpyAdapter(Adapter):
+    array_class: type = np.ndarray
+    array_name = "a NumPy array"
+
+    def accept(self, operation: str, name: str, value: Any) -> Any:
+        if type(value) is not np.ndarray:
+            if isinstance(value, np.ma.MaskedArray):
+                raise TypeError(
+                    f"{operation}: {name} is a masked array; expected a plain one, "
+                    "such as .filled(-numpy.inf)"
+                )
+            value = from_numbers(operation, name, value) if is_numbers(value) else np.asarray(value)
+        if not (value.dtype.isnative and value.flags.aligned):
+            value = value.astype(value.dtype.newbyteorder("="))
+        return self.as_float(operation, name, value)
+
+    def as_float(self, operation: str, name: str, array: Any) -> Any:
+        if is_float_type(array.dtype):
+            return array
+        if array.dtype.kind in "biu":
+            return array.astype(np.float64)
+        raise TypeError(
+            f"{operation}: {name} has type {array.dtype}; expected integers, {FLOAT_TYPES}"
+        )
+
+    def accept_out(self, operation: str, out: Any) -> Any:
+        self.require_own(operation, "out", out)
+        if not is_float_type(out.dtype):
+            raise TypeError(f"{operation}: out has type {out.dtype}; expected {FLOAT_TYPES}")
+        if isinstance(out, np.ndarray) and not (out.flags.writeable and out.flags.aligned):
+            fault = "misaligned" if out.flags.writeable else "read-only"
+            raise ValueError(f"{operation}: out is {fault}; expected an aligned, writable array")
+        return out
+
+    def float_type(self, operation: str, dtype: Any) -> Any:
+        try:
+            if is_float_type(result := np.dtype(dtype)):
+                return result
+        except TypeError:
+            pass
+        raise TypeError(f"{operation}: dtype is {dtype!r}; expected NumPy's {FLOAT_TYPES}")
+
+    def empty_like(self, x: Any, dtype: Any) -> Any:
+        # NumPy would make a broadcast axis the result's innermost.
+        return np.empty_like(x, dtype, order="C" if 0 in x.strides else "K")
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return np.empty(shape, dtype)
+
+    def from_host(self, values: NDArray[Any], like: Any) -> Any:
+        return values
+
+    def export(self, array: Any) -> Any:
+        if array.dtype not in _BUILT_IN_FLOATS and array.dtype.name == "bfloat16":
+            array = array.view(np.uint16)
+        return tvm_ffi.from_dlpack(self.capsule(array))
+
+    def capsule(self, array: Any) -> Any:
+        # Only DLPack 1.0 can carry a read-only array, and tvm-ffi would not ask for it.
+        return array.__dlpack__(max_version=(1, 0))
+
+
+ADAPTER = NumpyAdapter()

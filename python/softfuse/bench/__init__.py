@@ -1,0 +1,1 @@
+"""The benchmark behind `softfuse bench`: cases, contenders, timing and reports."""

@@ -1,0 +1,144 @@
+"""Time the operations beside every installed peer and the machine's limit.
+
+Each result is checked before it is timed. A ratio above 1 means that softfuse is faster.
+"""
+
+import argparse
+import itertools
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+from rich.console import Console
+
+import softfuse
+from softfuse.bench import report
+from softfuse.bench.cases import DTYPES, OPERATIONS, Case, default_cases, of_length
+from softfuse.bench.contenders import PEERS
+from softfuse.bench.measure import measure
+from softfuse.cli.devices import CupyGpu, open_device
+from softfuse.cli.errors import CommandError
+
+_WIDTH_OF_A_LOG = 160
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("operations", nargs="*", metavar="OP", help=f"{', '.join(OPERATIONS)}; default: all")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--dtype", nargs="+", choices=DTYPES, default=["bfloat16", "float32"])
+    add("--length", nargs="+", type=_positive, default=[], help="row lengths, in large matrices")
+    add("--shape", nargs="+", type=_shape, default=[], help="shapes such as 64x128256")
+    add("--dim", type=int, default=-1, help="the axis of each --shape")
+    add("--in-place", action="store_true", help="overwrite each --shape; no peer is timed")
+    add("--host-time", action="store_true", help="on a GPU, time the Python call for each --shape")
+    add("--threads", nargs="+", type=_positive, help="thread counts on the CPU")
+    add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all")
+    add(
+        "--json",
+        nargs="?",
+        const=Path("-"),
+        type=Path,
+        metavar="FILE",
+        help="default: standard output",
+    )
+    add(
+        "--plot",
+        nargs="?",
+        const=Path("bench.png"),
+        type=Path,
+        metavar="FILE",
+        help="default: bench.png",
+    )
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    device = open_device(arguments.device)
+    if isinstance(device, CupyGpu):
+        raise CommandError(
+            "timing on a GPU needs PyTorch with CUDA; install it, or use --device cpu"
+        )
+    on_gpu = device.name != "cpu"
+    thread_counts = (
+        arguments.threads if arguments.threads and not on_gpu else [softfuse.get_num_threads()]
+    )
+    json_to_stdout = arguments.json == Path("-")
+    console = Console(stderr=json_to_stdout, highlight=False, markup=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_OF_A_LOG
+    machine = device.description()
+    console.print(f"softfuse {softfuse.__version__} on {machine}")
+
+    groups = []
+    for operation, dtype, threads in itertools.product(
+        arguments.operations or OPERATIONS, arguments.dtype, thread_counts
+    ):
+        group = []
+        for case in _cases(arguments, operation, dtype, on_gpu):
+            with console.status(f"{operation}, {dtype}, {case.label}"):
+                group.append(measure(case, device, threads, arguments.peers))
+        console.print(report.table(group))
+        groups.append(group)
+
+    results = [result for group in groups for result in group]
+    for line in report.exclusions(results):
+        console.print(f"not timed everywhere, {line}")
+    if json_to_stdout:
+        print(report.to_json(machine, results))
+    elif arguments.json:
+        arguments.json.write_text(report.to_json(machine, results))
+    if arguments.plot:
+        report.plot(machine, groups, arguments.plot)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """Finds mistakes before minutes have been spent."""
+    for operation in set(arguments.operations) - set(OPERATIONS):
+        raise CommandError(
+            f"the operation is {operation!r}; expected one of {', '.join(OPERATIONS)}"
+        )
+    if not arguments.shape and (arguments.in_place or arguments.host_time or arguments.dim != -1):
+        raise CommandError("--dim, --in-place and --host-time need a --shape")
+    for shape in arguments.shape:
+        if not -len(shape) <= arguments.dim < len(shape):
+            raise CommandError(f"--dim is {arguments.dim}; expected an axis of {shape}")
+    if arguments.in_place and not {*(arguments.operations or OPERATIONS)} <= {
+        "softmax",
+        "log_softmax",
+    }:
+        raise CommandError("--in-place needs the operation softmax or log_softmax")
+    if arguments.plot and not find_spec("matplotlib"):
+        raise CommandError("--plot needs matplotlib; install it")
+    for path in (arguments.json, arguments.plot):
+        if path and not path.parent.is_dir():
+            raise CommandError(f"cannot write {path}: there is no directory {path.parent}")
+
+
+def _cases(
+    arguments: argparse.Namespace, operation: str, dtype: str, on_gpu: bool
+) -> Iterator[Case]:
+    if not arguments.length and not arguments.shape:
+        yield from default_cases(operation, dtype, on_gpu)
+    for length in arguments.length:
+        yield of_length(operation, dtype, length, on_gpu)
+    for shape in arguments.shape:
+        yield Case(
+            operation,
+            dtype,
+            shape,
+            arguments.dim,
+            arguments.in_place,
+            arguments.host_time and on_gpu,
+        )
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"got {text!r}; expected a positive integer")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(_positive(size) for size in re.split("[x×]", text))

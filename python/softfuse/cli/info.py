@@ -1,0 +1,52 @@
+"""Show the version, the devices, and the instruction set and kernels in use."""
+
+import argparse
+from itertools import groupby
+
+import tvm_ffi
+
+import softfuse
+from softfuse import _native
+
+_ROWS = 4096
+_LENGTHS = [2**power for power in range(1, 31)]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are none."""
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    print(f"softfuse {softfuse.__version__}")
+    print(
+        f"cpu: {_native.cpu_instruction_set()} (of {', '.join(_native.cpu_instruction_sets())}), "
+        f"{softfuse.get_num_threads()} threads"
+    )
+    _print_kernels(None)
+    devices = _native.cuda_devices()
+    if not devices:
+        print(
+            "cuda:", "no device or no driver" if _native.built_with_cuda() else "not in this build"
+        )
+    for index, (name, capability, multiprocessors, path) in enumerate(devices):
+        print(
+            f"cuda:{index}: {name}, compute capability {capability / 10}, "
+            f"{multiprocessors} multiprocessors, {path} path"
+        )
+        if path != "unsupported":
+            _print_kernels(index)
+
+
+def _print_kernels(device: int | None) -> None:
+    for dtype in ("bfloat16", "float32", "float64"):
+        kernels = [
+            _native.softmax_kernel_name(tvm_ffi.dtype(dtype), _ROWS, n, device) for n in _LENGTHS
+        ]
+        spans = [
+            (kernel, max(length for _, length in group))
+            for kernel, group in groupby(
+                zip(kernels, _LENGTHS, strict=True), key=lambda pair: pair[0]
+            )
+        ]
+        bounded = "".join(f"{kernel} to {length:,}, then " for kernel, length in spans[:-1])
+        print(f"  {dtype} rows: {bounded}{spans[-1][0]}")

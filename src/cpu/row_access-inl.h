@@ -1,0 +1,131 @@
+// How the row kernels read scores and write results: one interface, for plain rows and for all
+// others.
+#if defined(SOFTFUSE_CPU_ROW_ACCESS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOFTFUSE_CPU_ROW_ACCESS_INL_H_
+#undef SOFTFUSE_CPU_ROW_ACCESS_INL_H_
+#else
+#define SOFTFUSE_CPU_ROW_ACCESS_INL_H_
+#endif
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/problems.h"
+#include "cpu/simd/leaf-inl.h"
+#include "cpu/simd/scores-inl.h"
+#include "cpu/simd/stream-inl.h"
+#include "cpu/tiles.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace softfuse::cpu::HWY_NAMESPACE {
+
+// The address one leaf after an entry, if entries and rows follow one another as they usually do.
+HWY_INLINE std::uintptr_t leaf_after(const RowProblem& problem, const Operand& array, int64_t row,
+                                     int64_t entry) {
+  const int64_t offset = offset_of(problem.rows, array.strides, row) + entry + kRowLeaf;
+  return reinterpret_cast<std::uintptr_t>(array.data) + offset * size_of(array.dtype);
+}
+
+// Rows of one type, unit stride and no score options, which are read where they lie.
+template <class Arithmetic, class T>
+class PlainRows {
+ public:
+  using Real = Arithmetic;
+  using Score = T;
+
+  explicit PlainRows(const RowProblem& problem)
+      : problem_(problem), streams_(is_worth_streaming(problem)) {}
+
+  HWY_INLINE const T* scores(int64_t row, int64_t start, int /*count*/, Real* /*buffer*/) const {
+    return problem_.x.at<const T>(problem_.rows, row) + start;
+  }
+
+  [[nodiscard]] HWY_INLINE Upcoming upcoming(int64_t row, int64_t start, bool writes_soon) const {
+    return {
+        .read = leaf_after(problem_, problem_.x, row, start),
+        .written = writes_soon && !streams_ ? leaf_after(problem_, problem_.out, row, start) : 0};
+  }
+
+  template <class In, class Function>
+  HWY_INLINE void write(int64_t row, int64_t start, int count, const In* source,
+                        Function function) {
+    T* out = problem_.out.at<T>(problem_.rows, row) + start;
+    if (!streams_) {
+      transform<Real>(source, out, count, function);
+      return;
+    }
+    constexpr int kPiece = LineStream::kPieceBytes / sizeof(T);
+    for (int at = 0; at < count; at += kPiece) {
+      const int size = std::min(kPiece, count - at);
+      transform<Real>(source + at, stream_.place_for(out + at), size, function);
+      stream_.commit(size * static_cast<int>(sizeof(T)));
+    }
+  }
+
+ private:
+  // A result this large leaves the caches before anyone reads it. In place, its lines are there
+  // already.
+  static bool is_worth_streaming(const RowProblem& problem) {
+    constexpr int64_t kLargeBytes = 8 << 20;
+    return !problem.reduces() && problem.out.data != problem.x.data &&
+           problem.rows.count * problem.length() >= kLargeBytes / int64_t{sizeof(T)} &&
+           (problem.length() >= kRowLeaf || problem.out.strides.step[0] == problem.length());
+  }
+
+  LineStream stream_;
+  const RowProblem& problem_;
+  bool streams_;
+};
+
+// Any other rows pass through a buffer.
+template <class Arithmetic>
+class GeneralRows {
+ public:
+  using Real = Arithmetic;
+  using Score = Real;
+
+  explicit GeneralRows(const RowProblem& problem) : problem_(problem) {}
+
+  const Real* scores(int64_t row, int64_t start, int count, Real* buffer) const {
+    for_each_run(problem_.x, problem_.x_entries, row, start, count,
+                 [&](const Run& run, int at, int size) { gather(run, buffer + at, size); });
+    if (problem_.has_score_options()) apply_scores(problem_.scorer<Real>(row), buffer, count);
+    return buffer;
+  }
+
+  [[nodiscard]] Upcoming upcoming(int64_t row, int64_t start, bool writes_soon) const {
+    return {.read = leaf_after(problem_, problem_.x, row, start),
+            .written = writes_soon ? leaf_after(problem_, problem_.out, row, start) : 0};
+  }
+
+  template <class Function>
+  void write(int64_t row, int64_t start, int count, const Real* source, Function function) const {
+    alignas(kCacheLine) Real results[kRowLeaf];
+    transform<Real>(source, results, count, function);
+    for_each_run(problem_.out, problem_.out_entries, row, start, count,
+                 [&](const Run& run, int at, int size) { scatter(results + at, run, size); });
+  }
+
+ private:
+  template <class Visit>
+  void for_each_run(const Operand& array, const Strides& entries, int64_t row, int64_t start,
+                    int count, const Visit& visit) const {
+    const int64_t row_offset = offset_of(problem_.rows, array.strides, row);
+    const int64_t innermost = problem_.entries.size[0];
+    for (int at = 0; at < count;) {
+      const int64_t entry = start + at;
+      const auto size =
+          static_cast<int>(std::min<int64_t>(count - at, innermost - entry % innermost));
+      const int64_t offset = row_offset + offset_of(problem_.entries, entries, entry);
+      visit(Run::of(array, offset, entries.step[0]), at, size);
+      at += size;
+    }
+  }
+
+  const RowProblem& problem_;
+};
+
+}  // namespace softfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,77 @@
+// Hopper's ways for the blocks of a cluster to reach one another.
+#pragma once
+
+#include <cstdint>
+
+#include "core/state.h"
+
+namespace softfuse::cuda::sm90 {
+
+__device__ inline unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// Collects states that the cluster's blocks send to this one. The barrier counts their bytes as
+// they land; a cluster-wide barrier would also make every thread wait for a memory fence.
+class Inbox {
+ public:
+  __device__ explicit Inbox(std::uint64_t* barrier) : barrier_(shared_address(barrier)) {}
+
+  // Every thread of the cluster calls open(), and then await_all_open() before it sends.
+  __device__ void open(int states) const {
+    if (threadIdx.x == 0) {
+      asm volatile(
+          "mbarrier.init.shared::cta.b64 [%0], 1;"
+          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+          "fence.mbarrier_init.release.cluster;" ::"r"(barrier_),
+          "r"(states * int{sizeof(State<float>)})
+          : "memory");
+    }
+    __syncthreads();
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;");
+  }
+
+  __device__ static void await_all_open() {
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+  }
+
+  // To the place in block `rank` that `slot` has in this one.
+  __device__ void send(State<float> state, State<float>* slot, int rank) const {
+    asm volatile(
+        "{ .reg .b32 slot, barrier;"
+        "  mapa.shared::cluster.u32 slot, %0, %2;"
+        "  mapa.shared::cluster.u32 barrier, %1, %2;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], {%3, %4}, "
+        "[barrier]; }" ::"r"(shared_address(slot)),
+        "r"(barrier_), "r"(rank), "f"(state.max), "f"(state.sum)
+        : "memory");
+  }
+
+  __device__ void await_full() const {
+    unsigned full = 0;
+    while (full == 0) {
+      asm volatile(
+          "{ .reg .pred full;"
+          "  mbarrier.try_wait.parity.shared::cta.b64 full, [%1], 0;"
+          "  selp.u32 %0, 1, 0, full; }"
+          : "=r"(full)
+          : "r"(barrier_)
+          : "memory");
+    }
+  }
+
+ private:
+  unsigned barrier_;
+};
+
+// Starts to bring the whole vectors of a run into L2.
+template <class T>
+__device__ void prefetch_to_l2(const T* run, int count) {
+  const auto start = round_up(reinterpret_cast<std::uintptr_t>(run), 16);
+  const auto end = reinterpret_cast<std::uintptr_t>(run + count) & ~std::uintptr_t{15};
+  if (end <= start) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start),
+               "r"(static_cast<unsigned>(end - start)));
+}
+
+}  // namespace softfuse::cuda::sm90

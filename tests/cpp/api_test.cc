@@ -1,0 +1,132 @@
+// What only C++ callers meet: views, contexts, workspaces and exceptions.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <cstdlib>
+#include <new>
+#include <string>
+#include <vector>
+
+#include "softfuse/softfuse.h"
+
+namespace {
+std::atomic<int> allocations = 0;
+}  // namespace
+
+// Counts every allocation of the program.
+void* operator new(std::size_t bytes) {
+  ++allocations;
+  if (void* memory = std::malloc(bytes)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept {
+  std::free(memory);
+}
+
+namespace softfuse {
+namespace {
+
+template <class Error, class Call>
+std::string message_of(const Call& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
+TEST(Api, OptionsAreDesignatedInitialisers) {
+  const std::array<float, 4> x{0, 1, 3, 1};
+  const std::array<float, 2> temperature{1, 2};
+  std::array<double, 4> out{};
+  softmax(view(x.data(), {2, 2}), view(out.data(), {2, 2}),
+          {.dim = 0, .score = {.scale = 2, .temperature = view(temperature.data(), {2})}});
+  EXPECT_NEAR(out[0], 1 / (1 + std::exp(6.0)), 1e-15);
+  EXPECT_EQ(out[1], 0.5);
+}
+
+TEST(Api, AxesAreOneSeveralOrAll) {
+  const std::array<float, 24> x{};
+  std::array<float, 3> out{};
+  logsumexp(view(x.data(), {2, 3, 4}), view(out.data(), {1, 3, 1}), {.dim = {0, -1}});
+  EXPECT_FLOAT_EQ(out[2], std::log(8.0F));
+  logsumexp(view(x.data(), {2, 3, 4}), view(out.data(), {}), {.dim = Axes::all()});
+  EXPECT_FLOAT_EQ(out[0], std::log(24.0F));
+  EXPECT_EQ(reduced_shape({2, 3, 4}, 1), (Dims{2, 4}));
+}
+
+TEST(Api, ACallThatIsGivenItsWorkspaceAllocatesNothing) {
+  for (const Dims& shape : {Dims{8, 50'000}, Dims{1, 400'000}}) {
+    std::vector<float> values(400'000);
+    const View x = view(values.data(), shape);
+    Context context{.threads = 2};
+    std::vector<std::byte> workspace(softmax_workspace_size(x, x, {}, context));
+    ASSERT_FALSE(workspace.empty());
+    context.workspace = workspace;
+
+    const int before = allocations;
+    softmax(x, x, {}, context);
+    EXPECT_EQ(allocations, before);
+    EXPECT_FLOAT_EQ(values.back(), 1.0F / static_cast<float>(shape[1]));
+  }
+}
+
+TEST(Api, ASmallWorkspaceIsRefusedBeforeAnythingIsWritten) {
+  std::vector<float> values(50'000, 7);
+  const View x = view(values.data(), {50'000});
+  alignas(16) std::array<std::byte, 16> workspace{};
+  const std::string needed = std::to_string(softmax_workspace_size(x, x));
+  EXPECT_EQ(message_of<std::invalid_argument>([&] { softmax(x, x, {}, {.workspace = workspace}); }),
+            "softmax: workspace has 16 bytes; expected at least " + needed);
+  EXPECT_EQ(values.front(), 7);
+}
+
+TEST(Api, UnsoundViewsAreRefusedByName) {
+  std::array<float, 8> values{};
+  const View out = view(values.data(), {4});
+  const auto refusal = [&](const ConstView& x) {
+    return message_of<std::invalid_argument>([&] { softmax(x, out); });
+  };
+  EXPECT_EQ(refusal({.shape = {4}}), "softmax: x has shape (4,) and a null data pointer");
+  EXPECT_EQ(refusal({.data = &values[4], .shape = {4}, .strides = {1, 1}}),
+            "softmax: x has strides (1, 1); expected none, or one for each axis of (4,)");
+  EXPECT_EQ(refusal({.data = &values[4], .shape = {-4}}),
+            "softmax: x has shape (-4,); expected sizes from 0, with a product under 2^63");
+  EXPECT_EQ(refusal(view(&values[4], {4}, Device::cuda(1))),
+            "softmax: out is on cpu; expected cuda:1");
+  EXPECT_NE(refusal({.data = reinterpret_cast<std::byte*>(&values[3]) + 1, .shape = {4}})
+                .find("multiple of 4"),
+            std::string::npos);
+}
+
+TEST(Api, ReductionsCheckTheirOutputs) {
+  const std::array<float, 6> values{};
+  const ConstView x = view(values.data(), {2, 3});
+  std::array<double, 2> wide{};
+  std::array<float, 3> out{};
+  EXPECT_EQ(message_of<TypeError>([&] { logsumexp(x, view(wide.data(), {2})); }),
+            "logsumexp: out has type float64; expected float32");
+  EXPECT_EQ(message_of<std::invalid_argument>([&] { logsumexp(x, view(out.data(), {3})); }),
+            "logsumexp: out has shape (3,); expected (2,)");
+  EXPECT_EQ(message_of<std::out_of_range>([&] { logsumexp(x, view(out.data(), {2}), {.dim = 2}); }),
+            "logsumexp: dim is 2; expected -2 to 1 for shape (2, 3)");
+  EXPECT_EQ(message_of<std::invalid_argument>([&] {
+              softmax_state(x, {.max = view(out.data(), {2}), .sum = view(&out[1], {2})});
+            }),
+            "softmax_state: out.max overlaps out.sum; expected separate memory");
+}
+
+TEST(Api, AMissingGpuIsNamed) {
+  std::array<float, 4> values{};
+  const View x = view(values.data(), {4}, Device::cuda(999));
+  EXPECT_TRUE(message_of<std::invalid_argument>([&] {
+                softmax(x, x);
+              }).starts_with("softmax: the arrays are on cuda:999, but "));
+}
+
+}  // namespace
+}  // namespace softfuse

@@ -1,0 +1,76 @@
+// Which CUDA kernel a shape gets. None of this needs a GPU.
+#include "cuda/plan.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+namespace softfuse::cuda {
+namespace {
+
+constexpr DeviceLimits kH100{.multiprocessors = 132,
+                             .shared_per_multiprocessor = 228 * kKiB,
+                             .shared_per_block = 227 * kKiB,
+                             .largest_cluster = 16,
+                             .dependent_launch = true,
+                             .cooperative_launch = true};
+constexpr DeviceLimits kA100{108, 164 * kKiB, 163 * kKiB, 1, false, true};
+constexpr DeviceLimits kRtx3060{28, 100 * kKiB, 99 * kKiB, 1, false, true};
+
+Kernel kernel_of(DType dtype, int64_t rows, int64_t length, const DeviceLimits& device = kH100) {
+  return plan_rows(RowProblem::dense(dtype, rows, length), device).kernel;
+}
+
+TEST(Plan, LongerRowsTakeWiderScopes) {
+  EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 2), Kernel::kShort);
+  EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 1024), Kernel::kShort);
+  EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 1025), Kernel::kBlock);
+  EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 128'256), Kernel::kCluster);
+  EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 1 << 22), Kernel::kCooperative);
+  EXPECT_EQ(kernel_of(DType::kFloat32, 4096, 1 << 22), Kernel::kStreamed);
+  EXPECT_EQ(kernel_of(DType::kFloat64, 4096, 1024), Kernel::kStrided);
+}
+
+TEST(Plan, ThePortablePathHasNoClusters) {
+  EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 128'256, kA100), Kernel::kCooperative);
+  EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 128'256, kRtx3060), Kernel::kStreamed);
+}
+
+TEST(Plan, AFewLongRowsAreSpreadWiderThanACluster) {
+  const Plan plan = plan_rows(RowProblem::dense(DType::kFloat32, 1, 128'256), kH100);
+  EXPECT_EQ(plan.kernel, Kernel::kStreamed);
+  EXPECT_GE(plan.blocks, kH100.largest_cluster);
+}
+
+TEST(Plan, RowsThatFitAClusterNeedNoWorkspace) {
+  EXPECT_EQ(plan_rows(RowProblem::dense(DType::kBFloat16, 131'072, 131'072), kH100).workspace_bytes,
+            0U);
+}
+
+TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  const auto size_up_to = [&](double bits) {
+    return static_cast<int64_t>(std::exp2(std::uniform_real_distribution(0.0, bits)(random)));
+  };
+  for (int trial = 0; trial < 20'000; ++trial) {
+    const auto dtype = static_cast<DType>(trial % 4);
+    const int64_t length = size_up_to(31);
+    RowProblem problem = RowProblem::dense(dtype, size_up_to(20), length);
+    problem.sink = static_cast<Sink>(trial / 4 % 4);
+    if (trial % 5 == 0) problem.out.dtype = reduced_dtype(dtype);
+    const Plan alone = plan_rows(RowProblem::dense(dtype, 1, length), kH100);
+    for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+      const Plan plan = plan_rows(problem, device);
+      ASSERT_LE(plan.shared_bytes, device.shared_per_block) << length;
+      ASSERT_LE(plan.threads, kMaxSliceThreads) << length;
+      ASSERT_EQ(plan.threads % kWarpSize, 0) << length;
+      ASSERT_TRUE(plan.kernel != Kernel::kCluster || plan.slice.slices <= device.largest_cluster);
+      ASSERT_EQ(plan.tile.lanes, alone.tile.lanes) << length;
+      ASSERT_EQ(plan.slice.leaves, alone.slice.leaves) << length;
+      ASSERT_EQ(plan.strided.parts, alone.strided.parts) << length;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace softfuse::cuda

@@ -1,0 +1,53 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import softfuse as sf
+from backends import CPU_NAMES, CUDA_NAMES, CpuBackend, CudaBackend, require_gpu
+from softfuse import _native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def _use(name):
+    device, level = name.split("-")
+    if device == "cpu":
+        _native.cap_cpu_instruction_set(level)
+        assert _native.cpu_instruction_set() == level
+        yield CpuBackend()
+        _native.cap_cpu_instruction_set("")
+        return
+    require_gpu()
+    _native.cap_cuda_path(level)
+    if _native.cuda_devices()[0][3] != level:
+        pytest.skip(f"this GPU has no {level} path")
+    yield CudaBackend()
+    _native.cap_cuda_path("")
+
+
+@pytest.fixture(params=CPU_NAMES + CUDA_NAMES)
+def backend(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=CPU_NAMES)
+def cpu(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=CUDA_NAMES)
+def cuda(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _restore_threads():
+    threads = sf.get_num_threads()
+    yield
+    sf.set_num_threads(threads)

@@ -1,0 +1,113 @@
+"""The float64 reference, and the accuracy that results are held to."""
+
+import ml_dtypes
+import numpy as np
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+DTYPES = [np.dtype(np.float32), BFLOAT16, np.dtype(np.float16), np.dtype(np.float64)]
+
+
+def exact(array):
+    """Wider than the array's arithmetic, so that the reference's own error does not count."""
+    array = np.asarray(array)
+    return array.astype(np.longdouble if array.dtype == np.float64 else np.float64)
+
+
+def reduced_dtype(dtype):
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+class Reference:
+    """Exact results for `x`, and checks of computed ones against the documented bounds."""
+
+    def __init__(self, x, dim=-1, *, scale=1.0, softcap=None, temperature=1.0):
+        self.dim = dim
+        self.arithmetic = np.finfo(reduced_dtype(x.dtype))
+        self.eps = float(self.arithmetic.eps)
+        raw = exact(x)
+        if np.ndim(temperature) > 0:
+            temperature = np.expand_dims(temperature, dim)
+        with np.errstate(all="ignore"):
+            scaled = self._saturate(raw, raw * scale)
+            capped = scaled if softcap is None else softcap * np.tanh(scaled / softcap)
+            scores = self._saturate(capped, capped / exact(temperature))
+            scores = np.where(raw == -np.inf, raw, scores)
+
+            self.max = np.max(scores, dim, keepdims=True, initial=-np.inf)
+            self.distance = scores - self.max
+            weights = np.exp(scores - np.where(self.max == -np.inf, 0, self.max))
+            self.sum = weights.sum(dim, keepdims=True)
+            self.log_softmax = self.distance - np.log(self.sum)
+            self.softmax = np.exp(self.distance) / self.sum
+            self.logsumexp = np.where(self.max == np.inf, np.inf, self.max + np.log(self.sum))
+
+            # With options, each score may be 4 eps off, relative to the largest value on its way.
+            has_options = scale != 1 or softcap is not None or np.any(temperature != 1)
+            largest = np.maximum(np.abs(scores), np.abs(scaled / exact(temperature)))
+            largest = np.where(np.isfinite(largest), largest, np.abs(scores))
+            largest = np.max(largest, dim, keepdims=True, initial=0, where=np.isfinite(largest))
+            self.score_error = 4 * self.eps * largest * has_options
+        self.log_length = np.log(max(x.size // max(self.max.size, 1), 1))
+
+    def _saturate(self, before, after):
+        top = self.arithmetic.max
+        return np.where(np.isfinite(before), np.clip(after, -top, top), after)
+
+    def check(self, operation, result):
+        getattr(self, f"check_{operation}")(result)
+
+    def check_softmax(self, result):
+        with np.errstate(all="ignore"):
+            relative = self.eps * (8 + 2 * np.abs(self.distance) + self.log_length)
+            bound = (relative + np.expm1(2 * self.score_error)) * self.softmax
+        bound = np.where(self.softmax < self.arithmetic.tiny, self.arithmetic.tiny, bound)
+        _assert_within(result, self.softmax, np.where(self.distance == -np.inf, 0, bound))
+
+    def check_log_softmax(self, result):
+        _assert_within(result, self.log_softmax, self._log_bound(self.log_softmax, 2))
+
+    def check_logsumexp(self, result):
+        assert result.dtype == self.arithmetic.dtype
+        self._check_reduction(result, self.logsumexp, self._log_bound(self.logsumexp, 1))
+
+    def check_softmax_state(self, state):
+        largest, total = state
+        assert largest.dtype == total.dtype == self.arithmetic.dtype
+        self._check_reduction(largest, self.max, self.score_error)
+        with np.errstate(all="ignore"):
+            relative = self.eps * (8 + self.log_length) + np.expm1(2 * self.score_error)
+            self._check_reduction(total, self.sum, relative * self.sum)
+
+    def _log_bound(self, expected, scores):
+        with np.errstate(all="ignore"):
+            return (
+                self.eps * (8 + 2 * np.abs(expected) + 2 * self.log_length)
+                + scores * self.score_error
+            )
+
+    def _check_reduction(self, result, expected, bound):
+        if result.ndim != expected.ndim:
+            expected, bound = np.squeeze(expected, self.dim), np.squeeze(bound, self.dim)
+        _assert_within(result, expected, bound)
+
+
+def _assert_within(result, expected, bound):
+    assert result.shape == expected.shape
+    got = exact(result)
+    info = ml_dtypes.finfo(result.dtype)
+    with np.errstate(all="ignore"):
+        if result.dtype.itemsize == 2:
+            last_place = 2.0 ** np.floor(np.log2(np.abs(expected))) * float(info.eps)
+            bound = bound + np.where(
+                expected == 0, 0, np.maximum(last_place, float(info.smallest_subnormal))
+            )
+        special = ~np.isfinite(expected)
+        same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+        overflows = (got == -np.inf) & (expected - bound < float(info.min))
+        good = same | (~special & ((np.abs(got - expected) <= bound) | overflows))
+    if not good.all():
+        at = tuple(int(i) for i in np.argwhere(~good)[0])
+        raise AssertionError(
+            f"{(~good).sum()} of {good.size} results are out of bounds; at {at}, got {got[at]}, "
+            f"expected {expected[at]} within {np.broadcast_to(bound, got.shape)[at]}"
+        )

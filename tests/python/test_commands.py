@@ -1,0 +1,112 @@
+"""`softfuse demo`, `bench` and `info`."""
+
+import json
+
+import pytest
+
+import softfuse as sf
+from backends import OPERATIONS, require_gpu
+from softfuse import _native
+from softfuse.bench import contenders
+from softfuse.cli import main
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        require_gpu()
+    return request.param
+
+
+def bench(capsys, *arguments):
+    assert main(["bench", *arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)["results"]
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert sf.__version__ in text
+    assert f"cpu: {_native.cpu_instruction_set()}" in text
+    assert "then fused to" in text
+
+
+def test_demo(capsys, device):
+    assert main(["demo", "--device", device]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    errors = [float(line.split()[1]) for line in lines if line.split()[:1] == ["fused"]]
+    assert len(errors) == len(OPERATIONS)
+    assert max(errors) < 1e-6
+
+
+def test_bench_checks_and_times_each_operation(capsys, device):
+    results = bench(
+        capsys, "--device", device, "--shape", "40x70x300", "--dim", "1", "--peers", "naive"
+    )
+    assert [result["operation"] for result in results[::2]] == OPERATIONS
+    for result in results:
+        assert 0 < result["errors"]["softfuse"] < 1e-2
+        assert (
+            result["speedup_over"]["limit"]
+            == result["seconds"]["limit"] / result["seconds"]["softfuse"]
+        )
+
+
+def test_bench_beside_the_cpu_peers(capsys, tmp_path):
+    for package in ("torch", "onnx", "onnxruntime", "scipy", "matplotlib"):
+        pytest.importorskip(package)
+    peers = ["eager", "onnxruntime", "scipy"]
+    plot = tmp_path / "plot.png"
+    [result] = bench(
+        capsys,
+        "softmax",
+        "--device",
+        "cpu",
+        "--dtype",
+        "float32",
+        "--shape",
+        "64x500",
+        "--plot",
+        str(plot),
+        "--peers",
+        *peers,
+    )
+    assert set(result["seconds"]) == {"softfuse", "limit", *peers}
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
+    arguments = [
+        "softmax",
+        "--device",
+        "cpu",
+        "--dtype",
+        "float32",
+        "--shape",
+        "64x500",
+        "--peers",
+        "naive",
+    ]
+    monkeypatch.setitem(contenders.PEERS, "naive", lambda work: lambda x: work.out)
+    [result] = bench(capsys, *arguments)
+    assert result["excluded"] == {"naive": "wrong result"}
+
+    monkeypatch.setattr(contenders, "softfuse", lambda work: lambda x: sf.softmax(x) * 1.0001)
+    assert main(["bench", *arguments]) == 1
+    assert "softmax of 64 × 500 is wrong" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["softmin"], "the operation is 'softmin'"),
+        (["--shape", "4x4", "--dim", "2"], "--dim is 2"),
+        (["--shape", "4x4", "--in-place"], "--in-place needs the operation softmax"),
+        (["--json", "missing/out.json"], "there is no directory missing"),
+        (["--device", "tpu"], "the device is 'tpu'"),
+    ],
+)
+def test_bench_refuses_mistakes_at_once(capsys, arguments, message):
+    assert main(["bench", *arguments]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line

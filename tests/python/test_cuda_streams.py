@@ -1,0 +1,81 @@
+"""Streams, graphs, devices and memory on CUDA."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import softfuse as sf
+
+torch = pytest.importorskip("torch")
+
+# One for each kernel: short, block, cluster, streamed, cooperative, and strided in several passes.
+CASES = [
+    ((64, 100), 1),
+    ((64, 4096), 1),
+    ((64, 128_256), 1),
+    ((1, 128_256), 1),
+    ((8, 2**20), 1),
+    ((5000, 64), 0),
+]
+BUSY_CYCLES = 20_000_000
+
+
+@pytest.mark.parametrize(("shape", "dim"), CASES)
+def test_work_is_ordered_on_a_side_stream(cuda, shape, dim):
+    source = torch.randn(shape, device="cuda")
+    expected = sf.softmax(source, dim)
+    x = torch.zeros_like(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(BUSY_CYCLES)
+        x.copy_(source)
+        assert torch.equal(sf.softmax(x, dim), expected)
+
+
+def test_cupys_current_stream_is_used(cuda):
+    cupy = cuda.cupy
+    x = cupy.zeros((1, 128_256), "float32")
+    source = cupy.arange(x.size, dtype="float32").reshape(x.shape)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            torch.cuda._sleep(10 * BUSY_CYCLES)
+        x[...] = source
+        state = sf.softmax_state(x)
+        assert state.max.get() == x.size - 1
+
+
+@pytest.mark.parametrize(("shape", "dim"), CASES)
+def test_a_graph_replays_on_new_input(cuda, shape, dim):
+    x = torch.zeros(shape, device="cuda")
+
+    def work():
+        state = sf.merge_states(sf.softmax_state(piece, dim) for piece in x.chunk(3, dim))
+        return sf.softmax(x, dim), state.logsumexp
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = work()
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert all(map(torch.equal, captured, work()))
+
+
+def test_threads_on_their_own_streams(cuda):
+    inputs = [(torch.randn(shape, device="cuda"), dim) for shape, dim in CASES]
+    expected = [sf.softmax(x, dim) for x, dim in inputs]
+    torch.cuda.synchronize()
+
+    def agrees(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = [sf.softmax(x, dim) for x, dim in inputs * 3]
+            return all(map(torch.equal, results, expected * 3))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(agrees, range(8)))
+
+
+def test_arrays_on_two_devices_are_refused(cuda):
+    with pytest.raises(ValueError, match="softmax: temperature is on cpu; expected cuda:0"):
+        sf.softmax(torch.zeros(2, 3, device="cuda"), temperature=torch.ones(2))

@@ -1,0 +1,71 @@
+"""Arrays whose offsets do not fit 32 bits."""
+
+import os
+
+import numpy as np
+import pytest
+
+import softfuse as sf
+from backends import require_gpu
+from reference import BFLOAT16, Reference
+from softfuse import _native
+
+pytestmark = pytest.mark.huge
+GIB = 2**30
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def zeros(request):
+    """Makes a large tensor, or skips where it would not fit."""
+    torch = pytest.importorskip("torch")
+    if request.param == "cuda":
+        require_gpu()
+
+    def make(shape, dtype):
+        dtype = getattr(torch, dtype)
+        if request.param == "cuda":
+            torch.cuda.empty_cache()
+            free = torch.cuda.mem_get_info()[0]
+        else:
+            free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        if np.prod(shape) * dtype.itemsize + GIB > free:
+            pytest.skip(f"there is too little memory for {shape}")
+        return torch.zeros(shape, dtype=dtype, device=request.param)
+
+    return make
+
+
+def test_offsets_past_32_bits(zeros):
+    x = zeros((2_100_000, 1024), "float16")
+    assert [float(end) for end in sf.softmax(x, out=x).aminmax()] == [1 / 1024] * 2
+
+
+def test_a_strided_axis_past_32_bits(zeros):
+    x = zeros((4, 2**29 + 2**20), "float16")
+    assert [float(end) for end in sf.softmax(x, 0, out=x).aminmax()] == [1 / 4] * 2
+
+
+def test_one_row_of_the_largest_32_bit_length(zeros):
+    x = zeros(2**31 - 1, "float32")
+    assert float(sf.logsumexp(x)) == pytest.approx(np.log(2**31 - 1), rel=2e-7)
+    assert [float(end) for end in sf.softmax(x, out=x).aminmax()] == [2.0**-31] * 2
+
+
+def test_32_gib_in_place_without_scratch(cuda):
+    torch = pytest.importorskip("torch")
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 33 * GIB:
+        pytest.skip("there is too little memory for 32 GiB")
+    x = torch.empty(131_072, 131_072, dtype=torch.bfloat16, device="cuda")
+    for block in x.split(8192):
+        block.normal_(std=4)
+
+    def ends():
+        return x[[0, -1]].view(torch.int16).cpu().numpy().view(BFLOAT16)
+
+    reference = Reference(ends())
+    torch.cuda.reset_peak_memory_stats()
+    sf.softmax(x, out=x)
+    if _native.cuda_devices()[0][3] == "hopper":
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * 2**20
+    reference.check_softmax(ends())

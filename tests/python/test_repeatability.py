@@ -1,0 +1,110 @@
+"""A row's bits depend on the row alone."""
+
+import multiprocessing
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import softfuse as sf
+from backends import OPERATIONS, bits, normal
+from reference import DTYPES
+
+
+def first_row(result):
+    return tuple(half[0] for half in result) if isinstance(result, tuple) else result[0]
+
+
+def test_the_same_call_gives_the_same_bits(backend):
+    x = backend.put(normal((64, 4096)))
+    assert len({backend.get(sf.softmax(x)).tobytes() for _ in range(100)}) == 1
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("length", [2, 5, 10, 32, 33, 200, 1000, 1025, 20_001, 151_936, 700_001])
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.9}], ids=["plain", "scored"])
+def test_a_row_alone_and_among_others(backend, dtype, length, options):
+    row = normal((1, length), dtype)
+    # On a GPU, enough rows to change the kernel.
+    rows = max(3, (20 * 2**20 if backend.is_cuda else 2**18) // row.nbytes)
+    dense = np.empty((rows, length), dtype)
+    dense[:] = normal(length, dtype, seed=1)
+    padded = np.ones((3, length + 5), dtype)[:, 3:-2]
+    dense[0] = padded[0] = row
+    for operation in OPERATIONS:
+        expected = bits(first_row(backend.call(operation, row, **options)))
+        for batch in (dense, padded):
+            assert bits(first_row(backend.call(operation, batch, **options))) == expected
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_any_thread_count(cpu, dtype):
+    for shape, dim in [((1, 1_000_003), 1), ((3, 70_001), 1), ((500, 300), 1), ((9000, 20), 0)]:
+        x = normal(shape, dtype)
+        for operation in OPERATIONS:
+            results = set()
+            for threads in (1, 2, 3, 7):
+                sf.set_num_threads(threads)
+                results.add(bits(cpu.call(operation, x, dim)))
+            assert len(results) == 1
+
+
+def test_calls_from_several_threads():
+    inputs = [normal((20, 5000 + i), seed=i) for i in range(8)] * 5
+    with ThreadPoolExecutor(8) as pool:
+        assert list(map(bits, pool.map(sf.softmax, inputs))) == [
+            bits(sf.softmax(x)) for x in inputs
+        ]
+
+
+def test_a_long_call_releases_the_gil():
+    sf.set_num_threads(1)
+    x = np.broadcast_to(normal(2**20), (2000, 2**20))
+    worker = threading.Thread(target=sf.logsumexp, args=(x,))
+    turns = 0
+    worker.start()
+    while worker.is_alive():
+        time.sleep(0.001)
+        turns += 1
+    assert turns > 20
+
+
+def _exit_if_same(x, expected):
+    sys.exit(bits(sf.softmax(x)) != expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_forked_child():
+    sf.set_num_threads(2)
+    x = normal((64, 50_000))
+    child = multiprocessing.get_context("fork").Process(
+        target=_exit_if_same, args=(x, bits(sf.softmax(x))), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_child_that_imports_after_its_parent_used_openmp():
+    pytest.importorskip("torch")
+    script = """
+import os, signal, numpy, torch
+torch.set_num_threads(2)
+torch.ones(2**22).exp()
+if os.fork() == 0:
+    signal.alarm(60)
+    import softfuse
+    softfuse.set_num_threads(2)
+    os._exit(int(softfuse.softmax(numpy.zeros((64, 2**14))).sum() != 64))
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_the_floating_point_mode_is_left_alone(cpu):
+    cpu.call("softmax", normal((100, 1000), spread=50))
+    assert np.finfo(np.float32).tiny / np.float32(4) > 0

@@ -1,0 +1,94 @@
+"""PyTorch tensors, on the CPU and on CUDA."""
+
+import pytest
+
+import softfuse as sf
+from backends import require_gpu
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def x(request):
+    if request.param == "cuda":
+        require_gpu()
+    return torch.randn(6, 50, generator=torch.Generator().manual_seed(0)).to(request.param)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("operation", ["softmax", "log_softmax", "logsumexp"])
+def test_results_are_tensors_like_torchs(x, dtype, operation):
+    x = x.to(dtype)
+    for view in (x, x.T, x[1:, 3::2], x[0].expand(3, 50), x[:0]):
+        result = getattr(sf, operation)(view)
+        expected = getattr(torch, operation)(view.double(), -1)
+        narrow = operation == "logsumexp" and dtype.itemsize == 2
+        torch.testing.assert_close(result, expected.to(torch.float32 if narrow else dtype))
+        assert result.is_contiguous()
+
+
+def test_options_and_states_are_tensors_or_numbers(x):
+    temperature = torch.linspace(1, 2, 6, device=x.device)
+    pieces = [sf.softmax_state(piece, temperature=temperature) for piece in x.split(20, 1)]
+    state = sf.merge_states([sf.SoftmaxState(-torch.inf, 0), *pieces])
+    torch.testing.assert_close(state.logsumexp, (x / temperature[:, None]).logsumexp(-1))
+    result = sf.softmax(x, state=state, temperature=temperature.tolist(), dtype=torch.float16)
+    torch.testing.assert_close(result, (x / temperature[:, None]).softmax(-1).half())
+
+
+def test_a_tensor_that_needs_a_gradient_is_refused(x):
+    weight = torch.nn.Parameter(x.clone())
+    for name, call in {
+        "x": lambda: sf.logsumexp(weight),
+        "out": lambda: sf.softmax(x, out=weight),
+        "temperature": lambda: sf.softmax(x, temperature=weight[:, 0].exp()),
+        "state.sum": lambda: sf.merge_states([(x, weight)]),
+    }.items():
+        with pytest.raises(ValueError, match=f"{name} needs a gradient"):
+            call()
+    with torch.no_grad():
+        torch.testing.assert_close(sf.softmax(weight), x.softmax(-1))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_forward_mode_tangent_is_refused(x):
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, x.clone())
+        with pytest.raises(ValueError, match="x needs a gradient"):
+            sf.softmax(dual)
+
+
+def test_autograd_notices_that_out_was_overwritten(x):
+    loss = (torch.ones_like(x, requires_grad=True) * x).sum()
+    sf.softmax(x, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_inference_mode(x):
+    with torch.inference_mode():
+        y = x.clone()
+        torch.testing.assert_close(sf.softmax(y, out=y), x.softmax(-1))
+    with pytest.raises(ValueError, match="out was made in inference mode"):
+        sf.softmax(x, out=y)
+
+
+def test_a_lazily_negated_view_keeps_its_sign(x):
+    negated = torch.complex(x, x).conj().imag
+    assert negated.is_neg()
+    torch.testing.assert_close(sf.softmax(negated), (-x).softmax(-1))
+
+
+def test_tensors_that_cannot_be_read(x):
+    with pytest.raises(TypeError, match=r"softmax: x has type torch\.int64"):
+        sf.softmax(x.long())
+    with pytest.raises(TypeError, match="softmax: x is sparse"):
+        sf.softmax(x.to_sparse())
+    with pytest.raises(ValueError, match="softmax: x is on meta"):
+        sf.softmax(x.to("meta"))
+    with pytest.raises(
+        TypeError, match=r"out is of type numpy\.ndarray; expected a PyTorch tensor"
+    ):
+        sf.softmax(x, out=x.cpu().numpy())
+    with pytest.raises(ValueError, match="its elements may overlap"):
+        sf.softmax(x, out=torch.empty_like(x[0]).expand_as(x))
