@@ -11,7 +11,9 @@ from pathlib import Path
 
 def arguments_for(source: str, build: str, compiled: set[Path]) -> list[str] | None:
     if source.endswith(".cc") and Path(source).resolve() in compiled:
-        return ["-p", build]
+        # clang-tidy ships no omp.h, so it borrows the compiler's.
+        headers = subprocess.check_output(["c++", "-print-file-name=include"], text=True).strip()
+        return ["-p", build, f"--extra-arg=-idirafter{headers}"]
     # nvcc's flags mean nothing to clang, and the examples are a project of their own.
     nvcc = shutil.which("nvcc")
     if nvcc is None:
@@ -21,7 +23,7 @@ def arguments_for(source: str, build: str, compiled: set[Path]) -> list[str] | N
     flags += [f"-isystem{toolkit / folder}" for folder in ("include", "include/cccl")]
     if source.endswith(".cu"):
         flags += ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"]
-        flags += [f"--cuda-path={toolkit}", "-D__maxnreg__(count)="]
+        flags += [f"--cuda-path={toolkit}", "-Wno-unknown-attributes"]
     return flags
 
 

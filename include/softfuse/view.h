@@ -57,17 +57,16 @@ struct Device {
 inline constexpr std::size_t kMaxRank = 64;
 
 // One integer per axis. It holds them inline, and touches only those in use.
-// NOLINTBEGIN(cppcoreguidelines-pro-type-member-init)
 class Dims {
  public:
   Dims() {}  // NOLINT(modernize-use-equals-default): a defaulted one would zero the storage.
   Dims(std::initializer_list<std::int64_t> values) { append(values); }
   explicit Dims(std::span<const std::int64_t> values) { append(values); }
-  Dims(const Dims& other) { append(other); }
-  Dims& operator=(const Dims& other) {
+  Dims(const Dims& other) noexcept { *this = other; }
+  Dims& operator=(const Dims& other) noexcept {
     if (this != &other) {
-      size_ = 0;
-      append(other);
+      size_ = other.size_;
+      std::ranges::copy(other, values_.begin());
     }
     return *this;
   }
@@ -75,7 +74,8 @@ class Dims {
 
   void push_back(std::int64_t value) {
     if (size_ == kMaxRank) throw std::invalid_argument("softfuse: an array has at most 64 axes");
-    values_[size_++] = value;
+    values_[size_] = value;
+    ++size_;
   }
 
   [[nodiscard]] std::size_t size() const { return size_; }
@@ -95,7 +95,6 @@ class Dims {
   std::size_t size_ = 0;
   std::array<std::int64_t, kMaxRank> values_;
 };
-// NOLINTEND(cppcoreguidelines-pro-type-member-init)
 
 // An array to read. `data` points at the element whose indices are all zero. Strides may be
 // negative or zero; leave them empty for a dense row-major array.

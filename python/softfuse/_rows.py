@@ -89,7 +89,7 @@ def _normalise(
 ) -> ArrayT:
     adapter = adapter_for(operation, "x", x)
     export = adapter.export
-    x = adapter.accept(operation, "x", x)
+    given, x = x, adapter.accept(operation, "x", x)
     dim = axes(operation, dim, axis)
     scores = pack_scores(operation, adapter, x, score) if score else None
     largest, total = (
@@ -103,6 +103,8 @@ def _normalise(
         result = adapter.empty_like(x, dtype)
     else:
         result = adapter.accept_out(operation, out)
+        if given is not x and given is not out and adapter.shares_memory(given, result):
+            raise ValueError(f"{operation}: out overlaps x; expected x itself or separate memory")
         if dtype is not None and result.dtype != dtype:
             raise TypeError(f"{operation}: out has type {result.dtype}; expected dtype, {dtype}")
     adapter.run(kernel, x, export(x), dim, scores, export(result), largest, total)

@@ -28,5 +28,5 @@ def pack_scores(operation: str, adapter: Adapter, x: Any, score: ScoreOptions) -
         None if softcap is None else real(operation, "softcap", softcap),
         real(operation, "temperature", temperature)
         if isinstance(temperature, numbers.Real)
-        else adapter.export(adapter.companion(operation, "temperature", temperature, x)),
+        else adapter.export(*adapter.companions(operation, {"temperature": temperature}, x)),
     )

@@ -43,10 +43,8 @@ def merge_states(states: Iterable[SoftmaxState[ArrayT]]) -> SoftmaxState[ArrayT]
 
 def accept_state(operation: str, adapter: Adapter, like: Any, state: object) -> tuple[Any, Any]:
     largest, total = _halves(operation, state)
-    return (
-        adapter.companion(operation, "state.max", largest, like),
-        adapter.companion(operation, "state.sum", total, like),
-    )
+    largest, total = adapter.companions(operation, {"state.max": largest, "state.sum": total}, like)
+    return largest, total
 
 
 def _halves(operation: str, state: object) -> tuple[Any, Any]:

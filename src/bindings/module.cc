@@ -128,6 +128,7 @@ ffi::Map<ffi::String, ffi::Function> functions() {
 
 }  // namespace
 
+// NOLINTNEXTLINE(clang-diagnostic-unused-parameter)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(functions, functions)
 
 }  // namespace softfuse::bindings

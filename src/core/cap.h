@@ -14,13 +14,13 @@ namespace softfuse {
 class Cap {
  public:
   // `levels` are names in rising order, and outlive the cap.
-  constexpr Cap(const char* variable, std::span<const std::string_view> levels)
+  constexpr Cap(const char* variable, std::span<const std::string_view> levels) noexcept
       : variable_(variable), levels_(levels) {}
 
   [[nodiscard]] int level() {
     int level = level_.load(std::memory_order_relaxed);
     if (level == kUnread) {
-      const char* name = std::getenv(variable_);  // NOLINT(concurrency-mt-unsafe)
+      const char* name = std::getenv(variable_);
       level = parse(name == nullptr ? "" : name);
       level_.store(level, std::memory_order_relaxed);
     }

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <numbers>
 #include <type_traits>
 
 #include "softfuse/view.h"
@@ -121,7 +122,7 @@ template <class Real>
 SOFTFUSE_INLINE Real exp_below(Real score, Real max) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<Real, float>) {
-    constexpr float kLog2E = 1.4426950408889634F;
+    constexpr float kLog2E = std::numbers::log2e_v<float>;
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"((score - max) * kLog2E));
     return result;

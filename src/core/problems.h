@@ -40,11 +40,13 @@ enum class Sink : std::uint8_t { kSoftmax, kLogSoftmax, kLogSumExp, kState };
 
 struct RowProblem {
   Sink sink = Sink::kSoftmax;
-  bool wide = false;  // Arithmetic in double.
+  bool wide = false;         // Arithmetic in double.
+  bool wide_scores = false;  // The score options too; never without `wide`.
   Extent rows{};
   Extent entries{};  // Of one row.
   Operand x{};
-  Operand out{};  // Absent for Sink::kState.
+  Operand out{};                     // Absent for Sink::kState.
+  const std::byte* x_end = nullptr;  // Past x's last byte; wide loads stop short of it.
   Strides x_entries{};
   Strides out_entries{};
   Operand temperature{};
@@ -56,6 +58,7 @@ struct RowProblem {
   static RowProblem dense(DType dtype, int64_t rows, int64_t length) {
     const Operand matrix{.dtype = dtype, .strides = {{length}}};
     return {.wide = dtype == DType::kFloat64,
+            .wide_scores = dtype == DType::kFloat64,
             .rows = {.count = rows, .size = {rows}},
             .entries = {.count = length, .size = {length}},
             .x = matrix,
@@ -71,7 +74,7 @@ struct RowProblem {
   }
   [[nodiscard]] SOFTFUSE_INLINE bool state_given() const { return !reduces() && state.present(); }
   [[nodiscard]] SOFTFUSE_INLINE bool has_score_options() const {
-    return temperature.present() || (wide ? wide_scorer.changes() : narrow_scorer.changes());
+    return temperature.present() || (wide_scores ? wide_scorer.changes() : narrow_scorer.changes());
   }
   // No score options, no change of type, and evenly spaced entries.
   [[nodiscard]] bool is_plain() const {
@@ -91,6 +94,26 @@ struct RowProblem {
     }
     if (temperature.present()) result.cooling = Cooling<Real>::by(temperature.read(rows, row));
     return result;
+  }
+
+  // Turns at most kMost raw values of a row into scores, through `apply(scorer, values, count)`.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+  template <int kMost, class Real, class Apply>
+  SOFTFUSE_INLINE void score(int64_t row, Real* values, int count, const Apply& apply) const {
+    if constexpr (std::is_same_v<Real, double>) {
+      if (!wide_scores) {
+        float narrow[kMost];
+        SOFTFUSE_UNROLL
+        for (int i = 0; i < count; ++i) narrow[i] = static_cast<float>(values[i]);
+        apply(scorer<float>(row), narrow, count);
+        SOFTFUSE_UNROLL
+        for (int i = 0; i < count; ++i) values[i] = narrow[i];
+        return;
+      }
+    }
+    apply(scorer<Real>(row), values, count);
   }
 
   template <class Real>

@@ -84,7 +84,8 @@ struct Scorer {
     }
     if (rounds()) {
       SOFTFUSE_UNROLL
-      for (int i = 0; i < count; ++i) values[i] = static_cast<float>(values[i]);
+      for (int i = 0; i < count; ++i)
+        values[i] = static_cast<float>(saturated(values[i], values[i]));
     }
   }
 

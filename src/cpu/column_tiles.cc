@@ -95,13 +95,13 @@ class ColumnLeaf {
 
   void score() {
     if (!problem_.temperature.present()) {
-      apply_scores(problem_.scorer<Real>(0), values_, length_ * kColumns);
+      apply_scores(problem_, 0, values_, length_ * kColumns);
       return;
     }
     std::array<Real, kColumnLeaf> row;
     for (int column = 0; column < tile_.rows; ++column) {
       for (int entry = 0; entry < length_; ++entry) row[entry] = values_[entry * kColumns + column];
-      apply_scores(problem_.scorer<Real>(tile_.first_row + column), row.data(), length_);
+      apply_scores(problem_, tile_.first_row + column, row.data(), length_);
       for (int entry = 0; entry < length_; ++entry) values_[entry * kColumns + column] = row[entry];
     }
   }
@@ -146,12 +146,11 @@ template <class Real>
 constexpr TileKernels kTable{
     .solve = solve<Real>, .reduce_leaf = reduce<Real>, .normalise = normalise<Real>};
 
-}  // namespace
-
 TileKernels pick_column_kernels(const RowProblem& problem) {
   return problem.wide ? kTable<double> : kTable<float>;
 }
 
+}  // namespace
 }  // namespace softfuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -29,10 +29,10 @@ bool forked_before_loading() {
   return (flags & kForkedWithoutExec) != 0;
 }
 
-bool watch_forks();
-std::atomic<bool> is_forked_child = watch_forks();  // NOLINT(cert-err58-cpp)
+bool watch_forks() noexcept;
+std::atomic<bool> is_forked_child = watch_forks();
 
-bool watch_forks() {
+bool watch_forks() noexcept {
   pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
   return forked_before_loading();
 }

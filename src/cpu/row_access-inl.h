@@ -89,7 +89,7 @@ class GeneralRows {
   const Real* scores(int64_t row, int64_t start, int count, Real* buffer) const {
     for_each_run(problem_.x, problem_.x_entries, row, start, count,
                  [&](const Run& run, int at, int size) { gather(run, buffer + at, size); });
-    if (problem_.has_score_options()) apply_scores(problem_.scorer<Real>(row), buffer, count);
+    if (problem_.has_score_options()) apply_scores(problem_, row, buffer, count);
     return buffer;
   }
 

@@ -26,7 +26,7 @@ State<double> merge_tree(const State<double>* leaves, int64_t first, int64_t las
 }
 
 template <class Rows, class Real = typename Rows::Real>
-class RowSolver {  // NOLINT(cppcoreguidelines-pro-type-member-init): written before it is read.
+class RowSolver {
  public:
   explicit RowSolver(const RowProblem& problem) : rows_(problem), problem_(problem) {}
 
@@ -177,8 +177,6 @@ template <class Rows>
 constexpr TileKernels kTable{
     .solve = solve<Rows>, .reduce_leaf = reduce<Rows>, .normalise = normalise<Rows>};
 
-}  // namespace
-
 TileKernels pick_row_kernels(const RowProblem& problem) {
   const bool plain = problem.is_plain() && problem.has_unit_stride();
   if (problem.wide) {
@@ -190,6 +188,7 @@ TileKernels pick_row_kernels(const RowProblem& problem) {
                             []<class T>(T /*element*/) { return kTable<PlainRows<float, T>>; });
 }
 
+}  // namespace
 }  // namespace softfuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -104,13 +104,15 @@ class SlicePlanner {
     if (row_bytes_ <= tuning_.block_row_bytes) {
       if (const Plan plan = with(Kernel::kBlock, slice_for(1)); fits(plan)) return plan;
     }
-    const int64_t cluster = std::max<int64_t>(
-        at_most(ceil_div(row_bytes_, tuning_.slice_bytes), tuning_.preferred_cluster),
-        ceil_div(row_bytes_, tuning_.largest_slice_bytes));
-    if (cluster > 1 && cluster <= device_.largest_cluster) {
-      return with(Kernel::kCluster, slice_for(cluster));
-    }
-    return across_chip(even_slice);
+    // A reduction keeps no row on chip, so its blocks have no reason to wait for one another.
+    if (problem_.reduces()) return with(Kernel::kStreamed, even_slice);
+
+    int cluster = at_most(ceil_div(row_bytes_, tuning_.slice_bytes), tuning_.preferred_cluster);
+    if (row_bytes_ > int64_t{cluster} * tuning_.largest_slice_bytes) cluster *= 2;
+    const bool fits_cluster = cluster <= device_.largest_cluster &&
+                              row_bytes_ <= int64_t{cluster} * tuning_.largest_slice_bytes;
+    return cluster > 1 && fits_cluster ? with(Kernel::kCluster, slice_for(cluster))
+                                       : across_chip(even_slice);
   }
 
  private:
@@ -142,27 +144,21 @@ class SlicePlanner {
                     .leaf_is_slice = segments_ > kFanIn};
     slice.leaves = slice.leaf_is_slice ? slice.slices : static_cast<int>(segments_);
 
-    if (kernel == Kernel::kCooperative) slice.stages = kCooperativeStages;
+    const bool cooperative = kernel == Kernel::kCooperative;
+    if (cooperative) slice.stages = kCooperativeStages;
 
-    const int warp_bytes =
-        kernel == Kernel::kCooperative ? tuning_.cooperative_warp_bytes : tuning_.warp_bytes;
+    const int warp_bytes = cooperative ? tuning_.cooperative_warp_bytes : tuning_.warp_bytes;
     const int per_warp = is_few() ? 1 : std::max(1, warp_bytes / segment_bytes_);
-    const int warps = std::min(ceil_div(slice_segments, per_warp), kMaxSliceThreads / kWarpSize);
-    // The segments' own states, the row's leaves, and a cluster's barrier.
-    const int states = slice_segments + std::min(slice.leaves, kFanIn) + 1;
-    slice.policy = kernel == Kernel::kCooperative ? tuning_.whole_percent : tuning_.policy;
-    slice.prefetch =
-        tuning_.prefetch * device_.multiprocessors *
-        (device_.shared_per_multiprocessor /
-         (slice_segments * slot_bytes(size_of(problem_.x.dtype)) + states * 8 + kKiB)) /
-        100;
+    slice.warps = std::min(ceil_div(slice_segments, per_warp), kMaxSliceThreads / kWarpSize);
+    // The row's leaves, and two words for the kernel's own exchange.
+    const int states = std::min(slice.leaves, kFanIn) + 2;
     const bool exchanges_in_memory =
-        (kernel == Kernel::kCooperative || kernel == Kernel::kStreamed) && !problem_.state_given();
+        (cooperative || kernel == Kernel::kStreamed) && !problem_.state_given();
     return {.kernel = kernel,
             .plain = problem_.is_plain(),
             .blocks = problem_.rows.count * slice.slices,
-            .threads = warps * kWarpSize,
-            .shared_bytes = slice.stages * slice_segments * slot_bytes(size_of(problem_.x.dtype)) +
+            .threads = (slice.warps + (cooperative ? 1 : 0)) * kWarpSize,
+            .shared_bytes = slice.stages * stage_bytes(slice_segments, size_of(problem_.x.dtype)) +
                             states * static_cast<int>(sizeof(State<float>)),
             .workspace_bytes = exchanges_in_memory ? leaf_workspace(problem_, slice.leaves) : 0,
             .slice = slice};
@@ -187,7 +183,7 @@ bool rows_pair_up(const RowProblem& problem, const Operand& array, const Strides
 
 Plan plan_strided(const RowProblem& problem, const Tuning& tuning) {
   const bool plain = problem.is_plain() && !problem.wide;
-  const int slots = plain && problem.length() > 2 * kFewSlots ? kManySlots : kFewSlots;
+  const int slots = plain && problem.length() > 2 * kFewSlots ? tuning.many_slots : kFewSlots;
   const int64_t parts_needed = std::max<int64_t>(ceil_div(problem.length(), slots), 1);
   const int64_t entry_step = std::abs(problem.x_entries.step[0]);
   const bool lanes_follow_row =

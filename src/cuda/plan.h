@@ -38,6 +38,12 @@ SOFTFUSE_INLINE constexpr int slot_bytes(int element_bytes) {
   return kSegment * element_bytes + 6 * kVectorBytes;
 }
 
+// A slice's room: its segments, and then their states.
+SOFTFUSE_INLINE constexpr int stage_bytes(int segments, int element_bytes) {
+  return segments * slot_bytes(element_bytes) +
+         round_up(segments * int{sizeof(State<float>)}, kVectorBytes);
+}
+
 struct DeviceLimits {
   int multiprocessors;
   int shared_per_multiprocessor;
@@ -73,8 +79,7 @@ struct SlicePlan {
   int leaves = 0;    // Per row.
   bool leaf_is_slice = false;
   int stages = 1;  // Slices that a block holds at once.
-  int prefetch = 0;
-  int policy = 0;
+  int warps = 0;   // That hold segments.
 };
 
 struct StridedPlan {

@@ -14,7 +14,7 @@ std::string_view kernel_name(const RowProblem& problem, const Queue& queue) {
 }
 
 void run(const RowProblem& problem, const Queue& queue, std::byte* workspace) {
-  const Plan plan = plan_rows(problem, queue.limits());
+  Plan plan = plan_rows(problem, queue.limits());
   const RowLaunch call{.problem = problem, .plan = plan, .queue = queue, .workspace = workspace};
   switch (plan.kernel) {
     case Kernel::kShort:
@@ -28,7 +28,9 @@ void run(const RowProblem& problem, const Queue& queue, std::byte* workspace) {
       break;
     case Kernel::kCooperative:
       // The streamed kernels take the same slices and workspace, and give the same bits.
-      if (!try_launch_cooperative(call)) launch_streamed(call);
+      if (try_launch_cooperative(call)) break;
+      plan.threads = plan.slice.warps * kWarpSize;
+      launch_streamed(call);
       break;
     case Kernel::kStreamed:
       launch_streamed(call);

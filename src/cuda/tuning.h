@@ -21,13 +21,11 @@ struct Tuning {
   int spread_row_bytes = 32 * kKiB;     // Rows up to this long are not worth a second launch.
   int spread_warps = 4;
   int cooperative_warp_bytes = 4 * kKiB;
-  int whole_percent = 90;
-  int policy = 0;
-  int prefetch = 0;
   int cooperative_bytes = 16384 * kKiB;  // Smaller arrays stay in L2 between two launches.
 
   // A strided axis.
   int columns = 32;  // Threads side by side in a tile.
+  int many_slots = 32;
   int column_threads = 128;
 };
 

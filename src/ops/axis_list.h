@@ -23,7 +23,7 @@ inline int64_t broadcast_stride(const ConstView& view, std::size_t axis) {
 }
 
 template <std::size_t kArrays>
-class AxisList {  // NOLINT(cppcoreguidelines-pro-type-member-init): only `rank_` axes are read.
+class AxisList {
  public:
   using Steps = std::array<int64_t, kArrays>;
 

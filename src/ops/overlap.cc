@@ -18,7 +18,7 @@ struct Term {
 };
 
 // A set of byte offsets: every sum of one choice from each term.
-class Terms {  // NOLINT(cppcoreguidelines-pro-type-member-init): only `size_` terms are read.
+class Terms {
  public:
   void add_axes(const ConstView& view) {
     for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
@@ -69,7 +69,8 @@ bool reaches(std::span<const Term> terms, int64_t low, int64_t high, int& budget
   const int64_t fewest = ceil_div(std::max<int64_t>(low - reach_of(rest), 0), term.bytes);
   for (int64_t steps = fewest; steps <= term.last && steps * term.bytes <= high; ++steps) {
     const int64_t taken = steps * term.bytes;
-    if (--budget < 0 || reaches(rest, low - taken, high - taken, budget)) return true;
+    --budget;
+    if (budget < 0 || reaches(rest, low - taken, high - taken, budget)) return true;
   }
   return false;
 }
@@ -93,6 +94,11 @@ Bounds bounds_of(const ConstView& view) {
 }  // namespace
 
 bool is_empty(const ConstView& view) { return std::ranges::count(view.shape, 0) > 0; }
+
+const std::byte* end_of(const ConstView& view) {
+  const auto origin = reinterpret_cast<std::intptr_t>(view.data);
+  return static_cast<const std::byte*>(view.data) + (bounds_of(view).last + 1 - origin);
+}
 
 bool same_elements(const ConstView& a, const ConstView& b) {
   if (a.data != b.data || a.dtype != b.dtype || a.shape != b.shape) return false;

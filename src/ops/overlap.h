@@ -1,11 +1,16 @@
 // Whether strided arrays share memory. The views here have their strides filled in.
 #pragma once
 
+#include <cstddef>
+
 #include "softfuse/view.h"
 
 namespace softfuse {
 
 bool is_empty(const ConstView& view);
+
+// The address after the last byte of a view that is not empty.
+const std::byte* end_of(const ConstView& view);
 
 // The same elements at the same indices.
 bool same_elements(const ConstView& a, const ConstView& b);

@@ -10,6 +10,7 @@
 #include "ops/axis_list.h"
 #include "ops/backend.h"
 #include "ops/checks.h"
+#include "ops/overlap.h"
 #include "ops/scores.h"
 
 namespace softfuse {
@@ -146,6 +147,7 @@ class RowCall {
 
     problem_.rows = rows_.extent();
     problem_.entries = entries.extent();
+    if (!is_empty(x_)) problem_.x_end = end_of(x_);
     problem_.x_entries = entries.strides(0);
     problem_.out_entries = entries.strides(1);
     const auto operands = row_operands();
@@ -154,11 +156,15 @@ class RowCall {
       operands[i]->strides = rows_.strides(i);
     }
 
-    const bool float64 = x_.dtype == DType::kFloat64 || out_.dtype == DType::kFloat64;
+    // A given state's max was measured on the scores that softmax_state makes. Any other rounding
+    // of them would be magnified by exp, so then the result's type has no say in their precision.
+    const bool wide_out = out_.dtype == DType::kFloat64;
+    const bool float64 = x_.dtype == DType::kFloat64 || (wide_out && !problem_.state_given());
     const Scorers scorers = make_scorers(checks_, score, float64);
     problem_.narrow_scorer = scorers.narrow;
     problem_.wide_scorer = scorers.wide;
-    problem_.wide = float64 || scorers.needs_wide || state_.max.dtype == DType::kFloat64;
+    problem_.wide_scores = float64 || scorers.needs_wide;
+    problem_.wide = problem_.wide_scores || wide_out || state_.max.dtype == DType::kFloat64;
   }
 
   [[nodiscard]] bool has_work() const {

@@ -74,7 +74,8 @@ class MergeCall {
  private:
   [[nodiscard]] std::size_t state_bytes() const {
     const Dims& shape = out_.max.shape;
-    return std::accumulate(shape.begin(), shape.end(), 2 * sizeof(double), std::multiplies<>());
+    return 2 * sizeof(double) *
+           std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
   }
 
   [[nodiscard]] ConstStateView state_in(const std::byte* memory) const {

@@ -48,7 +48,7 @@ TEST(Plan, RowsThatFitAClusterNeedNoWorkspace) {
 }
 
 TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 random(1);
   const auto size_up_to = [&](double bits) {
     return static_cast<int64_t>(std::exp2(std::uniform_real_distribution(0.0, bits)(random)));
   };

@@ -1,5 +1,7 @@
 """Every instruction set and GPU path behind one interface that takes and gives NumPy arrays."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
@@ -103,14 +105,6 @@ class CudaBackend(CpuBackend):
     def _span(array):
         """The bytes from the array's first to its last, and where its first element is."""
         low, high = byte_bounds(array)
-
-        class Span:
-            owner = array
-            __array_interface__ = {
-                "data": (low, False),
-                "shape": (high - low,),
-                "typestr": "|u1",
-                "version": 3,
-            }
-
-        return np.asarray(Span()), array.ctypes.data - low
+        interface = {"data": (low, False), "shape": (high - low,), "typestr": "|u1", "version": 3}
+        span = SimpleNamespace(owner=array, __array_interface__=interface)
+        return np.asarray(span), array.ctypes.data - low

@@ -114,6 +114,9 @@ def test_out_may_not_overlap_another_input():
     with refused(ValueError, "softmax: out overlaps state.sum"):
         sf.softmax(X, out=out, state=(ROW, out[:, 0]))
     assert (out == 1).all()
+    integers = np.arange(6)
+    with refused(ValueError, "softmax: out overlaps x"):
+        sf.softmax(integers[:5], out=integers.view(np.float64)[1:])
 
 
 VIEWS = st.tuples(

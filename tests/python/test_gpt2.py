@@ -1,4 +1,4 @@
-"""Real logits and attention scores meet the accuracy bounds, through the example and the command."""
+"""Real logits and attention scores meet the bounds, through the example and the command."""
 
 import os
 import subprocess

@@ -22,6 +22,7 @@ def test_lists_and_integers_become_float64(x):
 
 def test_scalars():
     assert sf.logsumexp(2) == 2
+    assert sf.logsumexp([10**30, 1]) == 1e30
     assert sf.softmax(np.float32(2)).dtype == np.float32
 
 

@@ -83,6 +83,7 @@ def test_softcap_bounds_infinity_and_keeps_nan(backend, length):
     x = np.zeros((2, length), np.float32)
     x[:, 1] = [INF, np.nan]
     np.testing.assert_array_equal(backend.call("softmax_state", x, softcap=5.0).max, [5, np.nan])
+    assert backend.call("logsumexp", x[0], softcap=1e300) == np.finfo(np.float32).max
 
 
 @pytest.mark.parametrize("bad", [0.0, -1.0, np.nan, INF])

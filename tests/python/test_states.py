@@ -77,3 +77,22 @@ def test_a_float64_state_keeps_its_precision(backend):
     x = np.full(20, 1e8, np.float32)
     result = backend.call("log_softmax", x, state=state_of(1e8 + 1, 1, np.float64))
     np.testing.assert_array_equal(result, -1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0.7}, {"scale": 2.3, "softcap": 1e11}, {"scale": 1e-20}], ids=str
+)
+@pytest.mark.parametrize("length", [1, 50, 3000])
+def test_a_state_fits_its_scores_in_any_precision(backend, options, length):
+    x = np.full((200, length), -INF, np.float32)
+    x[:, 0] = np.geomspace(1, 3e38, 200)
+    state = backend.call("softmax_state", x, **options)
+    wide = sf.SoftmaxState(*(half.astype(np.float64) for half in state))
+    for given, dtype in [(state, np.float64), (wide, np.float32)]:
+        assert (backend.call("softmax", x, state=given, dtype=dtype, **options)[:, 0] == 1).all()
+
+
+def test_numbers_that_float32_cannot_hold_are_not_rounded(backend):
+    state = (1e6 + 0.03, float(np.exp(-0.03)))
+    assert backend.call("softmax", np.float32([1e6]), state=state) == 1
+    assert backend.call("merge_states", [state_of(0, 1), (np.float64(1e300), 1)]) == (1e300, 1)

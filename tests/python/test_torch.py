@@ -80,6 +80,8 @@ def test_a_lazily_negated_view_keeps_its_sign(x):
 
 
 def test_tensors_that_cannot_be_read(x):
+    with pytest.raises(TypeError, match="expected a tensor that holds its own data"):
+        torch.vmap(sf.softmax)(x)
     with pytest.raises(TypeError, match=r"softmax: x has type torch\.int64"):
         sf.softmax(x.long())
     with pytest.raises(TypeError, match="softmax: x is sparse"):

@@ -8,7 +8,7 @@ from softfuse._arrays.base import Adapter, Array, ArrayT, Numbers, is_numbers
 
 __all__ = ["Adapter", "Array", "ArrayT", "Numbers", "adapter_for", "is_numbers"]
 
-_ARRAY_CLASSES = {"numpy": ("ndarray", "generic"), "torch": ("Tensor",), "cupy": ("ndarray",)}
+_ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
 _adapters: dict[type, Adapter] = {}
 
 
@@ -23,8 +23,8 @@ def adapter_for(operation: str, name: str, value: object) -> Adapter:
 
 
 def _framework_of(value: object) -> str | None:
-    for framework, classes in _ARRAY_CLASSES.items():
+    for framework, name in _ARRAY_CLASSES.items():
         module = sys.modules.get(framework)
-        if module and any(isinstance(value, getattr(module, name)) for name in classes):
+        if module and isinstance(value, getattr(module, name)):
             return framework
     return "numpy" if is_numbers(value) else None

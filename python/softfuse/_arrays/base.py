@@ -26,7 +26,7 @@ Numbers: TypeAlias = float | Sequence[Any]
 
 
 def is_numbers(value: object) -> bool:
-    return isinstance(value, int | float | list | tuple | range)
+    return isinstance(value, int | float | list | tuple | range | np.generic)
 
 
 def from_numbers(operation: str, name: str, value: object) -> NDArray[np.float64]:
@@ -34,7 +34,9 @@ def from_numbers(operation: str, name: str, value: object) -> NDArray[np.float64
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{operation}: {name} is ragged; expected rows of one length") from error
-    if not np.can_cast(array.dtype, np.float64):
+    # Integers past 64 bits are held as objects.
+    huge = array.dtype == object and all(isinstance(each, int | float) for each in array.flat)
+    if not (huge or np.can_cast(array.dtype, np.float64)):
         raise TypeError(f"{operation}: {name} holds {array.dtype}; expected real numbers")
     return array.astype(np.float64, copy=False)
 
@@ -75,6 +77,10 @@ class Adapter(ABC):
         """The current stream, unless tvm-ffi learns it from the arrays."""
         return None
 
+    def shares_memory(self, given: Any, out: Any) -> bool:
+        """For an input that accept() had to copy, which the library therefore cannot check."""
+        return False
+
     def mark_written(self, out: Any) -> None:
         """Tells the framework that an array of the caller's has changed."""
         return
@@ -82,15 +88,28 @@ class Adapter(ABC):
     def empty_reduction(self, x: Any, shape: tuple[int, ...]) -> Any:
         return self.empty(x, shape, _reduced_type(x))
 
-    def companion(self, operation: str, name: str, value: Any, x: Any) -> Any:
-        """A further input: an array of the framework of `x`, or numbers to make one from."""
-        if is_numbers(value) or isinstance(value, np.generic):
-            with np.errstate(over="ignore"):
-                return self.from_host(
-                    from_numbers(operation, name, value).astype(_reduced_type(x)), x
-                )
-        self.require_own(operation, name, value)
-        return self.accept(operation, name, value)
+    def companions(self, operation: str, values: dict[str, Any], x: Any) -> list[Any]:
+        """Further inputs, by name: arrays of the framework of `x`, or numbers to make them from.
+
+        The numbers get one type: that of a reduction of `x` if it holds them exactly.
+        """
+        numbers = {
+            name: from_numbers(operation, name, value)
+            for name, value in values.items()
+            if is_numbers(value)
+        }
+        with np.errstate(over="ignore"):
+            narrowed = {name: array.astype(_reduced_type(x)) for name, array in numbers.items()}
+        if all(np.array_equal(narrowed[name], numbers[name], equal_nan=True) for name in numbers):
+            numbers = narrowed
+        for name in values.keys() - numbers.keys():
+            self.require_own(operation, name, values[name])
+        return [
+            self.from_host(numbers[name], x)
+            if name in numbers
+            else self.accept(operation, name, value)
+            for name, value in values.items()
+        ]
 
     def require_own(self, operation: str, name: str, value: object) -> None:
         if not isinstance(value, self.array_class):

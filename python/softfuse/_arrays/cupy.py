@@ -25,6 +25,8 @@ class CupyAdapter(NumpyAdapter):
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         with like.device:
+            if values.ndim == 0:  # A fill, unlike a copy, can be captured in a graph.
+                return cupy.full((), values.item(), values.dtype)
             return cupy.asarray(values)
 
     def capsule(self, array: Any) -> Any:

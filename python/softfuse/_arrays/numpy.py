@@ -6,7 +6,7 @@ import numpy as np
 import tvm_ffi
 from numpy.typing import NDArray
 
-from softfuse._arrays.base import FLOAT_TYPES, Adapter, from_numbers, is_numbers
+from softfuse._arrays.base import FLOAT_TYPES, Adapter, from_numbers
 
 _BUILT_IN_FLOATS = frozenset(np.dtype(name) for name in ("float16", "float32", "float64"))
 
@@ -26,7 +26,8 @@ class NumpyAdapter(Adapter):
                     f"{operation}: {name} is a masked array; expected a plain one, "
                     "such as .filled(-numpy.inf)"
                 )
-            value = from_numbers(operation, name, value) if is_numbers(value) else np.asarray(value)
+            has_type = isinstance(value, np.ndarray | np.generic)
+            value = np.asarray(value) if has_type else from_numbers(operation, name, value)
         if not (value.dtype.isnative and value.flags.aligned):
             value = value.astype(value.dtype.newbyteorder("="))
         return self.as_float(operation, name, value)
@@ -48,6 +49,9 @@ class NumpyAdapter(Adapter):
             fault = "misaligned" if out.flags.writeable else "read-only"
             raise ValueError(f"{operation}: out is {fault}; expected an aligned, writable array")
         return out
+
+    def shares_memory(self, given: Any, out: Any) -> bool:
+        return isinstance(given, self.array_class) and bool(np.shares_memory(given, out))
 
     def float_type(self, operation: str, dtype: Any) -> Any:
         try:

@@ -10,6 +10,7 @@ from softfuse._arguments import wrong_type
 from softfuse._arrays.base import FLOAT_TYPES, Adapter
 
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class TorchAdapter(Adapter):
@@ -17,8 +18,10 @@ class TorchAdapter(Adapter):
     array_name = "a PyTorch tensor"
 
     def accept(self, operation: str, name: str, value: Any) -> Any:
-        if type(value) is not torch.Tensor and _wraps_another(value):
-            raise wrong_type(operation, name, value, "a tensor that holds its own data")
+        if (type(value) is not torch.Tensor and _wraps_another(value)) or _is_transformed(value):
+            raise wrong_type(
+                operation, name, value, "a tensor that holds its own data, outside torch.func"
+            )
         if value.dtype not in _FLOATS:
             raise TypeError(f"{operation}: {name} has type {value.dtype}; expected {FLOAT_TYPES}")
         if not (value.is_cuda or value.is_cpu):
@@ -51,7 +54,7 @@ class TorchAdapter(Adapter):
         return dtype
 
     def empty_like(self, x: Any, dtype: Any) -> Any:
-        # Contiguous, like the result of torch.softmax. Keywords cost time, so they are the rare case.
+        # Contiguous, like the result of torch.softmax. Keywords cost time; most calls need none.
         if dtype is None and x.is_contiguous():
             return torch.empty_like(x)
         return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)

@@ -9,12 +9,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from softfuse._devices import Device
+from softfuse._errors import CommandError
 from softfuse.bench import contenders
 from softfuse.bench.cases import Case
 from softfuse.bench.naive import relative_error
 from softfuse.bench.workloads import Call, CpuWorkload, GpuWorkload, Workload
-from softfuse.cli.devices import Device
-from softfuse.cli.errors import CommandError
 
 _CHECKED_ROWS = 16
 _CHECKED_ENTRIES = 2**20

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from softfuse._devices import Device
 from softfuse.bench.cases import Case
-from softfuse.cli.devices import Device
 
 Call: TypeAlias = Callable[[Any], Any]
 Timer: TypeAlias = Callable[[], float]
@@ -142,7 +142,7 @@ class GpuWorkload(Workload):
         self.refill()
         self.x = self._inputs[0]
         self.out = None
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
 
     def refill(self) -> None:
         for x in self._inputs:

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 import softfuse
+from softfuse._errors import CommandError
 from softfuse.cli import bench, demo, info, run
-from softfuse.cli.errors import CommandError
 
 _INTERRUPTED = 130
 _EXPECTED = (CommandError, OSError, TypeError, ValueError, IndexError, MemoryError, RuntimeError)

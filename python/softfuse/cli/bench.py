@@ -13,12 +13,12 @@ from pathlib import Path
 from rich.console import Console
 
 import softfuse
+from softfuse._devices import CupyGpu, open_device
+from softfuse._errors import CommandError
 from softfuse.bench import report
 from softfuse.bench.cases import DTYPES, OPERATIONS, Case, default_cases, of_length
 from softfuse.bench.contenders import PEERS
 from softfuse.bench.measure import measure
-from softfuse.cli.devices import CupyGpu, open_device
-from softfuse.cli.errors import CommandError
 
 _WIDTH_OF_A_LOG = 160
 

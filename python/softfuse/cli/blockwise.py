@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import softfuse as sf
+from softfuse._devices import Device
+from softfuse._errors import CommandError
 from softfuse.cli.array_types import FLOAT64, Array, DType, float_type, reduced_type
 from softfuse.cli.blocks import Blocks, Index, cut
-from softfuse.cli.devices import Device
-from softfuse.cli.errors import CommandError
 from softfuse.cli.progress import Advance, progress_bar
 
 

@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 
 import softfuse
+from softfuse._devices import Device, open_device
 from softfuse.bench.cases import OPERATIONS, Case
 from softfuse.bench.naive import PASSES, naive, relative_error
-from softfuse.cli.devices import Device, open_device
 
 _VOCABULARY = 50_257
 _CHECKED_ROWS = 16

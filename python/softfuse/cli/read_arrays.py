@@ -16,8 +16,8 @@ from typing import IO, Any, Literal
 import numpy as np
 from numpy.lib import format as npy
 
+from softfuse._errors import CommandError
 from softfuse.cli.array_types import FLOATS, SAFETENSORS_TYPES, Array, DType, is_supported
-from softfuse.cli.errors import CommandError
 from softfuse.cli.locations import FORMATS, NPY, NPZ, SAFETENSORS, Location
 
 # Smaller arrays are read: every mapping holds a descriptor, and states may come by the thousand.

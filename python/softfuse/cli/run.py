@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
+from softfuse._devices import open_device
+from softfuse._errors import CommandError
 from softfuse.cli import blockwise
 from softfuse.cli.array_types import (
     BFLOAT16,
@@ -19,8 +21,6 @@ from softfuse.cli.array_types import (
     float_type,
     reduced_type,
 )
-from softfuse.cli.devices import open_device
-from softfuse.cli.errors import CommandError
 from softfuse.cli.locations import NPY, SAFETENSORS, Location
 from softfuse.cli.read_arrays import read_array, read_keys, read_state, show_keys
 from softfuse.cli.write_arrays import Layout, check_output, create_arrays

@@ -14,8 +14,8 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
+from softfuse._errors import CommandError
 from softfuse.cli.array_types import SAFETENSORS_TYPES, Array, DType
-from softfuse.cli.errors import CommandError
 from softfuse.cli.locations import FORMATS, NPY, NPZ, SAFETENSORS, Location
 
 _SAFETENSORS_ALIGNMENT = 8

@@ -9,6 +9,7 @@
 #include <hwy/highway.h>
 
 #include <array>
+#include <numbers>
 #include <type_traits>
 
 #include "core/state.h"
@@ -61,13 +62,14 @@ HWY_INLINE V bounded_exp(V x) {
   const hn::DFromV<V> d;
   const hn::RebindToUnsigned<decltype(d)> bits;
 
-  const V biased = hn::MulAdd(x, splat(static_cast<Real>(1.4426950408889634)), splat(kRounder));
+  const V biased = hn::MulAdd(x, splat(std::numbers::log2e_v<Real>), splat(kRounder));
   const V power = hn::Sub(biased, splat(kRounder));
   V r;
   if constexpr (kIsFloat) {
-    r = hn::NegMulAdd(power, splat(0.6931471805599453F), x);
+    r = hn::NegMulAdd(power, splat(std::numbers::ln2_v<float>), x);
   } else {
-    r = hn::NegMulAdd(power, splat(0x1.62e42feep-1), x);
+    // ln(2) in two parts, the first short enough that its product with `power` is exact.
+    r = hn::NegMulAdd(power, splat(0x1.62e42feep-1), x);  // NOLINT(modernize-use-std-numbers)
     r = hn::NegMulAdd(power, splat(0x1.a39ef35793c76p-33), r);
   }
 

@@ -29,6 +29,19 @@ using Bits = std::conditional_t<sizeof(T) == 2, std::uint16_t, T>;
 template <class Real, class T>
 using BitsTag = hn::Rebind<Bits<T>, hn::ScalableTag<Real>>;
 
+// Without a conversion instruction, Highway reads float16's infinities and NaN as numbers from 2^16
+// up. Setting every bit of the exponent restores them.
+template <class V>
+HWY_INLINE V with_float16_specials(V values) {
+  if constexpr (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) {
+    return values;
+  } else {
+    const hn::DFromV<V> d;
+    const auto is_special = hn::Ge(hn::Abs(values), hn::Set(d, 0x1p16F));
+    return hn::Or(values, hn::IfThenElseZero(is_special, hn::Set(d, kInfinity<float>)));
+  }
+}
+
 template <class Real, class T>
 HWY_INLINE Vector<Real> from_bits(hn::Vec<BitsTag<Real, T>> bits) {
   const hn::ScalableTag<Real> d;
@@ -38,7 +51,9 @@ HWY_INLINE Vector<Real> from_bits(hn::Vec<BitsTag<Real, T>> bits) {
     return hn::PromoteTo(d, bits);
   } else {
     const auto elements = hn::BitCast(hn::Rebind<Lane<T>, decltype(d)>(), bits);
-    return from_bits<Real, float>(hn::PromoteTo(hn::Rebind<float, decltype(d)>(), elements));
+    const auto floats = hn::PromoteTo(hn::Rebind<float, decltype(d)>(), elements);
+    return from_bits<Real, float>(std::is_same_v<T, Float16> ? with_float16_specials(floats)
+                                                             : floats);
   }
 }
 

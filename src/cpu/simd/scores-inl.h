@@ -9,7 +9,9 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
-#include "core/scores.h"
+#include <algorithm>
+
+#include "core/problems.h"
 #include "cpu/simd/memory-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -27,8 +29,18 @@ HWY_NOINLINE void cap_scores(Real softcap, Real* values, int count) {
 
 // By value: the compiler then knows that writing `values` leaves the scorer alone, and vectorises.
 template <class Real>
-HWY_NOINLINE void apply_scores(const Scorer<Real> scorer, Real* values, int count) {
+HWY_NOINLINE void apply_scorer(const Scorer<Real> scorer, Real* values, int count) {
   scorer.apply(values, count, [=] { cap_scores(scorer.softcap, values, count); });
+}
+
+template <class Real>
+void apply_scores(const RowProblem& problem, int64_t row, Real* values, int count) {
+  constexpr int kBlock = 512;
+  for (int at = 0; at < count; at += kBlock) {
+    problem.score<kBlock>(
+        row, values + at, std::min(kBlock, count - at),
+        [](const auto& scorer, auto* block, int size) { apply_scorer(scorer, block, size); });
+  }
 }
 
 }  // namespace softfuse::cpu::HWY_NAMESPACE

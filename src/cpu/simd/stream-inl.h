@@ -19,7 +19,7 @@ namespace softfuse::cpu::HWY_NAMESPACE {
 
 // Such stores pay only for whole cache lines, so pieces that follow one another in memory are
 // collected here, and leave line by line.
-class LineStream {  // NOLINT(cppcoreguidelines-pro-type-member-init): written before it is read.
+class LineStream {
  public:
   // Small enough that one piece drains while the next is computed.
   static constexpr int kPieceBytes = 512;

@@ -17,7 +17,6 @@ struct Grid {
   // launch may overlap that one's end.
   bool dependent = false;
   bool cooperative = false;
-  int policy = 0;
 };
 
 inline Grid grid_of(const Plan& plan) {
@@ -44,10 +43,9 @@ class LaunchConfig {
     if (grid.cluster > 1) {
       add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1,
                                                              1};
-      if (grid.policy)
-        add(cudaLaunchAttributeClusterSchedulingPolicyPreference)
-            .clusterSchedulingPolicyPreference =
-            static_cast<cudaClusterSchedulingPolicy>(grid.policy);
+      // Measured: blocks that may share a multiprocessor leave fewer gaps than spread ones.
+      add(cudaLaunchAttributeClusterSchedulingPolicyPreference).clusterSchedulingPolicyPreference =
+          cudaClusterSchedulingPolicyLoadBalancing;
     }
     if (grid.dependent && queue.limits().dependent_launch) {
       add(cudaLaunchAttributeProgrammaticStreamSerialization)

@@ -29,6 +29,9 @@ struct Reductions {
   }
 
  private:
+  friend Scope;
+  Reductions() = default;
+
   __device__ const Scope& scope() const { return static_cast<const Scope&>(*this); }
 };
 

@@ -18,31 +18,34 @@ __device__ T* staged_at(std::byte* room, const T* run) {
   return reinterpret_cast<T*>(room + phase_of(run));
 }
 
-// `warps` warps start the copy, each kSteps vectors per lane at a time. The first vector may begin
-// before the run, though never before its allocation; the last stops at the run's end.
+// `warps` warps start the copy, each kSteps vectors per lane at a time. The first and last vectors
+// take in the run's neighbours. Allocations start aligned, so only their end needs care: a vector
+// that would pass `array_end` is copied element by element instead.
 template <int kSteps, class T>
-__device__ __forceinline__ void stage_in(std::byte* room, const T* run, int count, int warp,
-                                         int warps) {
+__device__ __forceinline__ void stage_in(std::byte* room, const T* run, int count,
+                                         const std::byte* array_end, int warp, int warps) {
   constexpr int kStepBytes = kWarpSize * kVectorBytes;
-  const int bytes = phase_of(run) + count * int{sizeof(T)};
-  const int whole_bytes = bytes & -kVectorBytes;
   const std::byte* source = reinterpret_cast<const std::byte*>(run) - phase_of(run);
+  int bytes = (phase_of(run) + count * int{sizeof(T)} + kVectorBytes - 1) & -kVectorBytes;
+  if (source + bytes > array_end) {
+    bytes -= kVectorBytes;
+    const int entry = count - 1 - lane_index();
+    if (warp == 0 && entry >= 0 && phase_of(run) + entry * int{sizeof(T)} >= bytes) {
+      staged_at(room, run)[entry] = run[entry];
+    }
+  }
   const auto target = static_cast<unsigned>(__cvta_generic_to_shared(room));
 #pragma unroll 1
-  for (int piece = warp * kSteps * kStepBytes; piece < whole_bytes;
+  for (int piece = warp * kSteps * kStepBytes; piece < bytes;
        piece += warps * kSteps * kStepBytes) {
     const int own = piece + lane_index() * kVectorBytes;
     const std::byte* own_source = source + own;
 #pragma unroll
     for (int at = 0; at < kSteps * kStepBytes; at += kStepBytes) {
-      if (at >= whole_bytes - own) continue;
+      if (at >= bytes - own) continue;
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + own + at),
                    "l"(own_source + at));
     }
-  }
-  if (bytes > whole_bytes && warp == 0 && lane_index() == 0) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + whole_bytes),
-                 "l"(source + whole_bytes), "r"(bytes - whole_bytes));
   }
 }
 

@@ -146,6 +146,33 @@ struct AlignedReader {
   }
 };
 
+// The same for whole vectors that start kSkip elements past a boundary. Two aligned loads take
+// fewer turns of shared memory than single words, whose lanes meet in the same banks.
+template <int kSkip, class T>
+struct PhasedReader {
+  const T* first;
+
+  __device__ void operator()(int at, float* values) const {
+    float both[2 * kVector<T>];
+    load_aligned<2 * kVector<T>>(first + at - kSkip, both);
+#pragma unroll
+    for (int i = 0; i < kVector<T>; ++i) values[i] = both[kSkip + i];
+  }
+};
+
+// Calls `visit` with the PhasedReader for `first`, which is `skip` elements past a boundary.
+template <class T, int kLow = 0, int kHigh = kVector<T>, class Visit>
+__device__ __forceinline__ void with_phased_reader(const T* first, int skip, const Visit& visit) {
+  constexpr int kMiddle = (kLow + kHigh) / 2;
+  if constexpr (kMiddle == kLow) {
+    visit(PhasedReader<kLow, T>{first});
+  } else if (skip < kMiddle) {
+    with_phased_reader<T, kLow, kMiddle>(first, skip, visit);
+  } else {
+    with_phased_reader<T, kMiddle, kHigh>(first, skip, visit);
+  }
+}
+
 // A run of `count` elements as a head up to the first boundary of a memory sector, vectors that
 // fill whole sectors, and a tail. Head and tail together are fewer than a warp's lanes.
 template <class T>

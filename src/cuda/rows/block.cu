@@ -14,11 +14,15 @@ __global__ __maxnreg__(kPlain
                                                         const __grid_constant__ SlicePlan plan) {
   const Slice<T, kPlain> slice(problem, plan, first_block + blockIdx.x, 0);
   slice.fetch();
-  slice.reduce([&](int segment, State<float> state) {
-    if (lane_index() == 0) slice.leaves()[segment] = state;
-  });
+  slice.reduce_segments();
   __syncthreads();
-  slice.finish();
+  if (problem.reduces() && threadIdx.x >= kWarpSize) return;
+  const State<float> state = merge_in_warp(slice.segment_states(), plan.leaves);
+  if (!problem.reduces()) {
+    slice.normalise(state);
+  } else if (threadIdx.x == 0) {
+    problem.write_result(slice.row(), state);
+  }
 }
 
 }  // namespace

@@ -22,49 +22,72 @@ __device__ void send(Word& mailbox, State<float> leaf) {
   Mailbox(mailbox).store(word, ::cuda::memory_order_relaxed);
 }
 
-__device__ State<float> receive(Word& mailbox) {
-  Word word;
-  while ((word = Mailbox(mailbox).load(::cuda::memory_order_relaxed)) == kPending) __nanosleep(300);
-  return {.max = __uint_as_float(word), .sum = __uint_as_float(word >> 32U)};
+// A warp waits for a row's leaves, and merges them by way of `room`.
+__device__ State<float> receive(Word* mailboxes, int count, State<float>* room) {
+  constexpr int kPerLane = kFanIn / kWarpSize;
+  constexpr unsigned kPatienceNanoseconds = 300;
+  Word words[kPerLane];
+  for (;; __nanosleep(kPatienceNanoseconds)) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const int leaf = lane_index() + i * kWarpSize;
+      words[i] = leaf < count ? Mailbox(mailboxes[leaf]).load(::cuda::memory_order_relaxed) : 0;
+    }
+    bool pending = false;
+#pragma unroll
+    for (const Word word : words) pending |= word == kPending;
+    if (__any_sync(~0U, static_cast<int>(pending)) == 0) break;
+  }
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    if (const int leaf = lane_index() + i * kWarpSize; leaf < count) {
+      room[leaf] = {.max = __uint_as_float(words[i]), .sum = __uint_as_float(words[i] >> 32U)};
+    }
+  }
+  return merge_in_warp(room, count);
 }
 
-// A row has no more slices than there are blocks, so it ends at most one turn after it starts; and
-// a block publishes its next turn's leaves before it waits for this turn's. So none waits for ever.
+// The last warp is the block's messenger, so that the others never wait on L2. A row has no more
+// slices than there are blocks; hence a block sends each leaf after waiting for earlier rows only,
+// and none waits for ever.
 template <class T, bool kPlain>
-__global__ __maxnreg__(kPlain ? 64 : 128) void cooperative_rows_kernel(
-    const __grid_constant__ RowProblem problem, const __grid_constant__ SlicePlan plan,
-    Word* mailboxes) {
-  const int64_t slices = problem.rows.count * plan.slices;
-  const auto turns = static_cast<int>(ceil_div(slices - blockIdx.x, gridDim.x));
+__global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ RowProblem problem,
+                                                        const __grid_constant__ SlicePlan plan,
+                                                        Word* mailboxes) {
+  const auto turns =
+      static_cast<int>(ceil_div(problem.rows.count * plan.slices - blockIdx.x, gridDim.x));
   const auto slice_of = [&](int turn) {
     return Slice<T, kPlain>::at(problem, plan, int64_t{turn} * gridDim.x + blockIdx.x,
                                 turn % kCooperativeStages);
   };
+  const auto is_turn = [&](int turn) { return turn >= 0 && turn < turns; };
+  const bool is_messenger = warp_index() == plan.warps;
 
+  auto writing = slice_of(0);
+  auto reducing = writing;
+  State<float>* row_states = writing.leaves() + plan.leaves;  // For even and odd turns.
 #pragma unroll 1
   for (int turn = 1 - kCooperativeStages; turn < turns; ++turn) {
-    int newest_groups = 0;
-    if (turn + 2 < turns) {
-      const auto arriving = slice_of(turn + 2);
+    const auto arriving = slice_of(min(turn + 2, turns - 1));
+    if (!is_messenger) {
       __syncwarp();
-      arriving.fetch();
-      newest_groups = arriving.groups();
-    }
-    if (turn + 1 >= 0 && turn + 1 < turns) {
-      const auto arrived = slice_of(turn + 1);
-      Word* leaves = mailboxes + arrived.row() * plan.leaves;
-      arrived.reduce_to_leaves([&](int leaf, State<float> state) { send(leaves[leaf], state); },
-                               newest_groups);
+      if (is_turn(turn + 2)) arriving.fetch();
+      if (is_turn(turn + 1)) reducing.reduce_segments(is_turn(turn + 2) ? arriving.groups() : 0);
+    } else if (is_turn(turn)) {
+      const State<float> state =
+          receive(mailboxes + writing.row() * plan.leaves, plan.leaves, writing.leaves());
+      if (lane_index() == 0) row_states[turn & 1] = state;
     }
     __syncthreads();
-    if (turn < 0) continue;
-
-    const auto reduced = slice_of(turn);
-    for (int leaf = static_cast<int>(threadIdx.x); leaf < plan.leaves; leaf += blockDim.x) {
-      reduced.leaves()[leaf] = receive(mailboxes[reduced.row() * plan.leaves + leaf]);
+    if (!is_messenger) {
+      if (is_turn(turn)) writing.normalise(row_states[turn & 1]);
+    } else if (is_turn(turn + 1)) {
+      Word* row_mailboxes = mailboxes + reducing.row() * plan.leaves;
+      reducing.publish_leaves(
+          [&](int leaf, State<float> state) { send(row_mailboxes[leaf], state); });
     }
-    __syncthreads();
-    reduced.normalise(merge_in_warp(reduced.leaves(), plan.leaves));
+    writing = reducing;
+    reducing = arriving;
   }
 }
 
@@ -80,10 +103,7 @@ bool try_launch(Function* kernel, const RowLaunch& call) {
         "size a cooperative launch");
   const int64_t resident = int64_t{per_multiprocessor} * call.queue.limits().multiprocessors;
   if (resident < slice.slices) return false;
-  // Whole rows per turn leave the exchange a turn of slack; that is worth a few idle blocks.
-  const int64_t whole_rows = resident - resident % slice.slices;
-  const int64_t blocks =
-      std::min(grid.blocks, 100 * whole_rows >= slice.policy * resident ? whole_rows : resident);
+  const int64_t blocks = std::min(grid.blocks, resident);
 
   check(cudaMemsetAsync(call.workspace, 0xff, rows * slice.leaves * sizeof(Word),
                         static_cast<cudaStream_t>(call.queue.stream())),

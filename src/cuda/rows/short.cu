@@ -111,7 +111,7 @@ __global__ __maxnreg__(kPlain&& Share::Scores::kSize < kLaneSlots
     }
   };
 
-  if (staged_in) stage_in<kCopySteps>(in_room, x, rows * length, warp, warp_count());
+  if (staged_in) stage_in<kCopySteps>(in_room, x, rows * length, problem.x_end, warp, warp_count());
   commit_staged();
   const Share share(length, tile);
   const int own_row = first_row_of_thread(tile, warp);

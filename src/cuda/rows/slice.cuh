@@ -14,15 +14,15 @@ class Slice {
  public:
   __device__ Slice(const RowProblem& problem, const SlicePlan& plan, int64_t row, int index,
                    int stage = 0)
-      : problem_(problem),
-        plan_(plan),
+      : problem_(&problem),
+        plan_(&plan),
         warp_(warp_index()),
         row_(row),
         index_(index),
         length_(
             static_cast<int>(min(problem.length() - start(), int64_t{plan.segments} * kSegment))),
         source_(problem.x.at<T>(problem.rows, row) + start()),
-        rooms_(dynamic_shared_memory() + stage * plan.segments * kSlotBytes) {}
+        rooms_(dynamic_shared_memory() + stage * stage_bytes(plan.segments, sizeof(T))) {}
 
   // The slice that is `ordinal`th, counting through one row after another.
   __device__ static Slice at(const RowProblem& problem, const SlicePlan& plan, int64_t ordinal,
@@ -32,17 +32,19 @@ class Slice {
   }
 
   [[nodiscard]] __device__ int64_t row() const { return row_; }
-  [[nodiscard]] __device__ int index() const { return index_; }
-  [[nodiscard]] __device__ const T* source() const { return source_; }
-  [[nodiscard]] __device__ int length() const { return length_; }
+  [[nodiscard]] __device__ int segments() const { return ceil_div(length_, kSegment); }
   // A segment's place in the whole row, if segments are the row's leaves.
   [[nodiscard]] __device__ int leaf_of(int segment) const {
-    return index_ * plan_.segments + segment;
+    return index_ * plan_->segments + segment;
   }
 
-  // Shared memory for the row's leaves.
+  // Shared memory for the states of this slice's segments, and for the row's leaves.
+  [[nodiscard]] __device__ State<float>* segment_states() const {
+    return reinterpret_cast<State<float>*>(room(plan_->segments));
+  }
   [[nodiscard]] __device__ State<float>* leaves() const {
-    return segment_states() + plan_.segments;
+    return reinterpret_cast<State<float>*>(dynamic_shared_memory() +
+                                           plan_->stages * stage_bytes(plan_->segments, sizeof(T)));
   }
 
   // Starts to copy this warp's segments, as a group each.
@@ -50,7 +52,7 @@ class Slice {
     for_each_segment([&](int segment) {
       // One step more than a segment fills, for the vector that a misaligned one spills into.
       stage_in<kLaneSlots / kWidth + 1>(room(segment), source_ + segment * kSegment,
-                                        length_of(segment), 0, 1);
+                                        length_of(segment), problem_->x_end, 0, 1);
       commit_staged();
     });
   }
@@ -75,32 +77,33 @@ class Slice {
     });
   }
 
-  // Publishes this slice's leaves through `publish(leaf, state)`, which one thread calls for each.
-  template <class Publish>
-  __device__ __forceinline__ void reduce_to_leaves(const Publish& publish,
-                                                   int later_groups = 0) const {
+  // Leaves the states in segment_states().
+  __device__ __forceinline__ void reduce_segments(int later_groups = 0) const {
     const auto keep = [&](int segment, State<float> state) {
-      if (lane_index() != 0) return;
-      if (plan_.leaf_is_slice) {
-        segment_states()[segment] = state;
-      } else {
-        publish(leaf_of(segment), state);
-      }
+      if (lane_index() == 0) segment_states()[segment] = state;
     };
     reduce(keep, later_groups);
-    if (!plan_.leaf_is_slice) return;
-    __syncthreads();
-    if (warp_ != 0) return;
-    const State<float> state = merge_in_warp(segment_states(), ceil_div(length_, kSegment));
-    if (lane_index() == 0) publish(index_, state);
+  }
+
+  // One warp, after a barrier, calls `publish(leaf, state)` once for each of this slice's leaves.
+  template <class Publish>
+  __device__ __forceinline__ void publish_leaves(const Publish& publish) const {
+    if (plan_->leaf_is_slice) {
+      const State<float> state = merge_in_warp(segment_states(), segments());
+      if (lane_index() == 0) publish(index_, state);
+      return;
+    }
+    for (int segment = lane_index(); segment < segments(); segment += kWarpSize) {
+      publish(leaf_of(segment), segment_states()[segment]);
+    }
   }
 
   // Writes the results of this warp's segments, given the row's state.
   __device__ __forceinline__ void normalise(State<float> state) const {
     const Scorer<float> scorer = row_scorer();
-    const auto normaliser = Normaliser<float>::of(state, problem_.logs());
+    const auto normaliser = Normaliser<float>::of(state, problem_->logs());
     const auto write_as = [&](auto element) {
-      auto* out = problem_.out.at<decltype(element)>(problem_.rows, row_) + start();
+      auto* out = problem_->out.at<decltype(element)>(problem_->rows, row_) + start();
       for_each_segment([&](int segment) {
         write(segment, in_global_memory(out) + segment * kSegment, scorer, normaliser);
       });
@@ -108,18 +111,7 @@ class Slice {
     if constexpr (kPlain) {
       write_as(T{});
     } else {
-      visit_narrow_dtype(problem_.out.dtype, write_as);
-    }
-  }
-
-  // Ends a kernel whose blocks each have all of the row's leaves.
-  __device__ __forceinline__ void finish() const {
-    if (problem_.reduces() && warp_ != 0) return;
-    const State<float> state = merge_in_warp(leaves(), plan_.leaves);
-    if (!problem_.reduces()) {
-      normalise(state);
-    } else if (lane_index() == 0) {
-      problem_.write_result(row_, state);
+      visit_narrow_dtype(problem_->out.dtype, write_as);
     }
   }
 
@@ -128,7 +120,7 @@ class Slice {
   static constexpr int kSlotBytes = slot_bytes(sizeof(T));
 
   [[nodiscard]] __device__ int64_t start() const {
-    return int64_t{index_} * plan_.segments * kSegment;
+    return int64_t{index_} * plan_->segments * kSegment;
   }
   [[nodiscard]] __device__ int length_of(int segment) const {
     return min(length_ - segment * kSegment, kSegment);
@@ -139,18 +131,14 @@ class Slice {
   [[nodiscard]] __device__ const T* staged(int segment) const {
     return staged_at(room(segment), source_);
   }
-  [[nodiscard]] __device__ State<float>* segment_states() const {
-    return reinterpret_cast<State<float>*>(dynamic_shared_memory() +
-                                           plan_.stages * plan_.segments * kSlotBytes);
-  }
   [[nodiscard]] __device__ Scorer<float> row_scorer() const {
-    return kPlain ? Scorer<float>{} : problem_.scorer<float>(row_);
+    return kPlain ? Scorer<float>{} : problem_->scorer<float>(row_);
   }
 
   template <class Visit>
   __device__ __forceinline__ void for_each_segment(const Visit& visit) const {
 #pragma unroll 1
-    for (int segment = warp_; segment * kSegment < length_; segment += warp_count()) visit(segment);
+    for (int segment = warp_; segment * kSegment < length_; segment += plan_->warps) visit(segment);
   }
 
   // The last segment of a row takes the smallest fragment that holds it.
@@ -180,7 +168,10 @@ class Slice {
         read(slot * kWarpSize, scores.values + slot);
     };
     const T* own = entries + lane_index() * kWidth;
-    if (phase_of(source_) == 0) {
+    // Only whole segments of 16-bit entries are worth code for each phase.
+    if constexpr (kFilled == kLaneSlots && sizeof(T) == 2) {
+      with_phased_reader(own, phase_of(source_) / sizeof(T), load);
+    } else if (phase_of(source_) == 0) {
       load(AlignedReader<kWidth, T>{own});
     } else {
       load(ShiftedReader<kWidth, T>(own));
@@ -228,23 +219,23 @@ class Slice {
     };
     const T* source = staged(segment);
     if (!is_aligned<kCount>(source_ + split.head)) {
-      write_vectors(ShiftedReader<kCount, T>(source + own), problem_.logs());
-    } else if (kPlain && !problem_.logs()) {
+      write_vectors(ShiftedReader<kCount, T>(source + own), problem_->logs());
+    } else if (kPlain && !problem_->logs()) {
       write_vectors(AlignedReader<kCount, T>{source + own}, false);
     } else {
-      write_vectors(AlignedReader<kCount, T>{source + own}, kPlain || problem_.logs());
+      write_vectors(AlignedReader<kCount, T>{source + own}, kPlain || problem_->logs());
     }
 
     if (split.vectors * kCount == length) return;
     if (const int edge = split.edge(lane_index()); edge < length) {
       float run[] = {widen(source[edge])};
-      finish_run(run, problem_.logs());
+      finish_run(run, problem_->logs());
       store_aligned<1>(out + edge, run);
     }
   }
 
-  const RowProblem& problem_;
-  const SlicePlan& plan_;
+  const RowProblem* problem_;
+  const SlicePlan* plan_;
   int warp_;
   int64_t row_;
   int index_;

@@ -16,7 +16,10 @@ __global__ __maxnreg__(kPlain ? 64 : 80) void streamed_leaves_kernel(
   // Only now: the second pass reads x before it waits for this one.
   let_next_kernel_start();
   slice.fetch();
-  slice.reduce_to_leaves(
+  slice.reduce_segments();
+  __syncthreads();
+  if (threadIdx.x >= kWarpSize) return;
+  slice.publish_leaves(
       [&](int leaf, State<float> state) { leaves[slice.row() * plan.leaves + leaf] = state; });
 }
 

@@ -101,7 +101,9 @@ class GeneralEntries {
       scores_.values[slot] = slot < share.held ? widen(*entry) : -kInfinity<Real>;
     });
     if (problem.has_score_options()) {
-      problem.scorer<Real>(share.row).apply(scores_.values, kFewSlots);
+      problem.score<kFewSlots>(
+          share.row, scores_.values, kFewSlots,
+          [](const auto& scorer, auto* values, int count) { scorer.apply(values, count); });
       scores_.hide_unless([&](int slot) { return slot < share.held; });
     }
   }
@@ -212,6 +214,10 @@ template <class T, int kRows>
 void launch_plain(const RowLaunch& call) {
   if (call.plan.strided.slots == kFewSlots) {
     launch_passes<PlainEntries<T, kRows, kFewSlots>>(call);
+  } else if (call.plan.strided.slots == 16) {
+    launch_passes<PlainEntries<T, kRows, 16>>(call);
+  } else if (call.plan.strided.slots == 24) {
+    launch_passes<PlainEntries<T, kRows, 24>>(call);
   } else {
     launch_passes<PlainEntries<T, kRows, kManySlots>>(call);
   }

@@ -15,23 +15,22 @@ __device__ inline unsigned shared_address(const void* pointer) {
 // they land; a cluster-wide barrier would also make every thread wait for a memory fence.
 class Inbox {
  public:
-  __device__ explicit Inbox(std::uint64_t* barrier) : barrier_(shared_address(barrier)) {}
-
-  // Every thread of the cluster calls open(), and then await_all_open() before it sends.
-  __device__ void open(int states) const {
+  // Every thread of the cluster takes part. It returns once all blocks can receive.
+  __device__ Inbox(std::uint64_t* barrier, int states) : barrier_(shared_address(barrier)) {
     if (threadIdx.x == 0) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;"
-          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(barrier_),
-          "r"(states * int{sizeof(State<float>)})
+          "fence.mbarrier_init.release.cluster;" ::"r"(barrier_)
           : "memory");
     }
     __syncthreads();
     asm volatile("barrier.cluster.arrive.relaxed.aligned;");
-  }
-
-  __device__ static void await_all_open() {
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier_),
+                   "r"(states * int{sizeof(State<float>)})
+                   : "memory");
+    }
+    __syncwarp();
     asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
   }
 
@@ -49,10 +48,10 @@ class Inbox {
 
   __device__ void await_full() const {
     unsigned full = 0;
-    while (full == 0) {
+    while (full == 0) {  // NOLINT(bugprone-infinite-loop): the assembly sets it.
       asm volatile(
           "{ .reg .pred full;"
-          "  mbarrier.try_wait.parity.shared::cta.b64 full, [%1], 0;"
+          "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [%1], 0;"
           "  selp.u32 %0, 1, 0, full; }"
           : "=r"(full)
           : "r"(barrier_)
@@ -63,15 +62,5 @@ class Inbox {
  private:
   unsigned barrier_;
 };
-
-// Starts to bring the whole vectors of a run into L2.
-template <class T>
-__device__ void prefetch_to_l2(const T* run, int count) {
-  const auto start = round_up(reinterpret_cast<std::uintptr_t>(run), 16);
-  const auto end = reinterpret_cast<std::uintptr_t>(run + count) & ~std::uintptr_t{15};
-  if (end <= start) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start),
-               "r"(static_cast<unsigned>(end - start)));
-}
 
 }  // namespace softfuse::cuda::sm90

@@ -15,30 +15,18 @@ __global__ __maxnreg__(kPlain ? 64 : 80) void cluster_rows_kernel(
     int64_t first_block, const __grid_constant__ RowProblem problem,
     const __grid_constant__ SlicePlan plan) {
 #if __CUDA_ARCH__ >= 900
-  const auto slice = Slice<T, kPlain>::at(problem, plan, first_block + blockIdx.x);
+  const int64_t first_row = first_block == 0 ? 0 : first_block / plan.slices;
+  const Slice<T, kPlain> slice(problem, plan, first_row + __clusterIdx().x,
+                               __clusterRelativeBlockRank());
   await_previous_kernel();
   slice.fetch();
-  const Inbox inbox(reinterpret_cast<std::uint64_t*>(slice.leaves() + plan.leaves));
-  inbox.open(plan.leaves);
-  const int64_t later =
-      first_block + blockIdx.x + (plan.prefetch < 0 ? -plan.prefetch : plan.prefetch);
-  const auto successor = Slice<T, kPlain>::at(problem, plan, later);
-  const bool prefetches = threadIdx.x == 0 && successor.row() < problem.rows.count;
-  const T* ahead = successor.source();
-  const int ahead_length = successor.length();
-  Inbox::await_all_open();
-
-  // Only the first block finishes a reduction.
-  const int receivers = problem.reduces() ? 1 : plan.slices;
+  const Inbox inbox(reinterpret_cast<std::uint64_t*>(slice.leaves() + plan.leaves), plan.leaves);
   slice.reduce([&](int segment, State<float> state) {
-    if (lane_index() < receivers)
+    if (lane_index() < plan.slices)
       inbox.send(state, slice.leaves() + slice.leaf_of(segment), lane_index());
   });
-  if (prefetches && plan.prefetch < 0) prefetch_to_l2(ahead, ahead_length);
-  if (slice.index() >= receivers) return;
   inbox.await_full();
-  if (prefetches && plan.prefetch > 0) prefetch_to_l2(ahead, ahead_length);
-  slice.finish();
+  slice.normalise(merge_in_warp(slice.leaves(), plan.leaves));
 #endif
 }
 
@@ -53,8 +41,7 @@ void allow_large_clusters(Function* kernel) {
 void launch_cluster(const RowLaunch& call) {
   Grid grid = grid_of(call.plan);
   grid.cluster = call.plan.slice.slices;
-  grid.policy = call.plan.slice.policy & 3;
-  grid.dependent = (call.plan.slice.policy & 4) != 0;
+  grid.dependent = true;
   visit_form(call.problem, call.plan, [&](auto element, auto plain) {
     auto* kernel = cluster_rows_kernel<decltype(element), decltype(plain)::value>;
     if (grid.cluster > kLargestPortableCluster) allow_large_clusters(kernel);

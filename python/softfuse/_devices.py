@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from softfuse import _native
-from softfuse.cli.errors import CommandError
+from softfuse._errors import CommandError
 
 
 class Device:
@@ -47,12 +47,13 @@ class TorchGpu(Device):
 
     def upload(self, array: NDArray[Any]) -> Any:
         # Through integers, since PyTorch does not know NumPy's bfloat16.
-        bits = np.require(array, requirements="CAW").view(f"i{array.itemsize}")
+        bits = np.require(array, requirements=["C", "A", "W"]).view(f"i{array.itemsize}")
         return self.namespace.from_numpy(bits).to(self.name).view(self.dtype(array.dtype))
 
     def download(self, array: Any) -> NDArray[Any]:
         if array.dtype == self.namespace.bfloat16:
-            return np.asarray(array.view(self.namespace.int16).cpu()).view(ml_dtypes.bfloat16)
+            bits = np.asarray(array.view(self.namespace.int16).cpu())
+            return np.asarray(bits.view(ml_dtypes.bfloat16))
         return np.asarray(array.cpu())
 
     def dtype(self, dtype: np.dtype[Any]) -> Any:
