@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,6 +20,9 @@ struct Context {
   // Scratch memory on the arrays' device, of at least the operation's *_workspace_size() bytes and
   // aligned to 16. A call that is given it allocates nothing; left empty, the call finds its own.
   std::span<std::byte> workspace{};
+  // Where a call without a workspace gets one, at most once; by default new or cudaMallocAsync. The
+  // memory is aligned like a workspace, and lasts until the call's work on the stream is done.
+  std::function<void*(std::size_t bytes)> allocate{};
 };
 
 // The default thread count of CPU calls; it starts as OpenMP's. Results do not depend on it.

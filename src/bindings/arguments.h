@@ -71,29 +71,46 @@ inline void read_scores(ffi::AnyView packed, ScoreOptions& options) {
   }
 }
 
-// Without a stream, the current one of the framework that made the arrays.
-inline Context context_from(Device device, ffi::AnyView stream, ffi::AnyView workspace) {
-  Context context;
-  if (stream != nullptr) {
-    context.stream =
-        reinterpret_cast<void*>(stream.cast<std::int64_t>());  // NOLINT(performance-no-int-to-ptr)
-  } else if (device.kind == Device::Kind::kCuda) {
-    context.stream = TVMFFIEnvGetStream(kDLCUDA, device.index);
+// The context of a call whose last two arguments are a stream and the framework's allocator.
+class Call {
+ public:
+  Call(const ffi::PackedArgs& args, Device device)
+      : allocator_(args[args.size() - 1]), device_(device) {
+    if (const ffi::AnyView stream = args[args.size() - 2]; stream != nullptr) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      context_.stream = reinterpret_cast<void*>(stream.cast<std::int64_t>());
+    } else if (device.kind == Device::Kind::kCuda) {
+      // tvm-ffi has asked the framework that made the arrays for its current stream.
+      context_.stream = TVMFFIEnvGetStream(kDLCUDA, device.index);
+    }
+    context_.allocate = [this](std::size_t bytes) {
+      const int gpu = device_.kind == Device::Kind::kCuda ? device_.index : -1;
+      workspace_ = allocator_.cast<ffi::Function>()(static_cast<std::int64_t>(bytes), gpu);
+      return view_from(workspace_).data;
+    };
   }
-  if (workspace != nullptr) {
-    const View bytes = view_from(workspace);
-    context.workspace = {static_cast<std::byte*>(bytes.data),
-                         static_cast<std::size_t>(bytes.shape[0])};
-  }
-  return context;
-}
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  [[nodiscard]] const Context& context() const { return context_; }
+
+ private:
+  ffi::AnyView allocator_;
+  Device device_;
+  ffi::Any workspace_;
+  Context context_;
+};
 
 // A function whose exceptions reach Python under the contract's names.
 template <class Body>
 ffi::Function function_from(Body body) {
   return ffi::Function::FromPacked([body](ffi::PackedArgs args, ffi::Any* result) {
     try {
-      *result = body(args);
+      if constexpr (std::is_void_v<decltype(body(args))>) {
+        body(args);
+      } else {
+        *result = body(args);
+      }
     } catch (const TypeError& error) {
       throw ffi::Error("TypeError", error.what(), "");
     } catch (const std::invalid_argument& error) {

@@ -1,8 +1,7 @@
 // The C++ API as a table of functions for Python.
 //
-// An operation's last two arguments are its stream and its workspace. On CUDA, one that needs a
-// workspace and has none does nothing but return the size, so that Python can take it from the
-// framework's allocator and call again. Otherwise it runs, and returns 0.
+// An operation's last two arguments are its stream, or None, and a function that allocates its
+// workspace from (bytes, GPU index or -1).
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/container/shape.h>
 #include <tvm/ffi/string.h>
@@ -17,51 +16,37 @@ namespace {
 
 using Args = ffi::PackedArgs;
 
-template <auto kRun, auto kWorkspaceSize, class... Arguments>
-std::int64_t run(const Args& args, Device device, const Arguments&... arguments) {
-  const Context context = context_from(device, args[args.size() - 2], args[args.size() - 1]);
-  if (device.kind == Device::Kind::kCuda && context.workspace.empty()) {
-    if (const std::size_t bytes = kWorkspaceSize(arguments..., context); bytes > 0) {
-      return static_cast<std::int64_t>(bytes);
-    }
-  }
-  kRun(arguments..., context);
-  return 0;
-}
-
 // (x, dim, scores, out, state max, state sum, ...)
-template <auto kRun, auto kWorkspaceSize>
-std::int64_t normalise(const Args& args) {
+template <auto kOperation>
+void normalise(const Args& args) {
   const auto x = view_from<ConstView>(args[0]);
   SoftmaxOptions options{.dim = axes_from(args[1])};
   read_scores(args[2], options.score);
   if (args[4] != nullptr) options.state = state_from(args[4], args[5]);
-  return run<kRun, kWorkspaceSize>(args, x.device, x, view_from(args[3]), options);
+  kOperation(x, view_from(args[3]), options, Call(args, x.device).context());
 }
 
 // (x, dim, scores, outputs..., ...)
-template <auto kRun, auto kWorkspaceSize, class Out>
-std::int64_t reduce(const Args& args, const Out& out) {
+template <auto kOperation, class Out>
+void reduce(const Args& args, const Out& out) {
   const auto x = view_from<ConstView>(args[0]);
   ReduceOptions options{.dim = axes_from(args[1])};
   read_scores(args[2], options.score);
-  return run<kRun, kWorkspaceSize>(args, x.device, x, out, options);
+  kOperation(x, out, options, Call(args, x.device).context());
 }
 
 // (out max, out sum, the max and sum of each state..., ...)
-std::int64_t merge(const Args& args) {
+void merge(const Args& args) {
   std::vector<ConstStateView> states;
   for (int i = 2; i < args.size() - 2; i += 2) states.push_back(state_from(args[i], args[i + 1]));
   const StateView out{.max = view_from(args[0]), .sum = view_from(args[1])};
-  return run<merge_states, merge_states_workspace_size>(args, out.max.device, std::span(states),
-                                                        out);
+  merge_states(states, out, Call(args, out.max.device).context());
 }
 
 // (max, sum, out, ...)
-std::int64_t logsumexp_of_state(const Args& args) {
+void logsumexp_of_state(const Args& args) {
   const View out = view_from(args[2]);
-  state_logsumexp(state_from(args[0], args[1]), out, context_from(out.device, args[3], args[4]));
-  return 0;
+  state_logsumexp(state_from(args[0], args[1]), out, Call(args, out.device).context());
 }
 
 // (operation, x, dim, keepdim)
@@ -88,22 +73,19 @@ ffi::Array<ffi::Any> describe_cuda_devices(const Args& /*args*/) {
 }
 
 template <class Argument, auto kSet>
-std::nullptr_t set(const Args& args) {
+void set(const Args& args) {
   kSet(args[0].cast<Argument>());
-  return nullptr;
 }
 
 ffi::Map<ffi::String, ffi::Function> functions() {
   ffi::Map<ffi::String, ffi::Function> table;
   const auto add = [&](const char* name, auto body) { table.Set(name, function_from(body)); };
-  add("softmax", normalise<softmax, softmax_workspace_size>);
-  add("log_softmax", normalise<log_softmax, log_softmax_workspace_size>);
-  add("logsumexp", [](const Args& args) {
-    return reduce<logsumexp, logsumexp_workspace_size>(args, view_from(args[3]));
-  });
+  add("softmax", normalise<softmax>);
+  add("log_softmax", normalise<log_softmax>);
+  add("logsumexp", [](const Args& args) { reduce<logsumexp>(args, view_from(args[3])); });
   add("softmax_state", [](const Args& args) {
     const StateView out{.max = view_from(args[3]), .sum = view_from(args[4])};
-    return reduce<softmax_state, softmax_state_workspace_size>(args, out);
+    reduce<softmax_state>(args, out);
   });
   add("merge_states", merge);
   add("state_logsumexp", logsumexp_of_state);

@@ -101,7 +101,9 @@ class SlicePlanner {
     const int even_slice = slice_for(ceil_div(row_bytes_, tuning_.slice_bytes));
     if (problem_.state_given()) return with(Kernel::kStreamed, even_slice);
 
-    if (row_bytes_ <= tuning_.block_row_bytes) {
+    // Without clusters, one block is the better choice for as long as the row fits it.
+    if (row_bytes_ <=
+        (device_.largest_cluster > 1 ? tuning_.block_row_bytes : device_.shared_per_block)) {
       if (const Plan plan = with(Kernel::kBlock, slice_for(1)); fits(plan)) return plan;
     }
     // A reduction keeps no row on chip, so its blocks have no reason to wait for one another.
@@ -183,7 +185,7 @@ bool rows_pair_up(const RowProblem& problem, const Operand& array, const Strides
 
 Plan plan_strided(const RowProblem& problem, const Tuning& tuning) {
   const bool plain = problem.is_plain() && !problem.wide;
-  const int slots = plain && problem.length() > 2 * kFewSlots ? tuning.many_slots : kFewSlots;
+  const int slots = plain && problem.length() > 2 * kFewSlots ? kManySlots : kFewSlots;
   const int64_t parts_needed = std::max<int64_t>(ceil_div(problem.length(), slots), 1);
   const int64_t entry_step = std::abs(problem.x_entries.step[0]);
   const bool lanes_follow_row =
@@ -202,6 +204,11 @@ Plan plan_strided(const RowProblem& problem, const Tuning& tuning) {
         std::max(tuning.columns,
                  tuning.column_threads / power_of_two_above(at_most(parts_needed, kWarpSize)));
     strided.columns = power_of_two_above(at_most(problem.rows.count / strided.width, widest));
+    // Two blocks on a multiprocessor overlap each other's loads; that is worth narrower tiles.
+    if (strided.columns == tuning.columns &&
+        strided.columns * parts_needed > kMaxStridedThreads / 2 &&
+        strided.columns * parts_needed <= 2 * kMaxStridedThreads)
+      strided.columns /= 2;
     const int most_parts = kMaxStridedThreads / strided.columns;
     // A row that needs several tiles anyway takes half-sized ones: more of them fit a
     // multiprocessor.

@@ -7,13 +7,13 @@ inline constexpr int kKiB = 1024;
 
 struct Tuning {
   // Short rows.
-  int tile_threads = 128;
-  int tile_bytes = 16 * kKiB;
-  int tiles_per_multiprocessor = 8;  // Tiles shrink until there are this many.
+  int tile_threads = 64;
+  int tile_bytes = 12 * kKiB;
+  int tiles_per_multiprocessor = 16;  // Tiles shrink until there are this many.
 
   // Rows of segments.
   int warp_bytes = 8 * kKiB;            // A warp's share of a slice.
-  int block_row_bytes = 68 * kKiB;      // The longest row that one block takes.
+  int block_row_bytes = 104 * kKiB;     // The longest row that one block takes.
   int slice_bytes = 32 * kKiB;          // A block's share of a longer row...
   int preferred_cluster = 8;            // ...until the cluster is this large;
   int largest_slice_bytes = 64 * kKiB;  // then slices grow to this, and then the cluster again.
@@ -25,7 +25,6 @@ struct Tuning {
 
   // A strided axis.
   int columns = 32;  // Threads side by side in a tile.
-  int many_slots = 32;
   int column_threads = 128;
 };
 

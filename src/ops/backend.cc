@@ -52,6 +52,11 @@ std::byte* Backend::reserve(std::size_t bytes) {
     }
     return workspace_;
   }
+  if (context_.allocate) {
+    workspace_ = static_cast<std::byte*>(context_.allocate(bytes));
+    if (workspace_ == nullptr) throw std::bad_alloc();
+    return workspace_;
+  }
 #if SOFTFUSE_WITH_CUDA
   if (queue_) return workspace_ = queue_->allocate(bytes);
 #endif

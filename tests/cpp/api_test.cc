@@ -75,6 +75,19 @@ TEST(Api, ACallThatIsGivenItsWorkspaceAllocatesNothing) {
   }
 }
 
+TEST(Api, TheCallersAllocatorSuppliesAMissingWorkspace) {
+  std::vector<float> values(50'000);
+  const View x = view(values.data(), {50'000});
+  std::vector<std::byte> memory;
+  const auto allocate = [&](std::size_t bytes) {
+    memory.resize(bytes);
+    return memory.data();
+  };
+  softmax(x, x, {}, {.allocate = allocate});
+  EXPECT_EQ(memory.size(), softmax_workspace_size(x, x));
+  EXPECT_FLOAT_EQ(values.back(), 1 / 50'000.0F);
+}
+
 TEST(Api, ASmallWorkspaceIsRefusedBeforeAnythingIsWritten) {
   std::vector<float> values(50'000, 7);
   const View x = view(values.data(), {50'000});

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import tvm_ffi
 from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
@@ -46,6 +47,13 @@ class Adapter(ABC):
 
     array_class: type
     array_name: str
+
+    def __init__(self) -> None:
+        self.allocator = tvm_ffi.convert(lambda size, gpu: self.export(self.workspace(size, gpu)))
+
+    @abstractmethod
+    def workspace(self, size: int, gpu: int) -> Any:
+        """An array of bytes on a GPU, or on the CPU for -1."""
 
     @abstractmethod
     def accept(self, operation: str, name: str, value: Any) -> Any:
@@ -116,10 +124,12 @@ class Adapter(ABC):
             raise wrong_type(operation, name, value, f"{self.array_name}, like the other arrays")
 
     def run(self, kernel: Function, like: Any, *arguments: Any) -> None:
-        """Calls a native operation, with a workspace from the framework if it asks for one."""
-        stream = self.stream(like)
-        if needed := kernel(*arguments, stream, None):
-            kernel(*arguments, stream, self.export(self.empty(like, (needed,), "uint8")))
+        """Calls a native operation on the current stream, with this framework's allocator."""
+        kernel(*arguments, self.stream(like), self.allocator)
+
+    def try_plain(self, kernel: Function, x: Any, dim: int) -> Any:
+        """A shortcut for a call without options, to save host time; None if it does not apply."""
+        return None
 
 
 def _reduced_type(x: Any) -> str:

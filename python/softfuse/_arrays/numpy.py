@@ -68,6 +68,9 @@ class NumpyAdapter(Adapter):
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return np.empty(shape, dtype)
 
+    def workspace(self, size: int, gpu: int) -> Any:
+        return np.empty(size, np.uint8)
+
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         return values
 

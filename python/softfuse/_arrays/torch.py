@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from softfuse._arguments import wrong_type
 from softfuse._arrays.base import FLOAT_TYPES, Adapter
+from softfuse._native import Function
 
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
@@ -38,6 +39,22 @@ class TorchAdapter(Adapter):
         # DLPack would drop the sign that such a view has yet to apply.
         return value.resolve_neg() if value.is_neg() else value
 
+    def try_plain(self, kernel: Function, x: Any, dim: int) -> Any:
+        try:
+            if (
+                type(x) is torch.Tensor
+                and x.dtype in _FLOATS
+                and (x.is_cuda or x.is_cpu)
+                and not (x.requires_grad or x.is_neg() or forward_ad._current_level >= 0)
+                and x.is_contiguous()
+            ):
+                out = torch.empty_like(x)
+                kernel(x, dim, None, out, None, None, None, self.allocator)
+                return out
+        except (RuntimeError, BufferError):
+            pass  # A tensor without plain storage, which accept() will name.
+        return None
+
     def accept_out(self, operation: str, out: Any) -> Any:
         self.require_own(operation, "out", out)
         if self.accept(operation, "out", out) is not out:
@@ -54,13 +71,14 @@ class TorchAdapter(Adapter):
         return dtype
 
     def empty_like(self, x: Any, dtype: Any) -> Any:
-        # Contiguous, like the result of torch.softmax. Keywords cost time; most calls need none.
-        if dtype is None and x.is_contiguous():
-            return torch.empty_like(x)
+        # Contiguous, like the result of torch.softmax.
         return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return like.new_empty(shape, dtype=getattr(torch, dtype))
+
+    def workspace(self, size: int, gpu: int) -> Any:
+        return torch.empty(size, dtype=torch.uint8, device="cpu" if gpu < 0 else gpu)
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         if values.ndim == 0:  # A fill, unlike a copy, neither waits nor breaks a graph capture.

@@ -110,6 +110,16 @@ __device__ void store_aligned(T* target, const float* values) {
   }
 }
 
+// One vector to global memory. Left to itself, the compiler sometimes splits the store into words,
+// which costs a third of the kernel's speed.
+template <class T>
+__device__ void store_vector(T* target, const float* values) {
+  const auto packed = Packed<T, kVector<T>>::pack(values);
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(target)),
+               "r"(packed.words[0]), "r"(packed.words[1]), "r"(packed.words[2]),
+               "r"(packed.words[3]));
+}
+
 // Reads runs of kCount from shared memory at any element address, word by word. The runs start a
 // whole number of words after `first`, and up to 4 bytes past each may be read.
 template <int kCount, class T>

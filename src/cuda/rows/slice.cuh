@@ -213,7 +213,7 @@ class Slice {
         read(step * kWarpSize * kCount, run);
         finish_run(run, log);
         if (step * kWarpSize < split.vectors - lane_index()) {
-          store_aligned<kCount>(target + step * kWarpSize * kCount, run);
+          store_vector(target + step * kWarpSize * kCount, run);
         }
       }
     };
