@@ -110,7 +110,7 @@ ffi::Map<ffi::String, ffi::Function> functions() {
 
 }  // namespace
 
-// NOLINTNEXTLINE(clang-diagnostic-unused-parameter)
+#pragma GCC diagnostic ignored "-Wunused-parameter"
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(functions, functions)
 
 }  // namespace softfuse::bindings
