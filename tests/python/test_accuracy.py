@@ -37,7 +37,7 @@ def test_very_long_rows(backend, dtype):
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0}], ids=["plain", "capped"])
 def test_enough_rows_to_fill_the_gpu(cuda, dtype, length, options):
     rows = normal((3, length), dtype)
-    copies = 24 * 2**20 // rows.nbytes + 1
+    copies = 36 * 2**20 // rows.nbytes + 1
     x = np.tile(rows, (copies, 1))
     reference = Reference(rows, **options)
     for operation in ["softmax", "log_softmax", "logsumexp"]:

@@ -30,7 +30,7 @@ def test_the_same_call_gives_the_same_bits(backend):
 def test_a_row_alone_and_among_others(backend, dtype, length, options):
     row = normal((1, length), dtype)
     # On a GPU, enough rows to change the kernel.
-    rows = max(3, (20 * 2**20 if backend.is_cuda else 2**18) // row.nbytes)
+    rows = max(3, (36 * 2**20 if backend.is_cuda else 2**18) // row.nbytes)
     dense = np.empty((rows, length), dtype)
     dense[:] = normal(length, dtype, seed=1)
     padded = np.ones((3, length + 5), dtype)[:, 3:-2]

@@ -130,6 +130,7 @@ class GpuWorkload(Workload):
         super().__init__(case, device, threads)
         self._torch = torch
         torch.cuda.set_device(device.name)
+        torch.cuda.empty_cache()  # Nothing else frees the pools of the previous case's graphs.
         torch.manual_seed(0)
         rotation = (
             self._ROTATION_IN_L2S * torch.cuda.get_device_properties(device.name).L2_cache_size

@@ -22,21 +22,24 @@ __device__ void send(Word& mailbox, State<float> leaf) {
   Mailbox(mailbox).store(word, ::cuda::memory_order_relaxed);
 }
 
-// A warp waits for a row's leaves, and merges them by way of `room`.
-__device__ State<float> receive(Word* mailboxes, int count, State<float>* room) {
+// A warp waits for a row's leaves, and merges them by way of `room`. Every block of the row reads
+// the same few lines of L2, so it asks seldom, and only for leaves that it still lacks.
+__device__ State<float> receive(Word* mailboxes, int count, int patience, State<float>* room) {
   constexpr int kPerLane = kFanIn / kWarpSize;
-  constexpr unsigned kPatienceNanoseconds = 300;
+  Word* own = in_global_memory(mailboxes) + lane_index();
   Word words[kPerLane];
-  for (;; __nanosleep(kPatienceNanoseconds)) {
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) words[i] = lane_index() + i * kWarpSize < count ? kPending : 0;
+  for (bool pending = true; __any_sync(~0U, static_cast<int>(pending)) != 0;) {
+    __nanosleep(patience);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const int leaf = lane_index() + i * kWarpSize;
-      words[i] = leaf < count ? Mailbox(mailboxes[leaf]).load(::cuda::memory_order_relaxed) : 0;
+      if (words[i] == kPending)
+        words[i] = Mailbox(own[i * kWarpSize]).load(::cuda::memory_order_relaxed);
     }
-    bool pending = false;
+    pending = false;
 #pragma unroll
     for (const Word word : words) pending |= word == kPending;
-    if (__any_sync(~0U, static_cast<int>(pending)) == 0) break;
   }
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
@@ -74,8 +77,8 @@ __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ 
       if (is_turn(turn + 2)) arriving.fetch();
       if (is_turn(turn + 1)) reducing.reduce_segments(is_turn(turn + 2) ? arriving.groups() : 0);
     } else if (is_turn(turn)) {
-      const State<float> state =
-          receive(mailboxes + writing.row() * plan.leaves, plan.leaves, writing.leaves());
+      const State<float> state = receive(mailboxes + writing.row() * plan.leaves, plan.leaves,
+                                         plan.patience, writing.leaves());
       if (lane_index() == 0) row_states[turn & 1] = state;
     }
     __syncthreads();
