@@ -46,10 +46,12 @@ class PlainRows {
         .written = writes_soon && !streams_ ? leaf_after(problem_, problem_.out, row, start) : 0};
   }
 
-  template <class In, class Function>
+  template <Sink kSink, class In, class Function>
   HWY_INLINE void write(int64_t row, int64_t start, int count, const In* source,
                         Function function) {
-    T* out = problem_.out.at<T>(problem_.rows, row) + start;
+    constexpr bool kTiesUp = kSink == Sink::kSoftmax && std::is_same_v<T, BFloat16>;
+    auto* out =
+        problem_.out.at<std::conditional_t<kTiesUp, TiesUpBFloat16, T>>(problem_.rows, row) + start;
     if (!streams_) {
       transform<Real>(source, out, count, function);
       return;
@@ -98,7 +100,7 @@ class GeneralRows {
             .written = writes_soon ? leaf_after(problem_, problem_.out, row, start) : 0};
   }
 
-  template <class Function>
+  template <Sink kSink, class Function>
   void write(int64_t row, int64_t start, int count, const Real* source, Function function) const {
     alignas(kCacheLine) Real results[kRowLeaf];
     transform<Real>(source, results, count, function);

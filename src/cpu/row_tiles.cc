@@ -104,10 +104,11 @@ class RowSolver {
       const auto shift = splat(shift_for(max));
       const auto factor = splat(leaf_factor(max, state));
       Prefetcher<Real, Score> prefetcher(rows_.upcoming(row, start, true));
-      rows_.write(row, start, count, scores, [=, &prefetcher](Vector<Real> score) HWY_ATTR {
-        prefetcher.advance(1);
-        return hn::Mul(bounded_exp(hn::Sub(score, shift)), factor);
-      });
+      rows_.template write<Sink::kSoftmax>(
+          row, start, count, scores, [=, &prefetcher](Vector<Real> score) HWY_ATTR {
+            prefetcher.advance(1);
+            return hn::Mul(bounded_exp(hn::Sub(score, shift)), factor);
+          });
     }
   }
 
@@ -118,8 +119,8 @@ class RowSolver {
   // is computed again; so a row has the same bits however its leaves were shared among threads.
   HWY_INLINE static Real leaf_factor(double leaf_max, const State<double>& row) {
     const double inverse = 1 / total(row.sum);
-    return static_cast<Real>(leaf_max == row.max ? inverse
-                                                 : exp_below(leaf_max, row.max) * inverse);
+    const double factor = leaf_max == row.max ? inverse : exp_below(leaf_max, row.max) * inverse;
+    return std::isnan(factor) ? kNaN<Real> : static_cast<Real>(factor);  // See TiesUpBFloat16.
   }
 
   State<double> reduce(int64_t row, int64_t leaf, Real* weights, bool writes_soon) {
@@ -132,15 +133,17 @@ class RowSolver {
 
   HWY_INLINE void write_weights(int64_t row, int64_t start, int count, const Real* weights,
                                 Real factor) {
-    rows_.write(row, start, count, weights,
-                [=](Vector<Real> weight) HWY_ATTR { return hn::Mul(weight, splat(factor)); });
+    rows_.template write<Sink::kSoftmax>(row, start, count, weights,
+                                         [=](Vector<Real> weight)
+                                             HWY_ATTR { return hn::Mul(weight, splat(factor)); });
   }
 
   HWY_INLINE void write_logs(int64_t row, int64_t start, int count, const Score* scores,
                              Normaliser<Real> logs) {
-    rows_.write(row, start, count, scores, [=](Vector<Real> score) HWY_ATTR {
-      return hn::Sub(hn::Sub(score, splat(logs.max)), splat(logs.factor));
-    });
+    rows_.template write<Sink::kLogSoftmax>(
+        row, start, count, scores, [=](Vector<Real> score) HWY_ATTR {
+          return hn::Sub(hn::Sub(score, splat(logs.max)), splat(logs.factor));
+        });
   }
 
   alignas(kCacheLine) Real buffer_[kRowLeaf];  // For scores that are not read where they lie.

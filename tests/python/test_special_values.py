@@ -4,8 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import softfuse as sf
 from backends import OPERATIONS, bits, normal
-from reference import DTYPES, Reference
+from reference import BFLOAT16, DTYPES, Reference
 
 INF = np.inf
 LENGTHS = [2, 13, 64, 197, 1024, 3001, 100_000, 600_000]
@@ -96,3 +97,12 @@ def test_arrays_without_rows(backend):
     assert (
         backend.call("logsumexp", x).shape == backend.call("softmax_state", x).sum.shape == (0, 4)
     )
+
+
+@pytest.mark.parametrize("length", [40, 3000])
+def test_a_nan_of_all_ones_stays_nan_in_bfloat16(backend, length):
+    x = normal((2, length), BFLOAT16)
+    ones = np.full(2, -1, np.int32).view(np.float32)
+    assert np.isnan(backend.call("softmax", x, state=sf.SoftmaxState(ones, ones))).all()
+    x.view(np.int16)[:, 7] = [-1, 0x7FFF]
+    assert np.isnan(backend.call("softmax", x)).all()

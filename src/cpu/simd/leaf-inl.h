@@ -55,6 +55,16 @@ HWY_INLINE Real max_of(const T* scores, int count) {
   Vector<Real> even = splat(-kInfinity<Real>);
   Vector<Real> odd = even;
   int i = 0;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // Order does not matter to a max, so each half of a word widens where it lies.
+    const hn::ScalableTag<float> d;
+    for (; i + 2 * kStep <= count; i += 2 * kStep) {
+      const auto pairs = hn::LoadU(hn::ScalableTag<hwy::bfloat16_t>(),
+                                   reinterpret_cast<const hwy::bfloat16_t*>(scores + i));
+      even = hn::Max(even, hn::PromoteEvenTo(d, pairs));
+      odd = hn::Max(odd, hn::PromoteOddTo(d, pairs));
+    }
+  }
   for (; i + 4 * kStep <= count; i += 4 * kStep) {
     even = hn::Max(even, hn::Max(load<Real>(scores + i), load<Real>(scores + i + kStep)));
     odd = hn::Max(odd,

@@ -23,6 +23,12 @@ using Lane =
     std::conditional_t<std::is_same_v<T, Float16>, hwy::float16_t,
                        std::conditional_t<std::is_same_v<T, BFloat16>, hwy::bfloat16_t, T>>;
 
+// A bfloat16 whose ties round up, in a third of the instructions that ties to even take. Only for
+// values whose NaNs have no low bits set, since those would carry into the sign.
+struct TiesUpBFloat16 {
+  std::uint16_t bits;
+};
+
 // 16-bit elements move as integers, which every instruction set can load and store in part.
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 2, std::uint16_t, T>;
@@ -65,6 +71,10 @@ HWY_INLINE hn::Vec<BitsTag<Real, T>> to_bits(Vector<Real> values) {
     return values;
   } else if constexpr (std::is_same_v<T, float>) {
     return hn::DemoteTo(d, values);
+  } else if constexpr (std::is_same_v<T, TiesUpBFloat16>) {
+    const hn::Rebind<std::uint32_t, decltype(d)> words;
+    const auto rounded = hn::Add(hn::BitCast(words, values), hn::Set(words, 0x8000));
+    return hn::TruncateTo(d, hn::ShiftRight<16>(rounded));
   } else {
     return hn::BitCast(
         d, hn::DemoteTo(hn::Rebind<Lane<T>, decltype(d)>(), to_bits<Real, float>(values)));
