@@ -95,37 +95,31 @@ class SlicePlanner {
 
   [[nodiscard]] Plan plan() const {
     if (segments_ > kFanIn) return across_chip(kLeafBytes / segment_bytes_);
+    if (is_few() && row_bytes_ > tuning_.spread_row_bytes) {
+      return with(Kernel::kStreamed, tuning_.spread_warps);
+    }
+    const int even_slice = slice_for(ceil_div(row_bytes_, tuning_.slice_bytes));
+    if (problem_.state_given()) return with(Kernel::kStreamed, even_slice);
 
     // Without clusters, one block is the better choice for as long as the row fits it.
-    const bool has_clusters = device_.largest_cluster > 1;
-    const int block_row_bytes = has_clusters ? tuning_.block_row_bytes : device_.shared_per_block;
-    if (!problem_.state_given() &&
-        row_bytes_ <= (is_few() ? tuning_.few_block_row_bytes : block_row_bytes)) {
+    if (row_bytes_ <=
+        (device_.largest_cluster > 1 ? tuning_.block_row_bytes : device_.shared_per_block)) {
       if (const Plan plan = with(Kernel::kBlock, slice_for(1)); fits(plan)) return plan;
     }
     // A reduction keeps no row on chip, so its blocks have no reason to wait for one another.
-    if (has_clusters && !problem_.state_given() && !problem_.reduces()) {
-      const Plan plan = with(Kernel::kCluster, slice_for(cluster_size()));
-      if (plan.shared_bytes <= tuning_.cluster_shared_bytes && fits(plan)) return plan;
-    }
-    if (is_few()) return with(Kernel::kStreamed, tuning_.spread_warps);
-    return across_chip(slice_for(ceil_div(row_bytes_, tuning_.slice_bytes)));
+    if (problem_.reduces()) return with(Kernel::kStreamed, even_slice);
+
+    int cluster = at_most(ceil_div(row_bytes_, tuning_.slice_bytes), tuning_.preferred_cluster);
+    if (row_bytes_ > int64_t{cluster} * tuning_.largest_slice_bytes) cluster *= 2;
+    const bool fits_cluster = cluster <= device_.largest_cluster &&
+                              row_bytes_ <= int64_t{cluster} * tuning_.largest_slice_bytes;
+    return cluster > 1 && fits_cluster ? with(Kernel::kCluster, slice_for(cluster))
+                                       : across_chip(even_slice);
   }
 
  private:
-  [[nodiscard]] bool is_under(int total_bytes) const {
-    return problem_.rows.count <= total_bytes / row_bytes_;
-  }
-  [[nodiscard]] bool is_few() const { return is_under(tuning_.few_rows_bytes); }
-
-  [[nodiscard]] int cluster_size() const {
-    if (is_under(tuning_.one_wave_bytes)) {
-      return at_most(ceil_div(row_bytes_, tuning_.warp_bytes), device_.largest_cluster);
-    }
-    const int cluster =
-        at_most(ceil_div(row_bytes_, tuning_.slice_bytes), tuning_.preferred_cluster);
-    const bool slices_fit = row_bytes_ <= int64_t{cluster} * tuning_.largest_slice_bytes;
-    return std::min(slices_fit ? cluster : 2 * cluster, device_.largest_cluster);
+  [[nodiscard]] bool is_few() const {
+    return problem_.rows.count <= tuning_.few_rows_bytes / row_bytes_;
   }
 
   [[nodiscard]] int slice_for(int64_t slices) const {
@@ -141,8 +135,8 @@ class SlicePlanner {
     const int resident =
         device_.multiprocessors * (device_.shared_per_multiprocessor / (plan.shared_bytes + kKiB));
     const bool pays = !problem_.reduces() && !problem_.state_given() &&
-                      !is_under(tuning_.cooperative_bytes) && plan.slice.leaves <= kFanIn &&
-                      plan.slice.slices <= resident;
+                      problem_.rows.count > tuning_.cooperative_bytes / row_bytes_ &&
+                      plan.slice.leaves <= kFanIn && plan.slice.slices <= resident;
     return device_.cooperative_launch && pays ? plan : with(Kernel::kStreamed, slice_segments);
   }
 
@@ -154,7 +148,6 @@ class SlicePlanner {
 
     const bool cooperative = kernel == Kernel::kCooperative;
     if (cooperative) slice.stages = kCooperativeStages;
-    slice.patience = tuning_.patience;
 
     const int warp_bytes = cooperative ? tuning_.cooperative_warp_bytes : tuning_.warp_bytes;
     const int per_warp = is_few() ? 1 : std::max(1, warp_bytes / segment_bytes_);

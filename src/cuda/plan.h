@@ -78,9 +78,8 @@ struct SlicePlan {
   int slices = 0;    // Per row.
   int leaves = 0;    // Per row.
   bool leaf_is_slice = false;
-  int stages = 1;    // Slices that a block holds at once.
-  int patience = 0;  // Nanoseconds between a cooperative block's looks for its row's leaves.
-  int warps = 0;     // That hold segments.
+  int stages = 1;  // Slices that a block holds at once.
+  int warps = 0;   // That hold segments.
 };
 
 struct StridedPlan {

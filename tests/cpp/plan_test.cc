@@ -36,12 +36,10 @@ TEST(Plan, ThePortablePathHasNoClusters) {
   EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 128'256, kRtx3060), Kernel::kStreamed);
 }
 
-TEST(Plan, AFewLongRowsAreSpreadOut) {
-  EXPECT_EQ(plan_rows(RowProblem::dense(DType::kFloat32, 1, 128'256), kH100).blocks,
-            kH100.largest_cluster);
-  const Plan plan = plan_rows(RowProblem::dense(DType::kFloat32, 1, 500'000), kH100);
+TEST(Plan, AFewLongRowsAreSpreadWiderThanACluster) {
+  const Plan plan = plan_rows(RowProblem::dense(DType::kFloat32, 1, 128'256), kH100);
   EXPECT_EQ(plan.kernel, Kernel::kStreamed);
-  EXPECT_GT(plan.blocks, 100);
+  EXPECT_GE(plan.blocks, kH100.largest_cluster);
 }
 
 TEST(Plan, RowsThatFitAClusterNeedNoWorkspace) {

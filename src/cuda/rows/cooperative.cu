@@ -22,24 +22,21 @@ __device__ void send(Word& mailbox, State<float> leaf) {
   Mailbox(mailbox).store(word, ::cuda::memory_order_relaxed);
 }
 
-// A warp waits for a row's leaves, and merges them by way of `room`. Every block of the row reads
-// the same few lines of L2, so it asks seldom, and only for leaves that it still lacks.
-__device__ State<float> receive(Word* mailboxes, int count, int patience, State<float>* room) {
+// A warp waits for a row's leaves, and merges them by way of `room`.
+__device__ State<float> receive(Word* mailboxes, int count, State<float>* room) {
   constexpr int kPerLane = kFanIn / kWarpSize;
-  Word* own = in_global_memory(mailboxes) + lane_index();
+  constexpr unsigned kPatienceNanoseconds = 300;
   Word words[kPerLane];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) words[i] = lane_index() + i * kWarpSize < count ? kPending : 0;
-  for (bool pending = true; __any_sync(~0U, static_cast<int>(pending)) != 0;) {
-    __nanosleep(patience);
+  for (;; __nanosleep(kPatienceNanoseconds)) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (words[i] == kPending)
-        words[i] = Mailbox(own[i * kWarpSize]).load(::cuda::memory_order_relaxed);
+      const int leaf = lane_index() + i * kWarpSize;
+      words[i] = leaf < count ? Mailbox(mailboxes[leaf]).load(::cuda::memory_order_relaxed) : 0;
     }
-    pending = false;
+    bool pending = false;
 #pragma unroll
     for (const Word word : words) pending |= word == kPending;
+    if (__any_sync(~0U, static_cast<int>(pending)) == 0) break;
   }
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
@@ -77,8 +74,8 @@ __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ 
       if (is_turn(turn + 2)) arriving.fetch();
       if (is_turn(turn + 1)) reducing.reduce_segments(is_turn(turn + 2) ? arriving.groups() : 0);
     } else if (is_turn(turn)) {
-      const State<float> state = receive(mailboxes + writing.row() * plan.leaves, plan.leaves,
-                                         plan.patience, writing.leaves());
+      const State<float> state =
+          receive(mailboxes + writing.row() * plan.leaves, plan.leaves, writing.leaves());
       if (lane_index() == 0) row_states[turn & 1] = state;
     }
     __syncthreads();
