@@ -26,6 +26,15 @@ HWY_INLINE std::uintptr_t leaf_after(const RowProblem& problem, const Operand& a
   return reinterpret_cast<std::uintptr_t>(array.data) + offset * size_of(array.dtype);
 }
 
+inline constexpr int64_t kNoRow = -1;
+
+HWY_INLINE Prefetcher prefetcher_for(const RowProblem& problem, int64_t row, int64_t entry,
+                                     int64_t written_row) {
+  const std::uintptr_t read = leaf_after(problem, problem.x, row, entry);
+  const bool writes = written_row != kNoRow && !problem.reduces();
+  return {read, writes ? leaf_after(problem, problem.out, written_row, entry) : read};
+}
+
 // Rows of one type, unit stride and no score options, which are read where they lie.
 template <class Arithmetic, class T>
 class PlainRows {
@@ -40,10 +49,11 @@ class PlainRows {
     return problem_.x.at<const T>(problem_.rows, row) + start;
   }
 
-  [[nodiscard]] HWY_INLINE Upcoming upcoming(int64_t row, int64_t start, bool writes_soon) const {
-    return {
-        .read = leaf_after(problem_, problem_.x, row, start),
-        .written = writes_soon && !streams_ ? leaf_after(problem_, problem_.out, row, start) : 0};
+  // For the time that a leaf of `row` is reduced, if that leaf of `written_row` is written about
+  // then.
+  [[nodiscard]] HWY_INLINE Prefetcher prefetcher(int64_t row, int64_t start,
+                                                 int64_t written_row) const {
+    return prefetcher_for(problem_, row, start, streams_ ? kNoRow : written_row);
   }
 
   template <Sink kSink, class In, class Function>
@@ -95,9 +105,8 @@ class GeneralRows {
     return buffer;
   }
 
-  [[nodiscard]] Upcoming upcoming(int64_t row, int64_t start, bool writes_soon) const {
-    return {.read = leaf_after(problem_, problem_.x, row, start),
-            .written = writes_soon ? leaf_after(problem_, problem_.out, row, start) : 0};
+  [[nodiscard]] Prefetcher prefetcher(int64_t row, int64_t start, int64_t written_row) const {
+    return prefetcher_for(problem_, row, start, written_row);
   }
 
   template <Sink kSink, class Function>

@@ -19,13 +19,19 @@ int leaf_length(const RowProblem& problem, int64_t leaf) {
   return static_cast<int>(std::min<int64_t>(problem.length() - leaf * kRowLeaf, kRowLeaf));
 }
 
+State<double> in_double(const State<double>& state) { return state; }
+State<double> in_double(State<float> state) {
+  return {.max = state.max, .sum = {.ties = 0, .rest = state.sum}};
+}
+
 State<double> merge_tree(const State<double>* leaves, int64_t first, int64_t last) {
   if (last - first == 1) return leaves[first];
   const int64_t middle = tree_middle(first, last);
   return merge(merge_tree(leaves, first, middle), merge_tree(leaves, middle, last));
 }
 
-template <class Rows, class Real = typename Rows::Real>
+// Exponentials are exact enough for a `Result`.
+template <class Rows, class Result, class Real = typename Rows::Real>
 class RowSolver {
  public:
   explicit RowSolver(const RowProblem& problem) : rows_(problem), problem_(problem) {}
@@ -39,76 +45,68 @@ class RowSolver {
     const int batch = std::clamp(kRowLeaf / 2 / pitch, 1, kLargestBatch);
     const Score* scores[kLargestBatch];
     Real maxima[kLargestBatch];
-    State<double> states[kLargestBatch];
+    State<Real> states[kLargestBatch];
 
     for (int64_t row = first; row < last; row += batch) {
       const auto size = static_cast<int>(std::min<int64_t>(batch, last - row));
+      const auto weights = [&](int i) { return weights_ + i * pitch; };
       for (int i = 0; i < size; ++i) {
         scores[i] = rows_.scores(row + i, 0, length, buffer_ + i * pitch);
         maxima[i] = max_of<Real>(scores[i], length);
       }
-      for (int i = 0; i < size; ++i) {
-        const Upcoming upcoming = rows_.upcoming(row + i, 0, !problem_.reduces());
-        states[i] = reduce_leaf(scores[i], length, maxima[i], weights_ + i * pitch, upcoming);
-      }
-      for (int i = 0; i < size; ++i) {
-        if (problem_.reduces()) {
-          problem_.write_result(row + i, states[i]);
-        } else if (problem_.logs()) {
-          write_logs(row + i, 0, length, scores[i], Normaliser<Real>::of(states[i], true));
-        } else {
-          write_weights(row + i, 0, length, weights_ + i * pitch,
-                        leaf_factor(states[i].max, states[i]));
-        }
+      Prefetcher prefetcher = rows_.prefetcher(row, 0, row);
+      for (int i = 0; i < size; ++i)
+        states[i] = reduce_leaf<Result>(scores[i], length, maxima[i], weights(i), prefetcher);
+
+      if (problem_.sink == Sink::kSoftmax) {
+        for (int i = 0; i < size; ++i)
+          write_weights(row + i, 0, length, weights(i), 1 / total(states[i].sum));
+      } else if (problem_.logs()) {
+        for (int i = 0; i < size; ++i)
+          write_logs(row + i, 0, length, scores[i],
+                     Normaliser<Real>::of(in_double(states[i]), true));
+      } else {
+        for (int i = 0; i < size; ++i) problem_.write_result(row + i, in_double(states[i]));
       }
     }
   }
 
-  // Softmax keeps the row's exponentials in `weights`, and log_softmax finds the row still in
-  // cache.
-  void solve_long_row(int64_t row, Real* weights) {
+  // Softmax keeps a row's exponentials in `scratch`, and log_softmax finds the row still in cache.
+  // Each leaf is written just before that leaf of the next row is reduced, so memory and arithmetic
+  // are both busy throughout.
+  void solve_long_rows(int64_t first, int64_t last, std::byte* scratch) {
+    auto* kept = reinterpret_cast<Real*>(scratch);
     const int64_t leaves = ceil_div(problem_.length(), kRowLeaf);
     const bool keeps = problem_.sink == Sink::kSoftmax;
     State<double> states[kKeptLeaves];
-    for (int64_t leaf = 0; leaf < leaves; ++leaf) {
-      states[leaf] =
-          reduce(row, leaf, keeps ? weights + leaf * kRowLeaf : weights_, !problem_.reduces());
-    }
-
-    const State<double> state = merge_tree(states, 0, leaves);
-    if (problem_.reduces()) {
-      problem_.write_result(row, state);
-    } else if (!keeps) {
-      normalise(row, 0, leaves, state);
-    } else {
+    State<double> state{};
+    for (int64_t row = first; row <= last; ++row) {
+      const int64_t written = row == first || problem_.reduces() ? kNoRow : row - 1;
       for (int64_t leaf = 0; leaf < leaves; ++leaf) {
-        write_weights(row, leaf * kRowLeaf, leaf_length(problem_, leaf), weights + leaf * kRowLeaf,
-                      leaf_factor(states[leaf].max, state));
+        Real* weights = keeps ? kept + leaf * kRowLeaf : weights_;
+        if (written != kNoRow) write_leaf(written, leaf, state, states[leaf], weights);
+        if (row < last) states[leaf] = reduce(row, leaf, weights, written);
       }
+      if (row == last) break;
+      state = merge_tree(states, 0, leaves);
+      if (problem_.reduces()) problem_.write_result(row, state);
     }
   }
 
-  State<double> reduce(int64_t row, int64_t leaf) { return reduce(row, leaf, weights_, false); }
+  State<double> reduce(int64_t row, int64_t leaf) { return reduce(row, leaf, weights_, kNoRow); }
 
   void normalise(int64_t row, int64_t first, int64_t last, const State<double>& state) {
-    const auto logs = Normaliser<Real>::of(state, true);
+    // A row that may also be solved whole must get the same bits here; and a caller's max may lie
+    // below a score. Both need each leaf weighed against its own max.
+    const bool by_own_max = problem_.length() <= kKeptLeaves * kRowLeaf || problem_.state_given();
     for (int64_t leaf = first; leaf < last; ++leaf) {
-      const int64_t start = leaf * kRowLeaf;
-      const int count = leaf_length(problem_, leaf);
-      const Score* scores = rows_.scores(row, start, count, buffer_);
       if (problem_.logs()) {
-        write_logs(row, start, count, scores, logs);
-        continue;
+        write_leaf(row, leaf, state, state, nullptr);
+      } else if (by_own_max) {
+        write_leaf(row, leaf, state, reduce(row, leaf, weights_, row), weights_);
+      } else {
+        write_probabilities(row, leaf, state);
       }
-      const Real max = max_of<Real>(scores, count);
-      const auto shift = splat(shift_for(max));
-      const auto factor = splat(leaf_factor(max, state));
-      Prefetcher<Real, Score> prefetcher(rows_.upcoming(row, start, true));
-      rows_.template write<Sink::kSoftmax>(
-          row, start, count, scores, [=, &prefetcher](Vector<Real> score) HWY_ATTR {
-            prefetcher.advance(1);
-            return hn::Mul(bounded_exp(hn::Sub(score, shift)), factor);
-          });
     }
   }
 
@@ -123,12 +121,40 @@ class RowSolver {
     return std::isnan(factor) ? kNaN<Real> : static_cast<Real>(factor);  // See TiesUpBFloat16.
   }
 
-  State<double> reduce(int64_t row, int64_t leaf, Real* weights, bool writes_soon) {
+  HWY_NOINLINE State<double> reduce(int64_t row, int64_t leaf, Real* weights, int64_t written_row) {
     const int64_t start = leaf * kRowLeaf;
     const int count = leaf_length(problem_, leaf);
     const Score* scores = rows_.scores(row, start, count, buffer_);
-    return reduce_leaf(scores, count, max_of<Real>(scores, count), weights,
-                       rows_.upcoming(row, start, writes_soon));
+    const Real max = max_of<Real>(scores, count);
+    Prefetcher prefetcher = rows_.prefetcher(row, start, written_row);
+    return in_double(reduce_leaf<Result>(scores, count, max, weights, prefetcher));
+  }
+
+  // Only softmax needs the leaf's own state and weights.
+  HWY_NOINLINE void write_leaf(int64_t row, int64_t leaf, const State<double>& whole,
+                               const State<double>& own, const Real* weights) {
+    const int64_t start = leaf * kRowLeaf;
+    const int count = leaf_length(problem_, leaf);
+    if (problem_.logs()) {
+      write_logs(row, start, count, rows_.scores(row, start, count, buffer_),
+                 Normaliser<Real>::of(whole, true));
+    } else {
+      write_weights(row, start, count, weights, leaf_factor(own.max, whole));
+    }
+  }
+
+  HWY_NOINLINE void write_probabilities(int64_t row, int64_t leaf, const State<double>& state) {
+    const int64_t start = leaf * kRowLeaf;
+    const int count = leaf_length(problem_, leaf);
+    const auto max = splat(static_cast<Real>(state.max));
+    const auto factor = splat(leaf_factor(state.max, state));
+    Prefetcher prefetcher = rows_.prefetcher(row, start, row);
+    rows_.template write<Sink::kSoftmax>(
+        row, start, count, rows_.scores(row, start, count, buffer_),
+        [=, &prefetcher](Vector<Real> score) HWY_ATTR {
+          prefetcher.advance<kLanes<Real> * sizeof(Score)>();
+          return hn::Mul(bounded_exp<Result>(hn::Sub(score, max)), factor);
+        });
   }
 
   HWY_INLINE void write_weights(int64_t row, int64_t start, int count, const Real* weights,
@@ -152,33 +178,30 @@ class RowSolver {
   const RowProblem& problem_;
 };
 
-template <class Rows>
+template <class Solver>
 void solve(const RowProblem& problem, int64_t first, int64_t last, std::byte* scratch) {
-  RowSolver<Rows> solver(problem);
   if (problem.length() <= kRowLeaf) {
-    solver.solve_short_rows(first, last);
-    return;
-  }
-  for (int64_t row = first; row < last; ++row) {
-    solver.solve_long_row(row, reinterpret_cast<typename Rows::Real*>(scratch));
+    Solver(problem).solve_short_rows(first, last);
+  } else {
+    Solver(problem).solve_long_rows(first, last, scratch);
   }
 }
 
-template <class Rows>
+template <class Solver>
 void reduce(const RowProblem& problem, int64_t row, int64_t leaf, State<double>* state,
             std::byte* /*scratch*/) {
-  *state = RowSolver<Rows>(problem).reduce(row, leaf);
+  *state = Solver(problem).reduce(row, leaf);
 }
 
-template <class Rows>
+template <class Solver>
 void normalise(const RowProblem& problem, int64_t row, int64_t first, int64_t last,
                const State<double>* state, std::byte* /*scratch*/) {
-  RowSolver<Rows>(problem).normalise(row, first, last, *state);
+  Solver(problem).normalise(row, first, last, *state);
 }
 
-template <class Rows>
+template <class Rows, class Result = typename Rows::Real, class Solver = RowSolver<Rows, Result>>
 constexpr TileKernels kTable{
-    .solve = solve<Rows>, .reduce_leaf = reduce<Rows>, .normalise = normalise<Rows>};
+    .solve = solve<Solver>, .reduce_leaf = reduce<Solver>, .normalise = normalise<Solver>};
 
 TileKernels pick_row_kernels(const RowProblem& problem) {
   const bool plain = problem.is_plain() && problem.has_unit_stride();
@@ -187,8 +210,11 @@ TileKernels pick_row_kernels(const RowProblem& problem) {
                                                        : kTable<GeneralRows<double>>;
   }
   if (!plain) return kTable<GeneralRows<float>>;
-  return visit_narrow_dtype(problem.x.dtype,
-                            []<class T>(T /*element*/) { return kTable<PlainRows<float, T>>; });
+  return visit_narrow_dtype(problem.x.dtype, [&]<class T>(T /*element*/) {
+    // The other results have, or subtract, a logarithm of the sum in float32.
+    return problem.sink == Sink::kSoftmax ? kTable<PlainRows<float, T>, T>
+                                          : kTable<PlainRows<float, T>>;
+  });
 }
 
 }  // namespace

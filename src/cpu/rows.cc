@@ -27,7 +27,7 @@ struct Schedule {
         splits_rows(threads > 1 && leaves > 1 && tiles < int64_t{2} * threads &&
                     tiles % threads != 0),
         fused(!splits_rows && !problem.state_given() && leaves >= 1 &&
-              leaves <= (in_columns ? 1 : kKeptLeaves)) {
+              leaves <= (in_columns ? 1 : most_kept_leaves(problem, threads))) {
     const bool keeps_weights = fused && problem.sink == Sink::kSoftmax;
     const int64_t values = in_columns ? kColumns * std::min<int64_t>(problem.length(), kColumnLeaf)
                                       : kRowLeaf * (keeps_weights && leaves > 1 ? leaves : 0);
@@ -38,6 +38,14 @@ struct Schedule {
       piece_leaves = static_cast<int64_t>(std::bit_ceil(even));
       pieces = ceil_div(leaves, piece_leaves);
     }
+  }
+
+  // Kept exponentials pay while they stay in cache: each thread's own, or one that all share.
+  static int most_kept_leaves(const RowProblem& problem, int threads) {
+    constexpr int kPrivateLeaves = 64;
+    constexpr int kSharedLeaves = 2048;
+    if (problem.sink != Sink::kSoftmax) return kKeptLeaves;
+    return std::clamp(kSharedLeaves / threads, kPrivateLeaves, kKeptLeaves);
   }
 
   static bool prefers_columns(const RowProblem& problem) {

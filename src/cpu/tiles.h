@@ -15,7 +15,7 @@ namespace softfuse::cpu {
 
 inline constexpr int kCacheLine = 64;
 inline constexpr int kRowLeaf = 2048;
-inline constexpr int kKeptLeaves = 64;  // A row of up to this many keeps its exponentials.
+inline constexpr int kKeptLeaves = 512;  // A row of up to this many may keep its exponentials.
 inline constexpr int kColumns = 64;
 inline constexpr int kColumnLeaf = 256;
 

@@ -17,6 +17,13 @@ def reduced_dtype(dtype):
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
+def _pairwise_sum(values, dim):
+    """NumPy adds pairwise only along contiguous memory; elsewhere a long sum drifts."""
+    axes = tuple(range(values.ndim)) if dim is None or values.ndim == 0 else np.atleast_1d(dim)
+    last = tuple(range(-len(axes), 0))
+    return np.moveaxis(values, axes, last).copy(order="C").sum(last)
+
+
 class Reference:
     """Exact results for `x`, and checks of computed ones against the documented bounds."""
 
@@ -36,7 +43,7 @@ class Reference:
             self.max = np.max(scores, dim, keepdims=True, initial=-np.inf)
             self.distance = scores - self.max
             weights = np.exp(scores - np.where(self.max == -np.inf, 0, self.max))
-            self.sum = weights.sum(dim, keepdims=True)
+            self.sum = _pairwise_sum(weights, dim).reshape(self.max.shape)
             self.log_softmax = self.distance - np.log(self.sum)
             self.softmax = np.exp(self.distance) / self.sum
             self.logsumexp = np.where(self.max == np.inf, np.inf, self.max + np.log(self.sum))

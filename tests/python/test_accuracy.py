@@ -1,5 +1,6 @@
 """Results are within the documented bounds at lengths around every kernel's edges."""
 
+import ml_dtypes
 import mpmath
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from reference import BFLOAT16, DTYPES, Reference
 
 SHORT = [*range(1, 42), 47, 48, 49, 63, 64, 65, 96, 97, 127, 128, 129, 160, 161, 192, 197]
 SHORT += [255, 256, 257, 384, 511, 512, 513, 640, 641, 768, 769, 776, 1000, 1023, 1024]
-LONG = [1025, 1280, 1281, 1537, 1793, 2047, 2048, 2049, 4096, 5000, 16384, 17409, 34817, 50257]
+LONG = [1025, 1032, 1057, 1279, 1280, 1281, 1537, 1793, 2047, 2048, 2049, 4096, 5000, 16384, 17409, 34817, 50257]
 VERY_LONG = [131073, 262144, 262145, 524288, 524289, 1_100_003]
 
 
@@ -33,7 +34,7 @@ def test_very_long_rows(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
-@pytest.mark.parametrize("length", [3, 40, 197, 1024, 3000, 50257, 151936, 262144, 600_001])
+@pytest.mark.parametrize("length", [3, 40, 197, 1024, 1100, 3000, 50257, 151936, 262144, 600_001])
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0}], ids=["plain", "capped"])
 def test_enough_rows_to_fill_the_gpu(cuda, dtype, length, options):
     rows = normal((3, length), dtype)
@@ -69,13 +70,14 @@ def test_a_long_float32_sum(backend):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("length", [32, 1024, 2048, 300_000])
+@pytest.mark.parametrize("length", [32, 64, 128, 143, 256, 1024, 2048, 300_000])
 def test_sums_that_round_badly(backend, dtype, length):
     just_lost = np.log(np.finfo(dtype).eps / 2.01)
     one_large = np.r_[0, np.full(length - 1, just_lost)]
+    lost_in_pairs = np.r_[0, np.full(length - 1, just_lost - np.log(2))]
     rising = np.linspace(0, 3, length)
     equal = np.r_[0, np.full(length - 1, -0.3)]
-    x = np.stack([one_large, rising, equal, one_large[::-1]]).astype(dtype)
+    x = np.stack([one_large, lost_in_pairs, rising, equal, one_large[::-1]]).astype(dtype)
     check_all(backend, x)
     check_all(backend, np.ascontiguousarray(x.T), 0)
 
@@ -112,6 +114,17 @@ def test_16_bit_results_round_to_nearest(backend, dtype):
     for operation in ["softmax", "log_softmax"]:
         expected = backend.call(operation, x).astype(dtype)
         assert backend.call(operation, x, dtype=dtype).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.dtype(np.float16)], ids=str)
+@pytest.mark.parametrize("length", [2, 16, 197, 5000])
+def test_16_bit_probabilities_lose_little_beyond_rounding(backend, dtype, length):
+    x = normal((100_000 // length, length), dtype, spread=2)
+    expected = Reference(x).softmax
+    info = ml_dtypes.finfo(dtype)
+    last_place = 2.0 ** np.floor(np.log2(np.maximum(expected, float(info.tiny)))) * float(info.eps)
+    error = np.abs(backend.call("softmax", x).astype(np.float64) - expected)
+    assert (error / last_place).max() < 0.56
 
 
 @pytest.mark.parametrize("source", DTYPES, ids=str)

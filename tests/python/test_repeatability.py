@@ -14,6 +14,10 @@ import softfuse as sf
 from backends import OPERATIONS, bits, normal
 from reference import DTYPES
 
+# Rows that are split, kept or read twice as the threads decide; rows never kept; and the other tiles.
+CPU_SCHEDULES = [((1, 1_000_003), 1), ((3, 70_001), 1), ((7, 620_001), 1), ((2, 1_100_003), 1)]
+CPU_SCHEDULES += [((500, 300), 1), ((9000, 20), 0)]
+
 
 def first_row(result):
     return tuple(half[0] for half in result) if isinstance(result, tuple) else result[0]
@@ -41,9 +45,25 @@ def test_a_row_alone_and_among_others(backend, dtype, length, options):
             assert bits(first_row(backend.call(operation, batch, **options))) == expected
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("row_bytes", [1_700_004, 2**22, 2**23 - 4, 12_000_004])
+@pytest.mark.parametrize("options", [{}, {"scale": 0.9}], ids=["plain", "scored"])
+def test_many_rows_that_each_span_the_gpu(cuda, dtype, row_bytes, options):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    dtype = getattr(torch, dtype)
+    x = torch.randn(2**27 // row_bytes, row_bytes // dtype.itemsize, dtype=dtype, device="cuda")
+    x[1, -1], x[2, 0], x[3, :100_000] = np.nan, np.inf, -np.inf
+    for operation in (sf.softmax, sf.log_softmax):
+        alone = torch.stack([operation(row, **options) for row in x])
+        in_place = x.clone()
+        for together in (operation(x, **options), operation(in_place, out=in_place, **options)):
+            torch.testing.assert_close(together, alone, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_thread_count(cpu, dtype):
-    for shape, dim in [((1, 1_000_003), 1), ((3, 70_001), 1), ((500, 300), 1), ((9000, 20), 0)]:
+    for shape, dim in CPU_SCHEDULES:
         x = normal(shape, dtype)
         for operation in OPERATIONS:
             results = set()

@@ -9,7 +9,7 @@ from backends import OPERATIONS, bits, normal
 from reference import BFLOAT16, DTYPES, Reference
 
 INF = np.inf
-LENGTHS = [2, 13, 64, 197, 1024, 3001, 100_000, 600_000]
+LENGTHS = [2, 13, 64, 197, 1024, 3001, 100_000, 1_050_000]
 
 
 @pytest.fixture(params=["rows", "columns"])

@@ -8,7 +8,9 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "core/state.h"
 #include "cpu/simd/memory-inl.h"
@@ -17,30 +19,24 @@
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 
-// Addresses, not pointers: they are guesses, and may lie past the arrays.
-struct Upcoming {
-  std::uintptr_t read;
-  std::uintptr_t written;  // 0: nothing.
-};
-
 // Fetches upcoming memory at the pace of the arithmetic, so that the two overlap. The hardware's
 // prefetcher alone would idle through each pass over cached data.
-template <class Real, class T>
 class Prefetcher {
  public:
-  HWY_INLINE explicit Prefetcher(Upcoming upcoming)
-      : read_(upcoming.read), to_written_(upcoming.written == 0 ? 0 : upcoming.written - read_) {}
+  // Addresses, not pointers: they are guesses, and may lie past the arrays. With nothing to write,
+  // both are the same, which costs less than a branch.
+  HWY_INLINE Prefetcher(std::uintptr_t read, std::uintptr_t written)
+      : read_(read), to_written_(written - read) {}
 
-  HWY_INLINE void advance(int vectors) {
-    const std::size_t bytes = sizeof(T) * kLanes<Real> * vectors;
-    for (std::size_t at = 0; at < bytes; at += kCacheLine) {
+  template <int kBytes>
+  HWY_INLINE void advance() {
+    for (int at = 0; at < kBytes; at += kCacheLine) {
       // NOLINTBEGIN(performance-no-int-to-ptr)
       __builtin_prefetch(reinterpret_cast<const void*>(read_ + at));
-      if (to_written_ != 0)
-        __builtin_prefetch(reinterpret_cast<const void*>(read_ + to_written_ + at), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(read_ + to_written_ + at), 0, 2);
       // NOLINTEND(performance-no-int-to-ptr)
     }
-    read_ += bytes;
+    read_ += kBytes;
   }
 
  private:
@@ -58,11 +54,15 @@ HWY_INLINE Real max_of(const T* scores, int count) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     // Order does not matter to a max, so each half of a word widens where it lies.
     const hn::ScalableTag<float> d;
-    for (; i + 2 * kStep <= count; i += 2 * kStep) {
-      const auto pairs = hn::LoadU(hn::ScalableTag<hwy::bfloat16_t>(),
-                                   reinterpret_cast<const hwy::bfloat16_t*>(scores + i));
-      even = hn::Max(even, hn::PromoteEvenTo(d, pairs));
-      odd = hn::Max(odd, hn::PromoteOddTo(d, pairs));
+    const auto pairs = [&](int at) HWY_ATTR {
+      return hn::LoadU(hn::ScalableTag<hwy::bfloat16_t>(),
+                       reinterpret_cast<const hwy::bfloat16_t*>(scores + at));
+    };
+    for (; i + 4 * kStep <= count; i += 4 * kStep) {
+      const auto first = pairs(i);
+      const auto second = pairs(i + 2 * kStep);
+      even = hn::Max(even, hn::Max(hn::PromoteEvenTo(d, first), hn::PromoteEvenTo(d, second)));
+      odd = hn::Max(odd, hn::Max(hn::PromoteOddTo(d, first), hn::PromoteOddTo(d, second)));
     }
   }
   for (; i + 4 * kStep <= count; i += 4 * kStep) {
@@ -75,42 +75,53 @@ HWY_INLINE Real max_of(const T* scores, int count) {
   return hn::ReduceMax(hn::ScalableTag<Real>(), hn::Max(even, odd));
 }
 
-// Also stores each exp(score - max) in `weights`, which has room for a whole last vector.
-template <class Real, class T>
-HWY_INLINE State<double> reduce_leaf(const T* scores, int count, Real max, Real* weights,
-                                     Upcoming upcoming) {
+// Also stores each exp(score - max) in `weights`, which has room for a whole last vector. They and
+// their sum are exact enough for a `Result`.
+template <class Result, class Real, class T>
+HWY_INLINE State<Real> reduce_leaf(const T* scores, int count, Real max, Real* weights,
+                                   Prefetcher& prefetcher) {
   constexpr int kStep = kLanes<Real>;
+  constexpr int kPair = 2 * kStep;
+  // Compensation stays out of the inner loop, whose constants need all of AVX2's registers. Adding
+  // this many pairs plainly loses at most 4 eps.
+  constexpr int kPlainPairs = 8;
   const hn::ScalableTag<Real> d;
-  WeightSum<Real> sum(splat(shift_for(max)));
-  const auto weigh = [&](Vector<Real> score, int i) HWY_ATTR {
+  WeightSum<Real, Result> sum(splat(shift_for(max)));
+  const auto weigh = [&](Vector<Real> score, std::ptrdiff_t i) HWY_ATTR {
     Vector<Real> weight;
     const Vector<Real> term = sum.term(score, weight);
     hn::StoreU(weight, d, weights + i);
     return term;
   };
-  const auto term = [&](int i) HWY_ATTR { return weigh(load<Real>(scores + i), i); };
+  const auto term = [&](std::ptrdiff_t i) HWY_ATTR { return weigh(load<Real>(scores + i), i); };
 
-  Prefetcher<Real, T> prefetcher(upcoming);
-  int i = 0;
-  for (; i + 4 * kStep <= count; i += 4 * kStep) {
-    prefetcher.advance(4);
-    const auto first = term(i);
-    const auto pair = hn::Add(first, term(i + kStep));
-    const auto third = term(i + 2 * kStep);
-    sum.add(hn::Add(pair, hn::Add(third, term(i + 3 * kStep))));
+  const std::ptrdiff_t paired = count & -kPair;
+  std::ptrdiff_t i = 0;
+  auto terms = splat(Real{0});
+  while (true) {
+    for (const auto end = std::min(paired, i + kPlainPairs * kPair); i < end; i += kPair) {
+      prefetcher.advance<kPair * sizeof(T)>();
+      const auto first = term(i);
+      terms = hn::Add(terms, hn::Add(first, term(i + kStep)));
+    }
+    if (i == paired) break;
+    sum.add(std::exchange(terms, splat(Real{0})));
   }
   if (i < count) {
-    prefetcher.advance(4);
-    auto terms = splat(Real{0});
-    for (; i + kStep <= count; i += kStep) terms = hn::Add(terms, term(i));
-    if (i < count) terms = hn::Add(terms, weigh(load<Real>(scores + i, count - i), i));
-    sum.add(terms);
+    prefetcher.advance<kPair * sizeof(T)>();
+    auto tail = splat(Real{0});
+    if (i + kStep <= count) tail = term(std::exchange(i, i + kStep));
+    if (i < count) tail = hn::Add(tail, weigh(load<Real>(scores + i, count % kStep), i));
+    terms = hn::Add(terms, tail);
   }
 
-  const double rest = hn::ReduceSum(d, sum.rest());
-  const double ties = sum.kCountsTies ? hn::ReduceSum(d, sum.ties()) : 0;
-  return {.max = HWY_UNLIKELY(std::isnan(rest)) ? max_of_special(scores, count, 1) : max,
-          .sum = {.ties = ties, .rest = rest}};
+  const Real rest = hn::ReduceSum(d, sum.rest_with(terms));
+  if (HWY_UNLIKELY(std::isnan(rest))) max = static_cast<Real>(max_of_special(scores, count, 1));
+  if constexpr (std::is_same_v<Sum<Real>, SplitSum>) {
+    return {.max = max, .sum = {.ties = hn::ReduceSum(d, sum.ties()), .rest = rest}};
+  } else {
+    return {.max = max, .sum = rest};
+  }
 }
 
 }  // namespace softfuse::cpu::HWY_NAMESPACE

@@ -29,11 +29,18 @@ HWY_INLINE Vector<Real> splat(Real value) {
   return hn::Set(hn::ScalableTag<Real>(), value);
 }
 
-// exp(r) for |r| <= ln(2) / 2, highest power first. The constant term is exactly 1.
-template <class Real>
+// How exact exp must be: enough for the results that it goes into, which have type `Result`.
+// These are exp(r) for |r| <= ln(2) / 2, highest power first, with a constant term of exactly 1.
+template <class Result>
 constexpr auto exp_polynomial() {
-  if constexpr (std::is_same_v<Real, float>) {
-    // Minimax, with a relative error under 0.9 eps.
+  if constexpr (std::is_same_v<Result, BFloat16>) {
+    // Minimax, with a relative error of 1.1e-4: under 0.03 of the result's last place.
+    return std::array{0.165179461F, 0.504131198F, 1.00019586F, 1.0F};
+  } else if constexpr (std::is_same_v<Result, Float16>) {
+    // 2.9e-6: under 0.01 of the last place.
+    return std::array{0.0415138155F, 0.167874977F, 0.50003016F, 0.9999668F, 1.0F};
+  } else if constexpr (std::is_same_v<Result, float>) {
+    // Under 0.9 eps.
     return std::array{0.00829029921F, 0.0418980196F, 0.166676372F,
                       0.499991477F,   0.999999702F,  1.0F};
   } else {
@@ -47,21 +54,29 @@ constexpr auto exp_polynomial() {
   }
 }
 
-// exp(x) for x below kLargestExponent, with a relative error under eps * (2 + |x| / 2). Subnormal
-// results are 0. Highway's Exp does not serve: it turns NaN into 0.
+// Keeps NaN, as x86's max does when that is its second operand.
+template <class V>
+HWY_INLINE V at_least(V lowest, V x) {
+  return HWY_ARCH_X86 ? hn::Max(lowest, x) : hn::IfThenElse(hn::Lt(x, lowest), lowest, x);
+}
+
 template <class Real>
 inline constexpr Real kLargestExponent = std::is_same_v<Real, float> ? 88.3F : Real{709.25};
 
-template <class V, class Real = hn::TFromV<V>>
+// exp(x) for x below kLargestExponent, with a relative error under eps * (1 + |x| / 2) beside the
+// polynomial's. Subnormal results may be 0. Highway's Exp does not serve: it turns NaN into 0.
+template <class Result, class V, class Real = hn::TFromV<V>>
 HWY_INLINE V bounded_exp(V x) {
   constexpr bool kIsFloat = std::is_same_v<Real, float>;
   constexpr int kFractionBits = kIsFloat ? 23 : 52;
   // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
   constexpr Real kRounder = kIsFloat ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
-  constexpr auto kLogSmallestNormal = static_cast<Real>(kIsFloat ? -87.33654 : -708.3964185322641);
+  // Its power of two has a biased exponent of 0, which makes the result 0.
+  constexpr Real kLowest = kIsFloat ? -88 : -709;
   const hn::DFromV<V> d;
   const hn::RebindToUnsigned<decltype(d)> bits;
 
+  x = at_least(splat(kLowest), x);
   const V biased = hn::MulAdd(x, splat(std::numbers::log2e_v<Real>), splat(kRounder));
   const V power = hn::Sub(biased, splat(kRounder));
   V r;
@@ -73,36 +88,36 @@ HWY_INLINE V bounded_exp(V x) {
     r = hn::NegMulAdd(power, splat(0x1.a39ef35793c76p-33), r);
   }
 
-  constexpr auto kPolynomial = exp_polynomial<Real>();
+  constexpr auto kPolynomial = exp_polynomial<Result>();
   V value = splat(kPolynomial[0]);
   HWY_UNROLL(16)
   for (std::size_t i = 1; i < kPolynomial.size(); ++i)
     value = hn::MulAdd(value, r, splat(kPolynomial[i]));
   const V two_to_power = hn::BitCast(d, hn::ShiftLeft<kFractionBits>(hn::BitCast(bits, biased)));
-  return hn::IfThenZeroElse(hn::Lt(x, splat(kLogSmallestNormal)), hn::Mul(value, two_to_power));
+  return hn::Mul(value, two_to_power);
 }
 
 // exp(x) where a caller's state may have a max below some scores.
 template <class V, class Real = hn::TFromV<V>>
 HWY_INLINE V unbounded_exp(V x) {
   return hn::IfThenElse(hn::Gt(x, splat(kLargestExponent<Real>)), splat(kInfinity<Real>),
-                        bounded_exp(x));
+                        bounded_exp<Real>(x));
 }
 
 // Sums exp(score - shift) in each lane. Kahan's compensation keeps small terms that follow a large
-// one; it is paid once per add(), so callers add a few terms pairwise first.
-template <class Real>
+// one; it is paid once per add(), so callers add a few terms first.
+template <class Real, class Result = Real>
 class WeightSum {
  public:
   using V = Vector<Real>;
   static constexpr bool kCountsTies = std::is_same_v<Real, double>;
 
-  HWY_INLINE explicit WeightSum(V shift) : shift_(shift) {}
+  HWY_INLINE explicit WeightSum(V shift) : offset_(hn::Neg(shift)) {}
 
   // Returns the score's term for add(), and sets its weight.
   HWY_INLINE V term(V score, V& weight) {
-    const V distance = hn::Sub(score, shift_);
-    weight = bounded_exp(distance);
+    const V distance = hn::Add(score, offset_);
+    weight = bounded_exp<Result>(distance);
     if constexpr (kCountsTies) {
       const auto is_tie = hn::Eq(distance, splat(Real{0}));
       ties_ = hn::Add(ties_, hn::IfThenElseZero(is_tie, weight));
@@ -121,9 +136,13 @@ class WeightSum {
 
   [[nodiscard]] HWY_INLINE V ties() const { return ties_; }
   [[nodiscard]] HWY_INLINE V rest() const { return rest_; }
+  // What rest() would be after add(terms).
+  [[nodiscard]] HWY_INLINE V rest_with(V terms) const {
+    return hn::Add(rest_, hn::Sub(terms, excess_));
+  }
 
  private:
-  V shift_;
+  V offset_;  // Added, because x86 can then take the score straight from memory.
   V ties_ = splat(Real{0});
   V rest_ = splat(Real{0});
   V excess_ = splat(Real{0});

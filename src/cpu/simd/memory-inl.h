@@ -63,6 +63,12 @@ HWY_INLINE Vector<Real> from_bits(hn::Vec<BitsTag<Real, T>> bits) {
   }
 }
 
+// The upper half of each word is a TiesUpBFloat16.
+HWY_INLINE Vector<std::uint32_t> round_ties_up(Vector<float> values) {
+  const hn::ScalableTag<std::uint32_t> words;
+  return hn::Add(hn::BitCast(words, values), hn::Set(words, 0x8000));
+}
+
 // Rounds to nearest.
 template <class Real, class T>
 HWY_INLINE hn::Vec<BitsTag<Real, T>> to_bits(Vector<Real> values) {
@@ -72,9 +78,7 @@ HWY_INLINE hn::Vec<BitsTag<Real, T>> to_bits(Vector<Real> values) {
   } else if constexpr (std::is_same_v<T, float>) {
     return hn::DemoteTo(d, values);
   } else if constexpr (std::is_same_v<T, TiesUpBFloat16>) {
-    const hn::Rebind<std::uint32_t, decltype(d)> words;
-    const auto rounded = hn::Add(hn::BitCast(words, values), hn::Set(words, 0x8000));
-    return hn::TruncateTo(d, hn::ShiftRight<16>(rounded));
+    return hn::TruncateTo(d, hn::ShiftRight<16>(round_ties_up(values)));
   } else {
     return hn::BitCast(
         d, hn::DemoteTo(hn::Rebind<Lane<T>, decltype(d)>(), to_bits<Real, float>(values)));
@@ -106,13 +110,42 @@ HWY_INLINE void store(Vector<Real> values, T* target, int count) {
              count);
 }
 
+// Two vectors, which narrow to bfloat16 in the shuffles of one.
+template <class Real, class T>
+HWY_INLINE void store(Vector<Real> first, Vector<Real> second, T* target) {
+  if constexpr (std::is_same_v<T, TiesUpBFloat16>) {
+    const hn::ScalableTag<std::uint16_t> d;
+    const auto upper_halves = hn::ConcatOdd(d, hn::BitCast(d, round_ties_up(second)),
+                                            hn::BitCast(d, round_ties_up(first)));
+    hn::StoreU(upper_halves, d, reinterpret_cast<std::uint16_t*>(target));
+  } else {
+    store<Real>(first, target);
+    store<Real>(second, target + kLanes<Real>);
+  }
+}
+
 // target[i] = function(source[i]); the two may be one array.
 template <class Real, class In, class Out, class Function>
 HWY_INLINE void transform(const In* source, Out* target, int count, const Function& function) {
-  int i = 0;
-  for (; i + kLanes<Real> <= count; i += kLanes<Real>)
-    store<Real>(function(load<Real>(source + i)), target + i);
-  if (i < count) store<Real>(function(load<Real>(source + i, count - i)), target + i, count - i);
+  constexpr int kStep = kLanes<Real>;
+  constexpr int kWorthAligning = 32 * kStep;
+  if (count < kStep) {
+    store<Real>(function(load<Real>(source, count)), target, count);
+    return;
+  }
+  const auto result = [&](std::ptrdiff_t i) HWY_ATTR { return function(load<Real>(source + i)); };
+  // The ends overlap their neighbours. Partial stores are slow on AMD, and misaligned ones
+  // anywhere.
+  const Vector<Real> first = load<Real>(source);
+  const Vector<Real> last = load<Real>(source + count - kStep);
+  const std::ptrdiff_t head =
+      count < kWorthAligning ? 0 : -reinterpret_cast<std::uintptr_t>(target) / sizeof(Out) % kStep;
+  std::ptrdiff_t i = head;
+  for (; i <= count - 2 * kStep; i += 2 * kStep)
+    store<Real>(result(i), result(i + kStep), target + i);
+  if (i < count - kStep) store<Real>(result(i), target + i);
+  if (i < count) store<Real>(function(last), target + count - kStep);
+  if (head > 0) store<Real>(function(first), target);
 }
 
 struct Unchanged {
