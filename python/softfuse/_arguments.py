@@ -8,7 +8,6 @@ from typing import Any, Final, TypeAlias
 Dim: TypeAlias = int | Sequence[int] | None
 
 UNSET: Final[Any] = object()
-MAX_RANK = 64
 _LARGEST_INTEGER = 2**31 - 1
 
 

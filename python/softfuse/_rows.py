@@ -5,8 +5,8 @@ from typing import Any
 from typing_extensions import Unpack
 
 from softfuse import _native
-from softfuse._arguments import MAX_RANK, UNSET, Dim, axes
-from softfuse._arrays import ArrayT, Numbers, adapter_for
+from softfuse._arguments import UNSET, Dim, axes
+from softfuse._arrays import SHORTCUTS, ArrayT, Numbers, adapter_for
 from softfuse._scores import ScoreOptions, pack_scores
 from softfuse._states import SoftmaxState, accept_state
 
@@ -31,6 +31,10 @@ def softmax(
         out: Where the result goes. It may be `x` itself.
         **score: `scale`, `softcap` and `temperature`.
     """
+    if axis is UNSET and state is dtype is out is None and not score and type(x) in SHORTCUTS:
+        result: ArrayT | None = SHORTCUTS[type(x)](_native.softmax, x, dim)
+        if result is not None:
+            return result
     return _normalise("softmax", _native.softmax, x, dim, axis, state, dtype, out, score)
 
 
@@ -45,6 +49,10 @@ def log_softmax(
     **score: Unpack[ScoreOptions],
 ) -> ArrayT:
     """The logarithm of `softmax`, with the same arguments, computed without underflow."""
+    if axis is UNSET and state is dtype is out is None and not score and type(x) in SHORTCUTS:
+        result: ArrayT | None = SHORTCUTS[type(x)](_native.log_softmax, x, dim)
+        if result is not None:
+            return result
     return _normalise("log_softmax", _native.log_softmax, x, dim, axis, state, dtype, out, score)
 
 
@@ -88,18 +96,6 @@ def _normalise(
     score: ScoreOptions,
 ) -> ArrayT:
     adapter = adapter_for(operation, "x", x)
-    result: ArrayT
-    if (
-        type(dim) is int
-        and abs(dim) <= MAX_RANK
-        and axis is UNSET
-        and state is dtype is out is None
-        and not score
-    ):
-        result = adapter.try_plain(kernel, x, dim)
-        if result is not None:
-            return result
-
     export = adapter.export
     given, x = x, adapter.accept(operation, "x", x)
     dim = axes(operation, dim, axis)
@@ -110,6 +106,7 @@ def _normalise(
     if dtype is not None:
         dtype = adapter.float_type(operation, dtype)
 
+    result: ArrayT
     if out is None:
         result = adapter.empty_like(x, dtype)
     else:

@@ -76,10 +76,10 @@ class PlainRows {
 
  private:
   // A result this large leaves the caches before anyone reads it. In place, its lines are there
-  // already.
+  // already. Streaming gains on AVX-512 Xeons, and loses on AVX2 EPYCs.
   static bool is_worth_streaming(const RowProblem& problem) {
     constexpr int64_t kLargeBytes = 8 << 20;
-    return !problem.reduces() && problem.out.data != problem.x.data &&
+    return HWY_TARGET != HWY_AVX2 && !problem.reduces() && problem.out.data != problem.x.data &&
            problem.rows.count * problem.length() >= kLargeBytes / int64_t{sizeof(T)} &&
            (problem.length() >= kRowLeaf || problem.out.strides.step[0] == problem.length());
   }

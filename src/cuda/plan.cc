@@ -29,16 +29,17 @@ std::size_t leaf_workspace(const RowProblem& problem, int64_t leaves) {
          (problem.wide ? sizeof(State<double>) : sizeof(State<float>));
 }
 
-// How a short row is shared among lanes. This fixes its sum's order, so only length and type count.
-TilePlan share_short_row(int length, int element_bytes) {
+// How a short row is shared among lanes. This fixes its sum's order, so the batch must not count.
+TilePlan share_short_row(int length, int element_bytes, bool reduces) {
   const int vector = kVectorBytes / element_bytes;
   TilePlan tile{};
   tile.width = length % vector == 0 ? vector : 1;
-  tile.lanes = power_of_two_above(ceil_div(length, kLaneSlots));
+  tile.lanes = power_of_two_above(std::min(ceil_div(length, kLaneSlots), kWarpSize));
   if (tile.width > 1) {
-    // Lanes whose rows lie an even number of vectors apart would meet in the same banks.
+    // Lanes whose rows lie an even number of vectors apart would meet in the same banks. A
+    // reduction can afford that better than more lanes, each of which takes the logarithm.
     const int vectors = length / vector;
-    tile.lanes = std::max(tile.lanes, std::min(4, vectors & -vectors));
+    tile.lanes = std::max(tile.lanes, std::min(reduces ? 2 : 4, vectors & -vectors));
   }
   tile.slots = ceil_div(length, tile.lanes * tile.width) * tile.width;
   return tile;
@@ -52,7 +53,7 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
     return problem.rows.count == 1 || (problem.rows.rank == 1 && array.strides.step[0] == length);
   };
 
-  TilePlan tile = share_short_row(length, in_bytes);
+  TilePlan tile = share_short_row(length, in_bytes, problem.reduces());
   tile.spacing = tile.width == 1 ? std::min(tile.lanes, tuning.tile_threads / kWarpSize) : 1;
   tile.stage_in = is_dense(problem.x);
   tile.stage_out = !problem.reduces() && is_dense(problem.out);
@@ -95,31 +96,37 @@ class SlicePlanner {
 
   [[nodiscard]] Plan plan() const {
     if (segments_ > kFanIn) return across_chip(kLeafBytes / segment_bytes_);
-    if (is_few() && row_bytes_ > tuning_.spread_row_bytes) {
-      return with(Kernel::kStreamed, tuning_.spread_warps);
-    }
-    const int even_slice = slice_for(ceil_div(row_bytes_, tuning_.slice_bytes));
-    if (problem_.state_given()) return with(Kernel::kStreamed, even_slice);
 
     // Without clusters, one block is the better choice for as long as the row fits it.
-    if (row_bytes_ <=
-        (device_.largest_cluster > 1 ? tuning_.block_row_bytes : device_.shared_per_block)) {
+    const bool has_clusters = device_.largest_cluster > 1;
+    const int block_row_bytes = has_clusters ? tuning_.block_row_bytes : device_.shared_per_block;
+    if (!problem_.state_given() &&
+        row_bytes_ <= (is_few() ? tuning_.few_block_row_bytes : block_row_bytes)) {
       if (const Plan plan = with(Kernel::kBlock, slice_for(1)); fits(plan)) return plan;
     }
     // A reduction keeps no row on chip, so its blocks have no reason to wait for one another.
-    if (problem_.reduces()) return with(Kernel::kStreamed, even_slice);
-
-    int cluster = at_most(ceil_div(row_bytes_, tuning_.slice_bytes), tuning_.preferred_cluster);
-    if (row_bytes_ > int64_t{cluster} * tuning_.largest_slice_bytes) cluster *= 2;
-    const bool fits_cluster = cluster <= device_.largest_cluster &&
-                              row_bytes_ <= int64_t{cluster} * tuning_.largest_slice_bytes;
-    return cluster > 1 && fits_cluster ? with(Kernel::kCluster, slice_for(cluster))
-                                       : across_chip(even_slice);
+    if (has_clusters && !problem_.state_given() && !problem_.reduces()) {
+      const Plan plan = with(Kernel::kCluster, slice_for(cluster_size()));
+      if (plan.shared_bytes <= tuning_.cluster_shared_bytes && fits(plan)) return plan;
+    }
+    if (is_few()) return with(Kernel::kStreamed, tuning_.spread_warps);
+    return across_chip(slice_for(ceil_div(row_bytes_, tuning_.slice_bytes)));
   }
 
  private:
-  [[nodiscard]] bool is_few() const {
-    return problem_.rows.count <= tuning_.few_rows_bytes / row_bytes_;
+  [[nodiscard]] bool is_under(int total_bytes) const {
+    return problem_.rows.count <= total_bytes / row_bytes_;
+  }
+  [[nodiscard]] bool is_few() const { return is_under(tuning_.few_rows_bytes); }
+
+  [[nodiscard]] int cluster_size() const {
+    if (is_under(tuning_.one_wave_bytes)) {
+      return at_most(ceil_div(row_bytes_, tuning_.warp_bytes), device_.largest_cluster);
+    }
+    const int cluster =
+        at_most(ceil_div(row_bytes_, tuning_.slice_bytes), tuning_.preferred_cluster);
+    const bool slices_fit = row_bytes_ <= int64_t{cluster} * tuning_.largest_slice_bytes;
+    return std::min(slices_fit ? cluster : 2 * cluster, device_.largest_cluster);
   }
 
   [[nodiscard]] int slice_for(int64_t slices) const {
@@ -135,8 +142,8 @@ class SlicePlanner {
     const int resident =
         device_.multiprocessors * (device_.shared_per_multiprocessor / (plan.shared_bytes + kKiB));
     const bool pays = !problem_.reduces() && !problem_.state_given() &&
-                      problem_.rows.count > tuning_.cooperative_bytes / row_bytes_ &&
-                      plan.slice.leaves <= kFanIn && plan.slice.slices <= resident;
+                      !is_under(tuning_.cooperative_bytes) && plan.slice.leaves <= kFanIn &&
+                      plan.slice.slices <= resident * plan.slice.lag;
     return device_.cooperative_launch && pays ? plan : with(Kernel::kStreamed, slice_segments);
   }
 
@@ -147,7 +154,11 @@ class SlicePlanner {
     slice.leaves = slice.leaf_is_slice ? slice.slices : static_cast<int>(segments_);
 
     const bool cooperative = kernel == Kernel::kCooperative;
-    if (cooperative) slice.stages = kCooperativeStages;
+    if (cooperative) {
+      slice.stages = tuning_.stages;
+      slice.lag = tuning_.lag;
+      slice.patience = tuning_.patience;
+    }
 
     const int warp_bytes = cooperative ? tuning_.cooperative_warp_bytes : tuning_.warp_bytes;
     const int per_warp = is_few() ? 1 : std::max(1, warp_bytes / segment_bytes_);
@@ -233,7 +244,8 @@ Plan plan_rows(const RowProblem& problem, const DeviceLimits& device, const Tuni
   if (problem.wide || problem.length() == 0 || !problem.has_unit_stride()) {
     return plan_strided(problem, tuning);
   }
-  if (problem.length() <= kSegment) return plan_short(problem, device, tuning);
+  const int longest_short_row = problem.reduces() ? kWarpSize * kReductionSlots : kSegment;
+  if (problem.length() <= longest_short_row) return plan_short(problem, device, tuning);
   return SlicePlanner(problem, device, tuning).plan();
 }
 

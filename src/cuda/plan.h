@@ -14,18 +14,19 @@ namespace softfuse::cuda {
 inline constexpr int kWarpSize = 32;
 inline constexpr int kVectorBytes = 16;
 
-// The shape of the summation tree. It depends on a row's length and type alone, and every kernel
-// that can be given the row walks the same tree:
+// The shape of the summation tree. It depends on a row's length and type, and on whether the result
+// is a reduction, and every kernel that can be given the row walks the same tree:
 //   - a warp, or part of one, reduces a short row or a segment of a longer one;
 //   - a warp merges up to kFanIn states, which are the leaves of the row;
 //   - in a row of more than kFanIn segments, a leaf is the merge of kLeafBytes of segments;
 //   - more than kFanIn leaves are merged kFanIn at a time, level by level.
 inline constexpr int kLaneSlots = 32;
 inline constexpr int kSegment = kWarpSize * kLaneSlots;
+// Just past a segment, a reduction would spend more on its second segment than on reading it.
+inline constexpr int kReductionSlots = 40;
 inline constexpr int kFanIn = 512;
 inline constexpr int kLeafBytes = 32 * kKiB;
 
-inline constexpr int kCooperativeStages = 3;
 inline constexpr int kMaxSliceThreads = 512;
 inline constexpr int kMaxStridedThreads = 512;
 // Entries that a thread of the strided kernel holds of each of its rows.
@@ -78,8 +79,10 @@ struct SlicePlan {
   int slices = 0;    // Per row.
   int leaves = 0;    // Per row.
   bool leaf_is_slice = false;
-  int stages = 1;  // Slices that a block holds at once.
-  int warps = 0;   // That hold segments.
+  int stages = 1;    // Slices that a block holds at once.
+  int patience = 0;  // Nanoseconds between a cooperative block's looks for its row's leaves.
+  int warps = 0;     // That hold segments.
+  int lag = 0;       // Turns between reducing a slice and writing it; from 1 to `stages` - 1.
 };
 
 struct StridedPlan {

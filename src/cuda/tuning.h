@@ -12,16 +12,25 @@ struct Tuning {
   int tiles_per_multiprocessor = 16;  // Tiles shrink until there are this many.
 
   // Rows of segments.
-  int warp_bytes = 8 * kKiB;            // A warp's share of a slice.
-  int block_row_bytes = 104 * kKiB;     // The longest row that one block takes.
-  int slice_bytes = 32 * kKiB;          // A block's share of a longer row...
-  int preferred_cluster = 8;            // ...until the cluster is this large;
-  int largest_slice_bytes = 64 * kKiB;  // then slices grow to this, and then the cluster again.
-  int few_rows_bytes = 8192 * kKiB;     // Below this in all, long rows are spread over the chip.
-  int spread_row_bytes = 32 * kKiB;     // Rows up to this long are not worth a second launch.
-  int spread_warps = 4;
-  int cooperative_warp_bytes = 4 * kKiB;
+  int warp_bytes = 8 * kKiB;              // A warp's share of a slice.
+  int block_row_bytes = 104 * kKiB;       // The longest row that one block takes, given clusters.
+  int slice_bytes = 32 * kKiB;            // A block's share of a longer row...
+  int preferred_cluster = 8;              // ...until the cluster is this large;
+  int largest_slice_bytes = 64 * kKiB;    // then slices grow to this, and then the cluster doubles.
+  int cluster_shared_bytes = 113 * kKiB;  // Per block, so that two share a multiprocessor.
+
+  // Small arrays, where latency counts for more than bandwidth.
+  int one_wave_bytes = 32768 * kKiB;    // Up to this in all, clusters are as large as they come.
+  int few_rows_bytes = 8192 * kKiB;     // Up to this in all, a warp takes one segment...
+  int few_block_row_bytes = 32 * kKiB;  // ...a block takes no longer a row than this...
+  int spread_warps = 4;  // ...and streamed blocks are this small, to reach more multiprocessors.
+
+  // The cooperative kernel.
   int cooperative_bytes = 16384 * kKiB;  // Smaller arrays stay in L2 between two launches.
+  int cooperative_warp_bytes = 4 * kKiB;
+  int stages = 3;  // For these, see SlicePlan.
+  int lag = 2;
+  int patience = 1000;
 
   // A strided axis.
   int columns = 32;  // Threads side by side in a tile.

@@ -166,7 +166,7 @@ TEST_P(KernelTest, ShortRows) {
 }
 
 TEST_P(KernelTest, RowsOfSeveralSegments) {
-  for (const int64_t length : {1025, 1400, 1700, 2047, 2048, 7001}) {
+  for (const int64_t length : {1025, 1272, 1400, 1700, 2047, 2048, 7001}) {
     check({.rows = 3, .length = length});
     check({.rows = 3, .length = length}, {.offset = 3});
   }
@@ -178,8 +178,13 @@ TEST_P(KernelTest, FewLongRows) {
 
 TEST_P(KernelTest, EnoughLongRowsToFillTheMachine) {
   const int64_t entries = (on_gpu() ? 17 << 20 : 9 << 20) / size_of(dtype());
-  for (const int64_t length : {100'003, 600'001})
-    check({.rows = entries / length + 1, .length = length});
+  check({.rows = entries / 100'003 + 1, .length = 100'003});
+}
+
+// On a GPU, enough for the cooperative kernel to use its stages again.
+TEST_P(KernelTest, RowsAcrossTheMachine) {
+  const int64_t entries = (on_gpu() ? 30 << 20 : 9 << 20) / size_of(dtype());
+  check({.rows = entries / 600'001 + 1, .length = 600'001});
 }
 
 TEST_P(KernelTest, StridedAxis) {

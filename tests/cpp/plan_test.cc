@@ -27,8 +27,19 @@ TEST(Plan, LongerRowsTakeWiderScopes) {
   EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 1025), Kernel::kBlock);
   EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 128'256), Kernel::kCluster);
   EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 1 << 22), Kernel::kCooperative);
-  EXPECT_EQ(kernel_of(DType::kFloat32, 4096, 1 << 22), Kernel::kStreamed);
+  EXPECT_EQ(kernel_of(DType::kFloat32, 4096, 1 << 22), Kernel::kCooperative);
+  EXPECT_EQ(kernel_of(DType::kFloat32, 4096, (1 << 22) + 1), Kernel::kStreamed);
   EXPECT_EQ(kernel_of(DType::kFloat64, 4096, 1024), Kernel::kStrided);
+}
+
+TEST(Plan, AWarpTakesLongerRowsOfAReduction) {
+  const auto kernel_for = [](int64_t length) {
+    RowProblem problem = RowProblem::dense(DType::kBFloat16, 4096, length);
+    problem.sink = Sink::kLogSumExp;
+    return plan_rows(problem, kH100).kernel;
+  };
+  EXPECT_EQ(kernel_for(1280), Kernel::kShort);
+  EXPECT_EQ(kernel_for(1281), Kernel::kBlock);
 }
 
 TEST(Plan, ThePortablePathHasNoClusters) {
@@ -36,10 +47,12 @@ TEST(Plan, ThePortablePathHasNoClusters) {
   EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 128'256, kRtx3060), Kernel::kStreamed);
 }
 
-TEST(Plan, AFewLongRowsAreSpreadWiderThanACluster) {
-  const Plan plan = plan_rows(RowProblem::dense(DType::kFloat32, 1, 128'256), kH100);
+TEST(Plan, AFewLongRowsAreSpreadOut) {
+  EXPECT_EQ(plan_rows(RowProblem::dense(DType::kFloat32, 1, 128'256), kH100).blocks,
+            kH100.largest_cluster);
+  const Plan plan = plan_rows(RowProblem::dense(DType::kFloat32, 1, 500'000), kH100);
   EXPECT_EQ(plan.kernel, Kernel::kStreamed);
-  EXPECT_GE(plan.blocks, kH100.largest_cluster);
+  EXPECT_GT(plan.blocks, 100);
 }
 
 TEST(Plan, RowsThatFitAClusterNeedNoWorkspace) {
@@ -58,13 +71,18 @@ TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
     RowProblem problem = RowProblem::dense(dtype, size_up_to(20), length);
     problem.sink = static_cast<Sink>(trial / 4 % 4);
     if (trial % 5 == 0) problem.out.dtype = reduced_dtype(dtype);
-    const Plan alone = plan_rows(RowProblem::dense(dtype, 1, length), kH100);
+    RowProblem one_row = RowProblem::dense(dtype, 1, length);
+    one_row.sink = problem.sink;
+    const Plan alone = plan_rows(one_row, kH100);
     for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
       const Plan plan = plan_rows(problem, device);
       ASSERT_LE(plan.shared_bytes, device.shared_per_block) << length;
       ASSERT_LE(plan.threads, kMaxSliceThreads) << length;
       ASSERT_EQ(plan.threads % kWarpSize, 0) << length;
       ASSERT_TRUE(plan.kernel != Kernel::kCluster || plan.slice.slices <= device.largest_cluster);
+      ASSERT_LE(plan.tile.slots, problem.reduces() ? kReductionSlots : kLaneSlots) << length;
+      ASSERT_TRUE(plan.kernel != Kernel::kCooperative ||
+                  (plan.slice.lag >= 1 && plan.slice.lag < plan.slice.stages));
       ASSERT_EQ(plan.tile.lanes, alone.tile.lanes) << length;
       ASSERT_EQ(plan.slice.leaves, alone.slice.leaves) << length;
       ASSERT_EQ(plan.strided.parts, alone.strided.parts) << length;

@@ -4,9 +4,9 @@ import sys
 from importlib import import_module
 
 from softfuse._arguments import wrong_type
-from softfuse._arrays.base import Adapter, Array, ArrayT, Numbers, is_numbers
+from softfuse._arrays.base import SHORTCUTS, Adapter, Array, ArrayT, Numbers, is_numbers
 
-__all__ = ["Adapter", "Array", "ArrayT", "Numbers", "adapter_for", "is_numbers"]
+__all__ = ["SHORTCUTS", "Adapter", "Array", "ArrayT", "Numbers", "adapter_for", "is_numbers"]
 
 _ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
 _adapters: dict[type, Adapter] = {}

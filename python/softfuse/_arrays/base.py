@@ -1,7 +1,7 @@
 """What an operation needs from a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -11,6 +11,10 @@ from typing_extensions import TypeVar
 
 from softfuse._arguments import wrong_type
 from softfuse._native import Function
+
+# By exact array type: softmax or log_softmax without options, in the least host time. A shortcut
+# takes (kernel, x, dim), and returns None for anything that the full path should look at.
+SHORTCUTS: dict[type, Callable[[Function, Any, Any], Any]] = {}
 
 FLOAT_TYPES = "float16, bfloat16, float32 or float64"
 
@@ -126,10 +130,6 @@ class Adapter(ABC):
     def run(self, kernel: Function, like: Any, *arguments: Any) -> None:
         """Calls a native operation on the current stream, with this framework's allocator."""
         kernel(*arguments, self.stream(like), self.allocator)
-
-    def try_plain(self, kernel: Function, x: Any, dim: int) -> Any:
-        """A shortcut for a call without options, to save host time; None if it does not apply."""
-        return None
 
 
 def _reduced_type(x: Any) -> str:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from softfuse._arguments import wrong_type
-from softfuse._arrays.base import FLOAT_TYPES, Adapter
+from softfuse._arrays.base import FLOAT_TYPES, SHORTCUTS, Adapter
 from softfuse._native import Function
 
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
@@ -38,22 +38,6 @@ class TorchAdapter(Adapter):
             )
         # DLPack would drop the sign that such a view has yet to apply.
         return value.resolve_neg() if value.is_neg() else value
-
-    def try_plain(self, kernel: Function, x: Any, dim: int) -> Any:
-        try:
-            if (
-                type(x) is torch.Tensor
-                and x.dtype in _FLOATS
-                and (x.is_cuda or x.is_cpu)
-                and not (x.requires_grad or x.is_neg() or forward_ad._current_level >= 0)
-                and x.is_contiguous()
-            ):
-                out = torch.empty_like(x)
-                kernel(x, dim, None, out, None, None, None, self.allocator)
-                return out
-        except (RuntimeError, BufferError):
-            pass  # A tensor without plain storage, which accept() will name.
-        return None
 
     def accept_out(self, operation: str, out: Any) -> Any:
         self.require_own(operation, "out", out)
@@ -98,3 +82,25 @@ def _wraps_another(tensor: torch.Tensor) -> bool:
 
 
 ADAPTER = TorchAdapter()
+_allocator = ADAPTER.allocator
+_empty_like = torch.empty_like
+
+
+def _shortcut(kernel: Function, x: torch.Tensor, dim: object) -> torch.Tensor | None:
+    try:
+        if (
+            type(dim) is int
+            and x.dtype in _FLOATS
+            and (x.is_cuda or x.is_cpu)
+            and not (x.requires_grad or x.is_neg() or forward_ad._current_level >= 0)
+            and x.is_contiguous()
+        ):
+            out = _empty_like(x)
+            kernel(x, dim, None, out, None, None, None, _allocator)
+            return out
+    except (RuntimeError, BufferError, OverflowError):
+        pass  # A tensor without plain storage or an absurd dim, which the full path will name.
+    return None
+
+
+SHORTCUTS[torch.Tensor] = _shortcut

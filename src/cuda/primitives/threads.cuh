@@ -14,4 +14,9 @@ __device__ inline int warp_index() {
   return __shfl_sync(~0U, static_cast<int>(threadIdx.x / kWarpSize), 0);
 }
 
+// A barrier for the block's first `warps` alone.
+__device__ inline void sync_first_warps(int warps) {
+  asm volatile("bar.sync 1, %0;" ::"r"(warps * kWarpSize) : "memory");
+}
+
 }  // namespace softfuse::cuda

@@ -1,4 +1,4 @@
-// Rows of at most one segment. A block copies a tile of whole rows into shared memory, groups of
+// Rows that one warp can hold. A block copies a tile of whole rows into shared memory, groups of
 // lanes solve them there, and the block writes the tile back: however short or misaligned the rows,
 // global memory sees only wide, coalesced accesses.
 #include "cuda/primitives/fragment.cuh"
@@ -92,6 +92,10 @@ __global__ __maxnreg__(kPlain&& Share::Scores::kSize < kLaneSlots
   const int length = static_cast<int>(problem.length());
   const int64_t first_row = (first_block + blockIdx.x) * tile.rows;
   const int rows = static_cast<int>(min(int64_t{tile.rows}, problem.rows.count - first_row));
+  // Only a reduction gives a warp more than a segment.
+  constexpr bool kOnlyReduces = Share::Scores::kSize > kLaneSlots;
+  const Sink sink = kOnlyReduces ? Sink::kState : problem.sink;
+  const bool reduces = kOnlyReduces || problem.reduces();
   const bool staged_in = kPlain || tile.stage_in;
   const bool staged_out = kPlain || tile.stage_out;
   const int warp = warp_index();
@@ -133,9 +137,9 @@ __global__ __maxnreg__(kPlain&& Share::Scores::kSize < kLaneSlots
       scores.hide_unless([&](int slot) { return share.holds(slot); });
     }
 
-    if (!kPlain && problem.state_given()) {
+    if (!kPlain && !kOnlyReduces && problem.state_given()) {
       scores.normalise(problem.state.read<float>(problem.rows, global_row), problem.logs());
-    } else if (const auto state = scores.solve(share.scope(), problem.sink); problem.reduces()) {
+    } else if (const auto state = scores.solve(share.scope(), sink); reduces) {
       if (row < rows && share.leads()) problem.write_result(global_row, state);
       continue;
     }
@@ -148,7 +152,7 @@ __global__ __maxnreg__(kPlain&& Share::Scores::kSize < kLaneSlots
     });
   }
 
-  if (problem.reduces() || !staged_out) return;
+  if (reduces || !staged_out) return;
   __syncthreads();
   with_out([&](auto* out) { stage_out<kCopySteps>(out, out_room, rows * length, warp); });
 }
@@ -170,11 +174,13 @@ template <class T, bool kPlain>
 ShortKernel kernel_for(const TilePlan& tile) {
   if constexpr (kPlain) {
     return tile.width > 1
-               ? smallest_kernel<T, true, kVector<T>, 0, 8, 16, 24, 32>(tile.slots)
-               : smallest_kernel<T, true, 1, 0, 1, 2, 3, 5, 7, 12, 16, 20, 24, 32>(tile.slots);
+               ? smallest_kernel<T, true, kVector<T>, 0, 8, 16, 24, 32, kReductionSlots>(tile.slots)
+               : smallest_kernel<T, true, 1, 0, 1, 2, 3, 5, 7, 12, 16, 20, 24, 32, kReductionSlots>(
+                     tile.slots);
   } else {
-    return tile.width > 1 ? smallest_kernel<T, false, kVector<T>, 0, 16, 32>(tile.slots)
-                          : smallest_kernel<T, false, 1, 0, 12, 32>(tile.slots);
+    return tile.width > 1
+               ? smallest_kernel<T, false, kVector<T>, 0, 16, 32, kReductionSlots>(tile.slots)
+               : smallest_kernel<T, false, 1, 0, 12, 32, kReductionSlots>(tile.slots);
   }
 }
 

@@ -17,6 +17,7 @@ class Slice {
       : problem_(&problem),
         plan_(&plan),
         warp_(warp_index()),
+        warps_(plan.warps),
         row_(row),
         index_(index),
         length_(
@@ -138,7 +139,7 @@ class Slice {
   template <class Visit>
   __device__ __forceinline__ void for_each_segment(const Visit& visit) const {
 #pragma unroll 1
-    for (int segment = warp_; segment * kSegment < length_; segment += plan_->warps) visit(segment);
+    for (int segment = warp_; segment * kSegment < length_; segment += warps_) visit(segment);
   }
 
   // The last segment of a row takes the smallest fragment that holds it.
@@ -237,6 +238,7 @@ class Slice {
   const RowProblem* problem_;
   const SlicePlan* plan_;
   int warp_;
+  int warps_;
   int64_t row_;
   int index_;
   int length_;

@@ -146,9 +146,10 @@ enum class Pass : std::uint8_t { kWhole, kLeaves, kNormalise };
 
 // `states` receives the leaves, or holds the state of each row to normalise by.
 template <class Entries, class Real = typename Entries::Real>
-__global__ __launch_bounds__(kMaxStridedThreads) void strided_rows_kernel(
-    int64_t first_block, const __grid_constant__ RowProblem problem,
-    const __grid_constant__ StridedPlan plan, Pass pass, State<Real>* states) {
+__global__ __maxnreg__(96) void strided_rows_kernel(int64_t first_block,
+                                                    const __grid_constant__ RowProblem problem,
+                                                    const __grid_constant__ StridedPlan plan,
+                                                    Pass pass, State<Real>* states) {
   constexpr int kWidth = Entries::kWidth;
   constexpr int kSlots = Entries::Scores::kSize;
   const int64_t block = first_block + blockIdx.x;
