@@ -69,9 +69,9 @@ class ColumnLeaf {
       for (int i = 0; i < tile_.rows; i += kStep) {
         const auto distance = hn::Sub(load<Real>(line + i), load<Real>(&maxima[i]));
         const auto factor = load<Real>(&factors[i]);
-        store<Real>(
-            problem_.logs() ? hn::Sub(distance, factor) : hn::Mul(unbounded_exp(distance), factor),
-            line + i);
+        store<Real>(problem_.logs() ? hn::Sub(distance, factor)
+                                    : hn::Mul(unbounded_exp<Real>(distance), factor),
+                    line + i);
       }
       scatter(line, run, tile_.rows);
     });

@@ -60,7 +60,7 @@ class RowSolver {
 
       if (problem_.sink == Sink::kSoftmax) {
         for (int i = 0; i < size; ++i)
-          write_weights(row + i, 0, length, weights(i), 1 / total(states[i].sum));
+          write_scaled(row + i, 0, length, weights(i), 1 / total(states[i].sum));
       } else if (problem_.logs()) {
         for (int i = 0; i < size; ++i)
           write_logs(row + i, 0, length, scores[i],
@@ -96,16 +96,18 @@ class RowSolver {
   State<double> reduce(int64_t row, int64_t leaf) { return reduce(row, leaf, weights_, kNoRow); }
 
   void normalise(int64_t row, int64_t first, int64_t last, const State<double>& state) {
-    // A row that may also be solved whole must get the same bits here; and a caller's max may lie
-    // below a score. Both need each leaf weighed against its own max.
-    const bool by_own_max = problem_.length() <= kKeptLeaves * kRowLeaf || problem_.state_given();
+    // A row that may also be solved whole must get the same bits here.
+    const bool by_own_max = problem_.length() <= kKeptLeaves * kRowLeaf;
     for (int64_t leaf = first; leaf < last; ++leaf) {
       if (problem_.logs()) {
         write_leaf(row, leaf, state, state, nullptr);
+      } else if (problem_.state_given()) {
+        write_from_scores(row, leaf, state,
+                          [](auto x) HWY_ATTR { return unbounded_exp<Result>(x); });
       } else if (by_own_max) {
         write_leaf(row, leaf, state, reduce(row, leaf, weights_, row), weights_);
       } else {
-        write_probabilities(row, leaf, state);
+        write_from_scores(row, leaf, state, [](auto x) HWY_ATTR { return bounded_exp<Result>(x); });
       }
     }
   }
@@ -117,8 +119,8 @@ class RowSolver {
   // is computed again; so a row has the same bits however its leaves were shared among threads.
   HWY_INLINE static Real leaf_factor(double leaf_max, const State<double>& row) {
     const double inverse = 1 / total(row.sum);
-    const double factor = leaf_max == row.max ? inverse : exp_below(leaf_max, row.max) * inverse;
-    return std::isnan(factor) ? kNaN<Real> : static_cast<Real>(factor);  // See TiesUpBFloat16.
+    return static_cast<Real>(leaf_max == row.max ? inverse
+                                                 : exp_below(leaf_max, row.max) * inverse);
   }
 
   HWY_NOINLINE State<double> reduce(int64_t row, int64_t leaf, Real* weights, int64_t written_row) {
@@ -139,29 +141,43 @@ class RowSolver {
       write_logs(row, start, count, rows_.scores(row, start, count, buffer_),
                  Normaliser<Real>::of(whole, true));
     } else {
-      write_weights(row, start, count, weights, leaf_factor(own.max, whole));
+      write_scaled(row, start, count, weights, leaf_factor(own.max, whole));
     }
   }
 
-  HWY_NOINLINE void write_probabilities(int64_t row, int64_t leaf, const State<double>& state) {
+  template <class Exp>
+  HWY_NOINLINE void write_from_scores(int64_t row, int64_t leaf, const State<double>& state,
+                                      const Exp& exp) {
     const int64_t start = leaf * kRowLeaf;
     const int count = leaf_length(problem_, leaf);
     const auto max = splat(static_cast<Real>(state.max));
-    const auto factor = splat(leaf_factor(state.max, state));
     Prefetcher prefetcher = rows_.prefetcher(row, start, row);
-    rows_.template write<Sink::kSoftmax>(
-        row, start, count, rows_.scores(row, start, count, buffer_),
-        [=, &prefetcher](Vector<Real> score) HWY_ATTR {
-          prefetcher.advance<kLanes<Real> * sizeof(Score)>();
-          return hn::Mul(bounded_exp<Result>(hn::Sub(score, max)), factor);
-        });
+    write_scaled(row, start, count, rows_.scores(row, start, count, buffer_),
+                 leaf_factor(state.max, state), [&](Vector<Real> score) HWY_ATTR {
+                   prefetcher.advance<kLanes<Real> * sizeof(Score)>();
+                   return exp(hn::Sub(score, max));
+                 });
   }
 
-  HWY_INLINE void write_weights(int64_t row, int64_t start, int count, const Real* weights,
-                                Real factor) {
-    rows_.template write<Sink::kSoftmax>(row, start, count, weights,
-                                         [=](Vector<Real> weight)
-                                             HWY_ATTR { return hn::Mul(weight, splat(factor)); });
+  // Writes the probabilities weight(source) * factor.
+  template <class In, class Weight = Unchanged>
+  HWY_INLINE void write_scaled(int64_t row, int64_t start, int count, const In* source, Real factor,
+                               const Weight& weight = {}) {
+    if (HWY_UNLIKELY(std::isnan(factor))) {
+      write_nans(row, start, count);
+      return;
+    }
+    rows_.template write<Sink::kSoftmax>(
+        row, start, count, source,
+        [=](Vector<Real> value) HWY_ATTR { return hn::Mul(weight(value), splat(factor)); });
+  }
+
+  // Which of two NaNs a product keeps is up to the compiler, so it could vary with the address.
+  // TiesUpBFloat16 also needs a NaN without low bits.
+  HWY_NOINLINE void write_nans(int64_t row, int64_t start, int count) {
+    rows_.template write<Sink::kSoftmax>(row, start, count, buffer_,
+                                         [](Vector<Real> /*unused*/)
+                                             HWY_ATTR { return splat(kNaN<Real>); });
   }
 
   HWY_INLINE void write_logs(int64_t row, int64_t start, int count, const Score* scores,

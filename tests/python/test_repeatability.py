@@ -73,6 +73,17 @@ def test_any_thread_count(cpu, dtype):
             assert len(results) == 1
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("length", [600, 4100, 1_050_000])
+def test_nan_rows_have_the_same_bits_at_any_address(cpu, dtype, length):
+    x = np.zeros((3, length), dtype)
+    x[0, 1], x[1, -1], x[2] = np.inf, -np.nan, -np.inf
+    room = np.empty(x.size + 16, dtype)
+    for operation in (sf.softmax, sf.log_softmax):
+        outs = (room[start:][: x.size].reshape(x.shape) for start in (0, 1, 3, 7, 12))
+        assert len({operation(x, out=out).tobytes() for out in outs}) == 1
+
+
 def test_calls_from_several_threads():
     inputs = [normal((20, 5000 + i), seed=i) for i in range(8)] * 5
     with ThreadPoolExecutor(8) as pool:

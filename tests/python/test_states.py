@@ -96,3 +96,13 @@ def test_numbers_that_float32_cannot_hold_are_not_rounded(backend):
     state = (1e6 + 0.03, float(np.exp(-0.03)))
     assert backend.call("softmax", np.float32([1e6]), state=state) == 1
     assert backend.call("merge_states", [state_of(0, 1), (np.float64(1e300), 1)]) == (1e300, 1)
+
+
+@pytest.mark.parametrize("length", [4, 16, 5000])
+@pytest.mark.parametrize("above", [80, 100])
+def test_a_score_far_above_the_given_max_spoils_no_other(cpu, length, above):
+    x = np.zeros(length, np.float32)
+    x[:4] = above, -10, -np.inf, 10
+    state = sf.SoftmaxState(np.zeros((), np.float32), np.ones((), np.float32))
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(cpu.call("softmax", x, state=state), np.exp(x), rtol=1e-5)

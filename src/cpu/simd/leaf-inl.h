@@ -64,11 +64,12 @@ HWY_INLINE Real max_of(const T* scores, int count) {
       even = hn::Max(even, hn::Max(hn::PromoteEvenTo(d, first), hn::PromoteEvenTo(d, second)));
       odd = hn::Max(odd, hn::Max(hn::PromoteOddTo(d, first), hn::PromoteOddTo(d, second)));
     }
-  }
-  for (; i + 4 * kStep <= count; i += 4 * kStep) {
-    even = hn::Max(even, hn::Max(load<Real>(scores + i), load<Real>(scores + i + kStep)));
-    odd = hn::Max(odd,
-                  hn::Max(load<Real>(scores + i + 2 * kStep), load<Real>(scores + i + 3 * kStep)));
+  } else {
+    for (; i + 4 * kStep <= count; i += 4 * kStep) {
+      even = hn::Max(even, hn::Max(load<Real>(scores + i), load<Real>(scores + i + kStep)));
+      odd = hn::Max(
+          odd, hn::Max(load<Real>(scores + i + 2 * kStep), load<Real>(scores + i + 3 * kStep)));
+    }
   }
   for (; i + kStep <= count; i += kStep) even = hn::Max(even, load<Real>(scores + i));
   if (i < count) odd = hn::Max(odd, load<Real>(scores + i, count - i));

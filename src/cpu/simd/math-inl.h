@@ -98,10 +98,10 @@ HWY_INLINE V bounded_exp(V x) {
 }
 
 // exp(x) where a caller's state may have a max below some scores.
-template <class V, class Real = hn::TFromV<V>>
+template <class Result, class V, class Real = hn::TFromV<V>>
 HWY_INLINE V unbounded_exp(V x) {
   return hn::IfThenElse(hn::Gt(x, splat(kLargestExponent<Real>)), splat(kInfinity<Real>),
-                        bounded_exp<Real>(x));
+                        bounded_exp<Result>(x));
 }
 
 // Sums exp(score - shift) in each lane. Kahan's compensation keeps small terms that follow a large
