@@ -18,6 +18,9 @@ def device(request):
     return request.param
 
 
+SMALL_CASE = ["softmax", "--device", "cpu", "--dtype", "float32", "--shape", "64x500"]
+
+
 def bench(capsys, *arguments):
     assert main(["bench", *arguments, "--json"]) == 0
     return json.loads(capsys.readouterr().out)["results"]
@@ -57,36 +60,13 @@ def test_bench_beside_the_cpu_peers(capsys, tmp_path):
         pytest.importorskip(package)
     peers = ["eager", "onnxruntime", "scipy"]
     plot = tmp_path / "plot.png"
-    [result] = bench(
-        capsys,
-        "softmax",
-        "--device",
-        "cpu",
-        "--dtype",
-        "float32",
-        "--shape",
-        "64x500",
-        "--plot",
-        str(plot),
-        "--peers",
-        *peers,
-    )
+    [result] = bench(capsys, *SMALL_CASE, "--plot", str(plot), "--peers", *peers)
     assert set(result["seconds"]) == {"softfuse", "limit", *peers}
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
-    arguments = [
-        "softmax",
-        "--device",
-        "cpu",
-        "--dtype",
-        "float32",
-        "--shape",
-        "64x500",
-        "--peers",
-        "naive",
-    ]
+    arguments = [*SMALL_CASE, "--peers", "naive"]
     monkeypatch.setitem(contenders.PEERS, "naive", lambda work: lambda x: work.out)
     [result] = bench(capsys, *arguments)
     assert result["excluded"] == {"naive": "wrong result"}

@@ -94,3 +94,13 @@ def test_tensors_that_cannot_be_read(x):
         sf.softmax(x, out=x.cpu().numpy())
     with pytest.raises(ValueError, match="its elements may overlap"):
         sf.softmax(x, out=torch.empty_like(x[0]).expand_as(x))
+
+
+@pytest.mark.parametrize("dim", [2, 2**31, 2**63, -(2**70)])
+def test_a_bad_dim_gets_one_error_with_or_without_options(dim):
+    errors = set()
+    for options in ({}, {"scale": 2.0}):
+        with pytest.raises((IndexError, ValueError), match="softmax: dim") as error:
+            sf.softmax(torch.zeros(3, 20), dim, **options)
+        errors.add((error.type, str(error.value)))
+    assert len(errors) == 1

@@ -98,8 +98,8 @@ def _shortcut(kernel: Function, x: torch.Tensor, dim: object) -> torch.Tensor | 
             out = _empty_like(x)
             kernel(x, dim, None, out, None, None, None, _allocator)
             return out
-    except (RuntimeError, BufferError, OverflowError):
-        pass  # A tensor without plain storage or an absurd dim, which the full path will name.
+    except (RuntimeError, BufferError, TypeError, IndexError):
+        pass  # A tensor without plain storage or a bad dim, which the full path will name.
     return None
 
 
