@@ -162,7 +162,9 @@ class SlicePlanner {
 
     const int warp_bytes = cooperative ? tuning_.cooperative_warp_bytes : tuning_.warp_bytes;
     const int per_warp = is_few() ? 1 : std::max(1, warp_bytes / segment_bytes_);
-    slice.warps = std::min(ceil_div(slice_segments, per_warp), kMaxSliceThreads / kWarpSize);
+    const bool general_cluster = kernel == Kernel::kCluster && !problem_.is_plain();
+    const int most_threads = general_cluster ? kMaxGeneralClusterThreads : kMaxSliceThreads;
+    slice.warps = std::min(ceil_div(slice_segments, per_warp), most_threads / kWarpSize);
     // The row's leaves, and two words for the kernel's own exchange.
     const int states = std::min(slice.leaves, kFanIn) + 2;
     const bool exchanges_in_memory =

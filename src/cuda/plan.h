@@ -28,6 +28,9 @@ inline constexpr int kFanIn = 512;
 inline constexpr int kLeafBytes = 32 * kKiB;
 
 inline constexpr int kMaxSliceThreads = 512;
+// The largest cluster is found for the plain form, of which two blocks fit a multiprocessor. The
+// general form has more registers, and needs smaller blocks for the same.
+inline constexpr int kMaxGeneralClusterThreads = 384;
 inline constexpr int kMaxStridedThreads = 512;
 // Entries that a thread of the strided kernel holds of each of its rows.
 inline constexpr int kFewSlots = 8;

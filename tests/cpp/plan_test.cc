@@ -55,6 +55,14 @@ TEST(Plan, AFewLongRowsAreSpreadOut) {
   EXPECT_GT(plan.blocks, 100);
 }
 
+TEST(Plan, TwoBlocksOfAClusterFitAMultiprocessorsRegisters) {
+  RowProblem problem = RowProblem::dense(DType::kFloat32, 1, 262'144);
+  problem.out.dtype = DType::kBFloat16;
+  const Plan plan = plan_rows(problem, kH100);
+  EXPECT_EQ(plan.kernel, Kernel::kCluster);
+  EXPECT_LE(2 * plan.threads * 80, 65'536);
+}
+
 TEST(Plan, RowsThatFitAClusterNeedNoWorkspace) {
   EXPECT_EQ(plan_rows(RowProblem::dense(DType::kBFloat16, 131'072, 131'072), kH100).workspace_bytes,
             0U);

@@ -9,7 +9,7 @@ __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarp
 __device__ inline int warp_count() { return static_cast<int>(blockDim.x / kWarpSize); }
 
 // The shuffle proves to the compiler that the whole warp has one value, so that branches on it need
-// no reconvergence. Call it once, where the warp is converged.
+// no reconvergence. Call it where the warp is converged.
 __device__ inline int warp_index() {
   return __shfl_sync(~0U, static_cast<int>(threadIdx.x / kWarpSize), 0);
 }
