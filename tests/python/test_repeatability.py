@@ -14,7 +14,7 @@ import softfuse as sf
 from backends import OPERATIONS, bits, normal
 from reference import DTYPES
 
-# Rows that are split, kept or read twice as the threads decide; rows never kept; and the other tiles.
+# Rows that the thread count splits, keeps or reads twice; rows never kept; and the other tiles.
 CPU_SCHEDULES = [((1, 1_000_003), 1), ((3, 70_001), 1), ((7, 620_001), 1), ((2, 1_100_003), 1)]
 CPU_SCHEDULES += [((500, 300), 1), ((9000, 20), 0)]
 
