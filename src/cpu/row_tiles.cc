@@ -84,7 +84,11 @@ class RowSolver {
       const int64_t written = row == first || problem_.reduces() ? kNoRow : row - 1;
       for (int64_t leaf = 0; leaf < leaves; ++leaf) {
         Real* weights = keeps ? kept + leaf * kRowLeaf : weights_;
-        if (written != kNoRow) write_leaf(written, leaf, state, states[leaf], weights);
+        if (written != kNoRow && keeps) {
+          write_from_weights(written, leaf, weights, leaf_factor(states[leaf].max, state));
+        } else if (written != kNoRow) {
+          write_leaf_logs(written, leaf, state);
+        }
         if (row < last) states[leaf] = reduce(row, leaf, weights, written);
       }
       if (row == last) break;
@@ -100,12 +104,13 @@ class RowSolver {
     const bool by_own_max = problem_.length() <= kKeptLeaves * kRowLeaf;
     for (int64_t leaf = first; leaf < last; ++leaf) {
       if (problem_.logs()) {
-        write_leaf(row, leaf, state, state, nullptr);
+        write_leaf_logs(row, leaf, state);
       } else if (problem_.state_given()) {
         write_from_scores(row, leaf, state,
                           [](auto x) HWY_ATTR { return unbounded_exp<Result>(x); });
       } else if (by_own_max) {
-        write_leaf(row, leaf, state, reduce(row, leaf, weights_, row), weights_);
+        const State<double> own = reduce(row, leaf, weights_, row);
+        write_from_weights(row, leaf, weights_, leaf_factor(own.max, state));
       } else {
         write_from_scores(row, leaf, state, [](auto x) HWY_ATTR { return bounded_exp<Result>(x); });
       }
@@ -132,17 +137,16 @@ class RowSolver {
     return in_double(reduce_leaf<Result>(scores, count, max, weights, prefetcher));
   }
 
-  // Only softmax needs the leaf's own state and weights.
-  HWY_NOINLINE void write_leaf(int64_t row, int64_t leaf, const State<double>& whole,
-                               const State<double>& own, const Real* weights) {
+  HWY_NOINLINE void write_leaf_logs(int64_t row, int64_t leaf, const State<double>& state) {
     const int64_t start = leaf * kRowLeaf;
     const int count = leaf_length(problem_, leaf);
-    if (problem_.logs()) {
-      write_logs(row, start, count, rows_.scores(row, start, count, buffer_),
-                 Normaliser<Real>::of(whole, true));
-    } else {
-      write_scaled(row, start, count, weights, leaf_factor(own.max, whole));
-    }
+    write_logs(row, start, count, rows_.scores(row, start, count, buffer_),
+               Normaliser<Real>::of(state, true));
+  }
+
+  HWY_NOINLINE void write_from_weights(int64_t row, int64_t leaf, const Real* weights,
+                                       Real factor) {
+    write_scaled(row, leaf * kRowLeaf, leaf_length(problem_, leaf), weights, factor);
   }
 
   template <class Exp>
@@ -164,7 +168,7 @@ class RowSolver {
   HWY_INLINE void write_scaled(int64_t row, int64_t start, int count, const In* source, Real factor,
                                const Weight& weight = {}) {
     if (HWY_UNLIKELY(std::isnan(factor))) {
-      write_nans(row, start, count);
+      write_nans(row, start, count, source);
       return;
     }
     rows_.template write<Sink::kSoftmax>(
@@ -174,8 +178,9 @@ class RowSolver {
 
   // Which of two NaNs a product keeps is up to the compiler, so it could vary with the address.
   // TiesUpBFloat16 also needs a NaN without low bits.
-  HWY_NOINLINE void write_nans(int64_t row, int64_t start, int count) {
-    rows_.template write<Sink::kSoftmax>(row, start, count, buffer_,
+  template <class In>
+  HWY_NOINLINE void write_nans(int64_t row, int64_t start, int count, const In* source) {
+    rows_.template write<Sink::kSoftmax>(row, start, count, source,
                                          [](Vector<Real> /*unused*/)
                                              HWY_ATTR { return splat(kNaN<Real>); });
   }
