@@ -3,7 +3,9 @@
 import errno
 import os
 import pickle
+import signal
 import stat
+import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
@@ -16,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 import softfuse as sf
 from backends import OPERATIONS, normal, require_gpu
 from reference import BFLOAT16, DTYPES, Reference
-from softfuse.cli import blocks, main, read_arrays
+from softfuse.cli import blocks, main, read_arrays, replacing
 
 X = normal((6, 10))
 
@@ -38,6 +40,18 @@ def _any_block_size(request, monkeypatch):
     if request.param is not None:
         monkeypatch.setattr(blocks, "BLOCK_BYTES", request.param)
         monkeypatch.setattr(read_arrays, "SMALLEST_MAPPED_BYTES", 0)
+
+
+@pytest.fixture(params=[None, "O_TMPFILE", "link"], ids=["nameless", "no-O_TMPFILE", "no-links"])
+def _any_file_system(request, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    if request.param == "O_TMPFILE":
+        # What the flag means to a kernel that does not know it.
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY, raising=False)
+    elif request.param == "link":
+        monkeypatch.setattr(os, "link", refuse)
 
 
 def status(command, device="cpu"):
@@ -222,6 +236,7 @@ def test_in_place_through_a_link_keeps_the_permissions():
     assert stat.S_IMODE(Path("x.npy").stat().st_mode) == 0o640
 
 
+@pytest.mark.usefixtures("_any_file_system")
 def test_a_new_output_has_ordinary_permissions_and_nothing_is_printed(capsys):
     np.save("x.npy", X)
     run("softmax x.npy")
@@ -332,6 +347,7 @@ def test_a_failure_is_one_line_and_changes_no_file(capsys, monkeypatch, command,
     [(OSError(errno.ENOSPC, "No space left"), 1, "No space left"), (KeyboardInterrupt(), 130, "")],
     ids=["full-disk", "ctrl-c"],
 )
+@pytest.mark.usefixtures("_any_file_system")
 def test_a_stopped_write_changes_no_file(
     capsys, monkeypatch, output, step, failure, expected, cause
 ):
@@ -344,4 +360,19 @@ def test_a_stopped_write_changes_no_file(
     monkeypatch.setattr(os, step, fail)
     assert status(f"softmax x.npy -o {output}") == expected
     assert cause in capsys.readouterr().err
+    assert files() == before
+
+
+def test_a_killed_run_changes_no_file():
+    if not replacing._can_name_later(Path("probe")):
+        pytest.skip("this file system has no nameless files")
+    np.save("x.npy", X)
+    Path("out.npz").write_bytes(b"an earlier result")
+    before = files()
+    program = """if True:
+        import os, signal, softfuse.cli
+        os.fsync = lambda _: signal.raise_signal(signal.SIGKILL)
+        softfuse.cli.main("run softmax x.npy -o out.npz --device cpu".split())
+    """
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     assert files() == before

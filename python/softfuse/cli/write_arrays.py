@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from numpy.lib import format as npy
 from softfuse._errors import CommandError
 from softfuse.cli.array_types import SAFETENSORS_TYPES, Array, DType
 from softfuse.cli.locations import FORMATS, NPY, NPZ, SAFETENSORS, Location
+from softfuse.cli.replacing import replacing
 
 _SAFETENSORS_ALIGNMENT = 8
 
@@ -52,27 +52,10 @@ def create_arrays(output: Location, keys: list[str], layout: Layout) -> Iterator
     """One array for each key. An exception in the body leaves `output` as it was."""
     create = {NPY: _create_npy, NPZ: _create_npz, SAFETENSORS: _create_safetensors}[output.format]
     try:
-        with _replacing(output.path) as file, create(file, keys, layout) as arrays:
+        with replacing(output.path) as file, create(file, keys, layout) as arrays:
             yield arrays
     except OSError as error:
         raise CommandError(f"cannot write {output.path}: {error.strerror or error}") from error
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    path = path.resolve()  # A symbolic link keeps pointing at the result.
-    # Not from tempfile, whose files only their owner may read.
-    partial = path.with_name(f".softfuse-{os.urandom(8).hex()}.partial")
-    try:
-        with partial.open("x+b") as file:
-            if path.exists():
-                shutil.copymode(path, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())  # On Linux, this covers the pages written through a mapping.
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
