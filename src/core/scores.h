@@ -9,8 +9,9 @@
 
 namespace softfuse {
 
-// Division by a temperature, as two multiplications. `boost` is a power of two that keeps
-// `inverse` a normal number, however extreme the temperature.
+// Division by a temperature, as multiplication by `boost` twice and then by `inverse`: two factors
+// would not reach from the smallest float to the largest. `boost` is a power of two. No factor
+// undoes another, so a product overflows or underflows only if the result does.
 template <class Real>
 struct Cooling {
   Real inverse = 1;
@@ -18,12 +19,11 @@ struct Cooling {
 
   // A temperature that is not positive and finite makes every score NaN.
   SOFTFUSE_INLINE static Cooling by(double temperature) {
-    constexpr double kFar = 0x1p100;
     if (!(temperature > 0 && temperature < kInfinity<double>)) return {.inverse = kNaN<Real>};
     double boost = 1;
-    if (temperature < 1 / kFar) boost = kFar;
-    if (temperature > kFar) boost = 1 / kFar;
-    double inverse = 1 / (temperature * boost);
+    if (temperature < 0x1p-100) boost = temperature < 0x1p-200 ? 0x1p100 : 0x1p50;
+    if (temperature > 0x1p100) boost = temperature > 0x1p200 ? 0x1p-100 : 0x1p-50;
+    double inverse = 1 / (temperature * boost * boost);
     if constexpr (std::is_same_v<Real, float>) {
       inverse = std::fmin(std::fmax(inverse, double{FLT_MIN}), double{FLT_MAX});
     }
@@ -59,7 +59,7 @@ struct Scorer {
     return score == -kInfinity<Real> ? score : softcap * std::tanh(ratio);
   }
   [[nodiscard]] SOFTFUSE_INLINE Real cooled(Real score) const {
-    return saturated(score, score * cooling.boost * cooling.inverse);
+    return saturated(score, score * cooling.boost * cooling.boost * cooling.inverse);
   }
 
   // Applies the options in their order. One loop per option, so that an unused one costs a single

@@ -78,6 +78,22 @@ def test_overflow_saturates(backend, dtype, length):
     assert backend.call("logsumexp", x[:, 2:], scale=8.0) == -top
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("length", [4, 64, 3000])
+def test_any_temperature_in_an_array_on_any_value(backend, dtype, length):
+    limits = np.finfo(dtype)
+    values = [limits.smallest_subnormal, 3e-42, 1e-35, -1e-20, 0, 1.3, -1e20, limits.max]
+    temperatures = np.r_[5e-324, 1e-300, np.geomspace(1e-90, 1e90, 61), 1e300]
+    value, temperature = (grid.ravel() for grid in np.meshgrid(dtype(values), temperatures))
+    x = np.repeat(value[:, None], length, axis=1)
+    np.testing.assert_allclose(
+        backend.call("softmax_state", x, temperature=temperature).max,
+        np.clip(value.astype(np.longdouble) / temperature, limits.min, limits.max).astype(dtype),
+        rtol=4 * limits.eps,
+        atol=limits.smallest_normal,
+    )
+
+
 @pytest.mark.parametrize("length", [4, 64, 3000])
 def test_softcap_bounds_infinity_and_keeps_nan(backend, length):
     x = np.zeros((2, length), np.float32)
