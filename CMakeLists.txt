@@ -36,15 +36,25 @@ add_library(softfuse_objects OBJECT
   src/cpu/parallel.cc
   src/cpu/row_tiles.cc
   src/cpu/rows.cc
-  src/cpu/states.cc
+  src/cpu/sweep.cc
+  src/cpu/tasks.cc
+  src/cpu/topk.cc
   src/cuda/plan.cc
+  src/cuda/sweep_plan.cc
   src/ops/backend.cc
   src/ops/checks.cc
+  src/ops/gradient_call.cc
+  src/ops/losses.cc
   src/ops/overlap.cc
+  src/ops/row_layout.cc
   src/ops/rows.cc
+  src/ops/rows_backward.cc
   src/ops/runtime.cc
   src/ops/scores.cc
-  src/ops/states.cc)
+  src/ops/source_call.cc
+  src/ops/states.cc
+  src/ops/sums.cc
+  src/ops/topk.cc)
 target_include_directories(softfuse_objects PUBLIC include src)
 target_compile_definitions(softfuse_objects
   PUBLIC SOFTFUSE_WITH_CUDA=$<BOOL:${SOFTFUSE_WITH_CUDA}>
@@ -58,6 +68,9 @@ target_link_libraries(softfuse_objects PRIVATE softfuse_highway OpenMP::OpenMP_C
 if(SOFTFUSE_WITH_CUDA)
   target_sources(softfuse_objects PRIVATE
     src/cuda/device.cc
+    src/cuda/gradient/from_output.cu
+    src/cuda/gradient/from_state.cu
+    src/cuda/gradient/sweep.cu
     src/cuda/rows.cc
     src/cuda/rows/block.cu
     src/cuda/rows/cooperative.cu
@@ -66,7 +79,9 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/rows/streamed.cu
     src/cuda/rows/strided.cu
     src/cuda/sm90/cluster_rows.cu
-    src/cuda/states.cu)
+    src/cuda/sweep.cc
+    src/cuda/tasks.cu
+    src/cuda/topk.cu)
   target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static)
 endif()
 

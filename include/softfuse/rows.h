@@ -1,13 +1,12 @@
 // Operations over the rows of one array. A row is the entries along the reduced axes, `dim`.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
-#include <string_view>
 
 #include "softfuse/export.h"
+#include "softfuse/gradients.h"
 #include "softfuse/runtime.h"
 #include "softfuse/scores.h"
 #include "softfuse/states.h"
@@ -37,6 +36,7 @@ struct SoftmaxOptions {
   ScoreOptions score{};
   // The whole row's state, when x holds only a piece of it. Per-row arrays.
   std::optional<ConstStateView> state{};
+  Dropout dropout{};  // Not for log_softmax.
 };
 
 struct ReduceOptions {
@@ -56,24 +56,42 @@ SOFTFUSE_API void logsumexp(const ConstView& x, const View& out, const ReduceOpt
                             const Context& context = {});
 SOFTFUSE_API void softmax_state(const ConstView& x, const StateView& out,
                                 const ReduceOptions& options = {}, const Context& context = {});
+// Both from one pass, for a backward pass to follow.
+SOFTFUSE_API void logsumexp_and_state(const ConstView& x, const View& out, const StateView& state,
+                                      const ReduceOptions& options = {},
+                                      const Context& context = {});
 
-// The bytes of Context::workspace that the call with the same arguments needs; often 0. Data is not
-// read. On the CPU the size depends on the thread count.
-SOFTFUSE_API std::size_t softmax_workspace_size(const ConstView& x, const View& out,
-                                                const SoftmaxOptions& options = {},
-                                                const Context& context = {});
-SOFTFUSE_API std::size_t log_softmax_workspace_size(const ConstView& x, const View& out,
-                                                    const SoftmaxOptions& options = {},
-                                                    const Context& context = {});
-SOFTFUSE_API std::size_t logsumexp_workspace_size(const ConstView& x, const View& out,
-                                                  const ReduceOptions& options = {},
-                                                  const Context& context = {});
-SOFTFUSE_API std::size_t softmax_state_workspace_size(const ConstView& x, const StateView& out,
-                                                      const ReduceOptions& options = {},
-                                                      const Context& context = {});
+// The backward passes take the arguments of the forward call, and the gradient of its result.
+SOFTFUSE_API void softmax_backward(const ConstView& x, const ConstView& grad_out,
+                                   const Gradients& gradients, const SoftmaxOptions& options = {},
+                                   const Context& context = {});
+SOFTFUSE_API void log_softmax_backward(const ConstView& x, const ConstView& grad_out,
+                                       const Gradients& gradients,
+                                       const SoftmaxOptions& options = {},
+                                       const Context& context = {});
 
-// The shape of a reduction's result. `operation` starts the message if `dim` is out of range.
-SOFTFUSE_API Dims reduced_shape(const Dims& shape, const Axes& dim, bool keepdim = false,
-                                std::string_view operation = "reduced_shape");
+// Faster, and from the result in place of x. That does not determine the gradient with softcap or
+// dropout, nor the temperature's, which are refused.
+SOFTFUSE_API void softmax_backward_from_output(const ConstView& out, const ConstView& grad_out,
+                                               const Gradients& gradients,
+                                               const SoftmaxOptions& options = {},
+                                               const Context& context = {});
+SOFTFUSE_API void log_softmax_backward_from_output(const ConstView& out, const ConstView& grad_out,
+                                                   const Gradients& gradients,
+                                                   const SoftmaxOptions& options = {},
+                                                   const Context& context = {});
+
+// `state` is that of x. Its max counts as a constant, and its sum carries the gradient.
+SOFTFUSE_API void logsumexp_backward(const ConstView& x, const ConstStateView& state,
+                                     const ConstView& grad_out, const Gradients& gradients,
+                                     const ReduceOptions& options = {},
+                                     const Context& context = {});
+SOFTFUSE_API void softmax_state_backward(const ConstView& x, const ConstStateView& state,
+                                         const ConstView& grad_sum, const Gradients& gradients,
+                                         const ReduceOptions& options = {},
+                                         const Context& context = {});
+
+// The shape of a reduction's result.
+SOFTFUSE_API Dims reduced_shape(const Dims& shape, const Axes& dim, bool keepdim = false);
 
 }  // namespace softfuse

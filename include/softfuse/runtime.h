@@ -17,13 +17,26 @@ namespace softfuse {
 struct Context {
   void* stream = nullptr;  // A cudaStream_t. Calls are ordered on it and never wait for it.
   int threads = 0;         // CPU threads; 0 means get_num_threads().
-  // Scratch memory on the arrays' device, of at least the operation's *_workspace_size() bytes and
-  // aligned to 16. A call that is given it allocates nothing; left empty, the call finds its own.
+  // Scratch memory on the arrays' device, of at least workspace_size() bytes and aligned to 16. A
+  // call that is given it allocates nothing; left empty, the call finds its own.
   std::span<std::byte> workspace{};
   // Where a call without a workspace gets one, at most once; by default new or cudaMallocAsync. The
   // memory is aligned like a workspace, and lasts until the call's work on the stream is done.
   std::function<void*(std::size_t bytes)> allocate{};
+  // If set, the call checks its arguments, raises this to the size of its workspace, and stops
+  // without touching any array.
+  std::size_t* workspace_query = nullptr;
 };
+
+// The bytes of Context::workspace that the operations in `calls(context)` need; often 0. On the CPU
+// the size depends on the thread count.
+template <class Calls>
+std::size_t workspace_size(const Calls& calls, Context context = {}) {
+  std::size_t bytes = 0;
+  context.workspace_query = &bytes;
+  calls(context);
+  return bytes;
+}
 
 // The default thread count of CPU calls; it starts as OpenMP's. Results do not depend on it.
 SOFTFUSE_API void set_num_threads(int threads);

@@ -12,7 +12,8 @@
 
 namespace softfuse {
 
-enum class DType : std::uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
+// Scores and results are floating-point. The others are for masks, lengths, indices and seeds.
+enum class DType : std::uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kBool, kInt32, kInt64 };
 
 // Storage only, laid out like CUDA's __half and __nv_bfloat16.
 struct Float16 {
@@ -31,13 +32,20 @@ constexpr DType dtype_of() {
     return DType::kBFloat16;
   } else if constexpr (std::is_same_v<Element, float>) {
     return DType::kFloat32;
-  } else {
-    static_assert(std::is_same_v<Element, double>, "expected Float16, BFloat16, float or double");
+  } else if constexpr (std::is_same_v<Element, double>) {
     return DType::kFloat64;
+  } else if constexpr (std::is_same_v<Element, bool>) {
+    return DType::kBool;
+  } else if constexpr (std::is_same_v<Element, std::int32_t>) {
+    return DType::kInt32;
+  } else {
+    static_assert(std::is_same_v<Element, std::int64_t>,
+                  "expected Float16, BFloat16, float, double, bool, int32_t or int64_t");
+    return DType::kInt64;
   }
 }
 
-// The type of logsumexp and of states, for an input of the given type.
+// The type of logsumexp, states, losses and top-k values, for an input of the given type.
 constexpr DType reduced_dtype(DType input) {
   return input == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
 }

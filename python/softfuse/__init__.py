@@ -1,16 +1,23 @@
 """Fused and online softmax for NumPy, PyTorch and CuPy arrays."""
 
-from softfuse import _native
+from importlib import import_module
+from types import ModuleType
+
+from softfuse import _arrays, _native
+from softfuse._losses import cross_entropy, token_logprobs
 from softfuse._rows import log_softmax, logsumexp, softmax, softmax_state
 from softfuse._scores import ScoreOptions
 from softfuse._states import SoftmaxState, merge_states
 from softfuse._threads import get_num_threads, set_num_threads
+from softfuse._topk import TopK, softmax_topk
 
 __version__: str = _native.version()
 
 __all__ = [
     "ScoreOptions",
     "SoftmaxState",
+    "TopK",
+    "cross_entropy",
     "get_num_threads",
     "log_softmax",
     "logsumexp",
@@ -18,4 +25,14 @@ __all__ = [
     "set_num_threads",
     "softmax",
     "softmax_state",
+    "softmax_topk",
+    "token_logprobs",
 ]
+
+_arrays.load_imported_torch()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "nn":  # It needs PyTorch.
+        return import_module("softfuse.nn")
+    raise AttributeError(f"module 'softfuse' has no attribute {name!r}")

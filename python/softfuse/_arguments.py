@@ -18,20 +18,25 @@ def wrong_type(operation: str, name: str, value: object, expected: str) -> TypeE
     return TypeError(f"{operation}: {name} is of type {described}; expected {expected}")
 
 
-def integer(operation: str, name: str, value: Any, expected: str) -> int:
+def integer(operation: str, name: str, value: Any, expected: str, bits: int = 32) -> int:
     try:
-        result = operator.index(value)
+        # A size that torch.compile keeps symbolic passes for an int, and index() would fix it.
+        result = (
+            value
+            if type(value) is int or type(value).__name__ == "SymInt"
+            else operator.index(value)
+        )
     except TypeError:
         raise wrong_type(operation, name, value, expected) from None
     if isinstance(value, bool):
         raise wrong_type(operation, name, value, expected)
-    if abs(result) > _LARGEST_INTEGER:
-        raise ValueError(f"{operation}: {name} is {result}; expected a 32-bit integer")
+    if not -(2 ** (bits - 1)) <= result < 2 ** (bits - 1):
+        raise ValueError(f"{operation}: {name} is {result}; expected a {bits}-bit integer")
     return result
 
 
 def real(operation: str, name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, (float, int, numbers.Real)):
         raise wrong_type(operation, name, value, "a number")
     try:
         return float(value)
@@ -50,6 +55,6 @@ def axes(operation: str, dim: Dim, axis: Dim) -> int | tuple[int, ...] | None:
     if dim is None or (type(dim) is int and abs(dim) <= _LARGEST_INTEGER):
         return dim
     expected = "an integer, a tuple of integers, or None"
-    if isinstance(dim, tuple | list):
+    if isinstance(dim, (tuple, list)):
         return tuple(integer(operation, "dim", each, expected) for each in dim)
     return integer(operation, "dim", dim, expected)

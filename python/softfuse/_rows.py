@@ -5,16 +5,22 @@ from typing import Any
 from typing_extensions import Unpack
 
 from softfuse import _native
-from softfuse._arguments import UNSET, Dim, axes
-from softfuse._arrays import SHORTCUTS, ArrayT, Numbers, adapter_for
-from softfuse._scores import ScoreOptions, pack_scores
+from softfuse._arguments import UNSET, Dim, axes, real
+from softfuse._arrays import SHORTCUTS, Array, ArrayT, Numbers, adapter_for
+from softfuse._kernels import reduced_shape
+from softfuse._scores import ScoreOptions, accept_scores
 from softfuse._states import SoftmaxState, accept_state
+
+_SOFTMAX = _native.FUNCTIONS["softmax"]
+_LOG_SOFTMAX = _native.FUNCTIONS["log_softmax"]
 
 
 def softmax(
     x: ArrayT | Numbers,
     dim: Dim = -1,
     *,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     state: SoftmaxState[Any] | None = None,
     dtype: Any = None,
     out: ArrayT | None = None,
@@ -26,16 +32,19 @@ def softmax(
     Args:
         x: A NumPy, PyTorch or CuPy array, or a list.
         dim: An axis, a tuple of axes, or None for all. `axis` is another name for it.
+        dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
+        seed: Decides which. Tensors follow PyTorch's generator without one.
         state: The state of the whole row, when `x` holds only a piece of it.
         dtype: The result's type, if not that of `x`.
         out: Where the result goes. It may be `x` itself.
-        **score: `scale`, `softcap` and `temperature`.
+        **score: See `ScoreOptions`.
     """
-    if axis is UNSET and state is dtype is out is None and not score and type(x) in SHORTCUTS:
-        result: ArrayT | None = SHORTCUTS[type(x)](_native.softmax, x, dim)
-        if result is not None:
+    if state is None and dtype is None and out is None and axis is UNSET and not score:
+        shortcut = SHORTCUTS.get(type(x))
+        result: ArrayT | None
+        if shortcut and dropout == 0 and (result := shortcut(_SOFTMAX, x, dim)) is not None:
             return result
-    return _normalise("softmax", _native.softmax, x, dim, axis, state, dtype, out, score)
+    return _normalise("softmax", x, dim, axis, state, dtype, out, score, dropout, seed)
 
 
 def log_softmax(
@@ -48,12 +57,13 @@ def log_softmax(
     axis: Dim = UNSET,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT:
-    """The logarithm of `softmax`, with the same arguments, computed without underflow."""
-    if axis is UNSET and state is dtype is out is None and not score and type(x) in SHORTCUTS:
-        result: ArrayT | None = SHORTCUTS[type(x)](_native.log_softmax, x, dim)
-        if result is not None:
+    """The logarithm of `softmax`, computed without underflow. It has no dropout."""
+    if state is None and dtype is None and out is None and axis is UNSET and not score:
+        shortcut = SHORTCUTS.get(type(x))
+        result: ArrayT | None
+        if shortcut and (result := shortcut(_LOG_SOFTMAX, x, dim)) is not None:
             return result
-    return _normalise("log_softmax", _native.log_softmax, x, dim, axis, state, dtype, out, score)
+    return _normalise("log_softmax", x, dim, axis, state, dtype, out, score, 0.0, None)
 
 
 def logsumexp(
@@ -69,9 +79,15 @@ def logsumexp(
 
     With `keepdim` (or `keepdims`), the reduced axes stay, with size 1.
     """
-    keep = bool(keepdim or keepdims)
+    adapter = adapter_for("logsumexp", "x", x)
+    array = adapter.accept("logsumexp", "x", x)
+    dim = axes("logsumexp", dim, axis)
     out: ArrayT
-    [out] = _reduce("logsumexp", _native.logsumexp, 1, x, dim, axis, keep, score)
+    out = adapter.call("logsumexp", array, dim, *accept_scores("logsumexp", adapter, array, score))[
+        0
+    ]
+    if keepdim or keepdims:
+        out = out.reshape(reduced_shape(array.shape, dim, keepdim=True))  # type: ignore[attr-defined]
     return out
 
 
@@ -79,64 +95,44 @@ def softmax_state(
     x: ArrayT | Numbers, dim: Dim = -1, *, axis: Dim = UNSET, **score: Unpack[ScoreOptions]
 ) -> SoftmaxState[ArrayT]:
     """Each row's largest score and its sum of `exp(score - max)`, from one read of `x`."""
-    return SoftmaxState(
-        *_reduce("softmax_state", _native.softmax_state, 2, x, dim, axis, False, score)
-    )
+    operation = "softmax_state"
+    adapter = adapter_for(operation, "x", x)
+    array = adapter.accept(operation, "x", x)
+    scores = accept_scores(operation, adapter, array, score)
+    return SoftmaxState(*adapter.call(operation, array, axes(operation, dim, axis), *scores))
 
 
 def _normalise(
     operation: str,
-    kernel: _native.Function,
-    x: Any,
+    given: Any,
     dim: Dim,
     axis: Dim,
     state: object,
     dtype: Any,
     out: ArrayT | None,
     score: ScoreOptions,
+    dropout: object,
+    seed: object,
 ) -> ArrayT:
-    adapter = adapter_for(operation, "x", x)
-    export = adapter.export
-    given, x = x, adapter.accept(operation, "x", x)
+    adapter = adapter_for(operation, "x", given)
+    x = adapter.accept(operation, "x", given)
     dim = axes(operation, dim, axis)
-    scores = pack_scores(operation, adapter, x, score) if score else None
-    largest, total = (
-        (None, None) if state is None else map(export, accept_state(operation, adapter, x, state))
-    )
-    if dtype is not None:
-        dtype = adapter.float_type(operation, dtype)
+    scores = accept_scores(operation, adapter, x, score)
+    halves = (None, None) if state is None else accept_state(operation, adapter, x, state)
+    rate = real(operation, "dropout", dropout)
+    seed = adapter.accept_seed(operation, seed, x) if 0 < rate <= 1 else None
+    name = None if dtype is None else adapter.float_type(operation, dtype)
 
-    result: ArrayT
     if out is None:
-        result = adapter.empty_like(x, dtype)
-    else:
-        result = adapter.accept_out(operation, out)
-        if given is not x and given is not out and adapter.shares_memory(given, result):
-            raise ValueError(f"{operation}: out overlaps x; expected x itself or separate memory")
-        if dtype is not None and result.dtype != dtype:
-            raise TypeError(f"{operation}: out has type {result.dtype}; expected dtype, {dtype}")
-    adapter.run(kernel, x, export(x), dim, scores, export(result), largest, total)
-    if out is not None:
-        adapter.mark_written(out)
-    return result
+        name = name or adapter.autocast_type(x)
+        result: ArrayT = adapter.call(operation, x, dim, name, *halves, rate, seed, *scores)[0]
+        return result
 
-
-def _reduce(
-    operation: str,
-    kernel: _native.Function,
-    outputs: int,
-    x: Any,
-    dim: Dim,
-    axis: Dim,
-    keepdim: bool,
-    score: ScoreOptions,
-) -> list[Any]:
-    adapter = adapter_for(operation, "x", x)
-    x = adapter.accept(operation, "x", x)
-    dim = axes(operation, dim, axis)
-    scores = pack_scores(operation, adapter, x, score) if score else None
-    exported = adapter.export(x)
-    shape = tuple(_native.reduced_shape(operation, exported, dim, keepdim))
-    results = [adapter.empty_reduction(x, shape) for _ in range(outputs)]
-    adapter.run(kernel, x, exported, dim, scores, *map(adapter.export, results))
-    return results
+    adapter.accept_out(operation, out)
+    out_name = adapter.float_type(operation, out.dtype)
+    if given is not x and given is not out and adapter.shares_memory(given, out):
+        raise ValueError(f"{operation}: out overlaps x; expected x itself or separate memory")
+    if name is not None and out_name != name:
+        raise TypeError(f"{operation}: out has type {out.dtype}; expected dtype, {dtype}")
+    adapter.call_into(operation, out, x, dim, out_name, *halves, rate, seed, *scores)
+    return out

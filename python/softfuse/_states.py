@@ -5,7 +5,6 @@ from typing import Any, Generic
 
 from typing_extensions import NamedTuple
 
-from softfuse import _native
 from softfuse._arguments import wrong_type
 from softfuse._arrays import Adapter, ArrayT, adapter_for, is_numbers
 
@@ -20,9 +19,8 @@ class SoftmaxState(NamedTuple, Generic[ArrayT]):
     def logsumexp(self) -> ArrayT:
         """`max + log(sum)`."""
         operation = "SoftmaxState.logsumexp"
-        adapter, like, [halves] = _accept_all(operation, [self])
-        out: ArrayT = adapter.empty_reduction(like, like.shape)
-        adapter.run(_native.state_logsumexp, like, *map(adapter.export, (*halves, out)))
+        adapter, [halves] = _accept_all(operation, [self])
+        out: ArrayT = adapter.call("state_logsumexp", *halves)[0]
         return out
 
 
@@ -30,15 +28,10 @@ def merge_states(states: Iterable[SoftmaxState[ArrayT]]) -> SoftmaxState[ArrayT]
     """The state of a whole row, from the states of its pieces."""
     if isinstance(states, SoftmaxState) or not isinstance(states, Iterable):
         raise wrong_type("merge_states", "states", states, "a list of SoftmaxState")
-    adapter, like, accepted = _accept_all("merge_states", list(states))
-    halves = [half for state in accepted for half in state]
-    shape = max((half.shape for half in halves), key=len)
-    widest = max(halves, key=lambda half: half.dtype.itemsize)
-    out = SoftmaxState(
-        adapter.empty_reduction(widest, shape), adapter.empty_reduction(widest, shape)
+    adapter, accepted = _accept_all("merge_states", list(states))
+    return SoftmaxState(
+        *adapter.call("merge_states", *[half for state in accepted for half in state])
     )
-    adapter.run(_native.merge_states, like, *map(adapter.export, (*out, *halves)))
-    return out
 
 
 def accept_state(operation: str, adapter: Adapter, like: Any, state: object) -> tuple[Any, Any]:
@@ -48,17 +41,17 @@ def accept_state(operation: str, adapter: Adapter, like: Any, state: object) -> 
 
 
 def _halves(operation: str, state: object) -> tuple[Any, Any]:
-    if not isinstance(state, tuple) or len(state) != len(SoftmaxState._fields):
+    if not isinstance(state, tuple) or len(state) != 2:
         raise wrong_type(operation, "state", state, "a SoftmaxState(max, sum)")
     return state
 
 
-def _accept_all(operation: str, states: list[Any]) -> tuple[Adapter, Any, list[tuple[Any, Any]]]:
+def _accept_all(operation: str, states: list[Any]) -> tuple[Adapter, list[tuple[Any, Any]]]:
     """The first array among the states decides the framework and device of plain numbers."""
     if not states:
         raise ValueError(f"{operation}: states is empty; expected at least one state")
     halves = [half for state in states for half in _halves(operation, state)]
-    first = next((half for half in halves if not is_numbers(half)), halves[0])
+    first = [*[half for half in halves if not is_numbers(half)], *halves][0]
     adapter = adapter_for(operation, "state", first)
     like = adapter.accept(operation, "state", first)
-    return adapter, like, [accept_state(operation, adapter, like, state) for state in states]
+    return adapter, [accept_state(operation, adapter, like, state) for state in states]

@@ -7,6 +7,7 @@
 #include <tvm/ffi/function.h>
 
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 
 #include "softfuse/softfuse.h"
@@ -17,14 +18,18 @@ namespace ffi = tvm::ffi;
 
 // Python has refused every other type. NumPy's bfloat16 cannot cross DLPack, and comes as uint16.
 inline DType dtype_from(DLDataType type) {
+  if (type.code == kDLBool) return DType::kBool;
+  if (type.code == kDLInt) return type.bits == 32 ? DType::kInt32 : DType::kInt64;
   if (type.code != kDLFloat) return DType::kBFloat16;
   if (type.bits == 16) return DType::kFloat16;
   return type.bits == 32 ? DType::kFloat32 : DType::kFloat64;
 }
 
 inline Device device_from(DLDevice device) {
-  const bool on_gpu = device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged;
-  return on_gpu ? Device::cuda(device.device_id) : Device::cpu();
+  const DLDeviceType type = device.device_type;
+  if (type == kDLCUDA || type == kDLCUDAManaged) return Device::cuda(device.device_id);
+  if (type == kDLCPU || type == kDLCUDAHost) return Device::cpu();
+  throw TypeError("softfuse: an array is on neither the CPU nor CUDA");
 }
 
 template <class AnyView = View>
@@ -45,58 +50,94 @@ AnyView view_from(ffi::AnyView value) {
   return view;
 }
 
-inline ConstStateView state_from(ffi::AnyView max, ffi::AnyView sum) {
-  return {.max = view_from<ConstView>(max), .sum = view_from<ConstView>(sum)};
-}
-
-// None, an integer, or a tuple of integers.
-inline Axes axes_from(ffi::AnyView dim) {
-  if (dim == nullptr) return Axes::all();
-  if (const auto axis = dim.as<std::int64_t>()) return *axis;
-  Dims axes;
-  for (const std::int64_t axis : dim.cast<ffi::Array<std::int64_t>>()) axes.push_back(axis);
-  return Axes(axes);
-}
-
-// None, or (scale, softcap, temperature).
-inline void read_scores(ffi::AnyView packed, ScoreOptions& options) {
-  if (packed == nullptr) return;
-  const auto values = packed.cast<ffi::Array<ffi::Any>>();
-  options.scale = values[0].cast<double>();
-  if (values[1] != nullptr) options.softcap = values[1].cast<double>();
-  if (const auto number = values[2].as<double>()) {
-    options.temperature = *number;
-  } else {
-    options.temperature = view_from<ConstView>(values[2]);
-  }
-}
-
-// The context of a call whose last two arguments are a stream and the framework's allocator.
+// An operation's arguments, read in order: its stream or None, a function that allocates its
+// workspace from (bytes, GPU index or -1), its results, and its inputs. Those left out are None.
 class Call {
  public:
-  Call(const ffi::PackedArgs& args, Device device)
-      : allocator_(args[args.size() - 1]), device_(device) {
-    if (const ffi::AnyView stream = args[args.size() - 2]; stream != nullptr) {
+  explicit Call(const ffi::PackedArgs& args) : args_(args) {}
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  [[nodiscard]] bool has_more() const { return next_ < args_.size(); }
+  ffi::AnyView any() { return has_more() ? args_[next_++] : ffi::AnyView(); }
+
+  template <class T>
+  T value() {
+    return any().cast<T>();
+  }
+  template <class T>
+  std::optional<T> value_or_none() {
+    const ffi::AnyView given = any();
+    return given == nullptr ? std::nullopt : std::optional(given.cast<T>());
+  }
+  template <class T>
+  void read(T& target) {
+    if (const ffi::AnyView given = any(); given != nullptr) target = given.cast<T>();
+  }
+
+  ConstView input() { return view_from<ConstView>(any()); }
+  View output() { return view_from(any()); }
+
+  template <class AnyView = View>
+  std::optional<AnyView> optional() {
+    const ffi::AnyView given = any();
+    if (given == nullptr) return std::nullopt;
+    return view_from<AnyView>(given);
+  }
+
+  ConstStateView state() { return {.max = input(), .sum = input()}; }
+
+  // None, an integer, or a list of integers.
+  Axes axes() {
+    const ffi::AnyView dim = any();
+    if (dim == nullptr) return Axes::all();
+    if (const auto axis = dim.as<std::int64_t>()) return *axis;
+    Dims axes;
+    for (const std::int64_t axis : dim.cast<Integers>()) axes.push_back(axis);
+    return Axes(axes);
+  }
+
+  // The fields of Python's Scores.
+  void read(ScoreOptions& options) {
+    if (!has_more()) return;
+    options.mask = optional<ConstView>();
+    options.lengths = optional<ConstView>();
+    const auto temperatures = optional<ConstView>();
+    options.temperature = value<double>();
+    if (temperatures) options.temperature = *temperatures;
+    options.scale = value<double>();
+    options.softcap = value_or_none<double>();
+    options.causal = static_cast<Causal>(value<int>());
+    if (const auto sides = value_or_none<Integers>()) {
+      options.window = {.left = (*sides)[0], .right = (*sides)[1]};
+    }
+    if (const auto piece = value_or_none<Integers>()) {
+      options.piece = {.start = (*piece)[0], .total = (*piece)[1]};
+    }
+  }
+
+  // For a call on `device`.
+  const Context& context(Device device) {
+    if (const ffi::AnyView stream = args_[0]; stream != nullptr) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
       context_.stream = reinterpret_cast<void*>(stream.cast<std::int64_t>());
     } else if (device.kind == Device::Kind::kCuda) {
       // tvm-ffi has asked the framework that made the arrays for its current stream.
       context_.stream = TVMFFIEnvGetStream(kDLCUDA, device.index);
     }
-    context_.allocate = [this](std::size_t bytes) {
-      const int gpu = device_.kind == Device::Kind::kCuda ? device_.index : -1;
-      workspace_ = allocator_.cast<ffi::Function>()(static_cast<std::int64_t>(bytes), gpu);
+    const int gpu = device.kind == Device::Kind::kCuda ? device.index : -1;
+    context_.allocate = [this, gpu](std::size_t bytes) {
+      workspace_ = args_[1].cast<ffi::Function>()(static_cast<std::int64_t>(bytes), gpu);
       return view_from(workspace_).data;
     };
+    return context_;
   }
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
-
-  [[nodiscard]] const Context& context() const { return context_; }
 
  private:
-  ffi::AnyView allocator_;
-  Device device_;
+  using Integers = ffi::Array<std::int64_t>;
+
+  const ffi::PackedArgs& args_;
+  int next_ = 2;
   ffi::Any workspace_;
   Context context_;
 };

@@ -37,6 +37,14 @@ SOFTFUSE_INLINE int64_t offset_of(const Extent& extent, const Strides& strides, 
   return offset + index * strides.step[extent.rank - 1];
 }
 
+inline Strides dense_strides(const Extent& extent) {
+  Strides strides{{1}};
+  for (int axis = 1; axis < extent.rank; ++axis) {
+    strides.step[axis] = strides.step[axis - 1] * extent.size[axis - 1];
+  }
+  return strides;
+}
+
 // An array with one position per row; absent if `data` is null.
 struct Operand {
   std::byte* data = nullptr;
@@ -50,11 +58,24 @@ struct Operand {
     return reinterpret_cast<T*>(data) + offset_of(rows, strides, row);
   }
 
+  [[nodiscard]] SOFTFUSE_INLINE int64_t offset(const Extent& rows, int64_t row) const {
+    return offset_of(rows, strides, row);
+  }
+
   [[nodiscard]] SOFTFUSE_INLINE double read(const Extent& rows, int64_t row) const {
-    const int64_t offset = offset_of(rows, strides, row);
+    return number_at(offset(rows, row));
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE double number_at(int64_t offset) const {
     return visit_dtype<double>(dtype, [&](auto element) -> double {
       return widen(reinterpret_cast<const decltype(element)*>(data)[offset]);
     });
+  }
+
+  // For int32 and int64 arrays.
+  [[nodiscard]] SOFTFUSE_INLINE int64_t integer_at(int64_t offset) const {
+    return dtype == DType::kInt64 ? reinterpret_cast<const int64_t*>(data)[offset]
+                                  : reinterpret_cast<const std::int32_t*>(data)[offset];
   }
 
   // For float32 and float64 arrays.
@@ -67,5 +88,22 @@ struct Operand {
     }
   }
 };
+
+// An array with a position for each entry of each row.
+struct Matrix : Operand {
+  Strides entries{};
+  const std::byte* end = nullptr;  // Past its last byte; wide loads stop short of it.
+};
+
+// The entries [first, last) of a row.
+struct Span {
+  int64_t first;
+  int64_t last;
+};
+
+SOFTFUSE_INLINE Span overlap(Span a, Span b) {
+  const int64_t first = clamped(b.first, a.first, a.last);
+  return {.first = first, .last = clamped(b.last, first, a.last)};
+}
 
 }  // namespace softfuse

@@ -25,6 +25,13 @@
 #define SOFTFUSE_UNROLL
 #endif
 
+// Before a template that host or device code may give types of its own.
+#ifdef __CUDACC__
+#define SOFTFUSE_EITHER_SIDE _Pragma("nv_exec_check_disable")
+#else
+#define SOFTFUSE_EITHER_SIDE
+#endif
+
 namespace softfuse {
 
 using std::int64_t;
@@ -45,14 +52,45 @@ SOFTFUSE_INLINE constexpr Int round_up(Int value, std::type_identity_t<Int> mult
 }
 
 SOFTFUSE_INLINE constexpr int size_of(DType dtype) {
-  if (dtype == DType::kFloat64) return 8;
-  return dtype == DType::kFloat32 ? 4 : 2;
+  if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return dtype == DType::kBool ? 1 : 2;
+}
+
+SOFTFUSE_INLINE constexpr bool is_float(DType dtype) { return dtype <= DType::kFloat64; }
+
+// An element of a boolean mask. Any byte but 0 keeps its entry.
+struct Keep {
+  std::uint8_t byte;
+};
+
+template <class T>
+SOFTFUSE_INLINE constexpr T clamped(T value, std::type_identity_t<T> low,
+                                    std::type_identity_t<T> high) {
+  if (value < low) return low;
+  return value > high ? high : value;
+}
+
+// Overwrites its kCount terms, a power of two. Its pairs are the same however they are rotated.
+template <int kCount, class Real>
+SOFTFUSE_INLINE Real pairwise_sum(Real* terms) {
+  if constexpr (kCount == 1) {
+    return terms[0];
+  } else {
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < kCount / 2; ++i) terms[i] += terms[i + kCount / 2];
+    return pairwise_sum<kCount / 2>(terms);
+  }
+}
+
+// A product in which a weight of 0 silences an infinity.
+template <class Real>
+SOFTFUSE_INLINE Real weighted(Real weight, Real value) {
+  return weight == 0 ? Real{0} : weight * value;
 }
 
 // Calls `visit(T{})` with the element type that `dtype` names, among those of at most 32 bits.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+SOFTFUSE_EITHER_SIDE
 template <class Visit>
 SOFTFUSE_INLINE auto visit_narrow_dtype(DType dtype, const Visit& visit) {
   if (dtype == DType::kFloat32) return visit(float{});
@@ -61,9 +99,7 @@ SOFTFUSE_INLINE auto visit_narrow_dtype(DType dtype, const Visit& visit) {
 }
 
 // The same, among the types that arithmetic in `Real` can hold.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+SOFTFUSE_EITHER_SIDE
 template <class Real, class Visit>
 SOFTFUSE_INLINE auto visit_dtype(DType dtype, const Visit& visit) {
   if constexpr (std::is_same_v<Real, double>) {
@@ -75,6 +111,8 @@ SOFTFUSE_INLINE auto visit_dtype(DType dtype, const Visit& visit) {
 // An element as the narrowest arithmetic type that holds it.
 SOFTFUSE_INLINE float widen(float value) { return value; }
 SOFTFUSE_INLINE double widen(double value) { return value; }
+// As the floating-point mask with the same effect.
+SOFTFUSE_INLINE float widen(Keep keep) { return keep.byte != 0 ? 0 : -kInfinity<float>; }
 
 SOFTFUSE_INLINE float widen(BFloat16 value) {
   const std::uint32_t bits = std::uint32_t{value.bits} << 16U;

@@ -58,17 +58,27 @@ struct Scorer {
     const Real ratio = std::is_same_v<Real, double> ? score / softcap : score * inverse_softcap;
     return score == -kInfinity<Real> ? score : softcap * std::tanh(ratio);
   }
+  [[nodiscard]] SOFTFUSE_INLINE Real masked(Real score, Real mask) const {
+    const Real sum = mask < kInfinity<Real> ? saturated(score, score + mask) : score + mask;
+    return score == -kInfinity<Real> || mask == -kInfinity<Real> ? -kInfinity<Real> : sum;
+  }
   [[nodiscard]] SOFTFUSE_INLINE Real cooled(Real score) const {
     return saturated(score, score * cooling.boost * cooling.boost * cooling.inverse);
   }
 
-  // Applies the options in their order. One loop per option, so that an unused one costs a single
-  // branch and each loop vectorises. The CPU brings a vector tanh in `cap_all`.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
-  template <class CapAll>
-  SOFTFUSE_INLINE void apply(Real* values, int count, const CapAll& cap_all) const {
+  // The derivative of capped(), from its result.
+  [[nodiscard]] SOFTFUSE_INLINE Real cap_slope(Real capped) const {
+    const Real tanh = std::is_same_v<Real, double> ? capped / softcap : capped * inverse_softcap;
+    const Real slope = (1 - tanh) * (1 + tanh);
+    return slope > 0 ? slope : 0;
+  }
+  // Finite, so that a gradient of 0 stays 0.
+  [[nodiscard]] SOFTFUSE_INLINE Real mask_slope() const { return cooled(1); }
+  [[nodiscard]] SOFTFUSE_INLINE Real linear_slope() const { return cooled(scale); }
+
+  // The steps on many values. One loop for each, so that an unused option costs a single branch and
+  // each loop vectorises.
+  SOFTFUSE_INLINE void scale_all(Real* values, int count) const {
     // A positive factor of at most 1 neither overflows nor harms -inf, and needs no tests.
     if (scale > 0 && scale < 1) {
       SOFTFUSE_UNROLL
@@ -77,7 +87,25 @@ struct Scorer {
       SOFTFUSE_UNROLL
       for (int i = 0; i < count; ++i) values[i] = scaled(values[i]);
     }
-    if (caps()) cap_all();
+  }
+
+  SOFTFUSE_INLINE void mask_all(Real* values, const Real* mask, int count) const {
+    // Under half the last place of the largest float, a value cannot carry a finite mask past it.
+    constexpr Real kHarmless = 0x1p100;
+    int extremes = 0;
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < count; ++i)
+      extremes |= static_cast<int>(!(std::fabs(values[i]) < kHarmless));
+    if (extremes == 0) {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count; ++i) values[i] += mask[i];
+    } else {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count; ++i) values[i] = masked(values[i], mask[i]);
+    }
+  }
+
+  SOFTFUSE_INLINE void cool_all(Real* values, int count) const {
     if (cools()) {
       SOFTFUSE_UNROLL
       for (int i = 0; i < count; ++i) values[i] = cooled(values[i]);
@@ -87,13 +115,6 @@ struct Scorer {
       for (int i = 0; i < count; ++i)
         values[i] = static_cast<float>(saturated(values[i], values[i]));
     }
-  }
-
-  SOFTFUSE_INLINE void apply(Real* values, int count) const {
-    apply(values, count, [&] {
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < count; ++i) values[i] = capped(values[i]);
-    });
   }
 
  private:

@@ -49,6 +49,17 @@ struct alignas(8) State {
   }
 };
 
+// The state to normalise by. Under a masking option, an empty row gives zeros and not NaN.
+template <class Real>
+SOFTFUSE_INLINE State<Real> settled(const State<Real>& state, bool masked) {
+  return masked && state.max == -kInfinity<Real> ? State<Real>::from(0, 1) : state;
+}
+
+SOFTFUSE_INLINE State<double> in_double(const State<double>& state) { return state; }
+SOFTFUSE_INLINE State<double> in_double(State<float> state) {
+  return {.max = state.max, .sum = {.ties = 0, .rest = state.sum}};
+}
+
 // What to subtract from scores before exp. Where all are -inf, subtracting the max would give NaN,
 // and spoil the sum of a row that has finite scores elsewhere.
 template <class Real>
@@ -74,9 +85,7 @@ SOFTFUSE_INLINE SplitSum rescaled(const State<double>& state, double max) {
 // Merges `count` states that this thread holds with those of the other threads of `scope`, whose
 // max() and sum() give every member the same bits. Each state is rescaled once, so the error does
 // not grow with the number of times that the max does.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+SOFTFUSE_EITHER_SIDE
 template <class Real, class Scope, class StateAt>
 SOFTFUSE_INLINE State<Real> merge(const Scope& scope, int count, const StateAt& state_at) {
   Real max = -kInfinity<Real>;

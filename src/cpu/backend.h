@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/problems.h"
+#include "core/tasks.h"
 
 namespace softfuse::cpu {
 
@@ -17,9 +17,20 @@ std::vector<std::string> instruction_sets();
 std::string_view instruction_set();
 void cap_instruction_set(std::string_view name);
 
-std::size_t workspace_size(const RowProblem& problem, int threads);
-std::string_view kernel_name(const RowProblem& problem, int threads);
-void run(const RowProblem& problem, int threads, std::byte* workspace);
-void run(const MergeProblem& problem, int threads);
+std::size_t workspace_size(int threads, const RowProblem& problem);
+std::string_view kernel_name(int threads, const RowProblem& problem);
+void run(int threads, const RowProblem& problem, std::byte* workspace);
+
+std::size_t workspace_size(int threads, const TopKProblem& problem);
+void run(int threads, const TopKProblem& problem, std::byte* workspace);
+
+TaskShape task_shape(int threads);
+template <class Task>
+void run_task(int threads, const Task& task);
+
+// The entries in a leaf of a sweep.
+int64_t leaf_length(int threads, const ScoreSource& problem);
+template <class Problem>
+void sweep(int threads, const Problem& problem, Pass pass);
 
 }  // namespace softfuse::cpu

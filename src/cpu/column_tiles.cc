@@ -10,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "cpu/column_tiles.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
-#include "cpu/simd/scores-inl.h"
+#include "cpu/simd/run-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -26,11 +26,15 @@ class ColumnLeaf {
         start_(leaf * kColumnLeaf),
         length_(static_cast<int>(std::min<int64_t>(problem.length() - start_, kColumnLeaf))),
         values_(reinterpret_cast<Real*>(scratch)) {
-    for_each_line(problem.x, problem.x_entries, [&](const Run& run, Real* line) {
-      gather(run, line, tile_.rows);
-      std::fill(line + tile_.rows, line + kColumns, Real{0});
+    if (problem.temperature.present() || problem.masking.given) {
+      read_row_by_row();
+      return;
+    }
+    for_each_line(problem.x, [&](const Line& line, Real* values) {
+      gather(line, values, tile_.rows);
+      std::fill(values + tile_.rows, values + kColumns, Real{0});
     });
-    if (problem.has_score_options()) score();
+    if (problem.has_score_options()) score_all_alike();
   }
 
   [[nodiscard]] const ColumnTile& tile() const { return tile_; }
@@ -61,11 +65,12 @@ class ColumnLeaf {
     std::array<Real, kColumns> maxima{};
     std::array<Real, kColumns> factors{};
     for (int i = 0; i < tile_.rows; ++i) {
-      const auto normaliser = Normaliser<Real>::of(states[i], problem_.logs());
+      const auto normaliser =
+          Normaliser<Real>::of(settled(states[i], problem_.masking.given), problem_.logs());
       maxima[i] = normaliser.max;
       factors[i] = normaliser.factor;
     }
-    for_each_line(problem_.out, problem_.out_entries, [&](const Run& run, Real* line) HWY_ATTR {
+    for (Real* line = values_; line < values_ + length_ * kColumns; line += kColumns) {
       for (int i = 0; i < tile_.rows; i += kStep) {
         const auto distance = hn::Sub(load<Real>(line + i), load<Real>(&maxima[i]));
         const auto factor = load<Real>(&factors[i]);
@@ -73,8 +78,12 @@ class ColumnLeaf {
                                     : hn::Mul(unbounded_exp<Real>(distance), factor),
                     line + i);
       }
-      scatter(line, run, tile_.rows);
-    });
+    }
+    for (int i = 0; i < tile_.rows && problem_.dropout.active; ++i) {
+      drop(problem_, tile_.first_row + i, start_, length_, values_ + i, kColumns);
+    }
+    for_each_line(problem_.out,
+                  [&](const Line& line, Real* values) { scatter(values, line, tile_.rows); });
   }
 
  private:
@@ -85,25 +94,30 @@ class ColumnLeaf {
   }
 
   template <class Visit>
-  void for_each_line(const Operand& array, const Strides& entries, const Visit& visit) {
-    const int64_t row_offset = offset_of(problem_.rows, array.strides, tile_.first_row);
+  void for_each_line(const Matrix& array, const Visit& visit) {
+    const int64_t row_offset = array.offset(problem_.rows, tile_.first_row);
     for (int64_t entry = 0; entry < length_; ++entry) {
-      const int64_t offset = row_offset + offset_of(problem_.entries, entries, start_ + entry);
-      visit(Run::of(array, offset, array.strides.step[0]), values_ + entry * kColumns);
+      const int64_t offset =
+          row_offset + offset_of(problem_.entries, array.entries, start_ + entry);
+      visit(Line::of(array, offset, array.strides.step[0]), values_ + entry * kColumns);
     }
   }
 
-  void score() {
-    if (!problem_.temperature.present()) {
-      apply_scores(problem_, 0, values_, length_ * kColumns);
-      return;
-    }
-    std::array<Real, kColumnLeaf> row;
-    for (int column = 0; column < tile_.rows; ++column) {
-      for (int entry = 0; entry < length_; ++entry) row[entry] = values_[entry * kColumns + column];
-      apply_scores(problem_, tile_.first_row + column, row.data(), length_);
+  void read_row_by_row() {
+    std::array<Real, kColumnLeaf> row{};
+    for (int column = 0; column < round_up(tile_.rows, kStep); ++column) {
+      if (column < tile_.rows)
+        read_scores(problem_, tile_.first_row + column, start_, length_, row.data());
       for (int entry = 0; entry < length_; ++entry) values_[entry * kColumns + column] = row[entry];
     }
+  }
+
+  // The options are the same everywhere, so the leaf passes for one row.
+  void score_all_alike() {
+    const SourceRow<Real> any = problem_.row<Real>(0);
+    Real* const values = values_;
+    for_each_run(problem_.entries, {0, length_ * kColumns},
+                 [&](const Run& run) HWY_ATTR { problem_.score(any, run, values + run.entry(0)); });
   }
 
   const RowProblem& problem_;

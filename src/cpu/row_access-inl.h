@@ -11,8 +11,7 @@
 #include <cstdint>
 
 #include "core/problems.h"
-#include "cpu/simd/leaf-inl.h"
-#include "cpu/simd/scores-inl.h"
+#include "cpu/simd/run-inl.h"
 #include "cpu/simd/stream-inl.h"
 #include "cpu/tiles.h"
 
@@ -41,6 +40,7 @@ class PlainRows {
  public:
   using Real = Arithmetic;
   using Score = T;
+  static constexpr bool kIsPlain = true;
 
   explicit PlainRows(const RowProblem& problem)
       : problem_(problem), streams_(is_worth_streaming(problem)) {}
@@ -95,13 +95,12 @@ class GeneralRows {
  public:
   using Real = Arithmetic;
   using Score = Real;
+  static constexpr bool kIsPlain = false;
 
   explicit GeneralRows(const RowProblem& problem) : problem_(problem) {}
 
   const Real* scores(int64_t row, int64_t start, int count, Real* buffer) const {
-    for_each_run(problem_.x, problem_.x_entries, row, start, count,
-                 [&](const Run& run, int at, int size) { gather(run, buffer + at, size); });
-    if (problem_.has_score_options()) apply_scores(problem_, row, buffer, count);
+    read_scores(problem_, row, start, count, buffer);
     return buffer;
   }
 
@@ -113,26 +112,12 @@ class GeneralRows {
   void write(int64_t row, int64_t start, int count, const Real* source, Function function) const {
     alignas(kCacheLine) Real results[kRowLeaf];
     transform<Real>(source, results, count, function);
-    for_each_run(problem_.out, problem_.out_entries, row, start, count,
-                 [&](const Run& run, int at, int size) { scatter(results + at, run, size); });
+    if (problem_.dropout.active) drop(problem_, row, start, count, results, 1);
+    Run(problem_.entries, start, count)
+        .store(problem_.out, problem_.out.offset(problem_.rows, row), results);
   }
 
  private:
-  template <class Visit>
-  void for_each_run(const Operand& array, const Strides& entries, int64_t row, int64_t start,
-                    int count, const Visit& visit) const {
-    const int64_t row_offset = offset_of(problem_.rows, array.strides, row);
-    const int64_t innermost = problem_.entries.size[0];
-    for (int at = 0; at < count;) {
-      const int64_t entry = start + at;
-      const auto size =
-          static_cast<int>(std::min<int64_t>(count - at, innermost - entry % innermost));
-      const int64_t offset = row_offset + offset_of(problem_.entries, entries, entry);
-      visit(Run::of(array, offset, entries.step[0]), at, size);
-      at += size;
-    }
-  }
-
   const RowProblem& problem_;
 };
 

@@ -19,11 +19,6 @@ int leaf_length(const RowProblem& problem, int64_t leaf) {
   return static_cast<int>(std::min<int64_t>(problem.length() - leaf * kRowLeaf, kRowLeaf));
 }
 
-State<double> in_double(const State<double>& state) { return state; }
-State<double> in_double(State<float> state) {
-  return {.max = state.max, .sum = {.ties = 0, .rest = state.sum}};
-}
-
 State<double> merge_tree(const State<double>* leaves, int64_t first, int64_t last) {
   if (last - first == 1) return leaves[first];
   const int64_t middle = tree_middle(first, last);
@@ -60,11 +55,11 @@ class RowSolver {
 
       if (problem_.sink == Sink::kSoftmax) {
         for (int i = 0; i < size; ++i)
-          write_scaled(row + i, 0, length, weights(i), 1 / total(states[i].sum));
+          write_scaled(row + i, 0, length, weights(i), 1 / total(settle(states[i]).sum));
       } else if (problem_.logs()) {
         for (int i = 0; i < size; ++i)
           write_logs(row + i, 0, length, scores[i],
-                     Normaliser<Real>::of(in_double(states[i]), true));
+                     Normaliser<Real>::of(in_double(settle(states[i])), true));
       } else {
         for (int i = 0; i < size; ++i) problem_.write_result(row + i, in_double(states[i]));
       }
@@ -94,6 +89,7 @@ class RowSolver {
       if (row == last) break;
       state = merge_tree(states, 0, leaves);
       if (problem_.reduces()) problem_.write_result(row, state);
+      state = settle(state);
     }
   }
 
@@ -119,6 +115,11 @@ class RowSolver {
 
  private:
   using Score = typename Rows::Score;
+
+  template <class Any>
+  [[nodiscard]] HWY_INLINE State<Any> settle(const State<Any>& state) const {
+    return settled(state, !Rows::kIsPlain && problem_.masking.given);
+  }
 
   // A probability is exp(score - its leaf's max) times this, whether that exponential was kept or
   // is computed again; so a row has the same bits however its leaves were shared among threads.

@@ -52,7 +52,7 @@ struct Schedule {
     const int64_t row_step = std::abs(problem.x.strides.step[0]);
     return problem.length() <= kLongestRowInLanes ||
            (problem.rows.size[0] >= kFewestColumns && row_step > 0 &&
-            row_step < std::abs(problem.x_entries.step[0]));
+            row_step < std::abs(problem.x.entries.step[0]));
   }
 
   [[nodiscard]] std::size_t workspace_bytes() const {
@@ -123,6 +123,7 @@ class OnlineTile {
       const int64_t row = rows_.first_row + i;
       if (problem_.state_given()) states[i] = problem_.state.read<double>(problem_.rows, row);
       if (problem_.reduces()) problem_.write_result(row, states[i]);
+      states[i] = settled(states[i], problem_.masking.given);
     }
     if (!problem_.reduces()) normalise_all(states);
   }
@@ -159,18 +160,18 @@ class OnlineTile {
 
 }  // namespace
 
-std::size_t workspace_size(const RowProblem& problem, int threads) {
+std::size_t workspace_size(int threads, const RowProblem& problem) {
   return Schedule(problem, threads).workspace_bytes();
 }
 
-std::string_view kernel_name(const RowProblem& problem, int threads) {
+std::string_view kernel_name(int threads, const RowProblem& problem) {
   const Schedule schedule(problem, threads);
   if (schedule.in_columns) return "columns";
   if (schedule.splits_rows) return "online, split";
   return schedule.fused ? "fused" : "online";
 }
 
-void run(const RowProblem& problem, int threads, std::byte* workspace) {
+void run(int threads, const RowProblem& problem, std::byte* workspace) {
   const Schedule schedule(problem, threads);
   const TileKernels kernels = (schedule.in_columns ? column_kernels : row_kernels)(problem);
   workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kCacheLine;

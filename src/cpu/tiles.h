@@ -14,6 +14,7 @@
 namespace softfuse::cpu {
 
 inline constexpr int kCacheLine = 64;
+inline constexpr int kRunSize = 512;
 inline constexpr int kRowLeaf = 2048;
 inline constexpr int kKeptLeaves = 512;  // A row of up to this many may keep its exponentials.
 inline constexpr int kColumns = 64;
@@ -24,6 +25,16 @@ inline constexpr int kColumnLeaf = 256;
 inline int64_t tree_middle(int64_t first, int64_t last) {
   return first + static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(last - first - 1)));
 }
+
+// An entry that top-k may choose. The better one sorts first.
+struct Candidate {
+  std::uint64_t key;
+  int64_t index;
+
+  friend bool operator<(const Candidate& a, const Candidate& b) {
+    return a.key != b.key ? a.key > b.key : a.index < b.index;
+  }
+};
 
 struct TileKernels {
   // Solves the tiles [first, last), whose rows are short enough for the scratch memory.

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/problems.h"
+#include "core/tasks.h"
 #include "cuda/plan.h"
 #include "softfuse/runtime.h"
 
@@ -40,9 +40,21 @@ class Queue {
   void* memory_ = nullptr;
 };
 
-std::size_t workspace_size(const RowProblem& problem, const Queue& queue);
-std::string_view kernel_name(const RowProblem& problem, const Queue& queue);
-void run(const RowProblem& problem, const Queue& queue, std::byte* workspace);
-void run(const MergeProblem& problem, const Queue& queue);
+std::size_t workspace_size(const Queue& queue, const RowProblem& problem);
+std::string_view kernel_name(const Queue& queue, const RowProblem& problem);
+void run(const Queue& queue, const RowProblem& problem, std::byte* workspace);
+
+std::size_t workspace_size(const Queue& queue, const TopKProblem& problem);
+void run(const Queue& queue, const TopKProblem& problem, std::byte* workspace);
+
+TaskShape task_shape(const Queue& queue);
+template <class Task>
+void run_task(const Queue& queue, const Task& task);
+
+// The entries in a leaf of a sweep.
+int64_t leaf_length(const Queue& queue, const LossProblem& problem);
+int64_t leaf_length(const Queue& queue, const GradientProblem& problem);
+void sweep(const Queue& queue, const LossProblem& problem, Pass pass);
+void sweep(const Queue& queue, const GradientProblem& problem, Pass pass);
 
 }  // namespace softfuse::cuda

@@ -2,17 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdlib>
 
 namespace softfuse::cuda {
 namespace {
-
-int power_of_two_above(int64_t value) {
-  return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::max<int64_t>(value, 1))));
-}
-
-int at_most(int64_t value, int limit) { return static_cast<int>(std::min<int64_t>(value, limit)); }
 
 std::uintptr_t address_of(const Operand& array) {
   return reinterpret_cast<std::uintptr_t>(array.data);
@@ -50,12 +43,15 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
   const int in_bytes = size_of(problem.x.dtype);
   const int out_bytes = size_of(problem.out.dtype);
   const auto is_dense = [&](const Operand& array) {
-    return problem.rows.count == 1 || (problem.rows.rank == 1 && array.strides.step[0] == length);
+    const Strides dense = dense_strides(problem.rows);
+    return problem.rows.count == 1 ||
+           std::equal(dense.step, dense.step + problem.rows.rank, array.strides.step,
+                      [&](int64_t rows, int64_t step) { return rows * length == step; });
   };
 
   TilePlan tile = share_short_row(length, in_bytes, problem.reduces());
   tile.spacing = tile.width == 1 ? std::min(tile.lanes, tuning.tile_threads / kWarpSize) : 1;
-  tile.stage_in = is_dense(problem.x);
+  tile.stage_in = is_dense(problem.x) && !problem.masking.narrows();
   tile.stage_out = !problem.reduces() && is_dense(problem.out);
 
   const int rows_per_pass = tuning.tile_threads / tile.lanes;
@@ -83,6 +79,15 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
           .tile = tile};
 }
 
+// Shared memory for a segment: see PlainSlice and ScoredSlice.
+int room_bytes_for(const RowProblem& problem) {
+  const Matrix& mask = problem.masking.mask;
+  const int staged =
+      slot_bytes(size_of(problem.x.dtype)) + (mask.present() ? slot_bytes(size_of(mask.dtype)) : 0);
+  return problem.is_plain() || problem.reduces() ? staged
+                                                 : std::max(staged, slot_bytes(sizeof(float)));
+}
+
 // Chooses among the kernels that cut a row into segments.
 class SlicePlanner {
  public:
@@ -90,7 +95,8 @@ class SlicePlanner {
       : problem_(problem),
         device_(device),
         tuning_(tuning),
-        segment_bytes_(kSegment * size_of(problem.x.dtype)),
+        room_bytes_(room_bytes_for(problem)),
+        segment_bytes_(room_bytes_ / kSegment * kSegment),
         segments_(ceil_div(problem.length(), kSegment)),
         row_bytes_(segments_ * segment_bytes_) {}
 
@@ -143,20 +149,20 @@ class SlicePlanner {
         device_.multiprocessors * (device_.shared_per_multiprocessor / (plan.shared_bytes + kKiB));
     const bool pays = !problem_.reduces() && !problem_.state_given() &&
                       !is_under(tuning_.cooperative_bytes) && plan.slice.leaves <= kFanIn &&
-                      plan.slice.slices <= resident * plan.slice.lag;
+                      fits(plan) && plan.slice.slices <= resident * (plan.slice.stages - 1);
     return device_.cooperative_launch && pays ? plan : with(Kernel::kStreamed, slice_segments);
   }
 
   [[nodiscard]] Plan with(Kernel kernel, int slice_segments) const {
     SlicePlan slice{.segments = slice_segments,
                     .slices = static_cast<int>(ceil_div(segments_, slice_segments)),
-                    .leaf_is_slice = segments_ > kFanIn};
+                    .leaf_is_slice = segments_ > kFanIn,
+                    .room_bytes = room_bytes_};
     slice.leaves = slice.leaf_is_slice ? slice.slices : static_cast<int>(segments_);
 
     const bool cooperative = kernel == Kernel::kCooperative;
     if (cooperative) {
       slice.stages = tuning_.stages;
-      slice.lag = tuning_.lag;
       slice.patience = tuning_.patience;
     }
 
@@ -173,7 +179,7 @@ class SlicePlanner {
             .plain = problem_.is_plain(),
             .blocks = problem_.rows.count * slice.slices,
             .threads = (slice.warps + (cooperative ? 1 : 0)) * kWarpSize,
-            .shared_bytes = slice.stages * stage_bytes(slice_segments, size_of(problem_.x.dtype)) +
+            .shared_bytes = slice.stages * stage_bytes(slice_segments, room_bytes_) +
                             states * static_cast<int>(sizeof(State<float>)),
             .workspace_bytes = exchanges_in_memory ? leaf_workspace(problem_, slice.leaves) : 0,
             .slice = slice};
@@ -182,17 +188,18 @@ class SlicePlanner {
   const RowProblem& problem_;
   const DeviceLimits& device_;
   const Tuning& tuning_;
+  int room_bytes_;
   int segment_bytes_;
   int64_t segments_;
   int64_t row_bytes_;
 };
 
 // Whether every pair of neighbouring rows is one aligned 32-bit word, at every entry.
-bool rows_pair_up(const RowProblem& problem, const Operand& array, const Strides& entries) {
+bool rows_pair_up(const RowProblem& problem, const Matrix& array) {
   const int64_t* steps = array.strides.step;
   const auto is_even = [](int64_t value) { return value % 2 == 0; };
   return size_of(array.dtype) == 2 && address_of(array) % 4 == 0 && steps[0] == 1 &&
-         is_even(problem.rows.size[0]) && is_even(entries.step[0]) &&
+         is_even(problem.rows.size[0]) && is_even(array.entries.step[0]) &&
          std::all_of(steps + 1, steps + problem.rows.rank, is_even);
 }
 
@@ -200,7 +207,7 @@ Plan plan_strided(const RowProblem& problem, const Tuning& tuning) {
   const bool plain = problem.is_plain() && !problem.wide;
   const int slots = plain && problem.length() > 2 * kFewSlots ? kManySlots : kFewSlots;
   const int64_t parts_needed = std::max<int64_t>(ceil_div(problem.length(), slots), 1);
-  const int64_t entry_step = std::abs(problem.x_entries.step[0]);
+  const int64_t entry_step = std::abs(problem.x.entries.step[0]);
   const bool lanes_follow_row =
       entry_step <= std::max<int64_t>(std::abs(problem.x.strides.step[0]), 1);
 
@@ -209,9 +216,8 @@ Plan plan_strided(const RowProblem& problem, const Tuning& tuning) {
     strided.parts = power_of_two_above(at_most(parts_needed, kMaxStridedThreads));
     strided.columns = std::max(1, kWarpSize / strided.parts);
   } else {
-    const bool pairs =
-        plain && rows_pair_up(problem, problem.x, problem.x_entries) &&
-        (problem.reduces() || rows_pair_up(problem, problem.out, problem.out_entries));
+    const bool pairs = plain && rows_pair_up(problem, problem.x) &&
+                       (problem.reduces() || rows_pair_up(problem, problem.out));
     strided.width = pairs ? 2 : 1;
     const int widest =
         std::max(tuning.columns,

@@ -1,6 +1,8 @@
 // Which kernel a problem gets, and in what shape. Plain host code, so it is tested without a GPU.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -13,9 +15,19 @@ namespace softfuse::cuda {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kVectorBytes = 16;
+inline constexpr int kRunSize = 8;
 
-// The shape of the summation tree. It depends on a row's length and type, and on whether the result
-// is a reduction, and every kernel that can be given the row walks the same tree:
+inline int power_of_two_above(int64_t value) {
+  return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::max<int64_t>(value, 1))));
+}
+
+inline int at_most(int64_t value, int limit) {
+  return static_cast<int>(std::min<int64_t>(value, limit));
+}
+
+// The shape of the summation tree. It depends on a row's length and type, on the options, and on
+// whether the result is a reduction, and every kernel that can be given the row walks the same
+// tree:
 //   - a warp, or part of one, reduces a short row or a segment of a longer one;
 //   - a warp merges up to kFanIn states, which are the leaves of the row;
 //   - in a row of more than kFanIn segments, a leaf is the merge of kLeafBytes of segments;
@@ -33,7 +45,7 @@ inline constexpr int kMaxSliceThreads = 512;
 inline constexpr int kMaxGeneralClusterThreads = 384;
 inline constexpr int kMaxStridedThreads = 512;
 // Entries that a thread of the strided kernel holds of each of its rows.
-inline constexpr int kFewSlots = 8;
+inline constexpr int kFewSlots = kRunSize;
 inline constexpr int kManySlots = 32;
 
 // A segment's room in shared memory. It starts at the aligned address below the first entry, and
@@ -43,9 +55,8 @@ SOFTFUSE_INLINE constexpr int slot_bytes(int element_bytes) {
 }
 
 // A slice's room: its segments, and then their states.
-SOFTFUSE_INLINE constexpr int stage_bytes(int segments, int element_bytes) {
-  return segments * slot_bytes(element_bytes) +
-         round_up(segments * int{sizeof(State<float>)}, kVectorBytes);
+SOFTFUSE_INLINE constexpr int stage_bytes(int segments, int room_bytes) {
+  return segments * room_bytes + round_up(segments * int{sizeof(State<float>)}, kVectorBytes);
 }
 
 struct DeviceLimits {
@@ -82,10 +93,10 @@ struct SlicePlan {
   int slices = 0;    // Per row.
   int leaves = 0;    // Per row.
   bool leaf_is_slice = false;
-  int stages = 1;    // Slices that a block holds at once.
-  int patience = 0;  // Nanoseconds between a cooperative block's looks for its row's leaves.
-  int warps = 0;     // That hold segments.
-  int lag = 0;       // Turns between reducing a slice and writing it; from 1 to `stages` - 1.
+  int stages = 1;      // Slices that a block holds at once.
+  int patience = 0;    // Nanoseconds between a cooperative block's looks for its row's leaves.
+  int warps = 0;       // That hold segments.
+  int room_bytes = 0;  // A segment's.
 };
 
 struct StridedPlan {

@@ -1,20 +1,47 @@
 // softmax, log_softmax, logsumexp and softmax_state: plans a problem and starts its kernel.
+#include <algorithm>
+#include <optional>
+
 #include "cuda/backend.h"
 #include "cuda/plan.h"
 #include "cuda/rows/kernels.h"
 
 namespace softfuse::cuda {
+namespace {
 
-std::size_t workspace_size(const RowProblem& problem, const Queue& queue) {
+// Rows that share a row of the mask run together, so that it is read from memory once. In memory
+// order, the scores of one head would push it out of L2 before the next head came.
+std::optional<RowProblem> with_mask_sharers_first(const RowProblem& given) {
+  const int64_t* steps = given.masking.mask.strides.step;
+  const auto axis = std::find(steps, steps + given.rows.rank, 0) - steps;
+  if (axis == 0 || axis == given.rows.rank) return std::nullopt;
+  RowProblem problem = given;
+  for (int64_t* axes : {problem.rows.size, problem.x.strides.step, problem.out.strides.step,
+                        problem.temperature.strides.step, problem.state.max.strides.step,
+                        problem.state.sum.strides.step, problem.masking.mask.strides.step,
+                        problem.masking.lengths.strides.step, problem.masking.query.step,
+                        problem.dropout.logical_row.step}) {
+    std::rotate(axes, axes + axis, axes + axis + 1);
+  }
+  return problem;
+}
+
+}  // namespace
+
+std::size_t workspace_size(const Queue& queue, const RowProblem& problem) {
   return plan_rows(problem, queue.limits()).workspace_bytes;
 }
 
-std::string_view kernel_name(const RowProblem& problem, const Queue& queue) {
+std::string_view kernel_name(const Queue& queue, const RowProblem& problem) {
   return name_of(plan_rows(problem, queue.limits()).kernel);
 }
 
-void run(const RowProblem& problem, const Queue& queue, std::byte* workspace) {
-  Plan plan = plan_rows(problem, queue.limits());
+void run(const Queue& queue, const RowProblem& given, std::byte* workspace) {
+  Plan plan = plan_rows(given, queue.limits());
+  const bool in_slices = plan.kernel != Kernel::kShort && plan.kernel != Kernel::kStrided;
+  const std::optional<RowProblem> reordered =
+      in_slices ? with_mask_sharers_first(given) : std::nullopt;
+  const RowProblem& problem = reordered ? *reordered : given;
   const RowLaunch call{.problem = problem, .plan = plan, .queue = queue, .workspace = workspace};
   switch (plan.kernel) {
     case Kernel::kShort:

@@ -1,4 +1,4 @@
-// Every number that was chosen by measuring, on an H100. None of them changes a row's bits.
+// Every number that was chosen by measuring, on an H100. They leave a row's bits alone.
 #pragma once
 
 namespace softfuse::cuda {
@@ -29,12 +29,19 @@ struct Tuning {
   int cooperative_bytes = 16384 * kKiB;  // Smaller arrays stay in L2 between two launches.
   int cooperative_warp_bytes = 4 * kKiB;
   int stages = 3;  // For these, see SlicePlan.
-  int lag = 2;
   int patience = 1000;
 
   // A strided axis.
   int columns = 32;  // Threads side by side in a tile.
   int column_threads = 128;
+
+  // Backward passes over contiguous rows.
+  int vector_threads = 128;  // In a block that has many rows.
+  int block_segments = 16;   // The longest row that one block takes, given clusters.
+  int slice_segments = 8;    // A block's share of a longer one, while the cluster can grow.
+
+  // Other backward passes and losses. This one does decide the order of their sums.
+  int sweep_runs = 4;  // Per thread, until a row has a whole block.
 };
 
 }  // namespace softfuse::cuda

@@ -22,17 +22,30 @@ inline int64_t broadcast_stride(const ConstView& view, std::size_t axis) {
   return view.shape.empty() || view.shape[axis] == 1 ? 0 : view.strides[axis];
 }
 
-template <std::size_t kArrays>
+// The same along an axis of an array of `rank` axes, with which the view's last axes line up.
+inline int64_t broadcast_stride(const ConstView& view, std::size_t axis, std::size_t rank) {
+  const std::size_t missing = rank - view.shape.size();
+  return axis < missing ? 0 : broadcast_stride(view, axis - missing);
+}
+
+enum class Order : std::uint8_t {
+  kMemory,  // By the first array's strides, smallest first.
+  kLogical  // Row-major, so that an index means the same whatever the strides.
+};
+
 class AxisList {
  public:
-  using Steps = std::array<int64_t, kArrays>;
+  static constexpr std::size_t kMostArrays = 20;
+  using Steps = std::array<int64_t, kMostArrays>;
 
-  // Keeps the axes sorted by the first array's strides, smallest first. A broadcast axis goes
-  // last, so that the innermost axis is one that moves through memory.
+  AxisList(std::size_t arrays, Order order) : arrays_(arrays), order_(order) {}
+
+  // Outermost first. `steps` has one for each array.
   void add(int64_t size, const Steps& steps) {
     if (size == 1) return;
-    const auto key = [](const Steps& of) {
-      return static_cast<std::uint64_t>(std::abs(of[0])) - 1;
+    // A broadcast axis goes last, so that the innermost axis is one that moves through memory.
+    const auto key = [&](const Steps& of) {
+      return order_ == Order::kLogical ? 0 : static_cast<std::uint64_t>(std::abs(of[0])) - 1;
     };
     std::size_t place = rank_++;
     for (; place > 0 && key(axes_[place - 1].steps) >= key(steps); --place) {
@@ -55,7 +68,9 @@ class AxisList {
       const auto continues = [&](int64_t inner, int64_t outer) {
         return inner * axes_[last].size == outer;
       };
-      if (std::ranges::equal(axes_[last].steps, axes_[next].steps, continues)) {
+      const Steps& inner = axes_[last].steps;
+      if (std::equal(inner.begin(), inner.begin() + arrays_, axes_[next].steps.begin(),
+                     continues)) {
         axes_[last].size *= axes_[next].size;
       } else {
         axes_[++last] = axes_[next];
@@ -87,7 +102,7 @@ class AxisList {
   // Calls `launch` once for each position along the axes beyond a kernel's, with the operands
   // moved there. Nearly always there are no such axes, and one call.
   template <class Launch>
-  void for_each_batch(const std::array<Operand*, kArrays>& operands, const Launch& launch) const {
+  void for_each_batch(std::span<Operand* const> operands, const Launch& launch) const {
     walk(rank_, operands, launch);
   }
 
@@ -100,15 +115,14 @@ class AxisList {
   [[nodiscard]] std::size_t kernel_rank() const { return std::min<std::size_t>(rank_, kMaxAxes); }
 
   template <class Launch>
-  void walk(std::size_t rank, const std::array<Operand*, kArrays>& operands,
-            const Launch& launch) const {
+  void walk(std::size_t rank, std::span<Operand* const> operands, const Launch& launch) const {
     if (rank <= kMaxAxes) {
       launch();
       return;
     }
     const Axis& axis = axes_[rank - 1];
     const auto move = [&](int64_t positions) {
-      for (std::size_t i = 0; i < kArrays; ++i) {
+      for (std::size_t i = 0; i < operands.size(); ++i) {
         Operand& operand = *operands[i];
         if (operand.present()) operand.data += positions * axis.steps[i] * size_of(operand.dtype);
       }
@@ -121,7 +135,25 @@ class AxisList {
   }
 
   std::array<Axis, kMaxRank> axes_;
+  std::size_t arrays_;
+  Order order_;
   std::size_t rank_ = 0;
 };
+
+// Calls `visit(array, offset)` for each element of a view in host memory.
+template <class Visit>
+void for_each_element(const ConstView& view, const Visit& visit) {
+  AxisList axes(1, Order::kMemory);
+  for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
+    axes.add(view.shape[axis], {view.strides[axis]});
+  }
+  axes.simplify();
+  const Extent extent = axes.extent();
+  Operand array = operand_of(view);
+  array.strides = axes.strides(0);
+  axes.for_each_batch(std::array{&array}, [&] {
+    for (int64_t i = 0; i < extent.count; ++i) visit(array, array.offset(extent, i));
+  });
+}
 
 }  // namespace softfuse

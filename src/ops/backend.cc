@@ -1,8 +1,7 @@
 #include "ops/backend.h"
 
+#include <algorithm>
 #include <cstdint>
-
-#include "cpu/backend.h"
 
 namespace softfuse {
 
@@ -23,65 +22,34 @@ Backend::Backend(const Checks& checks, const Context& context)
 #endif
 }
 
-std::size_t Backend::workspace_size(const RowProblem& problem) const {
-#if SOFTFUSE_WITH_CUDA
-  if (queue_) return cuda::workspace_size(problem, *queue_);
-#endif
-  return cpu::workspace_size(problem, threads_);
-}
-
-std::string_view Backend::kernel_name(const RowProblem& problem) const {
-#if SOFTFUSE_WITH_CUDA
-  if (queue_) return cuda::kernel_name(problem, *queue_);
-#endif
-  return cpu::kernel_name(problem, threads_);
-}
-
-std::byte* Backend::reserve(std::size_t bytes) {
-  constexpr std::size_t kAlignment = 16;
+std::optional<std::byte*> Backend::reserve(std::size_t bytes) {
+  if (only_asks()) {
+    *context_.workspace_query = std::max(*context_.workspace_query, bytes);
+    return std::nullopt;
+  }
   if (bytes == 0) return nullptr;
   if (!context_.workspace.empty()) {
-    workspace_ = context_.workspace.data();
+    std::byte* memory = context_.workspace.data();
     if (context_.workspace.size() < bytes) {
       checks_.fail("workspace has ", context_.workspace.size(), " bytes; expected at least ",
                    bytes);
     }
-    if (reinterpret_cast<std::uintptr_t>(workspace_) % kAlignment != 0) {
-      checks_.fail("workspace is at address ", static_cast<void*>(workspace_),
-                   "; expected a multiple of ", kAlignment);
+    if (reinterpret_cast<std::uintptr_t>(memory) % Arena::kAlignment != 0) {
+      checks_.fail("workspace is at address ", static_cast<void*>(memory),
+                   "; expected a multiple of ", Arena::kAlignment);
     }
-    return workspace_;
+    return memory;
   }
   if (context_.allocate) {
-    workspace_ = static_cast<std::byte*>(context_.allocate(bytes));
-    if (workspace_ == nullptr) throw std::bad_alloc();
-    return workspace_;
+    void* memory = context_.allocate(bytes);
+    if (memory == nullptr) throw std::bad_alloc();
+    return static_cast<std::byte*>(memory);
   }
 #if SOFTFUSE_WITH_CUDA
-  if (queue_) return workspace_ = queue_->allocate(bytes);
+  if (queue_) return queue_->allocate(bytes);
 #endif
   host_memory_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
-  return workspace_ = host_memory_.get();
-}
-
-void Backend::run(const RowProblem& problem) const {
-#if SOFTFUSE_WITH_CUDA
-  if (queue_) {
-    cuda::run(problem, *queue_, workspace_);
-    return;
-  }
-#endif
-  cpu::run(problem, threads_, workspace_);
-}
-
-void Backend::run(const MergeProblem& problem) const {
-#if SOFTFUSE_WITH_CUDA
-  if (queue_) {
-    cuda::run(problem, *queue_);
-    return;
-  }
-#endif
-  cpu::run(problem, threads_);
+  return host_memory_.get();
 }
 
 }  // namespace softfuse

@@ -1,7 +1,10 @@
 #include "ops/checks.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <functional>
+#include <numeric>
 
 #include "core/numbers.h"
 #include "ops/overlap.h"
@@ -26,6 +29,12 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
       return stream << "float32";
     case DType::kFloat64:
       return stream << "float64";
+    case DType::kBool:
+      return stream << "bool";
+    case DType::kInt32:
+      return stream << "int32";
+    case DType::kInt64:
+      return stream << "int64";
   }
   return stream << "number " << static_cast<int>(dtype);
 }
@@ -35,28 +44,48 @@ std::ostream& operator<<(std::ostream& stream, Device device) {
   return stream << "cuda:" << device.index;
 }
 
-ConstView Checks::input(std::string_view name, const ConstView& view) const {
-  if (view.dtype > DType::kFloat64) {
-    fail<TypeError>(name, " has type ", view.dtype,
-                    "; expected float16, bfloat16, float32 or float64");
+Dims dense_strides(const Dims& shape) {
+  Dims strides = shape;
+  int64_t step = 1;
+  for (std::size_t axis = shape.size(); axis-- > 0; step *= shape[axis]) strides[axis] = step;
+  return strides;
+}
+
+int64_t element_count(const Dims& shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
+
+void Checks::kind_of(std::string_view name, DType dtype, Kind kind) const {
+  const bool takes_floats = kind != Kind::kInteger;
+  const bool takes_integers = kind == Kind::kInteger || kind == Kind::kNumber;
+  const bool is_integer = dtype == DType::kInt32 || dtype == DType::kInt64;
+  if ((takes_floats && is_float(dtype)) || (takes_integers && is_integer) ||
+      (kind == Kind::kMask && dtype == DType::kBool)) {
+    return;
   }
+  constexpr std::array kExpected{"float16, bfloat16, float32 or float64", "int32 or int64",
+                                 "int32, int64 or a floating-point type",
+                                 "bool or a floating-point type"};
+  fail<TypeError>(name, " has type ", dtype, "; expected ",
+                  kExpected.at(static_cast<std::size_t>(kind)));
+}
+
+ConstView Checks::input(std::string_view name, const ConstView& view, Kind kind) const {
+  kind_of(name, view.dtype, kind);
   if (view.device != device_) fail(name, " is on ", view.device, "; expected ", device_);
   if (!view.strides.empty() && view.strides.size() != view.shape.size()) {
     fail(name, " has strides ", view.strides, "; expected none, or one for each axis of ",
          view.shape);
   }
 
-  ConstView result = view;
-  const bool dense = view.strides.empty();
-  if (dense) result.strides = view.shape;
   int64_t count = 1;
-  for (std::size_t axis = view.shape.size(); axis-- > 0;) {
-    if (dense) result.strides[axis] = count;
-    const int64_t size = view.shape[axis];
+  for (const int64_t size : view.shape) {
     if (size < 0 || __builtin_mul_overflow(count, std::max<int64_t>(size, 1), &count)) {
       fail(name, " has shape ", view.shape, "; expected sizes from 0, with a product under 2^63");
     }
   }
+  ConstView result = view;
+  if (view.strides.empty()) result.strides = dense_strides(view.shape);
 
   if (is_empty(view)) return result;
   if (view.data == nullptr) fail(name, " has shape ", view.shape, " and a null data pointer");
@@ -67,8 +96,8 @@ ConstView Checks::input(std::string_view name, const ConstView& view) const {
   return result;
 }
 
-ConstView Checks::output(std::string_view name, const View& view) const {
-  ConstView result = input(name, view);
+ConstView Checks::output(std::string_view name, const View& view, Kind kind) const {
+  ConstView result = input(name, view, kind);
   if (may_overlap_itself(result)) {
     fail(name, " has shape ", result.shape, " and strides ", result.strides,
          ", so its elements may overlap; expected separate memory for each");
@@ -114,6 +143,18 @@ void Checks::per_row(std::string_view name, const ConstView& view, const Dims& r
     fail(name, " has shape ", view.shape, "; expected ", rows,
          ", one value per row (any of these sizes may be 1), or a 0-d array");
   }
+}
+
+void Checks::broadcasts(std::string_view name, const ConstView& view, const Dims& shape) const {
+  const auto fits = [](int64_t size, int64_t full) { return size == 1 || size == full; };
+  if (view.shape.size() > shape.size() ||
+      !std::equal(view.shape.begin(), view.shape.end(), shape.end() - view.shape.size(), fits)) {
+    fail(name, " has shape ", view.shape, "; expected one that broadcasts to ", shape);
+  }
+}
+
+void Checks::no_dropout(const Dropout& dropout) const {
+  if (dropout.rate != 0) fail("dropout is ", dropout.rate, "; expected 0, as only softmax has it");
 }
 
 void Checks::disjoint(std::string_view output_name, const ConstView& output,

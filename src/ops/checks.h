@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "softfuse/errors.h"
+#include "softfuse/scores.h"
 #include "softfuse/states.h"
 #include "softfuse/view.h"
 
@@ -15,6 +16,12 @@ namespace softfuse {
 std::ostream& operator<<(std::ostream& stream, const Dims& dims);
 std::ostream& operator<<(std::ostream& stream, DType dtype);
 std::ostream& operator<<(std::ostream& stream, Device device);
+
+// The element types that an argument may have.
+enum class Kind : std::uint8_t { kFloat, kInteger, kNumber, kMask };
+
+Dims dense_strides(const Dims& shape);
+std::int64_t element_count(const Dims& shape);
 
 // The checks of one call. Every message starts with the operation's name.
 class Checks {
@@ -33,21 +40,26 @@ class Checks {
   }
 
   // The view with its strides filled in, once it is known to be sound and on the call's device.
-  [[nodiscard]] ConstView input(std::string_view name, const ConstView& view) const;
+  [[nodiscard]] ConstView input(std::string_view name, const ConstView& view,
+                                Kind kind = Kind::kFloat) const;
   // The same, for a view whose elements must not share memory with one another.
-  [[nodiscard]] ConstView output(std::string_view name, const View& view) const;
+  [[nodiscard]] ConstView output(std::string_view name, const View& view,
+                                 Kind kind = Kind::kFloat) const;
   [[nodiscard]] ConstStateView input(const ConstStateView& state) const;
   [[nodiscard]] ConstStateView output(const StateView& state) const;
 
   void shape(std::string_view name, const ConstView& view, const Dims& expected) const;
   void dtype(std::string_view name, const ConstView& view, DType expected) const;
   void per_row(std::string_view name, const ConstView& view, const Dims& rows) const;
+  void broadcasts(std::string_view name, const ConstView& view, const Dims& shape) const;
+  void no_dropout(const Dropout& dropout) const;
   void disjoint(std::string_view output_name, const ConstView& output, std::string_view input_name,
                 const ConstView& input) const;
   void same_or_disjoint(std::string_view output_name, const ConstView& output,
                         std::string_view input_name, const ConstView& input) const;
 
  private:
+  void kind_of(std::string_view name, DType dtype, Kind kind) const;
   void matching_halves(std::string_view max_name, std::string_view sum_name,
                        const ConstStateView& state) const;
 

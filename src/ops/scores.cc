@@ -52,19 +52,9 @@ Scorers make_scorers(const Checks& checks, const ScoreOptions& options, bool flo
 }
 
 void check_temperatures(const Checks& checks, const ConstView& temperature) {
-  AxisList<1> axes;
-  for (std::size_t axis = 0; axis < temperature.shape.size(); ++axis) {
-    axes.add(temperature.shape[axis], {temperature.strides[axis]});
-  }
-  axes.simplify();
-  const Extent extent = axes.extent();
-  Operand values = operand_of(temperature);
-  values.strides = axes.strides(0);
-  axes.for_each_batch({&values}, [&] {
-    for (int64_t i = 0; i < extent.count; ++i) {
-      if (const double value = values.read(extent, i); !is_positive(value)) {
-        checks.fail("temperature holds ", value, "; expected positive finite numbers");
-      }
+  for_each_element(temperature, [&](const Operand& array, int64_t offset) {
+    if (const double value = array.number_at(offset); !is_positive(value)) {
+      checks.fail("temperature holds ", value, "; expected positive finite numbers");
     }
   });
 }

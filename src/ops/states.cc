@@ -1,12 +1,10 @@
-// merge_states and state_logsumexp.
+// merge_states and state_logsumexp, forward and backward.
 #include "softfuse/states.h"
 
 #include <algorithm>
 #include <bit>
-#include <functional>
-#include <numeric>
 
-#include "core/problems.h"
+#include "core/state_tasks.h"
 #include "ops/axis_list.h"
 #include "ops/backend.h"
 #include "ops/checks.h"
@@ -14,32 +12,58 @@
 namespace softfuse {
 namespace {
 
-// Merges two checked states into `merged` or, where that has null data, into `logsumexp`.
-void merge_pair(const Backend& backend, const Dims& shape, const ConstStateView& first,
-                const ConstStateView& second, const ConstStateView& merged,
-                const ConstView& logsumexp = {}) {
-  constexpr std::size_t kOperands = 7;
-  MergeProblem problem;
-  const std::array<const ConstView*, kOperands> views{
-      &first.max, &first.sum, &second.max, &second.sum, &merged.max, &merged.sum, &logsumexp};
-  const std::array<Operand*, kOperands> operands{
-      &problem.first.max,  &problem.first.sum,  &problem.second.max, &problem.second.sum,
-      &problem.merged.max, &problem.merged.sum, &problem.logsumexp};
-
-  AxisList<kOperands> axes;
+// Runs a task over `shape`, with each operand bound to its checked view, which may be 0-d. A view
+// with null data leaves its operand absent.
+template <class Task, std::size_t kCount>
+void run_over(const Backend& backend, const Dims& shape, Task& task,
+              const std::array<Operand*, kCount>& operands,
+              const std::array<const ConstView*, kCount>& views) {
+  AxisList axes(kCount, Order::kMemory);
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    AxisList<kOperands>::Steps steps{};
+    AxisList::Steps steps{};
     std::ranges::transform(views, steps.begin(),
                            [&](const ConstView* view) { return broadcast_stride(*view, axis); });
     axes.add(shape[axis], steps);
   }
   axes.simplify();
-  problem.rows = axes.extent();
-  for (std::size_t i = 0; i < kOperands; ++i) {
+  task.rows = axes.extent();
+  for (std::size_t i = 0; i < kCount; ++i) {
     *operands[i] = operand_of(*views[i]);
     operands[i]->strides = axes.strides(i);
   }
-  if (problem.rows.count > 0) axes.for_each_batch(operands, [&] { backend.run(problem); });
+  if (!backend.only_asks()) axes.for_each_batch(operands, [&] { backend.run_task(task); });
+}
+
+void merge_pair(const Backend& backend, const Dims& shape, const ConstStateView& first,
+                const ConstStateView& second, const ConstStateView& merged,
+                const ConstView& logsumexp = {}) {
+  MergeTask task;
+  run_over(
+      backend, shape, task,
+      std::array{&task.first.max, &task.first.sum, &task.second.max, &task.second.sum,
+                 &task.merged.max, &task.merged.sum, &task.logsumexp},
+      {&first.max, &first.sum, &second.max, &second.sum, &merged.max, &merged.sum, &logsumexp});
+}
+
+void state_backward(std::string_view operation, const ConstStateView& given,
+                    const ConstStateView* given_merged, const ConstView& given_upstream,
+                    const View& grad_sum, const Context& context) {
+  const Checks checks(operation, grad_sum.device);
+  const ConstView gradient = checks.output("grad_sum", grad_sum);
+  const ConstStateView state = checks.input(given);
+  const ConstStateView merged =
+      given_merged != nullptr ? checks.input(*given_merged) : ConstStateView{};
+  const ConstView upstream = checks.input("the upstream gradient", given_upstream);
+  checks.dtype("grad_sum", gradient, reduced_dtype(gradient.dtype));
+  for (const ConstView* input : {&state.max, &state.sum, &merged.max, &upstream}) {
+    if (!input->shape.empty()) checks.shape("an input", *input, gradient.shape);
+    checks.disjoint("grad_sum", gradient, "an input", *input);
+  }
+  StateGradientTask task;
+  run_over(Backend(checks, context), gradient.shape, task,
+           std::array{&task.gradient, &task.state.max, &task.state.sum, &task.merged_max,
+                      &task.upstream},
+           {&gradient, &state.max, &state.sum, &merged.max, &upstream});
 }
 
 // Merges pairwise, so that the error grows with the logarithm of the number of states. Results on
@@ -61,21 +85,16 @@ class MergeCall {
     }
   }
 
-  [[nodiscard]] std::size_t workspace_size() const {
-    const std::size_t levels = std::bit_width(states_.size() - 1);
-    return (std::max<std::size_t>(levels, 1) - 1) * 2 * state_bytes();
-  }
-
   void run(const Context& context) const {
     Backend backend(checks_, context);
-    if (state_bytes() > 0) merge_into(backend, out_, states_, backend.reserve(workspace_size()));
+    const std::size_t levels = std::max<std::size_t>(std::bit_width(states_.size() - 1), 1);
+    const auto workspace = backend.reserve((levels - 1) * 2 * state_bytes());
+    if (workspace && state_bytes() > 0) merge_into(backend, out_, states_, *workspace);
   }
 
  private:
   [[nodiscard]] std::size_t state_bytes() const {
-    const Dims& shape = out_.max.shape;
-    return 2 * sizeof(double) *
-           std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+    return 2 * sizeof(double) * element_count(out_.max.shape);
   }
 
   [[nodiscard]] ConstStateView state_in(const std::byte* memory) const {
@@ -112,9 +131,15 @@ void merge_states(std::span<const ConstStateView> states, const StateView& out,
   MergeCall(states, out).run(context);
 }
 
-std::size_t merge_states_workspace_size(std::span<const ConstStateView> states,
-                                        const StateView& out, const Context& /*context*/) {
-  return MergeCall(states, out).workspace_size();
+void merge_states_backward(const ConstStateView& state, const ConstStateView& merged,
+                           const ConstView& grad_merged_sum, const View& grad_sum,
+                           const Context& context) {
+  state_backward("merge_states_backward", state, &merged, grad_merged_sum, grad_sum, context);
+}
+
+void state_logsumexp_backward(const ConstStateView& state, const ConstView& grad_out,
+                              const View& grad_sum, const Context& context) {
+  state_backward("state_logsumexp_backward", state, nullptr, grad_out, grad_sum, context);
 }
 
 void state_logsumexp(const ConstStateView& state, const View& out, const Context& context) {

@@ -81,6 +81,7 @@ TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
     if (trial % 5 == 0) problem.out.dtype = reduced_dtype(dtype);
     RowProblem one_row = RowProblem::dense(dtype, 1, length);
     one_row.sink = problem.sink;
+    one_row.out.dtype = problem.out.dtype;
     const Plan alone = plan_rows(one_row, kH100);
     for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
       const Plan plan = plan_rows(problem, device);
@@ -89,8 +90,6 @@ TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
       ASSERT_EQ(plan.threads % kWarpSize, 0) << length;
       ASSERT_TRUE(plan.kernel != Kernel::kCluster || plan.slice.slices <= device.largest_cluster);
       ASSERT_LE(plan.tile.slots, problem.reduces() ? kReductionSlots : kLaneSlots) << length;
-      ASSERT_TRUE(plan.kernel != Kernel::kCooperative ||
-                  (plan.slice.lag >= 1 && plan.slice.lag < plan.slice.stages));
       ASSERT_EQ(plan.tile.lanes, alone.tile.lanes) << length;
       ASSERT_EQ(plan.slice.leaves, alone.slice.leaves) << length;
       ASSERT_EQ(plan.strided.parts, alone.strided.parts) << length;

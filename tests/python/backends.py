@@ -58,10 +58,12 @@ class CpuBackend:
 
         x = [put(state) for state in x] if operation == "merge_states" else put(x)
         result = getattr(sf, operation)(
-            x, *args, **{key: put(value) for key, value in options.items()}
+            x, *map(put, args), **{key: put(value) for key, value in options.items()}
         )
         if isinstance(result, sf.SoftmaxState):
             return sf.SoftmaxState(*map(self.get, result))
+        if isinstance(result, tuple):
+            return tuple(map(self.get, result))
         if "out" not in options:
             return self.get(result)
         assert result is placed[id(options["out"])]

@@ -46,6 +46,20 @@ def cuda(request):
     yield from _use(request.param)
 
 
+@pytest.fixture
+def device(backend):
+    """The same instruction sets and GPU paths, for PyTorch."""
+    return pytest.importorskip("torch").device("cuda" if backend.is_cuda else "cpu")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def best_device(request):
+    """For tests of the PyTorch glue, in which the kernels' path plays no part."""
+    if request.param == "cuda":
+        require_gpu()
+    return pytest.importorskip("torch").device(request.param)
+
+
 @pytest.fixture(autouse=True)
 def _restore_threads():
     threads = sf.get_num_threads()

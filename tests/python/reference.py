@@ -24,10 +24,70 @@ def _pairwise_sum(values, dim):
     return np.moveaxis(values, axes, last).copy(order="C").sum(last)
 
 
+def positions(shape, dim):
+    """Each entry's row and its place in that row, both counted in row-major order."""
+    axes = range(len(shape)) if dim is None else [axis % len(shape) for axis in np.atleast_1d(dim)]
+
+    def count_along(counted):
+        sizes = [size if counted(axis) else 1 for axis, size in enumerate(shape)]
+        return np.arange(np.prod(sizes, dtype=int)).reshape(sizes)
+
+    return count_along(lambda axis: axis not in axes), count_along(lambda axis: axis in axes)
+
+
+def along_rows(per_row, shape, dim):
+    if np.ndim(per_row) == 0:
+        return per_row
+    return np.expand_dims(per_row, tuple(range(len(shape))) if dim is None else dim)
+
+
+def visible(shape, dim=-1, *, mask=None, lengths=None, causal=False, window=None, piece=None):
+    """The entries that the masking options keep."""
+    keep = np.ones(shape, bool)
+    if mask is not None:
+        keep &= mask if mask.dtype == bool else mask != -np.inf
+    if lengths is None and not causal and window is None:
+        return keep
+    key = positions(shape, dim)[1]
+    start, total = piece or (0, key.size)
+    key = key + start
+    if lengths is not None:
+        total = np.clip(along_rows(lengths, shape, dim), 0, total)
+        keep &= key < total
+    if causal or window:
+        diagonal = np.arange(shape[-2])[:, None] + (total - shape[-2]) * (causal == "lower_right")
+        left, right = window or (None, None)
+        for reach in [0] * bool(causal) + [right] * (right is not None):
+            keep &= key <= diagonal + reach
+        if left is not None:
+            keep &= key >= diagonal - left
+    return keep
+
+
+def philox(counter, key):
+    """Philox4x32-10, on words held in uint64."""
+    a, b, c, d = (np.asarray(word, np.uint64) for word in counter)
+    low = 0xFFFFFFFF
+    for step in range(10):
+        first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        a = second >> 32 ^ b ^ (key[0] + step * 0x9E3779B9) & low
+        c = first >> 32 ^ d ^ (key[1] + step * 0xBB67AE85) & low
+        b, d = second & low, first & low
+    return np.stack(np.broadcast_arrays(a, b, c, d))
+
+
+def kept_by_dropout(shape, dim, rate, seed, start=0):
+    row, place = np.broadcast_arrays(*positions(shape, dim))
+    place = place + start
+    words = philox((place // 8 % 2**32, place // 8 >> 32, row, 0), (seed % 2**32, seed >> 32))
+    word = np.take_along_axis(words, (place % 8 // 2)[None], 0)[0].astype(np.int64)
+    return word >> 16 * (place % 2) & 0xFFFF >= round(rate * 65536)
+
+
 class Reference:
     """Exact results for `x`, and checks of computed ones against the documented bounds."""
 
-    def __init__(self, x, dim=-1, *, scale=1.0, softcap=None, temperature=1.0):
+    def __init__(self, x, dim=-1, *, scale=1.0, softcap=None, temperature=1.0, **masking):
         self.dim = dim
         self.arithmetic = np.finfo(reduced_dtype(x.dtype))
         self.eps = float(self.arithmetic.eps)
@@ -37,8 +97,12 @@ class Reference:
         with np.errstate(all="ignore"):
             scaled = self._saturate(raw, raw * scale)
             capped = scaled if softcap is None else softcap * np.tanh(scaled / softcap)
-            scores = self._saturate(capped, capped / exact(temperature))
-            scores = np.where(raw == -np.inf, raw, scores)
+            mask = masking.get("mask")
+            added = exact(0.0 if mask is None or mask.dtype == bool else mask).astype(raw.dtype)
+            masked = self._saturate(np.maximum(np.abs(capped), np.abs(added)), capped + added)
+            scores = self._saturate(masked, masked / exact(temperature))
+            self.visible = visible(x.shape, dim, **masking)
+            self.scores = scores = np.where((raw == -np.inf) | ~self.visible, -np.inf, scores)
 
             self.max = np.max(scores, dim, keepdims=True, initial=-np.inf)
             self.distance = scores - self.max
@@ -46,10 +110,17 @@ class Reference:
             self.sum = _pairwise_sum(weights, dim).reshape(self.max.shape)
             self.log_softmax = self.distance - np.log(self.sum)
             self.softmax = np.exp(self.distance) / self.sum
+            if any(masking.get(name) is not None for name in masking.keys() - {"piece"}):
+                is_empty = self.max == -np.inf
+                self.distance = np.where(is_empty, -np.inf, self.distance)
+                self.log_softmax = np.where(is_empty, -np.inf, self.log_softmax)
+                self.softmax = np.where(is_empty, 0, self.softmax)
             self.logsumexp = np.where(self.max == np.inf, np.inf, self.max + np.log(self.sum))
 
             # With options, each score may be 4 eps off, relative to the largest value on its way.
-            has_options = scale != 1 or softcap is not None or np.any(temperature != 1)
+            has_options = (
+                scale != 1 or softcap is not None or np.any(temperature != 1) or added.any()
+            )
             largest = np.maximum(np.abs(scores), np.abs(scaled / exact(temperature)))
             largest = np.where(np.isfinite(largest), largest, np.abs(scores))
             largest = np.max(largest, dim, keepdims=True, initial=0, where=np.isfinite(largest))

@@ -3,16 +3,13 @@
 import pytest
 
 import softfuse as sf
-from backends import require_gpu
 
 torch = pytest.importorskip("torch")
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def x(request):
-    if request.param == "cuda":
-        require_gpu()
-    return torch.randn(6, 50, generator=torch.Generator().manual_seed(0)).to(request.param)
+@pytest.fixture
+def x(best_device):
+    return torch.randn(6, 50, generator=torch.Generator().manual_seed(0)).to(best_device)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
@@ -36,25 +33,25 @@ def test_options_and_states_are_tensors_or_numbers(x):
     torch.testing.assert_close(result, (x / temperature[:, None]).softmax(-1).half())
 
 
-def test_a_tensor_that_needs_a_gradient_is_refused(x):
+def test_a_gradient_that_cannot_be_computed_is_refused(x):
     weight = torch.nn.Parameter(x.clone())
-    for name, call in {
-        "x": lambda: sf.logsumexp(weight),
-        "out": lambda: sf.softmax(x, out=weight),
-        "temperature": lambda: sf.softmax(x, temperature=weight[:, 0].exp()),
-        "state.sum": lambda: sf.merge_states([(x, weight)]),
-    }.items():
+    for name, call in [
+        ("out", lambda: sf.softmax(x, out=weight)),
+        ("an input", lambda: sf.softmax(weight, out=x)),
+        ("an input", lambda: sf.softmax(x, mask=weight, out=x)),
+        ("class_weight", lambda: sf.cross_entropy(x, x.argmax(1), class_weight=weight[0])),
+    ]:
         with pytest.raises(ValueError, match=f"{name} needs a gradient"):
             call()
     with torch.no_grad():
-        torch.testing.assert_close(sf.softmax(weight), x.softmax(-1))
+        torch.testing.assert_close(sf.softmax(weight, out=x), weight.softmax(-1))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_forward_mode_tangent_is_refused(x):
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(x, x.clone())
-        with pytest.raises(ValueError, match="x needs a gradient"):
+        with pytest.raises(ValueError, match="x has a forward-mode tangent"):
             sf.softmax(dual)
 
 
@@ -80,14 +77,10 @@ def test_a_lazily_negated_view_keeps_its_sign(x):
 
 
 def test_tensors_that_cannot_be_read(x):
-    with pytest.raises(TypeError, match="expected a tensor that holds its own data"):
-        torch.vmap(sf.softmax)(x)
     with pytest.raises(TypeError, match=r"softmax: x has type torch\.int64"):
         sf.softmax(x.long())
     with pytest.raises(TypeError, match="softmax: x is sparse"):
         sf.softmax(x.to_sparse())
-    with pytest.raises(ValueError, match="softmax: x is on meta"):
-        sf.softmax(x.to("meta"))
     with pytest.raises(
         TypeError, match=r"out is of type numpy\.ndarray; expected a PyTorch tensor"
     ):

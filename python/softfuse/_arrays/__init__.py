@@ -6,13 +6,26 @@ from importlib import import_module
 from softfuse._arguments import wrong_type
 from softfuse._arrays.base import SHORTCUTS, Adapter, Array, ArrayT, Numbers, is_numbers
 
-__all__ = ["SHORTCUTS", "Adapter", "Array", "ArrayT", "Numbers", "adapter_for", "is_numbers"]
+__all__ = [
+    "SHORTCUTS",
+    "Adapter",
+    "Array",
+    "ArrayT",
+    "Numbers",
+    "adapter_for",
+    "is_numbers",
+    "load_imported_torch",
+]
 
 _ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
 _adapters: dict[type, Adapter] = {}
+_torch: Adapter | None = None
 
 
 def adapter_for(operation: str, name: str, value: object) -> Adapter:
+    # torch.compile traces this, and can follow neither an import nor a cache that grows.
+    if _torch is not None and isinstance(value, _torch.array_class):
+        return _torch
     adapter = _adapters.get(type(value))
     if adapter is None:
         framework = _framework_of(value)
@@ -20,6 +33,13 @@ def adapter_for(operation: str, name: str, value: object) -> Adapter:
             raise wrong_type(operation, name, value, "a NumPy, PyTorch or CuPy array, or a list")
         adapter = _adapters[type(value)] = import_module(f"{__name__}.{framework}").ADAPTER
     return adapter
+
+
+def load_imported_torch() -> None:
+    """Registers the operators, which a compiled or an exported program needs before its first call."""
+    global _torch
+    if sys.modules.get("torch"):
+        _torch = import_module(f"{__name__}.torch").ADAPTER
 
 
 def _framework_of(value: object) -> str | None:

@@ -9,14 +9,16 @@ import tvm_ffi
 from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
-from softfuse._arguments import wrong_type
-from softfuse._native import Function
+from softfuse._arguments import integer, wrong_type
+from softfuse._kernels import RESULTS, Results
+from softfuse._native import FUNCTIONS, Function
 
 # By exact array type: softmax or log_softmax without options, in the least host time. A shortcut
 # takes (kernel, x, dim), and returns None for anything that the full path should look at.
 SHORTCUTS: dict[type, Callable[[Function, Any, Any], Any]] = {}
 
 FLOAT_TYPES = "float16, bfloat16, float32 or float64"
+_KINDS = {"b": "booleans", "i": "integers", "f": "floating-point numbers"}
 
 
 class Array(Protocol):
@@ -31,14 +33,18 @@ Numbers: TypeAlias = float | Sequence[Any]
 
 
 def is_numbers(value: object) -> bool:
-    return isinstance(value, int | float | list | tuple | range | np.generic)
+    return isinstance(value, (int, float, list, tuple, range, np.generic))
+
+
+def _as_array(operation: str, name: str, value: object) -> NDArray[Any]:
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{operation}: {name} is ragged; expected rows of one length") from error
 
 
 def from_numbers(operation: str, name: str, value: object) -> NDArray[np.float64]:
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{operation}: {name} is ragged; expected rows of one length") from error
+    array = _as_array(operation, name, value)
     # Integers past 64 bits are held as objects.
     huge = array.dtype == object and all(isinstance(each, int | float) for each in array.flat)
     if not (huge or np.can_cast(array.dtype, np.float64)):
@@ -61,21 +67,33 @@ class Adapter(ABC):
 
     @abstractmethod
     def accept(self, operation: str, name: str, value: Any) -> Any:
-        """One of this framework's arrays as the library can read it, or an error."""
+        """One of this framework's arrays as floating-point numbers, or an error."""
 
     @abstractmethod
-    def accept_out(self, operation: str, out: Any) -> Any:
-        """`out`, if the library can write it."""
+    def readable(self, operation: str, name: str, array: Any) -> Any:
+        """An array of any type as the library can read it, or an error."""
 
     @abstractmethod
-    def float_type(self, operation: str, dtype: Any) -> Any:
-        """The framework's type for a `dtype=` argument."""
+    def kind_of(self, array: Any) -> str:
+        """One of the letters b, i and f, or something else."""
 
     @abstractmethod
-    def empty_like(self, x: Any, dtype: Any) -> Any: ...
+    def as_index(self, array: Any) -> Any:
+        """Integers, as int32 or int64."""
 
     @abstractmethod
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def accept_out(self, operation: str, out: Any) -> None:
+        """An error unless the library can write `out`."""
+
+    @abstractmethod
+    def float_type(self, operation: str, dtype: Any) -> str:
+        """The name of a `dtype=` argument."""
+
+    @abstractmethod
+    def empty_like(self, x: Any, dtype: str | None) -> Any: ...
+
+    @abstractmethod
+    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
         """An array on the device of `like`."""
 
     @abstractmethod
@@ -93,12 +111,39 @@ class Adapter(ABC):
         """For an input that accept() had to copy, which the library therefore cannot check."""
         return False
 
-    def mark_written(self, out: Any) -> None:
-        """Tells the framework that an array of the caller's has changed."""
+    def autocast_type(self, x: Any) -> str | None:
+        """The type of softmax's result, if the framework's mode makes it other than that of `x`."""
+        return None
+
+    def refuse_gradient(self, operation: str, name: str, array: Any, why: str) -> None:
+        """An error if the array needs a gradient."""
         return
 
-    def empty_reduction(self, x: Any, shape: tuple[int, ...]) -> Any:
-        return self.empty(x, shape, _reduced_type(x))
+    def accept_kind(self, operation: str, name: str, value: Any, like: Any, kinds: str) -> Any:
+        """An array, or numbers to make one from, that must be of one of the `kinds` as it comes."""
+        expected = " or ".join([_KINDS[kind] for kind in kinds])
+        if is_numbers(value):
+            host = _as_array(operation, name, value)
+            kind = host.dtype.kind if host.size else kinds[0]
+            if kind == "f" and kind in kinds:
+                return self.companions(operation, {name: value}, like)[0]
+            if kind.replace("u", "i") not in kinds:
+                raise TypeError(f"{operation}: {name} holds {host.dtype}; expected {expected}")
+            return self.from_host(host.astype(bool if kind == "b" else np.int64), like)
+        self.require_own(operation, name, value)
+        array = self.readable(operation, name, value)
+        kind = self.kind_of(array)
+        if kind not in list(kinds):
+            raise TypeError(f"{operation}: {name} has type {array.dtype}; expected {expected}")
+        return self.as_index(array) if kind == "i" else array
+
+    def accept_seed(self, operation: str, seed: object, like: Any) -> Any:
+        if seed is None:
+            return None
+        if isinstance(seed, self.array_class):
+            return self.accept_kind(operation, "seed", seed, like, "i")
+        number = integer(operation, "seed", seed, "an integer or a scalar array", 65)
+        return number if -(2**63) <= number < 2**63 else (number + 2**63) % 2**64 - 2**63
 
     def companions(self, operation: str, values: dict[str, Any], x: Any) -> list[Any]:
         """Further inputs, by name: arrays of the framework of `x`, or numbers to make them from.
@@ -110,12 +155,14 @@ class Adapter(ABC):
             for name, value in values.items()
             if is_numbers(value)
         }
-        with np.errstate(over="ignore"):
-            narrowed = {name: array.astype(_reduced_type(x)) for name, array in numbers.items()}
-        if all(np.array_equal(narrowed[name], numbers[name], equal_nan=True) for name in numbers):
-            numbers = narrowed
-        for name in values.keys() - numbers.keys():
-            self.require_own(operation, name, values[name])
+        if numbers:
+            with np.errstate(over="ignore"):
+                narrowed = {name: array.astype(reduced_type(x)) for name, array in numbers.items()}
+            if all(np.array_equal(narrowed[key], numbers[key], equal_nan=True) for key in numbers):
+                numbers = narrowed
+        for name, value in values.items():
+            if name not in numbers:
+                self.require_own(operation, name, value)
         return [
             self.from_host(numbers[name], x)
             if name in numbers
@@ -127,10 +174,33 @@ class Adapter(ABC):
         if not isinstance(value, self.array_class):
             raise wrong_type(operation, name, value, f"{self.array_name}, like the other arrays")
 
-    def run(self, kernel: Function, like: Any, *arguments: Any) -> None:
-        """Calls a native operation on the current stream, with this framework's allocator."""
-        kernel(*arguments, self.stream(like), self.allocator)
+    def call(self, operation: str, *arguments: Any) -> Sequence[Any]:
+        """The results of a kernel of `_kernels`."""
+        results = self.allocate(arguments[0], RESULTS[operation](False, *arguments))
+        self.run(operation, arguments[0], results, arguments)
+        return results
+
+    def call_into(self, operation: str, out: Any, *arguments: Any) -> None:
+        self.run(operation, arguments[0], [out], arguments)
+
+    def allocate(self, x: Any, results: Results) -> list[Any]:
+        def empty(shape: Sequence[int] | None, dtype: str | None) -> Any:
+            if shape is None:
+                return self.empty_like(x, dtype)
+            return self.empty(
+                x, shape, reduced_type(x) if dtype in (None, "reduced") else str(dtype)
+            )
+
+        return [result and empty(*result) for result in results]
+
+    def run(self, kernel: str, like: Any, results: Sequence[Any], arguments: Sequence[Any]) -> None:
+        """On the current stream, with this framework's allocator."""
+        arrays, export = self.array_class, self.export
+        exported = [
+            export(each) if isinstance(each, arrays) else each for each in (*results, *arguments)
+        ]
+        FUNCTIONS[kernel](self.stream(like), self.allocator, *exported)
 
 
-def _reduced_type(x: Any) -> str:
-    return "float64" if x.dtype.itemsize == np.dtype(np.float64).itemsize else "float32"
+def reduced_type(x: Any) -> str:
+    return "float64" if x.dtype.itemsize == 8 else "float32"

@@ -1,5 +1,6 @@
 """CuPy arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -12,16 +13,16 @@ class CupyAdapter(NumpyAdapter):
     array_class = cupy.ndarray
     array_name = "a CuPy array"
 
-    def accept(self, operation: str, name: str, value: Any) -> Any:
-        return self.as_float(operation, name, value)
+    def readable(self, operation: str, name: str, array: Any) -> Any:
+        return array
 
-    def empty_like(self, x: Any, dtype: Any) -> Any:
+    def empty_like(self, x: Any, dtype: str | None) -> Any:
         with x.device:
             return cupy.empty_like(x, dtype, order="C" if 0 in x.strides else "K")
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
         with like.device:
-            return cupy.empty(shape, dtype)
+            return cupy.empty(tuple(shape), dtype)
 
     def workspace(self, size: int, gpu: int) -> Any:
         with cupy.cuda.Device(gpu):

@@ -1,5 +1,6 @@
 """NumPy arrays, with bfloat16 from ml_dtypes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,17 +21,28 @@ class NumpyAdapter(Adapter):
     array_name = "a NumPy array"
 
     def accept(self, operation: str, name: str, value: Any) -> Any:
-        if type(value) is not np.ndarray:
-            if isinstance(value, np.ma.MaskedArray):
+        return self.as_float(operation, name, self.readable(operation, name, value))
+
+    def readable(self, operation: str, name: str, array: Any) -> Any:
+        if type(array) is not np.ndarray:
+            if isinstance(array, np.ma.MaskedArray):
                 raise TypeError(
                     f"{operation}: {name} is a masked array; expected a plain one, "
                     "such as .filled(-numpy.inf)"
                 )
-            has_type = isinstance(value, np.ndarray | np.generic)
-            value = np.asarray(value) if has_type else from_numbers(operation, name, value)
-        if not (value.dtype.isnative and value.flags.aligned):
-            value = value.astype(value.dtype.newbyteorder("="))
-        return self.as_float(operation, name, value)
+            has_type = isinstance(array, np.ndarray | np.generic)
+            array = np.asarray(array) if has_type else from_numbers(operation, name, array)
+        if not (array.dtype.isnative and array.flags.aligned):
+            array = array.astype(array.dtype.newbyteorder("="))
+        return array
+
+    def kind_of(self, array: Any) -> str:
+        if is_float_type(array.dtype):
+            return "f"
+        return {"b": "b", "i": "i", "u": "i"}.get(array.dtype.kind, "other")
+
+    def as_index(self, array: Any) -> Any:
+        return array if array.dtype in (np.int32, np.int64) else array.astype(np.int64)
 
     def as_float(self, operation: str, name: str, array: Any) -> Any:
         if is_float_type(array.dtype):
@@ -41,31 +53,30 @@ class NumpyAdapter(Adapter):
             f"{operation}: {name} has type {array.dtype}; expected integers, {FLOAT_TYPES}"
         )
 
-    def accept_out(self, operation: str, out: Any) -> Any:
+    def accept_out(self, operation: str, out: Any) -> None:
         self.require_own(operation, "out", out)
         if not is_float_type(out.dtype):
             raise TypeError(f"{operation}: out has type {out.dtype}; expected {FLOAT_TYPES}")
         if isinstance(out, np.ndarray) and not (out.flags.writeable and out.flags.aligned):
             fault = "misaligned" if out.flags.writeable else "read-only"
             raise ValueError(f"{operation}: out is {fault}; expected an aligned, writable array")
-        return out
 
     def shares_memory(self, given: Any, out: Any) -> bool:
         return isinstance(given, self.array_class) and bool(np.shares_memory(given, out))
 
-    def float_type(self, operation: str, dtype: Any) -> Any:
+    def float_type(self, operation: str, dtype: Any) -> str:
         try:
             if is_float_type(result := np.dtype(dtype)):
-                return result
+                return str(result.name)
         except TypeError:
             pass
         raise TypeError(f"{operation}: dtype is {dtype!r}; expected NumPy's {FLOAT_TYPES}")
 
-    def empty_like(self, x: Any, dtype: Any) -> Any:
+    def empty_like(self, x: Any, dtype: str | None) -> Any:
         # NumPy would make a broadcast axis the result's innermost.
         return np.empty_like(x, dtype, order="C" if 0 in x.strides else "K")
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
         return np.empty(shape, dtype)
 
     def workspace(self, size: int, gpu: int) -> Any:

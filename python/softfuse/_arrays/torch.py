@@ -1,64 +1,146 @@
-"""PyTorch tensors. tvm-ffi reads them, and the current stream, through DLPack's C interface."""
+"""PyTorch tensors. tvm-ffi reads them, and the current stream, through DLPack's C interface.
 
+A plain eager call goes straight to its kernel. Any call that PyTorch must see, to differentiate,
+trace or batch it, goes through an operator of `softfuse._operators`. torch.compile traces
+everything here that leads to those.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-from softfuse._arguments import wrong_type
-from softfuse._arrays.base import FLOAT_TYPES, SHORTCUTS, Adapter
+from softfuse._arrays.base import FLOAT_TYPES, SHORTCUTS, Adapter, is_numbers, reduced_type
 from softfuse._native import Function
+from softfuse._operators import Operators
 
-_FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
-_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+_FLOATS = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float32",
+    torch.float64: "float64",
+}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transforming = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
 
 
 class TorchAdapter(Adapter):
     array_class = torch.Tensor
     array_name = "a PyTorch tensor"
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators = Operators(self)
+
     def accept(self, operation: str, name: str, value: Any) -> Any:
-        if (type(value) is not torch.Tensor and _wraps_another(value)) or _is_transformed(value):
-            raise wrong_type(
-                operation, name, value, "a tensor that holds its own data, outside torch.func"
-            )
         if value.dtype not in _FLOATS:
             raise TypeError(f"{operation}: {name} has type {value.dtype}; expected {FLOAT_TYPES}")
-        if not (value.is_cuda or value.is_cpu):
-            raise ValueError(f"{operation}: {name} is on {value.device}; expected the CPU or CUDA")
-        if value.layout is not torch.strided or value.is_nested:
+        return self.readable(operation, name, value)
+
+    def readable(self, operation: str, name: str, array: Any) -> Any:
+        if not (array.is_cuda or array.is_cpu or array.is_meta):
+            raise ValueError(f"{operation}: {name} is on {array.device}; expected the CPU or CUDA")
+        if array.layout != torch.strided or array.is_nested:
             raise TypeError(f"{operation}: {name} is sparse or nested; expected a dense tensor")
-        if (value.requires_grad and torch.is_grad_enabled()) or (
-            forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None
-        ):
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise ValueError(
-                f"{operation}: {name} needs a gradient, which softfuse does not compute; "
+                f"{operation}: {name} has a forward-mode tangent, which softfuse does not carry; "
+                "expected reverse mode"
+            )
+        return array
+
+    def kind_of(self, array: Any) -> str:
+        if array.dtype in _FLOATS:
+            return "f"
+        if array.dtype.is_floating_point or array.dtype.is_complex:
+            return "other"
+        return "b" if array.dtype == torch.bool else "i"
+
+    def as_index(self, array: Any) -> Any:
+        return array if array.dtype in (torch.int32, torch.int64) else array.long()
+
+    def accept_kind(self, operation: str, name: str, value: Any, like: Any, kinds: str) -> Any:
+        if is_compiling() and is_numbers(value):
+            value = _traced_numbers(value, like)
+        return super().accept_kind(operation, name, value, like, kinds)
+
+    def companions(self, operation: str, values: dict[str, Any], x: Any) -> list[Any]:
+        if is_compiling():
+            dtype = getattr(torch, reduced_type(x))
+            values = {
+                name: _traced_numbers(value, x).to(dtype) if is_numbers(value) else value
+                for name, value in values.items()
+            }
+        return super().companions(operation, values, x)
+
+    def accept_seed(self, operation: str, seed: object, like: Any) -> Any:
+        if seed is None:
+            # Drawn on the device, so checkpointing and graph replay treat it like any random number.
+            return torch.randint(2**63 - 1, (), dtype=torch.int64, device=like.device)
+        accepted = super().accept_seed(operation, seed, like)
+        if isinstance(accepted, torch.Tensor):
+            return accepted
+        return torch.full((), accepted, dtype=torch.int64, device=like.device)
+
+    def refuse_gradient(self, operation: str, name: str, array: Any, why: str) -> None:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{operation}: {name} needs a gradient, which {why}; "
                 "expected a detached tensor, or a call under torch.no_grad()"
             )
-        # DLPack would drop the sign that such a view has yet to apply.
-        return value.resolve_neg() if value.is_neg() else value
 
-    def accept_out(self, operation: str, out: Any) -> Any:
+    def accept_out(self, operation: str, out: Any) -> None:
         self.require_own(operation, "out", out)
-        if self.accept(operation, "out", out) is not out:
+        self.accept(operation, "out", out)
+        self.refuse_gradient(operation, "out", out, "a write cannot keep")
+        if is_compiling():
+            return
+        if out.is_neg():
             raise ValueError(f"{operation}: out is a negated view; expected a plain tensor")
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError(
                 f"{operation}: out was made in inference mode; expected a normal tensor outside it"
             )
-        return out
 
-    def float_type(self, operation: str, dtype: Any) -> Any:
+    def float_type(self, operation: str, dtype: Any) -> str:
         if not isinstance(dtype, torch.dtype) or dtype not in _FLOATS:
             raise TypeError(f"{operation}: dtype is {dtype!r}; expected PyTorch's {FLOAT_TYPES}")
-        return dtype
+        return _FLOATS[dtype]
 
-    def empty_like(self, x: Any, dtype: Any) -> Any:
+    def autocast_type(self, x: Any) -> str | None:
+        is_cast = x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
+        return "float32" if is_cast else None
+
+    def call(self, operation: str, *arguments: Any) -> Sequence[Any]:
+        if _needs_operator(arguments):
+            return self.operators.call(operation, arguments)
+        return super().call(operation, *arguments)
+
+    def call_into(self, operation: str, out: Any, *arguments: Any) -> None:
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor):
+                self.refuse_gradient(operation, "an input", argument, "out= cannot carry")
+        if not _needs_operator((out, *arguments)):
+            super().call_into(operation, out, *arguments)
+            # Autograd can then notice that a tensor it saved has been overwritten.
+            torch.autograd.graph.increment_version(out)
+        elif out.shape == arguments[0].shape:
+            out.copy_(self.operators.call(operation, arguments)[0])
+        else:
+            shapes = tuple(out.shape), tuple(arguments[0].shape)
+            raise ValueError(f"{operation}: out has shape {shapes[0]}; expected {shapes[1]}")
+
+    def empty_like(self, x: Any, dtype: str | None) -> Any:
         # Contiguous, like the result of torch.softmax.
-        return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+        wanted = None if dtype is None else getattr(torch, dtype)
+        return torch.empty_like(x, dtype=wanted, memory_format=torch.contiguous_format)
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
         return like.new_empty(shape, dtype=getattr(torch, dtype))
 
     def workspace(self, size: int, gpu: int) -> Any:
@@ -70,36 +152,51 @@ class TorchAdapter(Adapter):
         return torch.from_numpy(values).to(like.device)
 
     def export(self, array: Any) -> Any:
-        return array
-
-    def mark_written(self, out: Any) -> None:
-        # Autograd can then notice that a tensor it saved has been overwritten.
-        torch.autograd.graph.increment_version(out)
+        # DLPack would drop the sign that such a view has yet to apply.
+        return array.resolve_neg() if array.is_neg() else array
 
 
-def _wraps_another(tensor: torch.Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+def _needs_operator(arguments: Sequence[Any]) -> bool:
+    if is_compiling() or _dispatch_modes() or _is_transforming() or _is_jit_tracing():
+        return True
+    for each in arguments:
+        if isinstance(each, torch.Tensor) and (
+            type(each) not in _PLAIN
+            or each.is_meta
+            or (each.requires_grad and torch.is_grad_enabled())
+        ):
+            return True
+    return False
+
+
+def _traced_numbers(value: Any, like: torch.Tensor) -> torch.Tensor:
+    if isinstance(value, (int, float)):
+        return torch.full((), value, device=like.device)
+    return torch.tensor(value, device=like.device)
 
 
 ADAPTER = TorchAdapter()
 _allocator = ADAPTER.allocator
 _empty_like = torch.empty_like
+_is_autocasting = torch._C._is_any_autocast_enabled
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
 def _shortcut(kernel: Function, x: torch.Tensor, dim: object) -> torch.Tensor | None:
+    if _is_dynamo_compiling() or _dispatch_modes() or _is_autocasting() or _is_jit_tracing():
+        return None
     try:
         if (
             type(dim) is int
             and x.dtype in _FLOATS
-            and (x.is_cuda or x.is_cpu)
             and not (x.requires_grad or x.is_neg() or forward_ad._current_level >= 0)
             and x.is_contiguous()
         ):
             out = _empty_like(x)
-            kernel(x, dim, None, out, None, None, None, _allocator)
+            kernel(None, _allocator, out, x, dim)
             return out
-    except (RuntimeError, BufferError, TypeError, IndexError):
-        pass  # A tensor without plain storage or a bad dim, which the full path will name.
+    except (RuntimeError, BufferError, TypeError, IndexError, ValueError):
+        pass  # A tensor without plain storage or a bad dim, which the full path will serve or name.
     return None
 
 

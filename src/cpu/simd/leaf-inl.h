@@ -30,16 +30,20 @@ class Prefetcher {
 
   template <int kBytes>
   HWY_INLINE void advance() {
-    for (int at = 0; at < kBytes; at += kCacheLine) {
-      // NOLINTBEGIN(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(read_ + at));
-      __builtin_prefetch(reinterpret_cast<const void*>(read_ + to_written_ + at), 0, 2);
-      // NOLINTEND(performance-no-int-to-ptr)
-    }
+    for (int at = 0; at < kBytes; at += kCacheLine) fetch(read_ + at);
     read_ += kBytes;
   }
 
+  HWY_INLINE void advance_within_line(int bytes) { fetch(std::exchange(read_, read_ + bytes)); }
+
  private:
+  HWY_INLINE void fetch(std::uintptr_t read) const {
+    // NOLINTBEGIN(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(read));
+    __builtin_prefetch(reinterpret_cast<const void*>(read + to_written_), 0, 2);
+    // NOLINTEND(performance-no-int-to-ptr)
+  }
+
   std::uintptr_t read_;
   std::uintptr_t to_written_;
 };

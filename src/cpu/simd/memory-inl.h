@@ -156,12 +156,12 @@ struct Unchanged {
 };
 
 // Evenly spaced elements of an array, of a type known only at run time.
-struct Run {
+struct Line {
   std::byte* data;
   DType dtype;
   int64_t step;
 
-  static Run of(const Operand& array, int64_t offset, int64_t step) {
+  static Line of(const Operand& array, int64_t offset, int64_t step) {
     return {.data = array.data + offset * size_of(array.dtype), .dtype = array.dtype, .step = step};
   }
 };
@@ -184,27 +184,33 @@ HWY_INLINE void with_element(DType dtype, const Visit& visit) {
 }
 
 template <class Real>
-void gather(const Run& run, Real* target, int count) {
-  with_element<Real>(run.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
-    const T* source = reinterpret_cast<const T*>(run.data);
-    if (run.step == 1) {
+void gather(const Line& line, Real* target, int count) {
+  if (line.dtype == DType::kBool) {
+    const auto* source = reinterpret_cast<const Keep*>(line.data);
+    const int64_t step = line.step;
+    for (int i = 0; i < count; ++i) target[i] = widen(source[i * step]);
+    return;
+  }
+  with_element<Real>(line.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+    const T* source = reinterpret_cast<const T*>(line.data);
+    if (line.step == 1) {
       transform<Real>(source, target, count, Unchanged());
       return;
     }
     for (int first = 0; first < count; first += kGatherBlock) {
       T block[kGatherBlock];
       const int size = std::min(kGatherBlock, count - first);
-      for (int i = 0; i < size; ++i) block[i] = source[(first + i) * run.step];
+      for (int i = 0; i < size; ++i) block[i] = source[(first + i) * line.step];
       transform<Real>(block, target + first, size, Unchanged());
     }
   });
 }
 
 template <class Real>
-void scatter(const Real* source, const Run& run, int count) {
-  with_element<Real>(run.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
-    T* target = reinterpret_cast<T*>(run.data);
-    if (run.step == 1) {
+void scatter(const Real* source, const Line& line, int count) {
+  with_element<Real>(line.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+    T* target = reinterpret_cast<T*>(line.data);
+    if (line.step == 1) {
       transform<Real>(source, target, count, Unchanged());
       return;
     }
@@ -212,7 +218,7 @@ void scatter(const Real* source, const Run& run, int count) {
       T block[kGatherBlock];
       const int size = std::min(kGatherBlock, count - first);
       transform<Real>(source + first, block, size, Unchanged());
-      for (int i = 0; i < size; ++i) target[(first + i) * run.step] = block[i];
+      for (int i = 0; i < size; ++i) target[(first + i) * line.step] = block[i];
     }
   });
 }

@@ -59,17 +59,17 @@ struct Fragment {
   }
 
   // For a row that `scope` holds whole: the scores become the results of softmax or log_softmax,
-  // or stay as they are for a reduction.
+  // or stay as they are for a reduction. `masked` is as for settled().
   template <class Scope>
-  __device__ __forceinline__ State<Real> solve(const Scope& scope, Sink sink) {
+  __device__ __forceinline__ State<Real> solve(const Scope& scope, Sink sink, bool masked) {
     if (sink == Sink::kSoftmax) {
       const State<Real> state = reduce<true>(scope);
-      const Real factor = Normaliser<Real>::of(state, false).factor;
+      const Real factor = Normaliser<Real>::of(settled(state, masked), false).factor;
       map([&](Real weight) { return weight * factor; });
       return state;
     }
     const State<Real> state = reduce(scope);
-    if (sink == Sink::kLogSoftmax) normalise(state, true);
+    if (sink == Sink::kLogSoftmax) normalise(settled(state, masked), true);
     return state;
   }
 

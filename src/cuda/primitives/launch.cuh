@@ -12,6 +12,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  int static_shared_bytes = 0;  // At least the kernel's own, if it also has `shared_bytes`.
   int cluster = 1;
   // The kernel calls await_previous_kernel() before it uses that one's memory, so on Hopper its
   // launch may overlap that one's end.
@@ -25,12 +26,18 @@ inline Grid grid_of(const Plan& plan) {
 
 // Always asks for the device's most, so that calls from several threads cannot undo each other.
 template <class Function>
-void allow_shared_bytes(Function* kernel, const Queue& queue, int bytes) {
+void allow_shared_bytes(Function* kernel, const Queue& queue, int bytes, int static_bytes = 0) {
   constexpr int kAllowedByDefault = 48 * kKiB;
-  if (bytes <= kAllowedByDefault) return;
+  if (bytes + static_bytes <= kAllowedByDefault) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             queue.limits().shared_per_block),
+                             queue.limits().shared_per_block - static_bytes),
         "raise a kernel's shared memory");
+}
+
+template <class Function>
+void allow_large_clusters(Function* kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "allow large clusters");
 }
 
 class LaunchConfig {
@@ -75,7 +82,9 @@ class LaunchConfig {
 template <class... Params, class... Args>
 void launch(void (*kernel)(int64_t, Params...), const Queue& queue, const Grid& grid,
             const Args&... args) {
-  allow_shared_bytes(kernel, queue, grid.shared_bytes);
+  constexpr int kLargestPortableCluster = 8;
+  allow_shared_bytes(kernel, queue, grid.shared_bytes, grid.static_shared_bytes);
+  if (grid.cluster > kLargestPortableCluster) allow_large_clusters(kernel);
   LaunchConfig config(queue, grid);
   const int64_t most = round_up(int64_t{1} << 30, grid.cluster);
   for (int64_t first = 0; first < grid.blocks; first += most) {
@@ -96,14 +105,6 @@ __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-}
-
-// Calls `visit(T{}, plain)` with the input's element type and the plan's form as a constant.
-template <class Visit>
-auto visit_form(const RowProblem& problem, const Plan& plan, const Visit& visit) {
-  return visit_narrow_dtype(problem.x.dtype, [&](auto element) {
-    return plan.plain ? visit(element, std::true_type{}) : visit(element, std::false_type{});
-  });
 }
 
 }  // namespace softfuse::cuda

@@ -52,6 +52,11 @@ struct alignas(kCount * sizeof(T) < kVectorBytes ? kCount * sizeof(T) : kVectorB
     for (int i = 0; i < kWords; ++i) {
       if constexpr (std::is_same_v<T, float>) {
         values[i] = __uint_as_float(words[i]);
+      } else if constexpr (std::is_same_v<T, Keep>) {
+#pragma unroll
+        for (int at = 0; at < 4; ++at) {
+          values[4 * i + at] = (words[i] & 0xffU << 8 * at) != 0 ? 0 : -kInfinity<float>;
+        }
       } else if constexpr (std::is_same_v<T, BFloat16>) {
         values[2 * i] = __uint_as_float(words[i] << 16U);
         values[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000U);

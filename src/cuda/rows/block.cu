@@ -1,19 +1,17 @@
 // A row that fits one block's shared memory: read once, written once.
 #include "cuda/primitives/launch.cuh"
 #include "cuda/rows/kernels.h"
-#include "cuda/rows/slice.cuh"
+#include "cuda/rows/slices.cuh"
 
 namespace softfuse::cuda {
 namespace {
 
-template <class T, bool kPlain>
-__global__ __maxnreg__(kPlain
-                           ? 64
-                           : 80) void block_rows_kernel(int64_t first_block,
-                                                        const __grid_constant__ RowProblem problem,
-                                                        const __grid_constant__ SlicePlan plan) {
-  const Slice<T, kPlain> slice(problem, plan, first_block + blockIdx.x, 0);
-  slice.fetch();
+template <class Form>
+__global__ __maxnreg__(Form::kRegisters) void block_rows_kernel(
+    int64_t first_block, const __grid_constant__ RowProblem problem,
+    const __grid_constant__ SlicePlan plan) {
+  const Form slice(problem, plan, first_block + blockIdx.x, 0);
+  slice.fetch_all();
   slice.reduce_segments();
   __syncthreads();
   if (problem.reduces() && threadIdx.x >= kWarpSize) return;
@@ -28,9 +26,8 @@ __global__ __maxnreg__(kPlain
 }  // namespace
 
 void launch_block(const RowLaunch& call) {
-  visit_form(call.problem, call.plan, [&](auto element, auto plain) {
-    launch(block_rows_kernel<decltype(element), decltype(plain)::value>, call.queue,
-           grid_of(call.plan), call.problem, call.plan.slice);
+  visit_slice(call.problem, call.plan, [&]<class Form>(std::type_identity<Form>) {
+    launch(block_rows_kernel<Form>, call.queue, grid_of(call.plan), call.problem, call.plan.slice);
   });
 }
 

@@ -1,19 +1,19 @@
 // A row that fits the shared memory of the whole chip: still read once and written once. The launch
 // is cooperative, so all blocks are resident and may wait for one another's leaves, which travel
-// through L2. Blocks take slices in turn, and write each one `lag` turns after reducing it, so
-// memory stays busy through the exchange.
+// through L2. Blocks take slices in turn, and write each one `stages` - 1 turns after reducing it,
+// so memory stays busy through the exchange.
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/mailbox.cuh"
 #include "cuda/rows/kernels.h"
-#include "cuda/rows/slice.cuh"
+#include "cuda/rows/slices.cuh"
 
 namespace softfuse::cuda {
 namespace {
 
 // The last warp is the block's messenger, so that the others never wait on L2. A row's slices lie
-// within `lag` turns of one another, and a turn's leaves are sent before it waits; hence the
+// within that many turns of one another, and a turn's leaves are sent before it waits; hence the
 // earliest unfinished row always gets all of its leaves, and no block waits for ever.
-template <class T, bool kPlain>
+template <class Form>
 __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ RowProblem problem,
                                                         const __grid_constant__ SlicePlan plan,
                                                         Mailbox* mailboxes) {
@@ -21,8 +21,8 @@ __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ 
       static_cast<int>(ceil_div(problem.rows.count * plan.slices - blockIdx.x, gridDim.x));
   const auto is_turn = [&](int turn) { return turn >= 0 && turn < turns; };
   const auto slice_of = [&](int turn, int stage) {
-    return Slice<T, kPlain>::at(problem, plan, int64_t{turn} * gridDim.x + blockIdx.x,
-                                stage < plan.stages ? stage : stage - plan.stages);
+    return Form::at(problem, plan, int64_t{turn} * gridDim.x + blockIdx.x,
+                    stage < plan.stages ? stage : stage - plan.stages);
   };
   const int warp = warp_index();
   const bool is_messenger = warp == plan.warps;
@@ -40,15 +40,10 @@ __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ 
       }
     } else {
       __syncwarp();
-      int later_groups = 0;
-      if (const int last = plan.stages - 1; is_turn(turn + last)) {
-        const auto arriving = slice_of(turn + last, stage + last);
-        arriving.fetch();
-        if (plan.lag < last) later_groups = arriving.groups();
-      }
-      if (is_turn(turn + plan.lag)) {
-        const auto reducing = slice_of(turn + plan.lag, stage + plan.lag);
-        reducing.reduce_segments(later_groups);
+      if (const int lag = plan.stages - 1; is_turn(turn + lag)) {
+        const auto reducing = slice_of(turn + lag, stage + lag);
+        reducing.fetch_all();
+        reducing.reduce_segments();
         sync_first_warps(plan.warps);
         if (warp == 0) {
           Mailbox* own = mailboxes + reducing.row() * plan.leaves;
@@ -73,7 +68,7 @@ bool try_launch(Function* kernel, const RowLaunch& call) {
                                                       grid.shared_bytes),
         "size a cooperative launch");
   const int64_t resident = int64_t{per_multiprocessor} * call.queue.limits().multiprocessors;
-  if (resident * slice.lag < slice.slices) return false;
+  if (resident * (slice.stages - 1) < slice.slices) return false;
   const int64_t blocks = std::min(grid.blocks, resident);
 
   check(cudaMemsetAsync(call.workspace, 0xff, rows * slice.leaves * sizeof(Mailbox),
@@ -95,8 +90,8 @@ bool try_launch(Function* kernel, const RowLaunch& call) {
 }  // namespace
 
 bool try_launch_cooperative(const RowLaunch& call) {
-  return visit_form(call.problem, call.plan, [&](auto element, auto plain) {
-    return try_launch(cooperative_rows_kernel<decltype(element), decltype(plain)::value>, call);
+  return visit_slice(call.problem, call.plan, [&]<class Form>(std::type_identity<Form>) {
+    return try_launch(cooperative_rows_kernel<Form>, call);
   });
 }
 

@@ -3,6 +3,7 @@
 // global memory sees only wide, coalesced accesses.
 #include "cuda/primitives/fragment.cuh"
 #include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/run.cuh"
 #include "cuda/primitives/scopes.cuh"
 #include "cuda/primitives/staging.cuh"
 #include "cuda/rows/kernels.h"
@@ -32,20 +33,63 @@ class LaneShare {
     return slot < kFilled || slot / kWidth * kWidth < held_;
   }
 
-  template <class T>
-  __device__ __forceinline__ Scores load(const T* row, bool aligned) const {
+  // Reads the runs that `wanted(first entry)` picks.
+  template <class T, class Wanted>
+  __device__ __forceinline__ Scores load(const T* row, bool aligned, float otherwise,
+                                         const Wanted& wanted) const {
     Scores scores;
-    scores.hide_unless([](int slot) { return slot < kFilled; });
+#pragma unroll
+    for (float& value : scores.values) value = otherwise;
     if (aligned) {
-      for_each_run(
-          row, [&](int slot, const T* run) { load_aligned<kWidth>(run, scores.values + slot); });
+      for_each_run(row, [&](int slot, const T* run) {
+        if (wanted(first_ + slot * lanes_)) load_aligned<kWidth>(run, scores.values + slot);
+      });
     } else {
       for_each_run(row, [&](int slot, const T* run) {
+        if (!wanted(first_ + slot * lanes_)) return;
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) scores.values[slot + i] = widen(run[i]);
       });
     }
     return scores;
+  }
+
+  // What is visible of the row, with the score options applied.
+  template <class T>
+  __device__ __forceinline__ Scores scores(const RowProblem& problem, const SourceRow<float>& row,
+                                           const T* source) const {
+    const auto begin = static_cast<int>(row.visible.first);
+    const auto end = static_cast<int>(row.visible.last);
+    Scores scores = load(source, is_aligned<kWidth>(source), 0,
+                         [&](int first) { return first + kWidth > begin && first < end; });
+#pragma unroll
+    for (int slot = 0; slot < kSlots; slot += kRunSize) {
+      const int first = first_ + slot * lanes_;
+      const GlobalRun<kWidth, true> run(problem.entries, first, begin - first, end - first,
+                                        kWidth * lanes_);
+      problem.score(row, run, scores.values + slot);
+    }
+    return scores;
+  }
+
+  // Zeroes the dropped entries of a row of results, which its lanes have stored. Here lanes take
+  // the entries of one draw together, whichever lanes held them.
+  __device__ void drop(const RowProblem& problem, int64_t row, std::byte* results) const {
+    const RowDropout dropout = problem.dropout_of(row);
+    const auto length = static_cast<int>(problem.length());
+    const bool is_float = problem.out.dtype == DType::kFloat32;
+#pragma unroll 1
+    for (int first = first_ / kWidth * kDrawsPerBlock; first < length;
+         first += lanes_ * kDrawsPerBlock) {
+      dropout.for_each(first, kDrawsPerBlock, [&](int i, bool dropped) {
+        if (!dropped || first + i >= length) return;
+        if (is_float) {
+          reinterpret_cast<std::uint32_t*>(results)[first + i] = 0;
+        } else {
+          reinterpret_cast<std::uint16_t*>(results)[first + i] = 0;
+        }
+      });
+    }
   }
 
   template <class T>
@@ -83,12 +127,15 @@ __device__ int first_row_of_thread(const TilePlan& tile, int warp) {
          (lane_index() >> lane_bits) * tile.spacing + among_spaced;
 }
 
+constexpr int registers_for(bool plain, int slots) {
+  if (!plain) return 96;
+  return slots < kLaneSlots ? 64 : 80;
+}
+
 template <class T, class Share, bool kPlain>
-__global__ __maxnreg__(kPlain&& Share::Scores::kSize < kLaneSlots
-                           ? 64
-                           : 80) void short_rows_kernel(int64_t first_block,
-                                                        const __grid_constant__ RowProblem problem,
-                                                        const __grid_constant__ TilePlan tile) {
+__global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_rows_kernel(
+    int64_t first_block, const __grid_constant__ RowProblem problem,
+    const __grid_constant__ TilePlan tile) {
   const int length = static_cast<int>(problem.length());
   const int64_t first_row = (first_block + blockIdx.x) * tile.rows;
   const int rows = static_cast<int>(min(int64_t{tile.rows}, problem.rows.count - first_row));
@@ -115,7 +162,7 @@ __global__ __maxnreg__(kPlain&& Share::Scores::kSize < kLaneSlots
     }
   };
 
-  if (staged_in) stage_in<kCopySteps>(in_room, x, rows * length, problem.x_end, warp, warp_count());
+  if (staged_in) stage_in<kCopySteps>(in_room, x, rows * length, problem.x.end, warp, warp_count());
   commit_staged();
   const Share share(length, tile);
   const int own_row = first_row_of_thread(tile, warp);
@@ -129,27 +176,44 @@ __global__ __maxnreg__(kPlain&& Share::Scores::kSize < kLaneSlots
     // tile, or on the last row again, and nothing of theirs reaches global memory.
     const int row = pass_row + own_row;
     const int64_t global_row = first_row + min(row, rows - 1);
-    const T* source = staged_in ? staged_at(in_room, x) + row * length
-                                : problem.x.at<T>(problem.rows, global_row);
-    auto scores = share.load(source, kPlain || is_aligned<Share::kWidth>(source));
-    if (!kPlain && problem.has_score_options()) {
-      problem.scorer<float>(global_row).apply(scores.values, scores.kSize);
-      scores.hide_unless([&](int slot) { return share.holds(slot); });
+    typename Share::Scores scores;
+    if constexpr (kPlain) {
+      scores = share.load(staged_at(in_room, x) + row * length, true, -kInfinity<float>,
+                          [](int /*first*/) { return true; });
+    } else {
+      const SourceRow<float> source = problem.row<float>(global_row);
+      scores =
+          share.scores(problem, source,
+                       staged_in ? staged_at(in_room, x) + row * length
+                                 : reinterpret_cast<const T*>(problem.x.data) + source.x_offset);
     }
 
+    const bool masked = !kPlain && problem.masking.given;
     if (!kPlain && !kOnlyReduces && problem.state_given()) {
-      scores.normalise(problem.state.read<float>(problem.rows, global_row), problem.logs());
-    } else if (const auto state = scores.solve(share.scope(), sink); reduces) {
+      scores.normalise(settled(problem.state.read<float>(problem.rows, global_row), masked),
+                       problem.logs());
+    } else if (const auto state = scores.solve(share.scope(), sink, masked); reduces) {
       if (row < rows && share.leads()) problem.write_result(global_row, state);
       continue;
     }
 
-    if (!staged_out && row >= rows) continue;
-    with_out([&]<class Out>(Out* out) {
-      Out* target = staged_out ? staged_at(out_room, out) + row * length
-                               : problem.out.at<Out>(problem.rows, global_row);
-      share.store(target, kPlain || is_aligned<Share::kWidth>(target), scores);
-    });
+    const bool drops = !kPlain && problem.dropout.active;
+    if (drops)
+      scores.map(
+          [scale = static_cast<float>(problem.dropout.scale)](float p) { return p * scale; });
+    std::byte* results = nullptr;
+    if (staged_out || row < rows) {
+      with_out([&]<class Out>(Out* out) {
+        Out* target = staged_out ? staged_at(out_room, out) + row * length
+                                 : problem.out.at<Out>(problem.rows, global_row);
+        share.store(target, kPlain || is_aligned<Share::kWidth>(target), scores);
+        results = reinterpret_cast<std::byte*>(target);
+      });
+    }
+    if (!drops) continue;
+    __syncwarp();
+    // A row of NaN stays one.
+    if (row < rows && !std::isnan(scores.values[0])) share.drop(problem, global_row, results);
   }
 
   if (reduces || !staged_out) return;
@@ -180,15 +244,15 @@ ShortKernel kernel_for(const TilePlan& tile) {
   } else {
     return tile.width > 1
                ? smallest_kernel<T, false, kVector<T>, 0, 16, 32, kReductionSlots>(tile.slots)
-               : smallest_kernel<T, false, 1, 0, 12, 32, kReductionSlots>(tile.slots);
+               : smallest_kernel<T, false, 1, 0, 16, 32, kReductionSlots>(tile.slots);
   }
 }
 
 }  // namespace
 
 void launch_short(const RowLaunch& call) {
-  const ShortKernel kernel = visit_form(call.problem, call.plan, [&](auto element, auto plain) {
-    return kernel_for<decltype(element), decltype(plain)::value>(call.plan.tile);
+  const ShortKernel kernel = visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
+    return (call.plan.plain ? kernel_for<T, true> : kernel_for<T, false>)(call.plan.tile);
   });
   launch(kernel, call.queue, grid_of(call.plan), call.problem, call.plan.tile);
 }

@@ -2,20 +2,20 @@
 // the max and sum together, and a second normalises.
 #include "cuda/primitives/launch.cuh"
 #include "cuda/rows/kernels.h"
-#include "cuda/rows/slice.cuh"
+#include "cuda/rows/slices.cuh"
 
 namespace softfuse::cuda {
 namespace {
 
-template <class T, bool kPlain>
-__global__ __maxnreg__(kPlain ? 64 : 80) void streamed_leaves_kernel(
+template <class Form>
+__global__ __maxnreg__(Form::kRegisters) void streamed_leaves_kernel(
     int64_t first_block, const __grid_constant__ RowProblem problem,
     const __grid_constant__ SlicePlan plan, State<float>* leaves) {
-  const auto slice = Slice<T, kPlain>::at(problem, plan, first_block + blockIdx.x);
   await_previous_kernel();
   // Only now: the second pass reads x before it waits for this one.
   let_next_kernel_start();
-  slice.fetch();
+  const auto slice = Form::at(problem, plan, first_block + blockIdx.x);
+  slice.fetch_all();
   slice.reduce_segments();
   __syncthreads();
   if (threadIdx.x >= kWarpSize) return;
@@ -23,14 +23,14 @@ __global__ __maxnreg__(kPlain ? 64 : 80) void streamed_leaves_kernel(
       [&](int leaf, State<float> state) { leaves[slice.row() * plan.leaves + leaf] = state; });
 }
 
-template <class T, bool kPlain>
-__global__ __maxnreg__(kPlain ? 64 : 80) void streamed_normalise_kernel(
+template <class Form>
+__global__ __maxnreg__(Form::kRegisters) void streamed_normalise_kernel(
     int64_t first_block, const __grid_constant__ RowProblem problem,
     const __grid_constant__ SlicePlan plan, Leaves<float> leaves) {
   // Backwards, to start with what the first pass left in L2.
   const int64_t block = problem.rows.count * plan.slices - 1 - (first_block + blockIdx.x);
-  const auto slice = Slice<T, kPlain>::at(problem, plan, block);
-  slice.fetch();
+  const auto slice = Form::at(problem, plan, block);
+  slice.fetch_all();
 
   State<float> state;
   if (problem.state_given()) {
@@ -44,8 +44,7 @@ __global__ __maxnreg__(kPlain ? 64 : 80) void streamed_normalise_kernel(
     __syncthreads();
     state = merge_in_warp(slice.leaves(), count);
   }
-  await_staged();
-  __syncwarp();
+  slice.await();
   slice.normalise(state);
 }
 
@@ -54,19 +53,17 @@ __global__ __maxnreg__(kPlain ? 64 : 80) void streamed_normalise_kernel(
 void launch_streamed(const RowLaunch& call) {
   const RowProblem& problem = call.problem;
   const SlicePlan& plan = call.plan.slice;
-  visit_form(problem, call.plan, [&](auto element, auto plain) {
-    using T = decltype(element);
-    constexpr bool kPlain = decltype(plain)::value;
+  visit_slice(problem, call.plan, [&]<class Form>(std::type_identity<Form>) {
     Grid grid = grid_of(call.plan);
     Leaves<float> leaves{};
     if (!problem.state_given()) {
       grid.dependent = true;
-      launch(streamed_leaves_kernel<T, kPlain>, call.queue, grid, problem, plan,
+      launch(streamed_leaves_kernel<Form>, call.queue, grid, problem, plan,
              reinterpret_cast<State<float>*>(call.workspace));
       leaves = merge_leaves<float>(call, plan.leaves, problem.reduces() ? 1 : kFanIn);
     }
     if (!problem.reduces()) {
-      launch(streamed_normalise_kernel<T, kPlain>, call.queue, grid, problem, plan, leaves);
+      launch(streamed_normalise_kernel<Form>, call.queue, grid, problem, plan, leaves);
     }
   });
 }

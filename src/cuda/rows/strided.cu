@@ -3,8 +3,8 @@
 // A row longer than a tile is done online: leaves, their merge, and a second pass.
 #include "cuda/primitives/fragment.cuh"
 #include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/run.cuh"
 #include "cuda/primitives/scopes.cuh"
-#include "cuda/primitives/vectors.cuh"
 #include "cuda/rows/kernels.h"
 
 namespace softfuse::cuda {
@@ -27,11 +27,12 @@ class PlainEntries {
   using Real = float;
   using Scores = Fragment<float, kSlots>;
   static constexpr int kWidth = kRows;
+  static constexpr bool kIsPlain = true;
 
   __device__ __forceinline__ PlainEntries(const RowProblem& problem, const Share& share)
       : problem_(problem), share_(share) {
     const Word hidden = bits_of(-kInfinity<float>) * (kWidth == 2 ? 0x10001U : 1U);
-    for_each_slot(problem.x, problem.x_entries, [&](int slot, const Word* entry) {
+    for_each_slot(problem.x, [&](int slot, const Word* entry) {
       words_[slot] = slot < share.held ? *entry : hidden;
     });
   }
@@ -57,7 +58,7 @@ class PlainEntries {
   }
 
   __device__ __forceinline__ void store() const {
-    for_each_slot(problem_.out, problem_.out_entries, [&](int slot, Word* entry) {
+    for_each_slot(problem_.out, [&](int slot, Word* entry) {
       if (slot < share_.held) *entry = static_cast<Word>(words_[slot]);
     });
   }
@@ -72,11 +73,10 @@ class PlainEntries {
   }
 
   template <class Visit>
-  __device__ __forceinline__ void for_each_slot(const Operand& array, const Strides& entries,
-                                                const Visit& visit) const {
-    T* entry =
-        in_global_memory(array.at<T>(problem_.rows, share_.row)) + share_.first * entries.step[0];
-    const int64_t step = share_.step * entries.step[0];
+  __device__ __forceinline__ void for_each_slot(const Matrix& array, const Visit& visit) const {
+    T* entry = in_global_memory(array.at<T>(problem_.rows, share_.row)) +
+               share_.first * array.entries.step[0];
+    const int64_t step = share_.step * array.entries.step[0];
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot, entry += step)
       visit(slot, reinterpret_cast<Word*>(entry));
@@ -94,18 +94,13 @@ class GeneralEntries {
   using Real = Arithmetic;
   using Scores = Fragment<Real, kFewSlots>;
   static constexpr int kWidth = 1;
+  static constexpr bool kIsPlain = false;
 
   __device__ __forceinline__ GeneralEntries(const RowProblem& problem, const Share& share)
-      : problem_(problem), share_(share) {
-    for_each_slot(problem.x, problem.x_entries, [&](int slot, const auto* entry) {
-      scores_.values[slot] = slot < share.held ? widen(*entry) : -kInfinity<Real>;
-    });
-    if (problem.has_score_options()) {
-      problem.score<kFewSlots>(
-          share.row, scores_.values, kFewSlots,
-          [](const auto& scorer, auto* values, int count) { scorer.apply(values, count); });
-      scores_.hide_unless([&](int slot) { return slot < share.held; });
-    }
+      : problem_(problem),
+        row_(share.row),
+        run_(problem.entries, share.first, 0, share.held * share.step, share.step) {
+    problem.read(problem.row<Real>(row_), run_, scores_.values);
   }
 
   __device__ __forceinline__ Scores scores(int /*row*/) const { return scores_; }
@@ -113,43 +108,39 @@ class GeneralEntries {
     scores_ = results;
   }
 
-  __device__ __forceinline__ void store() const {
-    for_each_slot(problem_.out, problem_.out_entries, [&]<class T>(int slot, T* entry) {
-      if (slot < share_.held) *entry = narrow<T>(scores_.values[slot]);
-    });
+  __device__ __forceinline__ void store() {
+    if (problem_.dropout.active) drop();
+    run_.store(problem_.out, problem_.out.offset(problem_.rows, row_), scores_.values);
   }
 
  private:
-  template <class Visit>
-  __device__ __forceinline__ void for_each_slot(const Operand& array, const Strides& entries,
-                                                const Visit& visit) const {
-    const int64_t row_offset = offset_of(problem_.rows, array.strides, share_.row);
-    int64_t offsets[kFewSlots];
+  __device__ __forceinline__ void drop() {
+    const RowDropout dropout = problem_.dropout_of(row_);
+    unsigned dropped = 0;
+#pragma unroll 1
+    for (int slot = 0; slot < kFewSlots; ++slot)
+      dropped |= (dropout.drops(run_.entry(slot)) ? 1U : 0U) << slot;
 #pragma unroll
     for (int slot = 0; slot < kFewSlots; ++slot) {
-      offsets[slot] =
-          row_offset + offset_of(problem_.entries, entries, share_.first + slot * share_.step);
+      scores_.values[slot] *=
+          (dropped >> slot & 1U) != 0 ? 0 : static_cast<Real>(problem_.dropout.scale);
     }
-    visit_dtype<Real>(array.dtype, [&](auto element) {
-      auto* data = in_global_memory(reinterpret_cast<decltype(element)*>(array.data));
-#pragma unroll
-      for (int slot = 0; slot < kFewSlots; ++slot) visit(slot, data + offsets[slot]);
-    });
   }
 
   const RowProblem& problem_;
-  Share share_;
+  int64_t row_;
+  GlobalRun<1> run_;
   Scores scores_;
 };
 
-enum class Pass : std::uint8_t { kWhole, kLeaves, kNormalise };
+enum class Stage : std::uint8_t { kWhole, kLeaves, kNormalise };
 
 // `states` receives the leaves, or holds the state of each row to normalise by.
 template <class Entries, class Real = typename Entries::Real>
 __global__ __maxnreg__(96) void strided_rows_kernel(int64_t first_block,
                                                     const __grid_constant__ RowProblem problem,
                                                     const __grid_constant__ StridedPlan plan,
-                                                    Pass pass, State<Real>* states) {
+                                                    Stage stage, State<Real>* states) {
   constexpr int kWidth = Entries::kWidth;
   constexpr int kSlots = Entries::Scores::kSize;
   const int64_t block = first_block + blockIdx.x;
@@ -166,21 +157,23 @@ __global__ __maxnreg__(96) void strided_rows_kernel(int64_t first_block,
                     .step = plan.parts,
                     .held = has_row ? ceil_div(length - part, plan.parts) : 0};
 
+  const bool masked = !Entries::kIsPlain && problem.masking.given;
   Entries entries(problem, share);
 
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
     const int64_t own_row = share.row + i;
     auto scores = entries.scores(i);
-    if (pass == Pass::kNormalise) {
-      scores.normalise(
-          problem.state_given() ? problem.state.read<Real>(problem.rows, own_row) : states[own_row],
-          problem.logs());
+    if (stage == Stage::kNormalise) {
+      const State<Real> state =
+          problem.state_given() ? problem.state.read<Real>(problem.rows, own_row) : states[own_row];
+      scores.normalise(settled(state, masked), problem.logs());
     } else {
-      const State<Real> state = scores.solve(ColumnScope<Real>(plan.columns),
-                                             pass == Pass::kLeaves ? Sink::kState : problem.sink);
+      const State<Real> state =
+          scores.solve(ColumnScope<Real>(plan.columns),
+                       stage == Stage::kLeaves ? Sink::kState : problem.sink, masked);
       const bool leads = has_row && part == 0;
-      if (leads && pass == Pass::kLeaves) {
+      if (leads && stage == Stage::kLeaves) {
         states[own_row * plan.leaves + leaf] = state;
       } else if (leads && problem.reduces()) {
         problem.write_result(own_row, state);
@@ -188,34 +181,34 @@ __global__ __maxnreg__(96) void strided_rows_kernel(int64_t first_block,
     }
     entries.set_results(i, scores);
   }
-  if (pass != Pass::kLeaves && !problem.reduces()) entries.store();
+  if (stage != Stage::kLeaves && !problem.reduces()) entries.store();
 }
 
 template <class Entries>
-void launch_passes(const RowLaunch& call) {
+void launch_stages(const RowLaunch& call) {
   using Real = typename Entries::Real;
   const StridedPlan& plan = call.plan.strided;
-  const auto run = [&](Pass pass, State<Real>* states) {
-    launch(strided_rows_kernel<Entries>, call.queue, grid_of(call.plan), call.problem, plan, pass,
+  const auto run = [&](Stage stage, State<Real>* states) {
+    launch(strided_rows_kernel<Entries>, call.queue, grid_of(call.plan), call.problem, plan, stage,
            states);
   };
   if (call.problem.state_given()) {
-    run(Pass::kNormalise, nullptr);
+    run(Stage::kNormalise, nullptr);
   } else if (plan.leaves == 1) {
-    run(Pass::kWhole, nullptr);
+    run(Stage::kWhole, nullptr);
   } else {
-    run(Pass::kLeaves, reinterpret_cast<State<Real>*>(call.workspace));
+    run(Stage::kLeaves, reinterpret_cast<State<Real>*>(call.workspace));
     const Leaves<Real> merged = merge_leaves<Real>(call, plan.leaves, 1);
-    if (!call.problem.reduces()) run(Pass::kNormalise, merged.states);
+    if (!call.problem.reduces()) run(Stage::kNormalise, merged.states);
   }
 }
 
 template <class T, int kRows>
 void launch_plain(const RowLaunch& call) {
   if (call.plan.strided.slots == kFewSlots) {
-    launch_passes<PlainEntries<T, kRows, kFewSlots>>(call);
+    launch_stages<PlainEntries<T, kRows, kFewSlots>>(call);
   } else {
-    launch_passes<PlainEntries<T, kRows, kManySlots>>(call);
+    launch_stages<PlainEntries<T, kRows, kManySlots>>(call);
   }
 }
 
@@ -223,9 +216,9 @@ void launch_plain(const RowLaunch& call) {
 
 void launch_strided(const RowLaunch& call) {
   if (call.problem.wide) {
-    launch_passes<GeneralEntries<double>>(call);
+    launch_stages<GeneralEntries<double>>(call);
   } else if (!call.plan.plain) {
-    launch_passes<GeneralEntries<float>>(call);
+    launch_stages<GeneralEntries<float>>(call);
   } else {
     visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
       if (call.plan.strided.width == 1) {

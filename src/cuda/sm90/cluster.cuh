@@ -11,12 +11,12 @@ __device__ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Collects states that the cluster's blocks send to this one. The barrier counts their bytes as
+// Collects values that the cluster's blocks send to this one. The barrier counts their bytes as
 // they land; a cluster-wide barrier would also make every thread wait for a memory fence.
 class Inbox {
  public:
   // Every thread of the cluster takes part. It returns once all blocks can receive.
-  __device__ Inbox(std::uint64_t* barrier, int states) : barrier_(shared_address(barrier)) {
+  __device__ Inbox(std::uint64_t* barrier, int bytes) : barrier_(shared_address(barrier)) {
     if (threadIdx.x == 0) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;"
@@ -27,7 +27,7 @@ class Inbox {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;");
     if (threadIdx.x == 0) {
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier_),
-                   "r"(states * int{sizeof(State<float>)})
+                   "r"(bytes)
                    : "memory");
     }
     __syncwarp();
@@ -43,6 +43,17 @@ class Inbox {
         "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], {%3, %4}, "
         "[barrier]; }" ::"r"(shared_address(slot)),
         "r"(barrier_), "r"(rank), "f"(state.max), "f"(state.sum)
+        : "memory");
+  }
+
+  __device__ void send(float value, float* slot, int rank) const {
+    asm volatile(
+        "{ .reg .b32 slot, barrier;"
+        "  mapa.shared::cluster.u32 slot, %0, %2;"
+        "  mapa.shared::cluster.u32 barrier, %1, %2;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [slot], %3, [barrier]; "
+        "}" ::"r"(shared_address(slot)),
+        "r"(barrier_), "r"(rank), "f"(value)
         : "memory");
   }
 

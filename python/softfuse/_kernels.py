@@ -1,0 +1,104 @@
+"""The forward kernels: their arguments, in order, and the shapes and types of their results.
+
+A kernel's arguments are these and then the fields of `Scores`. Results that only a backward pass
+needs are None unless `saves`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+REDUCTIONS = ("none", "sum", "mean")
+_SAVED_PER_ROW = 4
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+class Result(NamedTuple):
+    shape: (
+        Sequence[Any] | None
+    )  # None: that of the first argument, in the framework's usual layout.
+    dtype: str | None = "reduced"  # None: that of the first argument.
+
+
+Results: TypeAlias = list[Result | None]
+
+
+def reduced_axes(rank: int, dim: Axes) -> list[int]:
+    """Axes out of range are for the library to refuse."""
+    listed = range(rank) if dim is None else [dim] if isinstance(dim, int) else dim
+    return [axis for axis in range(rank) if axis in listed or axis - rank in listed]
+
+
+def reduced_shape(shape: Sequence[Any], dim: Axes, keepdim: bool = False) -> list[Any]:
+    axes = reduced_axes(len(shape), dim)
+    kept = [axis for axis in range(len(shape)) if keepdim or axis not in axes]
+    return [1 if axis in axes else shape[axis] for axis in kept]
+
+
+def _normalise(saves: bool, x: Any, dim: Axes, dtype: str | None, *_: Any) -> Results:
+    return [Result(None, dtype)]
+
+
+def _logsumexp(saves: bool, x: Any, dim: Axes, *_: Any) -> Results:
+    rows = Result(reduced_shape(x.shape, dim))
+    return [rows, *[rows if saves else None] * 2]
+
+
+def _softmax_state(saves: bool, x: Any, dim: Axes, *_: Any) -> Results:
+    return [Result(reduced_shape(x.shape, dim))] * 2
+
+
+def _state_logsumexp(saves: bool, largest: Any, total: Any) -> Results:
+    return [Result(largest.shape)]
+
+
+def _merge_states(saves: bool, *halves: Any) -> Results:
+    shape = next((half.shape for half in halves if half.ndim > 0), ())
+    is_wide = any(half.dtype.itemsize == 8 for half in halves)
+    return [Result(shape, "float64" if is_wide else "float32")] * 2
+
+
+def _cross_entropy(
+    saves: bool,
+    logits: Any,
+    target: Any,
+    dim: int | None,
+    class_weight: Any,
+    ignore_index: int,
+    reduction: int,
+    *_: Any,
+) -> Results:
+    rows = reduced_shape(logits.shape, -1 if dim is None else dim)
+    return [
+        Result(rows if REDUCTIONS[reduction] == "none" else ()),
+        Result([*rows, _SAVED_PER_ROW]) if saves else None,
+        Result(()) if saves and REDUCTIONS[reduction] == "mean" else None,
+    ]
+
+
+def _token_logprobs(
+    saves: bool, logits: Any, target: Any, ignore_index: int, entropy: bool, *_: Any
+) -> Results:
+    rows = logits.shape[:-1]
+    return [
+        Result(rows),
+        Result(rows) if entropy else None,
+        Result([*rows, _SAVED_PER_ROW]) if saves else None,
+    ]
+
+
+def _softmax_topk(saves: bool, x: Any, k: int, *_: Any) -> Results:
+    return [Result([*x.shape[:-1], k], dtype) for dtype in ("reduced", "int64")]
+
+
+RESULTS: dict[str, Callable[..., Results]] = {
+    "softmax": _normalise,
+    "log_softmax": _normalise,
+    "logsumexp": _logsumexp,
+    "softmax_state": _softmax_state,
+    "state_logsumexp": _state_logsumexp,
+    "merge_states": _merge_states,
+    "cross_entropy": _cross_entropy,
+    "token_logprobs": _token_logprobs,
+    "softmax_topk": _softmax_topk,
+}

@@ -1,0 +1,81 @@
+"""The operators' vmap rule: the batch becomes one more axis of rows."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from softfuse._kernels import REDUCTIONS, reduced_axes
+from softfuse._operators.signatures import Signature
+
+_PER_ROW = ("lengths", "temperatures", "state_max", "state_sum")
+_SHARED = ("class_weight", "denominator")
+
+
+def rule(signature: Signature, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
+    operator = getattr(torch.ops.softfuse, signature.name).default
+    stacked = {
+        field: each.expand(info.batch_size, *each.shape) if dim is None else each.movedim(dim, 0)
+        for field, each, dim in zip(signature.fields, arguments, in_dims, strict=True)
+        if isinstance(each, torch.Tensor)
+    }
+    given = signature.bind(arguments)
+
+    def run(tensors: dict[str, Any]) -> list[torch.Tensor]:
+        results = operator(*(vars(given) | tensors).values())
+        return list(results) if isinstance(results, tuple) else [results]
+
+    if "x" not in stacked:
+        # States meet position by position; the first axis of a merge counts its states.
+        results = run({field: each.movedim(0, -1) for field, each in stacked.items()})
+        results = [each.movedim(-1, 0) for each in results]
+    elif _is_one_call(given, stacked, dict(zip(signature.fields, in_dims, strict=True))):
+        results = run(_with_batch_axis(given, stacked))
+        for i, field in enumerate(signature.differentiated):
+            if given.wanted >> i & 1:
+                results[i] = results[i].reshape(stacked[str(field)].shape)
+        # Results that were not computed are empty, and have no batch.
+        size = info.batch_size
+        results = [each if each.shape[0] == size else each.expand(size, 0) for each in results]
+    else:
+        samples = [
+            run({field: each[i] for field, each in stacked.items()}) for i in range(info.batch_size)
+        ]
+        results = [torch.stack(each) for each in zip(*samples, strict=True)]
+    return (results[0], 0) if len(results) == 1 else (tuple(results), (0,) * len(results))
+
+
+def _is_one_call(given: SimpleNamespace, stacked: dict[str, Any], dims: dict[str, Any]) -> bool:
+    """Not where a sample's rows must be told from the others', nor where the batch would hide an error."""
+    rank = stacked["x"].ndim - 1
+    dim = getattr(given, "dim", -1)
+    listed = [] if dim is None else [dim] if isinstance(dim, int) else dim
+    is_loss = hasattr(given, "reduction")
+    return not (
+        getattr(given, "dropout", 0)
+        or (is_loss and REDUCTIONS[given.reduction] != "none")
+        or (is_loss and (dims["class_weight"] is not None or (dim is None and rank > 2)))
+        or rank < (2 if given.causal or given.window is not None else 1)
+        or not all(-rank <= axis < rank for axis in listed)
+        or len(listed) != len(reduced_axes(rank, listed))
+    )
+
+
+def _with_batch_axis(given: SimpleNamespace, stacked: dict[str, Any]) -> dict[str, Any]:
+    rank = stacked["x"].ndim - 1
+    changed = {field: each[0] if field in _SHARED else each for field, each in stacked.items()}
+    axes = [rank - 1]
+    if hasattr(given, "reduction"):
+        axes = reduced_axes(rank, -1 if given.dim is None else given.dim)
+        changed["dim"] = axes[0] + 1
+    elif hasattr(given, "dim"):
+        axes = reduced_axes(rank, given.dim)
+        changed["dim"] = [axis + 1 for axis in axes]
+
+    for field, each in stacked.items():
+        if field == "mask":
+            changed[field] = each[(slice(None), *[None] * (rank + 1 - each.ndim))]
+        elif field in _PER_ROW and each.ndim == 1:
+            changed[field] = each[(slice(None), *[None] * (rank - len(axes)))]
+    return changed

@@ -1,0 +1,85 @@
+"""The operators' arguments. A backward operator's are its own and then the forward operator's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+_SCORES = (
+    "Tensor? mask, Tensor? lengths, Tensor? temperatures, float temperature, float scale, "
+    "float? softcap, int causal, SymInt[]? window, SymInt[]? piece"
+)
+_NORMALISE = (
+    "Tensor x, int[]? dim, str? dtype, Tensor? state_max, Tensor? state_sum, float dropout, "
+    f"Tensor? seed, {_SCORES}"
+)
+_REDUCE = f"Tensor x, int[]? dim, {_SCORES}"
+_LOSS = (
+    "Tensor x, Tensor target, int? dim, Tensor? class_weight, SymInt ignore_index, int reduction, "
+    f"float label_smoothing, float z_loss, {_SCORES}"
+)
+_TOKENS = f"Tensor x, Tensor target, SymInt ignore_index, bool entropy, {_SCORES}"
+_TOP_K = f"Tensor x, SymInt k, bool log, bool renormalize, {_SCORES}"
+_STATE = "Tensor state_max, Tensor state_sum"
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    arguments: str
+    results: int
+    # For a backward operator, the argument whose gradient each result is. Bit i of its argument
+    # `wanted` asks for result i.
+    differentiated: tuple[str | None, ...] = ()
+
+    @property
+    def schema(self) -> str:
+        results = "Tensor" if self.results == 1 else f"({', '.join(['Tensor'] * self.results)})"
+        return f"{self.name}({self.arguments}) -> {results}"
+
+    @cached_property
+    def fields(self) -> list[str]:
+        return [each.split()[-1] for each in self.arguments.split(",")]
+
+    def bind(self, arguments: Sequence[Any]) -> SimpleNamespace:
+        return SimpleNamespace(**dict(zip(self.fields, arguments, strict=True)))
+
+
+def _over_rows(
+    name: str, arguments: str, results: int, backward: str, fourth: str | None = None
+) -> list[Signature]:
+    differentiated = ("x", "mask", "temperatures", fourth)
+    return [
+        Signature(name, arguments, results),
+        Signature(f"{name}_backward", f"int wanted, {backward}, {arguments}", 4, differentiated),
+    ]
+
+
+def _over_states(name: str, results: int, backward: str) -> list[Signature]:
+    return [
+        Signature(name, _STATE, results),
+        Signature(f"{name}_backward", f"{backward}, {_STATE}", 1, ("state_sum",)),
+    ]
+
+
+SIGNATURES = {
+    signature.name: signature
+    for signature in [
+        *_over_rows("softmax", _NORMALISE, 1, "Tensor grad, bool from_output", "state_sum"),
+        *_over_rows("log_softmax", _NORMALISE, 1, "Tensor grad, bool from_output", "state_sum"),
+        *_over_rows("logsumexp", _REDUCE, 3, "Tensor grad, Tensor max, Tensor sum"),
+        *_over_rows("softmax_state", _REDUCE, 2, "Tensor grad, Tensor max, Tensor sum"),
+        *_over_rows(
+            "cross_entropy", _LOSS, 3, "Tensor grad, Tensor saved, Tensor denominator", "target"
+        ),
+        *_over_rows(
+            "token_logprobs", _TOKENS, 3, "Tensor grad, Tensor? grad_entropy, Tensor saved"
+        ),
+        *_over_rows("softmax_topk", _TOP_K, 2, "Tensor grad, Tensor indices"),
+        # The states of a merge are stacked along a first axis.
+        *_over_states("merge_states", 2, "Tensor grad, Tensor max, Tensor sum"),
+        *_over_states("state_logsumexp", 1, "Tensor grad"),
+    ]
+}
+FORWARDS = [name for name, signature in SIGNATURES.items() if not signature.differentiated]

@@ -1,0 +1,43 @@
+"""The most probable entries of each row."""
+
+from typing import Any, Generic
+
+from typing_extensions import NamedTuple, Unpack
+
+from softfuse._arguments import integer
+from softfuse._arrays import ArrayT, Numbers, adapter_for
+from softfuse._scores import ScoreOptions, accept_scores
+
+
+class TopK(NamedTuple, Generic[ArrayT]):
+    values: ArrayT
+    indices: Any
+
+
+def softmax_topk(
+    x: ArrayT | Numbers,
+    k: int,
+    *,
+    log: bool = False,
+    renormalize: bool = False,
+    **score: Unpack[ScoreOptions],
+) -> TopK[ArrayT]:
+    """The `k` largest probabilities along the last axis, and their indices, from one read of `x`.
+
+    Largest first, ties to the lower index, hidden entries last. Values are float32 for 16-bit input.
+
+    Args:
+        log: Give log-probabilities.
+        renormalize: Make the chosen `k` sum to 1, not the whole row.
+    """
+    operation = "softmax_topk"
+    adapter = adapter_for(operation, "x", x)
+    array = adapter.accept(operation, "x", x)
+    k = integer(operation, "k", k, "an integer", 64)
+    # Before results of that size are allocated.
+    if array.ndim > 0 and not 0 <= k <= array.shape[-1]:
+        raise ValueError(f"{operation}: k is {k}; expected 0 to the row length, {array.shape[-1]}")
+    if array.ndim == 0:
+        raise ValueError(f"{operation}: x is 0-d; expected an axis to choose from")
+    scores = accept_scores(operation, adapter, array, score)
+    return TopK(*adapter.call(operation, array, k, bool(log), bool(renormalize), *scores))

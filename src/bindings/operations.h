@@ -1,0 +1,204 @@
+// The operations, each reading its arguments in the order of python/softfuse/_kernels.py.
+#pragma once
+
+#include <vector>
+
+#include "bindings/arguments.h"
+
+namespace softfuse::bindings {
+
+inline void read(Call& call, SoftmaxOptions& options) {
+  options.dim = call.axes();
+  if (!call.has_more()) return;
+  call.any();  // The result's type, which the result shows.
+  const auto max = call.optional<ConstView>();
+  const auto sum = call.optional<ConstView>();
+  if (max && sum) options.state = {.max = *max, .sum = *sum};
+  call.read(options.dropout.rate);
+  const ffi::AnyView seed = call.any();
+  if (const auto number = seed.as<std::int64_t>()) {
+    options.dropout.seed = static_cast<std::uint64_t>(*number);
+  } else if (seed != nullptr) {
+    options.dropout.seed = view_from<ConstView>(seed);
+  }
+  call.read(options.score);
+}
+
+inline void read(Call& call, ReduceOptions& options) {
+  options.dim = call.axes();
+  call.read(options.score);
+}
+
+inline void read(Call& call, CrossEntropyOptions& options) {
+  options.dim = call.value_or_none<std::int64_t>();
+  options.class_weight = call.optional<ConstView>();
+  call.read(options.ignore_index);
+  options.reduction = static_cast<Reduction>(call.value<int>());
+  call.read(options.label_smoothing);
+  call.read(options.z_loss);
+  call.read(options.score);
+}
+
+inline void read(Call& call, TokenOptions& options) {
+  call.read(options.ignore_index);
+  call.any();  // Whether there is an entropy, which the results show.
+  call.read(options.score);
+}
+
+inline void read(Call& call, TopKOptions& options) {
+  call.read(options.log);
+  call.read(options.renormalize);
+  call.read(options.score);
+}
+
+// The fourth is that of a state's sum, or of a target.
+inline Gradients read_gradients(Call& call, std::optional<View> Gradients::* fourth = nullptr) {
+  Gradients gradients{
+      .x = call.optional(), .mask = call.optional(), .temperature = call.optional()};
+  const auto last = call.optional();
+  if (fourth != nullptr) gradients.*fourth = last;
+  call.any();  // Which of them are wanted, which they show.
+  return gradients;
+}
+
+inline std::optional<SavedLoss> read_saved(Call& call) {
+  const auto rows = call.optional();
+  const auto denominator = call.optional();
+  if (!rows) return std::nullopt;
+  return SavedLoss{.rows = *rows, .denominator = denominator.value_or(View{})};
+}
+
+template <auto kOperation>
+void normalise(Call& call) {
+  const View out = call.output();
+  const ConstView x = call.input();
+  SoftmaxOptions options;
+  read(call, options);
+  kOperation(x, out, options, call.context(x.device));
+}
+
+template <auto kFromInput, auto kFromOutput>
+void normalise_backward(Call& call) {
+  const Gradients gradients = read_gradients(call, &Gradients::state_sum);
+  const ConstView grad_out = call.input();
+  const auto from_output = call.value<bool>();
+  const ConstView saved = call.input();
+  SoftmaxOptions options;
+  read(call, options);
+  (from_output ? kFromOutput : kFromInput)(saved, grad_out, gradients, options,
+                                           call.context(saved.device));
+}
+
+inline void reduce(Call& call, const std::optional<View>& out) {
+  const auto max = call.optional();
+  const auto sum = call.optional();
+  const ConstView x = call.input();
+  ReduceOptions options;
+  read(call, options);
+  const Context& context = call.context(x.device);
+  if (max && sum && out) {
+    logsumexp_and_state(x, *out, {*max, *sum}, options, context);
+  } else if (max && sum) {
+    softmax_state(x, {*max, *sum}, options, context);
+  } else if (out) {
+    logsumexp(x, *out, options, context);
+  }
+}
+
+template <auto kOperation>
+void reduce_backward(Call& call) {
+  const Gradients gradients = read_gradients(call);
+  const ConstView upstream = call.input();
+  const ConstStateView state = call.state();
+  const ConstView x = call.input();
+  ReduceOptions options;
+  read(call, options);
+  kOperation(x, state, upstream, gradients, options, call.context(x.device));
+}
+
+inline void merge(Call& call) {
+  const StateView out{.max = call.output(), .sum = call.output()};
+  std::vector<ConstStateView> states;
+  while (call.has_more()) states.push_back(call.state());
+  merge_states(states, out, call.context(out.max.device));
+}
+
+inline void merge_backward(Call& call) {
+  const View gradient = call.output();
+  const ConstView upstream = call.input();
+  const ConstStateView merged = call.state();
+  merge_states_backward(call.state(), merged, upstream, gradient, call.context(gradient.device));
+}
+
+inline void logsumexp_of_state(Call& call) {
+  const View out = call.output();
+  state_logsumexp(call.state(), out, call.context(out.device));
+}
+
+inline void logsumexp_of_state_backward(Call& call) {
+  const View gradient = call.output();
+  const ConstView upstream = call.input();
+  state_logsumexp_backward(call.state(), upstream, gradient, call.context(gradient.device));
+}
+
+inline void loss(Call& call) {
+  const View out = call.output();
+  CrossEntropyOptions options{.saved = read_saved(call)};
+  const ConstView logits = call.input();
+  const ConstView target = call.input();
+  read(call, options);
+  cross_entropy(logits, target, out, options, call.context(logits.device));
+}
+
+inline void loss_backward(Call& call) {
+  const Gradients gradients = read_gradients(call, &Gradients::target);
+  const ConstView grad_out = call.input();
+  CrossEntropyOptions options{.saved = read_saved(call)};
+  const ConstView logits = call.input();
+  const ConstView target = call.input();
+  read(call, options);
+  cross_entropy_backward(logits, target, grad_out, gradients, options, call.context(logits.device));
+}
+
+inline void tokens(Call& call) {
+  const TokenResults out{.logprobs = call.output(), .entropy = call.optional()};
+  TokenOptions options;
+  if (const auto rows = call.optional()) options.saved = {.rows = *rows};
+  const ConstView logits = call.input();
+  const ConstView target = call.input();
+  read(call, options);
+  token_logprobs(logits, target, out, options, call.context(logits.device));
+}
+
+inline void tokens_backward(Call& call) {
+  const Gradients gradients = read_gradients(call);
+  const TokenGradients grad_out{.logprobs = call.input(), .entropy = call.optional<ConstView>()};
+  TokenOptions options{.saved = SavedLoss{.rows = call.output()}};
+  const ConstView logits = call.input();
+  const ConstView target = call.input();
+  read(call, options);
+  token_logprobs_backward(logits, target, grad_out, gradients, options,
+                          call.context(logits.device));
+}
+
+inline void topk(Call& call) {
+  const TopKView out{.values = call.output(), .indices = call.output()};
+  const ConstView x = call.input();
+  const auto k = call.value<std::int64_t>();
+  TopKOptions options;
+  read(call, options);
+  softmax_topk(x, k, out, options, call.context(x.device));
+}
+
+inline void topk_backward(Call& call) {
+  const Gradients gradients = read_gradients(call);
+  const ConstView grad_values = call.input();
+  const ConstView indices = call.input();
+  const ConstView x = call.input();
+  call.any();  // k, which the indices show.
+  TopKOptions options;
+  read(call, options);
+  softmax_topk_backward(x, indices, grad_values, gradients, options, call.context(x.device));
+}
+
+}  // namespace softfuse::bindings

@@ -1,0 +1,103 @@
+// Dropout. An entry's draw is 16 bits of Philox4x32-10 (Salmon et al., 2011), whose key is the seed
+// and whose counter is (position / 8, row), both in the array's logical order.
+#pragma once
+
+#include <cstdint>
+
+#include "core/layout.h"
+
+namespace softfuse {
+
+inline constexpr int kDrawsPerBlock = 8;
+
+// The draws of 8 entries in a row, the first in the lowest bits.
+struct Draws {
+  std::uint64_t low;
+  std::uint64_t high;
+
+  SOFTFUSE_INLINE static Draws philox(std::uint64_t key, std::uint64_t block, std::uint64_t row) {
+    const auto upper = [](std::uint64_t both) { return static_cast<std::uint32_t>(both >> 32U); };
+    std::uint32_t words[] = {static_cast<std::uint32_t>(block), upper(block),
+                             static_cast<std::uint32_t>(row), upper(row)};
+    SOFTFUSE_UNROLL
+    for (std::uint32_t round = 0; round < 10; ++round) {
+      const std::uint64_t first = std::uint64_t{0xD2511F53} * words[0];
+      const std::uint64_t second = std::uint64_t{0xCD9E8D57} * words[2];
+      words[0] = upper(second) ^ words[1] ^ (static_cast<std::uint32_t>(key) + round * 0x9E3779B9U);
+      words[1] = static_cast<std::uint32_t>(second);
+      words[2] = upper(first) ^ words[3] ^ (upper(key) + round * 0xBB67AE85U);
+      words[3] = static_cast<std::uint32_t>(first);
+    }
+    return {.low = std::uint64_t{words[1]} << 32U | words[0],
+            .high = std::uint64_t{words[3]} << 32U | words[2]};
+  }
+
+  // The 8 that begin `skip` into these and go on in `next`.
+  [[nodiscard]] SOFTFUSE_INLINE Draws from(unsigned skip, const Draws& next) const {
+    const unsigned bits = skip % 4 * 16;
+    const auto join = [&](std::uint64_t a, std::uint64_t b) {
+      return a >> bits | b << 1U << (63 - bits);
+    };
+    const std::uint64_t middle = skip < 4 ? high : next.low;
+    return {.low = join(skip < 4 ? low : high, middle),
+            .high = join(middle, skip < 4 ? next.low : next.high)};
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE std::uint32_t operator[](int i) const {
+    return static_cast<std::uint32_t>((i < 4 ? low : high) >> (i % 4 * 16)) & 0xffffU;
+  }
+};
+
+// The dropout of one row.
+struct RowDropout {
+  std::uint64_t seed;
+  std::uint64_t row;
+  int64_t start;  // Of the entries in their whole row.
+  std::uint32_t threshold;
+
+  // For the 8 entries from `entry`, which may lie up to 7 before the row.
+  [[nodiscard]] SOFTFUSE_INLINE Draws draws(int64_t entry) const {
+    const int64_t position = start + entry;
+    const auto skip = static_cast<unsigned>(position & (kDrawsPerBlock - 1));
+    const Draws own = Draws::philox(seed, position >> 3, row);
+    return skip == 0 ? own : own.from(skip, Draws::philox(seed, (position >> 3) + 1, row));
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE bool drops(int64_t entry) const {
+    const int64_t position = start + entry;
+    return Draws::philox(seed, position >> 3, row)[position & (kDrawsPerBlock - 1)] < threshold;
+  }
+
+  // Calls `visit(i, dropped)` for the `count` entries from `first`.
+  SOFTFUSE_EITHER_SIDE
+  template <class Visit>
+  SOFTFUSE_INLINE void for_each(int64_t first, int count, const Visit& visit) const {
+    SOFTFUSE_UNROLL
+    for (int at = 0; at < count; at += kDrawsPerBlock) {
+      const Draws block = draws(first + at);
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < kDrawsPerBlock; ++i) {
+        if (at + i < count) visit(at + i, block[i] < threshold);
+      }
+    }
+  }
+};
+
+struct Dropper {
+  bool active = false;
+  std::uint32_t threshold = 0;  // Draws below it are dropped.
+  double scale = 1;             // Of the others.
+  std::uint64_t seed = 0;
+  Operand seed_array{};   // In place of `seed`, if present.
+  Strides logical_row{};  // Gives a row's index in row-major order.
+
+  [[nodiscard]] SOFTFUSE_INLINE RowDropout of(const Extent& rows, int64_t row,
+                                              int64_t start) const {
+    return {.seed = seed_array.present() ? seed_array.integer_at(0) : seed,
+            .row = static_cast<std::uint64_t>(offset_of(rows, logical_row, row)),
+            .start = start,
+            .threshold = threshold};
+  }
+};
+
+}  // namespace softfuse

@@ -1,0 +1,216 @@
+// cross_entropy and token_logprobs.
+//
+// With gap = max - score, minus a log-probability is gap + log(sum). So every loss follows from a
+// few sums of gaps, none of which cancels.
+#pragma once
+
+#include "core/problems.h"
+#include "core/totals.h"
+
+namespace softfuse {
+
+// What the forward and backward passes both read.
+struct Targets {
+  bool are_indices = true;
+  Operand index{};
+  Matrix probabilities{};
+  Matrix class_weight{};
+  int64_t ignore_index = 0;
+  double smoothing = 0;
+  double z_loss = 0;
+
+  // Per row: its state; the weight of log(sum) in its loss, or for tokens its mean gap; and the
+  // number of visible classes.
+  StateOperand state{};
+  Operand extra{};
+  Operand visible{};
+
+  struct OfRow {
+    int64_t index = -1;
+    double weight = 1;  // In a mean's denominator. NaN for an index out of range.
+    bool ignored = false;
+  };
+
+  [[nodiscard]] SOFTFUSE_INLINE OfRow of(const ScoreSource& source, int64_t row) const {
+    if (!are_indices) return {};
+    const int64_t target = index.integer_at(index.offset(source.rows, row));
+    if (target == ignore_index) return {.weight = 0, .ignored = true};
+    if (target < 0 || target >= source.length()) return {.weight = kNaN<double>};
+    if (!class_weight.present()) return {.index = target};
+    return {.index = target,
+            .weight = class_weight.number_at(target * class_weight.entries.step[0])};
+  }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void read_weights(const Run& run, Real* weights) const {
+    if constexpr (!Run::kOnlyX) {
+      if (class_weight.present()) {
+        run.load(class_weight, 0, weights);
+        return;
+      }
+    }
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < run.count(); ++i) weights[i] = 1;
+  }
+};
+
+struct LossSums {
+  enum : std::uint8_t {
+    kWeight,     // exp(score - max)...
+    kWeightGap,  // ...and that times the gap.
+    kMass,       // A target's probability times its class weight.
+    kMassGap,
+    kSpread,  // A visible class's weight.
+    kSpreadGap,
+    kVisible,
+    kCount
+  };
+
+  template <class Real>
+  SOFTFUSE_INLINE static void shift(Real* sums, Real step, Real decay) {
+    sums[kWeightGap] = weighted(decay, sums[kWeightGap] + sums[kWeight] * step);
+    sums[kWeight] *= decay;
+    sums[kMassGap] += weighted(sums[kMass], step);
+    sums[kSpreadGap] += weighted(sums[kSpread], step);
+  }
+};
+
+// A sweep that only measures, where a state is not enough; and a task that then finishes each row.
+struct LossProblem : ScoreSource {
+  using Sums = LossSums;
+  static constexpr bool kApplies = false;
+
+  Targets targets{};
+  LeafTotals<Sums> leaves{};  // Without totals, targets.state has been filled.
+  bool tokens = false;        // Log-probabilities, not losses.
+  Operand out{};              // Absent if the rows are to be summed...
+  double* terms = nullptr;    // ...from these.
+  double* weights = nullptr;
+  Operand entropy{};
+
+  [[nodiscard]] bool needs_totals() const {
+    return !targets.are_indices || targets.smoothing > 0 || entropy.present();
+  }
+
+  template <class Real>
+  struct Row : SourceRow<Real> {
+    int64_t second_offset;
+  };
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Row<Real> sweep_row(int64_t index) const {
+    Row<Real> result{row<Real>(index), targets.probabilities.offset(rows, index)};
+    if (targets.of(*this, index).ignored) result.visible = {};
+    return result;
+  }
+
+  // The entries that measure() has anything to add for.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Span measured(const Row<Real>& row) const {
+    return targets.are_indices ? row.visible : Span{.first = 0, .last = length()};
+  }
+  [[nodiscard]] SOFTFUSE_INLINE const Matrix& second_input() const { return targets.probabilities; }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  [[nodiscard]] SOFTFUSE_INLINE Totals<Real, Sums> measure(const Row<Real>& row,
+                                                           const Run& run) const {
+    Real gaps[Run::kSize];
+    Real slopes[Run::kSize];
+    Real factors[Run::kSize];
+    read(row, run, gaps, slopes);
+    Totals<Real, Sums> totals{.max = run.max(gaps)};
+    Real* sums = totals.sums;
+    const auto add_pair = [&](int which) {
+      sums[which] = run.sum(factors);
+      sums[which + 1] = sum_over<Real>(run, [&](int i) { return weighted(factors[i], gaps[i]); });
+    };
+    const Real shift = shift_for(totals.max);
+    run.exp(gaps, shift, factors);
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < run.count(); ++i) gaps[i] = shift - gaps[i];
+    add_pair(Sums::kWeight);
+    if (tokens) return totals;
+
+    Real class_weights[Run::kSize];
+    targets.read_weights(run, class_weights);
+    if (targets.probabilities.present()) {
+      run.load(targets.probabilities, row.second_offset, factors);
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i) {
+        factors[i] = run.holds(i) ? factors[i] * class_weights[i] : 0;
+      }
+      add_pair(Sums::kMass);
+    }
+    if (targets.smoothing > 0) {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i)
+        factors[i] = is_hidden(slopes[i]) ? 0 : class_weights[i];
+      add_pair(Sums::kSpread);
+      sums[Sums::kVisible] =
+          sum_over<Real>(run, [&](int i) { return is_hidden(slopes[i]) ? 0 : 1; });
+    }
+    return totals;
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count; }
+  static int64_t cost() { return 128; }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Run>
+  SOFTFUSE_INLINE void solve(int64_t row) const {
+    const Targets::OfRow target = targets.of(*this, row);
+    const Totals<double, Sums> totals = totals_of<Run>(row, target);
+    const double* sums = totals.sums;
+    const bool empty = sums[Sums::kWeight] == 0 && masking.given;
+    const double log_sum = empty ? 0 : std::log(sums[Sums::kWeight]);
+
+    const double hard = 1 - targets.smoothing;
+    const double soft = sums[Sums::kVisible] > 0 ? targets.smoothing / sums[Sums::kVisible] : 0;
+    const double mass = hard * sums[Sums::kMass] + soft * sums[Sums::kSpread];
+    const double logsumexp = totals.max + log_sum;
+    double loss = weighted(hard, sums[Sums::kMassGap]) + weighted(soft, sums[Sums::kSpreadGap]) +
+                  weighted(mass, log_sum) + weighted(targets.z_loss, logsumexp * logsumexp);
+    double mean_gap = empty ? 0 : sums[Sums::kWeightGap] / sums[Sums::kWeight];
+    if (std::isnan(target.weight) || std::isnan(log_sum)) loss = mean_gap = kNaN<double>;
+    if (target.ignored) loss = 0;
+
+    if (out.present()) {
+      out.write(rows, row, tokens ? 0 - loss : loss);
+    } else {
+      terms[row] = loss;
+      // A row with a bad index has spoilt the mean, but the other rows keep their gradients.
+      if (weights != nullptr) weights[row] = std::isnan(target.weight) ? 1 : target.weight;
+    }
+    if (entropy.present()) entropy.write(rows, row, target.ignored ? 0 : log_sum + mean_gap);
+    if (!targets.extra.present()) return;
+    targets.state.max.write(rows, row, totals.max);
+    targets.state.sum.write(rows, row, sums[Sums::kWeight]);
+    targets.extra.write(rows, row, tokens ? mean_gap : mass);
+    targets.visible.write(rows, row, sums[Sums::kVisible]);
+  }
+
+ private:
+  SOFTFUSE_EITHER_SIDE
+  template <class Run>
+  [[nodiscard]] SOFTFUSE_INLINE Totals<double, Sums> totals_of(int64_t index,
+                                                               const Targets::OfRow& target) const {
+    Totals<double, Sums> totals;
+    if (leaves.totals != nullptr) {
+      totals = leaves.of_row(index);
+    } else {
+      totals.max = targets.state.max.read(rows, index);
+      totals.sums[Sums::kWeight] = targets.state.sum.read(rows, index);
+    }
+    if (target.index >= 0) {
+      const double score = wide ? score_at<Run>(row<double>(index), target.index)
+                                : score_at<Run>(row<float>(index), target.index);
+      totals.sums[Sums::kMass] = target.weight;
+      totals.sums[Sums::kMassGap] = weighted(target.weight, shift_for(totals.max) - score);
+    }
+    return totals;
+  }
+};
+
+}  // namespace softfuse

@@ -1,0 +1,154 @@
+// Scores from memory: an array, and the options that turn its values into scores.
+//
+// The arithmetic of core/ works on *runs*, so that it is written once for every device. A run is
+// some entries of one row, each in a slot of the caller's arrays, and each backend has its own:
+//
+//   kSize, count()         the most slots that a run has, and how many this one has
+//   entry(slot)            where a slot's entry is in the row
+//   holds(slot), is_empty()
+//   within(span)           the same run, holding only the entries in the span
+//   hide(values)           sets the slots that it does not hold to -inf
+//   load, store            move the entries that it holds; other slots load as anything
+//   cap, exp, max, sum     arithmetic on all slots, which compilers do not vectorise unaided
+//   kOnlyX                 it can load nothing but x, so code for other arrays is left out
+#pragma once
+
+#include <type_traits>
+
+#include "core/dropout.h"
+#include "core/masking.h"
+#include "core/scores.h"
+
+namespace softfuse {
+
+// What a source says about one row, worked out once.
+template <class Real>
+struct SourceRow {
+  int64_t index;
+  int64_t x_offset;
+  int64_t mask_offset;
+  Span visible;
+  Scorer<Real> scorer;
+};
+
+// An entry's slope is the derivative of softcap there, or 1; and negative if the entry is hidden.
+template <class Real>
+SOFTFUSE_INLINE bool is_hidden(Real slope) {
+  return slope < 0;
+}
+
+struct ScoreSource {
+  bool wide = false;         // Arithmetic in double.
+  bool wide_scores = false;  // The score options too; never without `wide`.
+  Extent rows{};
+  Extent entries{};  // Of one row.
+  Matrix x{};
+  Operand temperature{};
+  Scorer<float> narrow_scorer{};
+  Scorer<double> wide_scorer{};
+  Masking masking{};
+  Dropper dropout{};
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t length() const { return entries.count; }
+  [[nodiscard]] SOFTFUSE_INLINE bool has_score_options() const {
+    return temperature.present() || masking.given ||
+           (wide_scores ? wide_scorer.changes() : narrow_scorer.changes());
+  }
+  [[nodiscard]] SOFTFUSE_INLINE bool is_contiguous(const Matrix& array) const {
+    return entries.rank == 1 && array.entries.step[0] == 1;
+  }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Scorer<Real> scorer(int64_t row) const {
+    Scorer<Real> result;
+    if constexpr (std::is_same_v<Real, double>) {
+      result = wide_scorer;
+    } else {
+      result = narrow_scorer;
+    }
+    if (temperature.present()) result.cooling = Cooling<Real>::by(temperature.read(rows, row));
+    return result;
+  }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE SourceRow<Real> row(int64_t index) const {
+    return {.index = index,
+            .x_offset = x.offset(rows, index),
+            .mask_offset = masking.mask.present() ? masking.mask.offset(rows, index) : 0,
+            .visible = masking.visible(rows, index, length()),
+            .scorer = scorer<Real>(index)};
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE RowDropout dropout_of(int64_t row) const {
+    return dropout.of(rows, row, masking.start);
+  }
+
+  // Turns raw values into scores. The run holds only entries in the row's visible span.
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void score(const SourceRow<Real>& row, const Run& run, Real* values,
+                             std::type_identity_t<Real>* slopes = nullptr) const {
+    if (std::is_same_v<Real, float> || wide_scores) {
+      apply(row.scorer, row.mask_offset, run, values, slopes);
+    } else if constexpr (std::is_same_v<Real, double>) {
+      float narrow[Run::kSize];
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i) narrow[i] = static_cast<float>(values[i]);
+      apply(scorer<float>(row.index), row.mask_offset, run, narrow, slopes);
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i) values[i] = narrow[i];
+    }
+    run.hide(values);
+    if (slopes != nullptr) run.hide(slopes);
+  }
+
+  // Reads what is visible of a run, as scores.
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void read(const SourceRow<Real>& row, const Run& run, Real* scores,
+                            std::type_identity_t<Real>* slopes = nullptr) const {
+    const Run seen = run.within(row.visible);
+    seen.load(x, row.x_offset, scores);
+    score(row, seen, scores, slopes);
+  }
+
+  // One entry's score, in the bits that every run gives it.
+  SOFTFUSE_EITHER_SIDE
+  template <class Run, class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real score_at(const SourceRow<Real>& row, int64_t entry) const {
+    Real scores[Run::kSize];
+    read(row, Run(entries, entry, 1), scores);
+    return scores[0];
+  }
+
+ private:
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run, class Slope>
+  SOFTFUSE_INLINE void apply(const Scorer<Real>& scorer, int64_t mask_offset, const Run& run,
+                             Real* values, Slope* slopes) const {
+    const int count = run.count();
+    scorer.scale_all(values, count);
+    if (scorer.caps()) {
+      run.cap(scorer, values);
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count && slopes != nullptr; ++i) slopes[i] = scorer.cap_slope(values[i]);
+    } else {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count && slopes != nullptr; ++i) slopes[i] = 1;
+    }
+    if constexpr (!Run::kOnlyX) {
+      if (masking.mask.present()) {
+        Real mask[Run::kSize];
+        run.load(masking.mask, mask_offset, mask);
+        scorer.mask_all(values, mask, count);
+        SOFTFUSE_UNROLL
+        for (int i = 0; i < count && slopes != nullptr; ++i) {
+          slopes[i] = mask[i] == -kInfinity<Real> ? mask[i] : slopes[i];
+        }
+      }
+    }
+    scorer.cool_all(values, count);
+  }
+};
+
+}  // namespace softfuse

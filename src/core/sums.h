@@ -1,0 +1,70 @@
+// Sums across rows, in a fixed order: of losses, and of the gradients of broadcast arguments.
+#pragma once
+
+#include "core/layout.h"
+
+namespace softfuse {
+
+// One level of a tree. Each of the `kept` positions adds its `summed` terms into `parts` partial
+// sums, or, at the last level, into `out`.
+struct SumTask {
+  static constexpr int64_t kTermsPerPart = 128;
+
+  Extent kept{};
+  Extent summed{};
+  Strides kept_terms{};
+  Strides summed_terms{};
+  const double* terms = nullptr;
+  bool is_mean = false;
+  const double* weights = nullptr;  // Of a mean, laid out like the terms.
+
+  double* partial_terms = nullptr;  // Position after position within part after part.
+  double* partial_weights = nullptr;
+  Operand out{};
+  Operand total_weight{};
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t parts() const {
+    return summed.count <= kTermsPerPart ? 1 : ceil_div(summed.count, kTermsPerPart);
+  }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return kept.count * parts(); }
+  static int64_t cost() { return kTermsPerPart; }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Run>
+  SOFTFUSE_INLINE void solve(int64_t item) const {
+    const int64_t position = item % kept.count;
+    const int64_t origin = offset_of(kept, kept_terms, position);
+    double sum[Run::kSize] = {add(terms + origin, item / kept.count)};
+    const double weight = is_mean ? add(weights + origin, item / kept.count) : 1;
+    if (parts() > 1) {
+      partial_terms[item] = sum[0];
+      if (is_mean) partial_weights[item] = weight;
+      return;
+    }
+    sum[0] = weight == 0 ? kNaN<double> : sum[0] / weight;
+    const Extent one;
+    Run(one, 0, 1).store(Matrix{out}, out.offset(kept, position), sum);
+    if (total_weight.present()) total_weight.write(kept, position, weight);
+  }
+
+ private:
+  // In several chains, for a shorter error bound and for loads that overlap.
+  [[nodiscard]] SOFTFUSE_INLINE double add(const double* values, int64_t part) const {
+    constexpr int kChains = 16;
+    const int64_t step = parts();
+    double chains[kChains] = {};
+    for (int64_t first = part; first < summed.count; first += kChains * step) {
+      double loaded[kChains];
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < kChains; ++i) {
+        const int64_t term = first + i * step;
+        loaded[i] = term < summed.count ? values[offset_of(summed, summed_terms, term)] : 0;
+      }
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < kChains; ++i) chains[i] += loaded[i];
+    }
+    return pairwise_sum<kChains>(chains);
+  }
+};
+
+}  // namespace softfuse

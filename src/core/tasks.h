@@ -1,0 +1,26 @@
+// A *task* is count() items that do not depend on one another. A backend calls solve<Run>(item) for
+// each, on any thread; cost() is about how many entries of a softmax take as long as one item.
+#pragma once
+
+#include "core/gradient.h"
+#include "core/loss.h"
+#include "core/mask_gradient.h"
+#include "core/state_tasks.h"
+#include "core/sums.h"
+#include "core/topk.h"
+
+namespace softfuse {
+
+// How a backend likes its tasks cut. It does not depend on the thread count, so neither do sums.
+struct TaskShape {
+  int run_size;   // Its runs' kSize.
+  int64_t items;  // Enough to keep it busy.
+};
+
+}  // namespace softfuse
+
+// Every task, for a backend's explicit instantiations.
+#define SOFTFUSE_FOR_EACH_TASK(X)                                                       \
+  X(MergeTask)                                                                          \
+  X(StateGradientTask) X(SumTask) X(LossProblem) X(GradientProblem) X(MaskGradientTask) \
+      X(ChosenScoresTask)

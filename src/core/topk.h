@@ -1,0 +1,122 @@
+// softmax_topk: the order of entries, and the chosen ones as the backward pass finds them again.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "core/source.h"
+#include "core/state.h"
+
+namespace softfuse {
+
+// An unsigned number that grows with a score. NaN is the largest, and a hidden entry the smallest.
+template <class Real>
+struct Rank {
+  using Key = std::conditional_t<std::is_same_v<Real, float>, std::uint32_t, std::uint64_t>;
+  static constexpr Key kAbsent = 0;  // Below even those: not an entry at all.
+  static constexpr Key kHidden = 1;
+  static constexpr Key kSign = ~(~Key{0} >> 1U);
+
+  SOFTFUSE_INLINE static Key of(Real score, Real slope) {
+    score += 0;  // Makes -0 tie with 0.
+    Key bits;
+    std::memcpy(&bits, &score, sizeof bits);
+    const Key ordered = (bits & kSign) != 0 ? ~bits : bits | kSign;
+    const Key visible = std::isnan(score) ? ~Key{0} : ordered;
+    return is_hidden(slope) ? kHidden : visible;
+  }
+
+  SOFTFUSE_INLINE static Real score(Key key) {
+    const Key bits = (key & kSign) != 0 ? key ^ kSign : ~key;
+    Real score;
+    std::memcpy(&score, &bits, sizeof score);
+    return key == kHidden ? -kInfinity<Real> : score;
+  }
+};
+
+struct TopKProblem : ScoreSource {
+  int64_t k = 0;
+  bool log = false;
+  bool renormalize = false;
+  Matrix values{};
+  Matrix indices{};
+
+  // `state` is the row's or, to renormalize, that of the chosen entries.
+  [[nodiscard]] SOFTFUSE_INLINE Normaliser<double> normaliser(const State<double>& state) const {
+    return Normaliser<double>::of(settled(state, masking.given), log);
+  }
+
+  SOFTFUSE_INLINE void write(int64_t row, int64_t place, double score, int64_t index,
+                             const Normaliser<double>& normaliser) const {
+    const double value = log ? normaliser.log_probability(score) : normaliser.probability(score);
+    indices.at<int64_t>(rows, row)[place * indices.entries.step[0]] = index;
+    if (values.dtype == DType::kFloat64) {
+      values.at<double>(rows, row)[place * values.entries.step[0]] = value;
+    } else {
+      values.at<float>(rows, row)[place * values.entries.step[0]] = static_cast<float>(value);
+    }
+  }
+};
+
+// The state of one score.
+SOFTFUSE_INLINE State<double> state_of_score(double score) {
+  const double shift = shift_for(score);
+  return {.max = score, .sum = term(score, shift, exp_below(score, shift))};
+}
+
+// The entries that a forward pass chose, in its order.
+struct Chosen {
+  bool active = false;  // The operation is top-k.
+  int64_t k = 0;
+  bool renormalize = false;
+  Matrix indices{};
+  double* scores = nullptr;  // k for each row.
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t index(const Extent& rows, int64_t row,
+                                              int64_t place) const {
+    return indices.integer_at(indices.offset(rows, row) + place * indices.entries.step[0]);
+  }
+
+  // The place of an entry whose score is above -inf, or k if it has none.
+  [[nodiscard]] SOFTFUSE_INLINE int64_t place_of(const Extent& rows, int64_t row, int64_t entry,
+                                                 double score) const {
+    const double* ranked = scores + row * k;
+    int64_t low = 0;
+    for (int64_t high = k; low < high;) {
+      const int64_t middle = (low + high) / 2;
+      const bool before =
+          ranked[middle] == score ? index(rows, row, middle) < entry : !(ranked[middle] < score);
+      if (before) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low < k && index(rows, row, low) == entry ? low : k;
+  }
+};
+
+// Fills Chosen::scores.
+struct ChosenScoresTask {
+  ScoreSource source;
+  Chosen chosen;
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return source.rows.count * chosen.k; }
+  static int64_t cost() { return 64; }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Run>
+  SOFTFUSE_INLINE void solve(int64_t item) const {
+    const int64_t row = item / chosen.k;
+    const int64_t index = chosen.index(source.rows, row, item - row * chosen.k);
+    double score = -kInfinity<double>;
+    if (index >= 0 && index < source.length()) {
+      score = source.wide ? source.score_at<Run>(source.row<double>(row), index)
+                          : source.score_at<Run>(source.row<float>(row), index);
+    }
+    chosen.scores[item] = score;
+  }
+};
+
+}  // namespace softfuse

@@ -1,0 +1,82 @@
+// The online state, widened by the further sums that a loss or a gradient needs.
+//
+// A *sweep* is a problem whose rows are measured, run by run, into such totals, and then perhaps
+// walked again to write results. A row is cut into leaves, so that many threads can share it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/layout.h"
+#include "core/state.h"
+
+namespace softfuse {
+
+enum class Pass : std::uint8_t {
+  kMeasure,  // Each leaf's totals go to memory.
+  kApply,    // Each leaf's results are written, from its row's coefficients in memory.
+  kWhole,    // Both, for rows of one leaf.
+};
+
+// `Sums` names the kCount sums, and shifts them when the max that they are measured against grows.
+template <class Real, class Sums>
+struct Totals {
+  Real max = -kInfinity<Real>;
+  Real sums[Sums::kCount] = {};
+
+  SOFTFUSE_INLINE void raise_to(Real new_max) {
+    if (new_max != max) Sums::shift(sums, new_max - max, exp_below(max, new_max));
+    max = new_max;
+  }
+
+  template <class Wider>
+  [[nodiscard]] SOFTFUSE_INLINE Totals<Wider, Sums> as() const {
+    Totals<Wider, Sums> result{.max = max};
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < Sums::kCount; ++i) result.sums[i] = sums[i];
+    return result;
+  }
+
+  template <class Other>
+  SOFTFUSE_INLINE void merge(const Totals<Other, Sums>& other) {
+    Totals same = other.template as<Real>();
+    const Real new_max = max_or_nan(max, same.max);
+    raise_to(new_max);
+    same.raise_to(new_max);
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < Sums::kCount; ++i) sums[i] += same.sums[i];
+  }
+};
+
+// The totals of every leaf of every row, between two passes.
+template <class Sums>
+struct LeafTotals {
+  Totals<double, Sums>* totals = nullptr;  // Null if the rows need no measuring.
+  int64_t per_row = 1;
+  int64_t length = 0;  // Of a leaf, in entries.
+
+  [[nodiscard]] SOFTFUSE_INLINE Span span_of(int64_t leaf, int64_t row_length) const {
+    return {.first = leaf * length, .last = clamped(row_length, 0, (leaf + 1) * length)};
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE Totals<double, Sums>& at(int64_t row, int64_t leaf) const {
+    return totals[row * per_row + leaf];
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE Totals<double, Sums> of_row(int64_t row) const {
+    Totals<double, Sums> result;
+    for (int64_t leaf = 0; leaf < per_row; ++leaf) result.merge(at(row, leaf));
+    return result;
+  }
+};
+
+// The sum over a run of term(slot).
+SOFTFUSE_EITHER_SIDE
+template <class Real, class Run, class Term>
+SOFTFUSE_INLINE Real sum_over(const Run& run, const Term& term) {
+  Real terms[Run::kSize];
+  SOFTFUSE_UNROLL
+  for (int i = 0; i < run.count(); ++i) terms[i] = term(i);
+  return run.sum(terms);
+}
+
+}  // namespace softfuse

@@ -1,0 +1,177 @@
+// The CPU's run: see core/source.h. Each step is a short loop over buffers in the first-level
+// cache.
+#if defined(SOFTFUSE_CPU_SIMD_RUN_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOFTFUSE_CPU_SIMD_RUN_INL_H_
+#undef SOFTFUSE_CPU_SIMD_RUN_INL_H_
+#else
+#define SOFTFUSE_CPU_SIMD_RUN_INL_H_
+#endif
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/source.h"
+#include "cpu/simd/leaf-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace softfuse::cpu::HWY_NAMESPACE {
+
+// Consecutive entries.
+class Run {
+ public:
+  static constexpr int kSize = kRunSize;
+  static constexpr bool kOnlyX = false;
+
+  Run(const Extent& entries, int64_t first, int count)
+      : entries_(&entries), first_(first), count_(count), end_(count) {}
+
+  [[nodiscard]] int count() const { return count_; }
+  [[nodiscard]] int64_t entry(int slot) const { return first_ + slot; }
+  [[nodiscard]] bool holds(int slot) const { return slot >= begin_ && slot < end_; }
+  [[nodiscard]] bool is_empty() const { return begin_ == end_; }
+
+  [[nodiscard]] Run within(Span span) const {
+    Run run = *this;
+    run.begin_ = static_cast<int>(clamped(span.first - first_, begin_, end_));
+    run.end_ = static_cast<int>(clamped(span.last - first_, run.begin_, end_));
+    return run;
+  }
+
+  // While exp() works, the next run's memory is fetched: as many `bytes` for each entry.
+  void prefetch(const Prefetcher& prefetcher, int bytes) {
+    prefetcher_ = prefetcher;
+    prefetched_bytes_ = bytes;
+  }
+
+  template <class Real>
+  void hide(Real* values) const {
+    fill_unheld(values, -kInfinity<Real>);
+  }
+
+  template <class Real>
+  HWY_NOINLINE void load(const Matrix& array, int64_t row_offset, Real* values) const {
+    fill_unheld(values, Real{0});
+    for_each_line(array, row_offset,
+                  [&](const Line& line, int at, int size) { gather(line, values + at, size); });
+  }
+
+  template <class Real>
+  HWY_NOINLINE void store(const Matrix& array, int64_t row_offset, const Real* values) const {
+    for_each_line(array, row_offset,
+                  [&](const Line& line, int at, int size) { scatter(values + at, line, size); });
+  }
+
+  template <class Real>
+  HWY_NOINLINE void cap(const Scorer<Real>& scorer, Real* values) const {
+    const auto softcap = splat(scorer.softcap);
+    transform<Real>(values, values, count_, [&](Vector<Real> score) HWY_ATTR {
+      const auto tanh = hn::Tanh(hn::ScalableTag<Real>(), hn::Div(score, softcap));
+      // False for -inf and for NaN, which both stay as they are.
+      const auto is_capped = hn::Gt(score, splat(-kInfinity<Real>));
+      return hn::IfThenElse(is_capped, hn::Mul(tanh, softcap), score);
+    });
+  }
+
+  template <class Real>
+  HWY_NOINLINE void exp(const Real* scores, Real shift, Real* weights) const {
+    Prefetcher prefetcher = prefetcher_;
+    const int step = prefetched_bytes_ * kLanes<Real>;
+    transform<Real>(scores, weights, count_, [&](Vector<Real> score) HWY_ATTR {
+      if (step > 0) prefetcher.advance_within_line(step);
+      return unbounded_exp<Real>(hn::Sub(score, splat(shift)));
+    });
+  }
+
+  // May miss a NaN, which the sum of the weights then keeps.
+  template <class Real>
+  [[nodiscard]] HWY_NOINLINE Real max(const Real* values) const {
+    return max_of<Real>(values, count_);
+  }
+
+  // Pairwise.
+  template <class Real>
+  [[nodiscard]] HWY_NOINLINE Real sum(const Real* values) const {
+    const hn::ScalableTag<Real> d;
+    return hn::ReduceSum(d, sum_by_lane(values, count_));
+  }
+
+ private:
+  template <class Real>
+  static Vector<Real> sum_by_lane(const Real* values, int count) {
+    constexpr int kStep = kLanes<Real>;
+    constexpr int kChain = 8 * kStep;
+    const hn::ScalableTag<Real> d;
+    if (count > kChain) {
+      const int half = round_up(count / 2, kChain);
+      return hn::Add(sum_by_lane(values, half), sum_by_lane(values + half, count - half));
+    }
+    auto sum = hn::Zero(d);
+    int i = 0;
+    for (; i + kStep <= count; i += kStep) sum = hn::Add(sum, hn::LoadU(d, values + i));
+    return i == count ? sum : hn::Add(sum, hn::LoadN(d, values + i, count - i));
+  }
+
+  template <class Real>
+  void fill_unheld(Real* values, Real value) const {
+    std::fill(values, values + begin_, value);
+    std::fill(values + end_, values + count_, value);
+  }
+
+  template <class Visit>
+  void for_each_line(const Matrix& array, int64_t row_offset, const Visit& visit) const {
+    const int64_t innermost = entries_->size[0];
+    for (int at = begin_; at < end_;) {
+      int size = end_ - at;
+      if (entries_->rank > 1) {
+        size = static_cast<int>(std::min<int64_t>(size, innermost - entry(at) % innermost));
+      }
+      const int64_t offset = row_offset + offset_of(*entries_, array.entries, entry(at));
+      visit(Line::of(array, offset, array.entries.step[0]), at, size);
+      at += size;
+    }
+  }
+
+  const Extent* entries_;
+  int64_t first_;
+  int count_;
+  int begin_ = 0;
+  int end_;
+  Prefetcher prefetcher_{0, 0};
+  int prefetched_bytes_ = 0;
+};
+
+// Calls `visit(run)` for each run of a span.
+template <class Visit>
+HWY_INLINE void for_each_run(const Extent& entries, Span span, const Visit& visit) {
+  for (int64_t first = span.first; first < span.last; first += Run::kSize) {
+    visit(Run(entries, first, static_cast<int>(std::min<int64_t>(span.last - first, Run::kSize))));
+  }
+}
+
+// The scores of `count` entries from `start`.
+template <class Real>
+HWY_NOINLINE void read_scores(const ScoreSource& source, int64_t index, int64_t start, int count,
+                              Real* HWY_RESTRICT scores) {
+  const SourceRow<Real> row = source.row<Real>(index);
+  for_each_run(source.entries, {start, start + count}, [&](const Run& run) HWY_ATTR {
+    source.read(row, run, scores + (run.entry(0) - start));
+  });
+}
+
+// Applies dropout to `count` probabilities from `start`, which lie `step` apart.
+template <class Real>
+HWY_NOINLINE void drop(const ScoreSource& source, int64_t row, int64_t start, int count,
+                       Real* probabilities, std::ptrdiff_t step) {
+  const auto scale = static_cast<Real>(source.dropout.scale);
+  source.dropout_of(row).for_each(start, count, [&](int i, bool dropped) {
+    probabilities[i * step] *= scale * static_cast<Real>(!dropped);
+  });
+}
+
+}  // namespace softfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

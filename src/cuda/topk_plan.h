@@ -1,0 +1,77 @@
+// How top-k shares out a row, and its workspace. Plain host code, like plan.h.
+//
+// A block chooses from a leaf of the row, and leaves a sorted list. Level by level, kListFanIn
+// lists merge into one that is cut off at k. The last list is the result.
+#pragma once
+
+#include <algorithm>
+
+#include "core/topk.h"
+#include "cuda/plan.h"
+
+namespace softfuse::cuda {
+
+inline constexpr int kMaxTopKThreads = 512;
+inline constexpr int kListFanIn = 32;
+
+// The runs that a thread holds.
+template <class Real>
+inline constexpr int kTopKRuns = sizeof(Real) == sizeof(float) ? 2 : 1;
+
+// The lists of one level. Keys and indices are separate arrays, each list `room` apart in them.
+struct Lists {
+  int64_t span;  // The entries that a list was chosen from; the last may have fewer.
+  int64_t per_row;
+  int64_t room;
+  std::byte* keys;
+  int64_t* indices;
+
+  static Lists over(const TopKProblem& problem, int64_t span) {
+    return {.span = span,
+            .per_row = ceil_div(problem.length(), span),
+            .room = std::min(problem.k, span),
+            .keys = nullptr,
+            .indices = nullptr};
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t length_of(const TopKProblem& problem, int64_t list) const {
+    return clamped(problem.length() - list * span, 0, room);
+  }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t start_of(int64_t row, int64_t list) const {
+    return (row * per_row + list) * room;
+  }
+};
+
+struct TopKPlan {
+  int threads;
+  int leaf_length;
+
+  explicit TopKPlan(const TopKProblem& problem) {
+    const int slots = kRunSize * (problem.wide ? kTopKRuns<double> : kTopKRuns<float>);
+    threads = std::max(
+        kWarpSize, power_of_two_above(at_most(ceil_div(problem.length(), slots), kMaxTopKThreads)));
+    leaf_length = threads * slots;
+  }
+
+  // The leaves' states come first in the workspace. Calls `visit(lists)` for each level, and
+  // returns the size of the whole.
+  template <class Visit>
+  std::size_t lay_out(const TopKProblem& problem, std::byte* workspace, const Visit& visit) const {
+    const auto rows = static_cast<std::size_t>(problem.rows.count);
+    Lists lists = Lists::over(problem, leaf_length);
+    std::size_t used = rows * lists.per_row * sizeof(State<double>);
+    while (true) {
+      const std::size_t count = rows * lists.per_row * lists.room;
+      if (workspace != nullptr) {
+        lists.indices = reinterpret_cast<int64_t*>(workspace + used);
+        lists.keys = workspace + used + count * sizeof(int64_t);
+        visit(lists);
+      }
+      used += count * sizeof(int64_t) + round_up(count * (problem.wide ? 8 : 4), sizeof(int64_t));
+      if (lists.per_row == 1) return used;
+      lists = Lists::over(problem, lists.span * kListFanIn);
+    }
+  }
+};
+
+}  // namespace softfuse::cuda

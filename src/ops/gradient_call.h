@@ -1,0 +1,41 @@
+// The part of a backward pass that every operation shares: its gradients, and its steps.
+#pragma once
+
+#include <optional>
+
+#include "core/mask_gradient.h"
+#include "ops/source_call.h"
+#include "ops/sums.h"
+#include "softfuse/gradients.h"
+
+namespace softfuse {
+
+class GradientCall {
+ public:
+  GradientCall(std::string_view operation, Forward forward, std::string_view x_name,
+               const ConstView& x, const Axes& dim, const ScoreOptions& score);
+
+  // For the operation to bind its own inputs to.
+  [[nodiscard]] GradientProblem& problem() { return problem_; }
+  [[nodiscard]] SourceCall& source() { return source_; }
+
+  // `state_sum` and `target` are the arguments of those names, where they have gradients.
+  void bind_gradients(const Gradients& gradients, const ConstView* state_sum = nullptr,
+                      const ConstView* target = nullptr);
+  // After source().start().
+  void run(Backend& backend);
+
+ private:
+  const ConstView* gradient(std::string_view name, const std::optional<View>& wanted,
+                            const ConstView* argument);
+  [[nodiscard]] MaskGradientTask plan_mask_gradient(const Backend& backend) const;
+  void sweep(const Backend& backend) const;
+
+  GradientProblem problem_;
+  SourceCall source_;
+  const ConstView* mask_gradient_ = nullptr;
+  const ConstView* temperature_gradient_ = nullptr;
+  const ConstView* state_gradient_ = nullptr;
+};
+
+}  // namespace softfuse

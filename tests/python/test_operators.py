@@ -1,0 +1,301 @@
+"""The PyTorch operators: under torch.compile, vmap, autocast and checkpointing, and as modules."""
+
+import copy
+import functools
+import subprocess
+import sys
+
+import pytest
+
+import softfuse as sf
+
+torch = pytest.importorskip("torch")
+
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+from unfused import randn  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def everything(x, mask, temperature, target, lengths):
+    """A call of each operator, for x of shape (..., queries, keys)."""
+    options = {"mask": mask, "temperature": temperature, "scale": 0.5}
+    keys = x.shape[-1]
+    pieces = [(x[..., :2], (0, keys)), (x[..., 2:], (2, keys))]
+    state = sf.merge_states(
+        [sf.softmax_state(part, piece=piece, lengths=lengths) for part, piece in pieces]
+    )
+    logprobs, entropy = sf.token_logprobs(x, target, entropy=True, **options)
+    return (
+        sf.softmax(x),
+        sf.softmax(x, causal="lower_right", window=(keys // 2, None), mask=mask),
+        sf.softmax(x, dropout=0.3, seed=5, **options),
+        sf.log_softmax(x, -2, dtype=torch.float64, softcap=3.0),
+        sf.softmax(x, state=state, lengths=lengths),
+        state.logsumexp,
+        sf.logsumexp(x, (-1, -2), keepdim=True, mask=mask),
+        sf.cross_entropy(x, target, dim=-1, label_smoothing=0.1, **options),
+        sf.cross_entropy(x, x.sigmoid(), dim=-1, reduction="none"),
+        sf.token_logprobs(x, target),
+        logprobs + entropy,
+        sf.softmax_topk(x, 2, **options).values,
+    )
+
+
+def inputs(device, *shape, seed=0):
+    x = randn(shape, device, seed=seed)
+    target = x.argmin(-1)
+    target.view(-1)[::4] = -100
+    temperature = (x.detach()[..., 0].abs() + 0.5).requires_grad_()
+    return x, randn(shape[-1], device, seed=seed + 1), temperature, target, x.argmax(-1) + 1
+
+
+def with_gradients(function, arguments):
+    results = function(*arguments)
+    return results, torch.autograd.grad(sum(each.sin().sum() for each in results), arguments[:3])
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+        if operator.namespace == "softfuse":
+            self.calls.append((operator, arguments))
+        return operator(*arguments, **keywords or {})
+
+
+def test_opcheck_of_every_operator(best_device):
+    with Recorder() as recorder:
+        with_gradients(everything, inputs(best_device, 2, 3, 6))
+    assert len({operator for operator, _ in recorder.calls}) == 18
+    for operator, arguments in recorder.calls:
+        differentiates = "backward" not in operator.name()
+        leaves = [
+            each.detach().clone().requires_grad_(differentiates and each.is_floating_point())
+            if torch.is_tensor(each)
+            else each
+            for each in arguments
+        ]
+        assert set(torch.library.opcheck(operator, leaves).values()) == {"SUCCESS"}
+
+
+def test_one_compiled_graph_serves_every_shape(best_device):
+    torch.compiler.reset()
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True)
+    for index, shape in enumerate([(2, 3, 7), (4, 5, 11), (3, 9, 2000)]):
+        arguments = inputs(best_device, *shape)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            torch.testing.assert_close(
+                *(with_gradients(each, arguments) for each in (compiled, everything)),
+                rtol=1e-4,
+                atol=1e-4,
+            )
+
+
+def test_numbers_lists_and_out_under_compile(best_device):
+    def call(x, out):
+        sf.softmax(x, out=out, lengths=x.shape[-1] - 1, temperature=[1.0, 2.0])
+        state = sf.merge_states([sf.SoftmaxState(-torch.inf, 0), sf.softmax_state(x)])
+        loss = sf.cross_entropy(x, [0, 1], class_weight=[1.0, 2.0, 3.0], mask=[True, True, False])
+        return out, state.logsumexp, loss, sf.softmax_topk(x, x.shape[-1] - 1)
+
+    x = randn((2, 3), best_device, grad=False)
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(each(x, torch.empty_like(x)) for each in (compiled, call)))
+
+
+def test_a_first_call_can_be_compiled_and_exported():
+    program = """
+import softfuse as sf, torch
+x = torch.randn(2, 3)
+assert torch.compile(sf.softmax, fullgraph=True, backend="eager")(x).allclose(x.softmax(-1))
+exported = torch.export.export(sf.nn.LogSoftmax(1), (x,))
+assert "softfuse.log_softmax" in str(exported.graph)
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_meta_tensors_give_shapes():
+    arguments = inputs("cpu", 2, 3, 6)
+    on_meta = everything(*(each.detach().to("meta") for each in arguments))
+    for result, expected in zip(on_meta, everything(*arguments), strict=True):
+        assert (result.is_meta, result.shape, result.dtype) == (
+            True,
+            expected.shape,
+            expected.dtype,
+        )
+
+
+@pytest.mark.parametrize(
+    "in_dims", [(0, 0, 0, 0, 0), (1, None, None, 0, None), (None, 0, 1, None, 0)], ids=str
+)
+def test_vmap_is_a_loop_over_samples(best_device, in_dims):
+    samples = [inputs(best_device, 3, 6, seed=seed) for seed in range(4)]
+    samples = [
+        [(samples[0] if dim is None else sample)[i] for i, dim in enumerate(in_dims)]
+        for sample in samples
+    ]
+    stacked = [
+        samples[0][i] if dim is None else torch.stack([sample[i] for sample in samples], dim)
+        for i, dim in enumerate(in_dims)
+    ]
+
+    def loss(*arguments):
+        return sum(each.sin().sum() for each in everything(*arguments))
+
+    looped = [with_gradients(everything, sample) for sample in samples]
+    results, gradients = (
+        [torch.stack(each) for each in zip(*part, strict=True)]
+        for part in zip(*looped, strict=True)
+    )
+    torch.testing.assert_close(list(torch.vmap(everything, in_dims)(*stacked)), results)
+    per_sample = torch.vmap(torch.func.grad(loss, (0, 1, 2)), in_dims)(*stacked)
+    torch.testing.assert_close(list(per_sample), gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_jacobians_and_hessians(best_device):
+    x = randn((2, 4), best_device, torch.float64)
+    for name in ("softmax", "log_softmax", "logsumexp"):
+        ours, theirs = getattr(sf, name), functools.partial(getattr(torch, name), dim=-1)
+        torch.testing.assert_close(*(torch.func.jacrev(each)(x) for each in (ours, theirs)))
+        torch.testing.assert_close(
+            *(
+                torch.autograd.functional.jacobian(each, x, vectorize=True)
+                for each in (ours, theirs)
+            )
+        )
+    twice = [
+        torch.func.jacrev(torch.func.jacrev(each))(x)
+        for each in (sf.softmax, lambda x: x.softmax(-1))
+    ]
+    torch.testing.assert_close(*twice)
+    with pytest.raises((ValueError, NotImplementedError), match=r"softmax: .*forward-mode"):
+        torch.func.jvp(sf.softmax, (x,), (x,))
+
+
+def test_vmap_does_not_hide_errors():
+    x = torch.zeros(3, 3)
+    with pytest.raises(IndexError, match="dim is -2"):
+        torch.vmap(lambda row: sf.softmax(row, -2))(x)
+    with pytest.raises(ValueError, match="causal is given for shape"):
+        torch.vmap(lambda row: sf.softmax(row, causal=True))(x)
+
+
+def dropped(x):
+    return sf.softmax(x, dropout=0.5)
+
+
+def test_dropout_follows_torchs_generator(best_device):
+    x = randn((4, 200), best_device)
+    torch.compiler.reset()
+    for function in (dropped, torch.compile(dropped, fullgraph=True)):
+        torch.manual_seed(1)
+        first, second = function(x), function(x)
+        torch.manual_seed(1)
+        assert function(x).equal(first)
+        assert not second.equal(first)
+
+    same = x.detach()[:1].expand(3, 200)
+    for randomness, distinct in (("same", 1), ("different", 3)):
+        assert len(torch.vmap(dropped, randomness=randomness)(same).unique(dim=0)) == distinct
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_drops_the_same_entries_again(best_device, reentrant):
+    def block(x):
+        return dropped(x * 2).square()
+
+    gradients = []
+    for function in (block, lambda x: checkpoint(block, x, use_reentrant=reentrant)):
+        x = randn((4, 200), best_device)
+        torch.manual_seed(1)
+        function(x).sum().backward()
+        gradients.append(x.grad)
+    assert gradients[0].equal(gradients[1])
+
+
+def test_inference_mode(best_device):
+    arguments = inputs(best_device, 2, 3, 6)
+    expected = everything(*arguments)
+    with torch.inference_mode():
+        torch.testing.assert_close(everything(*(each.clone() for each in arguments)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_autocast_gives_pytorchs_types(best_device, dtype):
+    x, target = randn((4, 9), best_device, dtype), torch.arange(4, device=best_device)
+    with torch.autocast(best_device.type, torch.bfloat16):
+        for given in (x, x.detach()):
+            torch.testing.assert_close(sf.softmax(given), given.softmax(-1))
+            torch.testing.assert_close(
+                sf.log_softmax(given), given.log_softmax(-1), rtol=2e-2, atol=0
+            )
+        assert sf.softmax(x, dtype=torch.float16).dtype == torch.float16
+        loss = sf.cross_entropy(x, target)
+        assert loss.dtype == torch.nn.functional.cross_entropy(x, target).dtype
+    assert torch.autograd.grad(loss, x)[0].dtype == dtype
+
+
+def test_a_training_step_replays_from_a_cuda_graph(cuda):
+    def step(x, target):
+        loss = sf.cross_entropy(x, target)
+        return loss, torch.autograd.grad(loss, x)[0], sf.softmax_topk(x, 5).indices, dropped(x)
+
+    x, *_, target, _ = inputs("cuda", 8, 20_000)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(x, target)
+    with torch.cuda.graph(graph, stream=stream):
+        *captured, noise = step(x, target)
+    graph.replay()
+    first_noise = noise.clone()
+    target[1:6] = -100
+    graph.replay()
+    assert not noise.equal(first_noise)
+    torch.testing.assert_close(
+        captured, list(step(x.detach().requires_grad_(), target)[:3]), rtol=0, atol=0
+    )
+
+
+def test_compiled_into_cuda_graphs(cuda):
+    def loss(x, target):
+        return sf.cross_entropy(sf.log_softmax(x, scale=0.5), target)
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):
+        x, *_, target, _ = inputs("cuda", 8, 5000, seed=seed)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each(x, target), x) for each in (compiled, loss))
+        )
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+def test_modules_are_pytorchs(best_device):
+    weight = torch.tensor([1.0, 2.0, 0.5])
+    for shape in [(3,), (4, 3), (4, 3, 2), (4, 3, 2, 2)]:
+        x = randn(shape, best_device)
+        target = x.argmin(min(1, x.ndim - 1))
+        for name, options, arguments in [
+            ("Softmax", {}, [x]),
+            ("LogSoftmax", {"dim": -1}, [x]),
+            ("CrossEntropyLoss", {}, [x, target]),
+            (
+                "CrossEntropyLoss",
+                {"weight": weight, "ignore_index": 1, "reduction": "none", "label_smoothing": 0.1},
+                [x, target],
+            ),
+        ]:
+            ours, theirs = (
+                getattr(nn, name)(**options).to(best_device) for nn in (sf.nn, torch.nn)
+            )
+            torch.testing.assert_close(copy.deepcopy(ours)(*arguments), theirs(*arguments))
+            assert (repr(ours), ours.state_dict().keys()) == (
+                repr(theirs),
+                theirs.state_dict().keys(),
+            )

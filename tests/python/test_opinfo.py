@@ -1,0 +1,67 @@
+"""PyTorch's own samples for the operations that it shares with softfuse."""
+
+import pytest
+
+import softfuse as sf
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("expecttest", reason="PyTorch's samples need it")
+
+
+def cross_entropy(x, target, weight=None, **options):
+    dim = min(x.ndim - 1, 1)
+    return sf.cross_entropy(x, target, dim=dim, class_weight=weight, **options)
+
+
+OURS = {
+    "softmax": lambda x, dim, dtype=None: sf.softmax(x, dim, dtype=dtype),
+    "log_softmax": lambda x, dim, dtype=None: sf.log_softmax(x, dim, dtype=dtype),
+    "logsumexp": lambda x, dim, keepdim=False: sf.logsumexp(x, dim, keepdim=keepdim),
+    "nn.functional.cross_entropy": cross_entropy,
+}
+
+
+def exact(value):
+    is_float = torch.is_tensor(value) and value.is_floating_point()
+    return value.detach().double().requires_grad_(value.requires_grad) if is_float else value
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str
+)
+@pytest.mark.parametrize("name", OURS)
+def test_results_and_gradients(best_device, name, dtype):
+    # Importing it takes seconds, and freezes torch.backends' flags.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    samples = [
+        (info, sample)
+        for info in op_db
+        if info.name == name
+        for sample in info.sample_inputs(best_device, dtype, requires_grad=True)
+    ]
+    assert len(samples) > 5
+    tolerance = 8 * torch.finfo(dtype).eps
+    for info, sample in samples:
+        given = [sample.input, *sample.args]
+        wide = [exact(each) for each in given]
+        result = OURS[name](*given, **sample.kwargs)
+        expected = info.op(*wide, **{key: exact(value) for key, value in sample.kwargs.items()})
+        upstream = torch.rand_like(result)
+        ours, theirs = (
+            [
+                output,
+                *torch.autograd.grad(
+                    output,
+                    [each for each in leaves if getattr(each, "requires_grad", False)],
+                    upstream.to(output),
+                ),
+            ]
+            for output, leaves in ((result, given), (expected, wide))
+        )
+        for own, other in zip(ours, theirs, strict=True):
+            size = float(other.detach().nan_to_num(0, 0, 0).abs().max()) if other.numel() else 0
+            torch.testing.assert_close(
+                own.double(), other, rtol=tolerance, atol=tolerance * max(size, 1), equal_nan=True
+            )

@@ -1,0 +1,164 @@
+"""Each operation as plain PyTorch steps: in float64 the reference, and otherwise the peer whose
+error sets the bound for losses and gradients."""
+
+import numpy as np
+import torch
+
+import softfuse as sf
+from reference import kept_by_dropout, visible
+
+
+def scores(x, dim=-1, *, scale=1.0, softcap=None, temperature=1.0, **masking):
+    """The scores, and which of them are visible."""
+    on_host = {
+        key: (value.detach().double() if value.is_floating_point() else value).cpu().numpy()
+        if torch.is_tensor(value)
+        else value
+        for key, value in masking.items()
+    }
+    keep = torch.from_numpy(visible(x.shape, dim, **on_host)).to(x.device)
+    s = torch.where(keep, x, 0) * scale
+    if softcap is not None:
+        s = softcap * torch.tanh(s / softcap)
+    if (mask := masking.get("mask")) is not None and mask.is_floating_point():
+        s = s + torch.where(keep, mask, 0).to(x.dtype)
+    if torch.is_tensor(temperature):
+        temperature = _along_rows(temperature, x, dim).to(x.dtype)
+    return torch.where(keep, s / temperature, -torch.inf), keep
+
+
+def _along_rows(per_row, x, dim):
+    for axis in sorted(np.atleast_1d(dim) % x.ndim) if per_row.ndim else []:
+        per_row = per_row.unsqueeze(int(axis))
+    return per_row
+
+
+def _logs(x, dim, state=None, **options):
+    """Log-probabilities, which are finite where `keep` is false, and logsumexp."""
+    s, keep = scores(x, dim, **options)
+    is_empty = ~keep.any(dim, keepdim=True)
+    s = torch.where(is_empty, 0, s)
+    total = s.logsumexp(dim, keepdim=True)
+    if state is not None:
+        logs = s - _along_rows(state.max.detach() + state.sum.log(), x, dim).to(x.dtype)
+    else:
+        logs = s.log_softmax(dim) if isinstance(dim, int) else s - total
+    return torch.where(keep, logs, 0), keep, torch.where(is_empty, -torch.inf, total).squeeze(dim)
+
+
+def log_softmax(x, dim=-1, **options):
+    logs, keep, _ = _logs(x, dim, **options)
+    return torch.where(keep, logs, -torch.inf)
+
+
+def softmax(x, dim=-1, *, dropout=0.0, seed=None, **options):
+    if isinstance(dim, int) and "state" not in options:
+        s, keep = scores(x, dim, **options)
+        result = torch.where(keep.any(dim, keepdim=True), s, 0).softmax(dim) * keep
+    else:
+        result = log_softmax(x, dim, **options).exp()
+    if not dropout:
+        return result
+    kept = kept_by_dropout(x.shape, dim, dropout, seed, options.get("piece", (0,))[0])
+    return result * torch.from_numpy(kept).to(x.device) / (1 - dropout)
+
+
+def logsumexp(x, dim=-1, **options):
+    return _logs(x, dim, **options)[2]
+
+
+def cross_entropy(
+    logits,
+    target,
+    *,
+    dim=-1,
+    class_weight=None,
+    ignore_index=-100,
+    reduction="mean",
+    label_smoothing=0.0,
+    z_loss=0.0,
+    **options,
+):
+    logs, keep, total = _logs(logits, dim, **options)
+    logs, keep = logs.movedim(dim, -1), keep.movedim(dim, -1)
+    weights = torch.ones(logs.shape[-1]) if class_weight is None else class_weight
+    weights = weights.to(logs)
+    if target.is_floating_point():
+        share, counted = target.movedim(dim, -1).to(logs), torch.ones_like(total).bool()
+        denominator = total.numel()
+    else:
+        counted = target != ignore_index
+        share = (target[..., None] == torch.arange(len(weights), device=logs.device)).to(logs)
+        denominator = (share * weights * counted[..., None]).sum()
+    share = (1 - label_smoothing) * share + label_smoothing * keep.to(logs) / keep.sum(
+        -1, keepdim=True
+    )
+    losses = torch.where(counted, z_loss * total**2 - (share * weights * logs).sum(-1), 0)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / denominator}[reduction]
+
+
+def token_logprobs(logits, target, *, ignore_index=-100, entropy=False, **options):
+    logs, keep, _ = _logs(logits, -1, **options)
+    counted = target != ignore_index
+    picked = logs.gather(-1, (target * counted)[..., None]).squeeze(-1) * counted
+    return (picked, -(logs.exp() * logs * keep).sum(-1) * counted) if entropy else picked
+
+
+def softmax_topk(x, k, *, log=False, renormalize=False, indices, **options):
+    """Near-ties may fall either way in another precision, so the choice is given."""
+    logs = log_softmax(x, **options).gather(-1, indices)
+    if renormalize:
+        logs = scores(x, **options)[0].gather(-1, indices).log_softmax(-1)
+    return logs if log else logs.exp()
+
+
+def assert_accurate(operation, x, *arguments, **options):
+    """Results and gradients, within twice the unfused steps' error or a few epsilons."""
+    chosen = {}
+    if operation == "softmax_topk":
+        chosen["indices"] = sf.softmax_topk(x, *arguments, **options).indices
+
+    def evaluate(function, dtype, extra):
+        leaves = []
+
+        def convert(value):
+            if isinstance(value, sf.SoftmaxState):
+                return sf.SoftmaxState(*map(convert, value))
+            if not torch.is_tensor(value) or not value.is_floating_point():
+                return value
+            converted = value.detach().to(dtype or value.dtype).requires_grad_(value.requires_grad)
+            leaves.extend([converted] * value.requires_grad)
+            return converted
+
+        results = function(
+            *map(convert, (x, *arguments)), **{k: convert(v) for k, v in options.items()}, **extra
+        )
+        results = results if isinstance(results, tuple) else (results,)
+        results = [each for each in results if each.is_floating_point()]
+        generator = torch.Generator().manual_seed(5)
+        upstream = [
+            torch.randn(each.shape, generator=generator).to(x.dtype).to(each) for each in results
+        ]
+        return [*results, *torch.autograd.grad(results, leaves, upstream)]
+
+    ours = evaluate(getattr(sf, operation), None, {})
+    exact = evaluate(globals()[operation], torch.float64, chosen)
+    peers = evaluate(globals()[operation], None, chosen)
+    for index, (own, expected, peer) in enumerate(zip(ours, exact, peers, strict=True)):
+        assert own.shape == expected.shape
+        finite = expected.isfinite()
+        torch.testing.assert_close(own[~finite].double(), expected[~finite], equal_nan=True)
+        floor = torch.finfo(own.dtype).eps * (2 if own.itemsize == 2 else 8)
+        if own.dtype == torch.float64:
+            floor *= 64  # The reference has the same precision, and its own error.
+        norm = expected[finite].norm()
+        error, peer_error = ((each.double() - expected)[finite].norm() for each in (own, peer))
+        bound = max(2 * peer_error.nan_to_num(0), floor * norm)
+        assert error <= bound, f"result {index}: {error / norm:.2e} against {bound / norm:.2e}"
+
+
+def randn(shape, device, dtype=torch.float32, *, seed=0, spread=2.0, grad=True):
+    values = spread * torch.randn(
+        shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64
+    )
+    return values.to(device, dtype).requires_grad_(grad)
