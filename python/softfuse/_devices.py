@@ -46,6 +46,8 @@ class TorchGpu(Device):
         self.name = f"cuda:{index}"
 
     def upload(self, array: NDArray[Any]) -> Any:
+        if array.dtype == bool:
+            return self.namespace.from_numpy(array.copy()).to(self.name)
         # Through integers, since PyTorch does not know NumPy's bfloat16.
         bits = np.require(array, requirements=["C", "A", "W"]).view(f"i{array.itemsize}")
         return self.namespace.from_numpy(bits).to(self.name).view(self.dtype(array.dtype))

@@ -43,8 +43,10 @@ struct Draws {
             .high = join(middle, skip < 4 ? next.low : next.high)};
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE std::uint32_t operator[](int i) const {
-    return static_cast<std::uint32_t>((i < 4 ? low : high) >> (i % 4 * 16)) & 0xffffU;
+  [[nodiscard]] SOFTFUSE_INLINE bool is_below(int i, std::uint32_t threshold) const {
+    const auto word = static_cast<std::uint32_t>((i < 4 ? low : high) >> (i % 4 / 2 * 32));
+    // An upper half is compared where it lies.
+    return (i % 2 == 0 ? word << 16U : word) < threshold;
   }
 };
 
@@ -55,17 +57,20 @@ struct RowDropout {
   int64_t start;  // Of the entries in their whole row.
   std::uint32_t threshold;
 
+  // The block that has an entry's draw.
+  [[nodiscard]] SOFTFUSE_INLINE Draws block_at(int64_t entry) const {
+    return Draws::philox(seed, (start + entry) >> 3, row);
+  }
+
   // For the 8 entries from `entry`, which may lie up to 7 before the row.
   [[nodiscard]] SOFTFUSE_INLINE Draws draws(int64_t entry) const {
-    const int64_t position = start + entry;
-    const auto skip = static_cast<unsigned>(position & (kDrawsPerBlock - 1));
-    const Draws own = Draws::philox(seed, position >> 3, row);
-    return skip == 0 ? own : own.from(skip, Draws::philox(seed, (position >> 3) + 1, row));
+    const auto skip = static_cast<unsigned>((start + entry) & (kDrawsPerBlock - 1));
+    const Draws own = block_at(entry);
+    return skip == 0 ? own : own.from(skip, block_at(entry + kDrawsPerBlock));
   }
 
   [[nodiscard]] SOFTFUSE_INLINE bool drops(int64_t entry) const {
-    const int64_t position = start + entry;
-    return Draws::philox(seed, position >> 3, row)[position & (kDrawsPerBlock - 1)] < threshold;
+    return block_at(entry).is_below(static_cast<int>((start + entry) % kDrawsPerBlock), threshold);
   }
 
   // Calls `visit(i, dropped)` for the `count` entries from `first`.
@@ -77,7 +82,7 @@ struct RowDropout {
       const Draws block = draws(first + at);
       SOFTFUSE_UNROLL
       for (int i = 0; i < kDrawsPerBlock; ++i) {
-        if (at + i < count) visit(at + i, block[i] < threshold);
+        if (at + i < count) visit(at + i, block.is_below(i, threshold));
       }
     }
   }
@@ -85,7 +90,7 @@ struct RowDropout {
 
 struct Dropper {
   bool active = false;
-  std::uint32_t threshold = 0;  // Draws below it are dropped.
+  std::uint32_t threshold = 0;  // Its upper half is the least draw that is kept.
   double scale = 1;             // Of the others.
   std::uint64_t seed = 0;
   Operand seed_array{};   // In place of `seed`, if present.

@@ -140,11 +140,14 @@ struct GradientProblem : ScoreSource {
     return totals;
   }
 
+  [[nodiscard]] SOFTFUSE_INLINE bool keeps_anything() const {
+    return state_terms != nullptr || coefficients != nullptr;
+  }
+
   // For softmax and log_softmax. The caller that `leads` also keeps what later steps need.
   template <class Real, class Wider>
-  [[nodiscard]] SOFTFUSE_INLINE Coefficients<Real> from_totals(int64_t row,
-                                                               const Totals<Wider, Sums>& totals,
-                                                               bool leads) const {
+  SOFTFUSE_INLINE Coefficients<Real> from_totals(int64_t row, const Totals<Wider, Sums>& totals,
+                                                 bool leads) const {
     const bool given = state.present();
     const auto whole = given ? state.read<Wider>(rows, row)
                              : State<Wider>::from(totals.max, totals.sums[Sums::kWeight]);
@@ -153,7 +156,7 @@ struct GradientProblem : ScoreSource {
                               .inverse_sum = from_output ? 1 : static_cast<Real>(1 / sum),
                               .direct = logs() ? Real{1} : Real{0},
                               .silent = masking.given && sum == 0 && (given || !from_output)};
-    Wider dot = totals.sums[logs() ? Sums::kUpstream : Sums::kDot];
+    Wider dot = logs() ? totals.sums[Sums::kUpstream] : totals.sums[Sums::kDot];
     if (!logs() && !from_output) dot = dot * exp_below(totals.max, shift_for(whole.max)) / sum;
     if (!given) result.weight = static_cast<Real>(-dot);
     if (leads && state_terms != nullptr) state_terms[row] = result.silent ? 0 : -dot / sum;
@@ -189,9 +192,10 @@ struct GradientProblem : ScoreSource {
     Real moment = 0;
     if constexpr (!Run::kOnlyX) {
       if (temperature_terms != nullptr) {
+        const Real pivot = sums_to_zero() ? with.max : 0;
         moment = sum_over<Real>(run, [&](int i) {
           const Real score = entries.scores[i];
-          return score == -kInfinity<Real> ? 0 : weighted(gradients[i], score);
+          return score == -kInfinity<Real> ? 0 : weighted(gradients[i], score - pivot);
         });
       }
       if (target_gradient.present()) write_target_gradient(row, with, run, entries);
@@ -226,7 +230,7 @@ struct GradientProblem : ScoreSource {
     };
     const Real* scores = entries.scores;
     Real* gradients = entries.gradients;
-    if (with.silent || run.within(row.visible).is_empty()) {
+    if (with.silent || visible_part(row, run).is_empty()) {
       for_each_slot([&](int i) {
         entries.scores[i] = entries.slopes[i] = -kInfinity<Real>;
         gradients[i] = 0;
@@ -269,11 +273,17 @@ struct GradientProblem : ScoreSource {
   }
 
  private:
+  // Whether a row's gradients do, because a shift of its scores changes no result. Measuring the
+  // scores from their max then spares the temperature's gradient most of its cancellation.
+  [[nodiscard]] SOFTFUSE_INLINE bool sums_to_zero() const {
+    return !state.present() && targets.z_loss == 0;
+  }
+
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run>
   SOFTFUSE_INLINE void read_entries(const Row<Real>& row, const Run& run,
                                     Entries<Real, Run::kSize>& entries) const {
-    const Run seen = run.within(row.visible);
+    const Run seen = visible_part(row, run);
     Real* scores = entries.scores;
     Real* slopes = entries.slopes;
     Real* from = entries.upstream;

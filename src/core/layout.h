@@ -16,6 +16,22 @@ struct Extent {
   int rank = 1;
   int64_t count = 1;
   int64_t size[kMaxAxes] = {1};
+  // 2^64 / size, rounded up, which divides any index under 2^32 exactly. 0 where it is not known.
+  std::uint64_t inverse[kMaxAxes] = {};
+
+  void find_inverses() {
+    if (rank == 1 || count >= int64_t{1} << 32) return;
+    for (int axis = 0; axis < rank; ++axis) {
+      if (size[axis] > 1) inverse[axis] = ~std::uint64_t{0} / size[axis] + 1;
+    }
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t divide(int64_t index, int axis) const {
+    if (inverse[axis] == 0) return index / size[axis];
+    const std::uint64_t narrow = static_cast<std::uint32_t>(index);
+    const std::uint64_t carry = (inverse[axis] & 0xffffffffU) * narrow >> 32U;
+    return static_cast<int64_t>(((inverse[axis] >> 32U) * narrow + carry) >> 32U);
+  }
 };
 
 struct Strides {
@@ -25,12 +41,16 @@ struct Strides {
 // The offset, in elements, of the position that is `index`th when the innermost axis runs fastest.
 SOFTFUSE_INLINE int64_t offset_of(const Extent& extent, const Strides& strides, int64_t index) {
   if (extent.rank == 1) return index * strides.step[0];
+  if (extent.rank == 2 && extent.inverse[0] != 0) {
+    const int64_t outer = extent.divide(index, 0);
+    return (index - outer * extent.size[0]) * strides.step[0] + outer * strides.step[1];
+  }
   int64_t offset = 0;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
   for (int axis = 0; axis < extent.rank - 1; ++axis) {
-    const int64_t outer = index / extent.size[axis];
+    const int64_t outer = extent.divide(index, axis);
     offset += (index - outer * extent.size[axis]) * strides.step[axis];
     index = outer;
   }

@@ -83,6 +83,12 @@ struct ScoreSource {
     return dropout.of(rows, row, masking.start);
   }
 
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  [[nodiscard]] SOFTFUSE_INLINE Run visible_part(const SourceRow<Real>& row, const Run& run) const {
+    return masking.narrows() ? run.within(row.visible) : run;
+  }
+
   // Turns raw values into scores. The run holds only entries in the row's visible span.
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run>
@@ -107,7 +113,7 @@ struct ScoreSource {
   template <class Real, class Run>
   SOFTFUSE_INLINE void read(const SourceRow<Real>& row, const Run& run, Real* scores,
                             std::type_identity_t<Real>* slopes = nullptr) const {
-    const Run seen = run.within(row.visible);
+    const Run seen = visible_part(row, run);
     seen.load(x, row.x_offset, scores);
     score(row, seen, scores, slopes);
   }

@@ -53,15 +53,18 @@ struct SumTask {
     constexpr int kChains = 16;
     const int64_t step = parts();
     double chains[kChains] = {};
+    if (summed.rank > 1) {
+      for (int64_t term = part; term < summed.count; term += step) {
+        chains[0] += values[offset_of(summed, summed_terms, term)];
+      }
+      return chains[0];
+    }
     for (int64_t first = part; first < summed.count; first += kChains * step) {
-      double loaded[kChains];
       SOFTFUSE_UNROLL
       for (int i = 0; i < kChains; ++i) {
         const int64_t term = first + i * step;
-        loaded[i] = term < summed.count ? values[offset_of(summed, summed_terms, term)] : 0;
+        chains[i] += term < summed.count ? values[term * summed_terms.step[0]] : 0;
       }
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < kChains; ++i) chains[i] += loaded[i];
     }
     return pairwise_sum<kChains>(chains);
   }

@@ -20,7 +20,7 @@ struct TaskShape {
 }  // namespace softfuse
 
 // Every task, for a backend's explicit instantiations.
-#define SOFTFUSE_FOR_EACH_TASK(X)                                                       \
-  X(MergeTask)                                                                          \
-  X(StateGradientTask) X(SumTask) X(LossProblem) X(GradientProblem) X(MaskGradientTask) \
-      X(ChosenScoresTask)
+#define SOFTFUSE_FOR_EACH_TASK(X) \
+  X(MergeTask)                    \
+  X(StateGradientTask)            \
+  X(SumTask) X(LossProblem) X(GradientProblem) X(MaskGradientTask) X(ChosenScoresTask)

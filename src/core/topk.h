@@ -31,7 +31,7 @@ struct Rank {
     const Key bits = (key & kSign) != 0 ? key ^ kSign : ~key;
     Real score;
     std::memcpy(&score, &bits, sizeof score);
-    return key == kHidden ? -kInfinity<Real> : score;
+    return key <= kHidden ? -kInfinity<Real> : score;
   }
 };
 

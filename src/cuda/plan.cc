@@ -79,13 +79,29 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
           .tile = tile};
 }
 
-// Shared memory for a segment: see PlainSlice and ScoredSlice.
-int room_bytes_for(const RowProblem& problem) {
+int mask_bytes_of(const RowProblem& problem) {
+  return problem.masking.mask.present() ? size_of(problem.masking.mask.dtype) : 0;
+}
+
+bool keeps_scores(const RowProblem& problem) {
+  return problem.masking.given || problem.dropout.active || problem.narrow_scorer.caps();
+}
+
+bool is_usual(const RowProblem& problem) {
+  const DType dtype = problem.x.dtype;
   const Matrix& mask = problem.masking.mask;
-  const int staged =
-      slot_bytes(size_of(problem.x.dtype)) + (mask.present() ? slot_bytes(size_of(mask.dtype)) : 0);
-  return problem.is_plain() || problem.reduces() ? staged
-                                                 : std::max(staged, slot_bytes(sizeof(float)));
+  return keeps_scores(problem) && problem.sink == Sink::kSoftmax && size_of(dtype) == 2 &&
+         problem.out.dtype == dtype && !problem.narrow_scorer.caps() &&
+         !problem.temperature.present() &&
+         (!mask.present() ||
+          (problem.is_contiguous(mask) && (mask.dtype == dtype || mask.dtype == DType::kBool)));
+}
+
+// Shared memory for a segment: see RawSlice and ScoredSlice.
+int room_bytes_for(const RowProblem& problem) {
+  const int mask = mask_bytes_of(problem);
+  const int staged = slot_bytes(size_of(problem.x.dtype)) + (mask > 0 ? slot_bytes(mask) : 0);
+  return !keeps_scores(problem) || problem.reduces() ? staged : std::max(staged, 2 * slot_bytes(2));
 }
 
 // Chooses among the kernels that cut a row into segments.
@@ -157,6 +173,9 @@ class SlicePlanner {
     SlicePlan slice{.segments = slice_segments,
                     .slices = static_cast<int>(ceil_div(segments_, slice_segments)),
                     .leaf_is_slice = segments_ > kFanIn,
+                    .keeps_scores = keeps_scores(problem_),
+                    .x_bytes = size_of(problem_.x.dtype),
+                    .mask_bytes = mask_bytes_of(problem_),
                     .room_bytes = room_bytes_};
     slice.leaves = slice.leaf_is_slice ? slice.slices : static_cast<int>(segments_);
 
@@ -168,8 +187,10 @@ class SlicePlanner {
 
     const int warp_bytes = cooperative ? tuning_.cooperative_warp_bytes : tuning_.warp_bytes;
     const int per_warp = is_few() ? 1 : std::max(1, warp_bytes / segment_bytes_);
-    const bool general_cluster = kernel == Kernel::kCluster && !problem_.is_plain();
-    const int most_threads = general_cluster ? kMaxGeneralClusterThreads : kMaxSliceThreads;
+    int most_threads = kMaxSliceThreads;
+    if (kernel == Kernel::kCluster && !problem_.is_plain()) {
+      most_threads = slice.keeps_scores ? kMaxScoredClusterThreads : kMaxGeneralClusterThreads;
+    }
     slice.warps = std::min(ceil_div(slice_segments, per_warp), most_threads / kWarpSize);
     // The row's leaves, and two words for the kernel's own exchange.
     const int states = std::min(slice.leaves, kFanIn) + 2;
@@ -177,6 +198,7 @@ class SlicePlanner {
         (cooperative || kernel == Kernel::kStreamed) && !problem_.state_given();
     return {.kernel = kernel,
             .plain = problem_.is_plain(),
+            .usual = is_usual(problem_),
             .blocks = problem_.rows.count * slice.slices,
             .threads = (slice.warps + (cooperative ? 1 : 0)) * kWarpSize,
             .shared_bytes = slice.stages * stage_bytes(slice_segments, room_bytes_) +

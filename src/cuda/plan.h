@@ -41,8 +41,9 @@ inline constexpr int kLeafBytes = 32 * kKiB;
 
 inline constexpr int kMaxSliceThreads = 512;
 // The largest cluster is found for the plain form, of which two blocks fit a multiprocessor. The
-// general form has more registers, and needs smaller blocks for the same.
+// other forms have more registers, and need smaller blocks for the same.
 inline constexpr int kMaxGeneralClusterThreads = 384;
+inline constexpr int kMaxScoredClusterThreads = 320;
 inline constexpr int kMaxStridedThreads = 512;
 // Entries that a thread of the strided kernel holds of each of its rows.
 inline constexpr int kFewSlots = kRunSize;
@@ -93,9 +94,12 @@ struct SlicePlan {
   int slices = 0;    // Per row.
   int leaves = 0;    // Per row.
   bool leaf_is_slice = false;
-  int stages = 1;      // Slices that a block holds at once.
-  int patience = 0;    // Nanoseconds between a cooperative block's looks for its row's leaves.
-  int warps = 0;       // That hold segments.
+  int stages = 1;    // Slices that a block holds at once.
+  int patience = 0;  // Nanoseconds between a cooperative block's looks for its row's leaves.
+  int warps = 0;     // That hold segments.
+  bool keeps_scores = false;  // A ScoredSlice, not a RawSlice.
+  int x_bytes = 0;            // Of an element.
+  int mask_bytes = 0;
   int room_bytes = 0;  // A segment's.
 };
 
@@ -112,6 +116,9 @@ struct Plan {
   Kernel kernel{};
   bool plain =
       false;  // No score options, no conversion, and the layout that the kernel likes best.
+  // A ScoredSlice for a 16-bit softmax in one type, with at most a contiguous mask that is boolean
+  // or of that type, and neither softcap nor a temperature array.
+  bool usual = false;
   int64_t blocks = 0;
   int threads = 0;
   int shared_bytes = 0;

@@ -1,6 +1,5 @@
 // softmax, log_softmax, logsumexp and softmax_state: plans a problem and starts its kernel.
 #include <algorithm>
-#include <optional>
 
 #include "cuda/backend.h"
 #include "cuda/plan.h"
@@ -11,10 +10,13 @@ namespace {
 
 // Rows that share a row of the mask run together, so that it is read from memory once. In memory
 // order, the scores of one head would push it out of L2 before the next head came.
-std::optional<RowProblem> with_mask_sharers_first(const RowProblem& given) {
-  const int64_t* steps = given.masking.mask.strides.step;
-  const auto axis = std::find(steps, steps + given.rows.rank, 0) - steps;
-  if (axis == 0 || axis == given.rows.rank) return std::nullopt;
+int axis_of_mask_sharers(const RowProblem& problem) {
+  const int64_t* steps = problem.masking.mask.strides.step;
+  return static_cast<int>((std::find(steps, steps + problem.rows.rank, 0) - steps) %
+                          problem.rows.rank);
+}
+
+RowProblem with_axis_first(const RowProblem& given, int axis) {
   RowProblem problem = given;
   for (int64_t* axes : {problem.rows.size, problem.x.strides.step, problem.out.strides.step,
                         problem.temperature.strides.step, problem.state.max.strides.step,
@@ -23,6 +25,7 @@ std::optional<RowProblem> with_mask_sharers_first(const RowProblem& given) {
                         problem.dropout.logical_row.step}) {
     std::rotate(axes, axes + axis, axes + axis + 1);
   }
+  problem.rows.find_inverses();
   return problem;
 }
 
@@ -36,12 +39,12 @@ std::string_view kernel_name(const Queue& queue, const RowProblem& problem) {
   return name_of(plan_rows(problem, queue.limits()).kernel);
 }
 
-void run(const Queue& queue, const RowProblem& given, std::byte* workspace) {
-  Plan plan = plan_rows(given, queue.limits());
-  const bool in_slices = plan.kernel != Kernel::kShort && plan.kernel != Kernel::kStrided;
-  const std::optional<RowProblem> reordered =
-      in_slices ? with_mask_sharers_first(given) : std::nullopt;
-  const RowProblem& problem = reordered ? *reordered : given;
+void run(const Queue& queue, const RowProblem& problem, std::byte* workspace) {
+  Plan plan = plan_rows(problem, queue.limits());
+  if (const int axis = axis_of_mask_sharers(problem); axis > 0 && plan.slice.keeps_scores) {
+    run(queue, with_axis_first(problem, axis), workspace);
+    return;
+  }
   const RowLaunch call{.problem = problem, .plan = plan, .queue = queue, .workspace = workspace};
   switch (plan.kernel) {
     case Kernel::kShort:

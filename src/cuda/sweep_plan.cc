@@ -52,6 +52,11 @@ std::optional<VectorPlan> plan_from_output(const GradientProblem& problem,
   VectorPlan plan = cut_into_segments(problem, tuning);
   if (plan.segments == 1) return plan;
 
+  // Even shares, of whole cache lines where they fit, since all wait for the longest.
+  const int line = 8 * kVectorBytes / size_of(dtype);
+  plan.segment = at_most(round_up(ceil_div(problem.length(), plan.segments), line), plan.segment);
+  plan.segments = ceil_div(problem.length(), plan.segment);
+
   // A warp for each segment, in one block or one cluster.
   if (plan.segments > tuning.block_segments) {
     plan.slices = at_most(ceil_div(plan.segments, tuning.slice_segments), device.largest_cluster);

@@ -1,4 +1,6 @@
 // softmax_topk. One read of the row gives each leaf's state and its best entries; see topk_plan.h.
+#include <climits>
+
 #include "cuda/backend.h"
 #include "cuda/primitives/fragment.cuh"
 #include "cuda/primitives/launch.cuh"
@@ -17,6 +19,20 @@ template <class Real>
 using Entry = std::conditional_t<std::is_same_v<Real, float>, std::uint64_t, unsigned __int128>;
 constexpr unsigned kPlaceBits = 32;
 
+// Among a multiple of kCounted items.
+constexpr int kCounted = 16;
+template <class Item>
+__device__ __forceinline__ int count_above(const Item* items, int count, Item own) {
+  items = static_cast<const Item*>(__builtin_assume_aligned(items, kVectorBytes));
+  int above = 0;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kCounted) {
+#pragma unroll
+    for (int i = 0; i < kCounted; ++i) above += items[first + i] > own ? 1 : 0;
+  }
+  return above;
+}
+
 // An entry that is no better than the block's kth best, found from the best of each thread. If
 // every warp has ceil(k / warps) at or above it, the block has k.
 template <class Item>
@@ -24,18 +40,17 @@ __device__ Item bar_for(Item best, int64_t k, Item* room) {
   __shared__ Item bars[kMaxTopKThreads / kWarpSize];
   const int warps = warp_count();
   const int warp = warp_index();
-  const int64_t wanted = ceil_div(k, warps);
-  if (wanted > kWarpSize) return 0;
+  if (k > blockDim.x) return 0;
+  const int wanted = (static_cast<int>(k) + warps - 1) >> (__ffs(warps) - 1);
   // Threads are dealt to the warps in turn, which keeps the bar high in sorted or tied rows too.
-  room[threadIdx.x] = best;
+  room[(threadIdx.x & (warps - 1)) * kWarpSize + (threadIdx.x >> (__ffs(warps) - 1))] = best;
   __syncthreads();
-  const Item own = room[lane_index() * warps + warp];
-  int better = 0;
-#pragma unroll 8
-  for (int lane = 0; lane < kWarpSize; ++lane) better += room[lane * warps + warp] > own ? 1 : 0;
+  const Item own = room[threadIdx.x];
+  const int better = count_above(room + warp * kWarpSize, kWarpSize, own);
   if (better == wanted - 1) bars[warp] = own;
   __syncthreads();
   Item bar = bars[0];
+#pragma unroll 1
   for (int i = 1; i < warps; ++i) bar = bars[i] < bar ? bars[i] : bar;
   return bar;
 }
@@ -65,81 +80,184 @@ __device__ void bitonic_sort(Item* items, int count) {
   __syncthreads();
 }
 
-template <class Real>
-__global__ __launch_bounds__(
-    kMaxTopKThreads, sizeof(Real) == sizeof(float)
-                         ? 2
-                         : 1) void choose_kernel(int64_t first_block,
-                                                 const __grid_constant__ TopKProblem problem,
-                                                 Lists lists, State<double>* states) {
-  using Key = typename Rank<Real>::Key;
-  using Item = Entry<Real>;
-  constexpr int kSlots = kTopKRuns<Real> * kRunSize;
-  __shared__ int survivors;
-  auto* items = reinterpret_cast<Item*>(dynamic_shared_memory());
-  const int threads = static_cast<int>(blockDim.x);
-  const int64_t block = first_block + blockIdx.x;
-  const int64_t index = block / lists.per_row;
-  const int64_t leaf = block - index * lists.per_row;
-  const Span span = overlap({0, problem.length()}, {leaf * lists.span, (leaf + 1) * lists.span});
-  const auto place_of = [&](int slot) {
-    return (slot / kRunSize * threads + static_cast<int>(threadIdx.x)) * kRunSize + slot % kRunSize;
-  };
-  if (threadIdx.x == 0) survivors = 0;
-  await_previous_kernel();
-  let_next_kernel_start();
-
-  const SourceRow<Real> row = problem.row<Real>(index);
-  if (problem.is_contiguous(problem.x)) {
-    prefetch_entries(problem.x, row.x_offset, overlap(span, row.visible), threadIdx.x, threads);
-  }
-  Fragment<Real, kSlots, kRunSize> scores;
-  Key keys[kSlots];
-#pragma unroll
-  for (int slot = 0; slot < kSlots; slot += kRunSize) {
-    const Run run = Run(problem.entries, span.first + place_of(slot), kRunSize).within(span);
-    Real slopes[kRunSize];
-    problem.read(row, run, scores.values + slot, slopes);
-#pragma unroll
-    for (int i = 0; i < kRunSize; ++i)
-      keys[slot + i] = Rank<Real>::of(scores.values[slot + i], slopes[i]);
-    run.hide(keys + slot, Rank<Real>::kAbsent);
-  }
-  const State<Real> state = scores.reduce(ColumnScope<Real>(1));
-  if (threadIdx.x == 0) states[block] = in_double(state);
-
-  const auto item_of = [&](int slot) {
-    return Item{keys[slot]} << kPlaceBits | ~static_cast<std::uint32_t>(place_of(slot));
-  };
-  Item best = item_of(0);
-#pragma unroll
-  for (int slot = 1; slot < kSlots; ++slot) best = item_of(slot) > best ? item_of(slot) : best;
-  Item bar = bar_for(best, problem.k, items);
-  if (const Item lowest = Item{Rank<Real>::kHidden} << kPlaceBits; bar < lowest) bar = lowest;
-  __syncthreads();
-
-  // Their order here varies, but no two are equal, so the sort's result does not.
-  if (best >= bar) {
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (item_of(slot) >= bar) items[atomicAdd(&survivors, 1)] = item_of(slot);
-    }
-  }
-  __syncthreads();
-  const int count = 1 << (32 - __clz(survivors - 1));
-  for (int i = survivors + static_cast<int>(threadIdx.x); i < count; i += threads) items[i] = 0;
-  __syncthreads();
-  bitonic_sort(items, count);
-
-  const int64_t start = lists.start_of(index, leaf);
-  for (int i = static_cast<int>(threadIdx.x); i < lists.length_of(problem, leaf); i += threads) {
-    reinterpret_cast<Key*>(lists.keys)[start + i] = static_cast<Key>(items[i] >> kPlaceBits);
-    lists.indices[start + i] = span.first + ~static_cast<std::uint32_t>(items[i]);
+// values[index], without moving the values from registers to memory.
+template <int kCount, class Real>
+__device__ __forceinline__ Real pick(const Real* values, int index) {
+  if constexpr (kCount == 1) {
+    return values[0];
+  } else {
+    const Real low = pick<kCount / 2>(values, index);
+    const Real high = pick<kCount / 2>(values + kCount / 2, index);
+    return (index & kCount / 2) == 0 ? low : high;
   }
 }
 
-// A thread for each entry of the lists that merge into one. Its place there is the number of
-// entries that beat it: those above it, and those of earlier lists that tie with it.
+// A thread's scores, in runs that lie a block's width apart.
+template <class Real, int kSlots>
+class Share {
+ public:
+  using Item = Entry<Real>;
+
+  __device__ __forceinline__ Share(const TopKProblem& problem, int64_t index, Span leaf) {
+    const SourceRow<Real> row = problem.row<Real>(index);
+    const int ahead = static_cast<int>(leaf.last - leaf.first) - place_of(0);
+    const GlobalRun<kSlots, kRunSize> all(problem.entries, leaf.first + place_of(0), 0, ahead,
+                                          kRunSize * blockDim.x);
+    const auto seen = problem.visible_part(row, all);
+    held_ = all.held();
+    visible_ = seen.held();
+    seen.load(problem.x, row.x_offset, scores_.values);
+    problem.score(row, seen, scores_.values);
+    if (!problem.masking.mask.present()) return;
+
+    // Which -inf came from the mask.
+#pragma unroll 1
+    for (int slot = 0; slot < kSlots; slot += kRunSize) {
+      Real mask[kRunSize];
+      Run(problem.entries, all.entry(slot), kRunSize)
+          .within(overlap(leaf, row.visible))
+          .load(problem.masking.mask, row.mask_offset, mask);
+#pragma unroll
+      for (int i = 0; i < kRunSize; ++i)
+        visible_ &= mask[i] == -kInfinity<Real> ? ~(1U << (slot + i)) : ~0U;
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ State<Real> state_of_block() {
+    return scores_.reduce(ColumnScope<Real>(1));
+  }
+
+  // The best item or, where that is a NaN, one no better.
+  [[nodiscard]] __device__ __forceinline__ Item best() const {
+    Real max = scores_.values[0];
+#pragma unroll
+    for (int slot = 1; slot < kSlots; ++slot) max = max_or_nan(max, scores_.values[slot]);
+    int first = kSlots - 1;
+#pragma unroll
+    for (int slot = kSlots - 2; slot >= 0; --slot)
+      first = scores_.values[slot] == max ? slot : first;
+    if (max == -kInfinity<Real> && visible_ != 0) first = __ffs(visible_) - 1;
+    return item_of(std::isnan(max) ? Rank<Real>::of(max, 1) : key_of(max, first), first);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_from(Item bar, const Visit& visit) const {
+    const Real lowest = Rank<Real>::score(static_cast<Key>(bar >> kPlaceBits));
+    unsigned slots = 0;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot)
+      slots |= scores_.values[slot] < lowest ? 0 : 1U << slot;
+    for (slots &= held_; slots != 0; slots &= slots - 1) {
+      const int slot = __ffs(slots) - 1;
+      const Item item = item_of(key_of(pick<kSlots>(scores_.values, slot), slot), slot);
+      if (item >= bar) visit(item);
+    }
+  }
+
+ private:
+  using Key = typename Rank<Real>::Key;
+
+  __device__ static int place_of(int slot) {
+    return static_cast<int>(slot / kRunSize * blockDim.x + threadIdx.x) * kRunSize +
+           slot % kRunSize;
+  }
+  [[nodiscard]] __device__ Key key_of(Real score, int slot) const {
+    if ((visible_ >> slot & 1U) != 0) return Rank<Real>::of(score, 1);
+    return (held_ >> slot & 1U) != 0 ? Rank<Real>::kHidden : Rank<Real>::kAbsent;
+  }
+  __device__ static Item item_of(Key key, int slot) {
+    return Item{key} << kPlaceBits | ~static_cast<std::uint32_t>(place_of(slot));
+  }
+
+  Fragment<Real, kSlots, kRunSize> scores_;
+  unsigned held_;
+  unsigned visible_;
+};
+
+constexpr int registers_for(std::size_t real_bytes, int slots) {
+  if (real_bytes == sizeof(double)) return 128;
+  return slots == kManyTopKSlots ? 80 : 64;
+}
+
+template <class Real, int kSlots>
+__global__ __maxnreg__(registers_for(sizeof(Real), kSlots)) void choose_kernel(
+    int64_t first_block, const __grid_constant__ TopKProblem problem, Lists lists,
+    State<double>* states) {
+  using Item = Entry<Real>;
+  constexpr int kMostCounted = 256;  // More are sorted.
+  __shared__ int survivors;
+  auto* items = reinterpret_cast<Item*>(dynamic_shared_memory());
+  const auto thread = static_cast<int>(threadIdx.x);
+  const auto threads = static_cast<int>(blockDim.x);
+  const int64_t block = first_block + blockIdx.x;
+  const int64_t row = lists.per_row == 1 ? block : block / lists.per_row;
+  const int64_t leaf = block - row * lists.per_row;
+  const Span span = overlap({0, problem.length()}, {leaf * lists.span, (leaf + 1) * lists.span});
+  if (thread == 0) survivors = 0;
+  await_previous_kernel();
+  let_next_kernel_start();
+
+  Share<Real, kSlots> share(problem, row, span);
+  const State<Real> state = share.state_of_block();
+  if (thread == 0) states[block] = in_double(state);
+  const Item bar = bar_for(share.best(), problem.k, items);
+  __syncthreads();
+  // Their order here varies, but no two are equal, so their ranks do not.
+  share.for_each_from(bar, [&](Item item) { items[atomicAdd(&survivors, 1)] = item; });
+  __syncthreads();
+
+  const int count = survivors;
+  const bool are_few = count <= ::min(2 * threads, kMostCounted);
+  const int padded = are_few ? round_up(count, kCounted) : 1 << (32 - __clz(count - 1));
+  for (int i = count + thread; i < padded; i += threads) items[i] = 0;
+  __syncthreads();
+
+  if (!are_few) bitonic_sort(items, padded);
+  const auto length = static_cast<int>(lists.length_of(problem, leaf));
+  for (int i = thread; i < (are_few ? count : length); i += threads) {
+    const int rank = are_few ? count_above(items, padded, items[i]) : i;
+    if (rank >= length) continue;
+    const int64_t at = lists.start_of(row, leaf) + rank;
+    reinterpret_cast<typename Rank<Real>::Key*>(lists.keys)[at] = items[i] >> kPlaceBits;
+    lists.indices[at] = span.first + ~static_cast<std::uint32_t>(items[i]);
+  }
+}
+
+// Sorted lists of keys, `room` apart. All but the last are full.
+template <class Key, class Index>
+struct Siblings {
+  const Key* keys;
+  int count;
+  Index room;
+  Index last_length;
+
+  // An entry's place in their merge is the number of entries that beat it: those above it, and
+  // those of earlier lists that tie with it. The search gives up once that is `enough`.
+  [[nodiscard]] __device__ __forceinline__ Index place_of(int own_list, Index own_place,
+                                                          Index enough) const {
+    constexpr int kAtOnce = 8;  // Searches, so that their loads overlap.
+    const Key key = keys[own_list * room + own_place];
+    Index place = own_place;
+    for (int first = 0; first < count && place < enough; first += kAtOnce) {
+      Index beaten_by[kAtOnce] = {};
+      for (Index step = Index{1} << (63 - __clzll(room)); step > 0; step >>= 1) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int list = first + i;
+          const Index length = list == count - 1 ? last_length : room;
+          const bool is_there =
+              beaten_by[i] + step <= (list < count && list != own_list ? length : 0);
+          const Key other = is_there ? keys[list * room + beaten_by[i] + step - 1] : 0;
+          if (other > (list < own_list ? key - 1 : key)) beaten_by[i] += step;
+        }
+      }
+      place += pairwise_sum<kAtOnce>(beaten_by);
+    }
+    return place;
+  }
+};
+
+// A thread for each entry of the lists that merge into one.
 template <class Key>
 __global__ __launch_bounds__(kMergeThreads) void merge_lists_kernel(
     int64_t first_block, const __grid_constant__ TopKProblem problem, Lists from, Lists to,
@@ -153,39 +271,31 @@ __global__ __launch_bounds__(kMergeThreads) void merge_lists_kernel(
   const int64_t item = block % blocks_per_list * kMergeThreads + threadIdx.x;
   const int64_t own_place = item / lists;
   const int own_list = static_cast<int>(item - own_place * lists);
+  const bool has_entry = own_place < from.length_of(problem, first_list + own_list);
+  const int64_t last_length = from.length_of(problem, first_list + lists - 1);
   const int64_t start = from.start_of(row, first_list);
+  const int64_t own = has_entry ? own_list * from.room + own_place : 0;
   const Key* keys = reinterpret_cast<const Key*>(from.keys) + start;
   await_previous_kernel();
   let_next_kernel_start();
-
-  // The searches are chains of loads, which shared memory makes short.
-  __shared__ Key staged[32 * kKiB / sizeof(Key)];
-  if (lists * from.room <= int64_t{sizeof staged / sizeof(Key)}) {
-    for (int i = static_cast<int>(threadIdx.x); i < lists * from.room; i += kMergeThreads)
-      staged[i] = keys[i];
-    __syncthreads();
-    keys = staged;
-  }
-  if (own_place >= from.length_of(problem, first_list + own_list)) return;
-
-  const int64_t own = own_list * from.room + own_place;
   const Key key = keys[own];
   const int64_t index = from.indices[start + own];
-  int64_t place = own_place;
-  for (int list = 0; list < lists && place < to.room; ++list) {
-    if (list == own_list) continue;
-    const Key* others = keys + list * from.room;
-    const Key least = list < own_list ? key - 1 : key;
-    int64_t low = 0;
-    for (int64_t high = from.length_of(problem, first_list + list); low < high;) {
-      const int64_t middle = (low + high) / 2;
-      if (others[middle] > least) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    place += low;
+
+  // The searches are chains of loads, which shared memory makes short.
+  constexpr int kMostStaged = 16 * kKiB / sizeof(Key);
+  __shared__ Key staged[kMostStaged];
+  int64_t place = to.room;
+  if (const int64_t count = (lists - 1) * from.room + last_length;
+      count <= kMostStaged && to.room <= INT_MAX) {
+#pragma unroll 4
+    for (int i = static_cast<int>(threadIdx.x); i < count; i += kMergeThreads) staged[i] = keys[i];
+    __syncthreads();
+    const Siblings<Key, int> siblings{staged, lists, static_cast<int>(min(from.room, count)),
+                                      static_cast<int>(last_length)};
+    if (has_entry) place = siblings.place_of(own_list, own_place, to.room);
+  } else if (has_entry) {
+    place = Siblings<Key, int64_t>{keys, lists, from.room, last_length}.place_of(
+        own_list, own_place, to.room);
   }
   if (place >= to.room) return;
   reinterpret_cast<Key*>(to.keys)[to.start_of(row, merged) + place] = key;
@@ -217,6 +327,15 @@ __global__ void finish_kernel(int64_t first_block, const __grid_constant__ TopKP
 }
 
 template <class Real>
+auto choose_kernel_for(int slots) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (slots == kManyTopKSlots) return choose_kernel<float, kManyTopKSlots>;
+    if (slots == 2 * kRunSize) return choose_kernel<float, 2 * kRunSize>;
+  }
+  return choose_kernel<Real, kRunSize>;
+}
+
+template <class Real>
 void launch_all(const Queue& queue, const TopKProblem& problem, std::byte* workspace) {
   const TopKPlan plan(problem);
   const int64_t rows = problem.rows.count;
@@ -229,7 +348,7 @@ void launch_all(const Queue& queue, const TopKProblem& problem, std::byte* works
       grid.threads = plan.threads;
       grid.shared_bytes = plan.leaf_length * int{sizeof(Entry<Real>)};
       grid.static_shared_bytes = 20 * kKiB;
-      launch(choose_kernel<Real>, queue, grid, problem, lists, states);
+      launch(choose_kernel_for<Real>(plan.slots), queue, grid, problem, lists, states);
     } else {
       const int64_t blocks =
           ceil_div(std::min<int64_t>(last.per_row, kListFanIn) * last.room, kMergeThreads);

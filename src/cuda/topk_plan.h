@@ -12,11 +12,8 @@
 namespace softfuse::cuda {
 
 inline constexpr int kMaxTopKThreads = 512;
+inline constexpr int kManyTopKSlots = 32;
 inline constexpr int kListFanIn = 32;
-
-// The runs that a thread holds.
-template <class Real>
-inline constexpr int kTopKRuns = sizeof(Real) == sizeof(float) ? 2 : 1;
 
 // The lists of one level. Keys and indices are separate arrays, each list `room` apart in them.
 struct Lists {
@@ -43,13 +40,21 @@ struct Lists {
 };
 
 struct TopKPlan {
+  int slots;  // Entries per thread.
   int threads;
   int leaf_length;
 
+  // A block wants a few times as many threads as k, or its bar lets too many entries through.
   explicit TopKPlan(const TopKProblem& problem) {
-    const int slots = kRunSize * (problem.wide ? kTopKRuns<double> : kTopKRuns<float>);
-    threads = std::max(
-        kWarpSize, power_of_two_above(at_most(ceil_div(problem.length(), slots), kMaxTopKThreads)));
+    const bool many_slots = 2 * problem.k * kManyTopKSlots <=
+                                at_most(problem.length(), kMaxTopKThreads / 2 * kManyTopKSlots) &&
+                            problem.length() >= kWarpSize * kManyTopKSlots;
+    slots = many_slots && !problem.wide ? kManyTopKSlots : kRunSize;
+    if (!problem.wide && !many_slots && problem.length() > kRunSize * kMaxTopKThreads)
+      slots = 2 * kRunSize;
+    const int most = slots == kManyTopKSlots ? kMaxTopKThreads / 2 : kMaxTopKThreads;
+    threads =
+        std::max(kWarpSize, power_of_two_above(at_most(ceil_div(problem.length(), slots), most)));
     leaf_length = threads * slots;
   }
 

@@ -40,6 +40,12 @@ class AxisList {
 
   AxisList(std::size_t arrays, Order order) : arrays_(arrays), order_(order) {}
 
+  // Before any axis is added.
+  void configure(std::size_t arrays, Order order) {
+    arrays_ = arrays;
+    order_ = order;
+  }
+
   // Outermost first. `steps` has one for each array.
   void add(int64_t size, const Steps& steps) {
     if (size == 1) return;
@@ -88,6 +94,7 @@ class AxisList {
       extent.size[axis] = axes_[axis].size;
       extent.count *= axes_[axis].size;
     }
+    extent.find_inverses();
     return extent;
   }
 

@@ -84,22 +84,22 @@ void RowLayout::bind_index(Strides& strides, std::optional<std::size_t> axis) {
 }
 
 void RowLayout::finish(ScoreSource& problem, Order rows, Order entries) {
-  AxisList& row_axes = rows_.emplace(count_, rows);
+  rows_.configure(count_, rows);
   AxisList entry_axes(count_, entries);
   for (std::size_t axis = 0; axis < shape_.size(); ++axis) {
-    (reduced_[axis] ? entry_axes : row_axes).add(shape_[axis], steps_[axis]);
+    (reduced_[axis] ? entry_axes : rows_).add(shape_[axis], steps_[axis]);
   }
   problem.entries = checked_extent(checks_, "dim covers", entry_axes);
   // Batches move addresses, not indices.
   const bool has_index = std::count(operands_.begin(), operands_.begin() + count_, nullptr) > 0;
   if (rows == Order::kLogical || has_index) {
-    problem.rows = checked_extent(checks_, "the rows lie along", row_axes);
+    problem.rows = checked_extent(checks_, "the rows lie along", rows_);
   } else {
-    row_axes.simplify();
-    problem.rows = row_axes.extent();
+    rows_.simplify();
+    problem.rows = rows_.extent();
   }
   for (std::size_t i = 0; i < count_; ++i) {
-    *row_strides_[i] = row_axes.strides(i);
+    *row_strides_[i] = rows_.strides(i);
     if (entry_strides_[i] != nullptr) *entry_strides_[i] = entry_axes.strides(i);
   }
 }

@@ -40,7 +40,7 @@ class RowLayout {
   // See AxisList::for_each_batch.
   template <class Launch>
   void for_each_batch(const Launch& launch) const {
-    rows_->for_each_batch(std::span(operands_.data(), count_), launch);
+    rows_.for_each_batch(std::span(operands_.data(), count_), launch);
   }
 
  private:
@@ -56,7 +56,7 @@ class RowLayout {
   std::array<Operand*, AxisList::kMostArrays> operands_;  // Null for an index.
   std::array<Strides*, AxisList::kMostArrays> row_strides_;
   std::array<Strides*, AxisList::kMostArrays> entry_strides_;  // Null for a per-row array.
-  std::optional<AxisList> rows_;
+  AxisList rows_{0, Order::kMemory};
 };
 
 // The axes as a kernel walks them; an error that begins with `what` if they are too many.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <variant>
 
 #include "ops/scores.h"
@@ -25,7 +26,7 @@ SourceCall::SourceCall(std::string_view operation, std::string_view x_name, cons
 const ConstView& SourceCall::keep(std::string_view name, const ConstView& view) {
   Array& array = arrays_.at(count_++);
   array.name = name;
-  return array.view = view;
+  return *std::construct_at(&array.view, view);
 }
 
 const ConstView& SourceCall::input(std::string_view name, const ConstView& view, Kind kind) {
@@ -140,7 +141,9 @@ void SourceCall::bind_dropout(const Dropout& dropout) {
 
   Dropper& dropper = problem_.dropout;
   dropper.active = true;
-  dropper.threshold = static_cast<std::uint32_t>(std::lround(rate * kDraws));
+  // At a rate of 1, the scale zeroes the one draw that is kept.
+  dropper.threshold = static_cast<std::uint32_t>(std::min(std::round(rate * kDraws), kDraws - 1))
+                      << 16U;
   dropper.scale = rate < 1 ? 1 / (1 - rate) : 0;
   if (const auto* number = std::get_if<std::uint64_t>(&dropout.seed)) {
     dropper.seed = *number;

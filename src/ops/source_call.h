@@ -50,8 +50,12 @@ class SourceCall {
 
  private:
   struct Array {
+    Array() {}  // NOLINT(modernize-use-equals-default): a defaulted one would zero the view.
+
     std::string_view name;
-    ConstView view;
+    union {
+      ConstView view;
+    };
   };
 
   const ConstView& keep(std::string_view name, const ConstView& view);

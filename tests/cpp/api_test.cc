@@ -39,6 +39,10 @@ std::string message_of(const Call& call) {
   return "nothing was thrown";
 }
 
+std::size_t softmax_workspace(const View& x, const Context& context = {}) {
+  return workspace_size([&](const Context& query) { softmax(x, x, {}, query); }, context);
+}
+
 TEST(Api, OptionsAreDesignatedInitialisers) {
   const std::array<float, 4> x{0, 1, 3, 1};
   const std::array<float, 2> temperature{1, 2};
@@ -64,7 +68,7 @@ TEST(Api, ACallThatIsGivenItsWorkspaceAllocatesNothing) {
     std::vector<float> values(400'000);
     const View x = view(values.data(), shape);
     Context context{.threads = 2};
-    std::vector<std::byte> workspace(softmax_workspace_size(x, x, {}, context));
+    std::vector<std::byte> workspace(softmax_workspace(x, context));
     ASSERT_FALSE(workspace.empty());
     context.workspace = workspace;
 
@@ -73,6 +77,57 @@ TEST(Api, ACallThatIsGivenItsWorkspaceAllocatesNothing) {
     EXPECT_EQ(allocations, before);
     EXPECT_FLOAT_EQ(values.back(), 1.0F / static_cast<float>(shape[1]));
   }
+}
+
+TEST(Api, ATrainingStepInOneWorkspace) {
+  const std::array<float, 6> logits{0, 0, 9, 0, 0, 0};
+  const std::array<std::int64_t, 2> target{1, -100};
+  const std::array<bool, 3> mask{true, true, false};
+  std::array<float, 2 * kSavedPerRow> saved{};
+  std::array<float, 6> gradient{};
+  float denominator = 0;
+  float loss = -1;
+  const float one = 1;
+  const ConstView x = view(logits.data(), {2, 3});
+  const CrossEntropyOptions options{
+      .score = {.mask = view(mask.data(), {3})},
+      .saved = SavedLoss{view(saved.data(), {2, kSavedPerRow}), view(&denominator, {})}};
+  const auto step = [&](const Context& context) {
+    cross_entropy(x, view(target.data(), {2}), view(&loss, {}), options, context);
+    cross_entropy_backward(x, view(target.data(), {2}), view(&one, {}),
+                           {.x = view(gradient.data(), {2, 3})}, options, context);
+  };
+  std::vector<std::byte> workspace(workspace_size(step));
+  EXPECT_EQ(loss, -1);
+
+  const int before = allocations;
+  step({.workspace = workspace});
+  EXPECT_EQ(allocations, before);
+  EXPECT_FLOAT_EQ(loss, std::log(2.0F));
+  EXPECT_EQ(gradient, (std::array<float, 6>{0.5, -0.5, 0, 0, 0, 0}));
+}
+
+TEST(Api, BackwardPassesRefuseWhatTheyCannotGive) {
+  const std::array<float, 4> values{};
+  const std::int64_t first = 0;
+  std::array<float, 4> written{};
+  const ConstView x = view(values.data(), {4});
+  const View out = view(written.data(), {4});
+  const auto refusal = [](const auto& call) { return message_of<std::invalid_argument>(call); };
+  EXPECT_EQ(refusal([&] { softmax_backward(x, x, {.mask = out}); }),
+            "softmax_backward: gradients.mask is set; expected it only for a floating-point array "
+            "argument");
+  EXPECT_EQ(refusal([&] { softmax_backward(x, out, {.x = out}); }),
+            "softmax_backward: gradients.x overlaps grad_out; expected separate memory");
+  EXPECT_TRUE(refusal([&] {
+                softmax_backward_from_output(x, x, {.x = out}, {.score = {.softcap = 1}});
+              }).ends_with("or the backward pass that takes x"));
+  EXPECT_TRUE(refusal([&] {
+                cross_entropy_backward(x, view(&first, {}), view(values.data(), {}), {.x = out},
+                                       {});
+              }).starts_with("cross_entropy_backward: options.saved is not set"));
+  EXPECT_EQ(refusal([&] { log_softmax(x, out, {.dropout = {.rate = 0.5}}); }),
+            "log_softmax: dropout is 0.5; expected 0, as only softmax has it");
 }
 
 TEST(Api, TheCallersAllocatorSuppliesAMissingWorkspace) {
@@ -84,7 +139,7 @@ TEST(Api, TheCallersAllocatorSuppliesAMissingWorkspace) {
     return memory.data();
   };
   softmax(x, x, {}, {.allocate = allocate});
-  EXPECT_EQ(memory.size(), softmax_workspace_size(x, x));
+  EXPECT_EQ(memory.size(), softmax_workspace(x));
   EXPECT_FLOAT_EQ(values.back(), 1 / 50'000.0F);
 }
 
@@ -92,7 +147,7 @@ TEST(Api, ASmallWorkspaceIsRefusedBeforeAnythingIsWritten) {
   std::vector<float> values(50'000, 7);
   const View x = view(values.data(), {50'000});
   alignas(16) std::array<std::byte, 16> workspace{};
-  const std::string needed = std::to_string(softmax_workspace_size(x, x));
+  const std::string needed = std::to_string(softmax_workspace(x));
   EXPECT_EQ(message_of<std::invalid_argument>([&] { softmax(x, x, {}, {.workspace = workspace}); }),
             "softmax: workspace has 16 bytes; expected at least " + needed);
   EXPECT_EQ(values.front(), 7);
@@ -130,7 +185,7 @@ TEST(Api, ReductionsCheckTheirOutputs) {
   EXPECT_EQ(message_of<std::invalid_argument>([&] {
               softmax_state(x, {.max = view(out.data(), {2}), .sum = view(&out[1], {2})});
             }),
-            "softmax_state: out.max overlaps out.sum; expected separate memory");
+            "softmax_state: out.sum overlaps out.max; expected separate memory");
 }
 
 TEST(Api, AMissingGpuIsNamed) {

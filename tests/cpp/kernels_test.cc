@@ -1,23 +1,14 @@
 // Every kernel, in every form, on arrays that end where their memory does: what the sanitizers run.
 // The Python suite holds results to the documented bounds; here they need only be plainly right.
-#include <gtest/gtest.h>
-
-#include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
-#include <random>
-#include <string>
-#include <tuple>
 
-#include "buffer.h"
-#include "core/layout.h"
-#include "softfuse/softfuse.h"
+#include "backends.h"
 
 namespace softfuse::testing {
 namespace {
 
-struct Matrix {
+struct Shape {
   int64_t rows;
   int64_t length;
   bool transposed = false;
@@ -30,62 +21,14 @@ struct Form {
   bool to_float32 = false;
 };
 
-// Seeded values of magnitude 1/4 to 4, made from bits so that every type holds them exactly.
-std::vector<std::byte> random_elements(DType dtype, int64_t count) {
-  std::minstd_rand random(static_cast<unsigned>(count));
-  std::vector<std::byte> bytes(count * size_of(dtype));
-  visit_dtype<double>(dtype, [&]<class T>(T /*element*/) {
-    for (T& element : std::span(reinterpret_cast<T*>(bytes.data()), count)) {
-      const auto bits = static_cast<std::uint32_t>(random() >> 8U);
-      const auto bfloat = static_cast<std::uint16_t>((bits & 0x8000U) + 0x3e80U + (bits & 0x1ffU));
-      if constexpr (std::is_same_v<T, Float16>) {
-        element.bits = static_cast<std::uint16_t>((bits & 0x8000U) + 0x3400U + (bits & 0xfffU));
-      } else if constexpr (std::is_same_v<T, BFloat16>) {
-        element.bits = bfloat;
-      } else {
-        element = widen(BFloat16{bfloat});
-      }
-    }
-  });
-  return bytes;
-}
-
-double element(std::span<const std::byte> bytes, DType dtype, int64_t index) {
-  return visit_dtype<double>(dtype, [&]<class T>(T /*element*/) -> double {
-    return widen(reinterpret_cast<const T*>(bytes.data())[index]);
-  });
-}
-
-class KernelTest : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
+class KernelTest : public BackendTest {
  protected:
-  void SetUp() override {
-    const std::string& backend = std::get<0>(GetParam());
-    if (backend == "hopper" || backend == "portable") {
-      device_ = Device::cuda();
-      cap_cuda_path(backend);
-      if (cuda_devices().empty())
-        GTEST_SKIP() << "there is no CUDA device, or no CUDA in this build";
-      if (cuda_devices().front().path != backend) GTEST_SKIP() << "this GPU has no such path";
-    } else {
-      cap_cpu_instruction_set(backend);
-      if (cpu_instruction_set() != backend) GTEST_SKIP() << "this CPU lacks " << backend;
-    }
-  }
-
-  void TearDown() override {
-    cap_cuda_path("");
-    cap_cpu_instruction_set("");
-  }
-
-  [[nodiscard]] bool on_gpu() const { return device_ != Device::cpu(); }
-  static DType dtype() { return std::get<1>(GetParam()); }
-
-  void check(const Matrix& matrix) const {
+  void check(const Shape& matrix) const {
     check(matrix, {});
     check(matrix, {.scale = 1.5, .offset = 1, .padding = 3, .to_float32 = true});
   }
 
-  void check(const Matrix& matrix, const Form& form) const {
+  void check(const Shape& matrix, const Form& form) const {
     SCOPED_TRACE(::testing::Message() << matrix.rows << " x " << matrix.length << ", scale "
                                       << form.scale << ", offset " << form.offset);
     const Dims shape{matrix.rows, matrix.length};
@@ -100,21 +43,24 @@ class KernelTest : public ::testing::TestWithParam<std::tuple<std::string, DType
 
     const auto values = random_elements(
         dtype(), form.offset + index(strides, matrix.rows - 1, matrix.length - 1) + 1);
-    const Buffer input(values, device_);
+    const Buffer input(values, device());
     const ConstView x{&input.bytes()[form.offset * size_of(dtype())], dtype(), shape, strides,
-                      device_};
+                      device()};
     const DType out_dtype = form.to_float32 ? DType::kFloat32 : dtype();
     const auto output = [&](DType type, const Dims& sizes, const Dims& steps, const auto& write) {
       const Buffer buffer(matrix.rows * (sizes.size() == 2 ? matrix.length : 1) * size_of(type),
-                          device_);
-      write(View{buffer.bytes().data(), type, sizes, steps, device_});
+                          device());
+      write(View{buffer.bytes().data(), type, sizes, steps, device()});
       return buffer.download();
     };
     const ScoreOptions score{.scale = form.scale};
     const Context context{.threads = 3};
 
     const auto probabilities = output(out_dtype, shape, dense, [&](const View& out) {
-      const Buffer workspace(softmax_workspace_size(x, out, {.score = score}, context), device_);
+      const Buffer workspace(
+          workspace_size([&](const Context& query) { softmax(x, out, {.score = score}, query); },
+                         context),
+          device());
       softmax(x, out, {.score = score},
               {.threads = context.threads, .workspace = workspace.bytes()});
     });
@@ -123,9 +69,9 @@ class KernelTest : public ::testing::TestWithParam<std::tuple<std::string, DType
       logsumexp(x, out, {.score = score}, context);
     });
     const auto logs = output(out_dtype, shape, dense, [&](const View& out) {
-      const Buffer halves(2 * totals.size(), device_);
-      const StateView state{{halves.bytes().data(), reduced, {matrix.rows}, {}, device_},
-                            {&halves.bytes()[totals.size()], reduced, {matrix.rows}, {}, device_}};
+      const Buffer halves(2 * totals.size(), device());
+      const StateView state{{halves.bytes().data(), reduced, {matrix.rows}, {}, device()},
+                            {&halves.bytes()[totals.size()], reduced, {matrix.rows}, {}, device()}};
       softmax_state(x, state, {.score = score}, context);
       // Five times the row: its logarithms fall by log(5).
       const std::array<ConstStateView, 5> pieces{state, state, state, state, state};
@@ -152,9 +98,6 @@ class KernelTest : public ::testing::TestWithParam<std::tuple<std::string, DType
       }
     }
   }
-
- private:
-  Device device_;
 };
 
 TEST_P(KernelTest, ShortRows) {
@@ -194,18 +137,7 @@ TEST_P(KernelTest, StridedAxis) {
   }
 }
 
-std::string name_of(const ::testing::TestParamInfo<KernelTest::ParamType>& test) {
-  constexpr std::array kNames{"float16", "bfloat16", "float32", "float64"};
-  return std::get<0>(test.param) + "_" +
-         kNames.at(static_cast<std::size_t>(std::get<1>(test.param)));
-}
-
-INSTANTIATE_TEST_SUITE_P(Backends, KernelTest,
-                         ::testing::Combine(::testing::Values("baseline", "avx2", "avx512",
-                                                              "hopper", "portable"),
-                                            ::testing::Values(DType::kFloat16, DType::kBFloat16,
-                                                              DType::kFloat32, DType::kFloat64)),
-                         name_of);
+INSTANTIATE_TEST_SUITE_P(Backends, KernelTest, every_backend_and_type(), name_of);
 
 }  // namespace
 }  // namespace softfuse::testing

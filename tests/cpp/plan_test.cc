@@ -5,6 +5,9 @@
 
 #include <random>
 
+#include "cuda/sweep_plan.h"
+#include "cuda/topk_plan.h"
+
 namespace softfuse::cuda {
 namespace {
 
@@ -61,11 +64,55 @@ TEST(Plan, TwoBlocksOfAClusterFitAMultiprocessorsRegisters) {
   const Plan plan = plan_rows(problem, kH100);
   EXPECT_EQ(plan.kernel, Kernel::kCluster);
   EXPECT_LE(2 * plan.threads * 80, 65'536);
+  problem.masking.given = true;
+  EXPECT_LE(2 * plan_rows(problem, kH100).threads * 96, 65'536);
 }
 
 TEST(Plan, RowsThatFitAClusterNeedNoWorkspace) {
   EXPECT_EQ(plan_rows(RowProblem::dense(DType::kBFloat16, 131'072, 131'072), kH100).workspace_bytes,
             0U);
+}
+
+GradientProblem backward_from_output(DType dtype, int64_t rows, int64_t length) {
+  static std::byte somewhere{};
+  GradientProblem problem;
+  static_cast<ScoreSource&>(problem) = RowProblem::dense(dtype, rows, length);
+  problem.from_output = true;
+  problem.x.data = &somewhere;
+  problem.upstream = problem.x_gradient = problem.x;
+  return problem;
+}
+
+TEST(Plan, ABackwardPassKeepsItsRowOnChipWhereThatFits) {
+  const auto slices = [](int64_t length, const DeviceLimits& device) {
+    const auto plan = plan_from_output(backward_from_output(DType::kBFloat16, 64, length), device);
+    return plan ? plan->slices : 0;
+  };
+  EXPECT_EQ(slices(16'384, kH100), 1);
+  EXPECT_EQ(slices(128'256, kH100), 16);
+  EXPECT_EQ(slices(262'145, kH100), 0);
+  EXPECT_EQ(slices(32'768, kA100), 1);
+  EXPECT_EQ(slices(32'769, kA100), 0);
+}
+
+TEST(Plan, BackwardPassesAndTopKCoverTheirRowsAndFitEveryDevice) {
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 5000; ++trial) {
+    const auto length =
+        static_cast<int64_t>(std::exp2(std::uniform_real_distribution(0.0, 20.0)(random)));
+    const GradientProblem problem =
+        backward_from_output(static_cast<DType>(trial % 4), 100, length);
+    const VectorPlan plan =
+        plan_from_output(problem, kH100).value_or(VectorPlan{.segment = 1, .segments = length});
+    ASSERT_GE(plan.segments * plan.segment, length);
+    ASSERT_LE(plan.threads, kMaxVectorThreads) << length;
+
+    TopKProblem choice;
+    static_cast<ScoreSource&>(choice) = problem;
+    choice.k = 1 + static_cast<int64_t>(random()) % std::min<int64_t>(length, 300);
+    const int entry_bytes = choice.wide ? 16 : 8;
+    ASSERT_LE(TopKPlan(choice).leaf_length * entry_bytes, kRtx3060.shared_per_block - 20 * kKiB);
+  }
 }
 
 TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
@@ -79,9 +126,14 @@ TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
     RowProblem problem = RowProblem::dense(dtype, size_up_to(20), length);
     problem.sink = static_cast<Sink>(trial / 4 % 4);
     if (trial % 5 == 0) problem.out.dtype = reduced_dtype(dtype);
-    RowProblem one_row = RowProblem::dense(dtype, 1, length);
-    one_row.sink = problem.sink;
-    one_row.out.dtype = problem.out.dtype;
+    if (trial % 3 == 0) {
+      static std::byte somewhere{};
+      problem.masking.given = true;
+      problem.masking.mask = {
+          {.data = &somewhere, .dtype = trial % 2 == 0 ? dtype : DType::kFloat32}};
+    }
+    RowProblem one_row = problem;
+    one_row.rows = {};
     const Plan alone = plan_rows(one_row, kH100);
     for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
       const Plan plan = plan_rows(problem, device);

@@ -7,7 +7,7 @@ import pytest
 import softfuse as sf
 from backends import OPERATIONS, require_gpu
 from softfuse import _native
-from softfuse.bench import contenders
+from softfuse.bench import cases, contenders
 from softfuse.cli import main
 
 
@@ -38,16 +38,21 @@ def test_demo(capsys, device):
     assert main(["demo", "--device", device]) == 0
     lines = capsys.readouterr().out.splitlines()
     errors = [float(line.split()[1]) for line in lines if line.split()[:1] == ["fused"]]
-    assert len(errors) == len(OPERATIONS)
+    assert len(errors) == len(OPERATIONS) + 3
     assert max(errors) < 1e-6
 
 
 def test_bench_checks_and_times_each_operation(capsys, device):
-    results = bench(
-        capsys, "--device", device, "--shape", "40x70x300", "--dim", "1", "--peers", "naive"
-    )
-    assert [result["operation"] for result in results[::2]] == OPERATIONS
+    pytest.importorskip("torch")
+    common = ["--device", device, "--peers", "naive", "eager", "--shape"]
+    results = bench(capsys, *common, "4x70x300")
+    assert tuple(result["operation"] for result in results[::2]) == cases.OPERATIONS
+    results += bench(capsys, *common, "4x70x300", "--dim", "1", "--dtype", "float32")
+    for mask in cases.MASKS:
+        options = ["--scale", "0.5", "--causal", "--mask", mask, "--dropout", "0.2"]
+        results += bench(capsys, *common, "4x70x300", *options, "--dtype", "float32")
     for result in results:
+        assert not result["excluded"]
         assert 0 < result["errors"]["softfuse"] < 1e-2
         assert (
             result["speedup_over"]["limit"]
@@ -82,6 +87,8 @@ def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
         (["softmin"], "the operation is 'softmin'"),
         (["--shape", "4x4", "--dim", "2"], "--dim is 2"),
         (["--shape", "4x4", "--in-place"], "--in-place needs the operation softmax"),
+        (["logsumexp", "--shape", "4x4", "--causal"], "--dropout need softmax"),
+        (["softmax_topk", "--shape", "4x4", "--dim", "0"], "is timed along -1"),
         (["--json", "missing/out.json"], "there is no directory missing"),
         (["--device", "tpu"], "the device is 'tpu'"),
     ],

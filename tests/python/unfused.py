@@ -114,11 +114,11 @@ def softmax_topk(x, k, *, log=False, renormalize=False, indices, **options):
 
 def assert_accurate(operation, x, *arguments, **options):
     """Results and gradients, within twice the unfused steps' error or a few epsilons."""
-    chosen = {}
+    chosen, given_type = {}, x.dtype
     if operation == "softmax_topk":
         chosen["indices"] = sf.softmax_topk(x, *arguments, **options).indices
 
-    def evaluate(function, dtype, extra):
+    def evaluate(function, dtype, extra, x=x):
         leaves = []
 
         def convert(value):
@@ -137,13 +137,19 @@ def assert_accurate(operation, x, *arguments, **options):
         results = [each for each in results if each.is_floating_point()]
         generator = torch.Generator().manual_seed(5)
         upstream = [
-            torch.randn(each.shape, generator=generator).to(x.dtype).to(each) for each in results
+            torch.randn(each.shape, generator=generator).to(given_type).to(each) for each in results
         ]
         return [*results, *torch.autograd.grad(results, leaves, upstream)]
 
     ours = evaluate(getattr(sf, operation), None, {})
     exact = evaluate(globals()[operation], torch.float64, chosen)
     peers = evaluate(globals()[operation], None, chosen)
+    # With score options, the bound is for scores within 4 eps of the exact ones, such as these.
+    nearby = exact
+    if x.dtype == torch.float32 and options.keys() & {"softcap", "temperature"}:
+        signs = randn(x.shape, x.device, torch.float64, seed=77, grad=False).sign()
+        moved = x.double() * (1 + 4 * torch.finfo(x.dtype).eps * signs)
+        nearby = evaluate(globals()[operation], torch.float64, chosen, moved)
     for index, (own, expected, peer) in enumerate(zip(ours, exact, peers, strict=True)):
         assert own.shape == expected.shape
         finite = expected.isfinite()
@@ -153,7 +159,10 @@ def assert_accurate(operation, x, *arguments, **options):
             floor *= 64  # The reference has the same precision, and its own error.
         norm = expected[finite].norm()
         error, peer_error = ((each.double() - expected)[finite].norm() for each in (own, peer))
-        bound = max(2 * peer_error.nan_to_num(0), floor * norm)
+        bound = (
+            max(2 * peer_error.nan_to_num(0), floor * norm)
+            + (nearby[index] - expected)[finite].norm()
+        )
         assert error <= bound, f"result {index}: {error / norm:.2e} against {bound / norm:.2e}"
 
 

@@ -197,7 +197,8 @@ class Adapter(ABC):
         """On the current stream, with this framework's allocator."""
         arrays, export = self.array_class, self.export
         exported = [
-            export(each) if isinstance(each, arrays) else each for each in (*results, *arguments)
+            each if each is None or not isinstance(each, arrays) else export(each)
+            for each in (*results, *arguments)
         ]
         FUNCTIONS[kernel](self.stream(like), self.allocator, *exported)
 

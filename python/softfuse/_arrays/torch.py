@@ -14,8 +14,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from softfuse._arrays.base import FLOAT_TYPES, SHORTCUTS, Adapter, is_numbers, reduced_type
-from softfuse._native import Function
+from softfuse._native import Function, prefer_huge_pages
 from softfuse._operators import Operators
+from softfuse._operators.autograd import is_watched
 
 _FLOATS = {
     torch.float16: "float16",
@@ -23,9 +24,8 @@ _FLOATS = {
     torch.float32: "float32",
     torch.float64: "float64",
 }
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_FRESH_PAGES_BYTES = 32 << 20  # From this size, malloc always maps new memory.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_transforming = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
 
 
@@ -117,20 +117,21 @@ class TorchAdapter(Adapter):
         return "float32" if is_cast else None
 
     def call(self, operation: str, *arguments: Any) -> Sequence[Any]:
-        if _needs_operator(arguments):
-            return self.operators.call(operation, arguments)
+        watched = is_watched(arguments)
+        if watched or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return self.operators.call(operation, arguments, watched)
         return super().call(operation, *arguments)
 
     def call_into(self, operation: str, out: Any, *arguments: Any) -> None:
         for argument in arguments:
             if isinstance(argument, torch.Tensor):
                 self.refuse_gradient(operation, "an input", argument, "out= cannot carry")
-        if not _needs_operator((out, *arguments)):
+        if not is_watched((out, *arguments)):
             super().call_into(operation, out, *arguments)
             # Autograd can then notice that a tensor it saved has been overwritten.
             torch.autograd.graph.increment_version(out)
         elif out.shape == arguments[0].shape:
-            out.copy_(self.operators.call(operation, arguments)[0])
+            out.copy_(self.operators.call(operation, arguments, watched=True)[0])
         else:
             shapes = tuple(out.shape), tuple(arguments[0].shape)
             raise ValueError(f"{operation}: out has shape {shapes[0]}; expected {shapes[1]}")
@@ -138,7 +139,11 @@ class TorchAdapter(Adapter):
     def empty_like(self, x: Any, dtype: str | None) -> Any:
         # Contiguous, like the result of torch.softmax.
         wanted = None if dtype is None else getattr(torch, dtype)
-        return torch.empty_like(x, dtype=wanted, memory_format=torch.contiguous_format)
+        result = torch.empty_like(x, dtype=wanted, memory_format=torch.contiguous_format)
+        # NumPy does this for its own arrays. Faulting in small pages takes longer than the kernel.
+        if result.is_cpu and type(result) is torch.Tensor and result.nbytes >= _FRESH_PAGES_BYTES:
+            prefer_huge_pages(result)
+        return result
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
         return like.new_empty(shape, dtype=getattr(torch, dtype))
@@ -154,19 +159,6 @@ class TorchAdapter(Adapter):
     def export(self, array: Any) -> Any:
         # DLPack would drop the sign that such a view has yet to apply.
         return array.resolve_neg() if array.is_neg() else array
-
-
-def _needs_operator(arguments: Sequence[Any]) -> bool:
-    if is_compiling() or _dispatch_modes() or _is_transforming() or _is_jit_tracing():
-        return True
-    for each in arguments:
-        if isinstance(each, torch.Tensor) and (
-            type(each) not in _PLAIN
-            or each.is_meta
-            or (each.requires_grad and torch.is_grad_enabled())
-        ):
-            return True
-    return False
 
 
 def _traced_numbers(value: Any, like: torch.Tensor) -> torch.Tensor:

@@ -18,31 +18,32 @@ class Operators:
         self._library = library = torch.library.Library("softfuse", "DEF")
         for name, signature in SIGNATURES.items():
             library.define(signature.schema, tags=(torch.Tag.pt2_compliant_tag,))
-            library.impl(name, self._kernel(signature, runs=True), "CompositeExplicitAutograd")
+            kernel = self._kernel(signature, runs=True)
+            library.impl(name, kernel, "CompositeExplicitAutograd")
             qualified = f"softfuse::{name}"
             torch.library.register_fake(qualified, self._kernel(signature, runs=False), lib=library)
             torch.library.register_vmap(
                 qualified, functools.partial(batching.rule, signature), lib=library
             )
-            autograd.register(signature, library)
+            autograd.register(signature, library, kernel)
 
     @staticmethod
-    def call(operation: str, arguments: Sequence[Any]) -> Sequence[Any]:
+    def call(operation: str, arguments: Sequence[Any], watched: bool) -> Sequence[Any]:
         """With the arguments of the kernel of that name."""
         if operation == "merge_states":
             arguments = _stacked(arguments)
         elif operation in _TAKE_AXES and isinstance(arguments[1], int):
             arguments = (arguments[0], [arguments[1]], *arguments[2:])
-        return autograd.call(operation, *arguments)
+        return autograd.call(operation, *arguments, watched=watched)
 
     def _kernel(self, signature: Signature, *, runs: bool) -> Any:
-        def kernel(*arguments: Any) -> Any:
+        def kernel(*arguments: Any, bare: bool = False) -> Any:
             results = self._allocate(signature, arguments)
-            like = next(each for each in arguments if isinstance(each, torch.Tensor))
+            like = arguments[signature.first_tensor]
             if runs:
                 self._adapter.run(signature.name, like, results, _as_native(signature, arguments))
-            # An operator's results are always tensors.
-            results = [like.new_empty(0) if each is None else each for each in results]
+            if not bare:  # An operator's results are always tensors.
+                results = [like.new_empty(0) if each is None else each for each in results]
             return results[0] if len(results) == 1 else tuple(results)
 
         return kernel

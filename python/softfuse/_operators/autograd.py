@@ -1,7 +1,7 @@
 """What each operator keeps for its backward operator, and how that is called."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,15 +27,43 @@ _FLOWS = {
     "state_logsumexp": _Flow((0,), ()),
 }
 _NORMALISE = ("softmax", "log_softmax")
-_functions: dict[str, Any] = {}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NOT_TENSORS = frozenset((type(None), bool, int, float, str, list, tuple))
+_kernels: dict[str, Callable[..., Any]] = {}
+_eager: dict[str, Any] = {}
+_transformable: dict[str, Any] = {}
 
 
-def call(name: str, *arguments: Any) -> Sequence[Any]:
-    # torch.func can differentiate an autograd.Function, but not an operator's own formula.
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
-        results = _functions[name].apply(
-            *[_Whole(each) if isinstance(each, list | tuple) else each for each in arguments]
-        )
+def is_watched(arguments: Sequence[Any]) -> bool:
+    """Whether anything but eager autograd must see the call, through the dispatcher."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return True
+    return not all([_is_plain(each) for each in arguments if type(each) not in _NOT_TENSORS])  # noqa: C419
+
+
+def _is_plain(tensor: object) -> bool:
+    if not isinstance(tensor, torch.Tensor):
+        return True
+    has_data = torch._C._has_storage(tensor) and not (tensor.is_meta or tensor._is_zerotensor())
+    return type(tensor) in _PLAIN and has_data
+
+
+def call(name: str, *arguments: Any, watched: bool | None = None) -> Sequence[Any]:
+    """Calls an operator by the cheapest way that serves: the dispatcher outlasts a small kernel."""
+    if not (is_watched(arguments) if watched is None else watched):
+        if torch.is_grad_enabled():
+            results = _eager[name].apply(*arguments)
+        else:
+            results = _kernels[name](*arguments, bare=True)
+    elif not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        # torch.func can differentiate an autograd.Function, but not an operator's own formula.
+        wrapped = [_Whole(each) if isinstance(each, list | tuple) else each for each in arguments]
+        results = _transformable[name].apply(*wrapped)
     else:
         results = getattr(torch.ops.softfuse, name).default(*arguments)
     return results if isinstance(results, tuple) else (results,)
@@ -52,7 +80,9 @@ class _Whole:
         return [each.value if isinstance(each, _Whole) else each for each in arguments]
 
 
-def register(signature: Signature, library: torch.library.Library) -> None:
+def register(
+    signature: Signature, library: torch.library.Library, kernel: Callable[..., Any]
+) -> None:
     name = signature.name
     is_forward = name in _FLOWS
     keep = functools.partial(_keep, signature) if is_forward else lambda ctx, inputs, output: None
@@ -60,6 +90,15 @@ def register(signature: Signature, library: torch.library.Library) -> None:
     torch.library.register_autograd(
         f"softfuse::{name}", differentiate, setup_context=keep, lib=library
     )
+
+    class Eager(torch.autograd.Function):
+        backward = staticmethod(differentiate)
+
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = kernel(*arguments)
+            keep(ctx, arguments, output)
+            return output
 
     class Transformable(torch.autograd.Function):
         generate_vmap_rule = True
@@ -77,17 +116,18 @@ def register(signature: Signature, library: torch.library.Library) -> None:
         def jvp(ctx: Any, *tangents: Any) -> Any:
             raise NotImplementedError(f"{name}: softfuse has no forward-mode derivatives")
 
-    _functions[name] = Transformable
+    _kernels[name], _eager[name], _transformable[name] = kernel, Eager, Transformable
 
 
 def _keep(signature: Signature, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     flow = _FLOWS[signature.name]
     results = output if isinstance(output, tuple) else (output,)
+    named = signature.bind(inputs)
+    ctx.upstream = flow.upstream if getattr(named, "entropy", True) else flow.upstream[:1]
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*[each for i, each in enumerate(results) if i not in flow.upstream])
+    ctx.mark_non_differentiable(*[each for i, each in enumerate(results) if i not in ctx.upstream])
 
     kept = [results[i] for i in flow.kept]
-    named = signature.bind(inputs)
     if signature.name in _NORMALISE:
         # The result is usually kept by the next operation anyway, and x can then be freed.
         needs_x = ctx.needs_input_grad[signature.fields.index("temperatures")]
@@ -95,13 +135,20 @@ def _keep(signature: Signature, ctx: Any, inputs: Sequence[Any], output: Any) ->
         named.dtype = str(named.x.dtype).removeprefix("torch.")
         named.x = output if kept[0] else named.x
     kept += vars(named).values()
-    ctx.save_for_backward(*[each if isinstance(each, torch.Tensor) else None for each in kept])
-    ctx.others = [None if isinstance(each, torch.Tensor) else each for each in kept]
+    ctx.places = [
+        place
+        for place, each in enumerate(kept)
+        if type(each) not in _NOT_TENSORS and isinstance(each, torch.Tensor)
+    ]
+    ctx.save_for_backward(*[kept[place] for place in ctx.places])
+    for place in ctx.places:
+        kept[place] = None
+    ctx.others = kept
 
 
 def _differentiate(signature: Signature, ctx: Any, *grads: Any) -> tuple[Any, ...]:
     name, backward = signature.name, SIGNATURES[f"{signature.name}_backward"]
-    upstream = [grads[i] for i in _FLOWS[name].upstream]
+    upstream = [grads[i] if i in ctx.upstream else None for i in _FLOWS[name].upstream]
     needs = dict(zip(signature.fields, ctx.needs_input_grad, strict=False))
     wanted = [field is not None and needs[field] for field in backward.differentiated]
     if all(each is None for each in upstream) or not any(wanted):
@@ -109,8 +156,10 @@ def _differentiate(signature: Signature, ctx: Any, *grads: Any) -> tuple[Any, ..
     if upstream[0] is None:
         upstream[0] = torch.zeros_like(upstream[1])
 
-    kept = zip(ctx.saved_tensors, ctx.others, strict=True)
-    arguments = [*upstream, *(other if tensor is None else tensor for tensor, other in kept)]
+    kept = list(ctx.others)
+    for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
+        kept[place] = tensor
+    arguments = [*upstream, *kept]
     if "wanted" in backward.fields:
         arguments.insert(0, sum(each << bit for bit, each in enumerate(wanted)))
     if name in _NORMALISE and torch.is_grad_enabled():

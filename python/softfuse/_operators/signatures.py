@@ -42,6 +42,10 @@ class Signature:
     def fields(self) -> list[str]:
         return [each.split()[-1] for each in self.arguments.split(",")]
 
+    @cached_property
+    def first_tensor(self) -> int:
+        return 1 if self.fields[0] == "wanted" else 0
+
     def bind(self, arguments: Sequence[Any]) -> SimpleNamespace:
         return SimpleNamespace(**dict(zip(self.fields, arguments, strict=True)))
 

@@ -3,12 +3,20 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
 
-OPERATIONS = ("softmax", "log_softmax", "logsumexp", "softmax_state")
+ROW_OPERATIONS = ("softmax", "log_softmax", "logsumexp", "softmax_state")
+BACKWARD = ("softmax_backward", "log_softmax_backward")
+STEPS = ("cross_entropy", "token_logprobs")  # Forward and backward together.
+OPERATIONS = (*ROW_OPERATIONS, *BACKWARD, *STEPS, "softmax_topk")
 DTYPES = ("bfloat16", "float16", "float32", "float64")
+MASKS = ("boolean", "additive")
+
+# How often an array of the input's size is read or written, at the least.
+_PASSES = {"softmax": 2, "log_softmax": 2} | dict.fromkeys((*BACKWARD, *STEPS), 3)
 
 _GPU_BYTES = 2**29
 _GPU_LENGTHS = [2, 3, 10, 17, 31, 32, 33, 64, 128, 197, 256, 513, 1024, 1025, 2048, 3001, 4096]
@@ -17,6 +25,11 @@ _GPU_LENGTHS += [2**19, 1_000_003, 2**21, 2**22, 2**24]
 _FEW_ROWS = [(1, 128_256), (8, 151_936), (64, 128_256)]
 _CPU_LENGTHS = [128, 197, 1024, 4096, 50_257, 262_144, 2**20, 2**24]
 _CPU_ENTRIES = 2**23
+_ATTENTION: list[dict[str, Any]] = [
+    {"causal": True},
+    *({"mask": kind} for kind in MASKS),
+    {"dropout": 0.1},
+]
 
 
 @dataclass(frozen=True)
@@ -27,10 +40,24 @@ class Case:
     dim: int = -1
     in_place: bool = False
     host_time: bool = False  # Time the Python call, not the work that it queues.
+    # Options of softmax. A mask covers the last two axes, and is shared along the others.
+    scale: float = 1.0
+    causal: bool = False
+    mask: str | None = None
+    dropout: float = 0.0
+    k: int = 50  # Of top-k.
 
     @property
     def reduces(self) -> bool:
-        return self.operation in ("logsumexp", "softmax_state")
+        return self.operation not in _PASSES
+
+    @property
+    def has_options(self) -> bool:
+        return bool(self.scale != 1 or self.causal or self.mask or self.dropout)
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.has_options or self.operation not in ROW_OPERATIONS
 
     @property
     def length(self) -> int:
@@ -41,15 +68,28 @@ class Case:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
+    def mask_bytes(self) -> int:
+        size = {None: 0, "boolean": 1, "additive": np.dtype(self.dtype).itemsize}[self.mask]
+        return math.prod(self.shape[-2:]) * size
+
+    @property
     def moved_bytes(self) -> int:
-        """The input once, and an output of its size once."""
-        return self.input_bytes * (1 if self.reduces else 2)
+        return self.input_bytes * _PASSES.get(self.operation, 1) + self.mask_bytes
 
     @property
     def label(self) -> str:
-        notes = [f"dim={self.dim}"] * (self.dim != -1)
-        notes += ["in place"] * self.in_place + ["host time"] * self.host_time
-        return ", ".join([" × ".join(f"{size:,}" for size in self.shape), *notes])
+        notes = {
+            f"dim={self.dim}": self.dim != -1,
+            "scaled": self.scale != 1,
+            "causal": self.causal,
+            f"{self.mask} mask": self.mask,
+            f"dropout {self.dropout}": self.dropout,
+            f"k={self.k}": self.operation == "softmax_topk",
+            "in place": self.in_place,
+            "host time": self.host_time,
+        }
+        sizes = " × ".join(f"{size:,}" for size in self.shape)
+        return ", ".join([sizes, *(note for note, applies in notes.items() if applies)])
 
 
 def of_length(operation: str, dtype: str, length: int, on_gpu: bool) -> Case:
@@ -59,9 +99,20 @@ def of_length(operation: str, dtype: str, length: int, on_gpu: bool) -> Case:
 
 
 def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
+    if operation in STEPS:
+        shapes = [(8192, 50_257), (8192, 128_256)] if on_gpu else [(512, 50_257)]
+        yield from (Case(operation, dtype, shape) for shape in shapes)
+        return
+    if operation == "softmax_topk":
+        yield from (Case(operation, dtype, shape) for shape in _FEW_ROWS)
+        return
     lengths = _GPU_LENGTHS if on_gpu else _CPU_LENGTHS
+    if operation in BACKWARD:
+        lengths = [length for length in lengths if 128 <= length <= 128_256]
     yield from (of_length(operation, dtype, length, on_gpu) for length in lengths)
     if on_gpu and operation == "softmax":
         yield Case(operation, dtype, (16, 150, 256, 256), dim=1)
         yield from (Case(operation, dtype, shape) for shape in _FEW_ROWS)
+        for options in _ATTENTION:
+            yield Case(operation, dtype, (16, 4096, 4096), scale=0.125, **options)
         yield Case(operation, dtype, (32, 1024), host_time=True)

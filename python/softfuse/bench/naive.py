@@ -6,11 +6,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Reads and writes of an array the size of the input, as the steps below make them.
-PASSES = {"softmax": 8, "log_softmax": 8, "logsumexp": 6, "softmax_state": 6}
+PASSES = {
+    "softmax": 8,
+    "log_softmax": 8,
+    "logsumexp": 6,
+    "softmax_state": 6,
+    "cross_entropy": 8,
+    "token_logprobs": 8,
+    "softmax_topk": 9,
+}
+DEMO_K = 50
 
 
 def naive(operation: str, xp: Any, x: Any, dim: int = -1) -> Any:
-    """`xp` is the module of the array's framework."""
+    """`xp` is the module of the array's framework. The losses take class 0 for every target."""
+    if operation in ("cross_entropy", "token_logprobs"):
+        logprobs = naive("log_softmax", xp, x)[..., 0]
+        return -logprobs if operation == "cross_entropy" else logprobs
+    if operation == "softmax_topk":
+        probabilities = naive("softmax", xp, x)
+        if hasattr(probabilities, "topk"):
+            return probabilities.topk(DEMO_K).values
+        return xp.sort(xp.partition(probabilities, -DEMO_K)[..., -DEMO_K:])[..., ::-1]
     largest = xp.amax(x, axis=dim, keepdims=True)
     shifted = x - largest
     weights = xp.exp(shifted)

@@ -83,7 +83,9 @@ def plot(machine: str, groups: Sequence[Sequence[Result]], path: Path) -> None:
             (
                 r
                 for r in group
-                if r.case.dim == -1 and 2 * r.case.input_bytes >= largest and not r.case.host_time
+                if r.case.dim == -1
+                and 2 * r.case.input_bytes >= largest
+                and not (r.case.host_time or r.case.has_options)
             ),
             key=lambda result: result.case.length,
         )

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from softfuse._devices import Device
-from softfuse.bench.cases import Case
+from softfuse.bench.cases import STEPS, Case
 
 Call: TypeAlias = Callable[[Any], Any]
 Timer: TypeAlias = Callable[[], float]
@@ -29,7 +29,8 @@ def as_tensor(array: Any) -> Any:
 
 
 class Workload(ABC):
-    x: Any
+    inputs: list[Any]
+    x: Any  # The first of them.
     out: Any  # Where results go, or None if each call allocates its own.
     rounds: int
 
@@ -76,6 +77,7 @@ class CpuWorkload(Workload):
     def __init__(self, case: Case, device: Device, threads: int) -> None:
         super().__init__(case, device, threads)
         self.x = np.empty(case.shape, case.dtype)
+        self.inputs = [self.x]
         self.refill()
         self.out = self.x if case.in_place else None if case.reduces else np.ones_like(self.x)
         if find_spec("torch"):
@@ -137,16 +139,16 @@ class GpuWorkload(Workload):
         )
         count = min(-(-rotation // case.input_bytes), self._MOST_INPUTS)
         dtype = getattr(torch, case.dtype)
-        self._inputs = [
+        self.inputs = [
             torch.empty(case.shape, dtype=dtype, device=device.name) for _ in range(count)
         ]
         self.refill()
-        self.x = self._inputs[0]
+        self.x = self.inputs[0]
         self.out = None
         self._stream = torch.cuda.Stream()
 
     def refill(self) -> None:
-        for x in self._inputs:
+        for x in self.inputs:
             x.normal_(std=_SPREAD)
 
     def limit(self) -> Call:
@@ -155,31 +157,40 @@ class GpuWorkload(Workload):
         return (lambda x: x.mul_(2)) if self.case.in_place else lambda x: x * 2
 
     def timer(self, call: Call) -> Timer:
-        return self._host_timer(call) if self.case.host_time else self._graph_timer(call)
+        if self.case.host_time:
+            return self._host_timer(call)
+        inputs = self.inputs * -(-self._FEWEST_CALLS // len(self.inputs))
 
-    def _graph_timer(self, call: Call) -> Timer:
-        cuda: Any = self._torch.cuda
-        inputs = self._inputs * -(-self._FEWEST_CALLS // len(self._inputs))
-        graph = cuda.CUDAGraph()
+        def run_all() -> None:
+            for x in inputs:
+                call(x)
+
         call(self.x)
+        # A training step is timed as it is called, since some peers' cannot be captured.
+        run = run_all if self.case.operation in STEPS else self._captured(run_all)
+        return lambda: self._seconds_of(run) / len(inputs)
+
+    def _captured(self, run: Callable[[], None]) -> Callable[[], None]:
+        cuda: Any = self._torch.cuda
+        graph = cuda.CUDAGraph()
         cuda.synchronize()
         with cuda.stream(self._stream):
             graph.capture_begin()
-            for x in inputs:
-                call(x)
+            run()
             graph.capture_end()
+        replay: Callable[[], None] = graph.replay
+        return replay
 
-        def measure() -> float:
-            start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-            if not self.case.in_place:
-                graph.replay()  # Keeps the GPU busy while the host queues the timed replay.
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            return float(start.elapsed_time(end)) / 1000 / len(inputs)
-
-        return measure
+    def _seconds_of(self, run: Callable[[], None]) -> float:
+        cuda: Any = self._torch.cuda
+        start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+        if not self.case.in_place:
+            run()  # Keeps the GPU busy while the host queues the timed run.
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
 
     def _host_timer(self, call: Call) -> Timer:
         def measure() -> float:

@@ -4,11 +4,13 @@ Each result is checked before it is timed. A ratio above 1 means that softfuse i
 """
 
 import argparse
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -16,11 +18,20 @@ import softfuse
 from softfuse._devices import CupyGpu, open_device
 from softfuse._errors import CommandError
 from softfuse.bench import report
-from softfuse.bench.cases import DTYPES, OPERATIONS, Case, default_cases, of_length
+from softfuse.bench.cases import (
+    DTYPES,
+    MASKS,
+    OPERATIONS,
+    ROW_OPERATIONS,
+    Case,
+    default_cases,
+    of_length,
+)
 from softfuse.bench.contenders import PEERS
 from softfuse.bench.measure import measure
 
 _WIDTH_OF_A_LOG = 160
+_ALONG_THE_LAST = ("token_logprobs", "softmax_topk")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dim", type=int, default=-1, help="the axis of each --shape")
     add("--in-place", action="store_true", help="overwrite each --shape; no peer is timed")
     add("--host-time", action="store_true", help="on a GPU, time the Python call for each --shape")
+    add("--scale", type=float, default=1.0, help="for softmax of each --shape or --length")
+    add("--causal", action="store_true", help="likewise")
+    add("--mask", choices=MASKS, help="likewise; over the last two axes, shared along the others")
+    add("--dropout", type=float, default=0.0, help="likewise")
+    add("-k", "--k", type=_positive, default=50, help="for softmax_topk (default: 50)")
     add("--threads", nargs="+", type=_positive, help="thread counts on the CPU")
     add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all")
     add(
@@ -54,6 +70,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
+    if not arguments.operations:
+        arguments.operations = _default_operations(arguments)
     _check(arguments)
     device = open_device(arguments.device)
     if isinstance(device, CupyGpu):
@@ -73,10 +91,12 @@ def execute(arguments: argparse.Namespace) -> None:
 
     groups = []
     for operation, dtype, threads in itertools.product(
-        arguments.operations or OPERATIONS, arguments.dtype, thread_counts
+        arguments.operations, arguments.dtype, thread_counts
     ):
         group = []
-        for case in _cases(arguments, operation, dtype, on_gpu):
+        for plain in _cases(arguments, operation, dtype, on_gpu):
+            options = _options(arguments) | {"k": min(arguments.k, plain.length)}
+            case = plain if plain.has_options else dataclasses.replace(plain, **options)
             with console.status(f"{operation}, {dtype}, {case.label}"):
                 group.append(measure(case, device, threads, arguments.peers))
         console.print(report.table(group))
@@ -93,6 +113,17 @@ def execute(arguments: argparse.Namespace) -> None:
         report.plot(machine, groups, arguments.plot)
 
 
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("scale", "causal", "mask", "dropout", "k")}
+
+
+def _default_operations(arguments: argparse.Namespace) -> list[str]:
+    if Case("softmax", "", (), **_options(arguments)).has_options:
+        return ["softmax"]
+    names = OPERATIONS if find_spec("torch") else ROW_OPERATIONS
+    return [name for name in names if arguments.dim == -1 or name not in _ALONG_THE_LAST]
+
+
 def _check(arguments: argparse.Namespace) -> None:
     """Finds mistakes before minutes have been spent."""
     for operation in set(arguments.operations) - set(OPERATIONS):
@@ -104,16 +135,36 @@ def _check(arguments: argparse.Namespace) -> None:
     for shape in arguments.shape:
         if not -len(shape) <= arguments.dim < len(shape):
             raise CommandError(f"--dim is {arguments.dim}; expected an axis of {shape}")
-    if arguments.in_place and not {*(arguments.operations or OPERATIONS)} <= {
+    if arguments.in_place and not {*arguments.operations} <= {
         "softmax",
         "log_softmax",
     }:
         raise CommandError("--in-place needs the operation softmax or log_softmax")
+    _check_options(arguments)
     if arguments.plot and not find_spec("matplotlib"):
         raise CommandError("--plot needs matplotlib; install it")
     for path in (arguments.json, arguments.plot):
         if path and not path.parent.is_dir():
             raise CommandError(f"cannot write {path}: there is no directory {path.parent}")
+
+
+def _check_options(arguments: argparse.Namespace) -> None:
+    for operation in arguments.operations:
+        case = Case(operation, "", (), **_options(arguments))
+        if case.has_options and (
+            operation != "softmax" or not (arguments.shape or arguments.length)
+        ):
+            raise CommandError(
+                "--scale, --causal, --mask and --dropout need softmax, and a --shape or --length"
+            )
+        if case.has_options and (arguments.in_place or not 0 <= case.dropout < 1):
+            raise CommandError(
+                "the options of softmax need a --dropout from 0 to under 1, and no --in-place"
+            )
+        if (case.has_options or operation in _ALONG_THE_LAST) and arguments.dim != -1:
+            raise CommandError(f"--dim is {arguments.dim}; this {operation} is timed along -1")
+        if case.needs_torch and not find_spec("torch"):
+            raise CommandError(f"timing this {operation} needs PyTorch; install it")
 
 
 def _cases(

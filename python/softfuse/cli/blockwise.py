@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 import softfuse as sf
 from softfuse._devices import Device
-from softfuse._errors import CommandError
 from softfuse.cli.array_types import FLOAT64, Array, DType, float_type, reduced_type
 from softfuse.cli.blocks import Blocks, Index, cut
 from softfuse.cli.progress import Advance, progress_bar
+from softfuse.cli.score_flags import ScoreFlags
 
 
 @dataclass(frozen=True)
@@ -22,8 +20,14 @@ class Rows:
     device: Device
     x: Array
     axes: tuple[int, ...]
-    score: dict[str, float]
-    temperatures: Array | None
+    score: ScoreFlags
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(size for axis, size in enumerate(self.x.shape) if axis not in self.axes)
+
+    def options(self, index: Index) -> dict[str, Any]:
+        return self.score.for_block(index, self.device)
 
     def normalise(self, operation: str, out: Array, state: Sequence[Array] | None) -> None:
         """`softmax` or `log_softmax`. Rows that blocks split are read twice, for their state."""
@@ -33,7 +37,7 @@ class Rows:
         needs_state = state is None and blocks.splits_rows
         with progress_bar(operation, self.x.size * (2 if needs_state else 1)) as advance:
             for rows in blocks.row_groups():
-                options = self._options(rows)
+                options: dict[str, Any] = {"dtype": self.device.dtype(out.dtype)}
                 if state is not None:
                     halves = [cut(half, rows) for half in state]
                     options["state"] = _upload_state(self.device, halves, state_type)
@@ -41,7 +45,7 @@ class Rows:
                     merged = self._merged_state(blocks, rows, advance)
                     options["state"] = _upload_state(self.device, merged, state_type)
                 for index, block in self._pieces(blocks, rows, advance):
-                    result = function(block, dtype=self.device.dtype(out.dtype), **options)
+                    result = function(block, self.axes, **options, **self.options(index))
                     cut(out, index)[...] = self.device.download(result)
 
     def logsumexp(self, out: Array) -> None:
@@ -51,8 +55,8 @@ class Rows:
                 if blocks.splits_rows:
                     cut(out, rows)[...] = self._merged_state(blocks, rows, advance).logsumexp
                 else:
-                    [(_, block)] = self._pieces(blocks, rows, advance)
-                    result = sf.logsumexp(block, **self._options(rows))
+                    [(index, block)] = self._pieces(blocks, rows, advance)
+                    result = sf.logsumexp(block, self.axes, **self.options(index))
                     cut(out, rows)[...] = self.device.download(result)
 
     def softmax_state(self, outs: Sequence[Array]) -> None:
@@ -71,23 +75,13 @@ class Rows:
             yield index, self.device.upload(block.astype(float_type(block.dtype), copy=False))
             advance(block.size)
 
-    def _options(self, rows: Index) -> dict[str, Any]:
-        options: dict[str, Any] = {"dim": self.axes, **self.score}
-        if self.temperatures is not None:
-            values = cut(self.temperatures, rows).astype(reduced_type(self.temperatures.dtype))
-            # A GPU would answer with rows of NaN.
-            if (bad := values[~(np.isfinite(values) & (values > 0))]).size:
-                raise CommandError(
-                    f"--temperature holds {bad[0]}; expected positive finite numbers"
-                )
-            options["temperature"] = self.device.upload(values)
-        return options
-
     def _merged_state(self, blocks: Blocks, rows: Index, advance: Advance) -> sf.SoftmaxState[Any]:
         """On the host and in float64, so that the error does not grow with the number of pieces."""
-        options = self._options(rows)
         pieces = self._pieces(blocks, rows, advance)
-        states = (self._download_wide(sf.softmax_state(block, **options)) for _, block in pieces)
+        states = (
+            self._download_wide(sf.softmax_state(block, self.axes, **self.options(index)))
+            for index, block in pieces
+        )
         return functools.reduce(lambda left, right: sf.merge_states([left, right]), states)
 
     def _download_wide(self, state: sf.SoftmaxState[Any]) -> sf.SoftmaxState[Any]:

@@ -13,8 +13,8 @@ from rich.table import Table
 
 import softfuse
 from softfuse._devices import Device, open_device
-from softfuse.bench.cases import OPERATIONS, Case
-from softfuse.bench.naive import PASSES, naive, relative_error
+from softfuse.bench.cases import Case
+from softfuse.bench.naive import DEMO_K, PASSES, naive, relative_error
 
 _VOCABULARY = 50_257
 _CHECKED_ROWS = 16
@@ -34,12 +34,20 @@ def execute(arguments: argparse.Namespace) -> None:
     table = Table("operation", "as", box=box.SIMPLE_HEAD)
     for heading in ("error", "time", "traffic", "speedup"):
         table.add_column(heading, justify="right")
-    for operation in OPERATIONS:
+    target = device.upload(np.zeros(shape[0], np.int64))
+    fused: dict[str, Callable[[Any], Any]] = {
+        "cross_entropy": lambda x: softfuse.cross_entropy(x, target, reduction="none"),
+        "token_logprobs": lambda x: softfuse.token_logprobs(x, target),
+        "softmax_topk": lambda x: softfuse.softmax_topk(x, DEMO_K).values,
+    }
+    for operation, passes in PASSES.items():
         case = Case(operation, "float32", shape)
         steps = functools.partial(naive, operation, device.namespace)
         ways = {
-            "steps": (steps, PASSES[operation] * case.input_bytes),
-            "fused": (getattr(softfuse, operation), case.moved_bytes),
+            "steps": (steps, passes * case.input_bytes),
+            "fused": (fused[operation], case.input_bytes)
+            if operation in fused
+            else (getattr(softfuse, operation), case.moved_bytes),
         }
         seconds = {}
         for way, (call, traffic) in ways.items():

@@ -6,12 +6,13 @@ FILE:KEY picks one array of a file, or names the output's. Files may be larger t
 import argparse
 import re
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 import numpy as np
 
 from softfuse._devices import open_device
 from softfuse._errors import CommandError
-from softfuse.cli import blockwise
+from softfuse.cli import blockwise, score_flags, whole_rows
 from softfuse.cli.array_types import (
     BFLOAT16,
     FLOAT32,
@@ -25,15 +26,19 @@ from softfuse.cli.locations import NPY, SAFETENSORS, Location
 from softfuse.cli.read_arrays import read_array, read_keys, read_state, show_keys
 from softfuse.cli.write_arrays import Layout, check_output, create_arrays
 
-_ROW_FLAGS = ("dim", "scale", "softcap", "temperature")
+_ROW_FLAGS = ("dim", *score_flags.NAMES)
+_LOSS_FLAGS = ("ignore_index", "reduction", "label_smoothing", "z_loss")
 _FLAGS = {
     "softmax": (*_ROW_FLAGS, "state", "dtype"),
     "log_softmax": (*_ROW_FLAGS, "state", "dtype"),
     "logsumexp": (*_ROW_FLAGS, "keepdim"),
     "softmax_state": _ROW_FLAGS,
     "merge_states": (),
+    "softmax_topk": (*score_flags.NAMES, "k", "log", "renormalize"),
+    "cross_entropy": (*_ROW_FLAGS, *_LOSS_FLAGS, "class_weight"),
+    "token_logprobs": (*score_flags.NAMES, "ignore_index", "entropy"),
 }
-_GIVE_A_STATE = ("softmax_state", "merge_states")
+_TAKE_A_TARGET = ("cross_entropy", "token_logprobs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,11 +51,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     add("--dim", "--axis", help="an axis, axes with commas between, or all (default: -1)")
     add("--keepdim", "--keepdims", action="store_true", default=None, help="keep reduced axes")
-    add("--scale", type=float, help="multiplies the input")
-    add("--softcap", type=float, help="bounds the scores: softcap * tanh(score / softcap)")
-    add("--temperature", type=_number_or_location, help="a number, or FILE[:KEY] with one per row")
+    score_flags.add_arguments(parser)
     add("--state", metavar="FILE", type=Location.parse, help="the state of the whole rows")
     add("--dtype", choices=FLOATS, help="the result's type (default: the input's)")
+    add("-k", "--k", type=int, help="how many entries softmax_topk chooses")
+    add("--log", action="store_true", default=None, help="give log-probabilities")
+    add("--renormalize", action="store_true", default=None, help="over the chosen entries")
+    add("--entropy", action="store_true", default=None, help="also give each row's entropy")
+    add("--ignore-index", type=int, help="the target of rows that do not count (default: -100)")
+    add("--reduction", choices=("none", "sum", "mean"), help="of the losses (default: mean)")
+    add("--label-smoothing", type=float, help="the share that is spread over all classes")
+    add("--z-loss", type=float, help="the weight of logsumexp squared")
+    add("--class-weight", metavar="FILE", type=Location.parse, help="one for each class")
 
 
 def execute(arguments: argparse.Namespace) -> None:
@@ -67,20 +79,20 @@ def _run_on_rows(arguments: argparse.Namespace) -> None:
     scratch = arguments.output.path.parent
     x = read_array(arguments.inputs[0], scratch)
     axes = _axes(arguments.dim, x.shape)
-    row_shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    score = score_flags.ScoreFlags(arguments, x.shape, axes, scratch)
+    rows = blockwise.Rows(open_device(arguments.device), x, axes, score)
+    if arguments.operation in ("softmax_topk", *_TAKE_A_TARGET):
+        _run_on_whole_rows(arguments, rows)
+        return
 
-    given = {name: getattr(arguments, name) for name in ("scale", "softcap", "temperature")}
-    score = {name: value for name, value in given.items() if isinstance(value, float)}
-    temperatures = state = None
-    if isinstance(arguments.temperature, Location):
-        stored = read_array(arguments.temperature, scratch)
-        temperatures = _per_row(stored, row_shape, f"--temperature {arguments.temperature}")
+    state = None
     if arguments.state is not None:
         halves = read_state(arguments.state, scratch)
-        state = [_per_row(half, row_shape, f"--state {arguments.state}") for half in halves]
-
-    layout = _result_layout(arguments, x, axes, row_shape)
-    rows = blockwise.Rows(open_device(arguments.device), x, axes, score, temperatures)
+        state = [
+            score_flags.per_row(half, rows.row_shape, f"--state {arguments.state}")
+            for half in halves
+        ]
+    layout = _result_layout(arguments, x, axes, rows.row_shape)
     with _create_output(arguments, layout) as outs:
         if arguments.operation == "softmax_state":
             rows.softmax_state(outs)
@@ -88,6 +100,56 @@ def _run_on_rows(arguments: argparse.Namespace) -> None:
             rows.logsumexp(outs[0].squeeze(axes) if arguments.keepdim else outs[0])
         else:
             rows.normalise(arguments.operation, outs[0], state)
+
+
+def _run_on_whole_rows(arguments: argparse.Namespace, rows: blockwise.Rows) -> None:
+    operation, x, scratch = arguments.operation, rows.x, arguments.output.path.parent
+    if len(rows.axes) != 1:
+        raise CommandError(f"{operation} needs rows along one axis; the input has shape {x.shape}")
+    length, dtype = x.shape[rows.axes[0]], reduced_type(x.dtype)
+    options: dict[str, Any] = {
+        name: value
+        for name in (*_LOSS_FLAGS, "k", "log", "renormalize", "entropy")
+        if (value := getattr(arguments, name)) is not None
+    }
+    if operation == "softmax_topk":
+        if arguments.k is None or not 0 <= arguments.k <= length:
+            raise CommandError(f"-k is {arguments.k}; expected 0 to the row length, {length}")
+        shape = (*rows.row_shape, arguments.k)
+        with _create_output(
+            arguments, Layout(shape, dtype), Layout(shape, np.dtype(np.int64))
+        ) as outs:
+            whole_rows.softmax_topk(rows, outs, options)
+        return
+
+    target = _read_target(arguments, rows)
+    if operation == "token_logprobs":
+        with _create_output(arguments, Layout(rows.row_shape, dtype)) as outs:
+            whole_rows.token_logprobs(rows, target, outs, options)
+        return
+    if x.ndim > 2 and arguments.dim is None:
+        raise CommandError(f"the logits have shape {x.shape}; expected --dim, the classes' axis")
+    weights = arguments.class_weight and read_array(arguments.class_weight, scratch)
+    with _create_output(
+        arguments, Layout(rows.row_shape if arguments.reduction == "none" else (), dtype)
+    ) as [out]:
+        whole_rows.cross_entropy(rows, target, weights, out, options)
+
+
+def _read_target(arguments: argparse.Namespace, rows: blockwise.Rows) -> Array:
+    location = arguments.inputs[1]
+    target = read_array(location, arguments.output.path.parent)
+    takes_probabilities = arguments.operation == "cross_entropy"
+    if target.dtype.kind in "iu":
+        is_right = target.shape == rows.row_shape
+    else:
+        is_right = takes_probabilities and target.dtype != bool and target.shape == rows.x.shape
+    if not is_right:
+        raise CommandError(
+            f"{location} holds {target.dtype} of shape {target.shape}; expected integers of shape {rows.row_shape}"
+            + f", or probabilities of shape {rows.x.shape}" * takes_probabilities
+        )
+    return target
 
 
 def _merge_states(arguments: argparse.Namespace) -> None:
@@ -105,24 +167,21 @@ def _merge_states(arguments: argparse.Namespace) -> None:
         blockwise.merge_states(device, broadcast, outs)
 
 
-def _number_or_location(text: str) -> float | Location:
-    try:
-        return float(text)
-    except ValueError:
-        return Location.parse(text)
-
-
 def _check_request(arguments: argparse.Namespace) -> None:
     operation, output = arguments.operation, arguments.output
     for flag in sorted(set().union(*_FLAGS.values()).difference(_FLAGS[operation])):
         if getattr(arguments, flag) is not None:
             takers = ", ".join(name for name, flags in _FLAGS.items() if flag in flags)
-            raise CommandError(f"--{flag} does not apply to {operation}; it is for {takers}")
-    if operation != "merge_states" and len(arguments.inputs) > 1:
-        raise CommandError(f"{operation} takes one input; got {len(arguments.inputs)}")
-    if operation in _GIVE_A_STATE and output.format == NPY:
+            raise CommandError(
+                f"--{flag.replace('_', '-')} does not apply to {operation}; it is for {takers}"
+            )
+    count = len(arguments.inputs)
+    if operation != "merge_states" and count != 1 + (operation in _TAKE_A_TARGET):
+        inputs = "two inputs, logits and a target" if operation in _TAKE_A_TARGET else "one input"
+        raise CommandError(f"{operation} takes {inputs}; got {count}")
+    if (names := _pair_of_results(arguments)) and output.format == NPY:
         raise CommandError(
-            f"{operation} gives two arrays, max and sum; expected a .npz or .safetensors output"
+            f"{operation} gives two arrays, {' and '.join(names)}; expected a .npz or .safetensors output"
         )
     if arguments.dtype == BFLOAT16.name and output.format != SAFETENSORS:
         raise CommandError(f"{output.path} cannot hold bfloat16; expected a .safetensors output")
@@ -133,7 +192,14 @@ def _protect_other_arrays(arguments: argparse.Namespace) -> None:
     path = arguments.output.path
     if not path.exists():
         return
-    sources = [*arguments.inputs, arguments.temperature, arguments.state]
+    sources = [
+        *arguments.inputs,
+        arguments.temperature,
+        arguments.state,
+        arguments.mask,
+        arguments.lengths,
+        arguments.class_weight,
+    ]
     is_read = any(
         isinstance(each, Location) and each.path.exists() and each.path.samefile(path)
         for each in sources
@@ -165,16 +231,6 @@ def _axes(text: str | None, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(axes)) if shape else ()
 
 
-def _per_row(array: Array, row_shape: tuple[int, ...], name: str) -> Array:
-    if array.ndim in (0, len(row_shape)):
-        with suppress(ValueError):
-            return np.broadcast_to(array, row_shape)
-    raise CommandError(
-        f"{name} has shape {array.shape}; expected {row_shape}, one value per row "
-        "(any of these sizes may be 1), or a 0-d array"
-    )
-
-
 def _result_layout(
     arguments: argparse.Namespace, x: Array, axes: tuple[int, ...], row_shape: tuple[int, ...]
 ) -> Layout:
@@ -192,13 +248,22 @@ def _normalised_type(arguments: argparse.Namespace, x: Array) -> DType:
     return FLOAT32 if dtype == BFLOAT16 and arguments.output.format != SAFETENSORS else dtype
 
 
+def _pair_of_results(arguments: argparse.Namespace) -> tuple[str, ...]:
+    if arguments.operation in ("softmax_state", "merge_states"):
+        return "max", "sum"
+    if arguments.operation == "softmax_topk":
+        return "values", "indices"
+    return ("logprobs", "entropy") if arguments.entropy else ()
+
+
 def _output_keys(arguments: argparse.Namespace) -> list[str]:
-    if arguments.operation in _GIVE_A_STATE:
-        return [half.key for half in arguments.output.state_halves()]
-    return [arguments.output.key or arguments.operation]
+    key = arguments.output.key
+    names = [name if key is None else f"{key}.{name}" for name in _pair_of_results(arguments)]
+    return names or [key or arguments.operation]
 
 
 def _create_output(
-    arguments: argparse.Namespace, layout: Layout
+    arguments: argparse.Namespace, first: Layout, second: Layout | None = None
 ) -> AbstractContextManager[list[Array]]:
-    return create_arrays(arguments.output, _output_keys(arguments), layout)
+    layouts = zip(_output_keys(arguments), (first, second or first), strict=False)
+    return create_arrays(arguments.output, dict(layouts))

@@ -22,7 +22,7 @@ _SAFETENSORS_ALIGNMENT = 8
 
 
 class Layout(NamedTuple):
-    """What the arrays of one output have in common."""
+    """An array of an output."""
 
     shape: tuple[int, ...]
     dtype: DType
@@ -48,18 +48,19 @@ def check_output(output: Location) -> None:
 
 
 @contextmanager
-def create_arrays(output: Location, keys: list[str], layout: Layout) -> Iterator[list[Array]]:
+def create_arrays(output: Location, layouts: dict[str, Layout]) -> Iterator[list[Array]]:
     """One array for each key. An exception in the body leaves `output` as it was."""
     create = {NPY: _create_npy, NPZ: _create_npz, SAFETENSORS: _create_safetensors}[output.format]
     try:
-        with replacing(output.path) as file, create(file, keys, layout) as arrays:
+        with replacing(output.path) as file, create(file, layouts) as arrays:
             yield arrays
     except OSError as error:
         raise CommandError(f"cannot write {output.path}: {error.strerror or error}") from error
 
 
 @contextmanager
-def _create_npy(file: IO[bytes], _keys: list[str], layout: Layout) -> Iterator[list[Array]]:
+def _create_npy(file: IO[bytes], layouts: dict[str, Layout]) -> Iterator[list[Array]]:
+    [layout] = layouts.values()
     header = {
         "descr": npy.dtype_to_descr(layout.dtype),
         "fortran_order": layout.fortran_order,
@@ -70,33 +71,37 @@ def _create_npy(file: IO[bytes], _keys: list[str], layout: Layout) -> Iterator[l
 
 
 @contextmanager
-def _create_npz(file: IO[bytes], keys: list[str], layout: Layout) -> Iterator[list[Array]]:
+def _create_npz(file: IO[bytes], layouts: dict[str, Layout]) -> Iterator[list[Array]]:
     # A zip member is written front to back and blocks are not, so they gather in a nameless file.
     with tempfile.TemporaryFile(dir=Path(file.name).parent) as scratch:
-        arrays = [_append_array(scratch, layout) for _ in keys]
+        arrays = [_append_array(scratch, layout) for layout in layouts.values()]
         yield arrays
         with zipfile.ZipFile(file, "w") as archive:
-            for key, array in zip(keys, arrays, strict=True):
+            for key, array in zip(layouts, arrays, strict=True):
                 with archive.open(key + NPY, "w", force_zip64=True) as member:
                     npy.write_array(member, array, allow_pickle=False)
 
 
 @contextmanager
-def _create_safetensors(file: IO[bytes], keys: list[str], layout: Layout) -> Iterator[list[Array]]:
+def _create_safetensors(file: IO[bytes], layouts: dict[str, Layout]) -> Iterator[list[Array]]:
     # The library can only write arrays that are already complete.
-    [type_name] = (name for name, dtype in SAFETENSORS_TYPES.items() if dtype == layout.dtype)
-    entries = {
-        key: {
+    entries, end = {}, 0
+    # Widest first, which keeps every array aligned.
+    order = sorted(layouts, key=lambda key: -layouts[key].dtype.itemsize)
+    for key in order:
+        layout = layouts[key]
+        [type_name] = (name for name, dtype in SAFETENSORS_TYPES.items() if dtype == layout.dtype)
+        entries[key] = {
             "dtype": type_name,
             "shape": layout.shape,
-            "data_offsets": (index * layout.nbytes, (index + 1) * layout.nbytes),
+            "data_offsets": (end, end + layout.nbytes),
         }
-        for index, key in enumerate(keys)
-    }
+        end += layout.nbytes
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % _SAFETENSORS_ALIGNMENT)
     file.write(len(header).to_bytes(8, "little") + header)
-    yield [_append_array(file, layout._replace(fortran_order=False)) for _ in keys]
+    arrays = {key: _append_array(file, layouts[key]._replace(fortran_order=False)) for key in order}
+    yield [arrays[key] for key in layouts]
 
 
 def _append_array(file: IO[bytes], layout: Layout) -> Array:

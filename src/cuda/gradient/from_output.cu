@@ -18,17 +18,12 @@ class Operands {
   __device__ __forceinline__ Operands(const GradientProblem& problem, const VectorPlan& plan,
                                       int64_t row, int64_t segment)
       : problem_(problem),
-        visible_(problem.masking.visible(problem.rows, row, problem.length())),
-        gradient_offset_(problem.x_gradient.offset(problem.rows, row)),
-        segment_(problem, plan, segment, gradient_offset_) {
+        segment_(problem, plan, row, segment,
+                 problem.masking.visible(problem.rows, row, problem.length())) {
     const int64_t result_offset = problem.x.offset(problem.rows, row);
     const int64_t upstream_offset = problem.upstream.offset(problem.rows, row);
-#pragma unroll
-    for (int step = 0; step < kLaneVectors; ++step) {
-      const auto run = segment_.run(step).within(visible_);
-      results_[step] = run.fetch(problem.x, result_offset);
-      upstream_[step] = run.fetch(problem.upstream, upstream_offset);
-    }
+    segment_.fetch(problem.x, result_offset, results_);
+    segment_.fetch(problem.upstream, upstream_offset, upstream_);
   }
 
   // Over the segment: of the upstream gradient, times the probability unless kLogs.
@@ -36,6 +31,7 @@ class Operands {
     float sums[kWidth] = {};
 #pragma unroll
     for (int step = 0; step < kLaneVectors; ++step) {
+      if (segment_.run(step).is_empty()) continue;
       float results[kWidth];
       float upstream[kWidth];
       silence_constants(step, results, upstream);
@@ -47,7 +43,7 @@ class Operands {
     return segment_.total(sums);
   }
 
-  __device__ __forceinline__ void write(const Coefficients<float>& with, float slope) const {
+  __device__ __forceinline__ void write(float weight, float slope) const {
 #pragma unroll
     for (int step = 0; step < kLaneVectors; ++step) {
       const auto run = segment_.run(step);
@@ -58,18 +54,18 @@ class Operands {
       upstream_[step].unpack(gradients);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        gradients[i] = kLogs ? fmaf(exp_below(results[i], 0.0F), with.weight, gradients[i])
-                             : results[i] * (gradients[i] + with.weight);
+        gradients[i] = kLogs ? fmaf(exp_below(results[i], 0.0F), weight, gradients[i])
+                             : results[i] * (gradients[i] + weight);
         gradients[i] *= slope;
       }
-      run.store(problem_.x_gradient, gradient_offset_, gradients);
+      run.store(problem_.x_gradient, 0, gradients);
     }
   }
 
  private:
   // Entries that are not held, or are constants of the result, come to add nothing to either pass.
   __device__ __forceinline__ void silence_constants(int step, float* results, float* upstream) {
-    const auto run = segment_.run(step).within(visible_);
+    const auto run = segment_.visible_run(step);
     const float constant = kLogs ? problem_.constant_entry<float>() : 0;
     results_[step].unpack(results);
     upstream_[step].unpack(upstream);
@@ -82,37 +78,48 @@ class Operands {
   }
 
   const GradientProblem& problem_;
-  Span visible_;
-  int64_t gradient_offset_;
   Segment<T, Out> segment_;
   Vector<T> results_[kLaneVectors];
   Vector<T> upstream_[kLaneVectors];
 };
 
-// The row's sum, from that of each warp's segment. `own()` computes it.
-template <class Own>
-__device__ __forceinline__ float sum_of_segments(const VectorPlan& plan, int segment,
-                                                 const Own& own) {
-  __shared__ float sums[kFanIn];
-  const auto count = static_cast<int>(plan.segments);
-  if (plan.slices == 1) {
-    const float sum = own();
-    if (lane_index() == 0) sums[segment] = sum;
-    __syncthreads();
-  } else {
+// Adds up a row's segments, a warp's each, within a block or a cluster.
+class RowSum {
+ public:
+  __device__ explicit RowSum(const VectorPlan& plan) : plan_(plan) {
 #if __CUDA_ARCH__ >= 900
-    __shared__ std::uint64_t barrier;
-    const sm90::Inbox inbox(&barrier, count * int{sizeof(float)});
-    const float sum = own();
-    if (segment < count && lane_index() < plan.slices)
-      inbox.send(sum, sums + segment, lane_index());
-    inbox.await_full();
+    if (plan.slices > 1) inbox().open(count() * int{sizeof(float)});
 #endif
   }
-  float total = 0;
-  for (int i = lane_index(); i < count; i += kWarpSize) total += sums[i];
-  return LaneScope().sum(total);
-}
+
+  [[nodiscard]] __device__ __forceinline__ float of(int segment, float own) const {
+    if (count() == 1) return own;
+    __shared__ float sums[kFanIn];
+    if (plan_.slices == 1) {
+      if (lane_index() == 0) sums[segment] = own;
+      __syncthreads();
+    } else {
+#if __CUDA_ARCH__ >= 900
+      if (segment < count() && lane_index() < plan_.slices)
+        inbox().send(own, sums + segment, lane_index());
+      inbox().await_full();
+#endif
+    }
+    float total = 0;
+#pragma unroll 1
+    for (int i = lane_index(); i < count(); i += kWarpSize) total += sums[i];
+    return LaneScope().sum(total);
+  }
+
+ private:
+  [[nodiscard]] __device__ int count() const { return static_cast<int>(plan_.segments); }
+  __device__ static sm90::Inbox inbox() {
+    __shared__ std::uint64_t barrier;
+    return sm90::Inbox(&barrier);
+  }
+
+  const VectorPlan& plan_;
+};
 
 template <class T, class Out, bool kLogs>
 __global__ __launch_bounds__(kMaxVectorThreads) void from_output_kernel(
@@ -130,14 +137,17 @@ __global__ __launch_bounds__(kMaxVectorThreads) void from_output_kernel(
   }
 
   await_previous_kernel();
+  const float slope = problem.scorer<float>(row).linear_slope();
   Operands<T, Out, kLogs> operands(problem, plan, row, segment);
-  Totals<float, GradientSums> totals{.max = 0};
-  totals.sums[kLogs ? GradientSums::kUpstream : GradientSums::kDot] =
-      plan.segments == 1 ? operands.sum()
-                         : sum_of_segments(plan, segment, [&] { return operands.sum(); });
-  const bool leads = segment == 0 && (lane_index() & (plan.lanes - 1)) == 0;
-  operands.write(problem.from_totals<float>(row, totals, leads),
-                 problem.scorer<float>(row).linear_slope());
+  const RowSum row_sum(plan);
+  const float sum = row_sum.of(segment, operands.sum());
+  operands.write(problem.state.present() ? 0 : -sum, slope);
+
+  if (problem.keeps_anything() && segment == 0 && (lane_index() & (plan.lanes - 1)) == 0) {
+    Totals<float, GradientSums> totals{.max = 0};
+    totals.sums[kLogs ? GradientSums::kUpstream : GradientSums::kDot] = sum;
+    problem.from_totals<float>(row, totals, true);
+  }
 }
 
 template <class T, class Out>

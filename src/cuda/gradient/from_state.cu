@@ -7,7 +7,7 @@
 namespace softfuse::cuda {
 namespace {
 
-template <class T>
+template <class T, bool kPlain>
 __global__ __maxnreg__(64) void from_state_kernel(int64_t first_block,
                                                   const __grid_constant__ GradientProblem problem,
                                                   const __grid_constant__ VectorPlan plan) {
@@ -16,28 +16,36 @@ __global__ __maxnreg__(64) void from_state_kernel(int64_t first_block,
   await_previous_kernel();
   if (index >= problem.rows.count) return;
 
-  const GradientProblem::Row<float> row{
-      problem.row<float>(index), 0, problem.x_gradient.offset(problem.rows, index), {}};
-  const Segment<T> segment(problem, plan, group - index * plan.segments, row.gradient_offset);
-  Vector<T> x[kLaneVectors];
-#pragma unroll
-  for (int step = 0; step < kLaneVectors; ++step) {
-    x[step] = segment.run(step).within(row.visible).fetch(problem.x, row.x_offset);
+  if constexpr (kPlain) {
+    __builtin_assume(!problem.masking.given);
+    __builtin_assume(!problem.masking.banded);
+    __builtin_assume(problem.masking.lengths.data == nullptr);
+    __builtin_assume(!problem.chosen.renormalize);
   }
+  GradientProblem::Row<float> row{problem.row<float>(index), 0, 0, {}};
+  if (kPlain) row.scorer = {};
+  const Segment<T> segment(problem, plan, index, group - index * plan.segments, row.visible);
+  Vector<T> x[kLaneVectors];
+  segment.fetch(problem.x, row.x_offset, x);
   const Coefficients<float> coefficients = problem.kept<float>(index);
-#pragma unroll
+  // Unrolled, the options' branches would spread the loop past the instruction cache.
+  constexpr int kUnroll = kPlain ? kLaneVectors : 1;
+#pragma unroll kUnroll
   for (int step = 0; step < kLaneVectors; ++step) {
-    const auto run = segment.run(step, x + step);
+    const auto run = segment.run(step, x);
     if (!run.is_empty()) problem.apply(row, coefficients, run);
+#pragma unroll
+    for (int i = 1; i < kLaneVectors; ++i) x[i - 1] = x[i];
   }
 }
 
 }  // namespace
 
 void launch_from_state(const Queue& queue, const GradientProblem& problem, const VectorPlan& plan) {
-  visit_narrow_dtype(problem.x.dtype, [&](auto element) {
-    launch(from_state_kernel<decltype(element)>, queue,
-           {.blocks = plan.blocks, .threads = plan.threads, .dependent = true}, problem, plan);
+  visit_narrow_dtype(problem.x.dtype, [&]<class T>(T /*element*/) {
+    launch(problem.has_score_options() ? from_state_kernel<T, false> : from_state_kernel<T, true>,
+           queue, {.blocks = plan.blocks, .threads = plan.threads, .dependent = true}, problem,
+           plan);
   });
 }
 

@@ -18,73 +18,108 @@ class VectorRun : public RunSlots<VectorRun<T, Out>, kVector<T>> {
   static constexpr bool kOnlyX = true;
   static constexpr int kWidth = kVector<T>;
 
-  __device__ VectorRun(int64_t first, int begin, int end, const Vector<T>* fetched)
-      : VectorRun::RunSlots(first, begin, end), fetched_(fetched) {}
-
-  // Nothing uses the result of an aligned load here, so all of a lane's are in flight together.
-  __device__ __forceinline__ Vector<T> fetch(const Matrix& array, int64_t row_offset) const {
-    const T* source =
-        in_global_memory(reinterpret_cast<const T*>(array.data)) + row_offset + this->entry(0);
-    Vector<T> vector{};
-    if (this->is_empty()) return vector;
-    if (phase_of(source) == 0 && reinterpret_cast<const std::byte*>(source + kWidth) <= array.end) {
-      return *reinterpret_cast<const Vector<T>*>(source);
-    }
-    using Bits = std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const std::uint32_t bits = this->holds(i) ? reinterpret_cast<const Bits*>(source)[i] : 0;
-      vector.words[i * sizeof(T) / 4] |= bits << (i * sizeof(T) % 4 * 8);
-    }
-    return vector;
-  }
+  __device__ VectorRun(int64_t first, unsigned held, const Vector<T>* fetched, Out* target)
+      : VectorRun::RunSlots(first, held), fetched_(fetched), target_(target) {}
 
   __device__ __forceinline__ void load(const Matrix& /*x*/, int64_t /*row_offset*/,
                                        float* values) const {
     fetched_->unpack(values);
   }
 
-  __device__ __forceinline__ void store(const Matrix& array, int64_t row_offset,
+  __device__ __forceinline__ void store(const Matrix& /*x_gradient*/, int64_t /*row_offset*/,
                                         const float* values) const {
-    Out* target =
-        in_global_memory(reinterpret_cast<Out*>(array.data)) + row_offset + this->entry(0);
-    if (!this->is_whole() || !is_aligned<kWidth>(target)) {
+    if (!this->is_whole() || !is_aligned<kWidth>(target_)) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        if (this->holds(i)) target[i] = narrow<Out>(values[i]);
+        if (this->holds(i)) target_[i] = narrow<Out>(values[i]);
       }
     } else if constexpr (sizeof(Out) == sizeof(T)) {
-      store_vector(target, values);
+      store_vector(target_, values);
     } else {
-      store_aligned<kWidth>(target, values);
+      store_aligned<kWidth>(target_, values);
     }
   }
 
  private:
   const Vector<T>* fetched_;
+  Out* target_;
 };
+
+// For an array that is aligned otherwise than the gradient, and for the very end of one.
+template <class T>
+__device__ __forceinline__ Vector<T> fetch_by_element(const T* source, unsigned held) {
+  using Bits = std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>;
+  Vector<T> vector{};
+#pragma unroll
+  for (int i = 0; i < kVector<T>; ++i) {
+    const std::uint32_t bits = (held >> i & 1U) != 0 ? reinterpret_cast<const Bits*>(source)[i] : 0;
+    vector.words[i * sizeof(T) / 4] |= bits << (i * sizeof(T) % 4 * 8);
+  }
+  return vector;
+}
 
 template <class T, class Out = T>
 class Segment {
  public:
+  using Run = VectorRun<T, Out>;
   static constexpr int kWidth = kVector<T>;
 
   // `index` may lie past the row, for lanes that must only join in.
-  __device__ Segment(const GradientProblem& problem, const VectorPlan& plan, int64_t index,
-                     int64_t gradient_offset)
-      : start_(index * plan.segment),
-        length_(static_cast<int>(clamped(problem.length() - start_, 0, plan.segment))),
-        own_((lane_index() & (plan.lanes - 1)) * kWidth),
-        pitch_(plan.lanes * kWidth) {
-    const auto element = reinterpret_cast<std::uintptr_t>(problem.x_gradient.data) / sizeof(Out);
+  __device__ Segment(const GradientProblem& problem, const VectorPlan& plan, int64_t row,
+                     int64_t index, Span visible)
+      : pitch_(plan.lanes * kWidth) {
+    const int64_t start = index * plan.segment;
+    Out* target = in_global_memory(problem.x_gradient.at<Out>(problem.rows, row)) + start;
+    int own = (lane_index() & (plan.lanes - 1)) * kWidth;
     if (plan.by_address)
-      own_ -= static_cast<int>((element + gradient_offset + start_) % (2 * kWidth));
+      own -=
+          static_cast<int>(reinterpret_cast<std::uintptr_t>(target) / sizeof(Out) % (2 * kWidth));
+    first_ = start + own;
+    target_ = target + own;
+
+    const auto slots_of = [&](Span span) {
+      const int begin = static_cast<int>(clamped(span.first - start, 0, plan.segment)) - own;
+      const int end = static_cast<int>(clamped(span.last - start, 0, plan.segment)) - own;
+      if (begin <= 0 && end >= (kLaneVectors - 1) * pitch_ + kWidth) return ~0U;
+      unsigned slots = 0;
+#pragma unroll
+      for (int step = 0; step < kLaneVectors; ++step) {
+        slots |= Run::slots_between(begin - step * pitch_, end - step * pitch_) << step * kWidth;
+      }
+      return slots;
+    };
+    held_ = slots_of({.first = 0, .last = problem.length()});
+    seen_ = problem.masking.narrows() ? slots_of(visible) : held_;
   }
 
-  [[nodiscard]] __device__ VectorRun<T, Out> run(int step,
-                                                 const Vector<T>* fetched = nullptr) const {
-    const int first = own_ + step * pitch_;
-    return {start_ + first, -first, length_ - first, fetched};
+  [[nodiscard]] __device__ Run run(int step, const Vector<T>* fetched = nullptr) const {
+    return {first_ + step * pitch_, of_step(held_, step), fetched, target_ + step * pitch_};
+  }
+  [[nodiscard]] __device__ Run visible_run(int step) const {
+    return {first_ + step * pitch_, of_step(seen_, step), nullptr, nullptr};
+  }
+
+  // The vectors that have visible entries. Nothing here waits for one, so all are in flight
+  // together.
+  __device__ __forceinline__ void fetch(const Matrix& array, int64_t row_offset,
+                                        Vector<T> (&vectors)[kLaneVectors]) const {
+    const T* source =
+        in_global_memory(reinterpret_cast<const T*>(array.data)) + row_offset + first_;
+    const int steps = (kWarpSize - __clz(seen_) + kWidth - 1) / kWidth;
+    const T* end = source + (::min(steps, kLaneVectors) - 1) * pitch_ + kWidth;
+    if (phase_of(source) == 0 && reinterpret_cast<const std::byte*>(end) <= array.end) {
+#pragma unroll
+      for (int step = 0; step < kLaneVectors; ++step) {
+        vectors[step] = {};
+        if (of_step(seen_, step) != 0)
+          vectors[step] = *reinterpret_cast<const Vector<T>*>(source + step * pitch_);
+      }
+    } else {
+#pragma unroll
+      for (int step = 0; step < kLaneVectors; ++step) {
+        vectors[step] = fetch_by_element(source + step * pitch_, of_step(seen_, step));
+      }
+    }
   }
 
   // Adds up sums that were kept slot by slot. An address only rotates which slot of which lane has
@@ -100,10 +135,15 @@ class Segment {
   }
 
  private:
-  int64_t start_;
-  int length_;
-  int own_;
+  __device__ static unsigned of_step(unsigned slots, int step) {
+    return slots >> step * kWidth & (1U << kWidth) - 1;
+  }
+
   int pitch_;
+  int64_t first_;
+  Out* target_;
+  unsigned held_;  // A bit for each slot that is in the segment...
+  unsigned seen_;  // ...and for those that are also visible.
 };
 
 // Counting through a block's groups of lanes, and block after block.

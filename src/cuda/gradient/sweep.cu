@@ -31,13 +31,30 @@ class Team {
   }
 
   // Calls `visit(run)` for this thread's runs of a span, which start `skip` entries before it.
-  template <class Visit>
+  template <int kSlots, class Visit>
   __device__ __forceinline__ void for_each_run(const Extent& entries, Span span, int skip,
                                                const Visit& visit) const {
+    const auto length = static_cast<int>(span.last - span.first);
+    const int pitch = plan_.parts * kRunSize;
 #pragma unroll 1
-    for (int64_t first = span.first - skip + part() * kRunSize; first < span.last;
-         first += plan_.parts * kRunSize) {
-      visit(Run(entries, first, kRunSize).within(span));
+    for (int at = part() * kRunSize - skip; at < length; at += plan_.parts * kSlots) {
+      visit(GlobalRun<kSlots, kRunSize>(entries, span.first + at, -at, length - at, pitch));
+    }
+  }
+
+  // Asks L2 for a span of the row, which the team would otherwise wait for run by run.
+  __device__ void prefetch(const Matrix& array, int64_t row_offset, Span span) const {
+    constexpr int kLineBytes = 128;
+    const int64_t entry_bytes = array.entries.step[0] * size_of(array.dtype);
+    const int entries =
+        array.entries.step[0] == 1 ? kLineBytes >> (__ffs(size_of(array.dtype)) - 1) : 1;
+    const std::byte* at = array.data + row_offset * size_of(array.dtype) +
+                          (span.first + part() * entries) * entry_bytes;
+#pragma unroll 1
+    for (int left = static_cast<int>(span.last - span.first) - part() * entries; left > 0;
+         left -= plan_.parts * entries) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(at)));
+      at += plan_.parts * entries * entry_bytes;
     }
   }
 
@@ -58,8 +75,13 @@ template <class Real, class Problem, class Row>
 __device__ __forceinline__ auto measure(const Problem& problem, const Team<Real>& team,
                                         const Row& row, Span span) {
   Totals<Real, typename Problem::Sums> totals;
-  team.for_each_run(problem.entries, span, 0, [&](const Run& run) {
-    if (!run.within(problem.measured(row)).is_empty()) totals.merge(problem.measure(row, run));
+  // A loss holds fewer arrays than a gradient, and so can have more loads in flight.
+  constexpr int kSlots =
+      Problem::kApplies || sizeof(Real) > sizeof(float) ? kRunSize : 2 * kRunSize;
+  const Span wanted = overlap(span, problem.measured(row));
+  const bool is_all = wanted.first == span.first && wanted.last == span.last;
+  team.template for_each_run<kSlots>(problem.entries, span, 0, [&](const auto& run) {
+    if (is_all || !run.within(wanted).is_empty()) totals.merge(problem.measure(row, run));
   });
   totals.raise_to(team.max(totals.max));
 #pragma unroll
@@ -98,8 +120,8 @@ __global__ __launch_bounds__(kSweepThreads,
   await_previous_kernel();
   const auto row = problem.template sweep_row<Real>(has_row ? index : 0);
   const auto prefetch = [&](const Matrix& array, int64_t row_offset) {
-    if (!array.present() || !problem.is_contiguous(array)) return;
-    prefetch_entries(array, row_offset, overlap(span, row.visible), team.part(), plan.parts);
+    if (array.present() && problem.entries.rank == 1)
+      team.prefetch(array, row_offset, overlap(span, row.visible));
   };
   prefetch(problem.x, row.x_offset);
   prefetch(problem.second_input(), row.second_offset);
@@ -113,8 +135,9 @@ __global__ __launch_bounds__(kSweepThreads,
         pass == Pass::kApply ? problem.template kept<Real>(row.index)
                              : problem.template from_totals<Real>(row.index, totals, leads);
     Real moment = 0;
-    team.for_each_run(problem.entries, span, has_row ? skip_for(problem, row) : 0,
-                      [&](const Run& run) { moment += problem.apply(row, coefficients, run); });
+    team.template for_each_run<kRunSize>(
+        problem.entries, span, has_row ? skip_for(problem, row) : 0,
+        [&](const Run& run) { moment += problem.apply(row, coefficients, run); });
     if (problem.temperature_terms == nullptr) return;
     moment = team.sum(moment);
     if (leads) problem.keep_moment(index, leaf, moment);

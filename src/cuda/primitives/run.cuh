@@ -16,18 +16,31 @@ class RunSlots {
 
   [[nodiscard]] __device__ static constexpr int count() { return kSize; }
   [[nodiscard]] __device__ int64_t entry(int slot) const { return first_ + offset(slot); }
-  [[nodiscard]] __device__ bool holds(int slot) const {
-    return offset(slot) >= begin_ && offset(slot) < end_;
+  [[nodiscard]] __device__ bool holds(int slot) const { return (held_ >> slot & 1U) != 0; }
+  [[nodiscard]] __device__ bool is_empty() const { return held_ == 0; }
+  [[nodiscard]] __device__ bool is_whole() const { return held_ == ~0U >> (32 - kSize); }
+
+  [[nodiscard]] __device__ unsigned held() const { return held_; }
+
+  // A bit for each slot whose entry is from `begin` to `end` past the first.
+  [[nodiscard]] __device__ static unsigned slots_between(int begin, int end, int pitch = kWidth) {
+    const auto below = [](int place) { return (1U << ::min(::max(place, 0), kWidth)) - 1; };
+    if (kSize > kWidth && begin <= 0 && end >= (kSize / kWidth - 1) * pitch + kWidth)
+      return ~0U >> (32 - kSize);
+    unsigned slots = 0;
+#pragma unroll
+    for (int group = 0; group < kSize / kWidth; ++group) {
+      slots |= (below(end - group * pitch) & ~below(begin - group * pitch)) << group * kWidth;
+    }
+    return slots;
   }
-  [[nodiscard]] __device__ bool is_empty() const {
-    return begin_ >= end_ || end_ <= 0 || begin_ > offset(kSize - 1);
-  }
-  [[nodiscard]] __device__ bool is_whole() const { return begin_ <= 0 && end_ > offset(kSize - 1); }
 
   [[nodiscard]] __device__ Derived within(Span span) const {
+    const auto near = [&](int64_t entry) {
+      return static_cast<int>(clamped(entry - first_, 0, offset(kSize - 1) + 1));
+    };
     Derived run = static_cast<const Derived&>(*this);
-    run.begin_ = static_cast<int>(clamped(span.first - first_, begin_, end_));
-    run.end_ = static_cast<int>(clamped(span.last - first_, begin_, end_));
+    run.held_ &= slots_between(near(span.first), near(span.last), pitch_);
     return run;
   }
 
@@ -74,13 +87,11 @@ class RunSlots {
  private:
   friend Derived;
 
-  // Holds the entries from `begin` to `end` past `first`, of those that it has slots for.
-  __device__ RunSlots(int64_t first, int begin, int end, int pitch = kWidth)
-      : first_(first), begin_(begin), end_(end), pitch_(pitch) {}
+  __device__ RunSlots(int64_t first, unsigned held, int pitch = kWidth)
+      : first_(first), held_(held), pitch_(pitch) {}
 
   int64_t first_;
-  int begin_;
-  int end_;
+  unsigned held_;
   int pitch_;
 };
 
@@ -94,115 +105,131 @@ __device__ __forceinline__ void visit_loadable(DType dtype, const Visit& visit) 
   }
 }
 
-// Rows with entries along several axes are rare, and would add this loop to every load.
-__device__ __noinline__ inline int64_t offset_along_axes(const Extent& entries,
-                                                         const Strides& strides, int64_t entry) {
-  return offset_of(entries, strides, entry);
-}
-
-// In global memory, of any type and strides. Whole aligned groups move as vectors.
-template <int kWidth = kRunSize, bool kOneAxis = false>
-class GlobalRun : public RunSlots<GlobalRun<kWidth, kOneAxis>, kRunSize, kWidth> {
+// In global memory, of any type and strides. Whole aligned groups move as vectors. With kInGroups
+// the row is one axis of whole groups, so a group can be read even if only a part of it is held.
+template <int kSlots, int kWidth, bool kInGroups = false>
+class GlobalRun : public RunSlots<GlobalRun<kSlots, kWidth, kInGroups>, kSlots, kWidth> {
  public:
   __device__ GlobalRun(const Extent& entries, int64_t first, int count)
       : GlobalRun(entries, first, 0, count, kWidth) {}
   __device__ GlobalRun(const Extent& entries, int64_t first, int begin, int end, int pitch)
-      : GlobalRun::RunSlots(first, begin, end, pitch), entries_(&entries) {}
+      : GlobalRun::RunSlots(first, GlobalRun::slots_between(begin, end, pitch), pitch),
+        entries_(&entries) {}
 
   template <class Real>
   __device__ __forceinline__ void load(const Matrix& array, int64_t row_offset,
                                        Real* values) const {
-    const auto load_vectors = [&]<class T>(const T* first) {
+    if (!has_one_axis()) {
+      Real spare[kSlots] = {};
+      for_each_scattered<Real>(array, row_offset,
+                               [&](int slot, const auto* at) { spare[slot] = widen(*at); });
 #pragma unroll
-      for (int i = 0; i < kRunSize; i += kWidth)
-        load_aligned<kWidth>(first + this->offset(i), values + i);
-    };
-    if (as_vectors<Real>(array, row_offset, load_vectors)) return;
-    int64_t offsets[kRunSize];
-    find_offsets(array, row_offset, offsets);
+      for (int i = 0; i < kSlots; ++i) values[i] = spare[i];
+      return;
+    }
     visit_loadable<Real>(array.dtype, [&]<class T>(T /*element*/) {
-      const T* data = in_global_memory(reinterpret_cast<const T*>(array.data));
-      T elements[kRunSize] = {};
+      const T* first = address<T>(array, row_offset);
+      if constexpr (kHasVectors<Real>) {
+        if (are_vectors(array, first)) {
+          Packed<T, kWidth> vectors[kSlots / kWidth];
 #pragma unroll
-      for (int i = 0; i < kRunSize; ++i) {
-        if (this->holds(i)) elements[i] = data[offsets[i]];
+          for (int i = 0; i < kSlots; i += kWidth) {
+            vectors[i / kWidth] = {};
+            if (kSlots == kWidth || group_at(i) != 0)
+              vectors[i / kWidth] =
+                  *reinterpret_cast<const Packed<T, kWidth>*>(first + this->offset(i));
+          }
+#pragma unroll
+          for (int i = 0; i < kSlots; i += kWidth) vectors[i / kWidth].unpack(values + i);
+          return;
+        }
       }
+      T elements[kSlots] = {};
+      for_each_held(array, first, [&](int slot, const T* at) { elements[slot] = *at; });
 #pragma unroll
-      for (int i = 0; i < kRunSize; ++i) values[i] = widen(elements[i]);
+      for (int i = 0; i < kSlots; ++i) values[i] = widen(elements[i]);
     });
   }
 
   template <class Real>
   __device__ __forceinline__ void store(const Matrix& array, int64_t row_offset,
                                         const Real* values) const {
-    static_assert(kWidth == 1 || kWidth == kRunSize);
-    const auto store_vectors = [&]<class T>(T* first) {
-      if constexpr (kWidth == kRunSize && !std::is_same_v<T, Keep>) {
+    if (!has_one_axis()) {
+      Real spare[kSlots];
 #pragma unroll
-        for (int i = 0; i < kRunSize; i += kVector<T>) store_vector(first + i, values + i);
-      }
-    };
-    if (as_vectors<Real>(array, row_offset, store_vectors)) return;
-    int64_t offsets[kRunSize];
-    find_offsets(array, row_offset, offsets);
+      for (int i = 0; i < kSlots; ++i) spare[i] = values[i];
+      for_each_scattered<Real>(array, row_offset, [&]<class T>(int slot, T* at) {
+        if constexpr (!std::is_same_v<T, Keep>) *at = narrow<T>(spare[slot]);
+      });
+      return;
+    }
     visit_dtype<Real>(array.dtype, [&]<class T>(T /*element*/) {
-      T* data = in_global_memory(reinterpret_cast<T*>(array.data));
+      T* first = address<T>(array, row_offset);
+      if constexpr (kHasVectors<Real>) {
+        static_assert(kWidth == kSlots);
+        if (are_vectors(array, first)) {
 #pragma unroll
-      for (int i = 0; i < kRunSize; ++i) {
-        if (this->holds(i)) data[offsets[i]] = narrow<T>(values[i]);
+          for (int i = 0; i < kSlots; i += kVector<T>) store_vector(first + i, values + i);
+          return;
+        }
       }
+      for_each_held(array, first, [&](int slot, T* at) { *at = narrow<T>(values[slot]); });
     });
   }
 
  private:
-  // Calls `move` with the address of the first slot, and is true, if the groups are vectors.
-  template <class Real, class Move>
-  __device__ __forceinline__ bool as_vectors(const Matrix& array, int64_t row_offset,
-                                             const Move& move) const {
-    if constexpr (std::is_same_v<Real, float> && kWidth > 1) {
-      const int bytes = size_of(array.dtype);
-      std::byte* first = in_global_memory(array.data) + (row_offset + this->entry(0)) * bytes;
-      if (this->is_whole() && (kOneAxis || entries_->rank == 1) && array.entries.step[0] == 1 &&
-          (phase_of(first) & (kWidth * bytes - 1)) == 0) {
-        visit_loadable<float>(array.dtype,
-                              [&]<class T>(T /*element*/) { move(reinterpret_cast<T*>(first)); });
-        return true;
-      }
-    }
-    return false;
+  template <class Real>
+  static constexpr bool kHasVectors = std::is_same_v<Real, float> && kWidth > 1;
+
+  [[nodiscard]] __device__ bool has_one_axis() const { return kInGroups || entries_->rank == 1; }
+
+  template <class T>
+  [[nodiscard]] __device__ T* address(const Matrix& array, int64_t row_offset) const {
+    return in_global_memory(reinterpret_cast<T*>(array.data)) +
+           (row_offset + this->entry(0) * array.entries.step[0]);
   }
 
-  __device__ __forceinline__ void find_offsets(const Matrix& array, int64_t row_offset,
-                                               int64_t* offsets) const {
-    if (kOneAxis || entries_->rank == 1) {
-      const int64_t step = array.entries.step[0];
+  template <class T>
+  [[nodiscard]] __device__ bool are_vectors(const Matrix& array, const T* first) const {
+    bool are_whole = true;
 #pragma unroll
-      for (int i = 0; i < kRunSize; ++i)
-        offsets[i] = row_offset + this->entry(0) * step + this->offset(i) * step;
-    } else {
+    for (int i = 0; i < kSlots && !kInGroups; i += kWidth) {
+      are_whole &= group_at(i) == (1U << kWidth) - 1 || (kSlots > kWidth && group_at(i) == 0);
+    }
+    return are_whole && array.entries.step[0] == 1 && is_aligned<kWidth>(first);
+  }
+
+  [[nodiscard]] __device__ unsigned group_at(int slot) const {
+    return this->held() >> slot & (1U << kWidth) - 1;
+  }
+
+  template <class T, class Visit>
+  __device__ __forceinline__ void for_each_held(const Matrix& array, T* at,
+                                                const Visit& visit) const {
 #pragma unroll
-      for (int i = 0; i < kRunSize; ++i) {
-        offsets[i] = row_offset + offset_along_axes(*entries_, array.entries, this->entry(i));
-      }
+    for (int i = 0; i < kSlots; ++i) {
+      if (this->holds(i)) visit(i, at);
+      at += (this->offset(i + 1) - this->offset(i)) * array.entries.step[0];
+    }
+  }
+
+  // Entries along several axes are rare, so they get little code and no registers.
+  template <class Real, class Visit>
+  __device__ __forceinline__ void for_each_scattered(const Matrix& array, int64_t row_offset,
+                                                     const Visit& visit) const {
+#pragma unroll 1
+    for (int i = 0; i < kSlots; ++i) {
+      if (!this->holds(i)) continue;
+      const int64_t offset = row_offset + offset_of(*entries_, array.entries, this->entry(i));
+      visit_loadable<Real>(array.dtype, [&]<class T>(T /*element*/) {
+        visit(i, reinterpret_cast<T*>(array.data) + offset);
+      });
     }
   }
 
   const Extent* entries_;
 };
 
-using Run = GlobalRun<>;
-
-// The threads ask L2 for a span of a contiguous row.
-__device__ inline void prefetch_entries(const Matrix& array, int64_t row_offset, Span span,
-                                        int thread, int threads) {
-  constexpr int kLineBytes = 128;
-  const int bytes = size_of(array.dtype);
-  const std::byte* end = array.data + (row_offset + span.last) * bytes;
-#pragma unroll 1
-  for (const std::byte* line = array.data + (row_offset + span.first) * bytes + thread * kLineBytes;
-       line < end; line += threads * kLineBytes) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(line)));
-  }
-}
+using Run = GlobalRun<kRunSize, kRunSize>;
 
 }  // namespace softfuse::cuda

@@ -18,6 +18,10 @@ __device__ T* staged_at(std::byte* room, const T* run) {
   return reinterpret_cast<T*>(room + phase_of(run));
 }
 
+__device__ inline void copy_vector(unsigned shared_target, const std::byte* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_target), "l"(source));
+}
+
 // `warps` warps start the copy, each kSteps vectors per lane at a time. The first and last vectors
 // take in the run's neighbours. Allocations start aligned, so only their end needs care: a vector
 // that would pass `array_end` is copied element by element instead.
@@ -43,9 +47,20 @@ __device__ __forceinline__ void stage_in(std::byte* room, const T* run, int coun
 #pragma unroll
     for (int at = 0; at < kSteps * kStepBytes; at += kStepBytes) {
       if (at >= bytes - own) continue;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + own + at),
-                   "l"(own_source + at));
+      copy_vector(target + own + at, own_source + at);
     }
+  }
+}
+
+// A warp starts to copy a whole, aligned segment.
+__device__ __forceinline__ void stage_in_whole(std::byte* room, const std::byte* run, int bytes) {
+  constexpr int kStepBytes = kWarpSize * kVectorBytes;
+  const auto target =
+      static_cast<unsigned>(__cvta_generic_to_shared(room)) + lane_index() * kVectorBytes;
+  const std::byte* source = run + lane_index() * kVectorBytes;
+#pragma unroll
+  for (int at = 0; at < kSegment * int{sizeof(float)}; at += kStepBytes) {
+    if (at / kKiB * kKiB < bytes) copy_vector(target + at, source + at);
   }
 }
 

@@ -26,7 +26,7 @@ __global__ __maxnreg__(Form::kRegisters) void block_rows_kernel(
 }  // namespace
 
 void launch_block(const RowLaunch& call) {
-  visit_slice(call.problem, call.plan, [&]<class Form>(std::type_identity<Form>) {
+  visit_usual_slice(call.problem, call.plan, [&]<class Form>(std::type_identity<Form>) {
     launch(block_rows_kernel<Form>, call.queue, grid_of(call.plan), call.problem, call.plan.slice);
   });
 }

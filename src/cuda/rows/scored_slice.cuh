@@ -1,4 +1,4 @@
-// The general form of a slice: any options, and any types but float64. A segment and its mask are
+// A slice with any options, and any types but float64. A segment and its mask are
 // staged side by side. Reducing it leaves its exponentials there in float, or for log_softmax its
 // scores, so the options are applied once and the second pass is one multiplication.
 #pragma once
@@ -8,51 +8,95 @@
 
 namespace softfuse::cuda {
 
-// Reads a lane's first kRuns runs from shared memory, at any address.
-template <int kRuns, class T>
-__device__ __forceinline__ void read_staged(const T* own, float* values) {
-  const auto read_all = [&](const auto& read) {
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) read(i * kRunSize * kWarpSize, values + i * kRunSize);
-  };
-  if (__cvta_generic_to_shared(own) % alignof(Packed<T, kRunSize>) == 0) {
-    read_all(AlignedReader<kRunSize, T>{own});
-  } else {
-    read_all(ShiftedReader<kRunSize, T>(own));
-  }
-}
-
-// A run whose mask has been staged. Its entries count from the start of their segment.
-class StagedRun : public RunSlots<StagedRun, kRunSize> {
+// A lane's entries of a segment that has been staged, with its mask. They count from its start.
+class StagedRun : public RunSlots<StagedRun, kLaneSlots, kRunSize> {
  public:
-  __device__ StagedRun(const std::byte* mask, int first, int begin, int end)
-      : RunSlots(first, begin - first, end - first), mask_(mask) {}
+  static constexpr int kPitch = kRunSize * kWarpSize;
 
-  __device__ __forceinline__ void load(const Matrix& mask, int64_t /*row_offset*/,
-                                       float* values) const {
-    visit_loadable<float>(mask.dtype, [&]<class T>(T /*element*/) {
-      read_staged<1>(reinterpret_cast<const T*>(mask_) + static_cast<int>(entry(0)), values);
+  __device__ StagedRun(const std::byte* mask, int begin, int end)
+      : RunSlots(own(), slots_between(begin - own(), end - own(), kPitch), kPitch), mask_(mask) {}
+
+  // From any address.
+  __device__ __forceinline__ static void read(const std::byte* staged, DType dtype, float* values) {
+    visit_loadable<float>(dtype, [&]<class T>(T /*element*/) {
+      const auto read_all = [&](const auto& read) {
+#pragma unroll
+        for (int slot = 0; slot < kSize; slot += kRunSize) read(slot * kWarpSize, values + slot);
+      };
+      const T* first = reinterpret_cast<const T*>(staged) + own();
+      if (__cvta_generic_to_shared(staged) % alignof(Packed<T, kRunSize>) == 0) {
+        read_all(AlignedReader<kRunSize, T>{first});
+      } else {
+        read_all(ShiftedReader<kRunSize, T>(first));
+      }
     });
   }
 
+  __device__ __forceinline__ void load(const Matrix& mask, int64_t /*row_offset*/,
+                                       float* values) const {
+    read(mask_, mask.dtype, values);
+  }
+
  private:
+  __device__ static int own() { return lane_index() * kRunSize; }
+
   const std::byte* mask_;
 };
 
-class ScoredSlice : public Slice<ScoredSlice> {
+// The options are branches, and a kernel that jumps over most of its code waits for instructions.
+// So the usual calls get copies in which the compiler has been told what the plan has checked.
+struct AnyCall {
+  static constexpr int kRegisters = 96;
+  __device__ static void assume(const RowProblem& /*problem*/, const SlicePlan& /*plan*/) {}
+};
+
+// See Plan::usual. `Mask` is void, Keep or T.
+template <class T, class Mask>
+struct UsualCall {
+  static constexpr int kRegisters = 72;
+
+  __device__ __forceinline__ static void assume(const RowProblem& problem, const SlicePlan& plan) {
+    __builtin_assume(problem.sink == Sink::kSoftmax);
+    __builtin_assume(problem.x.dtype == dtype_of<T>());
+    __builtin_assume(problem.out.dtype == dtype_of<T>());
+    __builtin_assume(plan.x_bytes == sizeof(T));
+    __builtin_assume(plan.room_bytes == 2 * slot_bytes(sizeof(T)));
+    __builtin_assume(problem.x.entries.step[0] == 1);
+    __builtin_assume(problem.narrow_scorer.softcap == 0);
+    __builtin_assume(problem.temperature.data == nullptr);
+    const Matrix& mask = problem.masking.mask;
+    if constexpr (std::is_void_v<Mask>) {
+      __builtin_assume(mask.data == nullptr);
+      __builtin_assume(plan.mask_bytes == 0);
+    } else {
+      __builtin_assume(mask.data != nullptr);
+      __builtin_assume(mask.dtype == (std::is_same_v<Mask, Keep> ? DType::kBool : dtype_of<T>()));
+      __builtin_assume(plan.mask_bytes == sizeof(Mask));
+      __builtin_assume(mask.entries.step[0] == 1);
+    }
+  }
+};
+
+template <class Call>
+class ScoredSlice : public Slice<ScoredSlice<Call>> {
  public:
-  static constexpr int kRegisters = 80;
+  static constexpr int kRegisters = Call::kRegisters;
 
   __device__ ScoredSlice(const RowProblem& problem, const SlicePlan& plan, int64_t row, int index,
                          int stage = 0)
-      : Slice(problem, plan, row, index, stage, plan.room_bytes), source_(problem.row<float>(row)) {
+      : Base(problem, plan, row, index, stage, (Call::assume(problem, plan), plan.room_bytes)),
+        source_(problem.row<float>(row)),
+        x_(first_of(problem.x, source_.x_offset, plan.x_bytes)),
+        mask_(first_of(problem.masking.mask, source_.mask_offset, plan.mask_bytes)),
+        end_(length_) {
+    if (!problem.masking.narrows()) return;
     begin_ = static_cast<int>(clamped(source_.visible.first - start(), 0, length_));
     end_ = static_cast<int>(clamped(source_.visible.last - start(), 0, length_));
   }
 
   // For a kernel that has the row's state from elsewhere.
   __device__ __forceinline__ void await() const {
-    reduce([](int /*segment*/, State<float> /*state*/) {});
+    this->reduce([](int /*segment*/, State<float> /*state*/) {});
   }
 
   __device__ __forceinline__ void normalise(State<float> state) const {
@@ -63,7 +107,8 @@ class ScoredSlice : public Slice<ScoredSlice> {
     __syncwarp();
     for_each_segment([&](int segment) {
       Normaliser<float> own = whole;
-      if (!problem_->logs()) own.factor = whole.probability(segment_states()[segment].max) * scale;
+      if (!problem_->logs())
+        own.factor = whole.probability(this->segment_states()[segment].max) * scale;
       visit_narrow_dtype(problem_->out.dtype, [&]<class Out>(Out /*element*/) {
         auto* out = in_global_memory(reinterpret_cast<Out*>(problem_->out.data));
         write(segment, out + first + segment * kSegment, own);
@@ -72,10 +117,13 @@ class ScoredSlice : public Slice<ScoredSlice> {
   }
 
  private:
-  friend Slice;
+  using Base = Slice<ScoredSlice>;
+  friend Base;
+  using Base::for_each_segment, Base::length_of, Base::room, Base::start;
+  using Base::length_, Base::plan_, Base::problem_, Base::row_;
   using Scores = Fragment<float, kLaneSlots, kRunSize>;
   static constexpr int kRuns = kLaneSlots / kRunSize;
-  static constexpr int kRunPitch = kRunSize * kWarpSize;
+  static constexpr int kRunPitch = StagedRun::kPitch;
 
   struct Visible {
     int begin;
@@ -86,57 +134,53 @@ class ScoredSlice : public Slice<ScoredSlice> {
     return {.begin = max(begin_ - segment * kSegment, 0),
             .end = min(end_ - segment * kSegment, kSegment)};
   }
-  [[nodiscard]] __device__ const std::byte* address(const Matrix& array, int64_t row_offset,
-                                                    int segment) const {
-    const int64_t entry = start() + segment * kSegment;
-    return array.data + (row_offset + entry * array.entries.step[0]) * size_of(array.dtype);
+  [[nodiscard]] __device__ const std::byte* first_of(const Matrix& array, int64_t row_offset,
+                                                     int bytes) const {
+    return array.data + (row_offset + start() * array.entries.step[0]) * bytes;
   }
   [[nodiscard]] __device__ std::byte* mask_room(int segment) const {
-    return room(segment) + slot_bytes(size_of(problem_->x.dtype));
+    return room(segment) + slot_bytes(plan_->x_bytes);
   }
 
   __device__ void fetch(int segment) const {
     const Visible visible = visible_of(segment);
     if (visible.begin >= visible.end) return;
-    const auto stage = [&](std::byte* target, const Matrix& array, int64_t row_offset) {
-      const std::byte* first = address(array, row_offset, segment);
-      const int bytes = size_of(array.dtype);
+    const auto stage = [&](std::byte* target, const std::byte* slice, int bytes,
+                           const std::byte* end) {
+      const std::byte* first = slice + segment * kSegment * bytes;
+      if (phase_of(slice) == 0 && visible.end - visible.begin == kSegment) {
+        stage_in_whole(target, first, kSegment * bytes);
+        return;
+      }
       const int skipped = visible.begin * bytes;
-      stage_in<4>(target + ((phase_of(first) + skipped) & -kVectorBytes), first + skipped,
-                  visible.end * bytes - skipped, array.end, 0, 1);
+      stage_in<2>(target + ((phase_of(slice) + skipped) & -kVectorBytes), first + skipped,
+                  visible.end * bytes - skipped, end, 0, 1);
     };
-    stage(room(segment), problem_->x, source_.x_offset);
+    stage(room(segment), x_, plan_->x_bytes, problem_->x.end);
 
     const Matrix& mask = problem_->masking.mask;
-    if (!mask.present()) return;
+    if (plan_->mask_bytes == 0) return;
     if (mask.entries.step[0] == 1) {
-      stage(mask_room(segment), mask, source_.mask_offset);
+      stage(mask_room(segment), mask_, plan_->mask_bytes, mask.end);
       return;
     }
     visit_loadable<float>(mask.dtype, [&]<class T>(T /*element*/) {
-      const auto* first = reinterpret_cast<const T*>(address(mask, source_.mask_offset, segment));
-      T* staged = staged_at(mask_room(segment), first);
-#pragma unroll 4
+      const auto* slice = in_global_memory(reinterpret_cast<const T*>(mask_));
+      T* staged = staged_at(mask_room(segment), slice);
+#pragma unroll 2
       for (int i = visible.begin + lane_index(); i < visible.end; i += kWarpSize) {
-        staged[i] = in_global_memory(first)[i * mask.entries.step[0]];
+        staged[i] = slice[(segment * kSegment + i) * mask.entries.step[0]];
       }
     });
   }
 
   __device__ __forceinline__ Scores scores_of(int segment, Visible visible) const {
     Scores scores;
-    const int own = lane_index() * kRunSize;
-    const std::byte* x = staged_at(room(segment), address(problem_->x, source_.x_offset, 0));
-    visit_narrow_dtype(problem_->x.dtype, [&]<class T>(T /*element*/) {
-      read_staged<kRuns>(reinterpret_cast<const T*>(x) + own, scores.values);
-    });
-    const std::byte* mask = staged_at(
-        mask_room(segment), address(problem_->masking.mask, source_.mask_offset, segment));
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const StagedRun run(mask, own + i * kRunPitch, visible.begin, visible.end);
-      problem_->score(source_, run, scores.values + i * kRunSize);
-    }
+    StagedRun::read(staged_at(room(segment), x_), problem_->x.dtype, scores.values);
+    const StagedRun run(staged_at(mask_room(segment), mask_), visible.begin, visible.end);
+    // What was never staged would look extreme, and slow the mask down.
+    if (plan_->mask_bytes != 0) run.hide(scores.values, 0.0F);
+    problem_->score(source_, run, scores.values);
     return scores;
   }
 
@@ -156,7 +200,7 @@ class ScoredSlice : public Slice<ScoredSlice> {
     if (problem_->reduces()) return state;
 
     __syncwarp();
-    if (lane_index() == 0) segment_states()[segment] = state;
+    if (lane_index() == 0) this->segment_states()[segment] = state;
 #pragma unroll
     for (int slot = 0; slot < kLaneSlots; slot += 4) {
       const int unit = 2 * lane_index() + slot % kRunSize / 4;
@@ -168,11 +212,28 @@ class ScoredSlice : public Slice<ScoredSlice> {
   __device__ __forceinline__ void drop(int segment, Scores& weights) const {
     const RowDropout dropout = problem_->dropout_of(row_);
     const int64_t own = start() + segment * kSegment + lane_index() * kRunSize;
+    if (dropout.start % kDrawsPerBlock == 0) {
+      // Without a branch between them, the draws overlap.
 #pragma unroll
+      for (int i = 0; i < kRuns; ++i) {
+        const Draws draws = dropout.block_at(own + i * kRunPitch);
+#pragma unroll
+        for (int slot = 0; slot < kRunSize; ++slot) {
+          if (draws.is_below(slot, dropout.threshold)) weights.values[i * kRunSize + slot] = 0;
+        }
+      }
+      return;
+    }
+    unsigned dropped = 0;
+#pragma unroll 1
     for (int i = 0; i < kRuns; ++i) {
-      dropout.for_each(own + i * kRunPitch, kRunSize, [&](int slot, bool dropped) {
-        if (dropped) weights.values[i * kRunSize + slot] = 0;
+      dropout.for_each(own + i * kRunPitch, kRunSize, [&](int slot, bool drops) {
+        dropped |= (drops ? 1U : 0U) << (i * kRunSize + slot);
       });
+    }
+#pragma unroll
+    for (int slot = 0; slot < kLaneSlots; ++slot) {
+      if ((dropped >> slot & 1U) != 0) weights.values[slot] = 0;
     }
   }
 
@@ -189,37 +250,43 @@ class ScoredSlice : public Slice<ScoredSlice> {
     constexpr int kUnits = kCount / 4;
     const bool logs = problem_->logs();
     const int length = length_of(segment);
-    const AlignedSplit split(out, length);
-    const int own = split.head + lane_index() * kCount;
-    const int skip = split.head % 4;
-    const float* units[kUnits + 1];
+    const auto write_vectors = [&](int head, int vectors, int skip, bool log) {
+      const int own = head + lane_index() * kCount;
+      const float* units[kUnits + 1];
 #pragma unroll
-    for (int i = 0; i <= kUnits; ++i) units[i] = kept(segment, own / 4 + i);
-
+      for (int i = 0; i <= kUnits; ++i) units[i] = kept(segment, (own >> 2) + i);
 #pragma unroll
-    for (int step = 0; step < kLaneSlots / kCount; ++step) {
-      if (step * kWarpSize >= split.vectors) break;
-      const int at = step * kWarpSize * kCount;
-      float run[kCount + 4];
+      for (int step = 0; step < kLaneSlots / kCount; ++step) {
+        if (step * kWarpSize >= vectors) break;
+        const int at = step * kWarpSize * kCount;
+        float run[kCount + 4];
 #pragma unroll
-      for (int i = 0; i < kUnits; ++i) load_aligned<4>(units[i] + at, run + 4 * i);
-      if (skip != 0) {
-        load_aligned<4>(units[kUnits] + at, run + kCount);
+        for (int i = 0; i < kUnits; ++i) load_aligned<4>(units[i] + at, run + 4 * i);
+        if (skip != 0) {
+          load_aligned<4>(units[kUnits] + at, run + kCount);
 #pragma unroll
-        for (int i = 0; i <= kCount; ++i) run[i] = skip >= 2 ? run[i + 2] : run[i];
+          for (int i = 0; i <= kCount; ++i) run[i] = skip >= 2 ? run[i + 2] : run[i];
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) run[i] = skip % 2 != 0 ? run[i + 1] : run[i];
+          for (int i = 0; i < kCount; ++i) run[i] = skip % 2 != 0 ? run[i + 1] : run[i];
+        }
+        if (log) {
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) run[i] = normaliser.log_probability(run[i]);
+        } else {
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) run[i] *= normaliser.factor;
+        }
+        if (step * kWarpSize < vectors - lane_index()) store_vector(out + own + at, run);
       }
-      if (logs) {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) run[i] = normaliser.log_probability(run[i]);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) run[i] *= normaliser.factor;
-      }
-      if (step * kWarpSize < split.vectors - lane_index()) store_vector(out + own + at, run);
+    };
+    // The usual case, with every test folded away.
+    if (!logs && length == kSegment && phase_of(out) == 0) {
+      write_vectors(0, kSegment / kCount, 0, false);
+      return;
     }
 
+    const AlignedSplit split(out, length);
+    write_vectors(split.head, split.vectors, split.head % 4, logs);
     if (split.vectors * kCount == length) return;
     if (const int edge = split.edge(lane_index()); edge < length) {
       const float value = kept(segment, edge / 4)[edge % 4];
@@ -228,7 +295,9 @@ class ScoredSlice : public Slice<ScoredSlice> {
   }
 
   SourceRow<float> source_;
-  int begin_;  // What is visible of the slice.
+  const std::byte* x_;
+  const std::byte* mask_;
+  int begin_ = 0;  // What is visible of the slice.
   int end_;
 };
 

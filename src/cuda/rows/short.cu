@@ -62,13 +62,15 @@ class LaneShare {
     const auto end = static_cast<int>(row.visible.last);
     Scores scores = load(source, is_aligned<kWidth>(source), 0,
                          [&](int first) { return first + kWidth > begin && first < end; });
-#pragma unroll
-    for (int slot = 0; slot < kSlots; slot += kRunSize) {
+    const auto score = [&]<int kCount>(std::integral_constant<int, kCount>, int slot) {
       const int first = first_ + slot * lanes_;
-      const GlobalRun<kWidth, true> run(problem.entries, first, begin - first, end - first,
-                                        kWidth * lanes_);
+      const GlobalRun<kCount, kWidth, true> run(problem.entries, first, begin - first, end - first,
+                                                kWidth * lanes_);
       problem.score(row, run, scores.values + slot);
-    }
+    };
+    score(std::integral_constant<int, std::min(kSlots, +kLaneSlots)>{}, 0);
+    if constexpr (kSlots > kLaneSlots)
+      score(std::integral_constant<int, kSlots - kLaneSlots>{}, kLaneSlots);
     return scores;
   }
 
@@ -128,7 +130,7 @@ __device__ int first_row_of_thread(const TilePlan& tile, int warp) {
 }
 
 constexpr int registers_for(bool plain, int slots) {
-  if (!plain) return 96;
+  if (!plain) return 112;
   return slots < kLaneSlots ? 64 : 80;
 }
 

@@ -129,7 +129,7 @@ class GeneralEntries {
 
   const RowProblem& problem_;
   int64_t row_;
-  GlobalRun<1> run_;
+  GlobalRun<kFewSlots, 1> run_;
   Scores scores_;
 };
 

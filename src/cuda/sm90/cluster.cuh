@@ -15,8 +15,10 @@ __device__ inline unsigned shared_address(const void* pointer) {
 // they land; a cluster-wide barrier would also make every thread wait for a memory fence.
 class Inbox {
  public:
+  __device__ explicit Inbox(std::uint64_t* barrier) : barrier_(shared_address(barrier)) {}
+
   // Every thread of the cluster takes part. It returns once all blocks can receive.
-  __device__ Inbox(std::uint64_t* barrier, int bytes) : barrier_(shared_address(barrier)) {
+  __device__ void open(int bytes) const {
     if (threadIdx.x == 0) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;"

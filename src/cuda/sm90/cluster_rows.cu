@@ -17,8 +17,8 @@ __global__ __maxnreg__(Form::kRegisters) void cluster_rows_kernel(
   await_previous_kernel();
   const Form slice(problem, plan, first_row + __clusterIdx().x, __clusterRelativeBlockRank());
   slice.fetch_all();
-  const Inbox inbox(reinterpret_cast<std::uint64_t*>(slice.leaves() + plan.leaves),
-                    plan.leaves * int{sizeof(State<float>)});
+  const Inbox inbox(reinterpret_cast<std::uint64_t*>(slice.leaves() + plan.leaves));
+  inbox.open(plan.leaves * int{sizeof(State<float>)});
   slice.reduce([&](int segment, State<float> state) {
     if (lane_index() < plan.slices)
       inbox.send(state, slice.leaves() + slice.leaf_of(segment), lane_index());
@@ -40,7 +40,7 @@ void launch_cluster(const RowLaunch& call) {
 }
 
 int largest_cluster() {
-  auto* kernel = cluster_rows_kernel<PlainSlice<float>>;
+  auto* kernel = cluster_rows_kernel<RawSlice<float, true>>;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
   if (attributes.ptxVersion < 90) return 1;

@@ -1,19 +1,21 @@
-// The plain form of a slice: no options, and one type. Segments stay as they were read.
+// A slice whose segments stay as they were read, in the least shared memory. It is plain, or has
+// the options that are cheap to apply in both passes: scale, temperature and the result's type.
 #pragma once
 
 #include "cuda/rows/slice.cuh"
 
 namespace softfuse::cuda {
 
-template <class T>
-class PlainSlice : public Slice<PlainSlice<T>> {
+template <class T, bool kPlain>
+class RawSlice : public Slice<RawSlice<T, kPlain>> {
  public:
-  static constexpr int kRegisters = 64;
+  static constexpr int kRegisters = kPlain ? 64 : 80;
 
-  __device__ PlainSlice(const RowProblem& problem, const SlicePlan& plan, int64_t row, int index,
-                        int stage = 0)
+  __device__ RawSlice(const RowProblem& problem, const SlicePlan& plan, int64_t row, int index,
+                      int stage = 0)
       : Base(problem, plan, row, index, stage, slot_bytes(sizeof(T))),
-        source_(problem.x.at<T>(problem.rows, row) + this->start()) {}
+        source_(problem.x.at<T>(problem.rows, row) + this->start()),
+        scorer_(kPlain ? Scorer<float>{} : problem.scorer<float>(row)) {}
 
   // For a kernel that has the row's state from elsewhere.
   __device__ static void await() {
@@ -24,14 +26,21 @@ class PlainSlice : public Slice<PlainSlice<T>> {
   // Writes the results of this warp's segments, given the row's state.
   __device__ __forceinline__ void normalise(State<float> state) const {
     const auto normaliser = Normaliser<float>::of(state, problem_->logs());
-    T* out = problem_->out.template at<T>(problem_->rows, this->row()) + this->start();
-    this->for_each_segment([&](int segment) {
-      write(segment, in_global_memory(out) + segment * kSegment, normaliser);
-    });
+    const auto write_as = [&]<class Out>(Out /*element*/) {
+      Out* out = problem_->out.template at<Out>(problem_->rows, this->row()) + this->start();
+      this->for_each_segment([&](int segment) {
+        write(segment, in_global_memory(out) + segment * kSegment, normaliser);
+      });
+    };
+    if constexpr (kPlain) {
+      write_as(T{});
+    } else {
+      visit_narrow_dtype(problem_->out.dtype, write_as);
+    }
   }
 
  private:
-  using Base = Slice<PlainSlice>;
+  using Base = Slice<RawSlice>;
   friend Base;
   using Base::length_of;
   using Base::problem_;
@@ -40,6 +49,12 @@ class PlainSlice : public Slice<PlainSlice<T>> {
 
   [[nodiscard]] __device__ const T* staged(int segment) const {
     return staged_at(room(segment), source_);
+  }
+
+  __device__ __forceinline__ void score(float* values, int count) const {
+    if (kPlain) return;
+    scorer_.scale_all(values, count);
+    scorer_.cool_all(values, count);
   }
 
   __device__ void fetch(int segment) const {
@@ -52,10 +67,14 @@ class PlainSlice : public Slice<PlainSlice<T>> {
   __device__ __forceinline__ State<float> state_of(int segment) const {
     const T* entries = staged(segment);
     const int length = length_of(segment);
-    if (length == kSegment) return state_of<32, 32>(entries, length);
-    if (length > 24 * kWarpSize) return state_of<32, 24>(entries, length);
-    if (length > 16 * kWarpSize) return state_of<24, 16>(entries, length);
-    if (length > 8 * kWarpSize) return state_of<16, 8>(entries, length);
+    if constexpr (kPlain) {
+      if (length == kSegment) return state_of<32, 32>(entries, length);
+      if (length > 24 * kWarpSize) return state_of<32, 24>(entries, length);
+      if (length > 16 * kWarpSize) return state_of<24, 16>(entries, length);
+      if (length > 8 * kWarpSize) return state_of<16, 8>(entries, length);
+    } else if (length > 8 * kWarpSize) {
+      return state_of<32, 8>(entries, length);
+    }
     return state_of<8, 0>(entries, length);
   }
 
@@ -78,6 +97,7 @@ class PlainSlice : public Slice<PlainSlice<T>> {
     } else {
       load(ShiftedReader<kWidth, T>(own));
     }
+    score(scores.values, kSlots);
     const int ahead = length - lane_index() * kWidth;
     scores.hide_unless([&](int slot) {
       return slot < kFilled || slot / kWidth * kWidth * kWarpSize + slot % kWidth < ahead;
@@ -86,8 +106,10 @@ class PlainSlice : public Slice<PlainSlice<T>> {
   }
 
   // Here lanes take entries by their address in `out`, so that every store is a whole vector.
-  __device__ __forceinline__ void write(int segment, T* out, Normaliser<float> normaliser) const {
-    const auto finish_run = [&]<int kCount>(float (&run)[kCount], bool log) {
+  template <class Out>
+  __device__ __forceinline__ void write(int segment, Out* out, Normaliser<float> normaliser) const {
+    const auto finish_run = [&]<int kSize>(float (&run)[kSize], bool log) {
+      score(run, kSize);
       if (log) {
 #pragma unroll
         for (float& score : run) score = normaliser.log_probability(score);
@@ -97,32 +119,34 @@ class PlainSlice : public Slice<PlainSlice<T>> {
       }
     };
 
+    constexpr int kCount = kVector<Out>;
     const int length = length_of(segment);
     const AlignedSplit split(out, length);
-    const int own = split.head + lane_index() * kWidth;
+    const int own = split.head + lane_index() * kCount;
     const auto write_vectors = [&](const auto& read, bool log) {
-      T* target = out + own;
-#pragma unroll
-      for (int step = 0; step < kLaneSlots / kWidth; ++step) {
+      constexpr int kUnroll = kPlain ? kLaneSlots / kCount : 1;
+      Out* target = out + own;
+#pragma unroll kUnroll
+      for (int step = 0; step < kLaneSlots / kCount; ++step) {
         if (step * kWarpSize >= split.vectors) break;
-        float run[kWidth];
-        read(step * kWarpSize * kWidth, run);
+        float run[kCount];
+        read(step * kWarpSize * kCount, run);
         finish_run(run, log);
         if (step * kWarpSize < split.vectors - lane_index()) {
-          store_vector(target + step * kWarpSize * kWidth, run);
+          store_vector(target + step * kWarpSize * kCount, run);
         }
       }
     };
     const T* source = staged(segment);
-    if (!is_aligned<kWidth>(source_ + split.head)) {
-      write_vectors(ShiftedReader<kWidth, T>(source + own), problem_->logs());
-    } else if (!problem_->logs()) {
-      write_vectors(AlignedReader<kWidth, T>{source + own}, false);
+    if (!is_aligned<kCount>(source_ + split.head)) {
+      write_vectors(ShiftedReader<kCount, T>(source + own), problem_->logs());
+    } else if (kPlain && !problem_->logs()) {
+      write_vectors(AlignedReader<kCount, T>{source + own}, false);
     } else {
-      write_vectors(AlignedReader<kWidth, T>{source + own}, true);
+      write_vectors(AlignedReader<kCount, T>{source + own}, kPlain || problem_->logs());
     }
 
-    if (split.vectors * kWidth == length) return;
+    if (split.vectors * kCount == length) return;
     if (const int edge = split.edge(lane_index()); edge < length) {
       float run[] = {widen(source[edge])};
       finish_run(run, problem_->logs());
@@ -131,6 +155,7 @@ class PlainSlice : public Slice<PlainSlice<T>> {
   }
 
   const T* source_;
+  Scorer<float> scorer_;
 };
 
 }  // namespace softfuse::cuda

@@ -1,0 +1,166 @@
+"""The score options of `softfuse run`: their flags, their files, and their share for each block."""
+
+import argparse
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from softfuse._devices import Device
+from softfuse._errors import CommandError
+from softfuse.cli.array_types import Array, float_type, reduced_type
+from softfuse.cli.blocks import Index, cut
+from softfuse.cli.locations import Location
+from softfuse.cli.read_arrays import read_array
+
+NAMES = ("scale", "softcap", "temperature", "mask", "lengths", "causal", "window", "piece")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--scale", type=float, help="multiplies the input")
+    add("--softcap", type=float, help="bounds the scores: softcap * tanh(score / softcap)")
+    add("--temperature", type=_number_or_location, help="a number, or FILE[:KEY] with one per row")
+    add("--mask", metavar="FILE", type=Location.parse, help="booleans that keep, or numbers to add")
+    add("--lengths", metavar="FILE", type=Location.parse, help="how many entries each row keeps")
+    add("--causal", choices=("upper_left", "lower_right"), help="over the last two axes")
+    add(
+        "--window",
+        metavar="LEFT,RIGHT",
+        type=_pair,
+        help="around the diagonal; a side may be empty",
+    )
+    add("--piece", metavar="START,TOTAL", type=_pair, help="where the input lies in longer rows")
+
+
+def _number_or_location(text: str) -> float | Location:
+    try:
+        return float(text)
+    except ValueError:
+        return Location.parse(text)
+
+
+def _pair(text: str) -> tuple[int | None, int | None]:
+    try:
+        first, second = (int(each) if each else None for each in text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"got {text!r}; expected two integers with a comma between"
+        ) from None
+    return first, second
+
+
+def per_row(array: Array, row_shape: tuple[int, ...], name: str) -> Array:
+    if array.ndim in (0, len(row_shape)):
+        with suppress(ValueError):
+            return np.broadcast_to(array, row_shape)
+    raise CommandError(
+        f"{name} has shape {array.shape}; expected {row_shape}, one value per row "
+        "(any of these sizes may be 1), or a 0-d array"
+    )
+
+
+class ScoreFlags:
+    """For an input of `shape`, whose rows lie along `axes`."""
+
+    def __init__(
+        self,
+        arguments: argparse.Namespace,
+        shape: tuple[int, ...],
+        axes: tuple[int, ...],
+        scratch: Path,
+    ) -> None:
+        self._shape, self._axes = shape, axes
+        self._given = {
+            name: value for name in NAMES if (value := getattr(arguments, name)) is not None
+        }
+        self._arrays = {
+            name: self._checked(name, read_array(value, scratch), f"--{name} {value}")
+            for name, value in self._given.items()
+            if isinstance(value, Location)
+        }
+        length = math.prod(shape[axis] for axis in axes)
+        self._start, self._total = self._given.get("piece", (0, length))
+        if None in (self._start, self._total) or not 0 <= self._start <= self._total - length:
+            raise CommandError(
+                f"--piece is {self._start},{self._total}; expected room for {length} entries"
+            )
+        self._is_banded = bool(self._given.keys() & {"causal", "window"})
+        if self._is_banded:
+            self._check_band()
+
+    def _checked(self, name: str, array: Array, flag: str) -> Array:
+        is_integer = array.dtype.kind in "iu"
+        if name == "mask":
+            if is_integer:
+                raise CommandError(
+                    f"{flag} holds {array.dtype}; expected booleans or floating-point numbers"
+                )
+            with suppress(ValueError):
+                return np.broadcast_to(array, self._shape)
+            raise CommandError(
+                f"{flag} has shape {array.shape}; expected one that broadcasts to {self._shape}"
+            )
+        if name == "lengths" and not is_integer:
+            raise CommandError(f"{flag} holds {array.dtype}; expected integers")
+        return per_row(array, tuple(np.delete(self._shape, self._axes).astype(int).tolist()), flag)
+
+    def _check_band(self) -> None:
+        if len(self._shape) < 2 or self._axes != (len(self._shape) - 1,):
+            raise CommandError("--causal and --window need rows along the last of two or more axes")
+        if "causal" not in self._given and self._shape[-2] != self._total:
+            raise CommandError(
+                f"--window is given for {self._shape[-2]} queries and {self._total} keys; "
+                "expected --causal where they differ"
+            )
+        if any(side is not None and side < 0 for side in self._given.get("window", ())):
+            raise CommandError("--window has a negative side; expected 0 or more")
+
+    def for_block(self, index: Index, device: Device) -> dict[str, Any]:
+        """The options for `x[index]`. A block does not know its place, so what depends on that
+        becomes a part of its mask."""
+        rows = tuple(each for axis, each in enumerate(index) if axis not in self._axes)
+        options = {name: value for name, value in self._given.items() if isinstance(value, float)}
+        if "temperature" in self._arrays:
+            stored = cut(self._arrays["temperature"], rows)
+            values = stored.astype(reduced_type(stored.dtype))
+            # A GPU would answer with rows of NaN.
+            if (bad := values[~(np.isfinite(values) & (values > 0))]).size:
+                raise CommandError(
+                    f"--temperature holds {bad[0]}; expected positive finite numbers"
+                )
+            options["temperature"] = device.upload(values)
+
+        mask = self._visible(index, rows) if self._is_banded or "lengths" in self._given else None
+        if "mask" in self._arrays:
+            stored = cut(self._arrays["mask"], index)
+            if stored.dtype == bool:
+                mask = stored if mask is None else stored & mask
+            else:
+                added = stored.astype(float_type(stored.dtype))
+                mask = added if mask is None else np.where(mask, added, added.dtype.type(-np.inf))
+        return options if mask is None else options | {"mask": device.upload(np.asarray(mask))}
+
+    def _visible(self, index: Index, rows: Index) -> Array:
+        places = np.ix_(
+            *(range(*each.indices(size)) for each, size in zip(index, self._shape, strict=True))
+        )
+        key: Any = 0
+        for axis in self._axes:
+            key = key * self._shape[axis] + places[axis]
+        key, total = key + self._start, self._total
+        if "lengths" in self._arrays:
+            lengths = cut(self._arrays["lengths"], rows).astype(np.float64).clip(0, total)
+            total = np.expand_dims(lengths.astype(np.int64), self._axes)
+        keep = np.asarray(key < total)
+        if self._is_banded:
+            causal = self._given.get("causal")
+            diagonal = places[-2] + (total - self._shape[-2] if causal == "lower_right" else 0)
+            left, right = self._given.get("window", (None, None))
+            if causal or right is not None:
+                keep = keep & (key - diagonal <= (0 if causal else right))
+            if left is not None:
+                keep = keep & (diagonal - key <= left)
+        return keep
