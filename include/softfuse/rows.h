@@ -71,7 +71,8 @@ SOFTFUSE_API void log_softmax_backward(const ConstView& x, const ConstView& grad
                                        const Context& context = {});
 
 // Faster, and from the result in place of x. That does not determine the gradient with softcap or
-// dropout, nor the temperature's, which are refused.
+// dropout, nor the temperature's, which are refused. Under a masking option, a log-probability of
+// -inf counts as hidden, even one that only overflowed float16.
 SOFTFUSE_API void softmax_backward_from_output(const ConstView& out, const ConstView& grad_out,
                                                const Gradients& gradients,
                                                const SoftmaxOptions& options = {},

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Final, TypeAlias
 
+import numpy as np
+
 Dim: TypeAlias = int | Sequence[int] | None
 
 UNSET: Final[Any] = object()
@@ -35,8 +37,14 @@ def integer(operation: str, name: str, value: Any, expected: str, bits: int = 32
     return result
 
 
-def real(operation: str, name: str, value: object) -> float:
-    if not isinstance(value, (float, int, numbers.Real)):
+def is_real(value: object) -> bool:
+    # torch.compile shows a NumPy scalar as a 0-d array.
+    is_scalar = isinstance(value, np.ndarray) and value.ndim == 0
+    return isinstance(value, (float, int, numbers.Real)) or is_scalar
+
+
+def real(operation: str, name: str, value: Any) -> float:
+    if not is_real(value):
         raise wrong_type(operation, name, value, "a number")
     try:
         return float(value)

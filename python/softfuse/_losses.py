@@ -93,7 +93,7 @@ def token_logprobs(
 ) -> Any:
     """The log-probability of each row's target along the last axis; float32 for 16-bit logits.
 
-    With `entropy`, a pair whose second is each row's entropy in nats. An ignored row has 0 for both.
+    With `entropy`, a pair whose second is each row's entropy in nats. Ignored rows give 0.
     """
     operation = "token_logprobs"
     adapter = adapter_for(operation, "logits", logits)

@@ -41,8 +41,8 @@ def softmax(
     """
     if state is None and dtype is None and out is None and axis is UNSET and not score:
         shortcut = SHORTCUTS.get(type(x))
-        result: ArrayT | None
-        if shortcut and dropout == 0 and (result := shortcut(_SOFTMAX, x, dim)) is not None:
+        result: ArrayT | None = shortcut(_SOFTMAX, x, dim) if shortcut and dropout == 0 else None
+        if result is not None:
             return result
     return _normalise("softmax", x, dim, axis, state, dtype, out, score, dropout, seed)
 
@@ -60,8 +60,8 @@ def log_softmax(
     """The logarithm of `softmax`, computed without underflow. It has no dropout."""
     if state is None and dtype is None and out is None and axis is UNSET and not score:
         shortcut = SHORTCUTS.get(type(x))
-        result: ArrayT | None
-        if shortcut and (result := shortcut(_LOG_SOFTMAX, x, dim)) is not None:
+        result: ArrayT | None = shortcut(_LOG_SOFTMAX, x, dim) if shortcut else None
+        if result is not None:
             return result
     return _normalise("log_softmax", x, dim, axis, state, dtype, out, score, 0.0, None)
 
@@ -82,12 +82,10 @@ def logsumexp(
     adapter = adapter_for("logsumexp", "x", x)
     array = adapter.accept("logsumexp", "x", x)
     dim = axes("logsumexp", dim, axis)
-    out: ArrayT
-    out = adapter.call("logsumexp", array, dim, *accept_scores("logsumexp", adapter, array, score))[
-        0
-    ]
-    if keepdim or keepdims:
-        out = out.reshape(reduced_shape(array.shape, dim, keepdim=True))  # type: ignore[attr-defined]
+    scores = accept_scores("logsumexp", adapter, array, score)
+    rows = adapter.call("logsumexp", array, dim, *scores)[0]
+    keeps = keepdim or keepdims
+    out: ArrayT = rows.reshape(reduced_shape(array.shape, dim, keepdim=True)) if keeps else rows
     return out
 
 

@@ -1,11 +1,10 @@
 """The score options that every operation takes as keywords."""
 
-import numbers
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from softfuse._arguments import integer, real, wrong_type
+from softfuse._arguments import integer, is_real, real, wrong_type
 from softfuse._arrays import Adapter, Array, Numbers
 
 _DIAGONALS = ("upper_left", "lower_right")
@@ -59,7 +58,7 @@ def accept_scores(operation: str, adapter: Adapter, x: Any, score: ScoreOptions)
     mask, lengths, softcap = score.get("mask"), score.get("lengths"), score.get("softcap")
     temperature: Any = score.get("temperature", 1.0)
     temperatures = None
-    if not isinstance(temperature, (float, int, numbers.Real)):
+    if not is_real(temperature) or isinstance(temperature, adapter.array_class):
         [temperatures] = adapter.companions(operation, {"temperature": temperature}, x)
         temperature = 1.0
     return Scores(
@@ -93,7 +92,7 @@ def _pair(
         return None
     if not isinstance(pair, (tuple, list)):
         raise wrong_type(operation, name, pair, expected)
-    if len(pair) != 2:
+    if len(pair) != 2 or (open_side is None and (pair[0] is None or pair[1] is None)):
         raise ValueError(f"{operation}: {name} is {pair}; expected {expected}")
     return [
         integer(operation, name, open_side if each is None else each, f"integers {expected}", 64)

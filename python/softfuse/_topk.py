@@ -24,7 +24,7 @@ def softmax_topk(
 ) -> TopK[ArrayT]:
     """The `k` largest probabilities along the last axis, and their indices, from one read of `x`.
 
-    Largest first, ties to the lower index, hidden entries last. Values are float32 for 16-bit input.
+    Largest first, ties to the lower index, hidden entries last.
 
     Args:
         log: Give log-probabilities.

@@ -1,4 +1,4 @@
-"""PyTorch's modules of the same names, with the same constructors and axes, on softfuse's kernels."""
+"""PyTorch's modules of the same names, constructors and axes, on softfuse's kernels."""
 
 from typing import Any
 

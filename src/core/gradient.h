@@ -146,8 +146,9 @@ struct GradientProblem : ScoreSource {
 
   // For softmax and log_softmax. The caller that `leads` also keeps what later steps need.
   template <class Real, class Wider>
-  SOFTFUSE_INLINE Coefficients<Real> from_totals(int64_t row, const Totals<Wider, Sums>& totals,
-                                                 bool leads) const {
+  [[nodiscard]] SOFTFUSE_INLINE Coefficients<Real> from_totals(int64_t row,
+                                                               const Totals<Wider, Sums>& totals,
+                                                               bool leads) const {
     const bool given = state.present();
     const auto whole = given ? state.read<Wider>(rows, row)
                              : State<Wider>::from(totals.max, totals.sums[Sums::kWeight]);
@@ -184,8 +185,8 @@ struct GradientProblem : ScoreSource {
   // Writes a run's gradients, and returns its share of the sum of gradient * score.
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run>
-  SOFTFUSE_INLINE Real apply(const Row<Real>& row, const Coefficients<Real>& with,
-                             const Run& run) const {
+  [[nodiscard]] SOFTFUSE_INLINE Real apply(const Row<Real>& row, const Coefficients<Real>& with,
+                                           const Run& run) const {
     Entries<Real, Run::kSize> entries;
     differentiate(row, with, run, entries);
     Real* gradients = entries.gradients;
@@ -286,42 +287,47 @@ struct GradientProblem : ScoreSource {
     const Run seen = visible_part(row, run);
     Real* scores = entries.scores;
     Real* slopes = entries.slopes;
-    Real* from = entries.upstream;
     seen.load(x, row.x_offset, scores);
-    if constexpr (Run::kOnlyX) {
+    if constexpr (!Run::kOnlyX) {
+      if (second_input().present()) seen.load(second_input(), row.second_offset, entries.upstream);
+    }
+    if (Run::kOnlyX || !from_output) {
       score(row, seen, scores, slopes);
     } else {
-      if (second_input().present()) seen.load(second_input(), row.second_offset, from);
-      const Real constant = constant_entry<Real>();
-      if (from_output) {
-        const Real nothing = logs() ? -kInfinity<Real> : 0;
-        SOFTFUSE_UNROLL
-        for (int i = 0; i < run.count(); ++i) {
-          slopes[i] = seen.holds(i) ? 1 : -1;
-          scores[i] = seen.holds(i) ? scores[i] : nothing;
-        }
-      } else {
-        score(row, seen, scores, slopes);
+      const Real nothing = logs() ? -kInfinity<Real> : 0;
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i) {
+        slopes[i] = seen.holds(i) ? 1 : -1;
+        scores[i] = seen.holds(i) ? scores[i] : nothing;
       }
+    }
+    if constexpr (!Run::kOnlyX) finish_upstream(row, seen, entries);
+  }
 
-      if (chosen.active) {
-        read_chosen(row.index, run, entries);
-      } else if (needs_totals()) {
-        if (dropout.active) {
-          const auto scale = static_cast<Real>(dropout.scale);
-          row.dropout.for_each(run.entry(0), run.count(), [&](int i, bool dropped) {
-            from[i] = dropped ? 0 : from[i] * scale;
-          });
-        }
-        SOFTFUSE_UNROLL
-        for (int i = 0; i < run.count(); ++i) {
-          from[i] = is_hidden(slopes[i]) || scores[i] == constant ? 0 : from[i];
-        }
-      } else if (targets.probabilities.present() && targets.class_weight.present()) {
-        seen.load(targets.class_weight, 0, entries.gradients);
-        SOFTFUSE_UNROLL
-        for (int i = 0; i < run.count(); ++i) from[i] *= entries.gradients[i];
+  // Makes u from what was loaded for it.
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void finish_upstream(const Row<Real>& row, const Run& run,
+                                       Entries<Real, Run::kSize>& entries) const {
+    Real* from = entries.upstream;
+    if (chosen.active) {
+      read_chosen(row.index, run, entries);
+    } else if (needs_totals()) {
+      if (dropout.active) {
+        const auto scale = static_cast<Real>(dropout.scale);
+        row.dropout.for_each(run.entry(0), run.count(),
+                             [&](int i, bool dropped) { from[i] = dropped ? 0 : from[i] * scale; });
       }
+      const Real constant = constant_entry<Real>();
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i) {
+        from[i] = is_hidden(entries.slopes[i]) || entries.scores[i] == constant ? 0 : from[i];
+      }
+    } else if (targets.probabilities.present() && targets.class_weight.present()) {
+      Real class_weights[Run::kSize];
+      run.load(targets.class_weight, 0, class_weights);
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i) from[i] *= class_weights[i];
     }
   }
 

@@ -50,7 +50,7 @@ struct SumTask {
  private:
   // In several chains, for a shorter error bound and for loads that overlap.
   [[nodiscard]] SOFTFUSE_INLINE double add(const double* values, int64_t part) const {
-    constexpr int kChains = 16;
+    constexpr int kChains = 32;
     const int64_t step = parts();
     double chains[kChains] = {};
     if (summed.rank > 1) {
@@ -60,11 +60,15 @@ struct SumTask {
       return chains[0];
     }
     for (int64_t first = part; first < summed.count; first += kChains * step) {
+      // Loaded without a branch, which would make each wait for the last.
+      double loaded[kChains];
       SOFTFUSE_UNROLL
       for (int i = 0; i < kChains; ++i) {
-        const int64_t term = first + i * step;
-        chains[i] += term < summed.count ? values[term * summed_terms.step[0]] : 0;
+        loaded[i] = values[clamped(first + i * step, 0, summed.count - 1) * summed_terms.step[0]];
       }
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < kChains; ++i)
+        chains[i] += first + i * step < summed.count ? loaded[i] : 0;
     }
     return pairwise_sum<kChains>(chains);
   }

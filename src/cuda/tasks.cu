@@ -12,6 +12,7 @@ template <class Task>
 __global__ void task_kernel(int64_t first_block, const __grid_constant__ Task task) {
   const int64_t item = (first_block + blockIdx.x) * kThreads + threadIdx.x;
   await_previous_kernel();
+  let_next_kernel_start();
   if (item < task.count()) task.template solve<Run>(item);
 }
 

@@ -40,7 +40,7 @@ __device__ Item bar_for(Item best, int64_t k, Item* room) {
   __shared__ Item bars[kMaxTopKThreads / kWarpSize];
   const int warps = warp_count();
   const int warp = warp_index();
-  if (k > blockDim.x) return 0;
+  if (k > warps * kWarpSize) return 0;
   const int wanted = (static_cast<int>(k) + warps - 1) >> (__ffs(warps) - 1);
   // Threads are dealt to the warps in turn, which keeps the bar high in sorted or tied rows too.
   room[(threadIdx.x & (warps - 1)) * kWarpSize + (threadIdx.x >> (__ffs(warps) - 1))] = best;
@@ -124,7 +124,11 @@ class Share {
   }
 
   [[nodiscard]] __device__ __forceinline__ State<Real> state_of_block() {
-    return scores_.reduce(ColumnScope<Real>(1));
+    const State<Real> state = scores_.reduce(ColumnScope<Real>(1));
+    // A bad temperature has made even the masked scores NaN, but they must still rank last.
+    if (std::isnan(state.max))
+      scores_.hide_unless([&](int slot) { return (visible_ >> slot & 1U) != 0; });
+    return state;
   }
 
   // The best item or, where that is a NaN, one no better.

@@ -37,6 +37,11 @@ void GradientCall::bind_gradients(const Gradients& gradients, const ConstView* s
                                    std::get_if<ConstView>(&score.temperature));
   state_gradient_ = gradient("gradients.state_sum", gradients.state_sum, state_sum);
   source_.finish(Order::kLogical);
+  // The temperature's gradient is what is left of sums that cancel, and float32 would show it.
+  if (temperature_gradient_ != nullptr && problem_.needs_totals() &&
+      problem_.x.dtype == DType::kFloat32) {
+    problem_.wide = true;
+  }
 }
 
 MaskGradientTask GradientCall::plan_mask_gradient(const Backend& backend) const {

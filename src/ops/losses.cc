@@ -103,8 +103,9 @@ class TargetsCall {
     for_each_element(target_, [&](const Operand& array, int64_t offset) {
       const int64_t index = array.integer_at(offset);
       if (index != targets_.ignore_index && (index < 0 || index >= classes())) {
-        checks_.fail<std::out_of_range>("target holds ", index, "; expected 0 to ", classes() - 1,
-                                        ", or the ignore_index ", targets_.ignore_index);
+        checks_.fail<std::out_of_range>("target holds ", index, "; expected one of the ", classes(),
+                                        " classes from 0, or the ignore_index ",
+                                        targets_.ignore_index);
       }
     });
     return backend;

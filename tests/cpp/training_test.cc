@@ -71,6 +71,9 @@ class TrainingTest : public BackendTest {
       const double sum = std::reduce(probabilities_.begin(), probabilities_.end());
       for (double& probability : probabilities_) probability /= sum;
 
+      const View totals = empty({rows}, reduced_dtype(dtype()));
+      logsumexp(x_, totals, {.score = score_}, context_);
+      EXPECT_NEAR(tail(totals, 1)[0], std::log(sum), 1e-5);
       check_softmax();
       check_loss(with_mask ? 0.25 : 0);
       check_topk();
@@ -177,7 +180,7 @@ TEST_P(TrainingTest, ShortRows) {
 }
 
 TEST_P(TrainingTest, LongRows) {
-  for (const int64_t length : {1025, 4096, 20'001, 50'257}) check(3, length);
+  for (const int64_t length : {1025, 1032, 4096, 20'001, 50'257}) check(3, length);
 }
 
 TEST_P(TrainingTest, RowsOfManyLeaves) { check(2, 270'001); }

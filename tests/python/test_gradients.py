@@ -317,3 +317,19 @@ def test_a_result_of_another_type(device, length, dtype, result):
         eps = max(torch.finfo(dtype).eps, torch.finfo(result).eps)
         assert gradient.dtype == dtype
         assert (gradient - expected).norm() <= 2 * eps * expected.norm()
+
+
+def test_a_log_probability_that_overflows_float16_is_not_hidden(device):
+    x, mask, upstream = torch.tensor([[30, 0], [0, -65504], [1, 2]], device=device).half()
+    result = sf.log_softmax(x.requires_grad_(), mask=mask)
+    assert torch.autograd.grad(result, x, upstream)[0].tolist() == [-2, 2]
+
+
+def test_differentiable_steps_cap_an_infinity_like_the_kernel():
+    x = torch.tensor([1, torch.inf, 2], requires_grad=True)
+    temperature = torch.tensor(2.0, requires_grad=True)
+    loss = sf.softmax(x, softcap=2.0, temperature=temperature) @ torch.arange(3.0)
+    both = [
+        torch.autograd.grad(loss, (x, temperature), create_graph=graph) for graph in (True, False)
+    ]
+    torch.testing.assert_close(*both)

@@ -179,7 +179,7 @@ def test_a_target_out_of_range(device, bad):
     call = (device, torch.zeros(2, 100), [bad, 1])
     if device.type == "cpu":
         with pytest.raises(
-            IndexError, match=f"cross_entropy: target holds {bad}; expected 0 to 99"
+            IndexError, match=f"cross_entropy: target holds {bad}; expected one of the 100"
         ):
             loss_and_gradient(*call)
         return

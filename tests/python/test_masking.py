@@ -1,6 +1,7 @@
 """mask, lengths, causal, window and piece."""
 
 import ctypes
+import itertools
 import mmap
 
 import numpy as np
@@ -116,7 +117,7 @@ def test_pieces_count_in_the_whole_row(backend, length):
     options = {"causal": "lower_right", "window": (length // 2, None)}
     options["lengths"] = np.array([[length - 3], [5]])
     cuts = [0, 3, length // 2, length]
-    pieces = [(x[..., a:b], (a, length)) for a, b in zip(cuts, cuts[1:], strict=False)]
+    pieces = [(x[..., a:b], (a, length)) for a, b in itertools.pairwise(cuts)]
     states = [backend.call("softmax_state", part, piece=piece, **options) for part, piece in pieces]
     state = backend.call("merge_states", states)
     for operation in ("softmax", "log_softmax"):
@@ -195,7 +196,7 @@ def test_hidden_entries_are_not_read(cpu):
         ({"window": 3}, TypeError, r"window is of type int; expected \(left, right\)"),
         ({"piece": (1, 4)}, ValueError, r"piece is \(1, 4\)"),
         ({"piece": (-1, 9)}, ValueError, r"piece is \(-1, 9\)"),
-        ({"piece": (0, None)}, TypeError, "piece is of type NoneType"),
+        ({"piece": (0, None)}, ValueError, r"piece is \(0, None\)"),
     ],
 )
 def test_bad_options(backend, options, error, message):

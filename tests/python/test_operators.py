@@ -5,6 +5,7 @@ import functools
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import softfuse as sf
@@ -37,7 +38,7 @@ def everything(x, mask, temperature, target, lengths):
         state.logsumexp,
         sf.logsumexp(x, (-1, -2), keepdim=True, mask=mask),
         sf.cross_entropy(x, target, dim=-1, label_smoothing=0.1, **options),
-        sf.cross_entropy(x, x.sigmoid(), dim=-1, reduction="none"),
+        sf.cross_entropy(x, sf.softmax(-x), dim=-1, reduction="none"),
         sf.token_logprobs(x, target),
         logprobs + entropy,
         sf.softmax_topk(x, 2, **options).values,
@@ -106,6 +107,18 @@ def test_numbers_lists_and_out_under_compile(best_device):
     x = randn((2, 3), best_device, grad=False)
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(*(each(x, torch.empty_like(x)) for each in (compiled, call)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_numbers_keep_their_precision_under_compile(dtype):
+    def call(x):
+        return sf.softmax(x, temperature=[0.7, 1.1]), sf.softmax(x, mask=[-1e300] * 3)
+
+    x, eps = randn((2, 3), "cpu", dtype, grad=False), torch.finfo(dtype).eps
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), call(x), rtol=16 * eps, atol=0)
+    scaled = torch.compile(lambda x: sf.softmax(x, scale=1 / np.sqrt(64)), backend="aot_eager")
+    torch.testing.assert_close(scaled(x), sf.softmax(x, scale=0.125))
 
 
 def test_a_first_call_can_be_compiled_and_exported():

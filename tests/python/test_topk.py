@@ -92,3 +92,11 @@ def test_the_result_is_named_and_k_is_checked():
             sf.softmax_topk([0.0, 2.0, 1.0], k)
     with pytest.raises(ValueError, match="x is 0-d"):
         sf.softmax_topk(1.0, 1)
+
+
+@pytest.mark.parametrize("length", [100, 4096, 20_000])
+def test_a_bad_temperature_leaves_the_indices_sound(cuda, length):
+    options = {"mask": np.arange(length) >= length - 10, "temperature": np.zeros(1, np.float32)}
+    values, [indices] = cuda.call("softmax_topk", normal((1, length)), 50, **options)
+    assert np.isnan(values).all()
+    assert indices.tolist() == [*range(length - 10, length), *range(40)]

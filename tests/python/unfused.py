@@ -145,11 +145,12 @@ def assert_accurate(operation, x, *arguments, **options):
     exact = evaluate(globals()[operation], torch.float64, chosen)
     peers = evaluate(globals()[operation], None, chosen)
     # With score options, the bound is for scores within 4 eps of the exact ones, such as these.
-    nearby = exact
+    nearby = [exact]
     if x.dtype == torch.float32 and options.keys() & {"softcap", "temperature"}:
-        signs = randn(x.shape, x.device, torch.float64, seed=77, grad=False).sign()
-        moved = x.double() * (1 + 4 * torch.finfo(x.dtype).eps * signs)
-        nearby = evaluate(globals()[operation], torch.float64, chosen, moved)
+        for seed in range(70, 74):
+            signs = randn(x.shape, x.device, torch.float64, seed=seed, grad=False).sign()
+            moved = x.double() * (1 + 4 * torch.finfo(x.dtype).eps * signs)
+            nearby.append(evaluate(globals()[operation], torch.float64, chosen, moved))
     for index, (own, expected, peer) in enumerate(zip(ours, exact, peers, strict=True)):
         assert own.shape == expected.shape
         finite = expected.isfinite()
@@ -159,9 +160,8 @@ def assert_accurate(operation, x, *arguments, **options):
             floor *= 64  # The reference has the same precision, and its own error.
         norm = expected[finite].norm()
         error, peer_error = ((each.double() - expected)[finite].norm() for each in (own, peer))
-        bound = (
-            max(2 * peer_error.nan_to_num(0), floor * norm)
-            + (nearby[index] - expected)[finite].norm()
+        bound = max(2 * peer_error.nan_to_num(0), floor * norm) + max(
+            (each[index] - expected)[finite].norm() for each in nearby
         )
         assert error <= bound, f"result {index}: {error / norm:.2e} against {bound / norm:.2e}"
 

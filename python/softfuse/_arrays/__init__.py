@@ -36,7 +36,7 @@ def adapter_for(operation: str, name: str, value: object) -> Adapter:
 
 
 def load_imported_torch() -> None:
-    """Registers the operators, which a compiled or an exported program needs before its first call."""
+    """Registers the operators, which a traced program needs before its first call."""
     global _torch
     if sys.modules.get("torch"):
         _torch = import_module(f"{__name__}.torch").ADAPTER

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -24,6 +25,7 @@ _FLOATS = {
     torch.float32: "float32",
     torch.float64: "float64",
 }
+_NEVER_CAST = frozenset((torch.float32, torch.float64))
 _FRESH_PAGES_BYTES = 32 << 20  # From this size, malloc always maps new memory.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
@@ -66,21 +68,21 @@ class TorchAdapter(Adapter):
 
     def accept_kind(self, operation: str, name: str, value: Any, like: Any, kinds: str) -> Any:
         if is_compiling() and is_numbers(value):
-            value = _traced_numbers(value, like)
+            traced = _traced_numbers(value, like)
+            value = _traced_floats(value, like) if traced.is_floating_point() else traced
         return super().accept_kind(operation, name, value, like, kinds)
 
     def companions(self, operation: str, values: dict[str, Any], x: Any) -> list[Any]:
         if is_compiling():
-            dtype = getattr(torch, reduced_type(x))
             values = {
-                name: _traced_numbers(value, x).to(dtype) if is_numbers(value) else value
+                name: _traced_floats(value, x) if is_numbers(value) else value
                 for name, value in values.items()
             }
         return super().companions(operation, values, x)
 
     def accept_seed(self, operation: str, seed: object, like: Any) -> Any:
         if seed is None:
-            # Drawn on the device, so checkpointing and graph replay treat it like any random number.
+            # Drawn on the device, where checkpointing and graph replay see it.
             return torch.randint(2**63 - 1, (), dtype=torch.int64, device=like.device)
         accepted = super().accept_seed(operation, seed, like)
         if isinstance(accepted, torch.Tensor):
@@ -161,10 +163,17 @@ class TorchAdapter(Adapter):
         return array.resolve_neg() if array.is_neg() else array
 
 
-def _traced_numbers(value: Any, like: torch.Tensor) -> torch.Tensor:
+def _traced_numbers(value: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if isinstance(value, (int, float)):
-        return torch.full((), value, device=like.device)
-    return torch.tensor(value, device=like.device)
+        return torch.full((), value, dtype=dtype, device=like.device)
+    return torch.tensor(value, dtype=dtype, device=like.device)
+
+
+def _traced_floats(value: Any, like: Tensor) -> Tensor:
+    """In the type of a reduction of `like`, in which finite numbers stay finite."""
+    exact, dtype = _traced_numbers(value, like, torch.float64), getattr(torch, reduced_type(like))
+    largest = torch.finfo(dtype).max
+    return torch.where(exact.isinf(), exact, exact.clamp(-largest, largest)).to(dtype)
 
 
 ADAPTER = TorchAdapter()
@@ -175,12 +184,12 @@ _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
 def _shortcut(kernel: Function, x: torch.Tensor, dim: object) -> torch.Tensor | None:
-    if _is_dynamo_compiling() or _dispatch_modes() or _is_autocasting() or _is_jit_tracing():
+    if _is_dynamo_compiling() or _dispatch_modes() or _is_jit_tracing():
         return None
     try:
         if (
             type(dim) is int
-            and x.dtype in _FLOATS
+            and (x.dtype in _NEVER_CAST or (x.dtype in _FLOATS and not _is_autocasting()))
             and not (x.requires_grad or x.is_neg() or forward_ad._current_level >= 0)
             and x.is_contiguous()
         ):

@@ -1,4 +1,4 @@
-"""The kernels as PyTorch operators, `torch.ops.softfuse.*`, with autograd, fake kernels and vmap."""
+"""The kernels as PyTorch operators, `torch.ops.softfuse.*`."""
 
 import functools
 from collections.abc import Sequence

@@ -85,7 +85,9 @@ def register(
 ) -> None:
     name = signature.name
     is_forward = name in _FLOWS
-    keep = functools.partial(_keep, signature) if is_forward else lambda ctx, inputs, output: None
+    keep: Callable[..., None] = (
+        functools.partial(_keep, signature) if is_forward else lambda ctx, inputs, output: None
+    )
     differentiate = functools.partial(_differentiate if is_forward else _refuse_second, signature)
     torch.library.register_autograd(
         f"softfuse::{name}", differentiate, setup_context=keep, lib=library
@@ -131,6 +133,9 @@ def _keep(signature: Signature, ctx: Any, inputs: Sequence[Any], output: Any) ->
     if signature.name in _NORMALISE:
         # The result is usually kept by the next operation anyway, and x can then be freed.
         needs_x = ctx.needs_input_grad[signature.fields.index("temperatures")]
+        # In float16, a visible entry's logarithm may overflow to the -inf of a hidden one.
+        if signature.name == "log_softmax" and output.dtype == torch.float16:
+            needs_x = needs_x or second_order.is_masked(named)
         kept = [not needs_x and named.softcap is None and named.dropout == 0]
         named.dtype = str(named.x.dtype).removeprefix("torch.")
         named.x = output if kept[0] else named.x
@@ -148,7 +153,7 @@ def _keep(signature: Signature, ctx: Any, inputs: Sequence[Any], output: Any) ->
 
 def _differentiate(signature: Signature, ctx: Any, *grads: Any) -> tuple[Any, ...]:
     name, backward = signature.name, SIGNATURES[f"{signature.name}_backward"]
-    upstream = [grads[i] if i in ctx.upstream else None for i in _FLOWS[name].upstream]
+    upstream: list[Any] = [grads[i] if i in ctx.upstream else None for i in _FLOWS[name].upstream]
     needs = dict(zip(signature.fields, ctx.needs_input_grad, strict=False))
     wanted = [field is not None and needs[field] for field in backward.differentiated]
     if all(each is None for each in upstream) or not any(wanted):
@@ -162,6 +167,7 @@ def _differentiate(signature: Signature, ctx: Any, *grads: Any) -> tuple[Any, ..
     arguments = [*upstream, *kept]
     if "wanted" in backward.fields:
         arguments.insert(0, sum(each << bit for bit, each in enumerate(wanted)))
+    gradients: Sequence[Any]
     if name in _NORMALISE and torch.is_grad_enabled():
         gradients = second_order.backward(name, backward.bind(arguments), call)
     else:

@@ -38,6 +38,10 @@ def rule(signature: Signature, info: Any, in_dims: Sequence[Any], *arguments: An
         # Results that were not computed are empty, and have no batch.
         size = info.batch_size
         results = [each if each.shape[0] == size else each.expand(size, 0) for each in results]
+    elif info.batch_size == 0:
+        raise ValueError(
+            f"{signature.name}: the batch is empty; this call needs at least one sample"
+        )
     else:
         samples = [
             run({field: each[i] for field, each in stacked.items()}) for i in range(info.batch_size)
@@ -47,7 +51,7 @@ def rule(signature: Signature, info: Any, in_dims: Sequence[Any], *arguments: An
 
 
 def _is_one_call(given: SimpleNamespace, stacked: dict[str, Any], dims: dict[str, Any]) -> bool:
-    """Not where a sample's rows must be told from the others', nor where the batch would hide an error."""
+    """Not where samples must be told apart, nor where the batch would hide an error."""
     rank = stacked["x"].ndim - 1
     dim = getattr(given, "dim", -1)
     listed = [] if dim is None else [dim] if isinstance(dim, int) else dim

@@ -10,6 +10,11 @@ from softfuse._kernels import reduced_axes, reduced_shape
 from softfuse._scores import Scores
 
 
+def is_masked(given: SimpleNamespace) -> bool:
+    options = given.mask, given.lengths, given.window
+    return bool(given.causal) or any(each is not None for each in options)
+
+
 def backward(name: str, given: SimpleNamespace, call: Callable[..., Sequence[Any]]) -> list[Any]:
     """Takes the backward operator's arguments, and gives its results."""
     x, mask, temperatures = given.x, given.mask, given.temperatures
@@ -53,10 +58,7 @@ def backward(name: str, given: SimpleNamespace, call: Callable[..., Sequence[Any
         direct = torch.where(result == 0, 0, upstream) * result
     else:
         probabilities = result.exp()
-        is_masked = given.causal or any(
-            each is not None for each in (mask, given.lengths, given.window)
-        )
-        direct = torch.where(result == -torch.inf, 0, upstream) if is_masked else upstream
+        direct = torch.where(result == -torch.inf, 0, upstream) if is_masked(given) else upstream
     total = row_sum(direct)
     of_scores = direct if given.state_sum is not None else direct - probabilities * total
     temperature = given.temperature if temperatures is None else along_rows(temperatures)
@@ -67,8 +69,9 @@ def backward(name: str, given: SimpleNamespace, call: Callable[..., Sequence[Any
         uncooled = torch.where(x.isfinite(), x.to(real), 0) * given.scale
         if given.softcap is not None:
             tanh = torch.tanh(uncooled / given.softcap)
+            tanh = torch.where(x.isinf(), (x.detach().sign() * given.scale).sign(), tanh)
             uncooled = given.softcap * tanh
-            of_x = torch.where(x.isinf(), 0, of_x * (1 - tanh * tanh))
+            of_x = of_x * (1 - tanh * tanh)
 
     gradients: list[Any] = [of_x.to(getattr(torch, given.dtype)), None, None, None]
     if given.wanted & 2:

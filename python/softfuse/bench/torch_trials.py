@@ -196,7 +196,7 @@ class TrainingStep(TorchTrial):
             return -(logs.gather(-1, target[:, None]).sum() + entropy) / len(targets)
 
         size = max(2**24 // self.case.length, 1)
-        expected_loss = sum(map(share_of_loss, rows.split(size), targets.split(size)))
+        expected_loss: Any = sum(map(share_of_loss, rows.split(size), targets.split(size)))
         picked = self.rows_of(self.x).requires_grad_()
         [expected] = torch.autograd.grad(share_of_loss(picked, targets[self.picks]), picked)
         loss, gradient = call(self.work.x)

@@ -95,7 +95,7 @@ def execute(arguments: argparse.Namespace) -> None:
     ):
         group = []
         for plain in _cases(arguments, operation, dtype, on_gpu):
-            options = _options(arguments) | {"k": min(arguments.k, plain.length)}
+            options: dict[str, Any] = _options(arguments) | {"k": min(arguments.k, plain.length)}
             case = plain if plain.has_options else dataclasses.replace(plain, **options)
             with console.status(f"{operation}, {dtype}, {case.label}"):
                 group.append(measure(case, device, threads, arguments.peers))

@@ -113,7 +113,9 @@ def _run_on_whole_rows(arguments: argparse.Namespace, rows: blockwise.Rows) -> N
         if (value := getattr(arguments, name)) is not None
     }
     if operation == "softmax_topk":
-        if arguments.k is None or not 0 <= arguments.k <= length:
+        if arguments.k is None:
+            raise CommandError("softmax_topk needs -k, the number of entries to choose")
+        if not 0 <= arguments.k <= length:
             raise CommandError(f"-k is {arguments.k}; expected 0 to the row length, {length}")
         shape = (*rows.row_shape, arguments.k)
         with _create_output(
@@ -146,8 +148,10 @@ def _read_target(arguments: argparse.Namespace, rows: blockwise.Rows) -> Array:
         is_right = takes_probabilities and target.dtype != bool and target.shape == rows.x.shape
     if not is_right:
         raise CommandError(
-            f"{location} holds {target.dtype} of shape {target.shape}; expected integers of shape {rows.row_shape}"
-            + f", or probabilities of shape {rows.x.shape}" * takes_probabilities
+            f"{location} holds {target.dtype} of shape {target.shape}; "
+            f"expected integers of shape {rows.row_shape}"
+            + f", or probabilities of shape {rows.x.shape}"
+            * takes_probabilities
         )
     return target
 
@@ -181,7 +185,8 @@ def _check_request(arguments: argparse.Namespace) -> None:
         raise CommandError(f"{operation} takes {inputs}; got {count}")
     if (names := _pair_of_results(arguments)) and output.format == NPY:
         raise CommandError(
-            f"{operation} gives two arrays, {' and '.join(names)}; expected a .npz or .safetensors output"
+            f"{operation} gives two arrays, {' and '.join(names)}; "
+            "expected a .npz or .safetensors output"
         )
     if arguments.dtype == BFLOAT16.name and output.format != SAFETENSORS:
         raise CommandError(f"{output.path} cannot hold bfloat16; expected a .safetensors output")

@@ -56,7 +56,10 @@ class Operands {
       for (int i = 0; i < kWidth; ++i) {
         gradients[i] = kLogs ? fmaf(exp_below(results[i], 0.0F), weight, gradients[i])
                              : results[i] * (gradients[i] + weight);
-        gradients[i] *= slope;
+      }
+      if (slope != 1) {
+#pragma unroll
+        for (float& gradient : gradients) gradient *= slope;
       }
       run.store(problem_.x_gradient, 0, gradients);
     }
@@ -69,6 +72,11 @@ class Operands {
     const float constant = kLogs ? problem_.constant_entry<float>() : 0;
     results_[step].unpack(results);
     upstream_[step].unpack(upstream);
+    if (kLogs && !problem_.masking.given) {
+      // What is not held is not written either.
+      run.hide(upstream, 0.0F);
+      return;
+    }
     run.hide(results, kLogs ? -kInfinity<float> : 0);
     run.hide(upstream, 0.0F);
 #pragma unroll
@@ -137,7 +145,7 @@ __global__ __launch_bounds__(kMaxVectorThreads) void from_output_kernel(
   }
 
   await_previous_kernel();
-  const float slope = problem.scorer<float>(row).linear_slope();
+  const float slope = problem.has_score_options() ? problem.scorer<float>(row).linear_slope() : 1;
   Operands<T, Out, kLogs> operands(problem, plan, row, segment);
   const RowSum row_sum(plan);
   const float sum = row_sum.of(segment, operands.sum());
@@ -146,7 +154,7 @@ __global__ __launch_bounds__(kMaxVectorThreads) void from_output_kernel(
   if (problem.keeps_anything() && segment == 0 && (lane_index() & (plan.lanes - 1)) == 0) {
     Totals<float, GradientSums> totals{.max = 0};
     totals.sums[kLogs ? GradientSums::kUpstream : GradientSums::kDot] = sum;
-    problem.from_totals<float>(row, totals, true);
+    static_cast<void>(problem.from_totals<float>(row, totals, true));
   }
 }
 

@@ -11,7 +11,8 @@ template <class T, bool kPlain>
 __global__ __maxnreg__(64) void from_state_kernel(int64_t first_block,
                                                   const __grid_constant__ GradientProblem problem,
                                                   const __grid_constant__ VectorPlan plan) {
-  const int64_t group = group_index(first_block + blockIdx.x, plan);
+  // Backwards, to start with what the forward pass left in L2.
+  const int64_t group = group_index(plan.blocks - 1 - first_block - blockIdx.x, plan);
   const int64_t index = group / plan.segments;
   await_previous_kernel();
   if (index >= problem.rows.count) return;
@@ -33,7 +34,7 @@ __global__ __maxnreg__(64) void from_state_kernel(int64_t first_block,
 #pragma unroll kUnroll
   for (int step = 0; step < kLaneVectors; ++step) {
     const auto run = segment.run(step, x);
-    if (!run.is_empty()) problem.apply(row, coefficients, run);
+    if (!run.is_empty()) static_cast<void>(problem.apply(row, coefficients, run));
 #pragma unroll
     for (int i = 1; i < kLaneVectors; ++i) x[i - 1] = x[i];
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/primitives/run.cuh"
-#include "cuda/primitives/threads.cuh"
+#include "cuda/primitives/scopes.cuh"
 #include "cuda/sweep_plan.h"
 
 namespace softfuse::cuda {
@@ -125,13 +125,33 @@ class Segment {
   // Adds up sums that were kept slot by slot. An address only rotates which slot of which lane has
   // a sum, and each level here pairs those half a turn apart, so the result does not depend on it.
   [[nodiscard]] __device__ float total(float (&sums)[kWidth]) const {
+    const int lanes = pitch_ / kWidth;
+    if (lanes < kWidth) {
 #pragma unroll
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-      if (distance * kWidth >= pitch_) continue;
+      for (int distance = kWidth / 4; distance > 0; distance /= 2) {
+        if (distance >= lanes) continue;
 #pragma unroll
-      for (float& sum : sums) sum += __shfl_xor_sync(~0U, sum, distance);
+        for (float& sum : sums) sum += from_partner(sum, distance);
+      }
+      return pairwise_sum<kWidth>(sums);
     }
-    return pairwise_sum<kWidth>(sums);
+    // The same pairs in fewer shuffles: partners each take half of the slots further.
+    int distance = lanes;
+#pragma unroll
+    for (int half = kWidth / 2; half > 0; half /= 2) {
+      distance /= 2;
+      const bool takes_upper = (lane_index() & distance) != 0;
+#pragma unroll
+      for (int i = 0; i < half; ++i) {
+        const float given = takes_upper ? sums[i] : sums[i + half];
+        sums[i] = (takes_upper ? sums[i + half] : sums[i]) + from_partner(given, distance);
+      }
+    }
+    while ((distance >>= 1) > 0) sums[0] += from_partner(sums[0], distance);
+#pragma unroll
+    for (int level = 2; level <= kWidth; level *= 2)
+      sums[0] += from_partner(sums[0], static_cast<unsigned>(lanes) / level);
+    return sums[0];
   }
 
  private:

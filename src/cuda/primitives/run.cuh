@@ -135,7 +135,7 @@ class GlobalRun : public RunSlots<GlobalRun<kSlots, kWidth, kInGroups>, kSlots, 
 #pragma unroll
           for (int i = 0; i < kSlots; i += kWidth) {
             vectors[i / kWidth] = {};
-            if (kSlots == kWidth || group_at(i) != 0)
+            if ((kSlots == kWidth && !kInGroups) || group_at(i) != 0)
               vectors[i / kWidth] =
                   *reinterpret_cast<const Packed<T, kWidth>*>(first + this->offset(i));
           }

@@ -54,6 +54,18 @@ class LaneShare {
     return scores;
   }
 
+  template <bool kPlain, class T>
+  __device__ __forceinline__ Scores read(const RowProblem& problem, int64_t index, const T* staged,
+                                         bool is_staged) const {
+    if constexpr (kPlain) {
+      return load(staged, true, -kInfinity<float>, [](int /*first*/) { return true; });
+    } else {
+      const SourceRow<float> row = problem.row<float>(index);
+      return scores(problem, row,
+                    is_staged ? staged : reinterpret_cast<const T*>(problem.x.data) + row.x_offset);
+    }
+  }
+
   // What is visible of the row, with the score options applied.
   template <class T>
   __device__ __forceinline__ Scores scores(const RowProblem& problem, const SourceRow<float>& row,
@@ -74,9 +86,32 @@ class LaneShare {
     return scores;
   }
 
+  // Scales the probabilities. Where a lane's runs are whole draws, it also drops entries; otherwise
+  // it returns true, and drop() is left to do.
+  __device__ __forceinline__ bool start_dropout(const RowProblem& problem, int64_t row,
+                                                Scores& scores) const {
+    const auto scale = static_cast<float>(problem.dropout.scale);
+    if (kWidth != kDrawsPerBlock || problem.masking.start % kDrawsPerBlock != 0) {
+      scores.map([&](float probability) { return probability * scale; });
+      return true;
+    }
+    const RowDropout dropout = problem.dropout_of(row);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; slot += kDrawsPerBlock) {
+      const Draws draws = dropout.block_at(first_ + slot * lanes_);
+#pragma unroll
+      for (int i = 0; i < kDrawsPerBlock; ++i) {
+        scores.values[slot + i] *= draws.is_below(i, dropout.threshold) ? 0 : scale;
+      }
+    }
+    return false;
+  }
+
   // Zeroes the dropped entries of a row of results, which its lanes have stored. Here lanes take
   // the entries of one draw together, whichever lanes held them.
   __device__ void drop(const RowProblem& problem, int64_t row, std::byte* results) const {
+    __syncwarp();
+    if (results == nullptr) return;
     const RowDropout dropout = problem.dropout_of(row);
     const auto length = static_cast<int>(problem.length());
     const bool is_float = problem.out.dtype == DType::kFloat32;
@@ -178,17 +213,8 @@ __global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_r
     // tile, or on the last row again, and nothing of theirs reaches global memory.
     const int row = pass_row + own_row;
     const int64_t global_row = first_row + min(row, rows - 1);
-    typename Share::Scores scores;
-    if constexpr (kPlain) {
-      scores = share.load(staged_at(in_room, x) + row * length, true, -kInfinity<float>,
-                          [](int /*first*/) { return true; });
-    } else {
-      const SourceRow<float> source = problem.row<float>(global_row);
-      scores =
-          share.scores(problem, source,
-                       staged_in ? staged_at(in_room, x) + row * length
-                                 : reinterpret_cast<const T*>(problem.x.data) + source.x_offset);
-    }
+    auto scores = share.template read<kPlain>(problem, global_row,
+                                              staged_at(in_room, x) + row * length, staged_in);
 
     const bool masked = !kPlain && problem.masking.given;
     if (!kPlain && !kOnlyReduces && problem.state_given()) {
@@ -199,23 +225,21 @@ __global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_r
       continue;
     }
 
-    const bool drops = !kPlain && problem.dropout.active;
-    if (drops)
-      scores.map(
-          [scale = static_cast<float>(problem.dropout.scale)](float p) { return p * scale; });
+    bool drops = false;
+    if constexpr (!kPlain)
+      drops = problem.dropout.active && share.start_dropout(problem, global_row, scores);
     std::byte* results = nullptr;
-    if (staged_out || row < rows) {
-      with_out([&]<class Out>(Out* out) {
-        Out* target = staged_out ? staged_at(out_room, out) + row * length
-                                 : problem.out.at<Out>(problem.rows, global_row);
-        share.store(target, kPlain || is_aligned<Share::kWidth>(target), scores);
-        results = reinterpret_cast<std::byte*>(target);
-      });
-    }
-    if (!drops) continue;
-    __syncwarp();
+    with_out([&]<class Out>(Out* out) {
+      if (!staged_out && row >= rows) return;
+      Out* target = staged_out ? staged_at(out_room, out) + row * length
+                               : problem.out.at<Out>(problem.rows, global_row);
+      share.store(target, kPlain || is_aligned<Share::kWidth>(target), scores);
+      results = reinterpret_cast<std::byte*>(target);
+    });
     // A row of NaN stays one.
-    if (row < rows && !std::isnan(scores.values[0])) share.drop(problem, global_row, results);
+    if (drops)
+      share.drop(problem, global_row,
+                 row < rows && !std::isnan(scores.values[0]) ? results : nullptr);
   }
 
   if (reduces || !staged_out) return;
