@@ -85,11 +85,11 @@ struct GradientProblem : ScoreSource {
   }
 
   // An entry with this in x is a constant of the result, so nothing flows back from it. As in
-  // PyTorch, a log_softmax without masking options has none.
+  // PyTorch, a call without masking options has none.
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE Real constant_entry() const {
-    if (holds_probabilities()) return 0;
-    return logs() && !masking.given ? kNaN<Real> : -kInfinity<Real>;
+    if (!masking.given) return kNaN<Real>;
+    return holds_probabilities() ? 0 : -kInfinity<Real>;
   }
 
   template <class Real>

@@ -8,7 +8,7 @@ namespace softfuse {
 // One level of a tree. Each of the `kept` positions adds its `summed` terms into `parts` partial
 // sums, or, at the last level, into `out`.
 struct SumTask {
-  static constexpr int64_t kTermsPerPart = 128;
+  static constexpr int64_t kTermsPerPart = 32;
 
   Extent kept{};
   Extent summed{};
@@ -48,9 +48,10 @@ struct SumTask {
   }
 
  private:
-  // In several chains, for a shorter error bound and for loads that overlap.
+  // In a few chains, whose loads overlap. More would cost a GPU more in fetching this rarely run
+  // code.
   [[nodiscard]] SOFTFUSE_INLINE double add(const double* values, int64_t part) const {
-    constexpr int kChains = 32;
+    constexpr int kChains = 4;
     const int64_t step = parts();
     double chains[kChains] = {};
     if (summed.rank > 1) {

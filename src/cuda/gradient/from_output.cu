@@ -69,18 +69,17 @@ class Operands {
   // Entries that are not held, or are constants of the result, come to add nothing to either pass.
   __device__ __forceinline__ void silence_constants(int step, float* results, float* upstream) {
     const auto run = segment_.visible_run(step);
-    const float constant = kLogs ? problem_.constant_entry<float>() : 0;
     results_[step].unpack(results);
     upstream_[step].unpack(upstream);
-    if (kLogs && !problem_.masking.given) {
-      // What is not held is not written either.
+    constexpr float kNothing = kLogs ? -kInfinity<float> : 0;
+    if (!run.is_whole()) {
+      run.hide(results, kNothing);
       run.hide(upstream, 0.0F);
-      return;
     }
-    run.hide(results, kLogs ? -kInfinity<float> : 0);
-    run.hide(upstream, 0.0F);
+    // Without masking there are no constants, and what is not held is not written either.
+    if (!problem_.masking.given) return;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) upstream[i] = results[i] == constant ? 0 : upstream[i];
+    for (int i = 0; i < kWidth; ++i) upstream[i] = results[i] == kNothing ? 0 : upstream[i];
     results_[step] = Vector<T>::pack(results);
     upstream_[step] = Vector<T>::pack(upstream);
   }
@@ -121,10 +120,12 @@ class RowSum {
 
  private:
   [[nodiscard]] __device__ int count() const { return static_cast<int>(plan_.segments); }
+#if __CUDA_ARCH__ >= 900
   __device__ static sm90::Inbox inbox() {
     __shared__ std::uint64_t barrier;
     return sm90::Inbox(&barrier);
   }
+#endif
 
   const VectorPlan& plan_;
 };
