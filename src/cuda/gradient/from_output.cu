@@ -72,11 +72,10 @@ class Operands {
     results_[step].unpack(results);
     upstream_[step].unpack(upstream);
     constexpr float kNothing = kLogs ? -kInfinity<float> : 0;
-    if (!run.is_whole()) {
-      run.hide(results, kNothing);
-      run.hide(upstream, 0.0F);
-    }
     // Without masking there are no constants, and what is not held is not written either.
+    run.hide(upstream, 0.0F);
+    if (kLogs && !problem_.masking.given) return;
+    run.hide(results, kNothing);
     if (!problem_.masking.given) return;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) upstream[i] = results[i] == kNothing ? 0 : upstream[i];

@@ -54,13 +54,15 @@ struct AnyCall {
 template <class T, class Mask>
 struct UsualCall {
   static constexpr int kRegisters = 72;
+  static constexpr DType kType = dtype_of<T>();
+  static constexpr int kRoomBytes = 2 * slot_bytes(sizeof(T));
 
   __device__ __forceinline__ static void assume(const RowProblem& problem, const SlicePlan& plan) {
     __builtin_assume(problem.sink == Sink::kSoftmax);
-    __builtin_assume(problem.x.dtype == dtype_of<T>());
-    __builtin_assume(problem.out.dtype == dtype_of<T>());
+    __builtin_assume(problem.x.dtype == kType);
+    __builtin_assume(problem.out.dtype == kType);
     __builtin_assume(plan.x_bytes == sizeof(T));
-    __builtin_assume(plan.room_bytes == 2 * slot_bytes(sizeof(T)));
+    __builtin_assume(plan.room_bytes == kRoomBytes);
     __builtin_assume(problem.x.entries.step[0] == 1);
     __builtin_assume(problem.narrow_scorer.softcap == 0);
     __builtin_assume(problem.temperature.data == nullptr);
@@ -70,7 +72,7 @@ struct UsualCall {
       __builtin_assume(plan.mask_bytes == 0);
     } else {
       __builtin_assume(mask.data != nullptr);
-      __builtin_assume(mask.dtype == (std::is_same_v<Mask, Keep> ? DType::kBool : dtype_of<T>()));
+      __builtin_assume(mask.dtype == (std::is_same_v<Mask, Keep> ? DType::kBool : kType));
       __builtin_assume(plan.mask_bytes == sizeof(Mask));
       __builtin_assume(mask.entries.step[0] == 1);
     }
@@ -243,6 +245,15 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
     return reinterpret_cast<float*>(room(segment)) + 4 * (unit ^ (unit >> 3 & 1));
   }
 
+  // By up to three places, without moving the values from registers to memory.
+  template <int kCount>
+  __device__ __forceinline__ static void shift_down(float* run, int skip) {
+#pragma unroll
+    for (int i = 0; i <= kCount; ++i) run[i] = skip >= 2 ? run[i + 2] : run[i];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) run[i] = skip % 2 != 0 ? run[i + 1] : run[i];
+  }
+
   // Lanes take entries by their address in `out`, so that every store is a whole vector.
   template <class Out>
   __device__ __forceinline__ void write(int segment, Out* out, Normaliser<float> normaliser) const {
@@ -264,10 +275,7 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
         for (int i = 0; i < kUnits; ++i) load_aligned<4>(units[i] + at, run + 4 * i);
         if (skip != 0) {
           load_aligned<4>(units[kUnits] + at, run + kCount);
-#pragma unroll
-          for (int i = 0; i <= kCount; ++i) run[i] = skip >= 2 ? run[i + 2] : run[i];
-#pragma unroll
-          for (int i = 0; i < kCount; ++i) run[i] = skip % 2 != 0 ? run[i + 1] : run[i];
+          shift_down<kCount>(run, skip);
         }
         if (log) {
 #pragma unroll
