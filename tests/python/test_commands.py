@@ -7,7 +7,7 @@ import pytest
 import softfuse as sf
 from backends import OPERATIONS, require_gpu
 from softfuse import _native
-from softfuse.bench import cases, contenders
+from softfuse.bench import cases, contenders, workloads
 from softfuse.cli import main
 
 
@@ -19,6 +19,17 @@ def device(request):
 
 
 SMALL_CASE = ["softmax", "--device", "cpu", "--dtype", "float32", "--shape", "64x500"]
+
+
+SMALL_PRODUCT = ["--dtype", "float32", "--shape", "3x40x70"]
+
+
+@pytest.fixture(autouse=True)
+def _few_timed_calls(monkeypatch):
+    """A GPU would rotate through hundreds of these small inputs, in every round."""
+    monkeypatch.setattr(workloads.GpuWorkload, "_MOST_INPUTS", 2)
+    for workload in (workloads.CpuWorkload, workloads.GpuWorkload):
+        monkeypatch.setattr(workload, "rounds", 2)
 
 
 def bench(capsys, *arguments):
@@ -60,6 +71,48 @@ def test_bench_checks_and_times_each_operation(capsys, device):
         )
 
 
+def test_bench_times_a_product_beside_its_peers(capsys, device):
+    pytest.importorskip("torch")
+    common = ["--device", device, *SMALL_PRODUCT]
+    [step] = bench(capsys, "softmax_matmul_step", *common, "--causal", "--tf32")
+    assert set(step["seconds"]) == {"softfuse", "limit", "eager", "compile", "product"}
+    assert set(step["errors"]) == {"softfuse", "eager", "compile"}
+    assert step["tf32"]
+
+    results = bench(capsys, *common, "--width", "1", "24", "--peers", "eager", "product")
+    assert [(result["operation"], result["width"]) for result in results] == [
+        (operation, width) for operation in cases.PRODUCTS for width in (1, 24)
+    ]
+    for result in results:
+        assert set(result["seconds"]) == {"softfuse", "limit", "eager", "product"}
+        assert result["errors"]["eager"] < 1e-5
+        assert result["scratch_bytes"] is None if device == "cpu" else result["scratch_bytes"] >= 0
+
+
+def test_a_product_moves_both_operands_and_its_result():
+    a, v, out = 2 * 1000 * 4, 2 * 1000 * 8 * 4, 2 * 8 * 4
+    forward, step = (cases.Case(name, "float32", (2, 1, 1000), width=8) for name in cases.PRODUCTS)
+    assert (forward.moved_bytes, forward.limit_bytes) == (a + v + out, v)
+    assert (step.moved_bytes, step.limit_bytes) == (3 * (a + v) + 2 * out, 3 * v)
+
+
+@pytest.mark.parametrize("wrong", ["out", "a", "v"])
+def test_bench_finds_a_wrong_product_or_gradient(capsys, monkeypatch, device, wrong):
+    pytest.importorskip("torch")
+    right = sf.softmax_matmul
+
+    def slightly_wrong(a, v, **options):
+        arrays = {"a": a, "v": v}
+        if wrong in arrays:
+            arrays[wrong].register_hook(lambda gradient: gradient * 1.0001)
+        out = right(a, v, **options)
+        return out + out.detach() * 0.0001 * (wrong == "out")
+
+    monkeypatch.setattr(sf, "softmax_matmul", slightly_wrong)
+    assert main(["bench", "softmax_matmul_step", "--device", device, *SMALL_PRODUCT]) == 1
+    assert "softmax_matmul_step of 3 × 40 × 70, d=64 is wrong" in capsys.readouterr().err
+
+
 def test_bench_beside_the_cpu_peers(capsys, tmp_path):
     for package in ("torch", "onnx", "onnxruntime", "scipy", "matplotlib"):
         pytest.importorskip(package)
@@ -89,6 +142,10 @@ def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
         (["--shape", "4x4", "--in-place"], "--in-place needs the operation softmax"),
         (["logsumexp", "--shape", "4x4", "--causal"], "--dropout need softmax"),
         (["softmax_topk", "--shape", "4x4", "--dim", "0"], "is timed along -1"),
+        (["softmax_matmul", "--shape", "4x4", "--dim", "0"], "is timed along -1"),
+        (["softmax_matmul", "--shape", "4"], "softmax_matmul expects two axes or more"),
+        (["softmax_matmul", "--width", "8"], "--width needs a --shape"),
+        (["softmax", "--tf32"], "--tf32 need the operation softmax_matmul"),
         (["--json", "missing/out.json"], "there is no directory missing"),
         (["--device", "tpu"], "the device is 'tpu'"),
     ],

@@ -1,5 +1,6 @@
 """What is timed."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,12 +11,16 @@ import numpy as np
 
 ROW_OPERATIONS = ("softmax", "log_softmax", "logsumexp", "softmax_state")
 BACKWARD = ("softmax_backward", "log_softmax_backward")
-STEPS = ("cross_entropy", "token_logprobs")  # Forward and backward together.
-OPERATIONS = (*ROW_OPERATIONS, *BACKWARD, *STEPS, "softmax_topk")
+LOSSES = ("cross_entropy", "token_logprobs")
+PRODUCTS = ("softmax_matmul", "softmax_matmul_step")
+STEPS = (*LOSSES, "softmax_matmul_step")  # Forward and backward together.
+WITH_OPTIONS = ("softmax", *PRODUCTS)
+OPERATIONS = (*ROW_OPERATIONS, *BACKWARD, *LOSSES, "softmax_topk", *PRODUCTS)
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 MASKS = ("boolean", "additive")
+DEFAULT_WIDTH = 64
 
-# How often an array of the input's size is read or written, at the least.
+# How often an array of an operand's size is read or written, at the least.
 _PASSES = {"softmax": 2, "log_softmax": 2} | dict.fromkeys((*BACKWARD, *STEPS), 3)
 
 _GPU_BYTES = 2**29
@@ -40,12 +45,19 @@ class Case:
     dim: int = -1
     in_place: bool = False
     host_time: bool = False  # Time the Python call, not the work that it queues.
-    # Options of softmax. A mask covers the last two axes, and is shared along the others.
+    # Options of the scores. A mask covers the last two axes, and is shared along the others.
     scale: float = 1.0
     causal: bool = False
     mask: str | None = None
     dropout: float = 0.0
     k: int = 50  # Of top-k.
+    # Of a product, whose `a` has `shape`.
+    width: int = DEFAULT_WIDTH
+    tf32: bool = False
+
+    @property
+    def is_product(self) -> bool:
+        return self.operation in PRODUCTS
 
     @property
     def reduces(self) -> bool:
@@ -64,8 +76,23 @@ class Case:
         return self.shape[self.dim]
 
     @property
+    def v_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], self.length, self.width)
+
+    @property
+    def product_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-1], self.width)
+
+    def bytes_of(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape) * np.dtype(self.dtype).itemsize
+
+    @property
     def input_bytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return self.bytes_of(self.shape)
+
+    @property
+    def operand_bytes(self) -> list[int]:
+        return [self.input_bytes, *[self.bytes_of(self.v_shape)] * self.is_product]
 
     @property
     def mask_bytes(self) -> int:
@@ -74,12 +101,22 @@ class Case:
 
     @property
     def moved_bytes(self) -> int:
-        return self.input_bytes * _PASSES.get(self.operation, 1) + self.mask_bytes
+        moved = sum(self.operand_bytes) * _PASSES.get(self.operation, 1) + self.mask_bytes
+        if self.is_product:  # It writes its result, and a step also reads that result's gradient.
+            moved += self.bytes_of(self.product_shape) * (2 if self.operation in STEPS else 1)
+        return moved
+
+    @property
+    def limit_bytes(self) -> int:
+        """The share of `moved_bytes` that the limit's pass moves: the largest operand's."""
+        return max(self.operand_bytes) * _PASSES.get(self.operation, 1)
 
     @property
     def label(self) -> str:
         notes = {
             f"dim={self.dim}": self.dim != -1,
+            f"d={self.width:,}": self.is_product,
+            "tf32": self.tf32,
             "scaled": self.scale != 1,
             "causal": self.causal,
             f"{self.mask} mask": self.mask,
@@ -99,7 +136,11 @@ def of_length(operation: str, dtype: str, length: int, on_gpu: bool) -> Case:
 
 
 def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
-    if operation in STEPS:
+    if operation in PRODUCTS:
+        cases = _products(operation, dtype, on_gpu)
+        yield from cases[:1] if operation in STEPS else cases
+        return
+    if operation in LOSSES:
         shapes = [(8192, 50_257), (8192, 128_256)] if on_gpu else [(512, 50_257)]
         yield from (Case(operation, dtype, shape) for shape in shapes)
         return
@@ -116,3 +157,18 @@ def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
         for options in _ATTENTION:
             yield Case(operation, dtype, (16, 4096, 4096), scale=0.125, **options)
         yield Case(operation, dtype, (32, 1024), host_time=True)
+
+
+def _products(operation: str, dtype: str, on_gpu: bool) -> list[Case]:
+    case = functools.partial(Case, operation, dtype)
+    if not on_gpu:
+        return [case((4096, 4096), width=width) for width in (64, 128)]
+    square = case((4096, 4096), width=4096)
+    if np.dtype(dtype).itemsize > 2:
+        return [case((8, 4096, 4096), width=64), square]
+    heads = [
+        case((16, 4096, 4096), width=width, causal=causal)
+        for causal in (False, True)
+        for width in (64, 128)
+    ]
+    return [*heads, case((96, 1001, 1001), width=80), square, case((32, 1, 131_072), width=128)]

@@ -22,7 +22,8 @@ def table(results: Sequence[Result]) -> Table:
     """For results of one operation, type and thread count."""
     peers = [name for name in PEERS if any(name in result.seconds for result in results)]
     grid = Table("shape", title=title_of(results[0]), box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("µs", "GB/s", "of limit", *peers):
+    has_scratch = results[0].scratch_bytes is not None
+    for heading in ("µs", "GB/s", "of limit", *peers, *["scratch KiB"] * has_scratch):
         grid.add_column(heading, justify="right")
 
     def ratios(rows: Sequence[Result]) -> list[str]:
@@ -34,9 +35,9 @@ def table(results: Sequence[Result]) -> Table:
 
     for result in results:
         rate = "" if result.case.host_time else f"{result.gigabytes_per_second:,.1f}"
-        grid.add_row(
-            result.case.label, f"{result.seconds['softfuse'] * 1e6:,.1f}", rate, *ratios([result])
-        )
+        time = f"{result.seconds['softfuse'] * 1e6:,.1f}"
+        scratch = [] if result.scratch_bytes is None else [f"{result.scratch_bytes / 1024:,.0f}"]
+        grid.add_row(result.case.label, time, rate, *ratios([result]), *scratch)
     if len(work := [result for result in results if not result.case.host_time]) > 1:
         grid.add_section()
         grid.add_row("geometric mean", "", "", *ratios(work))
@@ -54,6 +55,7 @@ def to_json(machine: str, results: Sequence[Result]) -> str:
             "threads": result.threads,
             "seconds": result.seconds,
             "gigabytes_per_second": result.gigabytes_per_second,
+            "scratch_bytes": result.scratch_bytes,
             "speedup_over": {
                 name: result.speedup_over(name) for name in result.seconds if name != "softfuse"
             },
@@ -84,6 +86,7 @@ def plot(machine: str, groups: Sequence[Sequence[Result]], path: Path) -> None:
                 r
                 for r in group
                 if r.case.dim == -1
+                and r.case.width == group[0].case.width
                 and 2 * r.case.input_bytes >= largest
                 and not (r.case.host_time or r.case.has_options)
             ),

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import softfuse as sf
 from softfuse._scores import Scores
-from softfuse.bench.cases import BACKWARD, STEPS
+from softfuse.bench.cases import BACKWARD, LOSSES
 from softfuse.bench.trials import Trial
 from softfuse.bench.workloads import Call, Workload, as_tensor
 
@@ -43,11 +43,18 @@ class TorchTrial(Trial):
         return rows.reshape(-1, rows.shape[-1])[self.picks].double()
 
 
-def _error(result: Tensor, expected: Tensor) -> float:
+def error_norm(result: Tensor, expected: Tensor) -> float:
     return float((result.detach() - expected).norm() / expected.norm().clamp_min(1e-300))
 
 
-class MaskedSoftmax(TorchTrial):
+def memory_passes_of_step(x: Tensor) -> Any:
+    """The forward pass reads, and the backward pass reads and writes."""
+    return x.sum(), x * 2
+
+
+class ScoredTrial(TorchTrial):
+    """With the case's scale, mask, causality and dropout."""
+
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
         self.mask = None
@@ -58,31 +65,46 @@ class MaskedSoftmax(TorchTrial):
             added = values.masked_fill(hides, -math.inf).to(self.x.dtype)
             self.mask = ~hides if self.case.mask == "boolean" else added
 
-    def softfuse(self) -> Call:
-        options: dict[str, Any] = {"scale": self.case.scale, "mask": self.mask}
-        options["causal"] = self.case.causal and "upper_left"
-        return self.calling(functools.partial(sf.softmax, dropout=self.case.dropout, **options))
+    @property
+    def options(self) -> dict[str, Any]:
+        """As softfuse takes them."""
+        case = self.case
+        causal = case.causal and "upper_left"
+        return {"scale": case.scale, "mask": self.mask, "causal": causal, "dropout": case.dropout}
 
-    def steps(self, *arguments: Any) -> Any:
-        [x] = arguments
+    def scores(self, x: Tensor) -> Tensor:
         queries = torch.arange(x.shape[-2], device=x.device)[:, None] if self.case.causal else None
-        result = self._scores(x, self.mask, queries).softmax(-1)
-        return functional.dropout(result, self.case.dropout) if self.case.dropout else result
+        return self._scores(x, self.mask, queries)
+
+    def scores_of_rows(self, rows: Tensor, queries: Tensor) -> Tensor:
+        """`queries` has each row's place in its matrix."""
+        mask = None if self.mask is None else self.mask.view(-1, self.case.length)[queries]
+        return self._scores(rows, mask, queries[:, None] if self.case.causal else None)
+
+    def dropped(self, probabilities: Tensor) -> Tensor:
+        rate = self.case.dropout
+        return functional.dropout(probabilities, rate) if rate else probabilities
 
     def _scores(self, x: Tensor, mask: Tensor | None, queries: Tensor | None) -> Tensor:
-        scores = x * self.case.scale
+        scores = x if self.case.scale == 1 else x * self.case.scale
         if mask is not None:
             scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
         if queries is not None:
             scores = scores.where(torch.arange(x.shape[-1], device=x.device) <= queries, -math.inf)
         return scores
 
+
+class MaskedSoftmax(ScoredTrial):
+    def softfuse(self) -> Call:
+        return self.calling(functools.partial(sf.softmax, **self.options))
+
+    def steps(self, *arguments: Any) -> Any:
+        return self.dropped(self.scores(*arguments).softmax(-1))
+
     def error_of(self, call: Call) -> float:
         case = self.case
         queries = torch.as_tensor(self.picks % self.row_shape[-1], device=self.x.device)
-        mask = None if self.mask is None else self.mask.view(-1, case.length)[queries]
-        rows = self.rows_of(self.x)
-        expected = self._scores(rows, mask, queries[:, None] if case.causal else None).softmax(-1)
+        expected = self.scores_of_rows(self.rows_of(self.x), queries).softmax(-1)
         result = self.rows_of(call(self.work.x))
         if case.dropout:
             # Each contender drops entries of its own choice, but must drop the right share.
@@ -90,7 +112,7 @@ class MaskedSoftmax(TorchTrial):
             if abs(dropped.mean() - case.dropout) > 3 / math.sqrt(len(dropped)):
                 return math.inf
             expected = expected * (result != 0) / (1 - case.dropout)
-        return _error(result, expected)
+        return error_norm(result, expected)
 
 
 class Backward(TorchTrial):
@@ -125,7 +147,7 @@ class Backward(TorchTrial):
         y, upstream = self.rows_of(self.x), self.rows_of(self.upstream[id(self.work.x)])
         direct, probabilities = (upstream, y.exp()) if self.logs else (upstream * y, y)
         expected = direct - probabilities * direct.sum(-1, keepdim=True)
-        return _error(self.rows_of(call(self.work.x)), expected)
+        return error_norm(self.rows_of(call(self.work.x)), expected)
 
 
 class TrainingStep(TorchTrial):
@@ -146,7 +168,7 @@ class TrainingStep(TorchTrial):
         return step
 
     def limit(self) -> Call:
-        return lambda x: (as_tensor(x).sum(), as_tensor(x) * 2)
+        return lambda x: memory_passes_of_step(as_tensor(x))
 
     def softfuse(self) -> Call:
         def loss(logits: Tensor, target: Tensor) -> Tensor:
@@ -200,7 +222,7 @@ class TrainingStep(TorchTrial):
         picked = self.rows_of(self.x).requires_grad_()
         [expected] = torch.autograd.grad(share_of_loss(picked, targets[self.picks]), picked)
         loss, gradient = call(self.work.x)
-        return max(_error(self.rows_of(gradient), expected), _error(loss, expected_loss))
+        return max(error_norm(self.rows_of(gradient), expected), error_norm(loss, expected_loss))
 
 
 class TopK(TorchTrial):
@@ -214,13 +236,15 @@ class TopK(TorchTrial):
         exact = self.rows_of(self.x).softmax(-1)
         values, indices = map(self.rows_of, call(self.work.x))
         expected = exact.topk(self.case.k).values
-        return max(_error(values, expected), _error(exact.gather(-1, indices.long()), expected))
+        return max(
+            error_norm(values, expected), error_norm(exact.gather(-1, indices.long()), expected)
+        )
 
 
 def trial_for(work: Workload) -> TorchTrial:
     operation = work.case.operation
     if operation in BACKWARD:
         return Backward(work)
-    if operation in STEPS:
+    if operation in LOSSES:
         return TrainingStep(work)
     return TopK(work) if operation == "softmax_topk" else MaskedSoftmax(work)

@@ -16,16 +16,18 @@ _CHECKED_ROWS = 16
 _CHECKED_ENTRIES = 2**20
 
 
+def spread(count: int, size: int) -> NDArray[np.int64]:
+    """At most `count` indices into `size` items, from the first to the last."""
+    return np.unique(np.linspace(0, size - 1, count).astype(np.int64))
+
+
 class Trial(ABC):
     def __init__(self, work: Workload) -> None:
         self.work = work
         self.case = case = work.case
         self.row_shape = tuple(np.delete(case.shape, case.dim)) or (1,)
         count = min(max(_CHECKED_ENTRIES // case.length, 2), _CHECKED_ROWS)
-        # The rows that are checked, from the first to the last.
-        self.picks = np.unique(
-            np.linspace(0, math.prod(self.row_shape) - 1, count).astype(np.int64)
-        )
+        self.picks = spread(count, math.prod(self.row_shape))  # The rows that are checked.
 
     @abstractmethod
     def softfuse(self) -> Call: ...
@@ -41,11 +43,16 @@ class Trial(ABC):
     def limit(self) -> Call:
         return self.work.limit()
 
-    def tolerance(self) -> float:
+    def checks(self, peer: str) -> bool:
+        """Whether that peer's result should be the reference's."""
+        return True
+
+    def is_accurate(self, call: Call, error: float) -> bool:
+        """Whether softfuse's call, which has that error, meets its bound."""
         case = self.case
         arithmetic = np.finfo(np.float64 if case.dtype == "float64" else np.float32)
         rounding = 0 if case.reduces else float(ml_dtypes.finfo(np.dtype(case.dtype)).eps)
-        return rounding + float(arithmetic.eps) * (8 + math.log(case.length))
+        return error <= rounding + float(arithmetic.eps) * (8 + math.log(case.length))
 
 
 class RowTrial(Trial):

@@ -1,5 +1,6 @@
 """A case's arrays on a device, the machine's limit for it, and how calls are timed there."""
 
+import gc
 import statistics
 import time
 from abc import ABC, abstractmethod
@@ -29,8 +30,8 @@ def as_tensor(array: Any) -> Any:
 
 
 class Workload(ABC):
-    inputs: list[Any]
-    x: Any  # The first of them.
+    inputs: list[Any]  # What calls take in turn: an array, or a product's pair of `a` and `v`.
+    x: Any  # The first array.
     out: Any  # Where results go, or None if each call allocates its own.
     rounds: int
 
@@ -43,13 +44,34 @@ class Workload(ABC):
     def on_gpu(self) -> bool:
         return self.device.name != "cpu"
 
+    def _create_inputs(self) -> None:
+        self.inputs = arrays = self._random_arrays(self.case.shape)
+        self.x = arrays[0]
+        if self.case.is_product:
+            values = self._random_arrays(self.case.v_shape)
+            turns = range(max(len(arrays), len(values)))
+            self.inputs = [(arrays[i % len(arrays)], values[i % len(values)]) for i in turns]
+
+    @abstractmethod
+    def _random_arrays(self, shape: tuple[int, ...]) -> list[Any]:
+        """As many as an operand of that shape rotates through."""
+
+    @abstractmethod
+    def _randomise(self, array: Any) -> Any:
+        """In place. Returns the array."""
+
     @abstractmethod
     def limit(self) -> Call:
         """An elementwise pass over the same bytes, or a read-only one for a reduction."""
 
-    @abstractmethod
     def refill(self) -> None:
-        """Gives `x` random values again, after a call in place."""
+        """Gives the inputs random values again, after a call in place."""
+        for x in self.inputs:
+            self._randomise(x)
+
+    def scratch_bytes(self, call: Call) -> int | None:
+        """The call's peak of memory above its inputs and results, where that can be told."""
+        return None
 
     @abstractmethod
     def timer(self, call: Call) -> Timer:
@@ -76,17 +98,23 @@ class CpuWorkload(Workload):
 
     def __init__(self, case: Case, device: Device, threads: int) -> None:
         super().__init__(case, device, threads)
-        self.x = np.empty(case.shape, case.dtype)
-        self.inputs = [self.x]
-        self.refill()
-        self.out = self.x if case.in_place else None if case.reduces else np.ones_like(self.x)
+        self._generator = np.random.default_rng(0)
+        self._create_inputs()
+        if case.is_product:
+            self.out = None if case.operation in STEPS else np.ones(case.product_shape, case.dtype)
+        else:
+            self.out = self.x if case.in_place else None if case.reduces else np.ones_like(self.x)
         if find_spec("torch"):
             import torch
 
             torch.set_num_threads(threads)
 
-    def refill(self) -> None:
-        self.x[...] = _SPREAD * np.random.default_rng(0).standard_normal(self.x.shape, np.float32)
+    def _random_arrays(self, shape: tuple[int, ...]) -> list[Any]:
+        return [self._randomise(np.empty(shape, self.case.dtype))]
+
+    def _randomise(self, array: Any) -> Any:
+        array[...] = _SPREAD * self._generator.standard_normal(array.shape, np.float32)
+        return array
 
     def limit(self) -> Call:
         # As integers, which NumPy handles at full speed; but only PyTorch's passes are threaded.
@@ -105,12 +133,14 @@ class CpuWorkload(Workload):
         )
 
     def timer(self, call: Call) -> Timer:
+        [operands] = self.inputs
+
         def measure(repeats: int) -> float:
             time.sleep(self._IDLE_SECONDS)
-            call(self.x)
+            call(operands)
             start = time.perf_counter()
             for _ in range(repeats):
-                call(self.x)
+                call(operands)
             return (time.perf_counter() - start) / repeats
 
         repeats = 1 + int(self._SHORTEST_SAMPLE / measure(1))
@@ -134,22 +164,30 @@ class GpuWorkload(Workload):
         torch.cuda.set_device(device.name)
         torch.cuda.empty_cache()  # Nothing else frees the pools of the previous case's graphs.
         torch.manual_seed(0)
-        rotation = (
-            self._ROTATION_IN_L2S * torch.cuda.get_device_properties(device.name).L2_cache_size
-        )
-        count = min(-(-rotation // case.input_bytes), self._MOST_INPUTS)
-        dtype = getattr(torch, case.dtype)
-        self.inputs = [
-            torch.empty(case.shape, dtype=dtype, device=device.name) for _ in range(count)
-        ]
-        self.refill()
-        self.x = self.inputs[0]
+        self._create_inputs()
         self.out = None
         self._stream = torch.cuda.Stream()
 
-    def refill(self) -> None:
-        for x in self.inputs:
-            x.normal_(std=_SPREAD)
+    def _random_arrays(self, shape: tuple[int, ...]) -> list[Any]:
+        torch, device = self._torch, self.device.name
+        rotation = self._ROTATION_IN_L2S * torch.cuda.get_device_properties(device).L2_cache_size
+        needed = -(-rotation // self.case.bytes_of(shape))
+        # A power of two, so that the rotations of two operands end together.
+        count = min(1 << (needed - 1).bit_length(), self._MOST_INPUTS)
+        dtype = getattr(torch, self.case.dtype)
+        return [
+            self._randomise(torch.empty(shape, dtype=dtype, device=device)) for _ in range(count)
+        ]
+
+    def _randomise(self, array: Any) -> Any:
+        return array.normal_(std=_SPREAD)
+
+    def scratch_bytes(self, call: Call) -> int:
+        cuda = self._torch.cuda
+        gc.collect()  # Whatever is freed during the call would count as its scratch.
+        cuda.reset_peak_memory_stats()
+        _results = call(self.inputs[0])
+        return int(cuda.max_memory_allocated() - cuda.memory_allocated())
 
     def limit(self) -> Call:
         if self.case.reduces:
@@ -165,7 +203,7 @@ class GpuWorkload(Workload):
             for x in inputs:
                 call(x)
 
-        call(self.x)
+        call(inputs[0])
         # A training step is timed as it is called, since some peers' cannot be captured.
         run = run_all if self.case.operation in STEPS else self._captured(run_all)
         return lambda: self._seconds_of(run) / len(inputs)
@@ -197,7 +235,7 @@ class GpuWorkload(Workload):
             self.device.synchronize()
             start = time.perf_counter()
             for _ in range(self._HOST_CALLS):
-                call(self.x)
+                call(self.inputs[0])
             return (time.perf_counter() - start) / self._HOST_CALLS
 
         return measure

@@ -7,7 +7,7 @@ import argparse
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,13 @@ from softfuse._devices import CupyGpu, open_device
 from softfuse._errors import CommandError
 from softfuse.bench import report
 from softfuse.bench.cases import (
+    DEFAULT_WIDTH,
     DTYPES,
     MASKS,
     OPERATIONS,
+    PRODUCTS,
     ROW_OPERATIONS,
+    WITH_OPTIONS,
     Case,
     default_cases,
     of_length,
@@ -31,7 +34,7 @@ from softfuse.bench.contenders import PEERS
 from softfuse.bench.measure import measure
 
 _WIDTH_OF_A_LOG = 160
-_ALONG_THE_LAST = ("token_logprobs", "softmax_topk")
+_ALONG_THE_LAST = ("token_logprobs", "softmax_topk", *PRODUCTS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dim", type=int, default=-1, help="the axis of each --shape")
     add("--in-place", action="store_true", help="overwrite each --shape; no peer is timed")
     add("--host-time", action="store_true", help="on a GPU, time the Python call for each --shape")
-    add("--scale", type=float, default=1.0, help="for softmax of each --shape or --length")
+    add(
+        "--width",
+        nargs="+",
+        type=_positive,
+        metavar="D",
+        help=f"v's last size, where each --shape or --length is a's (default: {DEFAULT_WIDTH})",
+    )
+    add("--tf32", action="store_true", help="lets every contender's float32 products use TF32")
+    add("--scale", type=float, default=1.0, help="for softmax or a product, of a given size")
     add("--causal", action="store_true", help="likewise")
     add("--mask", choices=MASKS, help="likewise; over the last two axes, shared along the others")
     add("--dropout", type=float, default=0.0, help="likewise")
@@ -94,9 +105,7 @@ def execute(arguments: argparse.Namespace) -> None:
         arguments.operations, arguments.dtype, thread_counts
     ):
         group = []
-        for plain in _cases(arguments, operation, dtype, on_gpu):
-            options: dict[str, Any] = _options(arguments) | {"k": min(arguments.k, plain.length)}
-            case = plain if plain.has_options else dataclasses.replace(plain, **options)
+        for case in _cases(arguments, operation, dtype, on_gpu):
             with console.status(f"{operation}, {dtype}, {case.label}"):
                 group.append(measure(case, device, threads, arguments.peers))
         console.print(report.table(group))
@@ -118,9 +127,14 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _default_operations(arguments: argparse.Namespace) -> list[str]:
+    """All that the flags and the shapes apply to."""
+    if arguments.width or arguments.tf32:
+        return list(PRODUCTS)
+    names: Sequence[str] = OPERATIONS if find_spec("torch") else ROW_OPERATIONS
     if Case("softmax", "", (), **_options(arguments)).has_options:
-        return ["softmax"]
-    names = OPERATIONS if find_spec("torch") else ROW_OPERATIONS
+        names = WITH_OPTIONS
+    if any(len(shape) < 2 for shape in arguments.shape):
+        names = [name for name in names if name not in PRODUCTS]
     return [name for name in names if arguments.dim == -1 or name not in _ALONG_THE_LAST]
 
 
@@ -141,6 +155,7 @@ def _check(arguments: argparse.Namespace) -> None:
     }:
         raise CommandError("--in-place needs the operation softmax or log_softmax")
     _check_options(arguments)
+    _check_products(arguments)
     if arguments.plot and not find_spec("matplotlib"):
         raise CommandError("--plot needs matplotlib; install it")
     for path in (arguments.json, arguments.plot):
@@ -152,10 +167,11 @@ def _check_options(arguments: argparse.Namespace) -> None:
     for operation in arguments.operations:
         case = Case(operation, "", (), **_options(arguments))
         if case.has_options and (
-            operation != "softmax" or not (arguments.shape or arguments.length)
+            operation not in WITH_OPTIONS or not (arguments.shape or arguments.length)
         ):
             raise CommandError(
-                "--scale, --causal, --mask and --dropout need softmax, and a --shape or --length"
+                "--scale, --causal, --mask and --dropout need softmax or softmax_matmul, "
+                "and a --shape or --length"
             )
         if case.has_options and (arguments.in_place or not 0 <= case.dropout < 1):
             raise CommandError(
@@ -167,7 +183,31 @@ def _check_options(arguments: argparse.Namespace) -> None:
             raise CommandError(f"timing this {operation} needs PyTorch; install it")
 
 
+def _check_products(arguments: argparse.Namespace) -> None:
+    products = [operation for operation in arguments.operations if operation in PRODUCTS]
+    if (arguments.width or arguments.tf32) and not products:
+        raise CommandError(f"--width and --tf32 need the operation {' or '.join(PRODUCTS)}")
+    if arguments.width and not (arguments.shape or arguments.length):
+        raise CommandError("--width needs a --shape or --length")
+    for shape in arguments.shape:
+        if products and len(shape) < 2:
+            raise CommandError(f"--shape is {shape[0]}; {products[0]} expects two axes or more")
+
+
 def _cases(
+    arguments: argparse.Namespace, operation: str, dtype: str, on_gpu: bool
+) -> Iterator[Case]:
+    for plain in _plain_cases(arguments, operation, dtype, on_gpu):
+        options: dict[str, Any] = _options(arguments) | {"k": min(arguments.k, plain.length)}
+        case = plain if plain.has_options else dataclasses.replace(plain, **options)
+        if not case.is_product:
+            yield case
+            continue
+        for width in arguments.width or [case.width]:
+            yield dataclasses.replace(case, width=width, tf32=arguments.tf32 and dtype == "float32")
+
+
+def _plain_cases(
     arguments: argparse.Namespace, operation: str, dtype: str, on_gpu: bool
 ) -> Iterator[Case]:
     if not arguments.length and not arguments.shape:
