@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
+import numpy as np
+
 from softfuse.cli.array_types import Array
 
 BLOCK_BYTES = 64 << 20
@@ -14,6 +16,16 @@ BLOCK_BYTES = 64 << 20
 MOST_RUNS_PER_BLOCK = 1 << 14
 
 Index: TypeAlias = tuple[slice, ...]
+
+
+def capacity(itemsize: int) -> int:
+    """How many elements of that size a block holds."""
+    return max(BLOCK_BYTES // max(itemsize, 1), 1)
+
+
+def slices(size: int, step: int) -> list[slice]:
+    """Cuts an axis. An empty one still has one slice."""
+    return [slice(start, start + step) for start in range(0, size or 1, step)]
 
 
 class Blocks:
@@ -26,7 +38,7 @@ class Blocks:
         self._shape = array.shape
         self._axes = axes
         self._row_axes = [axis for axis in range(array.ndim) if axis not in axes]
-        self._capacity = max(BLOCK_BYTES // itemsize, 1)
+        self._capacity = capacity(itemsize)
         self._inner_to_outer = sorted(range(array.ndim), key=lambda axis: array.strides[axis])
 
         self._extents = self._fill(sorted(self._inner_to_outer, key=lambda axis: axis not in axes))
@@ -63,14 +75,16 @@ class Blocks:
         return math.prod(self._extents[axis] for axis in list(first_cut_outwards)[1:])
 
     def _grid(self, axes: list[int] | tuple[int, ...]) -> Iterator[dict[int, slice]]:
-        """In the file's order. An empty axis still has one block."""
+        """In the file's order."""
         outer_to_inner = [axis for axis in reversed(self._inner_to_outer) if axis in axes]
-        starts = [range(0, self._shape[axis] or 1, self._extents[axis]) for axis in outer_to_inner]
-        for corner in itertools.product(*starts):
-            yield {
-                axis: slice(start, start + self._extents[axis])
-                for axis, start in zip(outer_to_inner, corner, strict=True)
-            }
+        cuts = [slices(self._shape[axis], self._extents[axis]) for axis in outer_to_inner]
+        for block in itertools.product(*cuts):
+            yield dict(zip(outer_to_inner, block, strict=True))
+
+
+def groups(shape: tuple[int, ...], itemsize: int) -> Iterator[Index]:
+    """Blocks of a grid in C order, whose cells take `itemsize` bytes and are never split."""
+    return Blocks(np.empty(shape, bool), (), itemsize).row_groups()
 
 
 def cut(array: Array, index: Index) -> Array:

@@ -40,10 +40,10 @@ class Rows:
                 options: dict[str, Any] = {"dtype": self.device.dtype(out.dtype)}
                 if state is not None:
                     halves = [cut(half, rows) for half in state]
-                    options["state"] = _upload_state(self.device, halves, state_type)
+                    options["state"] = upload_state(self.device, halves, state_type)
                 elif needs_state:
                     merged = self._merged_state(blocks, rows, advance)
-                    options["state"] = _upload_state(self.device, merged, state_type)
+                    options["state"] = upload_state(self.device, merged, state_type)
                 for index, block in self._pieces(blocks, rows, advance):
                     result = function(block, self.axes, **options, **self.options(index))
                     cut(out, index)[...] = self.device.download(result)
@@ -79,13 +79,10 @@ class Rows:
         """On the host and in float64, so that the error does not grow with the number of pieces."""
         pieces = self._pieces(blocks, rows, advance)
         states = (
-            self._download_wide(sf.softmax_state(block, self.axes, **self.options(index)))
+            download_wide(self.device, sf.softmax_state(block, self.axes, **self.options(index)))
             for index, block in pieces
         )
         return functools.reduce(lambda left, right: sf.merge_states([left, right]), states)
-
-    def _download_wide(self, state: sf.SoftmaxState[Any]) -> sf.SoftmaxState[Any]:
-        return sf.SoftmaxState(*(self.device.download(half).astype(FLOAT64) for half in state))
 
 
 def merge_states(device: Device, states: Sequence[Sequence[Array]], outs: Sequence[Array]) -> None:
@@ -95,7 +92,7 @@ def merge_states(device: Device, states: Sequence[Sequence[Array]], outs: Sequen
     with progress_bar("merge_states", like.size) as advance:
         for rows in blocks.row_groups():
             merged = sf.merge_states(
-                _upload_state(device, [cut(half, rows) for half in state], like.dtype)
+                upload_state(device, [cut(half, rows) for half in state], like.dtype)
                 for state in states
             )
             for out, half in zip(outs, merged, strict=True):
@@ -103,5 +100,9 @@ def merge_states(device: Device, states: Sequence[Sequence[Array]], outs: Sequen
             advance(cut(like, rows).size)
 
 
-def _upload_state(device: Device, halves: Sequence[Array], dtype: DType) -> sf.SoftmaxState[Any]:
+def upload_state(device: Device, halves: Sequence[Array], dtype: DType) -> sf.SoftmaxState[Any]:
     return sf.SoftmaxState(*(device.upload(half.astype(dtype)) for half in halves))
+
+
+def download_wide(device: Device, state: sf.SoftmaxState[Any]) -> sf.SoftmaxState[Any]:
+    return sf.SoftmaxState(*(device.download(half).astype(FLOAT64) for half in state))

@@ -31,10 +31,9 @@ class Location(NamedTuple):
     def format(self) -> str:
         return self.path.suffix.lower()
 
-    def state_halves(self) -> tuple["Location", "Location"]:
-        """A state is the arrays `max` and `sum`, or `KEY.max` and `KEY.sum`."""
-        prefix = "" if self.key is None else f"{self.key}."
-        return Location(self.path, f"{prefix}max"), Location(self.path, f"{prefix}sum")
+    def member(self, name: str) -> "Location":
+        """One of several arrays that belong together, such as a state's `max` or `KEY.max`."""
+        return Location(self.path, name if self.key is None else f"{self.key}.{name}")
 
     def __str__(self) -> str:
         return str(self.path) if self.key is None else f"{self.path}:{self.key}"

@@ -46,7 +46,7 @@ def read_array(location: Location, scratch: Path) -> Array:
 
 
 def read_state(location: Location, scratch: Path) -> tuple[Array, Array]:
-    largest, total = (read_array(half, scratch) for half in location.state_halves())
+    largest, total = (read_array(location.member(half), scratch) for half in ("max", "sum"))
     if largest.shape != total.shape:
         raise CommandError(
             f"{location} has a max of shape {largest.shape} and a sum of shape {total.shape}; "

@@ -118,6 +118,18 @@ class ScoreFlags:
         if any(side is not None and side < 0 for side in self._given.get("window", ())):
             raise CommandError("--window has a negative side; expected 0 or more")
 
+    @property
+    def has_masking(self) -> bool:
+        return self._is_banded or bool(self._given.keys() & {"mask", "lengths"})
+
+    def lengths_within(self, index: Index) -> Array | None:
+        """How many entries of `x[index]` each row's length covers, for rows along the last axis."""
+        if "lengths" not in self._arrays:
+            return None
+        start, stop, _ = index[-1].indices(self._shape[-1])
+        within: Array = self._lengths(index[:-1]) - (self._start + start)
+        return within.clip(0, stop - start)
+
     def for_block(self, index: Index, device: Device) -> dict[str, Any]:
         """The options for `x[index]`. A block does not know its place, so what depends on that
         becomes a part of its mask."""
@@ -143,6 +155,10 @@ class ScoreFlags:
                 mask = added if mask is None else np.where(mask, added, added.dtype.type(-np.inf))
         return options if mask is None else options | {"mask": device.upload(np.asarray(mask))}
 
+    def _lengths(self, rows: Index) -> Array:
+        stored = cut(self._arrays["lengths"], rows)
+        return stored.astype(np.float64).clip(0, self._total).astype(np.int64)
+
     def _visible(self, index: Index, rows: Index) -> Array:
         places = np.ix_(
             *(range(*each.indices(size)) for each, size in zip(index, self._shape, strict=True))
@@ -152,8 +168,7 @@ class ScoreFlags:
             key = key * self._shape[axis] + places[axis]
         key, total = key + self._start, self._total
         if "lengths" in self._arrays:
-            lengths = cut(self._arrays["lengths"], rows).astype(np.float64).clip(0, total)
-            total = np.expand_dims(lengths.astype(np.int64), self._axes)
+            total = np.expand_dims(self._lengths(rows), self._axes)
         keep = np.asarray(key < total)
         if self._is_banded:
             causal = self._given.get("causal")

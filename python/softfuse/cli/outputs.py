@@ -1,0 +1,82 @@
+"""The arrays that `softfuse run` writes: their names and types, and what they may replace."""
+
+import argparse
+from contextlib import AbstractContextManager, suppress
+
+from softfuse._errors import CommandError
+from softfuse.cli.array_types import BFLOAT16, FLOAT32, Array, DType
+from softfuse.cli.locations import NPY, SAFETENSORS, Location
+from softfuse.cli.read_arrays import read_keys, show_keys
+from softfuse.cli.write_arrays import Layout, create_arrays
+
+
+def check_format(arguments: argparse.Namespace) -> None:
+    """Refuses a file that cannot hold the results."""
+    output = arguments.output
+    if (names := _result_names(arguments)) and output.format == NPY:
+        count = {2: "two", 3: "three"}[len(names)]
+        raise CommandError(
+            f"{arguments.operation} gives {count} arrays, {', '.join(names[:-1])} and {names[-1]}; "
+            "expected a .npz or .safetensors output"
+        )
+    if arguments.dtype == BFLOAT16.name and output.format != SAFETENSORS:
+        raise CommandError(f"{output.path} cannot hold bfloat16; expected a .safetensors output")
+
+
+def protect_other_arrays(arguments: argparse.Namespace) -> None:
+    """Naming one array of a file, to read or to write it, is no request to drop the others."""
+    path = arguments.output.path
+    if not path.exists():
+        return
+    sources = [
+        *arguments.inputs,
+        arguments.temperature,
+        arguments.state,
+        arguments.mask,
+        arguments.lengths,
+        arguments.class_weight,
+    ]
+    is_read = any(
+        isinstance(each, Location) and each.path.exists() and each.path.samefile(path)
+        for each in sources
+    )
+    keys: list[str] = []
+    if is_read or arguments.output.key is not None:
+        with suppress(CommandError):  # A file that cannot be read has no arrays to lose.
+            keys = read_keys(path)
+    lost = [key for key in keys if key not in _output_keys(arguments)]
+    if lost and len(keys) > 1:
+        raise CommandError(f"writing {path} would destroy its {show_keys(lost)}; name another file")
+
+
+def storable_type(dtype: DType, output: Location) -> DType:
+    """NumPy's formats would store bfloat16 as untyped bytes."""
+    return FLOAT32 if dtype == BFLOAT16 and output.format != SAFETENSORS else dtype
+
+
+def create_output(
+    arguments: argparse.Namespace, *layouts: Layout
+) -> AbstractContextManager[list[Array]]:
+    """An array for each result, with the layouts in turn. The last serves all that remain."""
+    by_key = {
+        key: layouts[min(place, len(layouts) - 1)]
+        for place, key in enumerate(_output_keys(arguments))
+    }
+    return create_arrays(arguments.output, by_key)
+
+
+def _result_names(arguments: argparse.Namespace) -> tuple[str, ...]:
+    """Of an operation that has several."""
+    if arguments.operation == "merge_outputs" or arguments.return_state:
+        return "out", "max", "sum"
+    if arguments.operation in ("softmax_state", "merge_states"):
+        return "max", "sum"
+    if arguments.operation == "softmax_topk":
+        return "values", "indices"
+    return ("logprobs", "entropy") if arguments.entropy else ()
+
+
+def _output_keys(arguments: argparse.Namespace) -> list[str]:
+    output = arguments.output
+    names = [str(output.member(name).key) for name in _result_names(arguments)]
+    return names or [output.key or arguments.operation]

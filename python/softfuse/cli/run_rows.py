@@ -1,0 +1,146 @@
+"""Reads and checks the files of the operations over rows, and lays out their results."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+from softfuse._devices import open_device
+from softfuse._errors import CommandError
+from softfuse.cli import blockwise, score_flags, whole_rows
+from softfuse.cli.array_types import FLOATS, Array, float_type, reduced_type
+from softfuse.cli.outputs import create_output, storable_type
+from softfuse.cli.read_arrays import read_array, read_state
+from softfuse.cli.write_arrays import Layout
+
+LOSS_FLAGS = ("ignore_index", "reduction", "label_smoothing", "z_loss")
+
+
+def on_rows(arguments: argparse.Namespace) -> None:
+    """The operations that can take a row in pieces."""
+    rows = _read_rows(arguments)
+    x, axes, scratch = rows.x, rows.axes, arguments.output.path.parent
+    state = None
+    if arguments.state is not None:
+        halves = read_state(arguments.state, scratch)
+        state = [
+            score_flags.per_row(half, rows.row_shape, f"--state {arguments.state}")
+            for half in halves
+        ]
+    layout = _result_layout(arguments, x, axes, rows.row_shape)
+    with create_output(arguments, layout) as outs:
+        if arguments.operation == "softmax_state":
+            rows.softmax_state(outs)
+        elif arguments.operation == "logsumexp":
+            rows.logsumexp(outs[0].squeeze(axes) if arguments.keepdim else outs[0])
+        else:
+            rows.normalise(arguments.operation, outs[0], state)
+
+
+def on_whole_rows(arguments: argparse.Namespace) -> None:
+    """Top-k and the losses."""
+    rows = _read_rows(arguments)
+    operation, x, scratch = arguments.operation, rows.x, arguments.output.path.parent
+    if len(rows.axes) != 1:
+        raise CommandError(f"{operation} needs rows along one axis; the input has shape {x.shape}")
+    length, dtype = x.shape[rows.axes[0]], reduced_type(x.dtype)
+    options: dict[str, Any] = {
+        name: value
+        for name in (*LOSS_FLAGS, "k", "log", "renormalize", "entropy")
+        if (value := getattr(arguments, name)) is not None
+    }
+    if operation == "softmax_topk":
+        if arguments.k is None:
+            raise CommandError("softmax_topk needs -k, the number of entries to choose")
+        if not 0 <= arguments.k <= length:
+            raise CommandError(f"-k is {arguments.k}; expected 0 to the row length, {length}")
+        shape = (*rows.row_shape, arguments.k)
+        with create_output(
+            arguments, Layout(shape, dtype), Layout(shape, np.dtype(np.int64))
+        ) as outs:
+            whole_rows.softmax_topk(rows, outs, options)
+        return
+
+    target = _read_target(arguments, rows)
+    if operation == "token_logprobs":
+        with create_output(arguments, Layout(rows.row_shape, dtype)) as outs:
+            whole_rows.token_logprobs(rows, target, outs, options)
+        return
+    if x.ndim > 2 and arguments.dim is None:
+        raise CommandError(f"the logits have shape {x.shape}; expected --dim, the classes' axis")
+    weights = arguments.class_weight and read_array(arguments.class_weight, scratch)
+    with create_output(
+        arguments, Layout(rows.row_shape if arguments.reduction == "none" else (), dtype)
+    ) as [out]:
+        whole_rows.cross_entropy(rows, target, weights, out, options)
+
+
+def merge_states(arguments: argparse.Namespace) -> None:
+    states = [read_state(each, arguments.output.path.parent) for each in arguments.inputs]
+    shape = max((largest.shape for largest, _ in states), key=len)
+    for location, (largest, _) in zip(arguments.inputs, states, strict=True):
+        if largest.shape not in (shape, ()):
+            raise CommandError(
+                f"{location} has shape {largest.shape}; expected {shape}, like the other states"
+            )
+    dtype = reduced_type(*(half.dtype for state in states for half in state))
+    broadcast = [[np.broadcast_to(half, shape) for half in state] for state in states]
+    device = open_device(arguments.device)
+    with create_output(arguments, Layout(shape, dtype)) as outs:
+        blockwise.merge_states(device, broadcast, outs)
+
+
+def _read_rows(arguments: argparse.Namespace) -> blockwise.Rows:
+    scratch = arguments.output.path.parent
+    x = read_array(arguments.inputs[0], scratch)
+    axes = _axes(arguments.dim, x.shape)
+    score = score_flags.ScoreFlags(arguments, x.shape, axes, scratch)
+    return blockwise.Rows(open_device(arguments.device), x, axes, score)
+
+
+def _read_target(arguments: argparse.Namespace, rows: blockwise.Rows) -> Array:
+    location = arguments.inputs[1]
+    target = read_array(location, arguments.output.path.parent)
+    takes_probabilities = arguments.operation == "cross_entropy"
+    if target.dtype.kind in "iu":
+        is_right = target.shape == rows.row_shape
+    else:
+        is_right = takes_probabilities and target.dtype != bool and target.shape == rows.x.shape
+    if not is_right:
+        raise CommandError(
+            f"{location} holds {target.dtype} of shape {target.shape}; "
+            f"expected integers of shape {rows.row_shape}"
+            + f", or probabilities of shape {rows.x.shape}"
+            * takes_probabilities
+        )
+    return target
+
+
+def _axes(text: str | None, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if text == "all":
+        return tuple(range(len(shape)))
+    try:
+        dims = [-1] if text is None else [int(each) for each in text.split(",")]
+    except ValueError:
+        raise CommandError(
+            f"--dim is {text!r}; expected an integer, integers with commas between, or all"
+        ) from None
+    rank = max(len(shape), 1)  # A 0-d array is one row of one entry.
+    if not all(-rank <= dim < rank for dim in dims):
+        raise CommandError(f"--dim is {text}; expected {-rank} to {rank - 1} for shape {shape}")
+    axes = {dim % rank for dim in dims}
+    if len(axes) < len(dims):
+        raise CommandError(f"--dim is {text}; expected each axis at most once")
+    return tuple(sorted(axes)) if shape else ()
+
+
+def _result_layout(
+    arguments: argparse.Namespace, x: Array, axes: tuple[int, ...], row_shape: tuple[int, ...]
+) -> Layout:
+    fortran_order = bool(np.isfortran(x))
+    if arguments.operation in ("softmax", "log_softmax"):
+        dtype = float_type(x.dtype) if arguments.dtype is None else FLOATS[arguments.dtype]
+        return Layout(x.shape, storable_type(dtype, arguments.output), fortran_order)
+    kept_shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    shape = kept_shape if arguments.keepdim else row_shape
+    return Layout(shape, reduced_type(x.dtype), fortran_order)
