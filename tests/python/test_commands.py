@@ -1,6 +1,8 @@
 """`softfuse demo`, `bench` and `info`."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -48,9 +50,23 @@ def test_info(capsys):
 def test_demo(capsys, device):
     assert main(["demo", "--device", device]) == 0
     lines = capsys.readouterr().out.splitlines()
-    errors = [float(line.split()[1]) for line in lines if line.split()[:1] == ["fused"]]
+    rows = [line.split() for line in lines]
+    *errors, product = (float(row[1]) for row in rows if row[:1] == ["fused"])
     assert len(errors) == len(OPERATIONS) + 3
     assert max(errors) < 1e-6
+    [unfused] = (float(row[2]) for row in rows if row[:2] == ["softmax_matmul", "steps"])
+    assert unfused < 1e-5
+    assert product < max(2 * unfused, 1e-6)
+
+
+def test_demo_needs_no_torch():
+    program = """if True:
+        import sys
+        sys.modules["torch"] = None
+        from softfuse.cli import main
+        sys.exit(main(["demo", "--device", "cpu"]))
+    """
+    assert "softmax_matmul" in subprocess.check_output([sys.executable, "-c", program], text=True)
 
 
 def test_bench_checks_and_times_each_operation(capsys, device):

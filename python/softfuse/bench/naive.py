@@ -14,12 +14,18 @@ PASSES = {
     "cross_entropy": 8,
     "token_logprobs": 8,
     "softmax_topk": 9,
+    "softmax_matmul": 9,
 }
 DEMO_K = 50
 
 
-def naive(operation: str, xp: Any, x: Any, dim: int = -1) -> Any:
-    """`xp` is the module of the array's framework. The losses take class 0 for every target."""
+def naive(operation: str, xp: Any, x: Any, dim: int = -1, v: Any = None) -> Any:
+    """`xp` is the module of the array's framework, and `v` a product's second operand.
+
+    The losses take class 0 for every target.
+    """
+    if operation == "softmax_matmul":
+        return naive("softmax", xp, x) @ v
     if operation in ("cross_entropy", "token_logprobs"):
         logprobs = naive("log_softmax", xp, x)[..., 0]
         return -logprobs if operation == "cross_entropy" else logprobs
@@ -41,8 +47,8 @@ def naive(operation: str, xp: Any, x: Any, dim: int = -1) -> Any:
     return largest.squeeze(dim), total.squeeze(dim)
 
 
-def relative_error(operation: str, rows: NDArray[Any], result: Any) -> float:
+def relative_error(operation: str, rows: NDArray[Any], result: Any, v: Any = None) -> float:
     """The norm of the error in a result for `rows`, over the norm of the exact one."""
-    expected = np.asarray(naive(operation, np, rows.astype(np.float64)))
+    expected = np.asarray(naive(operation, np, rows.astype(np.float64), v=v))
     error = np.asarray(result).astype(np.float64) - expected
     return float(np.sqrt(np.square(error).sum() / max(np.square(expected).sum(), 1e-300)))

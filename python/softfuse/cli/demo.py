@@ -13,7 +13,7 @@ from rich.table import Table
 
 import softfuse
 from softfuse._devices import Device, open_device
-from softfuse.bench.cases import Case
+from softfuse.bench.cases import DEFAULT_WIDTH, Case
 from softfuse.bench.naive import DEMO_K, PASSES, naive, relative_error
 
 _VOCABULARY = 50_257
@@ -28,8 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     device = open_device(arguments.device)
     shape = (128 if device.name == "cpu" else 1024, _VOCABULARY)
-    values = 4 * np.random.default_rng(0).standard_normal(shape, np.float32)
-    x = device.upload(values)
+    generator = np.random.default_rng(0)
+    scores = 4 * generator.standard_normal(shape, np.float32)
+    values = generator.standard_normal((_VOCABULARY, DEFAULT_WIDTH), np.float32)
+    x, v = device.upload(scores), device.upload(values)
 
     table = Table("operation", "as", box=box.SIMPLE_HEAD)
     for heading in ("error", "time", "traffic", "speedup"):
@@ -39,19 +41,23 @@ def execute(arguments: argparse.Namespace) -> None:
         "cross_entropy": lambda x: softfuse.cross_entropy(x, target, reduction="none"),
         "token_logprobs": lambda x: softfuse.token_logprobs(x, target),
         "softmax_topk": lambda x: softfuse.softmax_topk(x, DEMO_K).values,
+        "softmax_matmul": lambda x: softfuse.softmax_matmul(x, v),
     }
     for operation, passes in PASSES.items():
         case = Case(operation, "float32", shape)
-        steps = functools.partial(naive, operation, device.namespace)
+        steps = functools.partial(naive, operation, device.namespace, v=v)
+        # Either way, a product also reads v and writes its result.
+        besides = (case.moved_bytes - case.input_bytes) * case.is_product
         ways = {
-            "steps": (steps, passes * case.input_bytes),
-            "fused": (fused[operation], case.input_bytes)
+            "steps": (steps, passes * case.input_bytes + besides),
+            "fused": (fused[operation], case.input_bytes + besides)
             if operation in fused
             else (getattr(softfuse, operation), case.moved_bytes),
         }
         seconds = {}
         for way, (call, traffic) in ways.items():
-            error = relative_error(operation, values[:_CHECKED_ROWS], _first_rows(call(x), device))
+            result = _first_rows(call(x), device)
+            error = relative_error(operation, scores[:_CHECKED_ROWS], result, values)
             seconds[way] = _best_time(call, x, device)
             table.add_row(
                 operation * (way == "steps"),
@@ -69,6 +75,7 @@ def execute(arguments: argparse.Namespace) -> None:
     console.print(
         f"The steps are max, subtract, exp, sum and so on, in {device.namespace.__name__}."
     )
+    console.print(f"softmax_matmul multiplies by a {_VOCABULARY:,} × {DEFAULT_WIDTH} matrix.")
     console.print("Error is the relative norm against float64. Traffic is modelled, not measured.")
 
 
