@@ -1,7 +1,8 @@
-"""Saves GPT-2's logits and attention scores for a paragraph, and normalises them with softfuse.
+"""Saves GPT-2's logits, attention scores and values for a paragraph, and runs softfuse on them.
 
     python examples/gpt2.py DIRECTORY
     softfuse run softmax DIRECTORY/logits.npy -o probabilities.npy
+    softfuse run softmax_matmul DIRECTORY/attention_{scores,values}.npy -o attended.npy
 
 It needs PyTorch and Transformers, and downloads the model on its first run.
 """
@@ -25,45 +26,51 @@ TEXT = (
 
 @torch.no_grad()
 def run_model(model: torch.nn.Module, tokens: torch.Tensor) -> tuple[np.ndarray, ...]:
-    """The logits, the attention scores, and the model's own attention probabilities."""
+    """The logits, the attention scores and values, and the model's own attention probabilities."""
     config = model.config
     head_size = config.n_embd // config.n_head
     future = torch.ones(len(tokens), len(tokens), dtype=torch.bool).triu(1)
-    scores = []
+    scores, values = [], []
 
-    def keep_scores(_: torch.nn.Module, __: object, projections: torch.Tensor) -> None:
-        q, k, _ = projections[0].view(len(tokens), 3, config.n_head, head_size).permute(1, 2, 0, 3)
+    def keep_operands(_: torch.nn.Module, __: object, projections: torch.Tensor) -> None:
+        q, k, v = projections[0].view(len(tokens), 3, config.n_head, head_size).permute(1, 2, 0, 3)
         scores.append((q @ k.mT / head_size**0.5).masked_fill(future, -torch.inf))
+        values.append(v)
 
     for block in model.transformer.h:
-        block.attn.c_attn.register_forward_hook(keep_scores)
+        block.attn.c_attn.register_forward_hook(keep_operands)
     output = model(tokens[None], output_attentions=True)
     return (
         output.logits[0].numpy(),
         torch.stack(scores).numpy(),
+        torch.stack(values).numpy(),
         torch.cat(output.attentions).numpy(),
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("directory", type=Path, help="for logits.npy and attention_scores.npy")
+    parser.add_argument("directory", type=Path, help="for the three .npy files")
     directory = parser.parse_args().directory
     directory.mkdir(parents=True, exist_ok=True)
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation="eager").eval()
     tokens = torch.tensor(tokenizer.encode(TEXT))
-    logits, scores, attention = run_model(model, tokens)
+    logits, scores, values, attention = run_model(model, tokens)
     np.save(directory / "logits.npy", logits)
     np.save(directory / "attention_scores.npy", scores)
+    np.save(directory / "attention_values.npy", values)
 
-    print(f"logits {logits.shape}, attention scores {scores.shape}")
+    print(f"logits {logits.shape}, attention scores {scores.shape} and values {values.shape}")
     surprise = -sf.log_softmax(logits)[np.arange(len(tokens) - 1), tokens[1:].numpy()]
     print(f"perplexity: {np.exp(surprise.mean()):.1f}")
     following = sf.softmax(logits[-1])
     for token in following.argsort()[::-1][:3]:
         print(f"next: {tokenizer.decode(token)!r} {following[token]:.1%}")
+    attended = attention @ values
+    error = np.linalg.norm(sf.softmax_matmul(scores, values) - attended) / np.linalg.norm(attended)
+    print(f"relative difference from the model's attention times its values: {error:.1e}")
     difference = np.abs(sf.softmax(scores) - attention).max()
     print(f"largest difference from the model's attention: {difference:.1e}")
 

@@ -1,4 +1,4 @@
-"""Real logits and attention scores meet the bounds, through the example and the command."""
+"""Real logits, attention scores and values meet the bounds, through the example and the command."""
 
 import os
 import subprocess
@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from reference import Reference
+from reference import BFLOAT16, Reference, exact
+from softfuse.bench.workloads import as_tensor
 from softfuse.cli import main
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "gpt2.py"
@@ -29,7 +30,9 @@ def directory(tmp_path_factory):
     if result.returncode != 0 and "OSError" in result.stderr and "huggingface.co" in result.stderr:
         pytest.skip("GPT-2 could not be downloaded")
     assert result.returncode == 0, result.stderr
-    assert float(result.stdout.rpartition("attention: ")[2]) < 1e-5
+    for line in result.stdout.splitlines()[-2:]:
+        assert "difference from the model's attention" in line
+        assert float(line.rpartition(": ")[2]) < 1e-5
     return directory
 
 
@@ -43,3 +46,24 @@ def test_gpt2(backend, directory, tmp_path, name):
             main(["run", operation, str(directory / name), "-o", str(out), "--device", device]) == 0
         )
         reference.check(operation, np.load(out))
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32), BFLOAT16, np.dtype(np.float16)], ids=str)
+def test_gpt2_attention(backend, directory, dtype):
+    torch = pytest.importorskip("torch")
+    scores, values = (
+        np.load(directory / f"attention_{name}.npy").astype(dtype) for name in ("scores", "values")
+    )
+    expected = Reference(scores).softmax @ exact(values)
+    unfused = as_tensor(scores).softmax(-1) @ as_tensor(values)
+    out = backend.call("softmax_matmul", scores, values)
+    assert (out.shape, out.dtype) == (values.shape, dtype)
+
+    def error_of(result):
+        """For each head, so that those with large values hide no other."""
+        error, norm = np.linalg.norm([result - expected, expected], axis=(-2, -1))
+        return error / norm
+
+    floor = torch.finfo(unfused.dtype).eps * (2 if dtype.itemsize == 2 else 8)
+    bound = np.maximum(2 * error_of(unfused.double().numpy()), floor)
+    np.testing.assert_array_less(error_of(exact(out)), bound)
