@@ -33,18 +33,25 @@ include(cmake/Cuda.cmake)
 add_library(softfuse_objects OBJECT
   src/cpu/column_tiles.cc
   src/cpu/isa.cc
+  src/cpu/matmul.cc
+  src/cpu/matmul_backward.cc
   src/cpu/parallel.cc
   src/cpu/row_tiles.cc
   src/cpu/rows.cc
   src/cpu/sweep.cc
   src/cpu/tasks.cc
   src/cpu/topk.cc
+  src/cuda/matmul_plan.cc
   src/cuda/plan.cc
   src/cuda/sweep_plan.cc
   src/ops/backend.cc
   src/ops/checks.cc
   src/ops/gradient_call.cc
   src/ops/losses.cc
+  src/ops/matmul.cc
+  src/ops/matmul_backward.cc
+  src/ops/matmul_call.cc
+  src/ops/merge_outputs.cc
   src/ops/overlap.cc
   src/ops/row_layout.cc
   src/ops/rows.cc
@@ -71,6 +78,10 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/gradient/from_output.cu
     src/cuda/gradient/from_state.cu
     src/cuda/gradient/sweep.cu
+    src/cuda/matmul.cc
+    src/cuda/matmul/forward.cu
+    src/cuda/matmul/score_gradient.cu
+    src/cuda/matmul/value_gradient.cu
     src/cuda/rows.cc
     src/cuda/rows/block.cu
     src/cuda/rows/cooperative.cu
@@ -79,10 +90,12 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/rows/streamed.cu
     src/cuda/rows/strided.cu
     src/cuda/sm90/cluster_rows.cu
+    src/cuda/sm90/matmul.cu
+    src/cuda/sm90/tensor_map.cc
     src/cuda/sweep.cc
     src/cuda/tasks.cu
     src/cuda/topk.cu)
-  target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static)
+  target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static PRIVATE softfuse_cutlass)
 endif()
 
 include(cmake/Package.cmake)

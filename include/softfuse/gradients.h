@@ -15,6 +15,7 @@ struct Gradients {
   std::optional<View> temperature{};  // An array.
   std::optional<View> state_sum{};    // Of SoftmaxOptions::state.
   std::optional<View> target{};       // The class probabilities of cross_entropy.
+  std::optional<View> v{};            // The values of softmax_matmul.
 };
 
 }  // namespace softfuse

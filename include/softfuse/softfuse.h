@@ -4,6 +4,7 @@
 #include "softfuse/errors.h"     // IWYU pragma: export
 #include "softfuse/gradients.h"  // IWYU pragma: export
 #include "softfuse/losses.h"     // IWYU pragma: export
+#include "softfuse/matmul.h"     // IWYU pragma: export
 #include "softfuse/rows.h"       // IWYU pragma: export
 #include "softfuse/runtime.h"    // IWYU pragma: export
 #include "softfuse/scores.h"     // IWYU pragma: export

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from softfuse import _arrays, _native
 from softfuse._losses import cross_entropy, token_logprobs
+from softfuse._matmul import merge_outputs, softmax_matmul
 from softfuse._rows import log_softmax, logsumexp, softmax, softmax_state
 from softfuse._scores import ScoreOptions
 from softfuse._states import SoftmaxState, merge_states
@@ -21,9 +22,11 @@ __all__ = [
     "get_num_threads",
     "log_softmax",
     "logsumexp",
+    "merge_outputs",
     "merge_states",
     "set_num_threads",
     "softmax",
+    "softmax_matmul",
     "softmax_state",
     "softmax_topk",
     "token_logprobs",

@@ -20,7 +20,7 @@ def wrong_type(operation: str, name: str, value: object, expected: str) -> TypeE
     return TypeError(f"{operation}: {name} is of type {described}; expected {expected}")
 
 
-def integer(operation: str, name: str, value: Any, expected: str, bits: int = 32) -> int:
+def integer(operation: str, name: str, value: Any, expected: str, bits: int | None = 32) -> int:
     try:
         # A size that torch.compile keeps symbolic passes for an int, and index() would fix it.
         result = (
@@ -32,7 +32,7 @@ def integer(operation: str, name: str, value: Any, expected: str, bits: int = 32
         raise wrong_type(operation, name, value, expected) from None
     if isinstance(value, bool):
         raise wrong_type(operation, name, value, expected)
-    if not -(2 ** (bits - 1)) <= result < 2 ** (bits - 1):
+    if bits is not None and not -(2 ** (bits - 1)) <= result < 2 ** (bits - 1):
         raise ValueError(f"{operation}: {name} is {result}; expected a {bits}-bit integer")
     return result
 
@@ -48,6 +48,8 @@ def real(operation: str, name: str, value: Any) -> float:
         raise wrong_type(operation, name, value, "a number")
     try:
         return float(value)
+    except (TypeError, ValueError):  # A 0-d array of something else.
+        raise wrong_type(operation, name, value, "a number") from None
     except OverflowError:
         raise ValueError(
             f"{operation}: {name} overflows float64; expected a finite number"

@@ -7,44 +7,42 @@ needs are None unless `saves`.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from softfuse._arguments import Dim
+
 REDUCTIONS = ("none", "sum", "mean")
 _SAVED_PER_ROW = 4
 
-Axes: TypeAlias = int | Sequence[int] | None
-
 
 class Result(NamedTuple):
-    shape: (
-        Sequence[Any] | None
-    )  # None: that of the first argument, in the framework's usual layout.
+    shape: Sequence[Any] | None  # None: that of the first argument, in its usual layout.
     dtype: str | None = "reduced"  # None: that of the first argument.
 
 
 Results: TypeAlias = list[Result | None]
 
 
-def reduced_axes(rank: int, dim: Axes) -> list[int]:
+def reduced_axes(rank: int, dim: Dim) -> list[int]:
     """Axes out of range are for the library to refuse."""
     listed = range(rank) if dim is None else [dim] if isinstance(dim, int) else dim
     return [axis for axis in range(rank) if axis in listed or axis - rank in listed]
 
 
-def reduced_shape(shape: Sequence[Any], dim: Axes, keepdim: bool = False) -> list[Any]:
+def reduced_shape(shape: Sequence[Any], dim: Dim, keepdim: bool = False) -> list[Any]:
     axes = reduced_axes(len(shape), dim)
     kept = [axis for axis in range(len(shape)) if keepdim or axis not in axes]
     return [1 if axis in axes else shape[axis] for axis in kept]
 
 
-def _normalise(saves: bool, x: Any, dim: Axes, dtype: str | None, *_: Any) -> Results:
+def _normalise(saves: bool, x: Any, dim: Dim, dtype: str | None, *_: Any) -> Results:
     return [Result(None, dtype)]
 
 
-def _logsumexp(saves: bool, x: Any, dim: Axes, *_: Any) -> Results:
+def _logsumexp(saves: bool, x: Any, dim: Dim, *_: Any) -> Results:
     rows = Result(reduced_shape(x.shape, dim))
     return [rows, *[rows if saves else None] * 2]
 
 
-def _softmax_state(saves: bool, x: Any, dim: Axes, *_: Any) -> Results:
+def _softmax_state(saves: bool, x: Any, dim: Dim, *_: Any) -> Results:
     return [Result(reduced_shape(x.shape, dim))] * 2
 
 
@@ -54,8 +52,26 @@ def _state_logsumexp(saves: bool, largest: Any, total: Any) -> Results:
 
 def _merge_states(saves: bool, *halves: Any) -> Results:
     shape = next((half.shape for half in halves if half.ndim > 0), ())
-    is_wide = any(half.dtype.itemsize == 8 for half in halves)
-    return [Result(shape, "float64" if is_wide else "float32")] * 2
+    return [Result(shape, _state_type(halves))] * 2
+
+
+def _state_type(arrays: Sequence[Any]) -> str:
+    return "float64" if any(each.dtype.itemsize == 8 for each in arrays) else "float32"
+
+
+def _merge_outputs(saves: bool, *parts: Any) -> Results:
+    shape = parts[0].shape
+    return [Result(shape, None), *[Result(shape[:-1], _state_type(parts))] * 2]
+
+
+def _softmax_matmul(saves: bool, a: Any, v: Any, return_state: bool, *_: Any) -> Results:
+    # Shapes that do not fit are for the library to refuse.
+    rank = max(a.ndim, v.ndim)
+    batches = ([1] * (rank - each.ndim) + list(each.shape[:-2]) for each in (a, v))
+    batch = [other if own == 1 else own for own, other in zip(*batches, strict=False)]
+    rows = [*batch, *a.shape[-2:-1]]
+    state = Result(rows) if saves or return_state else None
+    return [Result([*rows, *v.shape[-1:]], None), state, state]
 
 
 def _cross_entropy(
@@ -101,4 +117,6 @@ RESULTS: dict[str, Callable[..., Results]] = {
     "cross_entropy": _cross_entropy,
     "token_logprobs": _token_logprobs,
     "softmax_topk": _softmax_topk,
+    "softmax_matmul": _softmax_matmul,
+    "merge_outputs": _merge_outputs,
 }

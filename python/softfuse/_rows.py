@@ -5,10 +5,10 @@ from typing import Any
 from typing_extensions import Unpack
 
 from softfuse import _native
-from softfuse._arguments import UNSET, Dim, axes, real
+from softfuse._arguments import UNSET, Dim, axes
 from softfuse._arrays import SHORTCUTS, Array, ArrayT, Numbers, adapter_for
 from softfuse._kernels import reduced_shape
-from softfuse._scores import ScoreOptions, accept_scores
+from softfuse._scores import ScoreOptions, accept_dropout, accept_scores
 from softfuse._states import SoftmaxState, accept_state
 
 _SOFTMAX = _native.FUNCTIONS["softmax"]
@@ -117,8 +117,7 @@ def _normalise(
     dim = axes(operation, dim, axis)
     scores = accept_scores(operation, adapter, x, score)
     halves = (None, None) if state is None else accept_state(operation, adapter, x, state)
-    rate = real(operation, "dropout", dropout)
-    seed = adapter.accept_seed(operation, seed, x) if 0 < rate <= 1 else None
+    rate, seed = accept_dropout(operation, adapter, x, dropout, seed)
     name = None if dtype is None else adapter.float_type(operation, dtype)
 
     if out is None:

@@ -74,6 +74,13 @@ def accept_scores(operation: str, adapter: Adapter, x: Any, score: ScoreOptions)
     )
 
 
+def accept_dropout(
+    operation: str, adapter: Adapter, x: Any, dropout: object, seed: object
+) -> tuple[float, Any]:
+    rate = real(operation, "dropout", dropout)
+    return rate, adapter.accept_seed(operation, seed, x) if 0 < rate <= 1 else None
+
+
 def _causal(operation: str, causal: object) -> int:
     expected = 'True, False, "upper_left" or "lower_right"'
     if isinstance(causal, (bool, np.bool_)):

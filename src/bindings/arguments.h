@@ -86,6 +86,7 @@ class Call {
   }
 
   ConstStateView state() { return {.max = input(), .sum = input()}; }
+  ConstPartView part() { return {.out = input(), .state = state()}; }
 
   // None, an integer, or a list of integers.
   Axes axes() {
@@ -95,6 +96,17 @@ class Call {
     Dims axes;
     for (const std::int64_t axis : dim.cast<Integers>()) axes.push_back(axis);
     return Axes(axes);
+  }
+
+  // A rate, and a seed.
+  void read(Dropout& dropout) {
+    read(dropout.rate);
+    const ffi::AnyView seed = any();
+    if (const auto number = seed.as<std::int64_t>()) {
+      dropout.seed = static_cast<std::uint64_t>(*number);
+    } else if (seed != nullptr) {
+      dropout.seed = view_from<ConstView>(seed);
+    }
   }
 
   // The fields of Python's Scores.

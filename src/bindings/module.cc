@@ -73,6 +73,10 @@ ffi::Map<ffi::String, ffi::Function> functions() {
   add_operation("token_logprobs_backward", tokens_backward);
   add_operation("softmax_topk", topk);
   add_operation("softmax_topk_backward", topk_backward);
+  add_operation("softmax_matmul", matmul);
+  add_operation("softmax_matmul_backward", matmul_backward);
+  add_operation("merge_outputs", merge_parts);
+  add_operation("merge_outputs_backward", merge_parts_backward);
 
   add("set_num_threads", set<int, set_num_threads>);
   add("cap_cpu_instruction_set", set<std::string, cap_cpu_instruction_set>);

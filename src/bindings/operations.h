@@ -14,13 +14,7 @@ inline void read(Call& call, SoftmaxOptions& options) {
   const auto max = call.optional<ConstView>();
   const auto sum = call.optional<ConstView>();
   if (max && sum) options.state = {.max = *max, .sum = *sum};
-  call.read(options.dropout.rate);
-  const ffi::AnyView seed = call.any();
-  if (const auto number = seed.as<std::int64_t>()) {
-    options.dropout.seed = static_cast<std::uint64_t>(*number);
-  } else if (seed != nullptr) {
-    options.dropout.seed = view_from<ConstView>(seed);
-  }
+  call.read(options.dropout);
   call.read(options.score);
 }
 
@@ -51,7 +45,14 @@ inline void read(Call& call, TopKOptions& options) {
   call.read(options.score);
 }
 
-// The fourth is that of a state's sum, or of a target.
+inline void read(Call& call, MatmulOptions& options) {
+  call.any();  // Whether there is a state, which the results show.
+  call.read(options.tf32);
+  call.read(options.dropout);
+  call.read(options.score);
+}
+
+// The fourth is that of a state's sum, of a target, or of v.
 inline Gradients read_gradients(Call& call, std::optional<View> Gradients::* fourth = nullptr) {
   Gradients gradients{
       .x = call.optional(), .mask = call.optional(), .temperature = call.optional()};
@@ -199,6 +200,50 @@ inline void topk_backward(Call& call) {
   TopKOptions options;
   read(call, options);
   softmax_topk_backward(x, indices, grad_values, gradients, options, call.context(x.device));
+}
+
+inline void matmul(Call& call) {
+  const View out = call.output();
+  const auto max = call.optional();
+  const auto sum = call.optional();
+  const ConstView a = call.input();
+  const ConstView v = call.input();
+  MatmulOptions options;
+  read(call, options);
+  if (max && sum) {
+    softmax_matmul_and_state(a, v, {out, {*max, *sum}}, options, call.context(a.device));
+  } else {
+    softmax_matmul(a, v, out, options, call.context(a.device));
+  }
+}
+
+inline PartUpstream read_upstream(Call& call) {
+  return {.out = call.input(), .state_sum = call.optional<ConstView>()};
+}
+
+inline void matmul_backward(Call& call) {
+  const Gradients gradients = read_gradients(call, &Gradients::v);
+  const PartUpstream upstream = read_upstream(call);
+  const ConstPartView result = call.part();
+  const ConstView a = call.input();
+  const ConstView v = call.input();
+  MatmulOptions options;
+  read(call, options);
+  softmax_matmul_backward(a, v, result, upstream, gradients, options, call.context(a.device));
+}
+
+inline void merge_parts(Call& call) {
+  const PartView merged{call.output(), {call.output(), call.output()}};
+  std::vector<ConstPartView> parts;
+  while (call.has_more()) parts.push_back(call.part());
+  merge_outputs(parts, merged, call.context(merged.out.device));
+}
+
+inline void merge_parts_backward(Call& call) {
+  const Gradients gradients{.x = call.optional(), .state_sum = call.optional()};
+  const PartUpstream upstream = read_upstream(call);
+  const ConstPartView merged = call.part();
+  merge_outputs_backward(call.part(), merged, upstream, gradients, call.context(merged.out.device));
 }
 
 }  // namespace softfuse::bindings

@@ -119,6 +119,8 @@ struct Matrix : Operand {
 struct Span {
   int64_t first;
   int64_t last;
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t size() const { return last - first; }
 };
 
 SOFTFUSE_INLINE Span overlap(Span a, Span b) {

@@ -51,7 +51,8 @@ struct Scorer {
   }
 
   [[nodiscard]] SOFTFUSE_INLINE Real scaled(Real x) const {
-    return x == -kInfinity<Real> ? x : saturated(x, x * scale);
+    const Real product = saturated(x, x * scale);
+    return x == -kInfinity<Real> ? x : product;
   }
   [[nodiscard]] SOFTFUSE_INLINE Real capped(Real score) const {
     // A subnormal float64 softcap has no finite inverse.

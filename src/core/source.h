@@ -4,6 +4,7 @@
 // some entries of one row, each in a slot of the caller's arrays, and each backend has its own:
 //
 //   kSize, count()         the most slots that a run has, and how many this one has
+//   kAdjacent              slots come in groups of this many, whose entries are neighbours
 //   entry(slot)            where a slot's entry is in the row
 //   holds(slot), is_empty()
 //   within(span)           the same run, holding only the entries in the span

@@ -5,6 +5,8 @@
 #include "core/gradient.h"
 #include "core/loss.h"
 #include "core/mask_gradient.h"
+#include "core/matmul_gradient.h"
+#include "core/output_tasks.h"
 #include "core/state_tasks.h"
 #include "core/sums.h"
 #include "core/topk.h"
@@ -23,4 +25,5 @@ struct TaskShape {
 #define SOFTFUSE_FOR_EACH_TASK(X) \
   X(MergeTask)                    \
   X(StateGradientTask)            \
-  X(SumTask) X(LossProblem) X(GradientProblem) X(MaskGradientTask) X(ChosenScoresTask)
+  X(SumTask) X(LossProblem) X(GradientProblem) X(MaskGradientTask) X(ChosenScoresTask) \
+  X(MatmulProblem) X(RowTermsTask) X(MergeOutputsTask) X(OutputGradientTask)

@@ -74,9 +74,22 @@ SOFTFUSE_EITHER_SIDE
 template <class Real, class Run, class Term>
 SOFTFUSE_INLINE Real sum_over(const Run& run, const Term& term) {
   Real terms[Run::kSize];
+  terms[0] = 0;  // For a compiler that thinks the run may have no slots.
   SOFTFUSE_UNROLL
   for (int i = 0; i < run.count(); ++i) terms[i] = term(i);
   return run.sum(terms);
+}
+
+// The sum of term(run) over the runs of one evenly spaced row.
+SOFTFUSE_EITHER_SIDE
+template <class Run, class Term>
+SOFTFUSE_INLINE double sum_along(int64_t length, const Term& term) {
+  const Extent one_axis;
+  double sum = 0;
+  for (int64_t first = 0; first < length; first += Run::kSize) {
+    sum += term(Run(one_axis, first, static_cast<int>(clamped(length - first, 0, Run::kSize))));
+  }
+  return sum;
 }
 
 }  // namespace softfuse

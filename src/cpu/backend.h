@@ -24,6 +24,14 @@ void run(int threads, const RowProblem& problem, std::byte* workspace);
 std::size_t workspace_size(int threads, const TopKProblem& problem);
 void run(int threads, const TopKProblem& problem, std::byte* workspace);
 
+Tiling tiling(int threads, const MatmulSource& problem);
+std::size_t workspace_size(int threads, const MatmulProblem& problem);
+void run(int threads, const MatmulProblem& problem, std::byte* workspace);
+std::size_t workspace_size(int threads, const ScoreGradientProblem& problem);
+void run(int threads, const ScoreGradientProblem& problem, std::byte* workspace);
+std::size_t workspace_size(int threads, const ValueGradientProblem& problem);
+void run(int threads, const ValueGradientProblem& problem, std::byte* workspace);
+
 TaskShape task_shape(int threads);
 template <class Task>
 void run_task(int threads, const Task& task);

@@ -17,8 +17,7 @@ namespace {
 
 // The address one run after an entry, if entries and rows follow one another as they usually do.
 std::uintptr_t run_after(const Matrix& array, int64_t row_offset, int64_t entry) {
-  return reinterpret_cast<std::uintptr_t>(array.data) +
-         (row_offset + entry + Run::kSize) * size_of(array.dtype);
+  return address_of(array, row_offset + entry + Run::kSize);
 }
 
 template <class Problem, class Row>

@@ -26,6 +26,16 @@ inline int64_t tree_middle(int64_t first, int64_t last) {
   return first + static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(last - first - 1)));
 }
 
+// Of a product's tile: an odd number of cache lines.
+inline int64_t tile_row_bytes(int64_t columns, int64_t element_bytes) {
+  return (ceil_div(columns * element_bytes, kCacheLine) | 1) * kCacheLine;
+}
+
+// For a prefetch: an address and not a pointer, since it may lie past the array.
+inline std::uintptr_t address_of(const Operand& array, int64_t offset) {
+  return reinterpret_cast<std::uintptr_t>(array.data) + offset * size_of(array.dtype);
+}
+
 // An entry that top-k may choose. The better one sorts first.
 struct Candidate {
   std::uint64_t key;

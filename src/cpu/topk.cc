@@ -56,8 +56,7 @@ class RowChooser {
     alignas(kCacheLine) Real weights[Run::kSize];
     problem_.read(row_, Run(problem_.entries, first, count), scores, slopes);
 
-    const std::uintptr_t next = reinterpret_cast<std::uintptr_t>(problem_.x.data) +
-                                (row_.x_offset + first + count) * size_of(problem_.x.dtype);
+    const std::uintptr_t next = address_of(problem_.x, row_.x_offset + first + count);
     Prefetcher prefetcher(next, next);
     const State<Real> state =
         reduce_leaf<Real>(scores, count, max_of<Real>(scores, count), weights, prefetcher);

@@ -47,6 +47,15 @@ void run(const Queue& queue, const RowProblem& problem, std::byte* workspace);
 std::size_t workspace_size(const Queue& queue, const TopKProblem& problem);
 void run(const Queue& queue, const TopKProblem& problem, std::byte* workspace);
 
+// A product keeps its tiles on chip.
+inline std::size_t workspace_size(const Queue& /*queue*/, const MatmulSource& /*problem*/) { return 0; }
+Tiling tiling(const Queue& queue, const MatmulProblem& problem);
+void run(const Queue& queue, const MatmulProblem& problem, std::byte* workspace);
+Tiling tiling(const Queue& queue, const ScoreGradientProblem& problem);
+void run(const Queue& queue, const ScoreGradientProblem& problem, std::byte* workspace);
+Tiling tiling(const Queue& queue, const ValueGradientProblem& problem);
+void run(const Queue& queue, const ValueGradientProblem& problem, std::byte* workspace);
+
 TaskShape task_shape(const Queue& queue);
 template <class Task>
 void run_task(const Queue& queue, const Task& task);

@@ -28,6 +28,11 @@ inline int64_t broadcast_stride(const ConstView& view, std::size_t axis, std::si
   return axis < missing ? 0 : broadcast_stride(view, axis - missing);
 }
 
+inline int64_t broadcast_size(const ConstView& view, std::size_t axis, std::size_t rank) {
+  const std::size_t missing = rank - view.shape.size();
+  return axis < missing ? 1 : view.shape[axis - missing];
+}
+
 enum class Order : std::uint8_t {
   kMemory,  // By the first array's strides, smallest first.
   kLogical  // Row-major, so that an index means the same whatever the strides.

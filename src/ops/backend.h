@@ -79,6 +79,7 @@ class Backend {
   SOFTFUSE_FORWARD(task_shape)
   SOFTFUSE_FORWARD(leaf_length)
   SOFTFUSE_FORWARD(sweep)
+  SOFTFUSE_FORWARD(tiling)
 #undef SOFTFUSE_FORWARD
 
  private:

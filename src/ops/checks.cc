@@ -10,6 +10,11 @@
 #include "ops/overlap.h"
 
 namespace softfuse {
+namespace {
+
+bool fits(int64_t size, int64_t full) { return size == 1 || size == full; }
+
+}  // namespace
 
 std::ostream& operator<<(std::ostream& stream, const Dims& dims) {
   stream << '(';
@@ -138,7 +143,6 @@ void Checks::dtype(std::string_view name, const ConstView& view, DType expected)
 }
 
 void Checks::per_row(std::string_view name, const ConstView& view, const Dims& rows) const {
-  const auto fits = [](int64_t size, int64_t full) { return size == 1 || size == full; };
   if (!view.shape.empty() && !std::ranges::equal(view.shape, rows, fits)) {
     fail(name, " has shape ", view.shape, "; expected ", rows,
          ", one value per row (any of these sizes may be 1), or a 0-d array");
@@ -146,7 +150,6 @@ void Checks::per_row(std::string_view name, const ConstView& view, const Dims& r
 }
 
 void Checks::broadcasts(std::string_view name, const ConstView& view, const Dims& shape) const {
-  const auto fits = [](int64_t size, int64_t full) { return size == 1 || size == full; };
   if (view.shape.size() > shape.size() ||
       !std::equal(view.shape.begin(), view.shape.end(), shape.end() - view.shape.size(), fits)) {
     fail(name, " has shape ", view.shape, "; expected one that broadcasts to ", shape);

@@ -7,35 +7,36 @@
 
 namespace softfuse {
 
+const ConstView* gradient_of(SourceCall& call, std::string_view name,
+                             const std::optional<View>& wanted, const ConstView* argument) {
+  if (!wanted) return nullptr;
+  if (argument == nullptr || !is_float(argument->dtype)) {
+    call.checks().fail(name, " is set; expected it only for a floating-point array argument");
+  }
+  call.checks().shape(name, *wanted, argument->shape);
+  return &call.output(name, *wanted);
+}
+
 GradientCall::GradientCall(std::string_view operation, Forward forward, std::string_view x_name,
                            const ConstView& x, const Axes& dim, const ScoreOptions& score)
     : source_(operation, x_name, x, dim, score, problem_) {
   problem_.forward = forward;
 }
 
-const ConstView* GradientCall::gradient(std::string_view name, const std::optional<View>& wanted,
-                                        const ConstView* argument) {
-  if (!wanted) return nullptr;
-  if (argument == nullptr || !is_float(argument->dtype)) {
-    source_.checks().fail(name, " is set; expected it only for a floating-point array argument");
-  }
-  source_.checks().shape(name, *wanted, argument->shape);
-  return &source_.output(name, *wanted);
-}
-
 void GradientCall::bind_gradients(const Gradients& gradients, const ConstView* state_sum,
                                   const ConstView* target) {
   const ScoreOptions& score = source_.score();
-  if (const ConstView* view = gradient("gradients.x", gradients.x, &source_.x())) {
+  gradient_of(source_, "gradients.v", gradients.v, nullptr);
+  if (const ConstView* view = gradient_of(source_, "gradients.x", gradients.x, &source_.x())) {
     source_.layout().bind(problem_.x_gradient, *view);
   }
-  if (const ConstView* view = gradient("gradients.target", gradients.target, target)) {
+  if (const ConstView* view = gradient_of(source_, "gradients.target", gradients.target, target)) {
     source_.layout().bind(problem_.target_gradient, *view);
   }
-  mask_gradient_ = gradient("gradients.mask", gradients.mask, score.mask ? &*score.mask : nullptr);
-  temperature_gradient_ = gradient("gradients.temperature", gradients.temperature,
+  mask_gradient_ = gradient_of(source_, "gradients.mask", gradients.mask, score.mask ? &*score.mask : nullptr);
+  temperature_gradient_ = gradient_of(source_, "gradients.temperature", gradients.temperature,
                                    std::get_if<ConstView>(&score.temperature));
-  state_gradient_ = gradient("gradients.state_sum", gradients.state_sum, state_sum);
+  state_gradient_ = gradient_of(source_, "gradients.state_sum", gradients.state_sum, state_sum);
   source_.finish(Order::kLogical);
   // The temperature's gradient is what is left of sums that cancel, and float32 would show it.
   if (temperature_gradient_ != nullptr && problem_.needs_totals() &&

@@ -10,6 +10,10 @@
 
 namespace softfuse {
 
+// The checked view of a gradient, or null if it is not wanted. `argument` is null if there is none.
+const ConstView* gradient_of(SourceCall& call, std::string_view name,
+                             const std::optional<View>& wanted, const ConstView* argument);
+
 class GradientCall {
  public:
   GradientCall(std::string_view operation, Forward forward, std::string_view x_name,
@@ -26,8 +30,6 @@ class GradientCall {
   void run(Backend& backend);
 
  private:
-  const ConstView* gradient(std::string_view name, const std::optional<View>& wanted,
-                            const ConstView* argument);
   [[nodiscard]] MaskGradientTask plan_mask_gradient(const Backend& backend) const;
   void sweep(const Backend& backend) const;
 

@@ -5,44 +5,20 @@
 #include <bit>
 
 #include "core/state_tasks.h"
-#include "ops/axis_list.h"
-#include "ops/backend.h"
-#include "ops/checks.h"
+#include "ops/positions.h"
 
 namespace softfuse {
 namespace {
-
-// Runs a task over `shape`, with each operand bound to its checked view, which may be 0-d. A view
-// with null data leaves its operand absent.
-template <class Task, std::size_t kCount>
-void run_over(const Backend& backend, const Dims& shape, Task& task,
-              const std::array<Operand*, kCount>& operands,
-              const std::array<const ConstView*, kCount>& views) {
-  AxisList axes(kCount, Order::kMemory);
-  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    AxisList::Steps steps{};
-    std::ranges::transform(views, steps.begin(),
-                           [&](const ConstView* view) { return broadcast_stride(*view, axis); });
-    axes.add(shape[axis], steps);
-  }
-  axes.simplify();
-  task.rows = axes.extent();
-  for (std::size_t i = 0; i < kCount; ++i) {
-    *operands[i] = operand_of(*views[i]);
-    operands[i]->strides = axes.strides(i);
-  }
-  if (!backend.only_asks()) axes.for_each_batch(operands, [&] { backend.run_task(task); });
-}
 
 void merge_pair(const Backend& backend, const Dims& shape, const ConstStateView& first,
                 const ConstStateView& second, const ConstStateView& merged,
                 const ConstView& logsumexp = {}) {
   MergeTask task;
-  run_over(
-      backend, shape, task,
-      std::array{&task.first.max, &task.first.sum, &task.second.max, &task.second.sum,
-                 &task.merged.max, &task.merged.sum, &task.logsumexp},
-      {&first.max, &first.sum, &second.max, &second.sum, &merged.max, &merged.sum, &logsumexp});
+  const Binding bindings[] = {{&task.first.max, &first.max},   {&task.first.sum, &first.sum},
+                              {&task.second.max, &second.max}, {&task.second.sum, &second.sum},
+                              {&task.merged.max, &merged.max}, {&task.merged.sum, &merged.sum},
+                              {&task.logsumexp, &logsumexp}};
+  run_over(backend, shape, task, bindings);
 }
 
 void state_backward(std::string_view operation, const ConstStateView& given,
@@ -60,10 +36,9 @@ void state_backward(std::string_view operation, const ConstStateView& given,
     checks.disjoint("grad_sum", gradient, "an input", *input);
   }
   StateGradientTask task;
-  run_over(Backend(checks, context), gradient.shape, task,
-           std::array{&task.gradient, &task.state.max, &task.state.sum, &task.merged_max,
-                      &task.upstream},
-           {&gradient, &state.max, &state.sum, &merged.max, &upstream});
+  const Binding bindings[] = {{&task.gradient, &gradient}, {&task.state.max, &state.max},
+      {&task.state.sum, &state.sum}, {&task.merged_max, &merged.max}, {&task.upstream, &upstream}};
+  run_over(Backend(checks, context), gradient.shape, task, bindings);
 }
 
 // Merges pairwise, so that the error grows with the logarithm of the number of states. Results on

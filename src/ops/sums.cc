@@ -39,7 +39,7 @@ Summation::Summation(const Extent& kept, int64_t arrays, const Operand& out)
 }
 
 void Summation::make_mean(const Operand& total_weight) {
-  is_mean_ = true;
+  first_.is_mean = true;
   first_.total_weight = total_weight;
 }
 
@@ -49,7 +49,7 @@ void Summation::place(Arena& arena) {
     arrays += level.parts();
   }
   terms_ = arena.take<double>(arrays * first_.kept.count);
-  if (is_mean_) weights_ = arena.take<double>(arrays * first_.kept.count);
+  if (first_.is_mean) weights_ = arena.take<double>(arrays * first_.kept.count);
 }
 
 void Summation::run(const Backend& backend) const {
@@ -58,8 +58,7 @@ void Summation::run(const Backend& backend) const {
     const int64_t next = first + level.kept.count * level.summed.count;
     level.terms = terms_ + first;
     level.partial_terms = terms_ + next;
-    level.is_mean = is_mean_;
-    if (is_mean_) {
+    if (first_.is_mean) {
       level.weights = weights_ + first;
       level.partial_weights = weights_ + next;
     }

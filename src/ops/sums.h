@@ -25,7 +25,6 @@ class Summation {
 
  private:
   SumTask first_;
-  bool is_mean_ = false;
   double* terms_ = nullptr;  // Each followed by the partial sums of every level.
   double* weights_ = nullptr;
 };

@@ -2,57 +2,22 @@
 // kernels_test.cc.
 #include <algorithm>
 #include <cmath>
-#include <deque>
 #include <numeric>
 
-#include "backends.h"
-#include "ops/checks.h"
+#include "arrays.h"
 
 namespace softfuse::testing {
 namespace {
 
-using Numbers = std::vector<double>;
-
-class TrainingTest : public BackendTest {
+class TrainingTest : public ArrayTest {
  protected:
   static constexpr double kScale = 0.5;
-
-  View empty(const Dims& shape, DType type = dtype()) {
-    const Buffer& buffer = buffers_.emplace_back(element_count(shape) * size_of(type), device());
-    return {buffer.bytes().data(), type, shape, {}, device()};
-  }
-
-  View upload(std::span<const std::byte> bytes, const Dims& shape, DType type) {
-    return {buffers_.emplace_back(bytes, device()).bytes().data(), type, shape, {}, device()};
-  }
-
-  View random(const Dims& shape, DType type = dtype()) {
-    return upload(random_elements(type, element_count(shape)), shape, type);
-  }
-
-  View integers(const std::vector<int64_t>& values) {
-    return upload(std::as_bytes(std::span(values)), {std::ssize(values)}, DType::kInt64);
-  }
-
-  // The last `count` elements.
-  Numbers tail(const View& array, int64_t count) {
-    const auto owner = std::ranges::find(
-        buffers_, array.data, [](const Buffer& each) -> void* { return each.bytes().data(); });
-    std::vector<std::byte> bytes = owner->download();
-    const Operand host{.data = bytes.data(), .dtype = array.dtype};
-    Numbers numbers;
-    for (int64_t i = element_count(array.shape) - count; i < element_count(array.shape); ++i) {
-      numbers.push_back(is_float(array.dtype) ? host.number_at(i)
-                                              : static_cast<double>(host.integer_at(i)));
-    }
-    return numbers;
-  }
 
   // The last row is checked.
   void check(int64_t rows, int64_t length) {
     for (const bool with_mask : {false, true}) {
       SCOPED_TRACE(::testing::Message() << rows << " x " << length << ", mask " << with_mask);
-      buffers_.clear();
+      free_arrays();
       shape_ = {rows, length};
       x_ = random(shape_);
       score_ = {.scale = kScale};
@@ -72,7 +37,7 @@ class TrainingTest : public BackendTest {
       for (double& probability : probabilities_) probability /= sum;
 
       const View totals = empty({rows}, reduced_dtype(dtype()));
-      logsumexp(x_, totals, {.score = score_}, context_);
+      logsumexp(x_, totals, {.score = score_}, context());
       EXPECT_NEAR(tail(totals, 1)[0], std::log(sum), 1e-5);
       check_softmax();
       check_loss(with_mask ? 0.25 : 0);
@@ -85,16 +50,9 @@ class TrainingTest : public BackendTest {
 
   template <class Expected>
   void expect_row(const View& array, const Expected& expected) {
-    const Numbers row = tail(array, length());
-    double error = 0;
-    double norm = 0;
-    for (int64_t i = 0; i < length(); ++i) {
-      error += std::pow(row[i] - expected(i), 2);
-      norm += std::pow(expected(i), 2);
-    }
-    const double underflow = dtype() == DType::kFloat16 ? 1e-7 * std::sqrt(length()) : 0;
-    EXPECT_LE(std::sqrt(error),
-              (size_of(dtype()) == 2 ? 2e-2 : 1e-5) * std::sqrt(norm) + underflow);
+    Numbers row(length());
+    for (int64_t i = 0; i < length(); ++i) row[i] = expected(i);
+    expect_near(array, row);
   }
 
   void check_softmax() {
@@ -103,25 +61,25 @@ class TrainingTest : public BackendTest {
     const View gradient = empty(shape_);
     const Numbers from = tail(upstream, length());
     SoftmaxOptions options{.score = score_};
-    softmax(x_, out, options, context_);
+    softmax(x_, out, options, context());
     expect_row(out, [&](int64_t i) { return probabilities_[i]; });
-    softmax_backward_from_output(out, upstream, {.x = gradient}, options, context_);
+    softmax_backward_from_output(out, upstream, {.x = gradient}, options, context());
     const double dot = std::inner_product(from.begin(), from.end(), probabilities_.begin(), 0.0);
     expect_row(gradient, [&](int64_t i) { return kScale * probabilities_[i] * (from[i] - dot); });
 
     const double total = std::reduce(from.begin(), from.end());
-    log_softmax(x_, out, options, context_);
-    log_softmax_backward_from_output(out, upstream, {.x = gradient}, options, context_);
+    log_softmax(x_, out, options, context());
+    log_softmax_backward_from_output(out, upstream, {.x = gradient}, options, context());
     expect_row(gradient, [&](int64_t i) { return kScale * (from[i] - probabilities_[i] * total); });
 
     options.dropout = {.rate = 0.5, .seed = std::uint64_t{7}};
     const View dropped = empty(shape_, DType::kFloat32);
-    softmax(x_, dropped, options, context_);
+    softmax(x_, dropped, options, context());
     const Numbers kept = tail(dropped, length());
     expect_row(dropped, [&](int64_t i) { return kept[i] == 0 ? 0 : 2 * probabilities_[i]; });
     Gradients gradients{.x = gradient};
     if (score_.mask) gradients.mask = empty({length()});
-    softmax_backward(x_, upstream, gradients, options, context_);
+    softmax_backward(x_, upstream, gradients, options, context());
     const double kept_dot = std::inner_product(from.begin(), from.end(), kept.begin(), 0.0);
     expect_row(gradient, [&](int64_t i) {
       return kScale * (kept[i] * from[i] - probabilities_[i] * kept_dot);
@@ -138,8 +96,8 @@ class TrainingTest : public BackendTest {
         .score = score_,
         .label_smoothing = smoothing,
         .saved = SavedLoss{empty({rows, kSavedPerRow}, reduced), empty({}, reduced)}};
-    cross_entropy(x_, target, empty({}, reduced), options, context_);
-    cross_entropy_backward(x_, target, upstream, {.x = gradient}, options, context_);
+    cross_entropy(x_, target, empty({}, reduced), options, context());
+    cross_entropy_backward(x_, target, upstream, {.x = gradient}, options, context());
     const double factor = kScale * tail(upstream, 1)[0] / rows;
     expect_row(gradient, [&](int64_t i) {
       return factor *
@@ -150,7 +108,7 @@ class TrainingTest : public BackendTest {
   void check_topk() {
     const Dims shape{shape_[0], std::min<int64_t>(length(), score_.mask ? 300 : 5)};
     const TopKView out{empty(shape, reduced_dtype(dtype())), empty(shape, DType::kInt64)};
-    softmax_topk(x_, shape[1], out, {.score = score_}, context_);
+    softmax_topk(x_, shape[1], out, {.score = score_}, context());
     Numbers sorted = probabilities_;
     std::ranges::sort(sorted, std::greater());
     const Numbers values = tail(out.values, shape[1]);
@@ -162,13 +120,11 @@ class TrainingTest : public BackendTest {
     }
     const View gradient = empty(shape_);
     softmax_topk_backward(x_, out.indices, out.values, {.x = gradient}, {.score = score_},
-                          context_);
+                          context());
     const double dot = std::reduce(direct.begin(), direct.end());
     expect_row(gradient, [&](int64_t i) { return kScale * (direct[i] - probabilities_[i] * dot); });
   }
 
-  std::deque<Buffer> buffers_;
-  Context context_{.threads = 3};
   Dims shape_;
   View x_;
   ScoreOptions score_;

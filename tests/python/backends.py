@@ -60,15 +60,16 @@ class CpuBackend:
         result = getattr(sf, operation)(
             x, *map(put, args), **{key: put(value) for key, value in options.items()}
         )
-        if isinstance(result, sf.SoftmaxState):
-            return sf.SoftmaxState(*map(self.get, result))
-        if isinstance(result, tuple):
-            return tuple(map(self.get, result))
         if "out" not in options:
-            return self.get(result)
+            return self.get_all(result)
         assert result is placed[id(options["out"])]
         self.write_back(result, options["out"])
         return options["out"]
+
+    def get_all(self, result):
+        if isinstance(result, sf.SoftmaxState):
+            return sf.SoftmaxState(*map(self.get, result))
+        return tuple(map(self.get_all, result)) if isinstance(result, tuple) else self.get(result)
 
     def write_back(self, placed, array):
         pass

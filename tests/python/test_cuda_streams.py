@@ -76,6 +76,41 @@ def test_threads_on_their_own_streams(cuda):
         assert all(pool.map(agrees, range(8)))
 
 
+def product_step(a, v):
+    leaves = [each.detach().requires_grad_() for each in (a, v)]
+    out = sf.softmax_matmul(*leaves)
+    return out, *torch.autograd.grad(out, leaves, out)
+
+
+@pytest.mark.parametrize("shape", [(2, 256, 512), (1, 1, 40_000)])
+def test_a_product_replays_from_a_graph_and_runs_on_other_threads(cuda, shape):
+    a = torch.zeros(shape, device="cuda", dtype=torch.bfloat16)
+    v = a.new_empty(shape[-1], 128).normal_()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = product_step(a, v)
+    a.normal_()
+    graph.replay()
+    torch.cuda.synchronize()
+
+    def agrees(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return all(map(torch.equal, product_step(a, v), captured))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(agrees, range(8)))
+
+
+def test_a_product_keeps_no_probabilities(cuda):
+    for size in (2048, 16_384):
+        a = torch.zeros(size, size, device="cuda", dtype=torch.bfloat16)
+        v = a[:, :64].contiguous()
+        torch.cuda.reset_peak_memory_stats()
+        results = product_step(a, v)
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * 2**20
+        del results
+
+
 def test_arrays_on_two_devices_are_refused(cuda):
     with pytest.raises(ValueError, match="softmax: temperature is on cpu; expected cuda:0"):
         sf.softmax(torch.zeros(2, 3, device="cuda"), temperature=torch.ones(2))

@@ -45,6 +45,14 @@ def test_a_strided_axis_past_32_bits(zeros):
     assert [float(end) for end in sf.softmax(x, 0, out=x).aminmax()] == [1 / 4] * 2
 
 
+def test_a_product_past_32_bits(zeros):
+    a, v = zeros((2_100_000, 1024), "float16"), zeros((1024, 8), "float16")
+    v[-1], a[-1, -1] = 1024, 100
+    out = sf.softmax_matmul(a, v)
+    assert (out[:-1] == 1).all()
+    assert (out[-1] == 1024).all()
+
+
 def test_one_row_of_the_largest_32_bit_length(zeros):
     x = zeros(2**31 - 1, "float32")
     assert float(sf.logsumexp(x)) == pytest.approx(np.log(2**31 - 1), rel=2e-7)

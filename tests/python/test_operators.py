@@ -29,7 +29,15 @@ def everything(x, mask, temperature, target, lengths):
         [sf.softmax_state(part, piece=piece, lengths=lengths) for part, piece in pieces]
     )
     logprobs, entropy = sf.token_logprobs(x, target, entropy=True, **options)
+    parts = [
+        sf.softmax_matmul(part, part.mT, piece=piece, lengths=lengths, return_state=True)
+        for part, piece in pieces
+    ]
+    merged, merged_state = sf.merge_outputs(parts)
     return (
+        merged + merged_state.logsumexp[..., None],
+        sf.softmax_matmul(x, mask[:, None].expand(2, 1, keys, 3), dropout=0.3, seed=5, mask=mask),
+        sf.softmax_matmul(x, x.mT, **options),
         sf.softmax(x),
         sf.softmax(x, causal="lower_right", window=(keys // 2, None), mask=mask),
         sf.softmax(x, dropout=0.3, seed=5, **options),
@@ -72,7 +80,7 @@ class Recorder(TorchDispatchMode):
 def test_opcheck_of_every_operator(best_device):
     with Recorder() as recorder:
         with_gradients(everything, inputs(best_device, 2, 3, 6))
-    assert len({operator for operator, _ in recorder.calls}) == 18
+    assert len({operator for operator, _ in recorder.calls}) == 22
     for operator, arguments in recorder.calls:
         differentiates = "backward" not in operator.name()
         leaves = [
@@ -251,6 +259,16 @@ def test_autocast_gives_pytorchs_types(best_device, dtype):
         loss = sf.cross_entropy(x, target)
         assert loss.dtype == torch.nn.functional.cross_entropy(x, target).dtype
     assert torch.autograd.grad(loss, x)[0].dtype == dtype
+
+
+@pytest.mark.parametrize("a_type", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_a_product_under_autocast(best_device, a_type):
+    a = (100 + randn((4, 16), best_device, a_type, grad=False)).requires_grad_()
+    v = randn((16, 8), best_device, torch.promote_types(a_type, torch.float32))
+    with torch.autocast(best_device.type, torch.bfloat16):
+        ours, theirs = sf.softmax_matmul(a, v), a.softmax(-1) @ v
+    torch.testing.assert_close(ours, theirs, rtol=0.02, atol=0.03)
+    assert [each.dtype for each in torch.autograd.grad(ours.sum(), (a, v))] == [a.dtype, v.dtype]
 
 
 def test_a_training_step_replays_from_a_cuda_graph(cuda):

@@ -63,6 +63,11 @@ def softmax(x, dim=-1, *, dropout=0.0, seed=None, **options):
     return result * torch.from_numpy(kept).to(x.device) / (1 - dropout)
 
 
+def softmax_matmul(a, v, **options):
+    batch = torch.broadcast_shapes(a.shape[:-2], v.shape[:-2])
+    return softmax(a.expand(*batch, *a.shape[-2:]), **options) @ v
+
+
 def logsumexp(x, dim=-1, **options):
     return _logs(x, dim, **options)[2]
 
@@ -163,7 +168,8 @@ def assert_accurate(operation, x, *arguments, **options):
         bound = max(2 * peer_error.nan_to_num(0), floor * norm) + max(
             (each[index] - expected)[finite].norm() for each in nearby
         )
-        assert error <= bound, f"result {index}: {error / norm:.2e} against {bound / norm:.2e}"
+        case = f"result {index} for {tuple(x.shape)} with {list(options)}"
+        assert error <= bound, f"{case}: {error / norm:.2e} against {bound / norm:.2e}"
 
 
 def randn(shape, device, dtype=torch.float32, *, seed=0, spread=2.0, grad=True):

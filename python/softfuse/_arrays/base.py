@@ -93,8 +93,8 @@ class Adapter(ABC):
     def empty_like(self, x: Any, dtype: str | None) -> Any: ...
 
     @abstractmethod
-    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
-        """An array on the device of `like`."""
+    def empty(self, like: Any, shape: Sequence[int], dtype: str | None) -> Any:
+        """An array on the device of `like`, and by default of its type."""
 
     @abstractmethod
     def from_host(self, values: NDArray[Any], like: Any) -> Any: ...
@@ -114,6 +114,10 @@ class Adapter(ABC):
     def autocast_type(self, x: Any) -> str | None:
         """The type of softmax's result, if the framework's mode makes it other than that of `x`."""
         return None
+
+    def autocast_product(self, a: Any, v: Any) -> tuple[Any, Any, Any]:
+        """The operands under the framework's mode, and the type to cast their result to, if any."""
+        return a, v, None
 
     def refuse_gradient(self, operation: str, name: str, array: Any, why: str) -> None:
         """An error if the array needs a gradient."""
@@ -142,8 +146,10 @@ class Adapter(ABC):
             return None
         if isinstance(seed, self.array_class):
             return self.accept_kind(operation, "seed", seed, like, "i")
-        number = integer(operation, "seed", seed, "an integer or a scalar array", 65)
-        return number if -(2**63) <= number < 2**63 else (number + 2**63) % 2**64 - 2**63
+        number = integer(operation, "seed", seed, "an integer or a scalar array", bits=None)
+        if not -(2**63) <= number < 2**64:
+            raise ValueError(f"{operation}: seed is {number}; expected a 64-bit integer")
+        return number if number < 2**63 else number - 2**64
 
     def companions(self, operation: str, values: dict[str, Any], x: Any) -> list[Any]:
         """Further inputs, by name: arrays of the framework of `x`, or numbers to make them from.
@@ -180,16 +186,17 @@ class Adapter(ABC):
         self.run(operation, arguments[0], results, arguments)
         return results
 
-    def call_into(self, operation: str, out: Any, *arguments: Any) -> None:
-        self.run(operation, arguments[0], [out], arguments)
+    def call_into(self, operation: str, out: Any, *arguments: Any) -> Sequence[Any]:
+        """The same, with `out` as the first result."""
+        results = [out, *self.allocate(arguments[0], RESULTS[operation](False, *arguments)[1:])]
+        self.run(operation, arguments[0], results, arguments)
+        return results
 
     def allocate(self, x: Any, results: Results) -> list[Any]:
         def empty(shape: Sequence[int] | None, dtype: str | None) -> Any:
             if shape is None:
                 return self.empty_like(x, dtype)
-            return self.empty(
-                x, shape, reduced_type(x) if dtype in (None, "reduced") else str(dtype)
-            )
+            return self.empty(x, shape, reduced_type(x) if dtype == "reduced" else dtype)
 
         return [result and empty(*result) for result in results]
 

@@ -20,9 +20,9 @@ class CupyAdapter(NumpyAdapter):
         with x.device:
             return cupy.empty_like(x, dtype, order="C" if 0 in x.strides else "K")
 
-    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], dtype: str | None) -> Any:
         with like.device:
-            return cupy.empty(tuple(shape), dtype)
+            return cupy.empty(tuple(shape), dtype or like.dtype)
 
     def workspace(self, size: int, gpu: int) -> Any:
         with cupy.cuda.Device(gpu):

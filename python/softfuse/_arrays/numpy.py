@@ -76,8 +76,8 @@ class NumpyAdapter(Adapter):
         # NumPy would make a broadcast axis the result's innermost.
         return np.empty_like(x, dtype, order="C" if 0 in x.strides else "K")
 
-    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
-        return np.empty(shape, dtype)
+    def empty(self, like: Any, shape: Sequence[int], dtype: str | None) -> Any:
+        return np.empty(shape, dtype or like.dtype)
 
     def workspace(self, size: int, gpu: int) -> Any:
         return np.empty(size, np.uint8)

@@ -118,25 +118,34 @@ class TorchAdapter(Adapter):
         is_cast = x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
         return "float32" if is_cast else None
 
+    def autocast_product(self, a: Any, v: Any) -> tuple[Any, Any, Any]:
+        kind = "cuda" if a.is_cuda else "cpu"
+        if not torch.is_autocast_enabled(kind) or torch.float64 in (a.dtype, v.dtype):
+            return a, v, None
+        dtype = torch.get_autocast_dtype(kind)
+        # PyTorch rounds the probabilities to that type, but never the scores.
+        return (a, v.to(dtype), None) if a.dtype == dtype else (a.float(), v.float(), dtype)
+
     def call(self, operation: str, *arguments: Any) -> Sequence[Any]:
         watched = is_watched(arguments)
         if watched or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
             return self.operators.call(operation, arguments, watched)
         return super().call(operation, *arguments)
 
-    def call_into(self, operation: str, out: Any, *arguments: Any) -> None:
+    def call_into(self, operation: str, out: Any, *arguments: Any) -> Sequence[Any]:
         for argument in arguments:
             if isinstance(argument, torch.Tensor):
                 self.refuse_gradient(operation, "an input", argument, "out= cannot carry")
         if not is_watched((out, *arguments)):
-            super().call_into(operation, out, *arguments)
+            results = super().call_into(operation, out, *arguments)
             # Autograd can then notice that a tensor it saved has been overwritten.
             torch.autograd.graph.increment_version(out)
-        elif out.shape == arguments[0].shape:
-            out.copy_(self.operators.call(operation, arguments, watched=True)[0])
-        else:
-            shapes = tuple(out.shape), tuple(arguments[0].shape)
+            return results
+        first, *others = self.operators.call(operation, arguments, watched=True)
+        if out.shape != first.shape:
+            shapes = tuple(out.shape), tuple(first.shape)
             raise ValueError(f"{operation}: out has shape {shapes[0]}; expected {shapes[1]}")
+        return [out.copy_(first), *others]
 
     def empty_like(self, x: Any, dtype: str | None) -> Any:
         # Contiguous, like the result of torch.softmax.
@@ -147,8 +156,8 @@ class TorchAdapter(Adapter):
             prefer_huge_pages(result)
         return result
 
-    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
-        return like.new_empty(shape, dtype=getattr(torch, dtype))
+    def empty(self, like: Any, shape: Sequence[int], dtype: str | None) -> Any:
+        return like.new_empty(shape, dtype=dtype and getattr(torch, dtype))
 
     def workspace(self, size: int, gpu: int) -> Any:
         return torch.empty(size, dtype=torch.uint8, device="cpu" if gpu < 0 else gpu)

@@ -30,8 +30,8 @@ class Operators:
     @staticmethod
     def call(operation: str, arguments: Sequence[Any], watched: bool) -> Sequence[Any]:
         """With the arguments of the kernel of that name."""
-        if operation == "merge_states":
-            arguments = _stacked(arguments)
+        if operation in _MERGES:
+            arguments = _stacked(operation, arguments)
         elif operation in _TAKE_AXES and isinstance(arguments[1], int):
             arguments = (arguments[0], [arguments[1]], *arguments[2:])
         return autograd.call(operation, *arguments, watched=watched)
@@ -41,7 +41,8 @@ class Operators:
             results = self._allocate(signature, arguments)
             like = arguments[signature.first_tensor]
             if runs:
-                self._adapter.run(signature.name, like, results, _as_native(signature, arguments))
+                for outputs, inputs in _native_calls(signature.name, results, arguments):
+                    self._adapter.run(signature.name, like, outputs, inputs)
             if not bare:  # An operator's results are always tensors.
                 results = [like.new_empty(0) if each is None else each for each in results]
             return results[0] if len(results) == 1 else tuple(results)
@@ -50,14 +51,14 @@ class Operators:
 
     def _allocate(self, signature: Signature, arguments: Sequence[Any]) -> list[Any]:
         name, adapter = signature.name, self._adapter
-        if name == "merge_states":
-            return [half.new_empty(half.shape[1:]) for half in arguments]
+        if name in _MERGES:
+            return [each.new_empty(each.shape[1:]) for each in arguments]
         if name in FORWARDS:
             return adapter.allocate(arguments[0], RESULTS[name](True, *arguments))
         named = signature.bind(arguments)
         gradients = []
         for bit, field in enumerate(signature.differentiated):
-            is_wanted = field is not None and getattr(named, "wanted", 1) >> bit & 1
+            is_wanted = field is not None and getattr(named, "wanted", -1) >> bit & 1
             # Where `x` is the result, `dtype` names the type of the input.
             dtype = getattr(named, "dtype", None) if bit == 0 else None
             gradients.append(
@@ -67,22 +68,40 @@ class Operators:
 
 
 _TAKE_AXES = ("softmax", "log_softmax", "logsumexp", "softmax_state")
+_MERGES = {"merge_states": 2, "merge_outputs": 3}  # The arrays in each part.
 
 
-def _stacked(halves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The maxima and the sums of some states, along a new first axis."""
-    shape = next((half.shape for half in halves if half.ndim > 0), ())
-    for half in halves:
+def _stacked(operation: str, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The parts' outputs if they have any, their maxima and their sums, along a new first axis."""
+    count = _MERGES[operation]
+    *outs, maxima, sums = (arrays[first::count] for first in range(count))
+    shape = next((half.shape for half in (*maxima, *sums) if half.ndim > 0), ())
+    for out in outs[0] if outs else ():
+        first, shape = arrays[0], arrays[0].shape[:-1]
+        if out.shape != first.shape:
+            raise ValueError(
+                f"{operation}: a part has shape {tuple(out.shape)}; expected {tuple(first.shape)}"
+            )
+        if out.dtype != first.dtype:
+            raise TypeError(f"{operation}: a part has type {out.dtype}; expected {first.dtype}")
+    for half in (*maxima, *sums):
         if half.ndim > 0 and half.shape != shape:
             raise ValueError(
-                f"merge_states: a state has shape {tuple(half.shape)}; expected {tuple(shape)}"
+                f"{operation}: a state has shape {tuple(half.shape)}; expected {tuple(shape)}"
             )
-    return [torch.stack([half.expand(shape) for half in halves[first::2]]) for first in (0, 1)]
+    halves = [[half.expand(shape) for half in each] for each in (maxima, sums)]
+    return [torch.stack(list(each)) for each in (*outs, *halves)]
 
 
-def _as_native(signature: Signature, arguments: Sequence[Any]) -> Sequence[Any]:
-    if signature.name == "merge_states":
-        return [half for state in zip(*arguments, strict=True) for half in state]
-    if signature.name == "merge_states_backward":
-        return [each.expand_as(arguments[-1]) for each in arguments]
-    return arguments
+def _native_calls(
+    name: str, results: Sequence[Any], arguments: Sequence[Any]
+) -> list[tuple[Sequence[Any], Sequence[Any]]]:
+    """The results and arguments of each call that an operator makes to the library."""
+    if name in _MERGES:
+        return [(results, [each for part in zip(*arguments, strict=True) for each in part])]
+    if name == "merge_states_backward":
+        return [(results, [each.expand_as(arguments[-1]) for each in arguments])]
+    if name == "merge_outputs_backward":
+        parts = zip(zip(*results, strict=True), zip(*arguments[-3:], strict=True), strict=True)
+        return [(gradients, [*arguments[:-3], *part]) for gradients, part in parts]
+    return [(results, arguments)]

@@ -23,6 +23,8 @@ _FLOWS = {
     "cross_entropy": _Flow((0,), (1, 2)),
     "token_logprobs": _Flow((0, 1), (2,)),
     "softmax_topk": _Flow((0,), (1,)),
+    "softmax_matmul": _Flow((0, 2), (0, 1, 2)),
+    "merge_outputs": _Flow((0, 2), (0, 1, 2)),
     "merge_states": _Flow((1,), (0, 1)),
     "state_logsumexp": _Flow((0,), ()),
 }
@@ -158,12 +160,12 @@ def _differentiate(signature: Signature, ctx: Any, *grads: Any) -> tuple[Any, ..
     wanted = [field is not None and needs[field] for field in backward.differentiated]
     if all(each is None for each in upstream) or not any(wanted):
         return (None,) * len(signature.fields)
-    if upstream[0] is None:
-        upstream[0] = torch.zeros_like(upstream[1])
 
     kept = list(ctx.others)
     for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
         kept[place] = tensor
+    if upstream[0] is None:
+        upstream[0] = torch.zeros_like(kept[0] if 0 in _FLOWS[name].kept else upstream[1])
     arguments = [*upstream, *kept]
     if "wanted" in backward.fields:
         arguments.insert(0, sum(each << bit for bit, each in enumerate(wanted)))

@@ -10,6 +10,7 @@ from softfuse._kernels import REDUCTIONS, reduced_axes
 from softfuse._operators.signatures import Signature
 
 _PER_ROW = ("lengths", "temperatures", "state_max", "state_sum")
+_MERGED = ("part", "state_max", "state_sum")
 _SHARED = ("class_weight", "denominator")
 
 
@@ -27,9 +28,13 @@ def rule(signature: Signature, info: Any, in_dims: Sequence[Any], *arguments: An
         return list(results) if isinstance(results, tuple) else [results]
 
     if "x" not in stacked:
-        # States meet position by position; the first axis of a merge counts its states.
-        results = run({field: each.movedim(0, -1) for field, each in stacked.items()})
-        results = [each.movedim(-1, 0) for each in results]
+        # States and parts meet position by position. The first axis of a merge counts its parts.
+        def place(field: str | None) -> int:
+            return int(signature.name.startswith("merge") and field in _MERGED)
+
+        results = run({field: each.movedim(0, place(field)) for field, each in stacked.items()})
+        for i, field in enumerate(signature.differentiated):
+            results[i] = results[i].movedim(place(field), 0)
     elif _is_one_call(given, stacked, dict(zip(signature.fields, in_dims, strict=True))):
         results = run(_with_batch_axis(given, stacked))
         for i, field in enumerate(signature.differentiated):
@@ -61,13 +66,14 @@ def _is_one_call(given: SimpleNamespace, stacked: dict[str, Any], dims: dict[str
         or (is_loss and REDUCTIONS[given.reduction] != "none")
         or (is_loss and (dims["class_weight"] is not None or (dim is None and rank > 2)))
         or rank < (2 if given.causal or given.window is not None else 1)
+        or ("v" in stacked and min(rank, stacked["v"].ndim - 1) < 2)
         or not all(-rank <= axis < rank for axis in listed)
         or len(listed) != len(reduced_axes(rank, listed))
     )
 
 
 def _with_batch_axis(given: SimpleNamespace, stacked: dict[str, Any]) -> dict[str, Any]:
-    rank = stacked["x"].ndim - 1
+    rank = max(stacked[field].ndim for field in ("x", "v") if field in stacked) - 1
     changed = {field: each[0] if field in _SHARED else each for field, each in stacked.items()}
     axes = [rank - 1]
     if hasattr(given, "reduction"):
@@ -78,7 +84,7 @@ def _with_batch_axis(given: SimpleNamespace, stacked: dict[str, Any]) -> dict[st
         changed["dim"] = [axis + 1 for axis in axes]
 
     for field, each in stacked.items():
-        if field == "mask":
+        if field in ("x", "v", "mask"):
             changed[field] = each[(slice(None), *[None] * (rank + 1 - each.ndim))]
         elif field in _PER_ROW and each.ndim == 1:
             changed[field] = each[(slice(None), *[None] * (rank - len(axes)))]

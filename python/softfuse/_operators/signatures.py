@@ -21,7 +21,12 @@ _LOSS = (
 )
 _TOKENS = f"Tensor x, Tensor target, SymInt ignore_index, bool entropy, {_SCORES}"
 _TOP_K = f"Tensor x, SymInt k, bool log, bool renormalize, {_SCORES}"
+_MATMUL = (
+    f"Tensor x, Tensor v, bool return_state, bool tf32, float dropout, Tensor? seed, {_SCORES}"
+)
 _STATE = "Tensor state_max, Tensor state_sum"
+_PART = f"Tensor part, {_STATE}"
+_INTO_PART = "Tensor grad, Tensor? grad_sum, Tensor out, Tensor max, Tensor sum"
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,10 @@ SIGNATURES = {
             "token_logprobs", _TOKENS, 3, "Tensor grad, Tensor? grad_entropy, Tensor saved"
         ),
         *_over_rows("softmax_topk", _TOP_K, 2, "Tensor grad, Tensor indices"),
-        # The states of a merge are stacked along a first axis.
+        *_over_rows("softmax_matmul", _MATMUL, 3, _INTO_PART, "v"),
+        # The parts of a merge are stacked along a first axis.
+        Signature("merge_outputs", _PART, 3),
+        Signature("merge_outputs_backward", f"{_INTO_PART}, {_PART}", 2, ("part", "state_sum")),
         *_over_states("merge_states", 2, "Tensor grad, Tensor max, Tensor sum"),
         *_over_states("state_logsumexp", 1, "Tensor grad"),
     ]

@@ -23,6 +23,7 @@ namespace softfuse::cpu::HWY_NAMESPACE {
 class Run {
  public:
   static constexpr int kSize = kRunSize;
+  static constexpr int kAdjacent = kSize;
   static constexpr bool kOnlyX = false;
 
   Run(const Extent& entries, int64_t first, int count)

@@ -12,6 +12,7 @@ template <class Derived, int kSlots, int kWidth = kSlots>
 class RunSlots {
  public:
   static constexpr int kSize = kSlots;
+  static constexpr int kAdjacent = kWidth;
   static constexpr bool kOnlyX = false;
 
   [[nodiscard]] __device__ static constexpr int count() { return kSize; }

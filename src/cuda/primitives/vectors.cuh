@@ -115,14 +115,26 @@ __device__ void store_aligned(T* target, const float* values) {
   }
 }
 
-// One vector to global memory. Left to itself, the compiler sometimes splits the store into words,
-// which costs a third of the kernel's speed.
+// To global memory. Left to itself, the compiler sometimes splits a vector's store into words, which
+// costs a third of the kernel's speed.
+template <class T, int kCount>
+__device__ void store_packed(T* target, const Packed<T, kCount>& packed) {
+  if constexpr (kCount < kVector<T>) {
+    *reinterpret_cast<Packed<T, kCount>*>(target) = packed;
+  } else {
+#pragma unroll
+    for (int i = 0; i < Packed<T, kCount>::kWords; i += 4) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(
+                       __cvta_generic_to_global(target + i / 4 * kVector<T>)),
+                   "r"(packed.words[i]), "r"(packed.words[i + 1]), "r"(packed.words[i + 2]),
+                   "r"(packed.words[i + 3]));
+    }
+  }
+}
+
 template <class T>
 __device__ void store_vector(T* target, const float* values) {
-  const auto packed = Packed<T, kVector<T>>::pack(values);
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(target)),
-               "r"(packed.words[0]), "r"(packed.words[1]), "r"(packed.words[2]),
-               "r"(packed.words[3]));
+  store_packed(target, Packed<T, kVector<T>>::pack(values));
 }
 
 // Reads runs of kCount from shared memory at any element address, word by word. The runs start a

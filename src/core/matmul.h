@@ -1,0 +1,231 @@
+// softmax(a) times v: each row keeps a running state, and an accumulator that decays with it.
+#pragma once
+
+#include <algorithm>
+
+#include "core/problems.h"
+#include "core/product.h"
+
+namespace softfuse {
+
+// The state of a row whose keys come tile by tile. Weights are measured from a reference that
+// follows the max only when it falls well behind. The accumulator is then seldom rescaled, and a
+// slowly rising row cannot pile up the errors of many decays.
+template <class Real>
+struct RunningState {
+  static constexpr Real kSlack = 4;  // Weights stay far inside float16's range.
+
+  Real max = -kInfinity<Real>;
+  Real reference = -kInfinity<Real>;
+  double sum = 0;
+
+  // Takes in a tile's max, and returns the factor for all that was accumulated before.
+  SOFTFUSE_INLINE Real admit(Real tile_max) {
+    max = max_or_nan(max, tile_max);
+    if (!(tile_max - reference > kSlack)) return 1;
+    const Real decay = exp_below(reference, tile_max);
+    reference = tile_max;
+    sum *= decay;
+    return decay;
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE Real shift() const { return shift_for(reference); }
+
+  [[nodiscard]] SOFTFUSE_INLINE State<Real> state() const {
+    const Real decay = reference == max ? 1 : exp_below(reference, max);
+    return State<Real>::from(max, static_cast<Real>(sum * decay));
+  }
+};
+
+// Zeroes the values of a run's dropped entries.
+SOFTFUSE_EITHER_SIDE
+template <class Real, class Run>
+SOFTFUSE_INLINE void drop_unscaled(const RowDropout& dropout, const Run& run, Real* values) {
+  SOFTFUSE_UNROLL
+  for (int at = 0; at < run.count(); at += Run::kAdjacent) {
+    dropout.for_each(run.entry(at), clamped(run.count() - at, 0, Run::kAdjacent),
+                     [&](int i, bool dropped) { values[at + i] = dropped ? 0 : values[at + i]; });
+  }
+}
+
+// What the forward and backward passes share. Row `batch * height + i` of the source is row i of
+// that matrix of `a`.
+struct MatmulSource : ScoreSource {
+  static constexpr int64_t kPlainLength = 1 << 30;  // Plain kernels count keys in an int.
+
+  Extent batch{};
+  Stack a{};
+  Stack v{};
+  bool tf32 = false;
+  Tiling tiling{};
+  int64_t row_tiles = 0;
+  int64_t key_tiles = 0;
+  int64_t panels = 0;  // Of columns.
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t height() const { return a.first.rows; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t width() const { return v.first.columns; }
+
+  void set_tiling(const Tiling& chosen) {
+    tiling = chosen;
+    row_tiles = ceil_div(height(), tiling.rows);
+    key_tiles = ceil_div(length(), tiling.keys);
+    panels = std::max<int64_t>(ceil_div(width(), tiling.columns), 1);
+  }
+
+  // No option but those that are the same for every entry, or hide a range.
+  [[nodiscard]] bool is_plain() const {
+    return !wide && length() < kPlainLength && !masking.mask.present() && !temperature.present() && !dropout.active &&
+           !narrow_scorer.caps();
+  }
+
+  // The keys that any of these rows of a matrix see, or only every `step`th of them.
+  [[nodiscard]] SOFTFUSE_INLINE Span keys_of(int64_t matrix, Span of_rows, int step = 1) const {
+    if (!masking.narrows()) return {.first = 0, .last = length()};
+    Span keys{};
+    for (int64_t i = of_rows.first; i < of_rows.last && i < height(); i += step) {
+      keys = hull(keys, masking.visible(rows, matrix * height() + i, length()));
+    }
+    return keys;
+  }
+};
+
+// A tile of rows, a panel of columns, and a part of the keys.
+struct MatmulItem {
+  int64_t matrix;
+  Span rows;
+  Span columns;
+  int64_t part;
+};
+
+// Also a task, which merges the parts of rows that were split.
+struct MatmulProblem : MatmulSource {
+  static constexpr int kPartialAlignment = 8;  // So that a GPU's runs are whole.
+
+  Stack out{};
+  StateOperand state{};
+  int64_t parts = 1;
+  // With several parts: part after part, each with every row, in the arithmetic type.
+  void* partial_outs = nullptr;
+  void* partial_states = nullptr;
+  int run_size = 1;  // Of the task.
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t items() const {
+    return batch.count * row_tiles * panels * parts;
+  }
+
+  // Neighbours share their rows of `a`, and then their `v`. Under a band, later rows see more keys:
+  // they come first in each group of matrices, so that short items fill the gaps at the end.
+  [[nodiscard]] SOFTFUSE_INLINE MatmulItem item(int64_t index) const {
+    const int64_t panel = take_digit(index, panels);
+    const int64_t part = take_digit(index, parts);
+    int64_t group = 1;
+    if (masking.banded) {
+      group = 4 * tiling.slots + row_tiles;
+      take_digit(group, row_tiles);
+    }
+    int64_t within = take_digit(index, group * row_tiles);
+    const int64_t first = index * group;
+    const int64_t matrix = first + take_digit(within, clamped(batch.count - first, 1, group));
+    return {.matrix = matrix,
+            .rows = tile_span(row_tiles - 1 - within, tiling.rows),
+            .columns = tile_span(panel, tiling.columns),
+            .part = part};
+  }
+
+  // An item's share of the keys that its rows see. It starts at the edge of a tile.
+  [[nodiscard]] SOFTFUSE_INLINE Span keys_for(const MatmulItem& item, Span seen, int tile) const {
+    if (seen.size() == 0) return {};
+    const Span own = share_of({seen.first / tile, ceil_div(seen.last, tile)}, item.part, parts);
+    return {.first = own.first * tile, .last = clamped(seen.last, own.first * tile, own.last * tile)};
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t partial_pitch() const {
+    return round_up(width(), kPartialAlignment);
+  }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Patch target(const MatmulItem& item) const {
+    if (parts == 1) return out.at(batch, item.matrix).cut(item.rows, item.columns);
+    Real* first = static_cast<Real*>(partial_outs) +
+                  (item.part * rows.count + item.matrix * height()) * partial_pitch();
+    return Patch::dense(first, height(), width(), partial_pitch()).cut(item.rows, item.columns);
+  }
+
+  // Returns the factor that makes a row's accumulator its result, by weighted(). The caller that
+  // `leads` also keeps the state.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real finish(const MatmulItem& item, int64_t row,
+                                            const RunningState<Real>& running, bool leads) const {
+    const bool keeps = leads && item.columns.first == 0;
+    const int64_t index = item.matrix * height() + row;
+    const auto sum = static_cast<Real>(running.sum);
+    if (parts > 1) {
+      if (keeps) partial_state<Real>(item.part, index) = running.state();
+      return sum == 0 ? 0 : 1 / sum;
+    }
+    if (keeps) write_reduction(running.state(), rows, index, state, {});
+    return factor_for(sum);
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t runs() const {
+    return width() == 0 ? 1 : ceil_div(width(), run_size);
+  }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count * runs(); }
+  [[nodiscard]] int64_t cost() const { return parts * (width() / runs() / 4 + 16); }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Run>
+  SOFTFUSE_INLINE void solve(int64_t index) const {
+    const int64_t first = take_digit(index, runs()) * run_size;
+    const Extent one_axis;
+    const Run run(one_axis, first, static_cast<int>(clamped(width() - first, 0, run_size)));
+    if (wide) {
+      merge_parts<double>(index, run);
+    } else {
+      merge_parts<float>(index, run);
+    }
+  }
+
+ private:
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE State<Real>& partial_state(int64_t part, int64_t row) const {
+    return static_cast<State<Real>*>(partial_states)[part * rows.count + row];
+  }
+
+  // As in softmax, a row of -inf is NaN unless there is a masking option.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real factor_for(Real sum) const {
+    if (sum == 0) return masking.given || length() == 0 ? 0 : kNaN<Real>;
+    return static_cast<Real>(dropout.scale) / sum;
+  }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void merge_parts(int64_t row, const Run& run) const {
+    const auto count = static_cast<int>(parts);
+    const State<Real> whole =
+        merge<Real>(ThreadScope{}, count, [&](int i) { return partial_state<Real>(i, row); });
+    if (run.entry(0) == 0) write_reduction(whole, rows, row, state, {});
+    if (width() == 0) return;
+
+    Real sums[Run::kSize] = {};
+    const Real* values = static_cast<Real*>(partial_outs) + row * partial_pitch() + run.entry(0);
+#ifdef __CUDA_ARCH__
+#pragma unroll 4
+#endif
+    for (int part = 0; part < count; ++part) {
+      const Real weight = total(rescaled(partial_state<Real>(part, row), whole.max));
+      const Real* own = values + part * rows.count * partial_pitch();
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i) sums[i] += weight * own[i];
+    }
+    const Real factor = factor_for(total(whole.sum));
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < run.count(); ++i) sums[i] = weighted(factor, sums[i]);
+    const int64_t within = take_digit(row, height());
+    const Patch result = out.at(batch, row);
+    run.store(result.as_matrix(), within * result.row_step, sums);
+  }
+};
+
+}  // namespace softfuse

@@ -1,0 +1,118 @@
+// The operands of fused products, and how a product is cut into work.
+#pragma once
+
+#include <cstddef>
+
+#include "core/layout.h"
+
+namespace softfuse {
+
+// A matrix of any type and strides.
+struct Patch {
+  std::byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t row_step = 0;
+  int64_t column_step = 1;
+
+  template <class T>
+  SOFTFUSE_INLINE static Patch dense(T* data, int64_t rows, int64_t columns, int64_t pitch) {
+    return {reinterpret_cast<std::byte*>(data), dtype_of<T>(), rows, columns, pitch, 1};
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE Patch moved(int64_t elements) const {
+    Patch result = *this;
+    result.data += elements * size_of(dtype);
+    return result;
+  }
+
+  // What the matrix has of these rows and columns.
+  [[nodiscard]] SOFTFUSE_INLINE Patch cut(Span of_rows, Span of_columns) const {
+    Patch result = moved(of_rows.first * row_step + of_columns.first * column_step);
+    result.rows = clamped(rows - of_rows.first, 0, of_rows.size());
+    result.columns = clamped(columns - of_columns.first, 0, of_columns.size());
+    return result;
+  }
+
+  // The same, for some that it is known to have.
+  [[nodiscard]] SOFTFUSE_INLINE Patch rows_from(int64_t first, int count) const {
+    return {moved(first * row_step).data, dtype, count, columns, row_step, column_step};
+  }
+  [[nodiscard]] SOFTFUSE_INLINE Patch columns_from(int64_t first, int count) const {
+    return transposed().rows_from(first, count).transposed();
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE Patch transposed() const {
+    return {data, dtype, columns, rows, column_step, row_step};
+  }
+
+  // For a run's loads and stores, whose row offset is then row * row_step.
+  [[nodiscard]] SOFTFUSE_INLINE Matrix as_matrix() const {
+    return {{.data = data, .dtype = dtype}, {{column_step}}};
+  }
+};
+
+// A matrix for each position of a batch.
+struct Stack {
+  Patch first{};
+  Strides strides{};
+
+  [[nodiscard]] SOFTFUSE_INLINE Patch at(const Extent& batch, int64_t position) const {
+    return first.moved(offset_of(batch, strides, position));
+  }
+};
+
+// The tile that a backend's kernel takes at once.
+struct Tiling {
+  int rows = 1;
+  int keys = 1;
+  int columns = 1;
+  int64_t slots = 1;  // Items that run side by side. It does not depend on the thread count.
+
+  // Into how many parts to split each of `items`, which take `steps` tiles, to fill the slots.
+  [[nodiscard]] int64_t parts_for(int64_t items, int64_t steps) const {
+    constexpr int64_t kStepsToStart = 6;  // What a part costs beside its own.
+    const auto time = [&](int64_t parts) {
+      return ceil_div(items * parts, slots) * (ceil_div(steps, parts) + kStepsToStart) +
+             (parts > 1 ? kStepsToStart : 0);
+    };
+    int64_t best = 1;
+    for (int64_t waves = 1; waves <= 2 && items > 0; ++waves) {
+      const int64_t parts = clamped(waves * slots / items, 1, steps / kStepsToStart + 1);
+      if (time(parts) < time(best)) best = parts;
+    }
+    return best;
+  }
+};
+
+// The `index`th stretch of `size`.
+SOFTFUSE_INLINE Span tile_span(int64_t index, int64_t size) {
+  return {.first = index * size, .last = (index + 1) * size};
+}
+
+// One of `parts` nearly equal shares.
+SOFTFUSE_INLINE Span share_of(Span whole, int64_t part, int64_t parts) {
+  if (parts == 1) return whole;
+  const int64_t size = ceil_div(whole.size(), parts);
+  return overlap(whole, {whole.first + part * size, whole.first + (part + 1) * size});
+}
+
+// The least span that has both.
+SOFTFUSE_INLINE Span hull(Span a, Span b) {
+  if (a.size() == 0 || b.size() == 0) return a.size() == 0 ? b : a;
+  return {.first = a.first < b.first ? a.first : b.first, .last = a.last > b.last ? a.last : b.last};
+}
+
+// Removes a number's lowest digit, in the given base, and returns it. A GPU divides 32-bit numbers
+// several times as fast as wider ones.
+SOFTFUSE_INLINE int64_t take_digit(int64_t& number, int64_t base) {
+  if (base == 1) return 0;
+  const int64_t whole = number;
+  number = (whole | base) >> 32 == 0
+               ? static_cast<std::uint32_t>(whole) / static_cast<std::uint32_t>(base)
+               : whole / base;
+  return whole - number * base;
+}
+
+}  // namespace softfuse

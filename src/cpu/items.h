@@ -1,0 +1,71 @@
+// Shares the items of a fused product among threads, each with scratch memory for its tiles.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+#include "core/matmul.h"
+#include "cpu/parallel.h"
+#include "cpu/tiles.h"
+
+namespace softfuse::cpu {
+
+inline constexpr int kProductRows = 192;
+inline constexpr int kProductKeys = 256;
+inline constexpr int kProductColumns = 512;
+
+// A problem's tiles are no larger than this, and so need no more memory.
+struct TileSizes {
+  int64_t rows;
+  int64_t keys;
+  int64_t columns;
+  int64_t element_bytes;
+
+  explicit TileSizes(const MatmulSource& problem)
+      : rows(std::min<int64_t>(problem.height(), problem.tiling.rows)),
+        keys(std::min<int64_t>(problem.length(), problem.tiling.keys)),
+        columns(std::min<int64_t>(problem.width(), problem.tiling.columns)),
+        element_bytes(problem.wide ? sizeof(double) : sizeof(float)) {}
+
+  [[nodiscard]] int64_t bytes(int64_t height, int64_t width) const {
+    return height * tile_row_bytes(width, element_bytes);
+  }
+};
+
+// A few rows below an element of `a`. The hardware does not foresee a tile's jumps from row to row.
+inline std::uintptr_t address_below(const MatmulSource& problem, int64_t offset) {
+  constexpr int kRowsAhead = 4;
+  return address_of(problem.x, offset + kRowsAhead * problem.a.first.row_step);
+}
+
+template <class Problem>
+int team_for(int threads, const Problem& problem) {
+  constexpr int64_t kColumnsPerEntry = 16;  // That take as long as a score's softmax.
+  const double scores = static_cast<double>(problem.rows.count) * (problem.length() + 16);
+  const double work = std::min(scores * (1 + problem.width() / kColumnsPerEntry), 0x1p60);
+  return static_cast<int>(
+      std::clamp<int64_t>(problem.items(), 1, useful_threads(threads, static_cast<int64_t>(work))));
+}
+
+template <class Problem>
+std::size_t team_bytes(int threads, const Problem& problem, int64_t thread_bytes) {
+  return team_for(threads, problem) * thread_bytes + kCacheLine;
+}
+
+// Threads take the next item as they come free, since hidden tiles make some items short.
+template <class Problem>
+void solve_items(int threads, const Problem& problem, std::byte* workspace, int64_t thread_bytes,
+                 void (*solve)(const Problem&, int64_t item, std::byte* scratch)) {
+  workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kCacheLine;
+  const int team = team_for(threads, problem);
+  const int64_t items = problem.items();
+  std::atomic<int64_t> next = 0;
+  parallel_for(team, team, [&](int64_t /*first*/, int64_t /*last*/, int thread) {
+    for (int64_t item = next++; item < items; item = next++) {
+      solve(problem, item, workspace + thread * thread_bytes);
+    }
+  });
+}
+
+}  // namespace softfuse::cpu

@@ -1,0 +1,18 @@
+// The launchers of softmax_matmul's kernels.
+#pragma once
+
+#include "cuda/backend.h"
+#include "cuda/matmul_plan.h"
+
+namespace softfuse::cuda {
+
+void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan);
+void launch_matmul(const Queue& queue, const ScoreGradientProblem& problem, const MatmulPlan& plan);
+void launch_matmul(const Queue& queue, const ValueGradientProblem& problem, const MatmulPlan& plan);
+
+namespace sm90 {
+
+void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan);
+
+}  // namespace sm90
+}  // namespace softfuse::cuda

@@ -1,0 +1,151 @@
+// A thread's two rows of a tile of scores: what every kernel of softmax_matmul does with them.
+#pragma once
+
+#include "cuda/matmul/kernels.h"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/run.cuh"
+#include "cuda/primitives/scopes.cuh"
+#include "cuda/primitives/tiles.cuh"
+
+namespace softfuse::cuda {
+
+template <class T, bool kPlain>
+inline constexpr int kTileThreads = TileShape{sizeof(T), kPlain}.warps() * kWarpSize;
+template <class T, bool kPlain>
+inline constexpr int kTileBlocks = TileShape{sizeof(T), kPlain}.blocks();
+
+// The run of a plain problem, which loads no array for its options.
+template <int kSlots, int kWidth>
+class PlainRun : public RunSlots<PlainRun<kSlots, kWidth>, kSlots, kWidth> {
+ public:
+  static constexpr bool kOnlyX = true;
+
+  __device__ PlainRun(const Extent& /*entries*/, int64_t first, int begin, int end, int pitch)
+      : PlainRun::RunSlots(first, PlainRun::slots_between(begin, end, pitch), pitch) {}
+};
+
+// The two rows, kDepth keys at a time. A thread's slots are groups of kWidth neighbouring keys. A row
+// past the end of its matrix is the last one, with nothing visible.
+template <class T, bool kPlain, int kWidth = kRunSize>
+class ThreadRows {
+ public:
+  using Real = Arithmetic<T>;
+  using Key = std::conditional_t<kPlain, int, int64_t>;
+  using Run = std::conditional_t<kPlain, PlainRun<kRowSlots<T>, kWidth>, GlobalRun<kRowSlots<T>, kWidth>>;
+
+  __device__ __forceinline__ ThreadRows(const MatmulSource& problem, int64_t matrix, int64_t warps_first)
+      : problem_(problem) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t row = warps_first + row_in_warp(half);
+      const bool exists = row < problem.height();
+      const int64_t index = matrix * problem.height() + (exists ? row : problem.height() - 1);
+      if constexpr (kPlain) {
+        rows_[half] = {.index = index,
+                       .visible = problem.masking.visible(problem.rows, index, problem.length()),
+                       .scorer = problem.narrow_scorer};
+        rows_[half].scorer.softcap = 0;  // Known here, so that its code is left out.
+      } else {
+        rows_[half] = problem.row<Real>(index);
+      }
+      if (!exists) rows_[half].visible = {};
+    }
+  }
+
+  __device__ const SourceRow<Real>& operator[](int half) const { return rows_[half]; }
+
+  // It holds what the row sees.
+  [[nodiscard]] __device__ __forceinline__ Run run(int half, Key first) const {
+    __builtin_assume(problem_.entries.rank == 1);
+    const int own = kWidth * place_in_quad();
+    const auto near = [&](int64_t key) {
+      return static_cast<int>(clamped<Key>(static_cast<Key>(key) - first, 0, kDepth<T>)) - own;
+    };
+    const Span visible = rows_[half].visible;
+    return Run(problem_.entries, first + own, near(visible.first), near(visible.last), kQuad * kWidth);
+  }
+
+  // Turns raw values into scores. Most tiles of a plain problem pass two tests and no more.
+  __device__ __forceinline__ void score(int half, Key first, Real* values, Real* slopes = nullptr) const {
+    const SourceRow<Real>& row = rows_[half];
+    if constexpr (kPlain) {
+      if (__builtin_expect(row.scorer.changes(), 0)) {
+        row.scorer.scale_all(values, Run::kSize);
+        row.scorer.cool_all(values, Run::kSize);
+      }
+      if (__builtin_expect(first < static_cast<int>(row.visible.first) ||
+                           first + kDepth<T> > static_cast<int>(row.visible.last), 0)) {
+        run(half, first).hide(values);
+      }
+    } else {
+      problem_.score(row, run(half, first), values, slopes);
+    }
+  }
+
+  // Turns scores into weights, and returns the decay of the row's sums. A thread's state has the
+  // row's max, and the sum of its own weights.
+  __device__ __forceinline__ Real weigh(int half, Key first, RunningState<Real>& running, Real* values) const {
+    const Real decay = running.admit(LaneScope(kQuad).max(Run::max(values)));
+    Run::exp(values, running.shift(), values);
+    running.sum += Run::sum(values);
+    if (!kPlain && problem_.dropout.active) {
+      drop_unscaled(problem_.dropout_of(rows_[half].index), run(half, first), values);
+    }
+    return decay;
+  }
+
+ private:
+  const MatmulSource& problem_;
+  SourceRow<Real> rows_[2];
+};
+
+// The keys that any of the rows see. Every warp finds them for itself.
+__device__ inline Span keys_in_warp(const MatmulSource& problem, int64_t matrix, Span rows) {
+  Span keys = problem.keys_of(matrix, {rows.first + lane_index(), rows.last}, kWarpSize);
+#pragma unroll 1
+  for (int distance = 1; distance < kWarpSize && problem.masking.narrows(); distance *= 2) {
+    keys = hull(keys, {from_partner(keys.first, distance), from_partner(keys.last, distance)});
+  }
+  return keys;
+}
+
+template <class Real, int kColumns>
+__device__ __forceinline__ void decay_row(Sums<Real, kColumns>& sums, int half, Real decay) {
+  if (__builtin_expect(__any_sync(~0U, decay != 1), 0)) sums.change_row(half, [&](Real sum) { return sum * decay; });
+}
+
+// Writes a warp's rows, which begin `first` into the item's.
+template <class T, class Real, int kColumns>
+__device__ __forceinline__ void finish_rows(const MatmulProblem& problem, const MatmulItem& item,
+                                            int first, RunningState<Real>* running,
+                                            Sums<Real, kColumns>& sums) {
+  const Patch target = problem.target<Real>(item).cut({first, first + kWarpRows}, {0, kColumns});
+  if (target.rows == 0) return;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    running[half].sum = LaneScope(kQuad).sum(running[half].sum);
+    const bool leads = place_in_quad() == 0 && row_in_warp(half) < target.rows;
+    const Real factor =
+        problem.finish(item, item.rows.first + first + row_in_warp(half), running[half], leads);
+    sums.change_row(half, [&](Real sum) { return weighted(factor, sum); });
+  }
+  store_sums<T, false>(target, sums);
+}
+
+// Launches the form that the plan names. `kernel_for(T{}, is_plain)` gives it.
+template <class Problem, class KernelFor>
+void launch_form(const Queue& queue, const Problem& problem, const MatmulPlan& plan,
+                 const KernelFor& kernel_for) {
+  const auto kernel =
+      plan.operands == DType::kFloat64
+          ? kernel_for(double{}, std::false_type())
+          : visit_narrow_dtype(plan.operands, [&](auto element) {
+              return plan.plain ? kernel_for(element, std::true_type())
+                                : kernel_for(element, std::false_type());
+            });
+  const Grid grid{
+      .blocks = problem.items(), .threads = plan.threads, .shared_bytes = plan.shared_bytes};
+  launch(kernel, queue, grid, problem, plan);
+}
+
+}  // namespace softfuse::cuda

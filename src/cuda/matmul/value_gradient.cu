@@ -1,0 +1,132 @@
+// The gradient of v. A block has some keys, and walks down their rows. Each tile's probabilities
+// pass through shared memory, where they are transposed.
+#include "cuda/matmul/rows.cuh"
+
+namespace softfuse::cuda {
+namespace {
+
+// Without the tiles at either end of which no row sees a key.
+__device__ __forceinline__ Span seeing_rows(const MatmulSource& problem, const ScoreTile& tiles, int tile) {
+  const auto is_hidden = [&](int64_t first) {
+    const Span seen = problem.keys_of(tiles.matrix, {first + lane_index(), first + tile}, kWarpSize);
+    return __all_sync(~0U, overlap(tiles.keys, seen).size() == 0);
+  };
+  Span rows = tiles.rows;
+#pragma unroll 1
+  for (int end = 0; end < 2 && problem.masking.narrows(); ++end) {
+    while (rows.size() > 0 && is_hidden(end == 0 ? rows.first : rows.last - tile)) {
+      rows = {rows.first + (1 - end) * tile, rows.last - end * tile};
+    }
+  }
+  return overlap(rows, {0, problem.height()});
+}
+
+template <class T, int kColumns>
+__device__ __forceinline__ void write_slots(SharedTile<T, kColumns> tile, int row, int first_key,
+                                            const Arithmetic<T>* values) {
+  T* own = tile.at(row, first_key + kRunSize * place_in_quad());
+#pragma unroll
+  for (int i = 0; i < kRowSlots<T>; i += std::is_same_v<T, double> ? 1 : kRunSize) {
+    if constexpr (std::is_same_v<T, double>) {
+      own[i] = values[i];
+    } else {
+      store_aligned<kRunSize>(own + kQuad * i, values + i);
+    }
+  }
+}
+
+template <class T>
+using ValueSums = Sums<Arithmetic<T>, kPanel<T>>;
+
+// Adds some rows of one matrix. A stage has a tile of a, one of upstream, and the rows' terms.
+template <class T, bool kPlain>
+__device__ __forceinline__ void add_rows(const ValueGradientProblem& problem, const MatmulPlan& plan,
+                                         const ScoreTile& tiles, Span panel, ValueSums<T>& sums) {
+  using Real = Arithmetic<T>;
+  constexpr int kRows = kDepth<T>;
+  constexpr int kKeys = kTileThreads<T, kPlain> / kWarpSize * kWarpRows;
+  const Span all = seeing_rows(problem, tiles, kRows);
+  const Patch a = operand<T>(problem.a, problem.batch, tiles.matrix).cut({0, all.last}, tiles.keys);
+  const Patch upstream = operand<T>(problem.upstream, problem.batch, tiles.matrix).cut({0, all.last}, panel);
+  const int columns = round_up(static_cast<int>(upstream.columns), 16);
+  const auto weights = SharedTile<T, kKeys>::in(dynamic_shared_memory());
+  const auto raw_in = [&](int stage) {
+    return RawTile<T, kKeys>(weights.end(kRows) + stage * plan.stage_bytes, a);
+  };
+  const auto upstream_in = [&](int stage) { return SharedTile<T, kPanel<T>>::in(raw_in(stage).end(kRows)); };
+  const auto terms_in = [&](int stage) { return upstream_in(stage).end(kRows); };
+
+  const int warp = warp_index();
+  const int first_row = warp % (kRows / kWarpRows) * kWarpRows;
+  const int first_key = warp / (kRows / kWarpRows) * kDepth<T>;
+  const int64_t key = tiles.keys.first + first_key;
+  int stage = 0;
+  // The first turn only loads.
+#pragma unroll 1
+  for (int64_t first = all.first - kRows; first < all.last; first += kRows, stage ^= 1) {
+    await_staged();
+    __syncthreads();
+    if (const int64_t next = first + kRows; next < all.last) {
+      const auto count = static_cast<int>(clamped(all.last - next, 0, kRows));
+      raw_in(stage ^ 1).stage(a.rows_from(next, count));
+      stage_tile<false>(upstream_in(stage ^ 1), upstream.rows_from(next, count), kRows, columns);
+      constexpr int kBytes = sizeof(RowTerms<Real>);
+      if (const int at = threadIdx.x * kVectorBytes; at < kRows * kBytes) {
+        const auto* terms = &problem.terms<Real>(tiles.matrix * problem.height() + next);
+        copy_part_of_vector(terms_in(stage ^ 1) + at, reinterpret_cast<const std::byte*>(terms) + at, count * kBytes - at);
+      }
+      commit_staged();
+    }
+    if (first < all.first) continue;
+
+    const ThreadRows<T, kPlain> rows(problem, tiles.matrix, first + first_row);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + row_in_warp(half);
+      Real values[kRowSlots<T>];
+      raw_in(stage).read(row, first_key, values);
+      rows.score(half, key, values);
+      problem.weigh(rows[half].index, reinterpret_cast<RowTerms<Real>*>(terms_in(stage))[row], rows.run(half, key), values);
+      write_slots(weights, row, first_key, values);
+    }
+    __syncthreads();
+    multiply_add<false>(sums, Left<T>::template load<true>(weights.from(0, warp * kWarpRows)),
+                        upstream_in(stage), columns, problem.tf32);
+  }
+}
+
+template <class T, bool kPlain>
+__global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void value_gradient_kernel(
+    int64_t first_block, const __grid_constant__ ValueGradientProblem problem,
+    const __grid_constant__ MatmulPlan plan) {
+  using Real = Arithmetic<T>;
+  // Found anew each time, so that it takes no registers on the way.
+  const auto item = [&] { return problem.item(opaque(first_block) + blockIdx.x); };
+  ValueSums<T> sums;
+#pragma unroll 1
+  for (int64_t done = 0;;) {
+    const FoldItem own = item();
+    const int64_t left = own.visits.size() - done;
+    if (left == 0) break;
+    ScoreTile tiles = problem.tile(own, own.visits.first + done);
+    const int64_t count = clamped(problem.row_tiles - tiles.rows.first / kDepth<T>, 0, left);
+    tiles.rows.last = tiles.rows.first + count * kDepth<T>;
+    done += count;
+    add_rows<T, kPlain>(problem, plan, tiles, own.columns, sums);
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2 && !kPlain; ++half) {
+    sums.change_row(half, [&](Real sum) { return weighted(static_cast<Real>(problem.dropout.scale), sum); });
+  }
+  store_sums<T, false>(item().target.cut(tile_span(warp_index(), kWarpRows), {0, kPanel<T>}), sums);
+}
+
+}  // namespace
+
+void launch_matmul(const Queue& queue, const ValueGradientProblem& problem, const MatmulPlan& plan) {
+  launch_form(queue, problem, plan,
+              []<class T, class Plain>(T, Plain) { return value_gradient_kernel<T, Plain::value>; });
+}
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,250 @@
+// A warp's product of 16 rows in registers and a tile in shared memory, on the tensor cores.
+//
+// A thread has two rows, 8 apart, which it shares with the other threads of its *quad*. In both the
+// left operand and the sums, its slots 2j and 2j + 1 of a row are neighbours in the jth 8 columns.
+#pragma once
+
+#include <cfloat>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "cuda/matmul_plan.h"
+#include "cuda/primitives/threads.cuh"
+#include "cuda/primitives/vectors.cuh"
+
+namespace softfuse::cuda {
+
+inline constexpr int kQuad = 4;
+
+template <class T>
+using Arithmetic = std::conditional_t<std::is_same_v<T, double>, double, float>;
+template <class T>
+inline constexpr int kDepth = TileShape{sizeof(T), false}.depth();
+template <class T>
+inline constexpr int kPanel = TileShape{sizeof(T), false}.panel();
+template <class T>
+inline constexpr int kRowSlots = kDepth<T> / kQuad;
+
+__device__ inline int place_in_quad() { return lane_index() % kQuad; }
+__device__ inline int row_in_warp(int half) { return lane_index() / kQuad + 8 * half; }
+
+// A matrix in shared memory.
+template <class T, int kColumns>
+struct SharedTile {
+  static constexpr int kPitch = kColumns + kVector<T>;
+
+  T* data;
+
+  __device__ static SharedTile in(std::byte* memory) { return {reinterpret_cast<T*>(memory)}; }
+  [[nodiscard]] __device__ T* at(int row, int column) const { return data + (row * kPitch + column); }
+  [[nodiscard]] __device__ SharedTile from(int row, int column) const { return {at(row, column)}; }
+  [[nodiscard]] __device__ std::byte* end(int rows) const {
+    return reinterpret_cast<std::byte*>(at(rows, 0));
+  }
+};
+
+// In the order of the instructions' registers.
+template <class Real, int kColumns>
+struct Sums {
+  Real values[kColumns / 2] = {};
+
+  __device__ Real& at(int half, int slot) { return values[slot / 2 * 4 + 2 * half + slot % 2]; }
+
+  template <class Change>
+  __device__ __forceinline__ void change_row(int half, const Change& change) {
+#pragma unroll
+    for (int i = 0; i < kColumns / kQuad; ++i) at(half, i) = change(at(half, i));
+  }
+};
+
+// Four 8 x 8 matrices of 16-bit elements. Each lane names one of their rows.
+template <bool kTransposes>
+__device__ __forceinline__ void load_matrices(const void* row, std::uint32_t& a, std::uint32_t& b,
+                                              std::uint32_t& c, std::uint32_t& d) {
+  using Load = std::conditional_t<kTransposes, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
+  Load::copy(*static_cast<const cute::uint128_t*>(row), a, b, c, d);
+}
+
+// The left operand: 16 x kDepth.
+template <class T>
+struct Left {
+  static constexpr int kWords = 8;
+
+  std::conditional_t<sizeof(T) == 2, std::uint32_t, T> words[2][kWords];
+
+  __device__ __forceinline__ void set_row(int half, const Arithmetic<T>* values) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (sizeof(T) == 2) {
+        words[half][i] = Packed<T, 2>::pack(values + 2 * i).words[0];
+      } else {
+        words[half][i] = values[i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void get_row(int half, float* values) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) Packed<T, 2>{words[half][i]}.unpack(values + 2 * i);
+  }
+
+  template <bool kTransposed, int kColumns>
+  __device__ __forceinline__ static Left load(SharedTile<T, kColumns> tile) {
+    Left left;
+    const int lane = lane_index();
+#pragma unroll
+    for (int i = 0; i < kWords; i += 2) {
+      if constexpr (sizeof(T) == 2) {
+        const T* row = kTransposed ? tile.at(8 * i + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8)
+                                   : tile.at(lane % 16, 8 * i + lane / 16 * 8);
+        load_matrices<kTransposed>(row, left.words[0][i], left.words[1][i], left.words[0][i + 1],
+                                   left.words[1][i + 1]);
+      } else {
+#pragma unroll
+        for (int each = 0; each < 4; ++each) {
+          const int row = row_in_warp(each / 2);
+          const int depth = 4 * i + 2 * place_in_quad() + each % 2;
+          left.words[each / 2][i + each % 2] = *(kTransposed ? tile.at(depth, row) : tile.at(row, depth));
+        }
+      }
+    }
+    return left;
+  }
+};
+
+// The right operand: kDepth x kColumns, or its transpose.
+template <class T, int kTileColumns, bool kTransposed>
+struct Right {
+  SharedTile<T, kTileColumns> tile;
+
+  // What meets a slot of the left operand, for this thread's column among 8.
+  [[nodiscard]] __device__ T element(int slot, int first_column) const {
+    const int depth = slot / 2 * 8 + 2 * place_in_quad() + slot % 2;
+    const int column = first_column + lane_index() / kQuad;
+    return *(kTransposed ? tile.at(column, depth) : tile.at(depth, column));
+  }
+
+  // 16 x 16.
+  __device__ __forceinline__ void load(int depth, int column, std::uint32_t* words) const {
+    const int lane = lane_index();
+    const T* row = kTransposed
+                       ? tile.at(column + lane / 16 * 8 + lane % 8, depth + lane / 8 % 2 * 8)
+                       : tile.at(depth + lane % 16, column + lane / 16 * 8);
+    load_matrices<!kTransposed>(row, words[0], words[1], words[2], words[3]);
+  }
+};
+
+template <class Mma>
+__device__ __forceinline__ void multiply_block(float* sums, const std::uint32_t (&left)[2][8], int at,
+                                               const std::uint32_t* right) {
+  Mma::fma(sums[0], sums[1], sums[2], sums[3], left[0][at], left[1][at], left[0][at + 1],
+           left[1][at + 1], right[0], right[1], sums[0], sums[1], sums[2], sums[3]);
+}
+
+// Each of these adds 16 columns to `sums`.
+template <class T, class AnyRight>
+__device__ __forceinline__ void multiply_halves(float* sums, const Left<T>& left,
+                                                const AnyRight& right, int column) {
+  using Mma = std::conditional_t<std::is_same_v<T, BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                 cute::SM80_16x8x16_F32F16F16F32_TN>;
+#pragma unroll
+  for (int i = 0; i < Left<T>::kWords; i += 2) {
+    std::uint32_t words[4];
+    right.load(8 * i, column, words);
+    multiply_block<Mma>(sums, left.words, i, words);
+    multiply_block<Mma>(sums + 4, left.words, i, words + 2);
+  }
+}
+
+template <class AnyRight>
+__device__ __forceinline__ void multiply_doubles(double* sums, const Left<double>& left,
+                                                 const AnyRight& right, int column) {
+#pragma unroll
+  for (int slot = 0; slot < Left<double>::kWords; ++slot) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      cute::SM80_8x8x4_F64F64F64F64_TN::fma(sums[i], sums[i + 1], left.words[i / 2 % 2][slot],
+                                            right.element(slot, column + i / 4 * 8), sums[i],
+                                            sums[i + 1]);
+    }
+  }
+}
+
+__device__ inline std::uint32_t round_to_tf32(float value) {
+  std::uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// A float is a TF32 number and a rest. Three of the four products are as exact as float32.
+struct SplitLeft {
+  std::uint32_t high[2][8];
+  std::uint32_t rest[2][8];
+
+  __device__ __forceinline__ explicit SplitLeft(const Left<float>& left) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float value = left.words[i / 8][i % 8];
+      high[i / 8][i % 8] = round_to_tf32(value);
+      rest[i / 8][i % 8] = __float_as_uint(value - __uint_as_float(high[i / 8][i % 8]));
+    }
+  }
+};
+
+// The tensor cores round their sums toward zero, so those start afresh and are added outside.
+template <bool kExact, class AnyRight>
+__device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft& left,
+                                                const AnyRight& right, int column) {
+  using Mma = cute::SM80_16x8x8_F32TF32TF32F32_TN;
+  constexpr std::uint32_t kTf32Bits = 0xffffe000;
+  float large[8] = {};
+  float small[8] = {};
+#pragma unroll
+  for (int slot = 0; slot < 8; slot += 2) {
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      std::uint32_t high[2];
+      std::uint32_t rest[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float value = right.element(slot + i, column + 8 * block);
+        high[i] = kExact ? __float_as_uint(value) & kTf32Bits : round_to_tf32(value);
+        rest[i] = __float_as_uint(value - __uint_as_float(high[i]));
+      }
+      multiply_block<Mma>(large + 4 * block, left.high, slot, high);
+      if constexpr (kExact) {
+        multiply_block<Mma>(small + 4 * block, left.rest, slot, high);
+        multiply_block<Mma>(small + 4 * block, left.high, slot, rest);
+      }
+    }
+  }
+  // The rest of an infinity is NaN, which fmaxf replaces.
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sums[i] += kExact ? large[i] + fmaxf(small[i], -FLT_MAX) : large[i];
+}
+
+// sums += left * right, as far as the 16 columns that reach `columns`.
+template <bool kTransposed, class T, int kColumns, int kTileColumns>
+__device__ __forceinline__ void multiply_add(Sums<Arithmetic<T>, kColumns>& sums, const Left<T>& left,
+                                             SharedTile<T, kTileColumns> tile, int columns,
+                                             bool tf32) {
+  const Right<T, kTileColumns, kTransposed> right{tile};
+  const auto for_each_group = [&](const auto& multiply) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      if (column >= columns) break;
+      multiply(sums.values + column / 2, column);
+    }
+  };
+  if constexpr (sizeof(T) == 2) {
+    for_each_group([&](float* own, int column) { multiply_halves(own, left, right, column); });
+  } else if constexpr (sizeof(T) == 8) {
+    for_each_group([&](double* own, int column) { multiply_doubles(own, left, right, column); });
+  } else if (const SplitLeft split(left); tf32) {
+    for_each_group([&](float* own, int at) { multiply_floats<false>(own, split, right, at); });
+  } else {
+    for_each_group([&](float* own, int at) { multiply_floats<true>(own, split, right, at); });
+  }
+}
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,131 @@
+// The kernels of softmax_matmul and merge_outputs, for the sanitizers: see kernels_test.cc.
+#include <cmath>
+#include <numeric>
+
+#include "arrays.h"
+
+namespace softfuse::testing {
+namespace {
+
+struct Sizes {
+  int64_t batch;
+  int64_t m;
+  int64_t n;
+  int64_t d;
+};
+
+enum class Form : std::uint8_t { kPlain, kLengths, kMask };
+
+class MatmulTest : public ArrayTest {
+ protected:
+  void check(const Sizes& sizes) {
+    for (const Form form : {Form::kPlain, Form::kLengths, Form::kMask}) {
+      const Dims named{sizes.batch, sizes.m, sizes.n, sizes.d, static_cast<int>(form)};
+      SCOPED_TRACE(::testing::PrintToString(named));
+      free_arrays();
+      check_last_matrix(sizes, form);
+    }
+  }
+
+ private:
+  void check_last_matrix(const Sizes& sizes, Form form) {
+    const auto [batch, m, n, d] = sizes;
+    const View a = random({batch, m, n});
+    const View v = random({batch, n, d});
+    const View upstream = random({batch, m, d});
+    const View of_a = empty(a.shape);
+    const View of_v = empty(v.shape);
+    Gradients gradients{.x = of_a, .v = of_v};
+    MatmulOptions options;
+    Numbers added(n);
+    if (form == Form::kLengths) {
+      const int64_t length = n / 2 + 1;
+      View lengths = integers({length});
+      lengths.shape = {1, 1};
+      options.score.lengths = lengths;
+      std::fill(added.begin() + length, added.end(), -kInfinity<double>);
+    } else if (form == Form::kMask) {
+      const View mask = random({n});
+      options.score.mask = mask;
+      gradients.mask = empty({n});
+      added = tail(mask, n);
+    }
+
+    const PartView part = empty_part(sizes);
+    softmax_matmul_and_state(a, v, part, options, context());
+    softmax_matmul_backward(a, v, part, {.out = upstream}, gradients, options, context());
+    const Expected expected(sizes, tail(a, m * n), added, tail(v, n * d), tail(upstream, m * d));
+    expect_near(part.out, expected.out);
+    expect_near(of_a, expected.of_a);
+    expect_near(of_v, expected.of_v);
+    if (form == Form::kPlain) check_merge(sizes, part, upstream);
+  }
+
+  // Copies of a part merge into the same result, and share its gradient evenly.
+  void check_merge(const Sizes& sizes, const PartView& part, const View& upstream) {
+    constexpr int kCopies = 8;
+    const PartView merged = empty_part(sizes);
+    const View gradient = empty(part.out.shape);
+    merge_outputs(std::vector<ConstPartView>(kCopies, part), merged, context());
+    merge_outputs_backward(part, merged, {.out = upstream}, {.x = gradient}, context());
+    expect_near(merged.out, tail(part.out, sizes.d));
+    Numbers share = tail(upstream, sizes.d);
+    for (double& each : share) each /= kCopies;
+    expect_near(gradient, share);
+  }
+
+  PartView empty_part(const Sizes& sizes) {
+    const auto per_row = [&] { return empty({sizes.batch, sizes.m}, reduced_dtype(dtype())); };
+    return {empty({sizes.batch, sizes.m, sizes.d}), {per_row(), per_row()}};
+  }
+
+  struct Expected {
+    Numbers out;
+    Numbers of_a;
+    Numbers of_v;
+
+    Expected(const Sizes& sizes, const Numbers& a, const Numbers& added, const Numbers& v,
+             const Numbers& upstream)
+        : out(upstream.size()), of_a(a.size()), of_v(v.size()) {
+      const auto [batch, m, n, d] = sizes;
+      Numbers weights(n);
+      Numbers from(n);
+      for (int64_t i = 0; i < m; ++i) {
+        for (int64_t j = 0; j < n; ++j) weights[j] = std::exp(a[i * n + j] + added[j]);
+        const double sum = std::reduce(weights.begin(), weights.end());
+        for (int64_t j = 0; j < n; ++j) {
+          weights[j] /= sum;
+          from[j] = 0;
+          for (int64_t k = 0; k < d; ++k) {
+            out[i * d + k] += weights[j] * v[j * d + k];
+            of_v[j * d + k] += weights[j] * upstream[i * d + k];
+            from[j] += upstream[i * d + k] * v[j * d + k];
+          }
+        }
+        const double dot = std::inner_product(from.begin(), from.end(), weights.begin(), 0.0);
+        for (int64_t j = 0; j < n; ++j) of_a[i * n + j] = weights[j] * (from[j] - dot);
+      }
+    }
+  };
+};
+
+TEST_P(MatmulTest, OddSizes) {
+  check({2, 33, 77, 5});
+  check({1, 131, 197, 137});
+}
+
+TEST_P(MatmulTest, AlignedSizes) {
+  check({2, 40, 648, 64});
+  check({1, 200, 328, 128});
+  check({1, 136, 72, 264});
+}
+
+TEST_P(MatmulTest, FewLongRowsAndFewKeys) {
+  check({1, 2, 4104, 8});
+  check({1, 2500, 8, 8});
+}
+
+INSTANTIATE_TEST_SUITE_P(Backends, MatmulTest, every_backend_and_type(), name_of);
+
+}  // namespace
+}  // namespace softfuse::testing
