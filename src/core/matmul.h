@@ -32,7 +32,7 @@ struct RunningState {
   [[nodiscard]] SOFTFUSE_INLINE Real shift() const { return shift_for(reference); }
 
   [[nodiscard]] SOFTFUSE_INLINE State<Real> state() const {
-    const Real decay = reference == max ? 1 : exp_below(reference, max);
+    const double decay = reference == max ? 1 : exp_below<double>(reference, max);
     return State<Real>::from(max, static_cast<Real>(sum * decay));
   }
 };
@@ -103,6 +103,7 @@ struct MatmulProblem : MatmulSource {
 
   Stack out{};
   StateOperand state{};
+  float plain_factor = 1;  // Scale over temperature.
   int64_t parts = 1;
   // With several parts: part after part, each with every row, in the arithmetic type.
   void* partial_outs = nullptr;
@@ -114,12 +115,13 @@ struct MatmulProblem : MatmulSource {
   }
 
   // Neighbours share their rows of `a`, and then their `v`. Under a band, later rows see more keys:
-  // they come first in each group of matrices, so that short items fill the gaps at the end.
+  // they come first in each group of matrices, so that short items fill the gaps at the end. A
+  // group also shares the rows of a mask.
   [[nodiscard]] SOFTFUSE_INLINE MatmulItem item(int64_t index) const {
     const int64_t panel = take_digit(index, panels);
     const int64_t part = take_digit(index, parts);
     int64_t group = 1;
-    if (masking.banded) {
+    if (masking.banded || masking.mask.present()) {
       group = 4 * tiling.slots + row_tiles;
       take_digit(group, row_tiles);
     }
@@ -151,7 +153,7 @@ struct MatmulProblem : MatmulSource {
     return Patch::dense(first, height(), width(), partial_pitch()).cut(item.rows, item.columns);
   }
 
-  // Returns the factor that makes a row's accumulator its result, by weighted(). The caller that
+  // Returns the factor that makes a row's accumulator its result. The caller that
   // `leads` also keeps the state.
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE Real finish(const MatmulItem& item, int64_t row,
@@ -221,7 +223,7 @@ struct MatmulProblem : MatmulSource {
     }
     const Real factor = factor_for(total(whole.sum));
     SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count(); ++i) sums[i] = weighted(factor, sums[i]);
+    for (int i = 0; i < run.count(); ++i) sums[i] *= factor;
     const int64_t within = take_digit(row, height());
     const Patch result = out.at(batch, row);
     run.store(result.as_matrix(), within * result.row_step, sums);

@@ -70,16 +70,20 @@ struct Tiling {
   int columns = 1;
   int64_t slots = 1;  // Items that run side by side. It does not depend on the thread count.
 
-  // Into how many parts to split each of `items`, which take `steps` tiles, to fill the slots.
-  [[nodiscard]] int64_t parts_for(int64_t items, int64_t steps) const {
-    constexpr int64_t kStepsToStart = 6;  // What a part costs beside its own.
+  // Into how many parts to split each of `items`, which take `steps` tiles, so that they fill their
+  // waves of slots. Each part needs `part_bytes` of scratch memory.
+  [[nodiscard]] int64_t parts_for(int64_t items, int64_t steps, int64_t part_bytes) const {
+    constexpr int64_t kStepsToStart = 8;  // What a part costs beside its own.
+    constexpr int64_t kMostWaves = 4;
+    constexpr int64_t kMostBytes = 32 << 20;
     const auto time = [&](int64_t parts) {
       return ceil_div(items * parts, slots) * (ceil_div(steps, parts) + kStepsToStart) +
              (parts > 1 ? kStepsToStart : 0);
     };
+    const int64_t most = clamped(kMostBytes / (part_bytes + 1), 1, steps / kStepsToStart + 1);
     int64_t best = 1;
-    for (int64_t waves = 1; waves <= 2 && items > 0; ++waves) {
-      const int64_t parts = clamped(waves * slots / items, 1, steps / kStepsToStart + 1);
+    for (int64_t waves = 1; waves <= kMostWaves && items > 0; ++waves) {
+      const int64_t parts = clamped(waves * slots / items, 1, most);
       if (time(parts) < time(best)) best = parts;
     }
     return best;

@@ -5,13 +5,18 @@
 #include "core/gradient.h"
 #include "core/loss.h"
 #include "core/mask_gradient.h"
-#include "core/matmul_gradient.h"
-#include "core/output_tasks.h"
 #include "core/state_tasks.h"
 #include "core/sums.h"
 #include "core/topk.h"
 
 namespace softfuse {
+
+// Only named here, so that the row kernels are not compiled again when the products change.
+struct Tiling;
+struct MatmulSource;
+struct MatmulProblem;
+struct ScoreGradientProblem;
+struct ValueGradientProblem;
 
 // How a backend likes its tasks cut. It does not depend on the thread count, so neither do sums.
 struct TaskShape {

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <memory>
 
-#include "core/matmul.h"
+#include "core/matmul_gradient.h"
 #include "cpu/parallel.h"
 #include "cpu/tiles.h"
 

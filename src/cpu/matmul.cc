@@ -56,7 +56,7 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
     const Span keys = overlap(own, {first, first + kProductKeys});
     for (int64_t i = 0; i < target.rows; ++i) {
       const Real decay = weigh(problem, rows[i], keys, running[i], weights[i]);
-      for (int64_t j = 0; decay != 1 && j < target.columns; ++j) sums[i][j] *= decay;
+      if (decay != 1) sums.scale_row(i, target.columns, decay);
     }
     values.load(v.cut(keys, item.columns));
     multiply_add(sums, Left<Real>::of(weights), values, target.rows, target.columns, keys.size());

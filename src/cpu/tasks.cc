@@ -1,4 +1,6 @@
 // Shares the items of a task among threads.
+#include "core/matmul_gradient.h"
+#include "core/output_tasks.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"

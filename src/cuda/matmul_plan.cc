@@ -6,7 +6,7 @@
 namespace softfuse::cuda {
 namespace {
 
-constexpr Tuning kTuning;
+constexpr ProductTuning kTuning;
 constexpr int kReservedSharedBytes = kKiB;  // By the system, for each block.
 
 int knob(const char* name, int fallback) { const char* v = std::getenv(name); return v && *v ? atoi(v) : fallback; }  // KNOB
@@ -58,9 +58,10 @@ MatmulPlan hopper_plan(const MatmulProblem& problem, const DeviceLimits& limits)
   plan.cluster = same_keys && pairs_up && columns >= knob("SHARED", kTuning.shared_value_columns) ? 2 : 1;
   plan.threads = (rows / kBox + 1) * sm90::kWarpgroup;
   plan.stage_bytes = (rows + columns) * sm90::kBoxRowBytes;
-  plan.stages = std::min((limits.shared_per_block - 2 * sm90::kSwizzleBytes) / plan.stage_bytes,
+  const int spare_bytes = rows / kWarpRows * kSpareBytes;
+  plan.stages = std::min((limits.shared_per_block - spare_bytes - 2 * sm90::kSwizzleBytes) / plan.stage_bytes,
                          knob("HSTAGES", sm90::kMostStages));
-  plan.shared_bytes = plan.stages * plan.stage_bytes + sm90::kSwizzleBytes;
+  plan.shared_bytes = plan.stages * plan.stage_bytes + spare_bytes + sm90::kSwizzleBytes;
   plan.tiling = {rows * plan.cluster, kBox, columns, limits.multiprocessors / plan.cluster};
   return plan;
 }
@@ -71,6 +72,7 @@ MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits)
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
   const TileShape shape = shape_of(plan);
   if (limits.largest_cluster > 1 && plan.plain && shape.element_bytes == 2 &&
+      problem.height() * problem.length() >= kTuning.fewest_hopper_scores &&
       fits_tensor_map(problem.a, problem.batch) && fits_tensor_map(problem.v, problem.batch)) {
     return hopper_plan(problem, limits);
   }

@@ -8,6 +8,10 @@ namespace softfuse::cuda {
 
 inline constexpr int kWarpRows = 16;  // Of a tensor core's result.
 
+// The shared memory through which a warp writes results that are not whole vectors.
+inline constexpr int kSpareColumns = 32;
+inline constexpr int kSpareBytes = kWarpRows * (kSpareColumns * 4 + kVectorBytes);
+
 // The tiles of the portable kernels, for operands of so many bytes.
 struct TileShape {
   int element_bytes;
@@ -39,6 +43,13 @@ inline constexpr int kMostStages = 8;
 inline constexpr int kMostBatchAxes = 3;
 
 }  // namespace sm90
+
+// Chosen by measuring, on an H100.
+struct ProductTuning {
+  int strip_tiles = 16;            // At most, in a block of the scores' gradient.
+  int shared_value_columns = 128;  // From this width, pairs of Hopper's blocks share their v.
+  int fewest_hopper_scores = 128 * 128;  // Smaller matrices need many blocks to a multiprocessor.
+};
 
 struct MatmulPlan {
   Tiling tiling;

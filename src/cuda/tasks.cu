@@ -1,4 +1,6 @@
 // Tasks: a thread for each item.
+#include "core/matmul_gradient.h"
+#include "core/output_tasks.h"
 #include "cuda/backend.h"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/run.cuh"

@@ -40,10 +40,6 @@ struct Tuning {
   int block_segments = 16;   // The longest row that one block takes, given clusters.
   int slice_segments = 8;    // A block's share of a longer one, while the cluster can grow.
 
-  // Fused products.
-  int strip_tiles = 16;            // At most, in a block of the scores' gradient.
-  int shared_value_columns = 128;  // From this width, pairs of Hopper's blocks share their v.
-
   // Other backward passes and losses. This one does decide the order of their sums.
   int sweep_runs = 4;  // Per thread, until a row has a whole block.
 };

@@ -31,13 +31,17 @@ void multiply(const ConstView& a, const ConstView& v, const View& out, const Sta
   Backend& backend = source.start(context);
   if (problem.rows.count == 0) return;
   problem.set_tiling(backend.tiling(problem));
-  problem.parts = problem.tiling.parts_for(problem.items(), problem.key_tiles);
+  const auto place = problem.wide ? place_partials<double> : place_partials<float>;
+  Arena one_part;
+  place(problem, one_part);
+  problem.parts = problem.tiling.parts_for(problem.items(), problem.key_tiles, one_part.used());
+  const Scorer<double>& scorer = problem.wide_scorer;
+  problem.plain_factor = static_cast<float>(scorer.scale * scorer.cooling.inverse);
   problem.run_size = backend.task_shape().run_size;
   std::byte* scratch = nullptr;
   const bool reserved = backend.reserve_for([&](Arena& arena) {
     scratch = arena.take<std::byte>(backend.workspace_size(problem));
-    if (problem.parts == 1) return;
-    (problem.wide ? place_partials<double> : place_partials<float>)(problem, arena);
+    if (problem.parts > 1) place(problem, arena);
   });
   if (!reserved) return;
   backend.run(problem, scratch);

@@ -39,7 +39,8 @@ class FoldedProduct {
       : problem_(problem) {
     Fold& fold = problem_.fold;
     lay_out(call, gradient);
-    fold.parts = problem_.tiling.parts_for(problem_.items(), problem_.visits());
+    const int64_t part_bytes = fold.kept.count * height * width * sizeof(double);
+    fold.parts = problem_.tiling.parts_for(problem_.items(), problem_.visits(), part_bytes);
     if (fold.parts == 1 && height == fold.out.first.rows && width == fold.out.first.columns) return;
 
     ConstView terms{.dtype = DType::kFloat64, .shape = gradient.shape};

@@ -203,7 +203,7 @@ def test_special_rows(device, dtype, n):
         atol = 4 * torch.finfo(dtype).eps
         torch.testing.assert_close(out.double(), expected, rtol=4 * atol, atol=atol, equal_nan=True)
         torch.testing.assert_close(state, sf.softmax_state(a, **options), equal_nan=True)
-        assert out[4].equal(v[-2])
+        torch.testing.assert_close(out[4], v[-2], rtol=atol, atol=0)
 
 
 @every_type

@@ -37,7 +37,7 @@ struct Tile {
 
   void scale_row(int64_t row, int64_t columns, Real factor) const {
     Real* values = (*this)[row];
-    for (int64_t i = 0; i < columns; ++i) values[i] = weighted(factor, values[i]);
+    for (int64_t i = 0; i < columns; ++i) values[i] *= factor;
   }
 
   // The lanes past the last column are zeroed, since subnormal leftovers would slow a product.

@@ -1,6 +1,6 @@
 // softmax_matmul for any type, strides and options. A warp has 16 rows; the block stages tiles of a
 // and v a few steps ahead, and the weights go from registers to the tensor cores.
-#include "cuda/matmul/rows.cuh"
+#include "cuda/matmul/running_rows.cuh"
 
 namespace softfuse::cuda {
 namespace {
@@ -10,23 +10,24 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
     int64_t first_block, const __grid_constant__ MatmulProblem problem,
     const __grid_constant__ MatmulPlan plan) {
   using Real = Arithmetic<T>;
-  using Rows = ThreadRows<T, kPlain>;
+  using Rows = RunningRows<T, kPlain>;
+  using Raw = RawTile<T, kDepth<T>>;
   using Key = typename Rows::Key;
   using Values = SharedTile<T, kPanel<T>>;
   constexpr int kKeys = kDepth<T>;
+  constexpr int kThreads = kTileThreads<T, kPlain>;
   const MatmulItem item = problem.item(first_block + blockIdx.x);
   const Span keys = problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), kKeys);
   const Patch a = operand<T>(problem.a, problem.batch, item.matrix).cut(item.rows, {0, keys.last});
   const Patch v = operand<T>(problem.v, problem.batch, item.matrix).cut({0, keys.last}, item.columns);
   const int columns = round_up(static_cast<int>(v.columns), 16);
   const auto raw_in = [&](int stage) {
-    return RawTile<T, kKeys>(dynamic_shared_memory() + stage * plan.stage_bytes, a);
+    return Raw(dynamic_shared_memory() + stage * plan.stage_bytes, a);
   };
   const auto values_in = [&](int stage) { return Values::in(raw_in(stage).end(plan.tiling.rows)); };
 
   const int first_row = warp_index() * kWarpRows;
-  const Rows rows(problem, item.matrix, item.rows.first + first_row);
-  RunningState<Real> running[2];
+  Rows rows(problem, item.matrix, item.rows.first + first_row);
   Sums<Real, kPanel<T>> sums;
 
   // The first turns only load.
@@ -39,27 +40,35 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
     await_staged(plan.stages > 2 ? 1 : 0);
     __syncthreads();
     if (const Key ahead = first + lead; ahead < end) {
-      const int count = static_cast<int>(clamped<Key>(end - ahead, 0, kKeys));
-      raw_in(stage).stage(a.columns_from(ahead, count));
-      stage_tile<true>(values_in(stage), v.rows_from(ahead, count), kKeys, columns);
+      const int count = static_cast<int>(clamped<Key>(end - ahead, 0, kKeys + Raw::kMargin));
+      raw_in(stage).template stage<kThreads>(a.columns_from(ahead, count));
+      stage_tile<kThreads, kKeys, true>(values_in(stage), v.rows_from(ahead, min(count, kKeys)), kKeys, columns);
+      if constexpr (!kPlain) rows.prefetch_mask(ahead);
     }
     commit_staged();
     stage = stage + 1 == plan.stages ? 0 : stage + 1;  // The oldest, which is the next to be filled.
     if (first < begin || first_row >= static_cast<int>(a.rows)) continue;
 
     Left<T> weights;
+    bool weighed = false;
+    if constexpr (kPlain) {
+      weighed = rows.try_to_weigh(first, raw_in(stage).read(first_row, 0), true, [&](int half, const Real* values) { weights.set_row(half, values); });
+    }
+    if (!weighed) {
+      // Read again, so that it takes no registers on the way.
+      weights = raw_in(kPlain ? opaque(stage) : stage).read(first_row, 0);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Real values[kRowSlots<T>];
-      raw_in(stage).read(first_row + row_in_warp(half), 0, values);
-      rows.score(half, first, values);
-      decay_row(sums, half, rows.weigh(half, first, running[half], values));
-      weights.set_row(half, values);
+      for (int half = 0; half < 2; ++half) {
+        Real values[kRowSlots<T>];
+        weights.get_row(half, values);
+        decay_row(sums, half, rows.weigh(half, first, values));
+        weights.set_row(half, values);
+      }
     }
     multiply_add<false>(sums, weights, values_in(stage), columns, problem.tf32);
   }
   // Found again, so that it takes no registers on the way.
-  finish_rows<T>(problem, problem.item(opaque(first_block) + blockIdx.x), first_row, running, sums);
+  rows.finish(problem.item(opaque(first_block) + blockIdx.x), first_row, sums, raw_in(stage).spare(first_row));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "cuda/matmul/kernels.h"
 #include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/results.cuh"
 #include "cuda/primitives/run.cuh"
 #include "cuda/primitives/scopes.cuh"
 #include "cuda/primitives/tiles.cuh"
@@ -38,7 +39,7 @@ class ThreadRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int64_t row = warps_first + row_in_warp(half);
-      const bool exists = row < problem.height();
+      const bool exists = exists_[half] = row < problem.height();
       const int64_t index = matrix * problem.height() + (exists ? row : problem.height() - 1);
       if constexpr (kPlain) {
         rows_[half] = {.index = index,
@@ -53,6 +54,14 @@ class ThreadRows {
   }
 
   __device__ const SourceRow<Real>& operator[](int half) const { return rows_[half]; }
+
+  [[nodiscard]] __device__ bool exists(int half) const { return exists_[half]; }
+
+  [[nodiscard]] __device__ bool sees_all(int half, Key first) const {
+    const Span visible = rows_[half].visible;
+    const Key last = first + kDepth<T>;
+    return ((first - static_cast<Key>(visible.first)) | (static_cast<Key>(visible.last) - last)) >= 0;
+  }
 
   // It holds what the row sees.
   [[nodiscard]] __device__ __forceinline__ Run run(int half, Key first) const {
@@ -69,34 +78,32 @@ class ThreadRows {
   __device__ __forceinline__ void score(int half, Key first, Real* values, Real* slopes = nullptr) const {
     const SourceRow<Real>& row = rows_[half];
     if constexpr (kPlain) {
-      if (__builtin_expect(row.scorer.changes(), 0)) {
+      if (row.scorer.changes()) {
         row.scorer.scale_all(values, Run::kSize);
         row.scorer.cool_all(values, Run::kSize);
       }
-      if (__builtin_expect(first < static_cast<int>(row.visible.first) ||
-                           first + kDepth<T> > static_cast<int>(row.visible.last), 0)) {
-        run(half, first).hide(values);
-      }
+      if (!sees_all(half, first)) run(half, first).hide(values);
     } else {
       problem_.score(row, run(half, first), values, slopes);
     }
   }
 
-  // Turns scores into weights, and returns the decay of the row's sums. A thread's state has the
-  // row's max, and the sum of its own weights.
-  __device__ __forceinline__ Real weigh(int half, Key first, RunningState<Real>& running, Real* values) const {
-    const Real decay = running.admit(LaneScope(kQuad).max(Run::max(values)));
-    Run::exp(values, running.shift(), values);
-    running.sum += Run::sum(values);
-    if (!kPlain && problem_.dropout.active) {
-      drop_unscaled(problem_.dropout_of(rows_[half].index), run(half, first), values);
+  // Starts to fetch the mask of later keys.
+  __device__ __forceinline__ void prefetch_mask(Key first) const {
+    const Matrix& mask = problem_.masking.mask;
+    const int64_t key = first + place_in_quad() * (kDepth<T> / kQuad);
+    if (!mask.present() || key >= problem_.length()) return;
+#pragma unroll
+    for (const SourceRow<Real>& row : rows_) {
+      const std::byte* at = mask.data + (row.mask_offset + key * mask.entries.step[0]) * size_of(mask.dtype);
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(at)));
     }
-    return decay;
   }
 
  private:
   const MatmulSource& problem_;
   SourceRow<Real> rows_[2];
+  bool exists_[2];
 };
 
 // The keys that any of the rows see. Every warp finds them for itself.
@@ -107,29 +114,6 @@ __device__ inline Span keys_in_warp(const MatmulSource& problem, int64_t matrix,
     keys = hull(keys, {from_partner(keys.first, distance), from_partner(keys.last, distance)});
   }
   return keys;
-}
-
-template <class Real, int kColumns>
-__device__ __forceinline__ void decay_row(Sums<Real, kColumns>& sums, int half, Real decay) {
-  if (__builtin_expect(__any_sync(~0U, decay != 1), 0)) sums.change_row(half, [&](Real sum) { return sum * decay; });
-}
-
-// Writes a warp's rows, which begin `first` into the item's.
-template <class T, class Real, int kColumns>
-__device__ __forceinline__ void finish_rows(const MatmulProblem& problem, const MatmulItem& item,
-                                            int first, RunningState<Real>* running,
-                                            Sums<Real, kColumns>& sums) {
-  const Patch target = problem.target<Real>(item).cut({first, first + kWarpRows}, {0, kColumns});
-  if (target.rows == 0) return;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    running[half].sum = LaneScope(kQuad).sum(running[half].sum);
-    const bool leads = place_in_quad() == 0 && row_in_warp(half) < target.rows;
-    const Real factor =
-        problem.finish(item, item.rows.first + first + row_in_warp(half), running[half], leads);
-    sums.change_row(half, [&](Real sum) { return weighted(factor, sum); });
-  }
-  store_sums<T, false>(target, sums);
 }
 
 // Launches the form that the plan names. `kernel_for(T{}, is_plain)` gives it.

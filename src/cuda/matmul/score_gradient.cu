@@ -30,7 +30,6 @@ class Strip {
     const Span seen = overlap(strip.keys, keys_in_warp(problem, strip.matrix, strip.rows));
     end_ = static_cast<Key>(seen.last);
     begin_ = seen.size() == 0 ? end_ : static_cast<Key>(seen.first) & -kDepth<T>;
-    stage(begin_, 0);
   }
 
   // Where shared memory is free.
@@ -42,6 +41,10 @@ class Strip {
   __device__ __forceinline__ TileSums<T> differentiate(Key key) {
     TileSums<T> gradients;
     if (key < begin_ || key >= end_) return gradients;
+    if (key == begin_) {
+      __syncthreads();
+      stage(key, 0);
+    }
 #pragma unroll 1
     for (int64_t panel = 0; panel < problem_.panels; ++panel) {
       await_staged();
@@ -54,12 +57,13 @@ class Strip {
       multiply_add<true>(gradients, Left<T>::template load<false>(upstream.from(first_row_, 0)),
                          values, kDepth<T>, problem_.tf32);
     }
+    const Left<T> raw = raw_for(key).read(first_row_, 0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Real scores[kRowSlots<T>];
       Real slopes[kRowSlots<T>];
       Real own[kRowSlots<T>];
-      raw_for(key).read(first_row_ + row_in_warp(half), 0, scores);
+      raw.get_row(half, scores);
       rows_.score(half, key, scores, slopes);
 #pragma unroll
       for (int i = 0; i < kRowSlots<T>; ++i) own[i] = gradients.at(half, i);
@@ -70,24 +74,33 @@ class Strip {
     return gradients;
   }
 
+  // After differentiate(key).
+  [[nodiscard]] __device__ std::byte* spare(Key key) const { return raw_for(key).spare(first_row_); }
+
  private:
+  static constexpr int kThreads = kTileThreads<T, kPlain>;
+  using Raw = RawTile<T, kDepth<T>>;
+
   __device__ __forceinline__ void stage(Key key, int64_t panel) const {
     if (key >= end_) return;
-    const auto keys = static_cast<int>(clamped<Key>(end_ - key, 0, kDepth<T>));
+    const auto keys = static_cast<int>(clamped<Key>(end_ - key, 0, kDepth<T> + Raw::kMargin));
     const int64_t first = panel * kDepth<T>;
     const auto depth = static_cast<int>(clamped(problem_.width() - first, 0, kDepth<T>));
-    if (panel == 0) raw_for(key).stage(a_.columns_from(key, keys));
-    if (key == begin_ || !keeps_upstream()) {
-      stage_tile<false>(upstream_for(panel), upstream_.columns_from(first, depth), plan_.tiling.rows, kDepth<T>);
+    if (panel == 0) {
+      raw_for(key).template stage<kThreads>(a_.columns_from(key, keys));
+      if constexpr (!kPlain) rows_.prefetch_mask(key);
     }
-    stage_tile<true>(values_in(turn_), v_.rows_from(key, keys).columns_from(first, depth), kDepth<T>, kDepth<T>);
+    if (key == begin_ || !keeps_upstream()) {
+      stage_tile<kThreads, kThreads / 2, false>(upstream_for(panel), upstream_.columns_from(first, depth), plan_.tiling.rows, kDepth<T>);
+    }
+    stage_tile<kThreads, kDepth<T>, true>(values_in(turn_), v_.rows_from(key, min(keys, kDepth<T>)).columns_from(first, depth), kDepth<T>, kDepth<T>);
     commit_staged();
   }
 
   [[nodiscard]] __device__ bool keeps_upstream() const { return problem_.panels <= 2; }
 
   // Two stages, each with a tile of a and one of v; and then those of upstream.
-  [[nodiscard]] __device__ RawTile<T, kDepth<T>> raw_for(Key key) const {
+  [[nodiscard]] __device__ Raw raw_for(Key key) const {
     return {dynamic_shared_memory() + ((key & kDepth<T>) != 0 ? plan_.stage_bytes : 0), a_};
   }
   [[nodiscard]] __device__ Tile values_in(int stage) const {
@@ -140,17 +153,16 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
 #pragma unroll
         for (int i = 0; i < kSums; ++i) waiting[i * blockDim.x] += gradients.values[i];
       } else {
-        store_sums<T, true>(target.columns_from(at, min(columns - at, kDepth<T>)), gradients);
+        store_sums<T, true>(target.columns_from(at, min(columns - at, kDepth<T>)), gradients, strip.spare(tile.keys.first + at));
       }
     }
-    if (sums) __syncthreads();
   }
 
   if (!sums) return;
   TileSums<T> total;
 #pragma unroll
   for (int i = 0; i < kSums; ++i) total.values[i] = waiting[i * blockDim.x];
-  store_sums<T, true>(target, total);
+  store_sums<T, true>(target, total, SharedTile<T, kDepth<T>>::in(dynamic_shared_memory()).end(first_row));
 }
 
 }  // namespace

@@ -44,9 +44,10 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem, co
                                          const ScoreTile& tiles, Span panel, ValueSums<T>& sums) {
   using Real = Arithmetic<T>;
   constexpr int kRows = kDepth<T>;
-  constexpr int kKeys = kTileThreads<T, kPlain> / kWarpSize * kWarpRows;
+  constexpr int kThreads = kTileThreads<T, kPlain>;
+  constexpr int kKeys = kThreads / kWarpSize * kWarpRows;
   const Span all = seeing_rows(problem, tiles, kRows);
-  const Patch a = operand<T>(problem.a, problem.batch, tiles.matrix).cut({0, all.last}, tiles.keys);
+  const Patch a = operand<T>(problem.a, problem.batch, tiles.matrix).cut({0, all.last}, {tiles.keys.first, tiles.keys.last + RawTile<T, kKeys>::kMargin});
   const Patch upstream = operand<T>(problem.upstream, problem.batch, tiles.matrix).cut({0, all.last}, panel);
   const int columns = round_up(static_cast<int>(upstream.columns), 16);
   const auto weights = SharedTile<T, kKeys>::in(dynamic_shared_memory());
@@ -68,8 +69,8 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem, co
     __syncthreads();
     if (const int64_t next = first + kRows; next < all.last) {
       const auto count = static_cast<int>(clamped(all.last - next, 0, kRows));
-      raw_in(stage ^ 1).stage(a.rows_from(next, count));
-      stage_tile<false>(upstream_in(stage ^ 1), upstream.rows_from(next, count), kRows, columns);
+      raw_in(stage ^ 1).template stage<kThreads>(a.rows_from(next, count));
+      stage_tile<kThreads, kRows, false>(upstream_in(stage ^ 1), upstream.rows_from(next, count), kRows, columns);
       constexpr int kBytes = sizeof(RowTerms<Real>);
       if (const int at = threadIdx.x * kVectorBytes; at < kRows * kBytes) {
         const auto* terms = &problem.terms<Real>(tiles.matrix * problem.height() + next);
@@ -80,11 +81,12 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem, co
     if (first < all.first) continue;
 
     const ThreadRows<T, kPlain> rows(problem, tiles.matrix, first + first_row);
+    const Left<T> raw = raw_in(stage).read(first_row, first_key);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + row_in_warp(half);
       Real values[kRowSlots<T>];
-      raw_in(stage).read(row, first_key, values);
+      raw.get_row(half, values);
       rows.score(half, key, values);
       problem.weigh(rows[half].index, reinterpret_cast<RowTerms<Real>*>(terms_in(stage))[row], rows.run(half, key), values);
       write_slots(weights, row, first_key, values);
@@ -117,9 +119,12 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
 
 #pragma unroll
   for (int half = 0; half < 2 && !kPlain; ++half) {
-    sums.change_row(half, [&](Real sum) { return weighted(static_cast<Real>(problem.dropout.scale), sum); });
+    sums.scale_row(half, static_cast<Real>(problem.dropout.scale));
   }
-  store_sums<T, false>(item().target.cut(tile_span(warp_index(), kWarpRows), {0, kPanel<T>}), sums);
+  __syncthreads();
+  const int first_key = warp_index() * kWarpRows;
+  store_sums<T, false>(item().target.cut({first_key, first_key + kWarpRows}, {0, kPanel<T>}), sums,
+                       SharedTile<Real, kSpareColumns>::in(dynamic_shared_memory()).end(first_key));
 }
 
 }  // namespace

@@ -50,10 +50,9 @@ struct Sums {
 
   __device__ Real& at(int half, int slot) { return values[slot / 2 * 4 + 2 * half + slot % 2]; }
 
-  template <class Change>
-  __device__ __forceinline__ void change_row(int half, const Change& change) {
+  __device__ __forceinline__ void scale_row(int half, Real factor) {
 #pragma unroll
-    for (int i = 0; i < kColumns / kQuad; ++i) at(half, i) = change(at(half, i));
+    for (int i = 0; i < kColumns / kQuad; ++i) at(half, i) *= factor;
   }
 };
 
@@ -69,23 +68,35 @@ __device__ __forceinline__ void load_matrices(const void* row, std::uint32_t& a,
 template <class T>
 struct Left {
   static constexpr int kWords = 8;
+  static constexpr int kPerWord = kRowSlots<T> / kWords;
+  using Word = std::conditional_t<kPerWord == 2, std::uint32_t, T>;
 
-  std::conditional_t<sizeof(T) == 2, std::uint32_t, T> words[2][kWords];
+  Word words[2][kWords];
 
-  __device__ __forceinline__ void set_row(int half, const Arithmetic<T>* values) {
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      if constexpr (sizeof(T) == 2) {
-        words[half][i] = Packed<T, 2>::pack(values + 2 * i).words[0];
-      } else {
-        words[half][i] = values[i];
-      }
+  __device__ __forceinline__ static Word word_of(const Arithmetic<T>* values) {
+    if constexpr (kPerWord == 2) {
+      return Packed<T, 2>::pack(values).words[0];
+    } else {
+      return values[0];
     }
   }
 
-  __device__ __forceinline__ void get_row(int half, float* values) const {
+  __device__ __forceinline__ static void values_of(Word word, Arithmetic<T>* values) {
+    if constexpr (kPerWord == 2) {
+      Packed<T, 2>{word}.unpack(values);
+    } else {
+      values[0] = word;
+    }
+  }
+
+  __device__ __forceinline__ void set_row(int half, const Arithmetic<T>* values) {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) Packed<T, 2>{words[half][i]}.unpack(values + 2 * i);
+    for (int i = 0; i < kWords; ++i) words[half][i] = word_of(values + kPerWord * i);
+  }
+
+  __device__ __forceinline__ void get_row(int half, Arithmetic<T>* values) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) values_of(words[half][i], values + kPerWord * i);
   }
 
   template <bool kTransposed, int kColumns>
@@ -141,18 +152,21 @@ __device__ __forceinline__ void multiply_block(float* sums, const std::uint32_t 
            left[1][at + 1], right[0], right[1], sums[0], sums[1], sums[2], sums[3]);
 }
 
-// Each of these adds 16 columns to `sums`.
-template <class T, class AnyRight>
+// Each of these adds 16 columns to `sums`; or kCount, whose products overlap better.
+template <int kCount, class T, class AnyRight>
 __device__ __forceinline__ void multiply_halves(float* sums, const Left<T>& left,
                                                 const AnyRight& right, int column) {
   using Mma = std::conditional_t<std::is_same_v<T, BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
                                  cute::SM80_16x8x16_F32F16F16F32_TN>;
 #pragma unroll
   for (int i = 0; i < Left<T>::kWords; i += 2) {
-    std::uint32_t words[4];
-    right.load(8 * i, column, words);
-    multiply_block<Mma>(sums, left.words, i, words);
-    multiply_block<Mma>(sums + 4, left.words, i, words + 2);
+#pragma unroll
+    for (int at = 0; at < kCount; at += 16) {
+      std::uint32_t words[4];
+      right.load(8 * i, column + at, words);
+      multiply_block<Mma>(sums + at / 2, left.words, i, words);
+      multiply_block<Mma>(sums + at / 2 + 4, left.words, i, words + 2);
+    }
   }
 }
 
@@ -185,8 +199,9 @@ struct SplitLeft {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float value = left.words[i / 8][i % 8];
-      high[i / 8][i % 8] = round_to_tf32(value);
-      rest[i / 8][i % 8] = __float_as_uint(value - __uint_as_float(high[i / 8][i % 8]));
+      const float rounded = fmaf(value, -0x1p13F, value * (0x1p13F + 1));  // Veltkamp's split.
+      high[i / 8][i % 8] = __float_as_uint(rounded);
+      rest[i / 8][i % 8] = __float_as_uint(value - rounded);
     }
   }
 };
@@ -223,7 +238,7 @@ __device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft& le
   for (int i = 0; i < 8; ++i) sums[i] += kExact ? large[i] + fmaxf(small[i], -FLT_MAX) : large[i];
 }
 
-// sums += left * right, as far as the 16 columns that reach `columns`.
+// sums += left * right, as far as `columns`, a multiple of 16.
 template <bool kTransposed, class T, int kColumns, int kTileColumns>
 __device__ __forceinline__ void multiply_add(Sums<Arithmetic<T>, kColumns>& sums, const Left<T>& left,
                                              SharedTile<T, kTileColumns> tile, int columns,
@@ -237,7 +252,18 @@ __device__ __forceinline__ void multiply_add(Sums<Arithmetic<T>, kColumns>& sums
     }
   };
   if constexpr (sizeof(T) == 2) {
-    for_each_group([&](float* own, int column) { multiply_halves(own, left, right, column); });
+    constexpr int kMany = 64;
+#pragma unroll
+    for (int first = 0; first < kColumns; first += kMany) {
+      if (first + kMany <= columns) {
+        multiply_halves<kMany>(sums.values + first / 2, left, right, first);
+      } else if (first < columns) {
+#pragma unroll
+        for (int column = first; column < first + kMany - 16; column += 16) {
+          if (column < columns) multiply_halves<16>(sums.values + column / 2, left, right, column);
+        }
+      }
+    }
   } else if constexpr (sizeof(T) == 8) {
     for_each_group([&](double* own, int column) { multiply_doubles(own, left, right, column); });
   } else if (const SplitLeft split(left); tf32) {

@@ -1,4 +1,4 @@
-// Moves the tiles of a product from global memory to shared, and its sums back.
+// Moves the tiles of a product from global memory to shared.
 //
 // A sum does not care for the order of its terms, nor a result for that of its columns. So keys may
 // be *interleaved*: placed so that each thread's slots of a row are runs of 8 neighbours.
@@ -76,19 +76,47 @@ __device__ __forceinline__ void stage_elements(SharedTile<T, kColumns> tile, con
   }
 }
 
+// Most tiles are whole, in blocks of their kernel's full kThreads. Those need few instructions for
+// each copy.
+template <int kThreads, class T>
+__device__ __forceinline__ bool copies_quickly(const Patch& source) {
+  constexpr int64_t kLongestStep = 1 << 22;
+  return has_adjacent<T>(source) && blockDim.x == kThreads && llabs(source.row_step) < kLongestStep;
+}
+
+__device__ inline void copy_vector(const void* shared_target, const void* source) {
+  copy_vector(static_cast<unsigned>(__cvta_generic_to_shared(shared_target)), static_cast<const std::byte*>(source));
+}
+
 // The block starts to fill `rows` x `columns` of a tile, with zeros where the source has nothing.
-template <bool kInterleaves, class T, int kColumns>
+// `rows` is kRows in a block of kThreads.
+template <int kThreads, int kRows, bool kInterleaves, class T, int kColumns>
 __device__ __forceinline__ void stage_tile(SharedTile<T, kColumns> tile, const Patch& source,
                                            int rows, int columns) {
-  if (__builtin_expect(!has_vectors<T>(source), 0)) {
+  constexpr int kLine = kLineVectors * kVector<T>;
+  const int first = static_cast<int>(threadIdx.x % kLineVectors) * kVector<T>;
+  const auto first_row = static_cast<int>(threadIdx.x / kLineVectors);
+  if (copies_quickly<kThreads, T>(source) && has_vectors<T>(source) &&
+      static_cast<int>(source.rows) == kRows && static_cast<int>(source.columns) == columns) {
+    const auto step = static_cast<int>(source.row_step);
+#pragma unroll
+    for (int row = first_row, done = 0; done < kRows; row += kThreads / kLineVectors, done += kThreads / kLineVectors) {
+      const T* from = reinterpret_cast<const T*>(source.data) + (row * step + first);
+      const T* to = tile.at(kInterleaves ? interleaved(first_row) + interleaved(done) : row, first);
+#pragma unroll
+      for (int at = 0; at < kColumns; at += kLine) {
+        if (first + at < columns) copy_vector(to + at, from + at);
+      }
+    }
+    return;
+  }
+  if (!has_vectors<T>(source)) {
     stage_elements<kInterleaves>(tile, source, rows, columns);
     return;
   }
-  constexpr int kLine = kLineVectors * kVector<T>;
-  const int first = static_cast<int>(threadIdx.x) % kLineVectors * kVector<T>;
   const int bytes = (static_cast<int>(source.columns) - first) * int{sizeof(T)};
 #pragma unroll 1
-  for (int row = threadIdx.x / kLineVectors; row < rows; row += blockDim.x / kLineVectors) {
+  for (int row = first_row; row < rows; row += blockDim.x / kLineVectors) {
     const T* from = reinterpret_cast<const T*>(source.data) + (row * source.row_step + first);
     const T* to = tile.at(kInterleaves ? interleaved(row) : row, first);
     const int own = row < static_cast<int>(source.rows) ? bytes : 0;
@@ -105,6 +133,8 @@ __device__ __forceinline__ void stage_tile(SharedTile<T, kColumns> tile, const P
 template <class T, int kColumns>
 class RawTile {
  public:
+  static constexpr int kMargin = kVector<T>;
+
   // `matrix` is cut for each tile at a multiple of kColumns.
   __device__ RawTile(std::byte* memory, const Patch& matrix)
       : tile_(SharedTile<T, kColumns>::in(memory)),
@@ -113,10 +143,30 @@ class RawTile {
 
   [[nodiscard]] __device__ std::byte* end(int rows) const { return tile_.end(rows); }
 
+  // The source goes on for up to kMargin columns past the tile.
+  template <int kThreads>
   __device__ __forceinline__ void stage(const Patch& source) const {
-    constexpr int kVectors = kColumns / kVector<T>;
     const auto rows = static_cast<int>(source.rows);
-    if (__builtin_expect(!has_adjacent<T>(source), 0)) {
+    if (copies_quickly<kThreads, T>(source) &&
+        static_cast<int>(source.columns) >= kColumns + (is_shifted() ? kMargin : 0)) {
+      const auto step = static_cast<int>(source.row_step);
+      const auto start_of = [&](int row, int vector) {
+        const T* start = reinterpret_cast<const T*>(source.data) + (row * step + vector * kVector<T>);
+        return reinterpret_cast<const T*>(reinterpret_cast<std::uintptr_t>(start) / kVectorBytes * kVectorBytes);
+      };
+      const auto first = static_cast<int>(threadIdx.x / kVectors);
+      const auto vector = static_cast<int>(threadIdx.x % kVectors);
+      const T* from = start_of(first, vector);
+#pragma unroll
+      for (int done = 0; done < kPerThread * kThreads / kVectors; done += kThreads / kVectors) {
+        if (first + done < rows) copy_vector(tile_.at(first + done, vector * kVector<T>), from + done * step);
+      }
+      if (const int row = threadIdx.x; is_shifted() && row < rows) {
+        copy_vector(tile_.at(row, kColumns), start_of(row, kVectors));
+      }
+      return;
+    }
+    if (!has_adjacent<T>(source)) {
       stage_elements<false>(tile_, source, rows, kColumns);
       return;
     }
@@ -131,97 +181,61 @@ class RawTile {
         if (first + i * step < rows) copy_part_of_vector(tile_.at(first + i * step, vector * kVector<T>), from, bytes);
       }
     };
-    copy(threadIdx.x / kVectors, blockDim.x / kVectors, kRowSlots<T> * 2 / kVector<T>, threadIdx.x % kVectors);
+    copy(threadIdx.x / kVectors, blockDim.x / kVectors, kPerThread, threadIdx.x % kVectors);
     if (is_shifted()) copy(threadIdx.x, 0, 1, kVectors);
   }
 
-  // This thread's interleaved slots of kDepth columns.
-  __device__ __forceinline__ void read(int row, int first_column, Arithmetic<T>* values) const {
-    const int phase = (phase_ + row * phase_step_) & (kVectorBytes - 1);
-    const T* first = tile_.at(row, first_column + kRunSize * place_in_quad() + phase / int{sizeof(T)});
-    const auto read_with = [&](const auto& reader) {
+  // A warp's 16 x kDepth, with its keys interleaved.
+  [[nodiscard]] __device__ __forceinline__ Left<T> read(int first_row, int first_column) const {
+    Left<T> left;
+    const auto for_each_row = [&](const auto& visit) {
 #pragma unroll
-      for (int i = 0; i < kRowSlots<T>; i += kRunSize) reader(i * kQuad, values + i);
+      for (int half = 0; half < 2; ++half) {
+        const int row = first_row + row_in_warp(half);
+        visit(left.words[half], tile_.at(row, first_column + kRunSize * place_in_quad()),
+              (phase_ + row * phase_step_) & (kVectorBytes - 1));
+      }
     };
-    if constexpr (std::is_same_v<T, double>) {
+    using Word = typename Left<T>::Word;
+    constexpr int kRunWords = kRunSize / Left<T>::kPerWord;
+    const auto place = [](int i) { return i / kRunWords * kQuad * kRunWords + i % kRunWords; };
+    if (is_shifted()) {
+      for_each_row([&](Word* words, const T* first, int phase) {
+        const Word* own = reinterpret_cast<const Word*>(first) + phase / int{sizeof(Word)};
 #pragma unroll
-      for (int i = 0; i < kRunSize; ++i) values[i] = first[i];
-    } else if (is_shifted()) {
-      read_with(ShiftedReader<kRunSize, T>(first));
+        for (int i = 0; i < Left<T>::kWords; ++i) {
+          words[i] = own[place(i)];
+          if constexpr (sizeof(T) == 2) words[i] = __funnelshift_r(words[i], own[place(i) + 1], 8 * phase);
+        }
+      });
     } else {
-      read_with(AlignedReader<kRunSize, T>{first});
+      for_each_row([&](Word* words, const T* first, int /*phase*/) {
+        struct alignas(kVectorBytes) Whole {
+          Word words[kRunWords];
+        };
+#pragma unroll
+        for (int run = 0; run < Left<T>::kWords / kRunWords; ++run) {
+          const Whole whole = reinterpret_cast<const Whole*>(first)[run * kQuad];
+#pragma unroll
+          for (int i = 0; i < kRunWords; ++i) words[run * kRunWords + i] = whole.words[i];
+        }
+      });
     }
+    return left;
   }
 
+  // The memory of a warp's rows, once it has read them.
+  [[nodiscard]] __device__ std::byte* spare(int first_row) const { return tile_.end(first_row); }
+
  private:
+  static constexpr int kVectors = kColumns / kVector<T>;
+  static constexpr int kPerThread = 2 * kRowSlots<T> / kVector<T>;
+
   [[nodiscard]] __device__ bool is_shifted() const { return (phase_ | phase_step_) != 0; }
 
   SharedTile<T, kColumns> tile_;
   int phase_;
   int phase_step_;
 };
-
-// Word i of thread t changes places with word t of thread i.
-__device__ __forceinline__ void transpose_in_quad(std::uint32_t* words) {
-#pragma unroll
-  for (int distance = 1; distance < kQuad; distance *= 2) {
-    const bool is_upper = (lane_index() & distance) != 0;
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      if ((i & distance) != 0) continue;
-      const std::uint32_t other =
-          __shfl_xor_sync(~0U, is_upper ? words[i] : words[i + distance], distance);
-      words[i] = is_upper ? other : words[i];
-      words[i + distance] = is_upper ? words[i + distance] : other;
-    }
-  }
-}
-
-template <class T, bool kInterleaved, int kColumns>
-__device__ __forceinline__ void store_vectors(const Patch& target, Sums<float, kColumns>& sums) {
-  constexpr bool kInRuns = kInterleaved || sizeof(T) == 2;
-  constexpr int kWidth = kInRuns ? kRunSize : 2;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = row_in_warp(half);
-    const int first = kWidth * place_in_quad();
-    T* own = in_global_memory(reinterpret_cast<T*>(target.data)) + (row * target.row_step + first);
-    const int columns = row < static_cast<int>(target.rows) ? static_cast<int>(target.columns) : 0;
-#pragma unroll
-    for (int slot = 0; slot < kColumns / kQuad; slot += kWidth) {
-      float values[kWidth];
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = sums.at(half, slot + i);
-      auto packed = Packed<T, kWidth>::pack(values);
-      if constexpr (kInRuns && !kInterleaved) transpose_in_quad(packed.words);
-      if (first + kQuad * slot < columns) store_packed(own + kQuad * slot, packed);
-    }
-  }
-}
-
-// A warp writes what `target` has of its sums. They are usually wanted as T, and may be of any type.
-template <class T, bool kInterleaved, class Real, int kColumns>
-__device__ __forceinline__ void store_sums(const Patch& target, Sums<Real, kColumns>& sums) {
-  if constexpr (!std::is_same_v<T, double>) {
-    if (has_vectors<T>(target) && target.columns % kRunSize == 0) {
-      store_vectors<T, kInterleaved>(target, sums);
-      return;
-    }
-  }
-  Sums<Real, kColumns> spare = sums;  // Indexed at run time, and so not in registers.
-  visit_dtype<double>(target.dtype, [&]<class Out>(Out /*element*/) {
-#pragma unroll 1
-    for (int half = 0; half < 2 && row_in_warp(half) < target.rows; ++half) {
-      Out* own = reinterpret_cast<Out*>(target.data) + row_in_warp(half) * target.row_step;
-#pragma unroll 2
-      for (int slot = 0; slot < kColumns / kQuad; ++slot) {
-        const int place = slot / 2 * 8 + 2 * place_in_quad() + slot % 2;
-        const int column = kInterleaved ? interleaved(place) : place;
-        if (column >= static_cast<int>(target.columns)) break;
-        own[column * target.column_step] = narrow<Out>(spare.at(half, slot));
-      }
-    }
-  });
-}
 
 }  // namespace softfuse::cuda

@@ -2,7 +2,7 @@
 // two warpgroups weigh each tile while the tensor cores multiply the one before.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "cuda/matmul/rows.cuh"
+#include "cuda/matmul/running_rows.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/product.cuh"
 
@@ -84,44 +84,45 @@ __device__ __forceinline__ void drain(const Block& block, Ring& ring, int warp) 
   const MatmulProblem& problem = block.problem;
   const int first_row = block.rank() * block.rows() + warp * kWarpRows;
   block.for_each_item([&](const MatmulItem& item, int first, int last) {
-    const ThreadRows<T, true, 2> rows(problem, item.matrix, item.rows.first + first_row);
-    RunningState<float> running[2];
+    RunningRows<T, true, 2> rows(problem, item.matrix, item.rows.first + first_row);
     Sums<float, kColumns> sums;
     int multiplying = -1;
 #pragma unroll 1
     for (int key = first; key < last; key += kBox, ring.advance()) {
-      ring.await_filled();
-      if (__builtin_expect(last - key < kBox && problem.masking.lengths.present(), 0)) {
-        zero_values_from<kColumns>(block, block.values(ring.stage()), last - key);
-      }
-      Left<T> tile = load_swizzled<T>(block.scores(ring.stage()) + warp * kWarpRows * kBoxRowBytes);
+      const auto read = [&] { return load_swizzled<T>(block.scores(ring.stage()) + warp * kWarpRows * kBoxRowBytes); };
       float weights[2][kRowSlots<T>];
-      float decays[2];
+      const auto keep = [&](int half, const float* values) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        tile.get_row(half, weights[half]);
-        rows.score(half, key, weights[half]);
-      }
+        for (int i = 0; i < kRowSlots<T>; ++i) weights[half][i] = values[i];
+      };
+      ring.await_filled();
+      if (const bool is_whole = last - key >= kBox; !rows.try_to_weigh(key, read(), is_whole, keep)) {
+        if (!is_whole && problem.masking.lengths.present()) {
+          zero_values_from<kColumns>(block, block.values(ring.stage()), last - key);
+        }
+        const Left<T> raw = read();
+        float decays[2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        decays[half] = rows.weigh(half, key, running[half], weights[half]);
+        for (int half = 0; half < 2; ++half) {
+          raw.get_row(half, weights[half]);
+          decays[half] = rows.weigh(half, key, weights[half]);
+        }
+        await_product(sums);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) decay_row(sums, half, decays[half]);
       }
-      // Never true. Without a branch, the assembler would move the wait above the exponentials.
-      if (running[0].sum + running[1].sum < 0) __trap();
 
       await_product(sums);
-      if (multiplying >= 0) ring.release(multiplying);
+      ring.release(multiplying);
+      Left<T> left;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        decay_row(sums, half, decays[half]);
-        tile.set_row(half, weights[half]);
-      }
+      for (int half = 0; half < 2; ++half) left.set_row(half, weights[half]);
       multiplying = ring.stage();
-      start_product(sums, tile, block.values(multiplying));
+      start_product(sums, left, block.values(multiplying));
     }
     await_product(sums);
-    if (multiplying >= 0) ring.release(multiplying);
-    finish_rows<T>(problem, item, first_row, running, sums);
+    ring.release(multiplying);
+    rows.finish(item, first_row, sums, block.scores(block.plan.stages) + warp * kSpareBytes);
   });
 }
 
@@ -133,9 +134,9 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_kernel(
   __shared__ RingBarriers barriers;
   std::byte* memory = dynamic_shared_memory();
   memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
-  const Block block{problem, plan, first_block + blockIdx.x, memory};
+  const Block block{problem, plan, first_block + blockIdx.x, held_in_register(memory)};
   const int draining_warps = block.rows() / kWarpRows;
-  Ring ring(barriers, plan.stages, draining_warps, plan.cluster);
+  Ring ring(*held_in_register(&barriers), plan.stages, draining_warps, plan.cluster);
 
   // The filling warpgroup hands its registers to the others.
   if (const int warp = warp_index(); warp >= draining_warps) {

@@ -11,6 +11,15 @@
 
 namespace softfuse::cuda::sm90 {
 
+// An address in shared memory, which the compiler would otherwise find anew at each use, from a slow
+// special register.
+template <class T>
+__device__ T* held_in_register(T* pointer) {
+  unsigned address = cute::cast_smem_ptr_to_uint(pointer);
+  asm volatile("" : "+r"(address));
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 struct RingBarriers {
   std::uint64_t filled[kMostStages];
   std::uint64_t drained[kMostStages];
@@ -56,14 +65,11 @@ class Ring {
 
   __device__ void await_filled() const { Barrier::wait(&barriers_.filled[stage_], lap_); }
 
-  // A warp has done with a stage.
+  // A warp has done with a stage; with none, if that is negative.
   __device__ void release(int stage) const {
     __syncwarp();
-    if (cluster_ > 1) {
-      Barrier::arrive(&barriers_.drained[stage], lane_index(), lane_index() < cluster_);
-    } else if (lane_index() == 0) {
-      Barrier::arrive(&barriers_.drained[stage]);
-    }
+    const bool signals = stage >= 0 && lane_index() < cluster_;
+    if (signals) Barrier::arrive(&barriers_.drained[stage], lane_index(), 1);
   }
 
  private:

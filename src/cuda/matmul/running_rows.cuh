@@ -1,0 +1,131 @@
+// The forward pass of a thread's two rows: their running states, their weights and their results.
+#pragma once
+
+#include "cuda/matmul/rows.cuh"
+
+namespace softfuse::cuda {
+
+// The larger of two words of the left operand, element by element.
+template <class T, class Word>
+__device__ __forceinline__ Word larger_word(Word a, Word b) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    a = fmaxf(a, b);
+  }
+  return a;
+}
+
+// A thread's state has its row's reference, and the max and the sum of its own slots.
+template <class T, bool kPlain, int kWidth = kRunSize>
+class RunningRows {
+ public:
+  using Rows = ThreadRows<T, kPlain, kWidth>;
+  using Real = typename Rows::Real;
+  using Key = typename Rows::Key;
+  using Run = typename Rows::Run;
+
+  __device__ __forceinline__ RunningRows(const MatmulProblem& problem, int64_t matrix, int64_t first_row)
+      : problem_(problem), rows_(problem, matrix, first_row) {
+    if constexpr (kPlain) {
+      const float nothing[] = {-kInfinity<float>, -kInfinity<float>};
+      peaks_[0] = peaks_[1] = Left<T>::word_of(nothing);
+    }
+  }
+
+  // Weighs a tile against the references as they are, with no max to wait for and no special case.
+  // Anything unusual shows in a sum; then this returns false to the whole warp, and weigh() has to
+  // take the tile. Calls `take(half, weights)` either way.
+  template <class Take>
+  __device__ __forceinline__ bool try_to_weigh(Key first, const Left<T>& raw, bool allowed, const Take& take) {
+    // Far inside float16's range; and under 2^24, so that a lone heavy entry gets the weight 1.
+    constexpr float kLargestSum = 4096;
+    float sums[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float values[Run::kSize];
+      raw.get_row(half, values);
+#pragma unroll
+      for (float& value : values) value = exp_below(fmaf(value, problem_.plain_factor, -anchors_[half]), 0.0F);
+      take(half, values);
+      sums[half] = Run::sum(values);
+      const bool is_usual = rows_.sees_all(half, first) && !isnan(anchors_[half]);
+      auto peak = peaks_[half];
+#pragma unroll
+      for (int i = 0; i < Left<T>::kWords; ++i) peak = larger_word<T>(peak, raw.words[half][i]);
+      peaks_[half] = is_usual ? peak : peaks_[half];
+      const bool is_tame = sums[half] <= kLargestSum;
+      const bool is_absent = !rows_.exists(half);
+      allowed &= (is_usual & is_tame) | is_absent;
+    }
+    if (!__all_sync(~0U, allowed)) return false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) running_[half].sum += sums[half];
+    return true;
+  }
+
+  // Turns a row's raw values into weights, and returns the decay of its sums.
+  __device__ __forceinline__ Real weigh(int half, Key first, Real* values) {
+    // Beyond this, a score's rounding would set it apart from try_to_weigh()'s unrounded one.
+    constexpr float kLargestAnchor = 4096;
+    RunningState<Real>& running = running_[half];
+    rows_.score(half, first, values);
+    const Real decay = running.admit(LaneScope(kQuad).max(Run::max(values)));
+    Run::exp(values, running.shift(), values);
+    running.sum += Run::sum(values);
+    if constexpr (kPlain) {
+      const bool serves = fabsf(running.reference) < kLargestAnchor && problem_.plain_factor > 0;
+      anchors_[half] = serves ? running.reference : kNaN<float>;
+    } else if (problem_.dropout.active) {
+      drop_unscaled(problem_.dropout_of(rows_[half].index), rows_.run(half, first), values);
+    }
+    return decay;
+  }
+
+  __device__ __forceinline__ void prefetch_mask(Key first) const { rows_.prefetch_mask(first); }
+
+  // Writes the warp's rows, which begin `first` into the item's.
+  template <int kColumns>
+  __device__ __forceinline__ void finish(const MatmulItem& item, int first, Sums<Real, kColumns>& sums, std::byte* spare) {
+    const Patch target = problem_.target<Real>(item).cut({first, first + kWarpRows}, {0, kColumns});
+    if (target.rows == 0) return;
+    // Lanes 0 and 1 of a quad each finish one of its rows.
+    const int own = place_in_quad() % 2;
+    RunningState<Real> whole = whole_row(0);
+    if (const RunningState<Real> second = whole_row(1); own == 1) whole = second;
+    const bool leads = place_in_quad() < 2 && row_in_warp(own) < target.rows;
+    const Real factor = problem_.finish(item, item.rows.first + first + row_in_warp(own), whole, leads);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) sums.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
+    store_sums<T, false>(target, sums, spare);
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ RunningState<Real> whole_row(int half) const {
+    RunningState<Real> whole = running_[half];
+    if constexpr (kPlain) {
+      float peaks[2] = {-kInfinity<float>, -kInfinity<float>};
+      Left<T>::values_of(peaks_[half], peaks);
+      const Scorer<float>& scorer = problem_.narrow_scorer;
+      whole.max = max_or_nan(whole.max, scorer.cooled(scorer.scaled(fmaxf(peaks[0], peaks[1]))));
+    }
+    whole.max = LaneScope(kQuad).max(whole.max);
+    whole.sum = LaneScope(kQuad).sum(whole.sum);
+    return whole;
+  }
+
+  const MatmulProblem& problem_;
+  Rows rows_;
+  RunningState<Real> running_[2];
+  float anchors_[2] = {kNaN<float>, kNaN<float>};  // The references, where try_to_weigh() can use them.
+  typename Left<T>::Word peaks_[2];                // The largest raw values that it has taken.
+};
+
+template <class Real, int kColumns>
+__device__ __forceinline__ void decay_row(Sums<Real, kColumns>& sums, int half, Real decay) {
+  if (__any_sync(~0U, decay != 1)) sums.scale_row(half, decay);
+}
+
+}  // namespace softfuse::cuda
