@@ -74,12 +74,14 @@ target_link_libraries(softfuse_objects PRIVATE softfuse_highway OpenMP::OpenMP_C
 
 if(SOFTFUSE_WITH_CUDA)
   target_sources(softfuse_objects PRIVATE
+    src/cuda/blas.cc
     src/cuda/device.cc
     src/cuda/gradient/from_output.cu
     src/cuda/gradient/from_state.cu
     src/cuda/gradient/sweep.cu
     src/cuda/matmul.cc
     src/cuda/matmul/forward.cu
+    src/cuda/matmul/panels.cc
     src/cuda/matmul/score_gradient.cu
     src/cuda/matmul/value_gradient.cu
     src/cuda/rows.cc
@@ -91,11 +93,12 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/rows/strided.cu
     src/cuda/sm90/cluster_rows.cu
     src/cuda/sm90/matmul.cu
+    src/cuda/sm90/packed_values.cu
     src/cuda/sm90/tensor_map.cc
     src/cuda/sweep.cc
     src/cuda/tasks.cu
     src/cuda/topk.cu)
-  target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static PRIVATE softfuse_cutlass)
+  target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS} PRIVATE softfuse_cutlass)
 endif()
 
 include(cmake/Package.cmake)

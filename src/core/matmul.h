@@ -17,7 +17,15 @@ struct RunningState {
 
   Real max = -kInfinity<Real>;
   Real reference = -kInfinity<Real>;
-  double sum = 0;
+  Real sum = 0;
+  Real excess = 0;  // Kahan's. On Hopper, a sum in double would wait for the tensor cores.
+
+  SOFTFUSE_INLINE void add(Real weights) {
+    const Real corrected = weights - excess;
+    const Real next = sum + corrected;
+    excess = (next - sum) - corrected;
+    sum = next;
+  }
 
   // Takes in a tile's max, and returns the factor for all that was accumulated before.
   SOFTFUSE_INLINE Real admit(Real tile_max) {
@@ -26,6 +34,7 @@ struct RunningState {
     const Real decay = exp_below(reference, tile_max);
     reference = tile_max;
     sum *= decay;
+    excess *= decay;
     return decay;
   }
 
@@ -160,7 +169,7 @@ struct MatmulProblem : MatmulSource {
                                             const RunningState<Real>& running, bool leads) const {
     const bool keeps = leads && item.columns.first == 0;
     const int64_t index = item.matrix * height() + row;
-    const auto sum = static_cast<Real>(running.sum);
+    const Real sum = running.sum;
     if (parts > 1) {
       if (keeps) partial_state<Real>(item.part, index) = running.state();
       return sum == 0 ? 0 : 1 / sum;

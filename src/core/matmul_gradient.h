@@ -110,10 +110,14 @@ struct ValueGradientProblem : MatmulGradientSource {
 
   [[nodiscard]] SOFTFUSE_INLINE FoldItem item(int64_t index) const {
     const Span columns = tile_span(take_digit(index, panels), tiling.columns);
-    const Span keys = tile_span(take_digit(index, key_tiles), tiling.keys);
+    // Under a band, earlier keys have more rows, and come first so that short items fill the gaps.
+    int64_t tile = masking.banded ? 0 : take_digit(index, key_tiles);
     const int64_t part = take_digit(index, fold.parts);
-    return {index, keys, columns, share_of({0, visits()}, part, fold.parts),
-            fold.out.at(fold.kept, index).moved(part).cut(keys, columns)};
+    const int64_t kept = take_digit(index, fold.kept.count);
+    if (masking.banded) tile = index;
+    const Span keys = tile_span(tile, tiling.keys);
+    return {kept, keys, columns, share_of({0, visits()}, part, fold.parts),
+            fold.out.at(fold.kept, kept).moved(part).cut(keys, columns)};
   }
 
   [[nodiscard]] SOFTFUSE_INLINE ScoreTile tile(const FoldItem& item, int64_t visit) const {

@@ -27,7 +27,7 @@ HWY_NOINLINE Real weigh(const MatmulProblem& problem, const SourceRow<Real>& row
   const std::uintptr_t ahead = address_below(problem, row.x_offset + keys.first);
   Prefetcher prefetcher(ahead, ahead);
   const State<Real> tile = reduce_leaf<Real>(scores, count, running.reference, weights, prefetcher);
-  running.sum += total(tile.sum);
+  running.add(total(tile.sum));
   if (std::isnan(total(tile.sum))) running.max = max_or_nan(running.max, tile.max);
   if (problem.dropout.active) drop_unscaled(problem.dropout_of(row.index), run, weights);
   return decay;

@@ -47,7 +47,8 @@ void run(const Queue& queue, const RowProblem& problem, std::byte* workspace);
 std::size_t workspace_size(const Queue& queue, const TopKProblem& problem);
 void run(const Queue& queue, const TopKProblem& problem, std::byte* workspace);
 
-// A product keeps its tiles on chip.
+std::size_t workspace_size(const Queue& queue, const MatmulProblem& problem);
+// The backward passes keep their tiles on chip.
 inline std::size_t workspace_size(const Queue& /*queue*/, const MatmulSource& /*problem*/) { return 0; }
 Tiling tiling(const Queue& queue, const MatmulProblem& problem);
 void run(const Queue& queue, const MatmulProblem& problem, std::byte* workspace);

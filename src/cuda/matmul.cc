@@ -1,10 +1,25 @@
 // softmax_matmul and its backward pass: plans a problem and starts its kernel.
+#include "cuda/blas.h"
 #include "cuda/matmul/kernels.h"
 
 namespace softfuse::cuda {
+namespace {
+
+std::optional<PanelPlan> panels_for(const Queue& queue, const MatmulProblem& problem) {
+  const std::optional<PanelPlan> plan = plan_panels(problem, queue.limits());
+  return plan && has_blas() ? plan : std::nullopt;
+}
+
+}  // namespace
+
+std::size_t workspace_size(const Queue& queue, const MatmulProblem& problem) {
+  if (const auto panels = panels_for(queue, problem)) return panel_workspace_size(queue, problem, *panels);
+  return plan_matmul(problem, queue.limits()).packs_values ? sm90::PackedValues(problem, nullptr).bytes() : 0;
+}
 
 Tiling tiling(const Queue& queue, const MatmulProblem& problem) {
-  return plan_matmul(problem, queue.limits()).tiling;
+  // With one slot, no row is split.
+  return panels_for(queue, problem) ? Tiling{} : plan_matmul(problem, queue.limits()).tiling;
 }
 
 Tiling tiling(const Queue& queue, const ScoreGradientProblem& problem) {
@@ -15,10 +30,11 @@ Tiling tiling(const Queue& queue, const ValueGradientProblem& problem) {
   return plan_matmul(problem, queue.limits()).tiling;
 }
 
-void run(const Queue& queue, const MatmulProblem& problem, std::byte* /*workspace*/) {
-  const MatmulPlan plan = plan_matmul(problem, queue.limits());
-  if (plan.hopper) {
-    sm90::launch_matmul(queue, problem, plan);
+void run(const Queue& queue, const MatmulProblem& problem, std::byte* workspace) {
+  if (const auto panels = panels_for(queue, problem)) {
+    launch_panels(queue, problem, *panels, workspace);
+  } else if (const MatmulPlan plan = plan_matmul(problem, queue.limits()); plan.hopper) {
+    sm90::launch_matmul(queue, problem, plan, workspace);
   } else {
     launch_matmul(queue, problem, plan);
   }

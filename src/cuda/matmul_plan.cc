@@ -15,107 +15,178 @@ MatmulPlan portable_plan(const MatmulSource& problem, bool plain) {
   return {.tiling = {}, .operands = problem.wide ? DType::kFloat64 : problem.x.dtype, .plain = plain};
 }
 
-TileShape shape_of(const MatmulPlan& plan) { return {size_of(plan.operands), plan.plain}; }
-
 // At least two, and an even number, for RawTile::stage.
 int warps_for(const MatmulSource& problem, TileShape shape) {
   return std::max(2 * at_most(ceil_div(problem.height(), 2 * kWarpRows), shape.warps() / 2), 2);
 }
 
-int64_t resident_blocks(const MatmulPlan& plan, const DeviceLimits& limits) {
-  const TileShape shape = shape_of(plan);
+int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLimits& limits) {
   const int by_registers = shape.blocks() * shape.warps() * kWarpSize / plan.threads;
   const int by_memory =
       limits.shared_per_multiprocessor / (plan.shared_bytes + kReservedSharedBytes);
   return int64_t{limits.multiprocessors} * std::clamp(by_memory, 1, by_registers);
 }
 
-// What the copy engine can describe: rows of unit stride that start at aligned addresses.
-bool fits_tensor_map(const Stack& stack, const Extent& batch) {
-  constexpr int64_t kLongest = int64_t{1} << 30;
-  const auto is_aligned = [](int64_t step) {
-    return step >= 0 && step < int64_t{1} << 39 && step * 2 % kVectorBytes == 0;
-  };
+// Rows of unit stride that start at aligned addresses.
+bool has_aligned_rows(const Stack& stack, const Extent& batch) {
   const Patch& matrix = stack.first;
-  return batch.rank <= sm90::kMostBatchAxes && batch.count < kLongest && matrix.column_step == 1 &&
-         std::min(matrix.rows, matrix.columns) > 0 &&
-         std::max(matrix.rows, matrix.columns) < kLongest &&
-         reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
+  const auto is_aligned = [&](int64_t step) {
+    return step >= 0 && step < int64_t{1} << 37 && step * size_of(matrix.dtype) % kVectorBytes == 0;
+  };
+  return matrix.column_step == 1 && reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
          is_aligned(matrix.row_step) && (matrix.row_step > 0 || matrix.rows == 1) &&
-         (batch.count == 1 ||
-          std::all_of(stack.strides.step, stack.strides.step + batch.rank, is_aligned));
+         (batch.count == 1 || std::all_of(stack.strides.step, stack.strides.step + batch.rank, is_aligned));
 }
 
-MatmulPlan hopper_plan(const MatmulProblem& problem, const DeviceLimits& limits) {
-  using sm90::kBox;
+// The copy engine and cuBLAS count in 32 bits.
+bool has_short_axes(const MatmulProblem& problem) {
+  return std::max({problem.batch.count, problem.height(), problem.width()}) < MatmulSource::kPlainLength;
+}
+
+std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const DeviceLimits& limits) {
+  using namespace sm90;
+  if (limits.largest_cluster == 1 || !problem.is_plain() || problem.width() == 0 ||
+      problem.batch.rank > kMostBatchAxes || !has_short_axes(problem) ||
+      problem.height() * problem.length() < kTuning.fewest_hopper_scores) {
+    return std::nullopt;
+  }
   MatmulPlan plan = portable_plan(problem, true);
+  const bool is_float = plan.operands == DType::kFloat32;
+  if (is_float && problem.tf32) plan.form = Form::kTf32;
+  if (!has_aligned_rows(problem.a, problem.batch)) {
+    if (is_float || problem.a.first.column_step != 1) return std::nullopt;
+    plan.form = Form::kShifted;
+  }
+  plan.packs_values = is_float || !has_aligned_rows(problem.v, problem.batch);
+  if (const PackedValues values(problem, nullptr);
+      plan.packs_values && (problem.rows.count / values.distinct.count < kTuning.fewest_packed_rows ||
+                            values.bytes() > kTuning.most_packed_bytes)) {
+    return std::nullopt;
+  }
+
   const int rows = problem.height() > kBox ? 2 * kBox : kBox;
-  const int columns = std::clamp(power_of_two_above(at_most(problem.width(), 4 * kBox)), kBox, 4 * kBox);
-  const bool same_keys = !problem.masking.narrows();
-  const bool pairs_up = ceil_div(problem.height(), rows) % 2 == 0;
-  plan.hopper = true;
-  plan.persistent = same_keys && knob("PERSIST", 1);
-  plan.cluster = same_keys && pairs_up && columns >= knob("SHARED", kTuning.shared_value_columns) ? 2 : 1;
-  plan.threads = (rows / kBox + 1) * sm90::kWarpgroup;
-  plan.stage_bytes = (rows + columns) * sm90::kBoxRowBytes;
+  const int widest = is_float || plan.form == Form::kShifted ? 2 * kBox : 4 * kBox;
+  const int columns = std::max(power_of_two_above(at_most(problem.width(), widest)), kBox);
+  const int value_bytes = (is_float ? 2 : 1) * columns * kBoxRowBytes;
   const int spare_bytes = rows / kWarpRows * kSpareBytes;
-  plan.stages = std::min((limits.shared_per_block - spare_bytes - 2 * sm90::kSwizzleBytes) / plan.stage_bytes,
-                         knob("HSTAGES", sm90::kMostStages));
-  plan.shared_bytes = plan.stages * plan.stage_bytes + spare_bytes + sm90::kSwizzleBytes;
-  plan.tiling = {rows * plan.cluster, kBox, columns, limits.multiprocessors / plan.cluster};
+  plan.hopper = true;
+  plan.threads = (rows / kBox + 1) * kWarpgroup;
+  plan.score_bytes = rows * (plan.form == Form::kShifted ? kShiftedRowBytes : kBoxRowBytes);
+  plan.stage_bytes = plan.score_bytes + value_bytes;
+  plan.stages = std::min((limits.shared_per_block - spare_bytes - 2 * kSwizzleBytes) / plan.stage_bytes, kMostStages);
+  plan.shared_bytes = plan.stages * plan.stage_bytes + spare_bytes + kSwizzleBytes;
+  // Items whose lengths are known only on the device are left to its own scheduler.
+  plan.persistent = !problem.masking.lengths.present() && knob("PERSIST", 1);
+  const bool pairs_up = !problem.masking.narrows() && ceil_div(problem.height(), rows) % 2 == 0;
+  plan.cluster = pairs_up && value_bytes >= knob("SHARED", 32) * kKiB ? 2 : 1;
+  plan.tiling = {rows * plan.cluster, kBoxRowBytes / size_of(plan.operands), columns, limits.multiprocessors / plan.cluster};
   return plan;
 }
 
 }  // namespace
 
-MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits) {
-  MatmulPlan plan = portable_plan(problem, problem.is_plain());
-  const TileShape shape = shape_of(plan);
-  if (limits.largest_cluster > 1 && plan.plain && shape.element_bytes == 2 &&
-      problem.height() * problem.length() >= kTuning.fewest_hopper_scores &&
-      fits_tensor_map(problem.a, problem.batch) && fits_tensor_map(problem.v, problem.batch)) {
-    return hopper_plan(problem, limits);
+namespace sm90 {
+
+PackedValues::PackedValues(const MatmulSource& problem, std::byte* memory)
+    : distinct(problem.batch), source(problem.v) {
+  const int bytes = size_of(source.first.dtype);
+  if (bytes == 4) source.first = source.first.transposed();
+  packed.first = source.first;
+  packed.first.data = memory;
+  packed.first.row_step = round_up(source.first.columns, kVectorBytes / bytes);
+  packed.first.column_step = 1;
+  packed.first.rows *= bytes / 2;
+  distinct.count = 1;
+  for (int axis = 0; axis < distinct.rank; ++axis) {
+    if (source.strides.step[axis] == 0) distinct.size[axis] = 1;
+    distinct.inverse[axis] = 0;
+    packed.strides.step[axis] = distinct.count * packed.first.rows * packed.first.row_step;
+    distinct.count *= distinct.size[axis];
   }
-  const int warps = warps_for(problem, shape);
-  plan.threads = warps * kWarpSize;
-  plan.stage_bytes =
-      shape.bytes(warps * kWarpRows, shape.depth()) + shape.bytes(shape.depth(), shape.panel());
-  const int room = limits.shared_per_multiprocessor / shape.blocks() - kReservedSharedBytes;
-  plan.stages = knob("STAGES", room >= 3 * plan.stage_bytes ? 3 : 2);
+}
+
+int64_t PackedValues::bytes() const {
+  return distinct.count * packed.first.rows * packed.first.row_step * size_of(packed.first.dtype);
+}
+
+Stack PackedValues::over_batch(const MatmulSource& problem) const {
+  Stack result = packed;
+  for (int axis = 0; axis < distinct.rank; ++axis) {
+    if (problem.v.strides.step[axis] == 0) result.strides.step[axis] = 0;
+  }
+  return result;
+}
+
+}  // namespace sm90
+
+std::optional<PanelPlan> plan_panels(const MatmulProblem& problem, const DeviceLimits& limits) {
+  if (!problem.is_plain() || problem.masking.given || size_of(problem.x.dtype) != 2 ||
+      problem.out.first.dtype != problem.x.dtype || problem.batch.rank > 1 || problem.length() < 2 ||
+      problem.width() <= kTuning.widest_portable || !has_short_axes(problem)) {
+    return std::nullopt;
+  }
+  const std::optional<MatmulPlan> fused = hopper_plan(problem, limits);
+  const bool fuses_widely = fused && fused->tiling.columns > 2 * sm90::kBox;
+  const auto takes = [&](const Stack& stack) {
+    return has_aligned_rows(stack, problem.batch) && stack.first.row_step >= stack.first.columns &&
+           stack.first.row_step < MatmulSource::kPlainLength;
+  };
+  const auto is_dense = [&](const Operand& half) {
+    const Strides dense = dense_strides(problem.rows);
+    return !half.present() || std::equal(dense.step, dense.step + problem.rows.rank, half.strides.step);
+  };
+  const int64_t pitch = round_up(problem.length(), kVectorBytes / 2);
+  const int64_t most_rows = kTuning.panel_bytes / (2 * pitch);
+  if ((fuses_widely && problem.width() <= knob("WIDEST", kTuning.widest_hopper)) ||
+      std::min(most_rows, problem.height()) < kTuning.fewest_panel_rows || !takes(problem.out) ||
+      !(takes(problem.v) || takes({problem.v.first.transposed(), problem.v.strides})) ||
+      !is_dense(problem.state.max) || !is_dense(problem.state.sum)) {
+    return std::nullopt;
+  }
+  const int64_t rows = ceil_div(problem.height(), ceil_div(problem.height(), most_rows));
+  const int64_t matrices = std::clamp<int64_t>(most_rows / problem.height(), 1, problem.batch.count);
+  return PanelPlan{matrices, rows, pitch, 2 * matrices * rows * pitch};
+}
+
+MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits) {
+  if (const std::optional<MatmulPlan> hopper = hopper_plan(problem, limits)) return *hopper;
+  MatmulPlan plan = portable_plan(problem, problem.is_plain());
+  const TileShape shape{size_of(plan.operands), false};
+  const int rows = warps_for(problem, shape) * kWarpRows;
+  plan.threads = rows / kWarpRows * kWarpSize;
+  plan.stage_bytes = shape.bytes(rows, shape.depth()) + shape.bytes(shape.depth(), shape.panel());
   plan.shared_bytes = plan.stages * plan.stage_bytes;
-  plan.tiling = {warps * kWarpRows, shape.depth(), shape.panel(), resident_blocks(plan, limits)};
+  plan.tiling = {rows, shape.depth(), shape.panel(), resident_blocks(plan, shape, limits)};
   return plan;
 }
 
 MatmulPlan plan_matmul(const ScoreGradientProblem& problem, const DeviceLimits& limits) {
   MatmulPlan plan = portable_plan(problem, problem.is_plain() && !problem.sums());
-  const TileShape shape = shape_of(plan);
+  const TileShape shape{size_of(plan.operands), plan.plain};
   const int rows = warps_for(problem, shape) * kWarpRows;
   const int depth = shape.depth();
   const int upstream_tiles = problem.width() > depth ? 2 : 1;
   const int sums_bytes = problem.sums() ? rows * depth * size_of(reduced_dtype(plan.operands)) : 0;
   plan.threads = rows / kWarpRows * kWarpSize;
-  plan.stages = 2;
   plan.stage_bytes = shape.bytes(rows + depth, depth);
   plan.shared_bytes = 2 * plan.stage_bytes + shape.bytes(upstream_tiles * rows, depth) + sums_bytes;
-  const int64_t slots = resident_blocks(plan, limits);
+  const int64_t slots = resident_blocks(plan, shape, limits);
   // A strip of tiles shares its setup and its upstream, while that leaves several waves of blocks.
   const int64_t tiles = problem.batch.count * ceil_div(problem.height(), rows) * ceil_div(problem.length(), depth);
-  const int strip = problem.sums() ? 1 : std::max(at_most(tiles / (4 * slots), knob("STRIP", kTuning.strip_tiles)), 1);
+  const int strip = problem.sums() ? 1 : std::max(at_most(tiles / (4 * slots), kTuning.strip_tiles), 1);
   plan.tiling = {rows, strip * depth, depth, slots};
   return plan;
 }
 
 MatmulPlan plan_matmul(const ValueGradientProblem& problem, const DeviceLimits& limits) {
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
-  const TileShape shape = shape_of(plan);
+  const TileShape shape{size_of(plan.operands), plan.plain};
   const int keys = shape.warps() * kWarpRows;
   plan.threads = shape.warps() * kWarpSize;
-  plan.stages = 2;
   const int terms_bytes = problem.wide ? sizeof(RowTerms<double>) : sizeof(RowTerms<float>);
   plan.stage_bytes = shape.bytes(shape.depth(), keys) + shape.bytes(shape.depth(), shape.panel()) + shape.depth() * terms_bytes;
   plan.shared_bytes = shape.bytes(shape.depth(), keys) + plan.stages * plan.stage_bytes;
-  plan.tiling = {shape.depth(), keys, shape.panel(), resident_blocks(plan, limits)};
+  plan.tiling = {shape.depth(), keys, shape.panel(), resident_blocks(plan, shape, limits)};
   return plan;
 }
 

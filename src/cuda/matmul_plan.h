@@ -1,6 +1,8 @@
 // Which kernel a fused product gets, and in what shape. Plain host code.
 #pragma once
 
+#include <optional>
+
 #include "core/matmul_gradient.h"
 #include "cuda/plan.h"
 
@@ -15,14 +17,14 @@ inline constexpr int kSpareBytes = kWarpRows * (kSpareColumns * 4 + kVectorBytes
 // The tiles of the portable kernels, for operands of so many bytes.
 struct TileShape {
   int element_bytes;
-  bool plain;
+  bool lean;  // The kernel needs few registers: a plain backward one.
 
   // Of one step of a product: a thread has 8 words of each of its two rows.
   [[nodiscard]] SOFTFUSE_INLINE constexpr int depth() const { return element_bytes == 2 ? 64 : 32; }
   [[nodiscard]] SOFTFUSE_INLINE constexpr int panel() const { return element_bytes == 8 ? 64 : 128; }
   // Two blocks leave a thread 128 registers, and three smaller ones 168.
   [[nodiscard]] SOFTFUSE_INLINE constexpr int warps() const {
-    return element_bytes == 2 && plain ? 8 : 4;
+    return element_bytes == 2 && lean ? 8 : 4;
   }
   [[nodiscard]] SOFTFUSE_INLINE constexpr int blocks() const {
     return element_bytes == 8 || warps() == 8 ? 2 : 3;
@@ -35,34 +37,77 @@ struct TileShape {
 
 namespace sm90 {
 
-inline constexpr int kBox = 64;  // Elements in a swizzled row, and rows in a warpgroup's tile.
+inline constexpr int kBox = 64;  // 16-bit elements in a swizzled row, and rows in a warpgroup's tile.
 inline constexpr int kBoxRowBytes = 2 * kBox;
+inline constexpr int kShiftedRowBytes = kBoxRowBytes + kVectorBytes;
 inline constexpr int kSwizzleBytes = 8 * kBoxRowBytes;
 inline constexpr int kWarpgroup = 4 * kWarpSize;
 inline constexpr int kMostStages = 8;
 inline constexpr int kMostBatchAxes = 3;
 
+enum class Form : std::uint8_t {
+  kAligned,
+  kShifted,  // 16-bit rows of `a` that start at any address.
+  kTf32,     // float32, rounded.
+};
+
+// A copy of v's distinct matrices, with aligned rows. Floats are transposed, and each matrix has
+// their TF32 parts above their rests.
+struct PackedValues {
+  Extent distinct;
+  Stack source;
+  Stack packed;
+
+  PackedValues(const MatmulSource& problem, std::byte* memory);
+
+  [[nodiscard]] int64_t bytes() const;
+  // In place of the problem's v.
+  [[nodiscard]] Stack over_batch(const MatmulSource& problem) const;
+};
+
 }  // namespace sm90
 
 // Chosen by measuring, on an H100.
 struct ProductTuning {
-  int strip_tiles = 16;            // At most, in a block of the scores' gradient.
-  int shared_value_columns = 128;  // From this width, pairs of Hopper's blocks share their v.
+  int strip_tiles = 16;                  // At most, in a block of the scores' gradient.
   int fewest_hopper_scores = 128 * 128;  // Smaller matrices need many blocks to a multiprocessor.
+  int fewest_packed_rows = 256;          // That share a matrix of v, for a copy of it to pay.
+  int most_packed_bytes = 256 << 20;
+  // Beyond these widths, probabilities in scratch memory beat weighing each tile many times.
+  int widest_hopper = 1024;
+  int widest_portable = 256;
+  int fewest_panel_rows = 256;
+  int panel_bytes = 56 << 20;  // Which leaves the product's own scratch within 64 MiB.
 };
 
 struct MatmulPlan {
   Tiling tiling;
   DType operands;  // As the tensor cores take them.
   bool plain;
-  bool hopper = false;
   int threads = 0;
-  int stages = 1;  // Tiles in shared memory at once.
+  int stages = 2;  // Tiles in shared memory at once.
   int stage_bytes = 0;
   int shared_bytes = 0;
+
+  // Hopper's kernel, and what only that has.
+  bool hopper = false;
+  sm90::Form form = sm90::Form::kAligned;
+  int score_bytes = 0;  // Of a stage.
   int cluster = 1;          // Blocks that share their tiles of v.
   bool persistent = false;  // A block takes item after item, and loads ahead across them.
+  bool packs_values = false;
 };
+
+// Probabilities of some whole matrices at a time, or of some rows of one.
+struct PanelPlan {
+  int64_t matrices;
+  int64_t rows;
+  int64_t pitch;
+  int64_t bytes;
+};
+
+// Nothing where a fused kernel is faster, or a plain product cannot take the arrays.
+std::optional<PanelPlan> plan_panels(const MatmulProblem& problem, const DeviceLimits& limits);
 
 MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits);
 MatmulPlan plan_matmul(const ScoreGradientProblem& problem, const DeviceLimits& limits);

@@ -111,13 +111,13 @@ class MatmulTest : public ArrayTest {
 
 TEST_P(MatmulTest, OddSizes) {
   check({2, 33, 77, 5});
-  check({1, 131, 197, 137});
+  check({1, 257, 197, 137});
 }
 
 TEST_P(MatmulTest, AlignedSizes) {
-  check({2, 40, 648, 64});
-  check({1, 200, 328, 128});
-  check({1, 136, 72, 264});
+  check({2, 40, 648, 128});
+  check({1, 256, 328, 64});
+  check({1, 256, 72, 264});
 }
 
 TEST_P(MatmulTest, FewLongRowsAndFewKeys) {

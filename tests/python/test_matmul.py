@@ -29,6 +29,11 @@ def check(a, v, **options):
     assert_accurate("softmax_matmul", a, v, **options)
 
 
+def hopper_keys(m):
+    """Enough for Hopper's own kernel."""
+    return 8 * (2048 // m + 1)
+
+
 def around(*edges):
     return sorted({edge + step for edge in edges for step in (-1, 0, 1)})
 
@@ -36,19 +41,22 @@ def around(*edges):
 @every_type
 def test_rows_around_every_tile_edge(device, dtype):
     for m in [1, 2, 7, *around(16, 64, 128, 192, 256), 520]:
-        check(*operands(device, dtype, m, 72, 128 if m > 100 else 24))
+        for n in (72, hopper_keys(m), hopper_keys(m) + 3):
+            check(*operands(device, dtype, m, n, 128 if m > 100 else 24))
 
 
 @every_type
 def test_keys_around_every_tile_edge(device, dtype):
     for n in [2, 3, *around(8, 32, 64, 128, 256), 56, 520, 1001, 1600]:
+        check(*operands(device, dtype, max(260, 16_384 // n + 1), n, 24, ()))
         check(*operands(device, dtype, 70, n, 24))
 
 
 @every_type
 def test_widths_around_every_tile_edge(device, dtype):
     for d in [1, 2, 3, *around(8, 16, 32, 64, 128, 256, 512), 72, 80, 100, 136, 264, 1032]:
-        check(*operands(device, dtype, 130, 72, d, ()))
+        for m, n in [(130, 72), (256, 72), (257, 75)]:
+            check(*operands(device, dtype, m, n, d, ()))
 
 
 @every_type
@@ -58,6 +66,32 @@ def test_widths_around_every_tile_edge(device, dtype):
 )
 def test_work_that_is_split_or_takes_turns(device, dtype, batch, m, n, d):
     check(*operands(device, dtype, m, n, d, (batch,)))
+
+
+@pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
+@pytest.mark.parametrize(("batch", "m", "n"), [((3,), 264, 77), ((), 7300, 4096), ((5,), 3000, 4096)])
+def test_a_wide_product_in_panels(cuda, dtype, batch, m, n):
+    a = torch.randn(*batch, m, n, device="cuda", dtype=dtype)
+    v = torch.randn(*batch, n, 1032, device="cuda", dtype=dtype)
+    transposed = torch.nn.functional.pad(v.mT, (0, -n % 8)).contiguous()[..., :n].mT
+    for values in (v, transposed, v[(0,) * len(batch)]):
+        torch.cuda.reset_peak_memory_stats()
+        out, state = sf.softmax_matmul(a, values, scale=2.0, return_state=True)
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 64 * 2**20
+        exact = (2 * a.float()).softmax(-1) @ values.float()
+        assert (out - exact).norm() < 2 * torch.finfo(dtype).eps * exact.norm()
+        torch.testing.assert_close(state, sf.softmax_state(a, scale=2.0), rtol=1e-5, atol=0)
+
+
+@every_type
+@pytest.mark.parametrize("offset", [-3000.0, 0.0, 6000.0])
+def test_scores_that_jump_from_tile_to_tile(device, dtype, offset):
+    a, v = (each.detach() for each in operands(device, dtype, 260, 648, 16, ()))
+    steps = randn((260, 18), device, seed=4, spread=6, grad=False).cumsum(-1).repeat_interleave(36, -1)
+    a = (a + steps + offset).to(dtype)
+    check(a.requires_grad_(), v.requires_grad_())
+    _, state = sf.softmax_matmul(a, v, return_state=True, scale=0.3)
+    assert state.max.equal(sf.softmax_state(a, scale=0.3).max)
 
 
 def option_sets(device, dtype, m, n):
@@ -90,7 +124,7 @@ def option_sets(device, dtype, m, n):
 
 
 @every_type
-@pytest.mark.parametrize(("m", "n", "d"), [(200, 328, 64), (37, 301, 130), (16, 9000, 8)])
+@pytest.mark.parametrize(("m", "n", "d"), [(260, 328, 64), (260, 301, 100), (37, 301, 130), (16, 9000, 8)])
 def test_every_option(device, dtype, m, n, d):
     for options in option_sets(device, dtype, m, n):
         check(*operands(device, dtype, m, n, d), **options)
@@ -102,8 +136,8 @@ def test_every_option(device, dtype, m, n, d):
     [((3, 2), ()), ((), (3, 2)), ((3, 1), (1, 2)), ((2, 3), (2, 1)), ((2, 1, 3, 1, 2), (2, 1, 2, 1))],
 )
 def test_batches_broadcast(device, dtype, batch, v_batch):
-    for m, options in itertools.product((1, 20, 150), ({}, {"causal": "lower_right"})):
-        check(*operands(device, dtype, m, 40, 16, batch, v_batch), **options)
+    for m, options in itertools.product((1, 20, 260), ({}, {"causal": "lower_right"})):
+        check(*operands(device, dtype, m, 72, 16, batch, v_batch), **options)
 
 
 @every_type
@@ -116,10 +150,10 @@ def test_transposed_and_sliced_operands(device, dtype):
         yield x.transpose(0, 1).contiguous().transpose(0, 1)
         yield x.repeat_interleave(2, -1)[..., ::2]
 
-    a, v = (each.detach() for each in operands(device, dtype, 136, 200, 72))
+    a, v = (each.detach() for each in operands(device, dtype, 264, 200, 72))
     for pair in [*((each, v) for each in layouts(a)), *((a, each) for each in layouts(v))]:
         check(*(each.requires_grad_() for each in pair))
-    for upstream in layouts(randn((2, 136, 72), device, dtype, grad=False)):
+    for upstream in layouts(randn((2, 264, 72), device, dtype, grad=False)):
         gradients = [
             torch.autograd.grad(sf.softmax_matmul(a, v), (a, v), each)
             for each in (upstream, upstream.contiguous())
@@ -165,7 +199,7 @@ def test_gradcheck(best_device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("m", "n"), [(70, 200), (2, 30_000), (3000, 8)])
+@pytest.mark.parametrize(("m", "n"), [(70, 200), (260, 200), (260, 203), (2, 30_000), (3000, 8)])
 def test_the_state_is_that_of_the_scores(backend, dtype, m, n):
     a, v = normal((m, n), dtype), normal((n, 8), dtype)
     for options in ({}, {"dropout": 0.5, "seed": 1}):
@@ -193,7 +227,7 @@ def test_dropout_has_the_mask_of_softmax(backend, dtype):
 @every_type
 @pytest.mark.parametrize("n", [72, 77, 20_000])
 def test_special_rows(device, dtype, n):
-    a, v = (each.detach() for each in operands(device, dtype, 7, n, 8, ()))
+    a, v = (each.detach() for each in operands(device, dtype, 7 if n > 100 else 260, n, 8, ()))
     lowest, highest = torch.finfo(dtype).min, torch.finfo(dtype).max
     a[0, n // 2], a[1, 5], a[2], a[3], a[4] = torch.nan, torch.inf, -torch.inf, lowest, -torch.inf
     a[4, -2], a[5, 3] = 10, highest
@@ -207,7 +241,7 @@ def test_special_rows(device, dtype, n):
 
 
 @every_type
-@pytest.mark.parametrize(("m", "n", "valid"), [(3, 128, 32), (140, 200, 131), (1, 20_000, 9001)])
+@pytest.mark.parametrize(("m", "n", "valid"), [(3, 128, 32), (260, 200, 131), (260, 203, 70), (1, 20_000, 9001)])
 def test_what_is_hidden_never_shows(device, dtype, m, n, valid):
     a, v = (each.detach() for each in operands(device, dtype, m, n, 136))
     lengths = torch.tensor([[valid], [0]], device=device)
@@ -226,7 +260,7 @@ def test_what_is_hidden_never_shows(device, dtype, m, n, valid):
 
 @every_type
 def test_a_row_of_nan_stays_in_its_row_and_its_keys(device, dtype):
-    a, v = (each.detach() for each in operands(device, dtype, 72, 72, 8, ()))
+    a, v = (each.detach() for each in operands(device, dtype, 264, 264, 8, ()))
     a[4, 2] = torch.nan
     out = sf.softmax_matmul(a.requires_grad_(), v.requires_grad_(), causal=True)
     of_a, of_v = torch.autograd.grad(out.sum(), (a, v))
@@ -237,11 +271,12 @@ def test_a_row_of_nan_stays_in_its_row_and_its_keys(device, dtype):
 
 
 @every_type
-def test_an_infinite_value_gives_an_infinite_result(device, dtype):
-    a, v = (each.detach() for each in operands(device, dtype, 3, 16, 8, ()))
+@pytest.mark.parametrize("m", [3, 260])
+def test_an_infinite_value_gives_an_infinite_result(device, dtype, m):
+    a, v = (each.detach() for each in operands(device, dtype, m, 72, 8, ()))
     v[5, 1], v[6, 2] = torch.inf, -torch.inf
-    out = sf.softmax_matmul(a, v)
-    assert out[:, 1:3].tolist() == [[torch.inf, -torch.inf]] * 3
+    out = sf.softmax_matmul(a / 4, v)
+    assert out[:, 1:3].tolist() == [[torch.inf, -torch.inf]] * m
     assert out[:, 3:].isfinite().all()
 
 
@@ -287,8 +322,9 @@ def test_a_batch_beyond_a_grid_axis(device):
     assert sf.softmax_matmul(a, v).equal(torch.cat(halves))
 
 
-def test_tf32_is_only_on_request(device):
-    a, v = operands(device, torch.float32, 70, 300, 40)
+@pytest.mark.parametrize(("m", "d"), [(70, 40), (260, 40), (260, 100)])
+def test_tf32_is_only_on_request(device, m, d):
+    a, v = operands(device, torch.float32, m, 300, d)
     exact = unfused.softmax_matmul(a.double(), v.double())
     errors = [(sf.softmax_matmul(a, v, tf32=each) - exact).norm() / exact.norm() for each in (0, 1)]
     assert errors[0] < 1e-6

@@ -1,12 +1,12 @@
 // softmax_matmul for any type, strides and options. A warp has 16 rows; the block stages tiles of a
-// and v a few steps ahead, and the weights go from registers to the tensor cores.
+// and v a step ahead, and the weights go from registers to the tensor cores.
 #include "cuda/matmul/running_rows.cuh"
 
 namespace softfuse::cuda {
 namespace {
 
 template <class T, bool kPlain>
-__global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void forward_kernel(
+__global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void forward_kernel(
     int64_t first_block, const __grid_constant__ MatmulProblem problem,
     const __grid_constant__ MatmulPlan plan) {
   using Real = Arithmetic<T>;
@@ -15,7 +15,7 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
   using Key = typename Rows::Key;
   using Values = SharedTile<T, kPanel<T>>;
   constexpr int kKeys = kDepth<T>;
-  constexpr int kThreads = kTileThreads<T, kPlain>;
+  constexpr int kThreads = kTileThreads<T, false>;
   const MatmulItem item = problem.item(first_block + blockIdx.x);
   const Span keys = problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), kKeys);
   const Patch a = operand<T>(problem.a, problem.batch, item.matrix).cut(item.rows, {0, keys.last});
@@ -30,23 +30,22 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
   Rows rows(problem, item.matrix, item.rows.first + first_row);
   Sums<Real, kPanel<T>> sums;
 
-  // The first turns only load.
-  const int lead = (plan.stages - 1) * kKeys;
+  // The first turn only loads.
   const auto begin = static_cast<Key>(keys.first);
   const auto end = static_cast<Key>(keys.last);
   int stage = 0;
 #pragma unroll 1
-  for (Key first = begin - lead; first < end; first += kKeys) {
-    await_staged(plan.stages > 2 ? 1 : 0);
+  for (Key first = begin - kKeys; first < end; first += kKeys) {
+    await_staged();
     __syncthreads();
-    if (const Key ahead = first + lead; ahead < end) {
+    if (const Key ahead = first + kKeys; ahead < end) {
       const int count = static_cast<int>(clamped<Key>(end - ahead, 0, kKeys + Raw::kMargin));
       raw_in(stage).template stage<kThreads>(a.columns_from(ahead, count));
       stage_tile<kThreads, kKeys, true>(values_in(stage), v.rows_from(ahead, min(count, kKeys)), kKeys, columns);
       if constexpr (!kPlain) rows.prefetch_mask(ahead);
     }
     commit_staged();
-    stage = stage + 1 == plan.stages ? 0 : stage + 1;  // The oldest, which is the next to be filled.
+    stage ^= 1;
     if (first < begin || first_row >= static_cast<int>(a.rows)) continue;
 
     Left<T> weights;
@@ -61,7 +60,8 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
       for (int half = 0; half < 2; ++half) {
         Real values[kRowSlots<T>];
         weights.get_row(half, values);
-        decay_row(sums, half, rows.weigh(half, first, values));
+        const Real decay = rows.weigh(half, first, values);
+        if (__any_sync(~0U, decay != 1)) sums.scale_row(half, decay);
         weights.set_row(half, values);
       }
     }

@@ -10,9 +10,13 @@ void launch_matmul(const Queue& queue, const MatmulProblem& problem, const Matmu
 void launch_matmul(const Queue& queue, const ScoreGradientProblem& problem, const MatmulPlan& plan);
 void launch_matmul(const Queue& queue, const ValueGradientProblem& problem, const MatmulPlan& plan);
 
+std::size_t panel_workspace_size(const Queue& queue, const MatmulProblem& problem, const PanelPlan& plan);
+void launch_panels(const Queue& queue, const MatmulProblem& problem, const PanelPlan& plan, std::byte* workspace);
+
 namespace sm90 {
 
-void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan);
+void launch_pack(const Queue& queue, const PackedValues& values);
+void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan, std::byte* workspace);
 
 }  // namespace sm90
 }  // namespace softfuse::cuda

@@ -10,10 +10,10 @@
 
 namespace softfuse::cuda {
 
-template <class T, bool kPlain>
-inline constexpr int kTileThreads = TileShape{sizeof(T), kPlain}.warps() * kWarpSize;
-template <class T, bool kPlain>
-inline constexpr int kTileBlocks = TileShape{sizeof(T), kPlain}.blocks();
+template <class T, bool kLean>
+inline constexpr int kTileThreads = TileShape{sizeof(T), kLean}.warps() * kWarpSize;
+template <class T, bool kLean>
+inline constexpr int kTileBlocks = TileShape{sizeof(T), kLean}.blocks();
 
 // The run of a plain problem, which loads no array for its options.
 template <int kSlots, int kWidth>

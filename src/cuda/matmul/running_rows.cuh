@@ -62,7 +62,7 @@ class RunningRows {
     }
     if (!__all_sync(~0U, allowed)) return false;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) running_[half].sum += sums[half];
+    for (int half = 0; half < 2; ++half) running_[half].add(sums[half]);
     return true;
   }
 
@@ -74,7 +74,7 @@ class RunningRows {
     rows_.score(half, first, values);
     const Real decay = running.admit(LaneScope(kQuad).max(Run::max(values)));
     Run::exp(values, running.shift(), values);
-    running.sum += Run::sum(values);
+    running.add(Run::sum(values));
     if constexpr (kPlain) {
       const bool serves = fabsf(running.reference) < kLargestAnchor && problem_.plain_factor > 0;
       anchors_[half] = serves ? running.reference : kNaN<float>;
@@ -122,10 +122,5 @@ class RunningRows {
   float anchors_[2] = {kNaN<float>, kNaN<float>};  // The references, where try_to_weigh() can use them.
   typename Left<T>::Word peaks_[2];                // The largest raw values that it has taken.
 };
-
-template <class Real, int kColumns>
-__device__ __forceinline__ void decay_row(Sums<Real, kColumns>& sums, int half, Real decay) {
-  if (__any_sync(~0U, decay != 1)) sums.scale_row(half, decay);
-}
 
 }  // namespace softfuse::cuda

@@ -25,6 +25,20 @@ inline constexpr int kPanel = TileShape{sizeof(T), false}.panel();
 template <class T>
 inline constexpr int kRowSlots = kDepth<T> / kQuad;
 
+// The same value, which the compiler can no longer tell: it neither finds this one anew, nor keeps
+// what followed from the old one.
+__device__ inline int64_t opaque(int64_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+__device__ inline int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Proves it to the compiler, which can then use the warp's own registers.
+__device__ inline int same_in_warp(int value) { return __shfl_sync(~0U, value, 0); }
+
 __device__ inline int place_in_quad() { return lane_index() % kQuad; }
 __device__ inline int row_in_warp(int half) { return lane_index() / kQuad + 8 * half; }
 
@@ -190,6 +204,10 @@ __device__ inline std::uint32_t round_to_tf32(float value) {
   return bits;
 }
 
+__device__ inline float truncate_to_tf32(float value) {
+  return __uint_as_float(__float_as_uint(value) & 0xffffe000U);
+}
+
 // A float is a TF32 number and a rest. Three of the four products are as exact as float32.
 struct SplitLeft {
   std::uint32_t high[2][8];
@@ -211,7 +229,6 @@ template <bool kExact, class AnyRight>
 __device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft& left,
                                                 const AnyRight& right, int column) {
   using Mma = cute::SM80_16x8x8_F32TF32TF32F32_TN;
-  constexpr std::uint32_t kTf32Bits = 0xffffe000;
   float large[8] = {};
   float small[8] = {};
 #pragma unroll
@@ -223,7 +240,7 @@ __device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft& le
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float value = right.element(slot + i, column + 8 * block);
-        high[i] = kExact ? __float_as_uint(value) & kTf32Bits : round_to_tf32(value);
+        high[i] = kExact ? __float_as_uint(truncate_to_tf32(value)) : round_to_tf32(value);
         rest[i] = __float_as_uint(value - __uint_as_float(high[i]));
       }
       multiply_block<Mma>(large + 4 * block, left.high, slot, high);

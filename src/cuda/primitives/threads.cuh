@@ -14,12 +14,6 @@ __device__ inline int warp_index() {
   return __shfl_sync(~0U, static_cast<int>(threadIdx.x / kWarpSize), 0);
 }
 
-// The same value, which the compiler can no longer tell: what follows from it is computed anew.
-__device__ inline int64_t opaque(int64_t value) {
-  asm volatile("" : "+l"(value));
-  return value;
-}
-
 // A barrier for the block's first `warps` alone.
 __device__ inline void sync_first_warps(int warps) {
   asm volatile("bar.sync 1, %0;" ::"r"(warps * kWarpSize) : "memory");

@@ -1,173 +1,126 @@
-// Plain 16-bit softmax_matmul on Hopper. One warp has the copy engine stage tiles of a and v. One or
-// two warpgroups weigh each tile while the tensor cores multiply the one before.
+// Plain softmax_matmul on Hopper. One warpgroup keeps a ring of stages filled. One or two others
+// weigh each tile while the tensor cores multiply the one before.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "cuda/matmul/running_rows.cuh"
-#include "cuda/sm90/pipeline.cuh"
-#include "cuda/sm90/product.cuh"
+#include "cuda/sm90/matmul_stages.cuh"
 
 namespace softfuse::cuda::sm90 {
 namespace {
 
-struct Maps {
-  CUtensorMap a;
-  CUtensorMap v;
-};
-
-// What a block is given, and where it keeps a stage's boxes: one of a, and then those of v.
-struct Block {
-  const MatmulProblem& problem;
-  const MatmulPlan& plan;
-  int64_t index;
-  std::byte* memory;
-
-  [[nodiscard]] __device__ int rank() const { return static_cast<int>(index) & (plan.cluster - 1); }
-  [[nodiscard]] __device__ int rows() const { return (plan.threads / kWarpgroup - 1) * kBox; }
-  [[nodiscard]] __device__ std::byte* scores(int stage) const {
-    return memory + stage * plan.stage_bytes;
-  }
-  [[nodiscard]] __device__ std::byte* values(int stage) const {
-    return scores(stage) + rows() * kBoxRowBytes;
-  }
-
-  // Calls `visit(item, first, last)` with the keys of each of its items.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_item(const Visit& visit) const {
-    const int64_t step = plan.persistent ? plan.tiling.slots : problem.items();
-#pragma unroll 1
-    for (int64_t at = index >> (plan.cluster - 1); at < problem.items(); at += step) {
-      const MatmulItem item = problem.item(at);
-      const Span keys = problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), kBox);
-      visit(item, static_cast<int>(keys.first), static_cast<int>(keys.last));
-    }
-  }
-};
-
-template <int kColumns>
-__device__ __forceinline__ void fill(const Block& block, const Maps& maps, Ring& ring) {
-  const MatmulProblem& problem = block.problem;
-  const int cluster = block.plan.cluster;
-  const int own_key = block.rank() * kBox / 2;  // Each block of a pair fetches half of v for both.
-  block.for_each_item([&](const MatmulItem& item, int first, int last) {
-    const BoxSource a(maps.a, problem.a, problem.batch, item.matrix);
-    const BoxSource v(maps.v, problem.v, problem.batch, item.matrix);
-    const int row = static_cast<int>(item.rows.first) + block.rank() * block.rows();
-#pragma unroll 1
-    for (int key = first; key < last && lane_index() == 0; key += kBox, ring.advance()) {
-      std::uint64_t* barrier = ring.claim(block.plan.stage_bytes);
-      a.copy(block.scores(ring.stage()), row, key, barrier);
-#pragma unroll
-      for (int box = 0; box < kColumns / kBox; ++box) {
-        v.copy(block.values(ring.stage()) + box * kBoxBytes + own_key * kBoxRowBytes, key + own_key,
-               static_cast<int>(item.columns.first) + box * kBox, barrier, cluster);
-      }
-    }
-    __syncwarp();
-  });
-  if (lane_index() == 0) ring.close();
-}
-
-// Values past every row's length may be NaN, which a weight of 0 would not silence.
-template <int kColumns>
-__device__ void zero_values_from(const Block& block, std::byte* values, int key) {
-  const int threads = block.plan.threads - kWarpgroup;
-#pragma unroll 1
-  for (int at = threadIdx.x * kVectorBytes; at < kColumns * kBoxRowBytes; at += threads * kVectorBytes) {
-    if (at % kBoxBytes >= key * kBoxRowBytes) *reinterpret_cast<uint4*>(values + at) = {};
-  }
-  cutlass::arch::fence_view_async_shared();
-  sync_first_warps(threads / kWarpSize);
-}
-
-template <class T, int kColumns>
+template <class T, int kColumns, Form kForm>
 __device__ __forceinline__ void drain(const Block& block, Ring& ring, int warp) {
+  constexpr int kKeys = kDepth<T>;
   const MatmulProblem& problem = block.problem;
-  const int first_row = block.rank() * block.rows() + warp * kWarpRows;
-  block.for_each_item([&](const MatmulItem& item, int first, int last) {
-    RunningRows<T, true, 2> rows(problem, item.matrix, item.rows.first + first_row);
-    Sums<float, kColumns> sums;
+  const int own_row = warp * kWarpRows;
+  const int first_row = block.rank() * block.rows() + own_row;
+  block.for_each_item<kKeys>([&](const MatmulItem& item, int first, int last) {
+    const auto reader = [&] {
+      if constexpr (kForm == Form::kShifted) {
+        const Patch a = operand<T>(problem.a, problem.batch, item.matrix);
+        return ShiftedRows<T>(a.rows_from(item.rows.first + first_row - own_row, 0), own_row);
+      } else {
+        return SwizzledRows<T>(own_row);
+      }
+    }();
+    RunningRows<T, true, Left<T>::kPerWord> rows(problem, item.matrix, item.rows.first + first_row);
+    Product<T, kColumns, kForm != Form::kTf32> product;
     int multiplying = -1;
+    bool is_filled = false;
 #pragma unroll 1
-    for (int key = first; key < last; key += kBox, ring.advance()) {
-      const auto read = [&] { return load_swizzled<T>(block.scores(ring.stage()) + warp * kWarpRows * kBoxRowBytes); };
+    for (int key = first; key < last; key += kKeys) {
+      const int stage = ring.stage();
+      if (!is_filled) ring.await_filled();
+      ring.advance();
+      const Left<T> raw = reader.read(block.scores(stage));
+      is_filled = ring.is_filled();  // Asked early, since the answer is slow to come.
+
       float weights[2][kRowSlots<T>];
       const auto keep = [&](int half, const float* values) {
 #pragma unroll
         for (int i = 0; i < kRowSlots<T>; ++i) weights[half][i] = values[i];
       };
-      ring.await_filled();
-      if (const bool is_whole = last - key >= kBox; !rows.try_to_weigh(key, read(), is_whole, keep)) {
+      if (const bool is_whole = last - key >= kKeys; !rows.try_to_weigh(key, raw, is_whole, keep)) {
         if (!is_whole && problem.masking.lengths.present()) {
-          zero_values_from<kColumns>(block, block.values(ring.stage()), last - key);
+          zero_values_from<T>(block, block.values(stage), last - key);
         }
-        const Left<T> raw = read();
+        // Read again, so that it takes no registers on the way.
+        const Left<T> again = reader.read(block.scores(opaque(stage)));
         float decays[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          raw.get_row(half, weights[half]);
+          again.get_row(half, weights[half]);
           decays[half] = rows.weigh(half, key, weights[half]);
         }
-        await_product(sums);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) decay_row(sums, half, decays[half]);
+        product.decay(decays);
       }
 
-      await_product(sums);
+      product.await();
       ring.release(multiplying);
-      Left<T> left;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) left.set_row(half, weights[half]);
-      multiplying = ring.stage();
-      start_product(sums, left, block.values(multiplying));
+      product.start(weights, block.values(stage));
+      multiplying = stage;
     }
-    await_product(sums);
+    product.await();
     ring.release(multiplying);
-    rows.finish(item, first_row, sums, block.scores(block.plan.stages) + warp * kSpareBytes);
+    rows.finish(item, first_row, product.sums(), block.scores(block.plan.stages) + warp * kSpareBytes);
   });
 }
 
-template <class T, int kColumns>
+template <class T, int kColumns, Form kForm>
 __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_kernel(
     int64_t first_block, const __grid_constant__ Maps maps,
     const __grid_constant__ MatmulProblem problem, const __grid_constant__ MatmulPlan plan) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr bool kShifted = kForm == Form::kShifted;
   __shared__ RingBarriers barriers;
   std::byte* memory = dynamic_shared_memory();
   memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
   const Block block{problem, plan, first_block + blockIdx.x, held_in_register(memory)};
   const int draining_warps = block.rows() / kWarpRows;
-  Ring ring(*held_in_register(&barriers), plan.stages, draining_warps, plan.cluster);
+  Ring ring(*held_in_register(&barriers), plan.stages, kShifted ? kWarpgroup : 0, draining_warps, plan.cluster);
 
   // The filling warpgroup hands its registers to the others.
   if (const int warp = warp_index(); warp >= draining_warps) {
-    cutlass::arch::warpgroup_reg_dealloc<56>();
-    if (warp == draining_warps) fill<kColumns>(block, maps, ring);
+    cutlass::arch::warpgroup_reg_dealloc<kShifted ? 72 : 40>();
+    if (kShifted || warp == draining_warps) fill<T, kColumns, kShifted>(block, maps, ring);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<224>();
-    drain<T, kColumns>(block, ring, warp);
+    cutlass::arch::warpgroup_reg_alloc<kShifted ? 216 : 232>();
+    drain<T, kColumns, kForm>(block, ring, warp);
   }
 #endif
 }
 
 template <class T>
-auto kernel_for(int columns) {
-  if (columns == kBox) return hopper_kernel<T, kBox>;
-  return columns == 2 * kBox ? hopper_kernel<T, 2 * kBox> : hopper_kernel<T, 4 * kBox>;
+auto kernel_for(const MatmulPlan& plan) {
+  constexpr Form kOther = sizeof(T) == 2 ? Form::kShifted : Form::kTf32;
+  const int columns = plan.tiling.columns;
+  if constexpr (sizeof(T) == 2) {
+    if (columns == 256) return hopper_kernel<T, 256, Form::kAligned>;
+  }
+  if (plan.form == kOther) return columns == 64 ? hopper_kernel<T, 64, kOther> : hopper_kernel<T, 128, kOther>;
+  return columns == 64 ? hopper_kernel<T, 64, Form::kAligned> : hopper_kernel<T, 128, Form::kAligned>;
 }
 
 }  // namespace
 
-void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan) {
-  const Maps maps{.a = tensor_map_of(problem.a, problem.batch, plan.tiling.rows / plan.cluster),
-                  .v = tensor_map_of(problem.v, problem.batch, kBox / plan.cluster)};
+void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan, std::byte* workspace) {
+  Stack v = problem.v;
+  if (plan.packs_values) {
+    const PackedValues values(problem, workspace);
+    launch_pack(queue, values);
+    v = values.over_batch(problem);
+  }
+  const bool is_float = plan.operands == DType::kFloat32;
+  Maps maps{.v = tensor_map_of(v, problem.batch, is_float ? plan.tiling.columns : kBox / plan.cluster)};
+  if (plan.form != Form::kShifted) maps.a = tensor_map_of(problem.a, problem.batch, plan.tiling.rows / plan.cluster);
   const int64_t items = plan.persistent ? std::min(problem.items(), plan.tiling.slots) : problem.items();
   const Grid grid{.blocks = items * plan.cluster,
                   .threads = plan.threads,
                   .shared_bytes = plan.shared_bytes,
                   .static_shared_bytes = kSwizzleBytes,
                   .cluster = plan.cluster};
-  const auto kernel = plan.operands == DType::kFloat16 ? kernel_for<Float16> : kernel_for<BFloat16>;
-  launch(kernel(plan.tiling.columns), queue, grid, maps, problem, plan);
+  const auto kernel = visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) { return kernel_for<T>(plan); });
+  launch(kernel, queue, grid, maps, problem, plan);
 }
 
 }  // namespace softfuse::cuda::sm90

@@ -6,7 +6,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "cuda/primitives/threads.cuh"
+#include "cuda/primitives/product.cuh"
 #include "cuda/sm90/tensor_map.h"
 
 namespace softfuse::cuda::sm90 {
@@ -15,9 +15,8 @@ namespace softfuse::cuda::sm90 {
 // special register.
 template <class T>
 __device__ T* held_in_register(T* pointer) {
-  unsigned address = cute::cast_smem_ptr_to_uint(pointer);
-  asm volatile("" : "+r"(address));
-  return static_cast<T*>(__cvta_shared_to_generic(address));
+  const int address = same_in_warp(static_cast<int>(cute::cast_smem_ptr_to_uint(pointer)));
+  return static_cast<T*>(__cvta_shared_to_generic(static_cast<unsigned>(address)));
 }
 
 struct RingBarriers {
@@ -31,11 +30,11 @@ class Ring {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
  public:
-  // Every thread of the cluster takes part.
-  __device__ Ring(RingBarriers& barriers, int stages, int draining_warps, int cluster)
+  // Every thread of the cluster takes part. Some threads may copy beside the copy engine.
+  __device__ Ring(RingBarriers& barriers, int stages, int copying_threads, int draining_warps, int cluster)
       : barriers_(barriers), stages_(stages), cluster_(cluster) {
     if (static_cast<int>(threadIdx.x) < stages) {
-      Barrier::init(&barriers.filled[threadIdx.x], 1);
+      Barrier::init(&barriers.filled[threadIdx.x], 1 + copying_threads);
       Barrier::init(&barriers.drained[threadIdx.x], draining_warps * cluster);
     }
     cutlass::arch::fence_barrier_init();
@@ -46,24 +45,34 @@ class Ring {
   [[nodiscard]] __device__ int stage() const { return stage_; }
 
   __device__ void advance() {
-    if (++stage_ < stages_) return;
-    stage_ = 0;
-    lap_ ^= 1U;
+    const bool wraps = ++stage_ == stages_;
+    stage_ = wraps ? 0 : stage_;
+    lap_ ^= static_cast<unsigned>(wraps);
   }
 
-  // For the one thread that copies. Returns the barrier that counts the stage's `bytes`.
-  __device__ std::uint64_t* claim(int bytes) const {
-    await_drained();
+  __device__ void await_drained() const { Barrier::wait(&barriers_.drained[stage_], lap_ ^ 1U); }
+
+  // For one thread. Returns the barrier that counts the `bytes` that the copy engine brings.
+  __device__ std::uint64_t* expect(int bytes) const {
     Barrier::arrive_and_expect_tx(&barriers_.filled[stage_], bytes);
     return &barriers_.filled[stage_];
   }
 
-  // That thread's last call: its block must stay while others may still signal it.
+  // For each of the copying threads, once it has started its share.
+  __device__ void count_own_copies() const {
+    cutlass::arch::cpasync_barrier_arrive_noinc(&barriers_.filled[stage_]);
+  }
+
+  // The fillers' last call: they must stay while copies land and other blocks signal this one.
   __device__ void close() {
-    for (int i = 0; i < stages_ && cluster_ > 1; ++i, advance()) await_drained();
+#pragma unroll 1
+    for (int i = 0; i < stages_; ++i, advance()) await_drained();
   }
 
   __device__ void await_filled() const { Barrier::wait(&barriers_.filled[stage_], lap_); }
+  [[nodiscard]] __device__ bool is_filled() const {
+    return Barrier::test_wait(&barriers_.filled[stage_], lap_, 1);
+  }
 
   // A warp has done with a stage; with none, if that is negative.
   __device__ void release(int stage) const {
@@ -73,8 +82,6 @@ class Ring {
   }
 
  private:
-  __device__ void await_drained() const { Barrier::wait(&barriers_.drained[stage_], lap_ ^ 1U); }
-
   RingBarriers& barriers_;
   int stages_;
   int cluster_;

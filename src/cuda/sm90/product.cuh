@@ -1,5 +1,5 @@
 // A warpgroup's product of 64 rows in registers and swizzled boxes in shared memory. Each warp's
-// operand and sums are laid out as in primitives/product.cuh.
+// sums are laid out as in primitives/product.cuh.
 #pragma once
 
 #include <cute/arch/mma_sm90_desc.hpp>
@@ -10,82 +10,146 @@
 
 namespace softfuse::cuda::sm90 {
 
+namespace gmma = cute::SM90::GMMA;
+
 inline constexpr int kBoxBytes = kBox * kBoxRowBytes;
 
-// A warp's 16 rows of a box, in which vector v of row r lies at place v ^ r % 8.
+// A warp's 16 rows of a box, in which vector v of row r lies at place v ^ r % 8. A thread gets a
+// word of each vector.
 template <class T>
-__device__ __forceinline__ Left<T> load_swizzled(const std::byte* rows) {
-  Left<T> left;
-  const int lane = lane_index();
-#pragma unroll
-  for (int i = 0; i < Left<T>::kWords; i += 2) {
-    load_matrices<false>(rows + lane % 16 * kBoxRowBytes + ((i + lane / 16) ^ lane % 8) * kVectorBytes,
-                         left.words[0][i], left.words[1][i], left.words[0][i + 1],
-                         left.words[1][i + 1]);
+class SwizzledRows {
+ public:
+  __device__ explicit SwizzledRows(int first_row) {
+    const int lane = lane_index();
+    start_ = opaque((first_row + lane % 16) * kBoxRowBytes + (lane / 16 ^ lane % 8) * kVectorBytes);
   }
-  return left;
-}
+
+  [[nodiscard]] __device__ __forceinline__ Left<T> read(const std::byte* box) const {
+    std::uint32_t words[2][Left<T>::kWords];
+#pragma unroll
+    for (int i = 0; i < Left<T>::kWords; i += 2) {
+      load_matrices<false>(box + (start_ ^ i * kVectorBytes), words[0][i], words[1][i], words[0][i + 1], words[1][i + 1]);
+    }
+    Left<T> left;
+    memcpy(left.words, words, sizeof words);
+    return left;
+  }
+
+ private:
+  int start_;
+};
 
 template <class T, int kColumns>
 constexpr __device__ auto instruction_for() {
-  namespace gmma = cute::SM90::GMMA;
   constexpr gmma::Major kLeft = gmma::Major::K;
   constexpr gmma::Major kRight = gmma::Major::MN;
   constexpr bool kIsHalf = std::is_same_v<T, Float16>;
-  if constexpr (kColumns == 64) {
+  if constexpr (std::is_same_v<T, float>) {
+    return std::conditional_t<kColumns == 64, gmma::MMA_64x64x8_F32TF32TF32_RS_TN<>,
+                              gmma::MMA_64x128x8_F32TF32TF32_RS_TN<>>{};
+  } else if constexpr (kColumns == 64) {
     return std::conditional_t<kIsHalf, gmma::MMA_64x64x16_F32F16F16_RS<kLeft, kRight>,
                               gmma::MMA_64x64x16_F32BF16BF16_RS<kLeft, kRight>>{};
   } else if constexpr (kColumns == 128) {
     return std::conditional_t<kIsHalf, gmma::MMA_64x128x16_F32F16F16_RS<kLeft, kRight>,
                               gmma::MMA_64x128x16_F32BF16BF16_RS<kLeft, kRight>>{};
   } else {
-    static_assert(kColumns == 256);
     return std::conditional_t<kIsHalf, gmma::MMA_64x256x16_F32F16F16_RS<kLeft, kRight>,
                               gmma::MMA_64x256x16_F32BF16BF16_RS<kLeft, kRight>>{};
   }
 }
 
-// Keeps the compiler from moving its work on these values past the start or end of a product.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&values)[kCount]) {
+// Sums of products that run while the warpgroup works on. The left operands are not negative.
+//
+// A 16-bit right operand is a box of keys for each kBox columns. The tensor cores take floats only
+// transposed: theirs is a box of columns for their TF32 parts, and one for their rests.
+template <class T, int kColumns, bool kExact>
+class Product {
+ public:
+  __device__ __forceinline__ void start(const float (&left)[2][kRowSlots<T>], const std::byte* right) {
+    Words high;
+    Words rest;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(values[i]);
-}
-
-template <class Mma, class T, std::size_t... kSums>
-__device__ __forceinline__ void issue(float* sums, const Left<T>& left, int at, std::uint64_t right,
-                                      std::index_sequence<kSums...> /*all*/) {
-  Mma::fma(left.words[0][at], left.words[1][at], left.words[0][at + 1], left.words[1][at + 1], right,
-           sums[kSums]...);
-}
-
-// Starts sums += left * right, where right is a box for each kBox columns.
-template <class T, int kColumns>
-__device__ __forceinline__ void start_product(Sums<float, kColumns>& sums, const Left<T>& left,
-                                              const std::byte* right) {
-  // A descriptor counts in vectors.
-  cute::GmmaDescriptor layout;
-  layout.bitfield.leading_byte_offset_ = kBoxBytes / kVectorBytes;
-  layout.bitfield.stride_byte_offset_ = kSwizzleBytes / kVectorBytes;
-  layout.bitfield.layout_type_ = static_cast<std::uint8_t>(cute::SM90::GMMA::LayoutType::B128);
-  constexpr unsigned kOwnBlock = 0x3ffff;  // Higher bits name a block of the cluster.
-  const unsigned start = (cute::cast_smem_ptr_to_uint(right) & kOwnBlock) / kVectorBytes;
-
-  pin(sums.values);
-  cute::warpgroup_arrive();
-#pragma unroll
-  for (int i = 0; i < Left<T>::kWords; i += 2) {
-    issue<decltype(instruction_for<T, kColumns>())>(
-        sums.values, left, i, layout.desc_ | (start + i * kSwizzleBytes / kVectorBytes),
-        std::make_index_sequence<kColumns / 2>());
+    for (int i = 0; i < 2 * Left<T>::kWords; ++i) {
+      const float* values = left[i % 2] + i / 2 * Left<T>::kPerWord;
+      if constexpr (sizeof(T) == 2) {
+        high[i % 2][i / 2] = Left<T>::word_of(values);
+      } else if constexpr (kExact) {
+        // From just below, so that the rest is positive too, and an infinite value stays so.
+        const float part = truncate_to_tf32(*values * (1 - FLT_EPSILON));
+        high[i % 2][i / 2] = __float_as_uint(part);
+        rest[i % 2][i / 2] = __float_as_uint(*values - part);
+      } else {
+        high[i % 2][i / 2] = round_to_tf32(*values);
+      }
+    }
+    pin();
+    cute::warpgroup_arrive();
+    if constexpr (kSplits) {
+      multiply(rest, right, gmma::ScaleOut::Zero);
+      multiply(high, right + kColumns * kBoxRowBytes, gmma::ScaleOut::One);
+    }
+    multiply(high, right, gmma::ScaleOut::One);
+    cute::warpgroup_commit_batch();
   }
-  cute::warpgroup_commit_batch();
-}
 
-template <int kColumns>
-__device__ __forceinline__ void await_product(Sums<float, kColumns>& sums) {
-  cute::warpgroup_wait<0>();
-  pin(sums.values);
-}
+  // Once before each start(), and once at the end.
+  __device__ __forceinline__ void await() {
+    cute::warpgroup_wait<0>();
+    pin();
+#pragma unroll
+    for (int i = 0; i < kColumns / 2 && kSplits; ++i) earlier_.values[i] += running_.values[i];
+  }
+
+  // Scales each row's sums so far.
+  __device__ __forceinline__ void decay(const float* factors) {
+    cute::warpgroup_wait<0>();
+    pin();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      running_.scale_row(half, factors[half]);
+      if constexpr (kSplits) earlier_.scale_row(half, factors[half]);
+    }
+  }
+
+  __device__ Sums<float, kColumns>& sums() { return kSplits ? earlier_ : running_; }
+
+ private:
+  using Words = std::uint32_t[2][Left<T>::kWords];
+  // The tensor cores round their sums toward zero, so exact ones start afresh for each tile.
+  static constexpr bool kSplits = kExact && sizeof(T) == 4;
+
+  // Keeps the compiler from moving its own uses of the sums past the start or end of a product.
+  __device__ __forceinline__ void pin() {
+#pragma unroll
+    for (float& sum : running_.values) cute::warpgroup_fence_operand(sum);
+  }
+
+  __device__ __forceinline__ void multiply(const Words& left, const std::byte* right, gmma::ScaleOut keeps) {
+    // A descriptor counts in vectors.
+    cute::GmmaDescriptor layout;
+    layout.bitfield.leading_byte_offset_ = sizeof(T) == 2 ? kBoxBytes / kVectorBytes : 1;
+    layout.bitfield.stride_byte_offset_ = kSwizzleBytes / kVectorBytes;
+    layout.bitfield.layout_type_ = static_cast<std::uint8_t>(gmma::LayoutType::B128);
+    constexpr unsigned kOwnBlock = 0x3ffff;  // Higher bits name a block of the cluster.
+    constexpr int kPerWord = sizeof(T) == 2 ? kSwizzleBytes / kVectorBytes : 1;
+    const unsigned start = (cute::cast_smem_ptr_to_uint(right) & kOwnBlock) / kVectorBytes;
+#pragma unroll
+    for (int i = 0; i < Left<T>::kWords; i += 2) {
+      issue(left, i, layout.desc_ + start + i * kPerWord, i == 0 ? keeps : gmma::ScaleOut::One,
+            std::make_index_sequence<kColumns / 2>());
+    }
+  }
+
+  template <std::size_t... kSums>
+  __device__ __forceinline__ void issue(const Words& left, int at, std::uint64_t right, gmma::ScaleOut keeps,
+                                        std::index_sequence<kSums...> /*all*/) {
+    using Mma = decltype(instruction_for<T, kColumns>());
+    Mma::fma(left[0][at], left[1][at], left[0][at + 1], left[1][at + 1], right, running_.values[kSums]..., keeps);
+  }
+
+  Sums<float, kColumns> running_;
+  Sums<float, kColumns> earlier_;
+};
 
 }  // namespace softfuse::cuda::sm90

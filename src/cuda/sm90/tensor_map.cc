@@ -25,26 +25,27 @@ decltype(&cuTensorMapEncodeTiled) encoder() {
 CUtensorMap tensor_map_of(const Stack& stack, const Extent& batch, int box_rows) {
   constexpr int kRank = 2 + kMostBatchAxes;
   const Patch& matrix = stack.first;
+  const cuuint32_t bytes = size_of(matrix.dtype);
+  const auto type = bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   std::array<cuuint64_t, kRank> sizes{static_cast<cuuint64_t>(matrix.columns)};
   std::array<cuuint64_t, kRank - 1> byte_steps{};
   const auto describe = [&](int axis, int64_t size, int64_t step) {
     const bool moves = size > 1 && step != 0;
     sizes[axis] = moves ? size : 1;
-    byte_steps[axis - 1] = moves ? 2 * step : kVectorBytes;
+    byte_steps[axis - 1] = moves ? bytes * step : kVectorBytes;
   };
   describe(1, matrix.rows, matrix.row_step);
   for (int axis = 0; axis < kMostBatchAxes; ++axis) {
     describe(2 + axis, axis < batch.rank ? batch.size[axis] : 1, stack.strides.step[axis]);
   }
-  const std::array<cuuint32_t, kRank> box{kBox, static_cast<cuuint32_t>(box_rows), 1, 1, 1};
+  const std::array<cuuint32_t, kRank> box{kBoxRowBytes / bytes, static_cast<cuuint32_t>(box_rows), 1, 1, 1};
   const std::array<cuuint32_t, kRank> every_element{1, 1, 1, 1, 1};
 
   CUtensorMap map;
   const auto encode = [&] {
-    return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, matrix.data, sizes.data(),
+    return encoder()(&map, type, kRank, matrix.data, sizes.data(),
                      byte_steps.data(), box.data(), every_element.data(),
                      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                     getenv("PROMO") ? (CUtensorMapL2promotion)atoi(getenv("PROMO")) :  // KNOB
                      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();

@@ -1,0 +1,27 @@
+// Plain matrix products, from cuBLASLt. It is loaded at first use, and may be missing.
+#pragma once
+
+#include <span>
+
+#include "core/product.h"
+#include "cuda/backend.h"
+
+namespace softfuse::cuda {
+
+// Matrices that lie `step` elements apart. One of their own steps is 1, and the other, like their
+// addresses, is a multiple of 16 bytes.
+struct EvenStack {
+  Patch first;
+  int64_t step;
+};
+
+inline constexpr std::size_t kBlasWorkspaceBytes = 4 << 20;
+
+bool has_blas();
+
+// result = left * right for `count` matrices of one 16-bit type, with sums in float32. The rows of
+// `result` are contiguous.
+void multiply(const Queue& queue, const EvenStack& left, const EvenStack& right,
+              const EvenStack& result, int count, std::byte* workspace);
+
+}  // namespace softfuse::cuda
