@@ -81,6 +81,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/gradient/sweep.cu
     src/cuda/matmul.cc
     src/cuda/matmul/forward.cu
+    src/cuda/matmul/merge.cu
     src/cuda/matmul/panels.cc
     src/cuda/matmul/score_gradient.cu
     src/cuda/matmul/value_gradient.cu

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,8 @@ def arguments_for(source: str, build: str, compiled: set[Path]) -> list[str] | N
     toolkit = Path(nvcc).resolve().parents[1]
     flags = ["--", "-std=c++20", "-Iinclude", "-Isrc"]
     flags += [f"-isystem{toolkit / folder}" for folder in ("include", "include/cccl")]
+    cache = Path(build, "CMakeCache.txt").read_text()
+    flags += [f"-isystem{path}" for path in re.findall(r"CUTLASS_INCLUDE_DIR:PATH=(.*)", cache)]
     if source.endswith(".cu"):
         flags += ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"]
         flags += [f"--cuda-path={toolkit}", "-Wno-unknown-attributes"]

@@ -83,8 +83,13 @@ struct MatmulSource : ScoreSource {
 
   // No option but those that are the same for every entry, or hide a range.
   [[nodiscard]] bool is_plain() const {
-    return !wide && length() < kPlainLength && !masking.mask.present() && !temperature.present() && !dropout.active &&
-           !narrow_scorer.caps();
+    return !wide && length() < kPlainLength && !masking.mask.present() && !temperature.present() &&
+           !dropout.active && !narrow_scorer.caps();
+  }
+
+  // Each row's visible keys begin and end no earlier than those of the row above.
+  [[nodiscard]] SOFTFUSE_INLINE bool has_moving_band() const {
+    return masking.banded && !masking.lengths.present() && masking.queries == height();
   }
 
   // The keys that any of these rows of a matrix see, or only every `step`th of them.
@@ -106,7 +111,6 @@ struct MatmulItem {
   int64_t part;
 };
 
-// Also a task, which merges the parts of rows that were split.
 struct MatmulProblem : MatmulSource {
   static constexpr int kPartialAlignment = 8;  // So that a GPU's runs are whole.
 
@@ -117,7 +121,6 @@ struct MatmulProblem : MatmulSource {
   // With several parts: part after part, each with every row, in the arithmetic type.
   void* partial_outs = nullptr;
   void* partial_states = nullptr;
-  int run_size = 1;  // Of the task.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t items() const {
     return batch.count * row_tiles * panels * parts;
@@ -147,7 +150,8 @@ struct MatmulProblem : MatmulSource {
   [[nodiscard]] SOFTFUSE_INLINE Span keys_for(const MatmulItem& item, Span seen, int tile) const {
     if (seen.size() == 0) return {};
     const Span own = share_of({seen.first / tile, ceil_div(seen.last, tile)}, item.part, parts);
-    return {.first = own.first * tile, .last = clamped(seen.last, own.first * tile, own.last * tile)};
+    return {.first = own.first * tile,
+            .last = clamped(seen.last, own.first * tile, own.last * tile)};
   }
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t partial_pitch() const {
@@ -157,8 +161,7 @@ struct MatmulProblem : MatmulSource {
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE Patch target(const MatmulItem& item) const {
     if (parts == 1) return out.at(batch, item.matrix).cut(item.rows, item.columns);
-    Real* first = static_cast<Real*>(partial_outs) +
-                  (item.part * rows.count + item.matrix * height()) * partial_pitch();
+    Real* first = partial_out<Real>(item.part, item.matrix * height());
     return Patch::dense(first, height(), width(), partial_pitch()).cut(item.rows, item.columns);
   }
 
@@ -178,26 +181,51 @@ struct MatmulProblem : MatmulSource {
     return factor_for(sum);
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE int64_t runs() const {
-    return width() == 0 ? 1 : ceil_div(width(), run_size);
+  [[nodiscard]] SOFTFUSE_INLINE int64_t merge_items(int run_size) const {
+    return rows.count * runs(run_size);
   }
-  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count * runs(); }
-  [[nodiscard]] int64_t cost() const { return parts * (width() / runs() / 4 + 16); }
 
+  // Merges a run of one row's parts. This is the `lane`th of the `lanes` threads of `scope`.
   SOFTFUSE_EITHER_SIDE
-  template <class Run>
-  SOFTFUSE_INLINE void solve(int64_t index) const {
-    const int64_t first = take_digit(index, runs()) * run_size;
+  template <class Real, class Run, class Scope>
+  SOFTFUSE_INLINE void merge_parts(int64_t item, const Scope& scope, int lane, int lanes,
+                                   bool leads) const {
+    const int64_t first = take_digit(item, runs(Run::kSize)) * Run::kSize;
+    const int64_t row = item;
+    const int count = ceil_div(static_cast<int>(parts) - lane, lanes);
+    const auto state_of = [&](int i) { return partial_state<Real>(lane + i * lanes, row); };
+    const State<Real> whole = merge<Real>(scope, count, state_of);
+    if (leads && first == 0) write_reduction(whole, rows, row, state, {});
+    if (width() == 0) return;
+
     const Extent one_axis;
-    const Run run(one_axis, first, static_cast<int>(clamped(width() - first, 0, run_size)));
-    if (wide) {
-      merge_parts<double>(index, run);
-    } else {
-      merge_parts<float>(index, run);
+    const Run run(one_axis, first, static_cast<int>(clamped(width() - first, 0, Run::kSize)));
+    Real sums[Run::kSize] = {};
+    for (int i = 0; i < count; ++i) {
+      const Real weight = total(rescaled(state_of(i), whole.max));
+      const auto* own = static_cast<const Real*>(
+          __builtin_assume_aligned(partial_out<Real>(lane + i * lanes, row) + first, 16));
+      SOFTFUSE_UNROLL
+      for (int j = 0; j < run.count(); ++j) sums[j] += weight * own[j];
     }
+    const Real factor = factor_for(total(whole.sum));
+    SOFTFUSE_UNROLL
+    for (int j = 0; j < run.count(); ++j) sums[j] = scope.sum(sums[j]) * factor;
+    const int64_t within = take_digit(item, height());
+    const Patch result = out.at(batch, item);
+    if (leads) run.store(result.as_matrix(), within * result.row_step, sums);
   }
 
  private:
+  [[nodiscard]] SOFTFUSE_INLINE int64_t runs(int run_size) const {
+    return width() == 0 ? 1 : ceil_div(width(), run_size);
+  }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real* partial_out(int64_t part, int64_t row) const {
+    return static_cast<Real*>(partial_outs) + (part * rows.count + row) * partial_pitch();
+  }
+
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE State<Real>& partial_state(int64_t part, int64_t row) const {
     return static_cast<State<Real>*>(partial_states)[part * rows.count + row];
@@ -208,34 +236,6 @@ struct MatmulProblem : MatmulSource {
   [[nodiscard]] SOFTFUSE_INLINE Real factor_for(Real sum) const {
     if (sum == 0) return masking.given || length() == 0 ? 0 : kNaN<Real>;
     return static_cast<Real>(dropout.scale) / sum;
-  }
-
-  SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void merge_parts(int64_t row, const Run& run) const {
-    const auto count = static_cast<int>(parts);
-    const State<Real> whole =
-        merge<Real>(ThreadScope{}, count, [&](int i) { return partial_state<Real>(i, row); });
-    if (run.entry(0) == 0) write_reduction(whole, rows, row, state, {});
-    if (width() == 0) return;
-
-    Real sums[Run::kSize] = {};
-    const Real* values = static_cast<Real*>(partial_outs) + row * partial_pitch() + run.entry(0);
-#ifdef __CUDA_ARCH__
-#pragma unroll 4
-#endif
-    for (int part = 0; part < count; ++part) {
-      const Real weight = total(rescaled(partial_state<Real>(part, row), whole.max));
-      const Real* own = values + part * rows.count * partial_pitch();
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) sums[i] += weight * own[i];
-    }
-    const Real factor = factor_for(total(whole.sum));
-    SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count(); ++i) sums[i] *= factor;
-    const int64_t within = take_digit(row, height());
-    const Patch result = out.at(batch, row);
-    run.store(result.as_matrix(), within * result.row_step, sums);
   }
 };
 

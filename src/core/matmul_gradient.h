@@ -133,7 +133,8 @@ struct ValueGradientProblem : MatmulGradientSource {
     if (std::isnan(with.inverse_sum)) {
       // A row of NaN must not reach the values that it does not see.
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) values[i] = values[i] == -kInfinity<Real> ? 0 : kNaN<Real>;
+      for (int i = 0; i < run.count(); ++i)
+        values[i] = values[i] == -kInfinity<Real> ? 0 : kNaN<Real>;
       return;
     }
     run.exp(values, with.max, values);
@@ -157,13 +158,14 @@ struct ScoreGradientProblem : MatmulGradientSource {
   bool sums_rows = false;
   bool sums_keys = false;
 
-  [[nodiscard]] SOFTFUSE_INLINE bool sums() const { return sums_matrices || sums_rows || sums_keys; }
+  [[nodiscard]] SOFTFUSE_INLINE bool sums() const {
+    return sums_matrices || sums_rows || sums_keys;
+  }
   [[nodiscard]] SOFTFUSE_INLINE int64_t visits() const {
     return fold.summed.count * (sums_rows ? row_tiles : 1) * (sums_keys ? key_tiles : 1);
   }
   [[nodiscard]] SOFTFUSE_INLINE int64_t items() const {
-    return fold.kept.count * (sums_rows ? 1 : row_tiles) * (sums_keys ? 1 : key_tiles) *
-           fold.parts;
+    return fold.kept.count * (sums_rows ? 1 : row_tiles) * (sums_keys ? 1 : key_tiles) * fold.parts;
   }
 
   [[nodiscard]] SOFTFUSE_INLINE FoldItem item(int64_t index) const {
@@ -186,7 +188,8 @@ struct ScoreGradientProblem : MatmulGradientSource {
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run>
   SOFTFUSE_INLINE void differentiate(const SourceRow<Real>& row, const RowTerms<Real> with,
-                                     const Run& run, const Real* scores, const Real* slopes, Real* gradients) const {
+                                     const Run& run, const Real* scores, const Real* slopes,
+                                     Real* gradients) const {
     const auto for_each_slot = [&](const auto& visit) {
       SOFTFUSE_UNROLL
       for (int i = 0; i < run.count(); ++i) visit(i);

@@ -105,7 +105,8 @@ SOFTFUSE_INLINE Span share_of(Span whole, int64_t part, int64_t parts) {
 // The least span that has both.
 SOFTFUSE_INLINE Span hull(Span a, Span b) {
   if (a.size() == 0 || b.size() == 0) return a.size() == 0 ? b : a;
-  return {.first = a.first < b.first ? a.first : b.first, .last = a.last > b.last ? a.last : b.last};
+  return {.first = a.first < b.first ? a.first : b.first,
+          .last = a.last > b.last ? a.last : b.last};
 }
 
 // Removes a number's lowest digit, in the given base, and returns it. A GPU divides 32-bit numbers

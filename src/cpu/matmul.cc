@@ -68,6 +68,16 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
   sums.store(target);
 }
 
+void merge_items(const MatmulProblem& problem, int64_t first, int64_t last) {
+  for (int64_t item = first; item < last; ++item) {
+    if (problem.wide) {
+      problem.merge_parts<double, Run>(item, ThreadScope{}, 0, 1, true);
+    } else {
+      problem.merge_parts<float, Run>(item, ThreadScope{}, 0, 1, true);
+    }
+  }
+}
+
 void solve(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
   (problem.wide ? solve_in<double> : solve_in<float>)(problem, index, scratch);
 }
@@ -99,6 +109,11 @@ std::size_t workspace_size(int threads, const MatmulProblem& problem) {
 
 void run(int threads, const MatmulProblem& problem, std::byte* workspace) {
   solve_items(threads, problem, workspace, thread_bytes(problem), SOFTFUSE_DISPATCH(solve));
+  if (problem.parts == 1) return;
+  auto* merge = SOFTFUSE_DISPATCH(merge_items);
+  parallel_for(problem.merge_items(kRunSize),
+               useful_threads(threads, problem.rows.count * problem.width()),
+               [&](int64_t first, int64_t last, int /*thread*/) { merge(problem, first, last); });
 }
 
 }  // namespace softfuse::cpu

@@ -49,7 +49,9 @@ void run(const Queue& queue, const TopKProblem& problem, std::byte* workspace);
 
 std::size_t workspace_size(const Queue& queue, const MatmulProblem& problem);
 // The backward passes keep their tiles on chip.
-inline std::size_t workspace_size(const Queue& /*queue*/, const MatmulSource& /*problem*/) { return 0; }
+inline std::size_t workspace_size(const Queue& /*queue*/, const MatmulSource& /*problem*/) {
+  return 0;
+}
 Tiling tiling(const Queue& queue, const MatmulProblem& problem);
 void run(const Queue& queue, const MatmulProblem& problem, std::byte* workspace);
 Tiling tiling(const Queue& queue, const ScoreGradientProblem& problem);

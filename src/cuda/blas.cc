@@ -73,7 +73,8 @@ cublasLtMatmulPreferenceOpaque_t preference() {
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{kBlasWorkspaceBytes - kKiB});
   // Any other way to split a sum rounds its parts to 16 bits, or adds them in no fixed order.
-  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   for (const auto name :
        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
@@ -90,7 +91,8 @@ void multiply(const Queue& queue, const EvenStack& left, const EvenStack& right,
               const EvenStack& result, int count, std::byte* workspace) {
   // The result's transpose is that of `right` times that of `left`.
   cublasLtMatmulDescOpaque_t product;
-  SOFTFUSE_BLAS(cublasLtMatmulDescInit_internal, &product, sizeof product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  SOFTFUSE_BLAS(cublasLtMatmulDescInit_internal, &product, sizeof product, CUBLAS_COMPUTE_32F,
+                CUDA_R_32F);
   for (const auto& [name, operand] : {std::pair(CUBLASLT_MATMUL_DESC_TRANSA, &right),
                                       std::pair(CUBLASLT_MATMUL_DESC_TRANSB, &left)}) {
     const cublasOperation_t operation = has_contiguous_rows(*operand) ? CUBLAS_OP_N : CUBLAS_OP_T;

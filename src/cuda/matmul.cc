@@ -13,8 +13,11 @@ std::optional<PanelPlan> panels_for(const Queue& queue, const MatmulProblem& pro
 }  // namespace
 
 std::size_t workspace_size(const Queue& queue, const MatmulProblem& problem) {
-  if (const auto panels = panels_for(queue, problem)) return panel_workspace_size(queue, problem, *panels);
-  return plan_matmul(problem, queue.limits()).packs_values ? sm90::PackedValues(problem, nullptr).bytes() : 0;
+  if (const auto panels = panels_for(queue, problem))
+    return panel_workspace_size(queue, problem, *panels);
+  return plan_matmul(problem, queue.limits()).packs_values
+             ? sm90::PackedValues(problem, nullptr).bytes()
+             : 0;
 }
 
 Tiling tiling(const Queue& queue, const MatmulProblem& problem) {
@@ -38,6 +41,7 @@ void run(const Queue& queue, const MatmulProblem& problem, std::byte* workspace)
   } else {
     launch_matmul(queue, problem, plan);
   }
+  if (problem.parts > 1) launch_merge(queue, problem);
 }
 
 void run(const Queue& queue, const ScoreGradientProblem& problem, std::byte* /*workspace*/) {

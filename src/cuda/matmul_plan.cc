@@ -1,7 +1,6 @@
 #include "cuda/matmul_plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace softfuse::cuda {
 namespace {
@@ -9,7 +8,6 @@ namespace {
 constexpr ProductTuning kTuning;
 constexpr int kReservedSharedBytes = kKiB;  // By the system, for each block.
 
-int knob(const char* name, int fallback) { const char* v = std::getenv(name); return v && *v ? atoi(v) : fallback; }  // KNOB
 
 MatmulPlan portable_plan(const MatmulSource& problem, bool plain) {
   return {.tiling = {}, .operands = problem.wide ? DType::kFloat64 : problem.x.dtype, .plain = plain};
@@ -72,13 +70,16 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
   plan.hopper = true;
   plan.threads = (rows / kBox + 1) * kWarpgroup;
   plan.score_bytes = rows * (plan.form == Form::kShifted ? kShiftedRowBytes : kBoxRowBytes);
+  plan.box_rows = at_most(problem.height(), rows);
   plan.stage_bytes = plan.score_bytes + value_bytes;
   plan.stages = std::min((limits.shared_per_block - spare_bytes - 2 * kSwizzleBytes) / plan.stage_bytes, kMostStages);
   plan.shared_bytes = plan.stages * plan.stage_bytes + spare_bytes + kSwizzleBytes;
   // Items whose lengths are known only on the device are left to its own scheduler.
-  plan.persistent = !problem.masking.lengths.present() && knob("PERSIST", 1);
+  plan.persistent = !problem.masking.lengths.present();
+  plan.evicts_scores = problem.width() <= columns && (problem.masking.banded || value_bytes < plan.score_bytes);
+  if (const char* v = std::getenv("HINT")) plan.evicts_scores = *v == '1';  // KNOB
   const bool pairs_up = !problem.masking.narrows() && ceil_div(problem.height(), rows) % 2 == 0;
-  plan.cluster = pairs_up && value_bytes >= knob("SHARED", 32) * kKiB ? 2 : 1;
+  plan.cluster = pairs_up && value_bytes >= kTuning.shared_value_bytes ? 2 : 1;
   plan.tiling = {rows * plan.cluster, kBoxRowBytes / size_of(plan.operands), columns, limits.multiprocessors / plan.cluster};
   return plan;
 }
@@ -137,7 +138,7 @@ std::optional<PanelPlan> plan_panels(const MatmulProblem& problem, const DeviceL
   };
   const int64_t pitch = round_up(problem.length(), kVectorBytes / 2);
   const int64_t most_rows = kTuning.panel_bytes / (2 * pitch);
-  if ((fuses_widely && problem.width() <= knob("WIDEST", kTuning.widest_hopper)) ||
+  if ((fuses_widely && problem.width() <= kTuning.widest_hopper) ||
       std::min(most_rows, problem.height()) < kTuning.fewest_panel_rows || !takes(problem.out) ||
       !(takes(problem.v) || takes({problem.v.first.transposed(), problem.v.strides})) ||
       !is_dense(problem.state.max) || !is_dense(problem.state.sum)) {
@@ -163,7 +164,8 @@ MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits)
 MatmulPlan plan_matmul(const ScoreGradientProblem& problem, const DeviceLimits& limits) {
   MatmulPlan plan = portable_plan(problem, problem.is_plain() && !problem.sums());
   const TileShape shape{size_of(plan.operands), plan.plain};
-  const int rows = warps_for(problem, shape) * kWarpRows;
+  // With their sums, tiles of doubles would not fit every GPU's shared memory.
+  const int rows = (problem.wide && problem.sums() ? 2 : warps_for(problem, shape)) * kWarpRows;
   const int depth = shape.depth();
   const int upstream_tiles = problem.width() > depth ? 2 : 1;
   const int sums_bytes = problem.sums() ? rows * depth * size_of(reduced_dtype(plan.operands)) : 0;

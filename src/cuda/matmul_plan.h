@@ -21,7 +21,9 @@ struct TileShape {
 
   // Of one step of a product: a thread has 8 words of each of its two rows.
   [[nodiscard]] SOFTFUSE_INLINE constexpr int depth() const { return element_bytes == 2 ? 64 : 32; }
-  [[nodiscard]] SOFTFUSE_INLINE constexpr int panel() const { return element_bytes == 8 ? 64 : 128; }
+  [[nodiscard]] SOFTFUSE_INLINE constexpr int panel() const {
+    return element_bytes == 8 ? 64 : 128;
+  }
   // Two blocks leave a thread 128 registers, and three smaller ones 168.
   [[nodiscard]] SOFTFUSE_INLINE constexpr int warps() const {
     return element_bytes == 2 && lean ? 8 : 4;
@@ -37,7 +39,8 @@ struct TileShape {
 
 namespace sm90 {
 
-inline constexpr int kBox = 64;  // 16-bit elements in a swizzled row, and rows in a warpgroup's tile.
+inline constexpr int kBox =
+    64;  // 16-bit elements in a swizzled row, and rows in a warpgroup's tile.
 inline constexpr int kBoxRowBytes = 2 * kBox;
 inline constexpr int kShiftedRowBytes = kBoxRowBytes + kVectorBytes;
 inline constexpr int kSwizzleBytes = 8 * kBoxRowBytes;
@@ -72,6 +75,7 @@ struct ProductTuning {
   int strip_tiles = 16;                  // At most, in a block of the scores' gradient.
   int fewest_hopper_scores = 128 * 128;  // Smaller matrices need many blocks to a multiprocessor.
   int fewest_packed_rows = 256;          // That share a matrix of v, for a copy of it to pay.
+  int shared_value_bytes = 32 * kKiB;  // From this much in a stage, pairs of blocks share their v.
   int most_packed_bytes = 256 << 20;
   // Beyond these widths, probabilities in scratch memory beat weighing each tile many times.
   int widest_hopper = 1024;
@@ -92,9 +96,11 @@ struct MatmulPlan {
   // Hopper's kernel, and what only that has.
   bool hopper = false;
   sm90::Form form = sm90::Form::kAligned;
-  int score_bytes = 0;  // Of a stage.
-  int cluster = 1;          // Blocks that share their tiles of v.
-  bool persistent = false;  // A block takes item after item, and loads ahead across them.
+  int box_rows = 0;            // Of a, which are no more than a matrix has.
+  int score_bytes = 0;         // Of a stage.
+  int cluster = 1;             // Blocks that share their tiles of v.
+  bool persistent = false;     // A block takes item after item, and loads ahead across them.
+  bool evicts_scores = false;  // First from L2, where that measures faster.
   bool packs_values = false;
 };
 

@@ -33,9 +33,10 @@ void GradientCall::bind_gradients(const Gradients& gradients, const ConstView* s
   if (const ConstView* view = gradient_of(source_, "gradients.target", gradients.target, target)) {
     source_.layout().bind(problem_.target_gradient, *view);
   }
-  mask_gradient_ = gradient_of(source_, "gradients.mask", gradients.mask, score.mask ? &*score.mask : nullptr);
+  mask_gradient_ =
+      gradient_of(source_, "gradients.mask", gradients.mask, score.mask ? &*score.mask : nullptr);
   temperature_gradient_ = gradient_of(source_, "gradients.temperature", gradients.temperature,
-                                   std::get_if<ConstView>(&score.temperature));
+                                      std::get_if<ConstView>(&score.temperature));
   state_gradient_ = gradient_of(source_, "gradients.state_sum", gradients.state_sum, state_sum);
   source_.finish(Order::kLogical);
   // The temperature's gradient is what is left of sums that cancel, and float32 would show it.

@@ -37,7 +37,6 @@ void multiply(const ConstView& a, const ConstView& v, const View& out, const Sta
   problem.parts = problem.tiling.parts_for(problem.items(), problem.key_tiles, one_part.used());
   const Scorer<double>& scorer = problem.wide_scorer;
   problem.plain_factor = static_cast<float>(scorer.scale * scorer.cooling.inverse);
-  problem.run_size = backend.task_shape().run_size;
   std::byte* scratch = nullptr;
   const bool reserved = backend.reserve_for([&](Arena& arena) {
     scratch = arena.take<std::byte>(backend.workspace_size(problem));
@@ -45,7 +44,6 @@ void multiply(const ConstView& a, const ConstView& v, const View& out, const Sta
   });
   if (!reserved) return;
   backend.run(problem, scratch);
-  if (problem.parts > 1) backend.run_task(problem);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// The backward pass of softmax_matmul: a task for each row's terms, and a product for each gradient.
+// The backward pass of softmax_matmul: a task for each row's terms, and a product for each
+// gradient.
 #include <variant>
 #include <vector>
 
@@ -77,7 +78,8 @@ class FoldedProduct {
     AxisList kept(2, Order::kLogical);
     AxisList summed(1, Order::kLogical);
     for (std::size_t axis = 0; axis < batch.size(); ++axis) {
-      (target.shape[axis] == 1 ? summed : kept).add(batch[axis], {steps[axis], target.strides[axis]});
+      (target.shape[axis] == 1 ? summed : kept)
+          .add(batch[axis], {steps[axis], target.strides[axis]});
     }
     Fold& fold = problem_.fold;
     fold.kept = checked_extent(call.checks(), "a gradient has", kept);
@@ -130,7 +132,8 @@ class BackwardCall {
     Backend& backend = source.start(context);
     if (of_a != nullptr) plan_scores(backend, Of::kA, *of_a);
     if (of_mask != nullptr) plan_scores(backend, Of::kMask, *of_mask);
-    if (of_temperature != nullptr) plan_scores(backend, Of::kTemperature, as_column(*of_temperature));
+    if (of_temperature != nullptr)
+      plan_scores(backend, Of::kTemperature, as_column(*of_temperature));
     if (of_v != nullptr) plan_values(backend, *of_v);
     launch(backend);
   }
@@ -142,8 +145,8 @@ class BackwardCall {
     const ConstView gradient = with_rank(given, rank);
     ScoreGradientProblem problem{task_};
     problem.of = of;
-    problem.sums_matrices = !std::equal(gradient.shape.begin(), gradient.shape.end() - 2,
-                                        call_.score_shape().begin());
+    problem.sums_matrices =
+        !std::equal(gradient.shape.begin(), gradient.shape.end() - 2, call_.score_shape().begin());
     problem.sums_rows = gradient.shape[rank - 2] != problem.height();
     problem.sums_keys = gradient.shape[rank - 1] != problem.length();
     problem.set_tiling(backend.tiling(problem));

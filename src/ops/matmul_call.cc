@@ -16,7 +16,8 @@ ConstView broadcast_scores(std::string_view operation, const ConstView& given_a,
   if (a.shape.size() < 2) checks.fail("a has shape ", a.shape, "; expected (..., m, n)");
   const int64_t keys = a.shape[a.shape.size() - 1];
   if (v.shape.size() < 2 || v.shape[v.shape.size() - 2] != keys) {
-    checks.fail("v has shape ", v.shape, "; expected (..., ", keys, ", d) for a of shape ", a.shape);
+    checks.fail("v has shape ", v.shape, "; expected (..., ", keys, ", d) for a of shape ",
+                a.shape);
   }
 
   const std::size_t rank = std::max(a.shape.size(), v.shape.size());
@@ -62,7 +63,8 @@ void MatmulCall::finish(std::initializer_list<Result> results, bool joins) {
   source_.finish(Order::kLogical);
   constexpr std::size_t kV = 1;
   std::array<Result, 4> arrays{{{&problem_.a, &source_.x()}, {&problem_.v, &v_}}};
-  const auto used = std::span(arrays.begin(), std::ranges::copy(results, &arrays[2]).out - &arrays[0]);
+  const auto used =
+      std::span(arrays.begin(), std::ranges::copy(results, &arrays[2]).out - &arrays[0]);
   for (const Result& array : used) *array.stack = stack_of(*array.view);
 
   const std::size_t rank = score_shape().size();

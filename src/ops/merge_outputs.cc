@@ -117,7 +117,8 @@ void merge_outputs(std::span<const ConstPartView> parts, const PartView& merged,
   // Many parts merge a few at a time, into two float64 parts that take turns.
   constexpr std::size_t kFew = MergeOutputsTask::kMostParts;
   Backend backend(checks, context);
-  std::vector<ConstPartView> carried(std::min<std::size_t>(ceil_div(parts.size() - 1, kFew - 1), 3));
+  std::vector<ConstPartView> carried(
+      std::min<std::size_t>(ceil_div(parts.size() - 1, kFew - 1), 3));
   if (!carried.empty()) carried.pop_back();
   const bool reserved = backend.reserve_for([&](Arena& arena) {
     for (ConstPartView& part : carried) {

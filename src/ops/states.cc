@@ -36,8 +36,11 @@ void state_backward(std::string_view operation, const ConstStateView& given,
     checks.disjoint("grad_sum", gradient, "an input", *input);
   }
   StateGradientTask task;
-  const Binding bindings[] = {{&task.gradient, &gradient}, {&task.state.max, &state.max},
-      {&task.state.sum, &state.sum}, {&task.merged_max, &merged.max}, {&task.upstream, &upstream}};
+  const Binding bindings[] = {{&task.gradient, &gradient},
+                              {&task.state.max, &state.max},
+                              {&task.state.sum, &state.sum},
+                              {&task.merged_max, &merged.max},
+                              {&task.upstream, &upstream}};
   run_over(Backend(checks, context), gradient.shape, task, bindings);
 }
 

@@ -5,6 +5,7 @@
 
 #include <random>
 
+#include "cuda/matmul_plan.h"
 #include "cuda/sweep_plan.h"
 #include "cuda/topk_plan.h"
 
@@ -147,6 +148,71 @@ TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
       ASSERT_EQ(plan.strided.parts, alone.strided.parts) << length;
     }
   }
+}
+
+// Of dense operands that have no data.
+template <class Problem = MatmulProblem>
+Problem product(DType dtype, int64_t m, int64_t n, int64_t d) {
+  Problem problem;
+  static_cast<ScoreSource&>(problem) = RowProblem::dense(dtype, m, n);
+  problem.a.first = {.dtype = dtype, .rows = m, .columns = n, .row_step = n};
+  problem.v.first = {.dtype = dtype, .rows = n, .columns = d, .row_step = d};
+  if constexpr (std::is_same_v<Problem, MatmulProblem>) {
+    problem.out.first = {.dtype = dtype, .rows = m, .columns = d, .row_step = d};
+  }
+  return problem;
+}
+
+TEST(MatmulPlan, HopperTakesWhatItsCopyEngineCanReach) {
+  const auto plan = [](DType dtype, int64_t m, int64_t n, int64_t d) {
+    return plan_matmul(product(dtype, m, n, d), kH100);
+  };
+  EXPECT_TRUE(plan(DType::kBFloat16, 1, 131'072, 128).hopper);
+  EXPECT_EQ(plan(DType::kBFloat16, 1001, 1001, 80).form, sm90::Form::kShifted);
+  EXPECT_FALSE(plan(DType::kBFloat16, 1024, 1024, 80).packs_values);
+  EXPECT_TRUE(plan(DType::kBFloat16, 1024, 1024, 100).packs_values);
+  EXPECT_TRUE(plan(DType::kFloat32, 1024, 1024, 64).packs_values);
+  EXPECT_FALSE(plan(DType::kFloat32, 1, 131'072, 64).hopper);
+  EXPECT_FALSE(plan(DType::kFloat64, 1024, 1024, 64).hopper);
+  EXPECT_FALSE(plan(DType::kBFloat16, 16, 16, 16).hopper);
+  EXPECT_FALSE(plan_matmul(product(DType::kBFloat16, 1024, 1024, 64), kA100).hopper);
+}
+
+TEST(MatmulPlan, PanelsAreForWideValuesAndOfBoundedSize) {
+  EXPECT_FALSE(plan_panels(product(DType::kBFloat16, 4096, 4096, 512), kH100));
+  EXPECT_TRUE(plan_panels(product(DType::kBFloat16, 4096, 4096, 512), kA100));
+  const PanelPlan plan =
+      plan_panels(product(DType::kBFloat16, 1 << 20, 65'536, 4096), kH100).value_or(PanelPlan{});
+  EXPECT_GT(plan.bytes, 0);
+  EXPECT_LT(plan.bytes, 60 << 20);
+}
+
+TEST(MatmulPlan, EveryKernelFitsEveryDevice) {
+  for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+    for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
+      for (const int64_t d : {8, 64, 128, 4096}) {
+        const auto fits = [&](const auto& problem) {
+          EXPECT_LE(plan_matmul(problem, device).shared_bytes, device.shared_per_block)
+              << "width " << d << ", bytes " << size_of(dtype);
+        };
+        auto scores = product<ScoreGradientProblem>(dtype, 4096, 4096, d);
+        fits(product(dtype, 4096, 4096, d));
+        fits(product<ValueGradientProblem>(dtype, 4096, 4096, d));
+        fits(scores);
+        scores.sums_rows = true;
+        fits(scores);
+      }
+    }
+  }
+}
+
+TEST(MatmulPlan, FewLongRowsAreSplitAcrossTheChip) {
+  const Tiling tiling{.slots = 132};
+  EXPECT_EQ(tiling.parts_for(1, 2048, 512), 132);
+  EXPECT_EQ(tiling.parts_for(32, 2048, 16'384), 4);
+  EXPECT_EQ(tiling.parts_for(512, 64, 1 << 24), 1);
+  EXPECT_EQ(tiling.parts_for(1, 4, 512), 1);
+  EXPECT_LE(tiling.parts_for(1, 1 << 20, 4 << 20), 8);
 }
 
 }  // namespace

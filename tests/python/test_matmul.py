@@ -62,14 +62,22 @@ def test_widths_around_every_tile_edge(device, dtype):
 @every_type
 @pytest.mark.parametrize(
     ("batch", "m", "n", "d"),
-    [(3, 1, 40_000, 16), (1, 5, 20_001, 7), (1, 256, 4096, 256), (1, 9000, 16, 8), (70, 256, 136, 128)],
+    [
+        (3, 1, 40_000, 16),
+        (1, 5, 20_001, 7),
+        (1, 256, 4096, 256),
+        (1, 9000, 16, 8),
+        (70, 256, 136, 128),
+    ],
 )
 def test_work_that_is_split_or_takes_turns(device, dtype, batch, m, n, d):
     check(*operands(device, dtype, m, n, d, (batch,)))
 
 
 @pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
-@pytest.mark.parametrize(("batch", "m", "n"), [((3,), 264, 77), ((), 7300, 4096), ((5,), 3000, 4096)])
+@pytest.mark.parametrize(
+    ("batch", "m", "n"), [((3,), 264, 77), ((), 7300, 4096), ((5,), 3000, 4096)]
+)
 def test_a_wide_product_in_panels(cuda, dtype, batch, m, n):
     a = torch.randn(*batch, m, n, device="cuda", dtype=dtype)
     v = torch.randn(*batch, n, 1032, device="cuda", dtype=dtype)
@@ -81,13 +89,16 @@ def test_a_wide_product_in_panels(cuda, dtype, batch, m, n):
         exact = (2 * a.float()).softmax(-1) @ values.float()
         assert (out - exact).norm() < 2 * torch.finfo(dtype).eps * exact.norm()
         torch.testing.assert_close(state, sf.softmax_state(a, scale=2.0), rtol=1e-5, atol=0)
+        del out
 
 
 @every_type
 @pytest.mark.parametrize("offset", [-3000.0, 0.0, 6000.0])
 def test_scores_that_jump_from_tile_to_tile(device, dtype, offset):
     a, v = (each.detach() for each in operands(device, dtype, 260, 648, 16, ()))
-    steps = randn((260, 18), device, seed=4, spread=6, grad=False).cumsum(-1).repeat_interleave(36, -1)
+    steps = (
+        randn((260, 18), device, seed=4, spread=6, grad=False).cumsum(-1).repeat_interleave(36, -1)
+    )
     a = (a + steps + offset).to(dtype)
     check(a.requires_grad_(), v.requires_grad_())
     _, state = sf.softmax_matmul(a, v, return_state=True, scale=0.3)
@@ -124,7 +135,9 @@ def option_sets(device, dtype, m, n):
 
 
 @every_type
-@pytest.mark.parametrize(("m", "n", "d"), [(260, 328, 64), (260, 301, 100), (37, 301, 130), (16, 9000, 8)])
+@pytest.mark.parametrize(
+    ("m", "n", "d"), [(260, 328, 64), (260, 301, 100), (37, 301, 130), (16, 9000, 8)]
+)
 def test_every_option(device, dtype, m, n, d):
     for options in option_sets(device, dtype, m, n):
         check(*operands(device, dtype, m, n, d), **options)
@@ -133,7 +146,13 @@ def test_every_option(device, dtype, m, n, d):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     ("batch", "v_batch"),
-    [((3, 2), ()), ((), (3, 2)), ((3, 1), (1, 2)), ((2, 3), (2, 1)), ((2, 1, 3, 1, 2), (2, 1, 2, 1))],
+    [
+        ((3, 2), ()),
+        ((), (3, 2)),
+        ((3, 1), (1, 2)),
+        ((2, 3), (2, 1)),
+        ((2, 1, 3, 1, 2), (2, 1, 2, 1)),
+    ],
 )
 def test_batches_broadcast(device, dtype, batch, v_batch):
     for m, options in itertools.product((1, 20, 260), ({}, {"causal": "lower_right"})):
@@ -194,7 +213,9 @@ def test_gradcheck(best_device):
     a, v = operands(best_device, torch.float64, 3, 5, 2, (2, 1), (3,))
     for mask_shape, rows in [((5,), ()), ((3, 1), (2, 1, 3)), ((3, 1, 5), (1, 3, 1))]:
         mask = randn(mask_shape, best_device, torch.float64, seed=2)
-        temperature = (1 + randn(rows, best_device, torch.float64, grad=False).abs()).requires_grad_()
+        temperature = (
+            1 + randn(rows, best_device, torch.float64, grad=False).abs()
+        ).requires_grad_()
         assert torch.autograd.gradcheck(call, (a, v, mask, temperature), fast_mode=True)
 
 
@@ -210,7 +231,9 @@ def test_the_state_is_that_of_the_scores(backend, dtype, m, n):
 def test_a_slowly_rising_row_keeps_its_accuracy(backend):
     a = np.broadcast_to(np.linspace(0, 3, 2**16, dtype=np.float32), (40, 130, 2**16))
     v = np.linspace(0, 1, 2**16, dtype=np.float32)[:, None]
-    out, state = backend.call("softmax_matmul", a[:, : 130 if backend.is_cuda else 2], v, return_state=True)
+    out, state = backend.call(
+        "softmax_matmul", a[:, : 130 if backend.is_cuda else 2], v, return_state=True
+    )
     weights = np.exp(a[0, 0].astype(np.float64) - 3)
     np.testing.assert_allclose(state.sum, weights.sum(), rtol=2e-6)
     np.testing.assert_allclose(out, (weights @ v / weights.sum()).item(), rtol=3e-6)
@@ -241,7 +264,9 @@ def test_special_rows(device, dtype, n):
 
 
 @every_type
-@pytest.mark.parametrize(("m", "n", "valid"), [(3, 128, 32), (260, 200, 131), (260, 203, 70), (1, 20_000, 9001)])
+@pytest.mark.parametrize(
+    ("m", "n", "valid"), [(3, 128, 32), (260, 200, 131), (260, 203, 70), (1, 20_000, 9001)]
+)
 def test_what_is_hidden_never_shows(device, dtype, m, n, valid):
     a, v = (each.detach() for each in operands(device, dtype, m, n, 136))
     lengths = torch.tensor([[valid], [0]], device=device)
@@ -282,7 +307,10 @@ def test_an_infinite_value_gives_an_infinite_result(device, dtype, m):
 
 @every_type
 def test_scores_that_make_the_mean(device, dtype):
-    a, v = torch.zeros(72, 72, dtype=dtype, device=device), randn((72, 8), device, dtype, grad=False)
+    a, v = (
+        torch.zeros(72, 72, dtype=dtype, device=device),
+        randn((72, 8), device, dtype, grad=False),
+    )
     close = {"atol": 4 * torch.finfo(dtype).eps, "rtol": 0}
     means = (v.double().cumsum(0) / torch.arange(1, 73, device=device)[:, None]).to(dtype)
     for scale in (0.0, -1.0):
@@ -294,7 +322,9 @@ def test_scores_that_make_the_mean(device, dtype):
 
 def test_accumulators_are_not_16_bit(device):
     a = torch.full((3, 4096), 2.5, dtype=torch.float16, device=device)
-    assert (sf.softmax_matmul(a, torch.full_like(a[:1], 100).T.expand(4096, 8).contiguous()) == 100).all()
+    assert (
+        sf.softmax_matmul(a, torch.full_like(a[:1], 100).T.expand(4096, 8).contiguous()) == 100
+    ).all()
     large = torch.full((64, 64), 133_120.0, dtype=torch.bfloat16, device=device)
     assert sf.softmax_matmul(large, large, scale=133_120.0 * 8).equal(large)
 
@@ -336,13 +366,18 @@ def test_options_that_need_float64_arithmetic(device):
     a, v = operands(device, torch.bfloat16, 20, 100, 24)
     check(a, v, mask=randn((100,), device, torch.float64))
     torch.testing.assert_close(
-        sf.softmax_matmul(a, v, scale=2.0**100, temperature=2.0**100), sf.softmax_matmul(a, v), atol=0.03, rtol=0.02
+        sf.softmax_matmul(a, v, scale=2.0**100, temperature=2.0**100),
+        sf.softmax_matmul(a, v),
+        atol=0.03,
+        rtol=0.02,
     )
 
 
 @pytest.mark.parametrize("shape", [(300, 600, 40), (1, 70_000, 8), (5000, 20, 8)])
 def test_the_same_bits_again_and_at_any_thread_count(device, shape):
-    a, v = operands(device, torch.bfloat16 if device.type == "cuda" else torch.float32, *shape, (2,), ())
+    a, v = operands(
+        device, torch.bfloat16 if device.type == "cuda" else torch.float32, *shape, (2,), ()
+    )
     mask = randn(shape[1], device)
     found = set()
     for threads in (1, 2, 5):

@@ -18,7 +18,11 @@ def in_pieces(a, v, count, **options):
     edges = np.linspace(0, total, count + 1).astype(int).tolist()
     return sf.merge_outputs(
         sf.softmax_matmul(
-            a[..., first:last], v[..., first:last, :], piece=(first, total), return_state=True, **options
+            a[..., first:last],
+            v[..., first:last, :],
+            piece=(first, total),
+            return_state=True,
+            **options,
         )
         for first, last in itertools.pairwise(edges)
     )

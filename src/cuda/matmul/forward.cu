@@ -19,7 +19,8 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
   const MatmulItem item = problem.item(first_block + blockIdx.x);
   const Span keys = problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), kKeys);
   const Patch a = operand<T>(problem.a, problem.batch, item.matrix).cut(item.rows, {0, keys.last});
-  const Patch v = operand<T>(problem.v, problem.batch, item.matrix).cut({0, keys.last}, item.columns);
+  const Patch v =
+      operand<T>(problem.v, problem.batch, item.matrix).cut({0, keys.last}, item.columns);
   const int columns = round_up(static_cast<int>(v.columns), 16);
   const auto raw_in = [&](int stage) {
     return Raw(dynamic_shared_memory() + stage * plan.stage_bytes, a);
@@ -41,7 +42,8 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
     if (const Key ahead = first + kKeys; ahead < end) {
       const int count = static_cast<int>(clamped<Key>(end - ahead, 0, kKeys + Raw::kMargin));
       raw_in(stage).template stage<kThreads>(a.columns_from(ahead, count));
-      stage_tile<kThreads, kKeys, true>(values_in(stage), v.rows_from(ahead, min(count, kKeys)), kKeys, columns);
+      stage_tile<kThreads, kKeys, true>(values_in(stage), v.rows_from(ahead, min(count, kKeys)),
+                                        kKeys, columns);
       if constexpr (!kPlain) rows.prefetch_mask(ahead);
     }
     commit_staged();
@@ -51,7 +53,9 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
     Left<T> weights;
     bool weighed = false;
     if constexpr (kPlain) {
-      weighed = rows.try_to_weigh(first, raw_in(stage).read(first_row, 0), true, [&](int half, const Real* values) { weights.set_row(half, values); });
+      weighed =
+          rows.try_to_weigh(first, raw_in(stage).read(first_row, 0), true,
+                            [&](int half, const Real* values) { weights.set_row(half, values); });
     }
     if (!weighed) {
       // Read again, so that it takes no registers on the way.
@@ -68,7 +72,8 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
     multiply_add<false>(sums, weights, values_in(stage), columns, problem.tf32);
   }
   // Found again, so that it takes no registers on the way.
-  rows.finish(problem.item(opaque(first_block) + blockIdx.x), first_row, sums, raw_in(stage).spare(first_row));
+  rows.finish(problem.item(opaque(first_block) + blockIdx.x), first_row, sums,
+              raw_in(stage).spare(first_row));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
-// softmax_matmul for a very wide v. Its product takes so long that weighing each tile again for each
-// panel of columns costs more than a pass that writes some rows' probabilities to scratch memory.
+// softmax_matmul for a very wide v. Its product takes so long that weighing each tile again for
+// each panel of columns costs more than a pass that writes some rows' probabilities to scratch
+// memory.
 #include "cuda/blas.h"
 #include "cuda/matmul/kernels.h"
 
@@ -48,7 +49,8 @@ void for_each_pass(const MatmulProblem& problem, const Panel& panel, const EvenS
     states.sink = Sink::kState;
     states.state = problem.state;
     for (Operand* half : {&states.state.max, &states.state.sum}) {
-      half->data += (panel.matrices.first * problem.height() + panel.rows.first) * size_of(half->dtype);
+      half->data +=
+          (panel.matrices.first * problem.height() + panel.rows.first) * size_of(half->dtype);
       half->strides = {{1, problem.height()}};
     }
     visit(states);
@@ -70,20 +72,24 @@ void for_each_panel(const MatmulProblem& problem, const PanelPlan& plan, const V
 }  // namespace
 
 // The probabilities come first. The row operations and the products then take turns with the rest.
-std::size_t panel_workspace_size(const Queue& queue, const MatmulProblem& problem, const PanelPlan& plan) {
+std::size_t panel_workspace_size(const Queue& queue, const MatmulProblem& problem,
+                                 const PanelPlan& plan) {
   std::size_t rest = kBlasWorkspaceBytes;
   for_each_panel(problem, plan, [&](const Panel& panel) {
-    for_each_pass(problem, panel, probabilities_in(nullptr, problem, plan, panel),
-                  [&](const RowProblem& pass) { rest = std::max(rest, workspace_size(queue, pass)); });
+    for_each_pass(
+        problem, panel, probabilities_in(nullptr, problem, plan, panel),
+        [&](const RowProblem& pass) { rest = std::max(rest, workspace_size(queue, pass)); });
   });
   return plan.bytes + rest;
 }
 
-void launch_panels(const Queue& queue, const MatmulProblem& problem, const PanelPlan& plan, std::byte* workspace) {
+void launch_panels(const Queue& queue, const MatmulProblem& problem, const PanelPlan& plan,
+                   std::byte* workspace) {
   std::byte* rest = workspace + plan.bytes;
   for_each_panel(problem, plan, [&](const Panel& panel) {
     const EvenStack probabilities = probabilities_in(workspace, problem, plan, panel);
-    for_each_pass(problem, panel, probabilities, [&](const RowProblem& pass) { run(queue, pass, rest); });
+    for_each_pass(problem, panel, probabilities,
+                  [&](const RowProblem& pass) { run(queue, pass, rest); });
     multiply(queue, probabilities, cut(problem.v, panel, {0, problem.length()}),
              cut(problem.out, panel, panel.rows), static_cast<int>(panel.matrices.size()), rest);
   });

@@ -25,16 +25,18 @@ class PlainRun : public RunSlots<PlainRun<kSlots, kWidth>, kSlots, kWidth> {
       : PlainRun::RunSlots(first, PlainRun::slots_between(begin, end, pitch), pitch) {}
 };
 
-// The two rows, kDepth keys at a time. A thread's slots are groups of kWidth neighbouring keys. A row
-// past the end of its matrix is the last one, with nothing visible.
+// The two rows, kDepth keys at a time. A thread's slots are groups of kWidth neighbouring keys. A
+// row past the end of its matrix is the last one, with nothing visible.
 template <class T, bool kPlain, int kWidth = kRunSize>
 class ThreadRows {
  public:
   using Real = Arithmetic<T>;
   using Key = std::conditional_t<kPlain, int, int64_t>;
-  using Run = std::conditional_t<kPlain, PlainRun<kRowSlots<T>, kWidth>, GlobalRun<kRowSlots<T>, kWidth>>;
+  using Run =
+      std::conditional_t<kPlain, PlainRun<kRowSlots<T>, kWidth>, GlobalRun<kRowSlots<T>, kWidth>>;
 
-  __device__ __forceinline__ ThreadRows(const MatmulSource& problem, int64_t matrix, int64_t warps_first)
+  __device__ __forceinline__ ThreadRows(const MatmulSource& problem, int64_t matrix,
+                                        int64_t warps_first)
       : problem_(problem) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -60,7 +62,8 @@ class ThreadRows {
   [[nodiscard]] __device__ bool sees_all(int half, Key first) const {
     const Span visible = rows_[half].visible;
     const Key last = first + kDepth<T>;
-    return ((first - static_cast<Key>(visible.first)) | (static_cast<Key>(visible.last) - last)) >= 0;
+    return ((first - static_cast<Key>(visible.first)) | (static_cast<Key>(visible.last) - last)) >=
+           0;
   }
 
   // It holds what the row sees.
@@ -71,18 +74,27 @@ class ThreadRows {
       return static_cast<int>(clamped<Key>(static_cast<Key>(key) - first, 0, kDepth<T>)) - own;
     };
     const Span visible = rows_[half].visible;
-    return Run(problem_.entries, first + own, near(visible.first), near(visible.last), kQuad * kWidth);
+    return Run(problem_.entries, first + own, near(visible.first), near(visible.last),
+               kQuad * kWidth);
   }
 
-  // Turns raw values into scores. Most tiles of a plain problem pass two tests and no more.
-  __device__ __forceinline__ void score(int half, Key first, Real* values, Real* slopes = nullptr) const {
+  // Turns raw values into scores.
+  __device__ __forceinline__ void score(int half, Key first, Real* values,
+                                        Real* slopes = nullptr) const {
     const SourceRow<Real>& row = rows_[half];
     if constexpr (kPlain) {
       if (row.scorer.changes()) {
         row.scorer.scale_all(values, Run::kSize);
         row.scorer.cool_all(values, Run::kSize);
       }
-      if (!sees_all(half, first)) run(half, first).hide(values);
+      if (sees_all(half, first)) return;
+      const int begin = static_cast<int>(row.visible.first) - first - kWidth * place_in_quad();
+      const auto count = static_cast<unsigned>(row.visible.size());
+#pragma unroll
+      for (int i = 0; i < Run::kSize; ++i) {
+        const int key = i / kWidth * kQuad * kWidth + i % kWidth;
+        values[i] = static_cast<unsigned>(key - begin) < count ? values[i] : -kInfinity<Real>;
+      }
     } else {
       problem_.score(row, run(half, first), values, slopes);
     }
@@ -95,7 +107,8 @@ class ThreadRows {
     if (!mask.present() || key >= problem_.length()) return;
 #pragma unroll
     for (const SourceRow<Real>& row : rows_) {
-      const std::byte* at = mask.data + (row.mask_offset + key * mask.entries.step[0]) * size_of(mask.dtype);
+      const std::byte* at =
+          mask.data + (row.mask_offset + key * mask.entries.step[0]) * size_of(mask.dtype);
       asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(at)));
     }
   }
@@ -108,6 +121,13 @@ class ThreadRows {
 
 // The keys that any of the rows see. Every warp finds them for itself.
 __device__ inline Span keys_in_warp(const MatmulSource& problem, int64_t matrix, Span rows) {
+  if (problem.has_moving_band() && rows.first < problem.height()) {
+    const int64_t row =
+        lane_index() == 0 ? rows.first : clamped(rows.last, 0, problem.height()) - 1;
+    const Span own =
+        problem.masking.visible(problem.rows, matrix * problem.height() + row, problem.length());
+    return {__shfl_sync(~0U, own.first, 0), __shfl_sync(~0U, own.last, 1)};
+  }
   Span keys = problem.keys_of(matrix, {rows.first + lane_index(), rows.last}, kWarpSize);
 #pragma unroll 1
   for (int distance = 1; distance < kWarpSize && problem.masking.narrows(); distance *= 2) {
@@ -120,13 +140,12 @@ __device__ inline Span keys_in_warp(const MatmulSource& problem, int64_t matrix,
 template <class Problem, class KernelFor>
 void launch_form(const Queue& queue, const Problem& problem, const MatmulPlan& plan,
                  const KernelFor& kernel_for) {
-  const auto kernel =
-      plan.operands == DType::kFloat64
-          ? kernel_for(double{}, std::false_type())
-          : visit_narrow_dtype(plan.operands, [&](auto element) {
-              return plan.plain ? kernel_for(element, std::true_type())
-                                : kernel_for(element, std::false_type());
-            });
+  const auto kernel = plan.operands == DType::kFloat64
+                          ? kernel_for(double{}, std::false_type())
+                          : visit_narrow_dtype(plan.operands, [&](auto element) {
+                              return plan.plain ? kernel_for(element, std::true_type())
+                                                : kernel_for(element, std::false_type());
+                            });
   const Grid grid{
       .blocks = problem.items(), .threads = plan.threads, .shared_bytes = plan.shared_bytes};
   launch(kernel, queue, grid, problem, plan);

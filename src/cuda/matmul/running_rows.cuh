@@ -27,7 +27,8 @@ class RunningRows {
   using Key = typename Rows::Key;
   using Run = typename Rows::Run;
 
-  __device__ __forceinline__ RunningRows(const MatmulProblem& problem, int64_t matrix, int64_t first_row)
+  __device__ __forceinline__ RunningRows(const MatmulProblem& problem, int64_t matrix,
+                                         int64_t first_row)
       : problem_(problem), rows_(problem, matrix, first_row) {
     if constexpr (kPlain) {
       const float nothing[] = {-kInfinity<float>, -kInfinity<float>};
@@ -39,7 +40,8 @@ class RunningRows {
   // Anything unusual shows in a sum; then this returns false to the whole warp, and weigh() has to
   // take the tile. Calls `take(half, weights)` either way.
   template <class Take>
-  __device__ __forceinline__ bool try_to_weigh(Key first, const Left<T>& raw, bool allowed, const Take& take) {
+  __device__ __forceinline__ bool try_to_weigh(Key first, const Left<T>& raw, bool allowed,
+                                               const Take& take) {
     // Far inside float16's range; and under 2^24, so that a lone heavy entry gets the weight 1.
     constexpr float kLargestSum = 4096;
     float sums[2];
@@ -48,7 +50,8 @@ class RunningRows {
       float values[Run::kSize];
       raw.get_row(half, values);
 #pragma unroll
-      for (float& value : values) value = exp_below(fmaf(value, problem_.plain_factor, -anchors_[half]), 0.0F);
+      for (float& value : values)
+        value = exp_below(fmaf(value, problem_.plain_factor, -anchors_[half]), 0.0F);
       take(half, values);
       sums[half] = Run::sum(values);
       const bool is_usual = rows_.sees_all(half, first) && !isnan(anchors_[half]);
@@ -88,7 +91,8 @@ class RunningRows {
 
   // Writes the warp's rows, which begin `first` into the item's.
   template <int kColumns>
-  __device__ __forceinline__ void finish(const MatmulItem& item, int first, Sums<Real, kColumns>& sums, std::byte* spare) {
+  __device__ __forceinline__ void finish(const MatmulItem& item, int first,
+                                         Sums<Real, kColumns>& sums, std::byte* spare) {
     const Patch target = problem_.target<Real>(item).cut({first, first + kWarpRows}, {0, kColumns});
     if (target.rows == 0) return;
     // Lanes 0 and 1 of a quad each finish one of its rows.
@@ -96,9 +100,11 @@ class RunningRows {
     RunningState<Real> whole = whole_row(0);
     if (const RunningState<Real> second = whole_row(1); own == 1) whole = second;
     const bool leads = place_in_quad() < 2 && row_in_warp(own) < target.rows;
-    const Real factor = problem_.finish(item, item.rows.first + first + row_in_warp(own), whole, leads);
+    const Real factor =
+        problem_.finish(item, item.rows.first + first + row_in_warp(own), whole, leads);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) sums.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
+    for (int half = 0; half < 2; ++half)
+      sums.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
     store_sums<T, false>(target, sums, spare);
   }
 
@@ -119,8 +125,9 @@ class RunningRows {
   const MatmulProblem& problem_;
   Rows rows_;
   RunningState<Real> running_[2];
-  float anchors_[2] = {kNaN<float>, kNaN<float>};  // The references, where try_to_weigh() can use them.
-  typename Left<T>::Word peaks_[2];                // The largest raw values that it has taken.
+  float anchors_[2] = {kNaN<float>,
+                       kNaN<float>};  // The references, where try_to_weigh() can use them.
+  typename Left<T>::Word peaks_[2];   // The largest raw values that it has taken.
 };
 
 }  // namespace softfuse::cuda

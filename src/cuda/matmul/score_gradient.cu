@@ -24,8 +24,10 @@ class Strip {
         rows_(problem, strip.matrix, strip.rows.first + first_row),
         terms_{problem.terms<Real>(rows_[0].index), problem.terms<Real>(rows_[1].index)},
         first_row_(first_row),
-        a_(operand<T>(problem.a, problem.batch, strip.matrix).cut(strip.rows, {0, problem.length()})),
-        upstream_(operand<T>(problem.upstream, problem.batch, strip.matrix).cut(strip.rows, {0, problem.width()})),
+        a_(operand<T>(problem.a, problem.batch, strip.matrix)
+               .cut(strip.rows, {0, problem.length()})),
+        upstream_(operand<T>(problem.upstream, problem.batch, strip.matrix)
+                      .cut(strip.rows, {0, problem.width()})),
         v_(operand<T>(problem.v, problem.batch, strip.matrix)) {
     const Span seen = overlap(strip.keys, keys_in_warp(problem, strip.matrix, strip.rows));
     end_ = static_cast<Key>(seen.last);
@@ -75,7 +77,9 @@ class Strip {
   }
 
   // After differentiate(key).
-  [[nodiscard]] __device__ std::byte* spare(Key key) const { return raw_for(key).spare(first_row_); }
+  [[nodiscard]] __device__ std::byte* spare(Key key) const {
+    return raw_for(key).spare(first_row_);
+  }
 
  private:
   static constexpr int kThreads = kTileThreads<T, kPlain>;
@@ -91,9 +95,12 @@ class Strip {
       if constexpr (!kPlain) rows_.prefetch_mask(key);
     }
     if (key == begin_ || !keeps_upstream()) {
-      stage_tile<kThreads, kThreads / 2, false>(upstream_for(panel), upstream_.columns_from(first, depth), plan_.tiling.rows, kDepth<T>);
+      stage_tile<kThreads, kThreads / 2, false>(
+          upstream_for(panel), upstream_.columns_from(first, depth), plan_.tiling.rows, kDepth<T>);
     }
-    stage_tile<kThreads, kDepth<T>, true>(values_in(turn_), v_.rows_from(key, min(keys, kDepth<T>)).columns_from(first, depth), kDepth<T>, kDepth<T>);
+    stage_tile<kThreads, kDepth<T>, true>(
+        values_in(turn_), v_.rows_from(key, min(keys, kDepth<T>)).columns_from(first, depth),
+        kDepth<T>, kDepth<T>);
     commit_staged();
   }
 
@@ -110,7 +117,8 @@ class Strip {
     return upstream_in(plan_, keeps_upstream() ? static_cast<int>(panel) : turn_);
   }
   __device__ static Tile upstream_in(const MatmulPlan& plan, int place) {
-    return Tile::in(dynamic_shared_memory() + 2 * plan.stage_bytes).from(place * plan.tiling.rows, 0);
+    return Tile::in(dynamic_shared_memory() + 2 * plan.stage_bytes)
+        .from(place * plan.tiling.rows, 0);
   }
 
   const ScoreGradientProblem& problem_;
@@ -127,14 +135,16 @@ class Strip {
 };
 
 template <class T, bool kPlain>
-__global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void score_gradient_kernel(
+__global__
+__launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void score_gradient_kernel(
     int64_t first_block, const __grid_constant__ ScoreGradientProblem problem,
     const __grid_constant__ MatmulPlan plan) {
   using Own = Strip<T, kPlain>;
   constexpr int kSums = kDepth<T> / 2;
   const FoldItem item = problem.item(first_block + blockIdx.x);
   const int first_row = warp_index() * kWarpRows;
-  const Patch target = item.target.cut({first_row, first_row + kWarpRows}, {0, item.target.columns});
+  const Patch target =
+      item.target.cut({first_row, first_row + kWarpRows}, {0, item.target.columns});
   const auto columns = static_cast<int>(target.columns);
 
   // A sum over visits has a strip of one tile. It waits in shared memory, to spare registers.
@@ -143,7 +153,8 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
   for (int i = 0; i < kSums && sums; ++i) waiting[i * blockDim.x] = 0;
 
 #pragma unroll 1
-  for (int64_t visit = item.visits.first; visit < (kPlain ? item.visits.first + 1 : item.visits.last); ++visit) {
+  for (int64_t visit = item.visits.first;
+       visit < (kPlain ? item.visits.first + 1 : item.visits.last); ++visit) {
     const ScoreTile tile = problem.tile(item, kPlain ? 0 : visit);
     Own strip(problem, plan, tile, first_row);
 #pragma unroll 1
@@ -153,7 +164,8 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
 #pragma unroll
         for (int i = 0; i < kSums; ++i) waiting[i * blockDim.x] += gradients.values[i];
       } else {
-        store_sums<T, true>(target.columns_from(at, min(columns - at, kDepth<T>)), gradients, strip.spare(tile.keys.first + at));
+        store_sums<T, true>(target.columns_from(at, min(columns - at, kDepth<T>)), gradients,
+                            strip.spare(tile.keys.first + at));
       }
     }
   }
@@ -162,14 +174,17 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
   TileSums<T> total;
 #pragma unroll
   for (int i = 0; i < kSums; ++i) total.values[i] = waiting[i * blockDim.x];
-  store_sums<T, true>(target, total, SharedTile<T, kDepth<T>>::in(dynamic_shared_memory()).end(first_row));
+  store_sums<T, true>(target, total,
+                      SharedTile<T, kDepth<T>>::in(dynamic_shared_memory()).end(first_row));
 }
 
 }  // namespace
 
-void launch_matmul(const Queue& queue, const ScoreGradientProblem& problem, const MatmulPlan& plan) {
-  launch_form(queue, problem, plan,
-              []<class T, class Plain>(T, Plain) { return score_gradient_kernel<T, Plain::value>; });
+void launch_matmul(const Queue& queue, const ScoreGradientProblem& problem,
+                   const MatmulPlan& plan) {
+  launch_form(queue, problem, plan, []<class T, class Plain>(T, Plain) {
+    return score_gradient_kernel<T, Plain::value>;
+  });
 }
 
 }  // namespace softfuse::cuda

@@ -6,9 +6,11 @@ namespace softfuse::cuda {
 namespace {
 
 // Without the tiles at either end of which no row sees a key.
-__device__ __forceinline__ Span seeing_rows(const MatmulSource& problem, const ScoreTile& tiles, int tile) {
+__device__ __forceinline__ Span seeing_rows(const MatmulSource& problem, const ScoreTile& tiles,
+                                            int tile) {
   const auto is_hidden = [&](int64_t first) {
-    const Span seen = problem.keys_of(tiles.matrix, {first + lane_index(), first + tile}, kWarpSize);
+    const Span seen =
+        problem.keys_of(tiles.matrix, {first + lane_index(), first + tile}, kWarpSize);
     return __all_sync(~0U, overlap(tiles.keys, seen).size() == 0);
   };
   Span rows = tiles.rows;
@@ -40,21 +42,27 @@ using ValueSums = Sums<Arithmetic<T>, kPanel<T>>;
 
 // Adds some rows of one matrix. A stage has a tile of a, one of upstream, and the rows' terms.
 template <class T, bool kPlain>
-__device__ __forceinline__ void add_rows(const ValueGradientProblem& problem, const MatmulPlan& plan,
-                                         const ScoreTile& tiles, Span panel, ValueSums<T>& sums) {
+__device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
+                                         const MatmulPlan& plan, const ScoreTile& tiles, Span panel,
+                                         ValueSums<T>& sums) {
   using Real = Arithmetic<T>;
   constexpr int kRows = kDepth<T>;
   constexpr int kThreads = kTileThreads<T, kPlain>;
   constexpr int kKeys = kThreads / kWarpSize * kWarpRows;
   const Span all = seeing_rows(problem, tiles, kRows);
-  const Patch a = operand<T>(problem.a, problem.batch, tiles.matrix).cut({0, all.last}, {tiles.keys.first, tiles.keys.last + RawTile<T, kKeys>::kMargin});
-  const Patch upstream = operand<T>(problem.upstream, problem.batch, tiles.matrix).cut({0, all.last}, panel);
+  const Patch a =
+      operand<T>(problem.a, problem.batch, tiles.matrix)
+          .cut({0, all.last}, {tiles.keys.first, tiles.keys.last + RawTile<T, kKeys>::kMargin});
+  const Patch upstream =
+      operand<T>(problem.upstream, problem.batch, tiles.matrix).cut({0, all.last}, panel);
   const int columns = round_up(static_cast<int>(upstream.columns), 16);
   const auto weights = SharedTile<T, kKeys>::in(dynamic_shared_memory());
   const auto raw_in = [&](int stage) {
     return RawTile<T, kKeys>(weights.end(kRows) + stage * plan.stage_bytes, a);
   };
-  const auto upstream_in = [&](int stage) { return SharedTile<T, kPanel<T>>::in(raw_in(stage).end(kRows)); };
+  const auto upstream_in = [&](int stage) {
+    return SharedTile<T, kPanel<T>>::in(raw_in(stage).end(kRows));
+  };
   const auto terms_in = [&](int stage) { return upstream_in(stage).end(kRows); };
 
   const int warp = warp_index();
@@ -70,11 +78,13 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem, co
     if (const int64_t next = first + kRows; next < all.last) {
       const auto count = static_cast<int>(clamped(all.last - next, 0, kRows));
       raw_in(stage ^ 1).template stage<kThreads>(a.rows_from(next, count));
-      stage_tile<kThreads, kRows, false>(upstream_in(stage ^ 1), upstream.rows_from(next, count), kRows, columns);
+      stage_tile<kThreads, kRows, false>(upstream_in(stage ^ 1), upstream.rows_from(next, count),
+                                         kRows, columns);
       constexpr int kBytes = sizeof(RowTerms<Real>);
       if (const int at = threadIdx.x * kVectorBytes; at < kRows * kBytes) {
         const auto* terms = &problem.terms<Real>(tiles.matrix * problem.height() + next);
-        copy_part_of_vector(terms_in(stage ^ 1) + at, reinterpret_cast<const std::byte*>(terms) + at, count * kBytes - at);
+        copy_part_of_vector(terms_in(stage ^ 1) + at,
+                            reinterpret_cast<const std::byte*>(terms) + at, count * kBytes - at);
       }
       commit_staged();
     }
@@ -88,7 +98,8 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem, co
       Real values[kRowSlots<T>];
       raw.get_row(half, values);
       rows.score(half, key, values);
-      problem.weigh(rows[half].index, reinterpret_cast<RowTerms<Real>*>(terms_in(stage))[row], rows.run(half, key), values);
+      problem.weigh(rows[half].index, reinterpret_cast<RowTerms<Real>*>(terms_in(stage))[row],
+                    rows.run(half, key), values);
       write_slots(weights, row, first_key, values);
     }
     __syncthreads();
@@ -98,7 +109,8 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem, co
 }
 
 template <class T, bool kPlain>
-__global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void value_gradient_kernel(
+__global__
+__launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void value_gradient_kernel(
     int64_t first_block, const __grid_constant__ ValueGradientProblem problem,
     const __grid_constant__ MatmulPlan plan) {
   using Real = Arithmetic<T>;
@@ -129,9 +141,11 @@ __global__ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) vo
 
 }  // namespace
 
-void launch_matmul(const Queue& queue, const ValueGradientProblem& problem, const MatmulPlan& plan) {
-  launch_form(queue, problem, plan,
-              []<class T, class Plain>(T, Plain) { return value_gradient_kernel<T, Plain::value>; });
+void launch_matmul(const Queue& queue, const ValueGradientProblem& problem,
+                   const MatmulPlan& plan) {
+  launch_form(queue, problem, plan, []<class T, class Plain>(T, Plain) {
+    return value_gradient_kernel<T, Plain::value>;
+  });
 }
 
 }  // namespace softfuse::cuda

@@ -50,7 +50,9 @@ struct SharedTile {
   T* data;
 
   __device__ static SharedTile in(std::byte* memory) { return {reinterpret_cast<T*>(memory)}; }
-  [[nodiscard]] __device__ T* at(int row, int column) const { return data + (row * kPitch + column); }
+  [[nodiscard]] __device__ T* at(int row, int column) const {
+    return data + (row * kPitch + column);
+  }
   [[nodiscard]] __device__ SharedTile from(int row, int column) const { return {at(row, column)}; }
   [[nodiscard]] __device__ std::byte* end(int rows) const {
     return reinterpret_cast<std::byte*>(at(rows, 0));
@@ -129,7 +131,8 @@ struct Left {
         for (int each = 0; each < 4; ++each) {
           const int row = row_in_warp(each / 2);
           const int depth = 4 * i + 2 * place_in_quad() + each % 2;
-          left.words[each / 2][i + each % 2] = *(kTransposed ? tile.at(depth, row) : tile.at(row, depth));
+          left.words[each / 2][i + each % 2] =
+              *(kTransposed ? tile.at(depth, row) : tile.at(row, depth));
         }
       }
     }
@@ -160,8 +163,8 @@ struct Right {
 };
 
 template <class Mma>
-__device__ __forceinline__ void multiply_block(float* sums, const std::uint32_t (&left)[2][8], int at,
-                                               const std::uint32_t* right) {
+__device__ __forceinline__ void multiply_block(float* sums, const std::uint32_t (&left)[2][8],
+                                               int at, const std::uint32_t* right) {
   Mma::fma(sums[0], sums[1], sums[2], sums[3], left[0][at], left[1][at], left[0][at + 1],
            left[1][at + 1], right[0], right[1], sums[0], sums[1], sums[2], sums[3]);
 }
@@ -257,9 +260,9 @@ __device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft& le
 
 // sums += left * right, as far as `columns`, a multiple of 16.
 template <bool kTransposed, class T, int kColumns, int kTileColumns>
-__device__ __forceinline__ void multiply_add(Sums<Arithmetic<T>, kColumns>& sums, const Left<T>& left,
-                                             SharedTile<T, kTileColumns> tile, int columns,
-                                             bool tf32) {
+__device__ __forceinline__ void multiply_add(Sums<Arithmetic<T>, kColumns>& sums,
+                                             const Left<T>& left, SharedTile<T, kTileColumns> tile,
+                                             int columns, bool tf32) {
   const Right<T, kTileColumns, kTransposed> right{tile};
   const auto for_each_group = [&](const auto& multiply) {
 #pragma unroll

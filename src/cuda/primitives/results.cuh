@@ -60,7 +60,8 @@ __device__ __noinline__ void store_column(std::byte* first, DType dtype, int64_t
 // A warp writes what `target` has of its sums. They are usually wanted as aligned vectors of T. For
 // any other type or layout they pass through its `spare` shared memory.
 template <class T, bool kInterleaved, class Real, int kColumns>
-__device__ __forceinline__ void store_sums(const Patch& target, Sums<Real, kColumns>& sums, std::byte* spare) {
+__device__ __forceinline__ void store_sums(const Patch& target, Sums<Real, kColumns>& sums,
+                                           std::byte* spare) {
   if constexpr (!std::is_same_v<T, double>) {
     if (has_vectors<T>(target) && target.columns % kRunSize == 0) {
       store_vectors<T, kInterleaved>(target, sums);
@@ -75,7 +76,8 @@ __device__ __forceinline__ void store_sums(const Patch& target, Sums<Real, kColu
 #pragma unroll
     for (int i = 0; i < 2 * kRunSize; ++i) {
       const int slot = i % kRunSize;
-      const int column = kInterleaved ? kRunSize * place_in_quad() + slot : slot / 2 * 8 + 2 * place_in_quad() + slot % 2;
+      const int column = kInterleaved ? kRunSize * place_in_quad() + slot
+                                      : slot / 2 * 8 + 2 * place_in_quad() + slot % 2;
       *tile.at(row_in_warp(i / kRunSize), column) = sums.at(i / kRunSize, first / kQuad + slot);
     }
     __syncwarp();

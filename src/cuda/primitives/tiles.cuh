@@ -11,12 +11,15 @@
 namespace softfuse::cuda {
 
 // Transposes the 4 x 4 pairs of every 32 keys, and is its own inverse.
-__device__ inline int interleaved(int key) { return (key & ~30) | (key & 6) << 2 | (key & 24) >> 2; }
+__device__ inline int interleaved(int key) {
+  return (key & ~30) | (key & 6) << 2 | (key & 24) >> 2;
+}
 
 inline constexpr int kLineVectors = 8;
 
 // Reads at most `bytes`, which may be negative, and zeroes the rest of the vector.
-__device__ inline void copy_part_of_vector(const void* shared_target, const void* source, int bytes) {
+__device__ inline void copy_part_of_vector(const void* shared_target, const void* source,
+                                           int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
                    static_cast<unsigned>(__cvta_generic_to_shared(shared_target))),
                "l"(source), "r"(min(max(bytes, 0), kVectorBytes)));
@@ -60,7 +63,8 @@ __device__ __forceinline__ void stage_elements(SharedTile<T, kColumns> tile, con
   for (int first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
     T elements[kInFlight] = {};
     for_each_place(first, [&](int i, int row, int column) {
-      if (row >= static_cast<int>(source.rows) || column >= static_cast<int>(source.columns)) return;
+      if (row >= static_cast<int>(source.rows) || column >= static_cast<int>(source.columns))
+        return;
       const int64_t offset = row * source.row_step + column * source.column_step;
       if constexpr (std::is_same_v<T, double>) {
         elements[i] = source.as_matrix().number_at(offset);
@@ -85,7 +89,8 @@ __device__ __forceinline__ bool copies_quickly(const Patch& source) {
 }
 
 __device__ inline void copy_vector(const void* shared_target, const void* source) {
-  copy_vector(static_cast<unsigned>(__cvta_generic_to_shared(shared_target)), static_cast<const std::byte*>(source));
+  copy_vector(static_cast<unsigned>(__cvta_generic_to_shared(shared_target)),
+              static_cast<const std::byte*>(source));
 }
 
 // The block starts to fill `rows` x `columns` of a tile, with zeros where the source has nothing.
@@ -100,7 +105,8 @@ __device__ __forceinline__ void stage_tile(SharedTile<T, kColumns> tile, const P
       static_cast<int>(source.rows) == kRows && static_cast<int>(source.columns) == columns) {
     const auto step = static_cast<int>(source.row_step);
 #pragma unroll
-    for (int row = first_row, done = 0; done < kRows; row += kThreads / kLineVectors, done += kThreads / kLineVectors) {
+    for (int row = first_row, done = 0; done < kRows;
+         row += kThreads / kLineVectors, done += kThreads / kLineVectors) {
       const T* from = reinterpret_cast<const T*>(source.data) + (row * step + first);
       const T* to = tile.at(kInterleaves ? interleaved(first_row) + interleaved(done) : row, first);
 #pragma unroll
@@ -139,7 +145,9 @@ class RawTile {
   __device__ RawTile(std::byte* memory, const Patch& matrix)
       : tile_(SharedTile<T, kColumns>::in(memory)),
         phase_(has_adjacent<T>(matrix) ? phase_of(matrix.data) : 0),
-        phase_step_(has_adjacent<T>(matrix) ? static_cast<int>(matrix.row_step % kVector<T>) * int{sizeof(T)} : 0) {}
+        phase_step_(has_adjacent<T>(matrix)
+                        ? static_cast<int>(matrix.row_step % kVector<T>) * int{sizeof(T)}
+                        : 0) {}
 
   [[nodiscard]] __device__ std::byte* end(int rows) const { return tile_.end(rows); }
 
@@ -151,15 +159,18 @@ class RawTile {
         static_cast<int>(source.columns) >= kColumns + (is_shifted() ? kMargin : 0)) {
       const auto step = static_cast<int>(source.row_step);
       const auto start_of = [&](int row, int vector) {
-        const T* start = reinterpret_cast<const T*>(source.data) + (row * step + vector * kVector<T>);
-        return reinterpret_cast<const T*>(reinterpret_cast<std::uintptr_t>(start) / kVectorBytes * kVectorBytes);
+        const T* start =
+            reinterpret_cast<const T*>(source.data) + (row * step + vector * kVector<T>);
+        return reinterpret_cast<const T*>(reinterpret_cast<std::uintptr_t>(start) / kVectorBytes *
+                                          kVectorBytes);
       };
       const auto first = static_cast<int>(threadIdx.x / kVectors);
       const auto vector = static_cast<int>(threadIdx.x % kVectors);
       const T* from = start_of(first, vector);
 #pragma unroll
       for (int done = 0; done < kPerThread * kThreads / kVectors; done += kThreads / kVectors) {
-        if (first + done < rows) copy_vector(tile_.at(first + done, vector * kVector<T>), from + done * step);
+        if (first + done < rows)
+          copy_vector(tile_.at(first + done, vector * kVector<T>), from + done * step);
       }
       if (const int row = threadIdx.x; is_shifted() && row < rows) {
         copy_vector(tile_.at(row, kColumns), start_of(row, kVectors));
@@ -172,13 +183,16 @@ class RawTile {
     }
     // A block has enough threads that the rows of one lie a whole number of vectors apart.
     const auto copy = [&](int first, int step, int count, int vector) {
-      const T* start = reinterpret_cast<const T*>(source.data) + (first * source.row_step + vector * kVector<T>);
+      const T* start =
+          reinterpret_cast<const T*>(source.data) + (first * source.row_step + vector * kVector<T>);
       const int phase = phase_of(start);
-      const int bytes = (static_cast<int>(source.columns) - vector * kVector<T>) * int{sizeof(T)} + phase;
+      const int bytes =
+          (static_cast<int>(source.columns) - vector * kVector<T>)*int{sizeof(T)} + phase;
       const T* from = start - phase / int{sizeof(T)};
 #pragma unroll
       for (int i = 0; i < count; ++i, from += step * source.row_step) {
-        if (first + i * step < rows) copy_part_of_vector(tile_.at(first + i * step, vector * kVector<T>), from, bytes);
+        if (first + i * step < rows)
+          copy_part_of_vector(tile_.at(first + i * step, vector * kVector<T>), from, bytes);
       }
     };
     copy(threadIdx.x / kVectors, blockDim.x / kVectors, kPerThread, threadIdx.x % kVectors);
@@ -205,7 +219,8 @@ class RawTile {
 #pragma unroll
         for (int i = 0; i < Left<T>::kWords; ++i) {
           words[i] = own[place(i)];
-          if constexpr (sizeof(T) == 2) words[i] = __funnelshift_r(words[i], own[place(i) + 1], 8 * phase);
+          if constexpr (sizeof(T) == 2)
+            words[i] = __funnelshift_r(words[i], own[place(i) + 1], 8 * phase);
         }
       });
     } else {

@@ -115,8 +115,8 @@ __device__ void store_aligned(T* target, const float* values) {
   }
 }
 
-// To global memory. Left to itself, the compiler sometimes splits a vector's store into words, which
-// costs a third of the kernel's speed.
+// To global memory. Left to itself, the compiler sometimes splits a vector's store into words,
+// which costs a third of the kernel's speed.
 template <class T, int kCount>
 __device__ void store_packed(T* target, const Packed<T, kCount>& packed) {
   if constexpr (kCount < kVector<T>) {

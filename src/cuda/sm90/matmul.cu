@@ -62,14 +62,18 @@ __device__ __forceinline__ void drain(const Block& block, Ring& ring, int warp) 
     }
     product.await();
     ring.release(multiplying);
-    rows.finish(item, first_row, product.sums(), block.scores(block.plan.stages) + warp * kSpareBytes);
+    if (problem.parts > 1) let_next_kernel_start();
+    rows.finish(item, first_row, product.sums(),
+                block.scores(block.plan.stages) + warp * kSpareBytes);
   });
 }
 
 template <class T, int kColumns, Form kForm>
-__global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_kernel(
-    int64_t first_block, const __grid_constant__ Maps maps,
-    const __grid_constant__ MatmulProblem problem, const __grid_constant__ MatmulPlan plan) {
+__global__ __launch_bounds__(3 * kWarpgroup,
+                             1) void hopper_kernel(int64_t first_block,
+                                                   const __grid_constant__ Maps maps,
+                                                   const __grid_constant__ MatmulProblem problem,
+                                                   const __grid_constant__ MatmulPlan plan) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr bool kShifted = kForm == Form::kShifted;
   __shared__ RingBarriers barriers;
@@ -77,7 +81,8 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_kernel(
   memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
   const Block block{problem, plan, first_block + blockIdx.x, held_in_register(memory)};
   const int draining_warps = block.rows() / kWarpRows;
-  Ring ring(*held_in_register(&barriers), plan.stages, kShifted ? kWarpgroup : 0, draining_warps, plan.cluster);
+  Ring ring(*held_in_register(&barriers), plan.stages, kShifted ? kWarpgroup : 0, draining_warps,
+            plan.cluster);
 
   // The filling warpgroup hands its registers to the others.
   if (const int warp = warp_index(); warp >= draining_warps) {
@@ -97,13 +102,16 @@ auto kernel_for(const MatmulPlan& plan) {
   if constexpr (sizeof(T) == 2) {
     if (columns == 256) return hopper_kernel<T, 256, Form::kAligned>;
   }
-  if (plan.form == kOther) return columns == 64 ? hopper_kernel<T, 64, kOther> : hopper_kernel<T, 128, kOther>;
-  return columns == 64 ? hopper_kernel<T, 64, Form::kAligned> : hopper_kernel<T, 128, Form::kAligned>;
+  if (plan.form == kOther)
+    return columns == 64 ? hopper_kernel<T, 64, kOther> : hopper_kernel<T, 128, kOther>;
+  return columns == 64 ? hopper_kernel<T, 64, Form::kAligned>
+                       : hopper_kernel<T, 128, Form::kAligned>;
 }
 
 }  // namespace
 
-void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan, std::byte* workspace) {
+void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan,
+                   std::byte* workspace) {
   Stack v = problem.v;
   if (plan.packs_values) {
     const PackedValues values(problem, workspace);
@@ -111,15 +119,18 @@ void launch_matmul(const Queue& queue, const MatmulProblem& problem, const Matmu
     v = values.over_batch(problem);
   }
   const bool is_float = plan.operands == DType::kFloat32;
-  Maps maps{.v = tensor_map_of(v, problem.batch, is_float ? plan.tiling.columns : kBox / plan.cluster)};
-  if (plan.form != Form::kShifted) maps.a = tensor_map_of(problem.a, problem.batch, plan.tiling.rows / plan.cluster);
-  const int64_t items = plan.persistent ? std::min(problem.items(), plan.tiling.slots) : problem.items();
+  Maps maps{
+      .v = tensor_map_of(v, problem.batch, is_float ? plan.tiling.columns : kBox / plan.cluster)};
+  if (plan.form != Form::kShifted) maps.a = tensor_map_of(problem.a, problem.batch, plan.box_rows);
+  const int64_t items =
+      plan.persistent ? std::min(problem.items(), plan.tiling.slots) : problem.items();
   const Grid grid{.blocks = items * plan.cluster,
                   .threads = plan.threads,
                   .shared_bytes = plan.shared_bytes,
                   .static_shared_bytes = kSwizzleBytes,
                   .cluster = plan.cluster};
-  const auto kernel = visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) { return kernel_for<T>(plan); });
+  const auto kernel = visit_narrow_dtype(
+      plan.operands, [&]<class T>(T /*element*/) { return kernel_for<T>(plan); });
   launch(kernel, queue, grid, maps, problem, plan);
 }
 

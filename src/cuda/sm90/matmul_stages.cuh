@@ -21,8 +21,12 @@ struct Block {
 
   [[nodiscard]] __device__ int rank() const { return static_cast<int>(index) & (plan.cluster - 1); }
   [[nodiscard]] __device__ int rows() const { return (plan.threads / kWarpgroup - 1) * kBox; }
-  [[nodiscard]] __device__ std::byte* scores(int stage) const { return memory + stage * plan.stage_bytes; }
-  [[nodiscard]] __device__ std::byte* values(int stage) const { return scores(stage) + plan.score_bytes; }
+  [[nodiscard]] __device__ std::byte* scores(int stage) const {
+    return memory + stage * plan.stage_bytes;
+  }
+  [[nodiscard]] __device__ std::byte* values(int stage) const {
+    return scores(stage) + plan.score_bytes;
+  }
 
   // Calls `visit(item, first, last)` with the keys of each of its items. Every other wave runs
   // backward, so that a block that had a long item gets a short one.
@@ -33,8 +37,10 @@ struct Block {
 #pragma unroll 1
     for (int64_t done = 0; done + place < problem.items(); done += wave, place = wave - 1 - place) {
       const MatmulItem item = problem.item(done + place);
-      const Span keys = problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), kKeys);
-      visit(item, same_in_warp(static_cast<int>(keys.first)), same_in_warp(static_cast<int>(keys.last)));
+      const Span keys =
+          problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), kKeys);
+      visit(item, same_in_warp(static_cast<int>(keys.first)),
+            same_in_warp(static_cast<int>(keys.last)));
     }
   }
 };
@@ -42,15 +48,18 @@ struct Block {
 // The copy engine cannot start a row at just any address. So the warpgroup copies such rows of a
 // from the vector in which they start, and each keeps its phase.
 template <class T>
-__device__ __forceinline__ void copy_shifted(std::byte* tile, const Patch& rows, int key, int last) {
+__device__ __forceinline__ void copy_shifted(std::byte* tile, const Patch& rows, int key,
+                                             int last) {
   const auto copy = [&](int first_row, int count, int vector) {
-    const T* start = reinterpret_cast<const T*>(rows.data) + (first_row * rows.row_step + key + vector * kVector<T>);
+    const T* start = reinterpret_cast<const T*>(rows.data) +
+                     (first_row * rows.row_step + key + vector * kVector<T>);
     const int phase = phase_of(start);
     const int bytes = min(last - key - vector * kVector<T>, kVector<T>) * int{sizeof(T)} + phase;
     const T* from = start - phase / int{sizeof(T)};
     constexpr int kRowsAtOnce = kWarpgroup / kLineVectors;
 #pragma unroll
-    for (int row = first_row, i = 0; i < count; ++i, row += kRowsAtOnce, from += kRowsAtOnce * rows.row_step) {
+    for (int row = first_row, i = 0; i < count;
+         ++i, row += kRowsAtOnce, from += kRowsAtOnce * rows.row_step) {
       if (row < static_cast<int>(rows.rows)) {
         copy_part_of_vector(tile + row * kShiftedRowBytes + vector * kVectorBytes, from, bytes);
       }
@@ -81,7 +90,8 @@ class ShiftedRows {
       const auto* words = reinterpret_cast<const std::uint32_t*>(tile + (starts_[half] & ~3));
 #pragma unroll
       for (int i = 0; i < Left<T>::kWords; ++i) {
-        left.words[half][i] = __funnelshift_r(words[kQuad * i], words[kQuad * i + 1], 8 * starts_[half]);
+        left.words[half][i] =
+            __funnelshift_r(words[kQuad * i], words[kQuad * i + 1], 8 * starts_[half]);
       }
     }
     return left;
@@ -93,8 +103,8 @@ class ShiftedRows {
 
 // In a cluster, each block fetches half of v for both: half of its keys, or one of float's terms.
 template <class T, int kColumns>
-__device__ __forceinline__ void copy_values(const Block& block, const BoxSource& v, int stage, int key,
-                                            int column, std::uint64_t* barrier) {
+__device__ __forceinline__ void copy_values(const Block& block, const BoxSource& v, int stage,
+                                            int key, int column, std::uint64_t* barrier) {
   const int cluster = block.plan.cluster;
   if constexpr (std::is_same_v<T, float>) {
 #pragma unroll 1
@@ -106,7 +116,8 @@ __device__ __forceinline__ void copy_values(const Block& block, const BoxSource&
     const int own = block.rank() * kBox / 2;
 #pragma unroll
     for (int box = 0; box < kColumns / kBox; ++box) {
-      v.copy(block.values(stage) + box * kBoxBytes + own * kBoxRowBytes, key + own, column + box * kBox, barrier, cluster);
+      v.copy(block.values(stage) + box * kBoxBytes + own * kBoxRowBytes, key + own,
+             column + box * kBox, barrier, cluster);
     }
   }
 }
@@ -116,12 +127,14 @@ template <class T, int kColumns, bool kShifted>
 __device__ __forceinline__ void fill(const Block& block, const Maps& maps, Ring& ring) {
   const MatmulProblem& problem = block.problem;
   const bool leads = threadIdx.x % kWarpgroup == 0;
-  const int bytes = block.plan.stage_bytes - (kShifted ? block.plan.score_bytes : 0);
+  const int bytes = block.plan.stage_bytes - block.plan.score_bytes +
+                    (kShifted ? 0 : block.plan.box_rows * kBoxRowBytes);
   block.for_each_item<kDepth<T>>([&](const MatmulItem& item, int first, int last) {
     const BoxSource a(maps.a, problem.a, problem.batch, item.matrix);
     const BoxSource v(maps.v, problem.v, problem.batch, item.matrix);
     const int row = static_cast<int>(item.rows.first) + block.rank() * block.rows();
-    const Patch rows = operand<T>(problem.a, problem.batch, item.matrix).cut({row, row + block.rows()}, {0, last});
+    const Patch rows =
+        operand<T>(problem.a, problem.batch, item.matrix).cut({row, row + block.rows()}, {0, last});
 #pragma unroll 1
     for (int key = first; key < last; key += kDepth<T>, ring.advance()) {
       ring.await_drained();
@@ -131,8 +144,10 @@ __device__ __forceinline__ void fill(const Block& block, const Maps& maps, Ring&
       }
       if (leads) {
         std::uint64_t* barrier = ring.expect(bytes);
-        if constexpr (!kShifted) a.copy(block.scores(ring.stage()), row, key, barrier);
-        copy_values<T, kColumns>(block, v, ring.stage(), key, static_cast<int>(item.columns.first), barrier);
+        if constexpr (!kShifted)
+          a.copy(block.scores(ring.stage()), row, key, barrier, 1, block.plan.evicts_scores);
+        copy_values<T, kColumns>(block, v, ring.stage(), key, static_cast<int>(item.columns.first),
+                                 barrier);
       }
       __syncwarp();
     }
@@ -149,7 +164,8 @@ __device__ void zero_values_from(const Block& block, std::byte* values, int key)
   for (int at = threadIdx.x * 4; at < bytes; at += threads * 4) {
     const int row = at / kBoxRowBytes;
     const int unswizzled = at % kBoxRowBytes ^ row % 8 * kVectorBytes;
-    if ((sizeof(T) == 2 ? row % kBox : unswizzled / 4) >= key) *reinterpret_cast<int*>(values + at) = 0;
+    if ((sizeof(T) == 2 ? row % kBox : unswizzled / 4) >= key)
+      *reinterpret_cast<int*>(values + at) = 0;
   }
   cutlass::arch::fence_view_async_shared();
   sync_first_warps(threads / kWarpSize);

@@ -18,8 +18,8 @@ __device__ void write_split(float value, float* high, float* rest) {
 }
 
 template <class T>
-__global__ __launch_bounds__(kWarps* kWarpSize) void pack_kernel(int64_t first_block,
-                                                                 const __grid_constant__ PackedValues values) {
+__global__ __launch_bounds__(kWarps* kWarpSize) void pack_kernel(
+    int64_t first_block, const __grid_constant__ PackedValues values) {
   __shared__ T tile[kSide][kSide + 1];
   const Patch& whole = values.source.first;
   int64_t matrix = first_block + blockIdx.x;
@@ -38,7 +38,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void pack_kernel(int64_t first_b
     }
   };
   for_each_element(llabs(source.row_step) < llabs(source.column_step), [&](int row, int column) {
-    tile[row][column] = reinterpret_cast<const T*>(source.data)[row * source.row_step + column * source.column_step];
+    tile[row][column] = reinterpret_cast<const T*>(
+        source.data)[row * source.row_step + column * source.column_step];
   });
   __syncthreads();
   for_each_element(false, [&](int row, int column) {
@@ -55,10 +56,11 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void pack_kernel(int64_t first_b
 
 void launch_pack(const Queue& queue, const PackedValues& values) {
   const Patch& matrix = values.source.first;
-  const Grid grid{
-      .blocks = values.distinct.count * ceil_div(matrix.rows, kSide) * ceil_div(matrix.columns, kSide),
-      .threads = kWarps * kWarpSize};
-  launch(matrix.dtype == DType::kFloat32 ? pack_kernel<float> : pack_kernel<std::uint16_t>, queue, grid, values);
+  const Grid grid{.blocks = values.distinct.count * ceil_div(matrix.rows, kSide) *
+                            ceil_div(matrix.columns, kSide),
+                  .threads = kWarps * kWarpSize};
+  launch(matrix.dtype == DType::kFloat32 ? pack_kernel<float> : pack_kernel<std::uint16_t>, queue,
+         grid, values);
 }
 
 }  // namespace softfuse::cuda::sm90

@@ -11,8 +11,8 @@
 
 namespace softfuse::cuda::sm90 {
 
-// An address in shared memory, which the compiler would otherwise find anew at each use, from a slow
-// special register.
+// An address in shared memory, which the compiler would otherwise find anew at each use, from a
+// slow special register.
 template <class T>
 __device__ T* held_in_register(T* pointer) {
   const int address = same_in_warp(static_cast<int>(cute::cast_smem_ptr_to_uint(pointer)));
@@ -31,7 +31,8 @@ class Ring {
 
  public:
   // Every thread of the cluster takes part. Some threads may copy beside the copy engine.
-  __device__ Ring(RingBarriers& barriers, int stages, int copying_threads, int draining_warps, int cluster)
+  __device__ Ring(RingBarriers& barriers, int stages, int copying_threads, int draining_warps,
+                  int cluster)
       : barriers_(barriers), stages_(stages), cluster_(cluster) {
     if (static_cast<int>(threadIdx.x) < stages) {
       Barrier::init(&barriers.filled[threadIdx.x], 1 + copying_threads);
@@ -103,14 +104,17 @@ class BoxSource {
   }
 
   // To the same place in each of the first `blocks` of the cluster, or just in this one.
-  __device__ void copy(std::byte* target, int row, int column, std::uint64_t* barrier,
-                       int blocks = 1) const {
-    constexpr auto kHint = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  __device__ void copy(std::byte* target, int row, int column, std::uint64_t* barrier, int blocks,
+                       bool evicts_first = false) const {
+    using Hint = cute::TMA::CacheHintSm90;
+    const auto hint =
+        static_cast<std::uint64_t>(evicts_first ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
     if (blocks == 1) {
-      cute::SM90_TMA_LOAD_5D::copy(&map_, barrier, kHint, target, column, row, at_[0], at_[1], at_[2]);
+      cute::SM90_TMA_LOAD_5D::copy(&map_, barrier, hint, target, column, row, at_[0], at_[1],
+                                   at_[2]);
     } else {
-      cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map_, barrier, (1U << blocks) - 1, kHint, target, column,
-                                             row, at_[0], at_[1], at_[2]);
+      cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map_, barrier, (1U << blocks) - 1, hint, target,
+                                             column, row, at_[0], at_[1], at_[2]);
     }
   }
 

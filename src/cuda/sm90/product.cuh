@@ -28,7 +28,8 @@ class SwizzledRows {
     std::uint32_t words[2][Left<T>::kWords];
 #pragma unroll
     for (int i = 0; i < Left<T>::kWords; i += 2) {
-      load_matrices<false>(box + (start_ ^ i * kVectorBytes), words[0][i], words[1][i], words[0][i + 1], words[1][i + 1]);
+      load_matrices<false>(box + (start_ ^ i * kVectorBytes), words[0][i], words[1][i],
+                           words[0][i + 1], words[1][i + 1]);
     }
     Left<T> left;
     memcpy(left.words, words, sizeof words);
@@ -66,7 +67,8 @@ constexpr __device__ auto instruction_for() {
 template <class T, int kColumns, bool kExact>
 class Product {
  public:
-  __device__ __forceinline__ void start(const float (&left)[2][kRowSlots<T>], const std::byte* right) {
+  __device__ __forceinline__ void start(const float (&left)[2][kRowSlots<T>],
+                                        const std::byte* right) {
     Words high;
     Words rest;
 #pragma unroll
@@ -125,7 +127,8 @@ class Product {
     for (float& sum : running_.values) cute::warpgroup_fence_operand(sum);
   }
 
-  __device__ __forceinline__ void multiply(const Words& left, const std::byte* right, gmma::ScaleOut keeps) {
+  __device__ __forceinline__ void multiply(const Words& left, const std::byte* right,
+                                           gmma::ScaleOut keeps) {
     // A descriptor counts in vectors.
     cute::GmmaDescriptor layout;
     layout.bitfield.leading_byte_offset_ = sizeof(T) == 2 ? kBoxBytes / kVectorBytes : 1;
@@ -142,10 +145,12 @@ class Product {
   }
 
   template <std::size_t... kSums>
-  __device__ __forceinline__ void issue(const Words& left, int at, std::uint64_t right, gmma::ScaleOut keeps,
+  __device__ __forceinline__ void issue(const Words& left, int at, std::uint64_t right,
+                                        gmma::ScaleOut keeps,
                                         std::index_sequence<kSums...> /*all*/) {
     using Mma = decltype(instruction_for<T, kColumns>());
-    Mma::fma(left[0][at], left[1][at], left[0][at + 1], left[1][at + 1], right, running_.values[kSums]..., keeps);
+    Mma::fma(left[0][at], left[1][at], left[0][at + 1], left[1][at + 1], right,
+             running_.values[kSums]..., keeps);
   }
 
   Sums<float, kColumns> running_;

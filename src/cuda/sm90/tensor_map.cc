@@ -38,15 +38,16 @@ CUtensorMap tensor_map_of(const Stack& stack, const Extent& batch, int box_rows)
   for (int axis = 0; axis < kMostBatchAxes; ++axis) {
     describe(2 + axis, axis < batch.rank ? batch.size[axis] : 1, stack.strides.step[axis]);
   }
-  const std::array<cuuint32_t, kRank> box{kBoxRowBytes / bytes, static_cast<cuuint32_t>(box_rows), 1, 1, 1};
+  const std::array<cuuint32_t, kRank> box{kBoxRowBytes / bytes, static_cast<cuuint32_t>(box_rows),
+                                          1, 1, 1};
   const std::array<cuuint32_t, kRank> every_element{1, 1, 1, 1, 1};
 
   CUtensorMap map;
   const auto encode = [&] {
-    return encoder()(&map, type, kRank, matrix.data, sizes.data(),
-                     byte_steps.data(), box.data(), every_element.data(),
-                     CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encoder()(&map, type, kRank, matrix.data, sizes.data(), byte_steps.data(), box.data(),
+                     every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {
