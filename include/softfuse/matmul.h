@@ -33,7 +33,8 @@ struct MatmulOptions {
 };
 
 // `a` is (..., m, n) and `v` is (..., n, d), of one type. Their leading axes broadcast, and the
-// scores have the result. `out` is (..., m, d), of any type.
+// scores have the result. `out` is (..., m, d), of any type. On CUDA, the size of the workspace
+// also depends on which arrays are aligned to 16 bytes.
 SOFTFUSE_API void softmax_matmul(const ConstView& a, const ConstView& v, const View& out,
                                  const MatmulOptions& options = {}, const Context& context = {});
 // Also gives the state, of type reduced_dtype(a.dtype), for a merge or a backward pass.

@@ -52,16 +52,16 @@ def _state_logsumexp(saves: bool, largest: Any, total: Any) -> Results:
 
 def _merge_states(saves: bool, *halves: Any) -> Results:
     shape = next((half.shape for half in halves if half.ndim > 0), ())
-    return [Result(shape, _state_type(halves))] * 2
+    return [Result(shape, state_type(halves))] * 2
 
 
-def _state_type(arrays: Sequence[Any]) -> str:
+def state_type(arrays: Sequence[Any]) -> str:
     return "float64" if any(each.dtype.itemsize == 8 for each in arrays) else "float32"
 
 
 def _merge_outputs(saves: bool, *parts: Any) -> Results:
     shape = parts[0].shape
-    return [Result(shape, None), *[Result(shape[:-1], _state_type(parts))] * 2]
+    return [Result(shape, None), *[Result(shape[:-1], state_type(parts))] * 2]
 
 
 def _softmax_matmul(saves: bool, a: Any, v: Any, return_state: bool, *_: Any) -> Results:

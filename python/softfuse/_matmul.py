@@ -78,7 +78,7 @@ def softmax_matmul(
     else:
         adapter.accept_out(operation, out)
         for name, given, accepted in (("a", a, x), ("v", v, values)):
-            if given is not accepted and adapter.shares_memory(given, out):
+            if given is out or (given is not accepted and adapter.shares_memory(given, out)):
                 raise ValueError(f"{operation}: out overlaps {name}; expected separate memory")
         result, *state = adapter.call_into(operation, out, *arguments)
     return (result, SoftmaxState(*state)) if return_state else result

@@ -15,7 +15,15 @@ struct alignas(16) RowTerms {
   Real inverse_sum;
   Real of_state;  // What the state's gradient adds to each score's, over its probability.
   Real offset;    // That, less upstream . out.
+
+  // Its upstream may hold anything, and must not reach the values that it does not see.
+  [[nodiscard]] SOFTFUSE_INLINE bool is_silent() const { return !(inverse_sum > 0); }
 };
+
+// A row's *residue* is what its scores' gradients add up to beside the state's share: 0, but for
+// the different rounding of u and of upstream . out. Beside a heavy entry's small gradient, that
+// shows.
+enum class GradientOf : std::uint8_t { kA, kMask, kTemperature, kResidue };
 
 struct MatmulGradientSource : MatmulSource {
   Stack upstream{};
@@ -25,12 +33,56 @@ struct MatmulGradientSource : MatmulSource {
   [[nodiscard]] SOFTFUSE_INLINE RowTerms<Real>& terms(int64_t row) const {
     return static_cast<RowTerms<Real>*>(row_terms)[row];
   }
+
+  // Takes what score() made of a run, and u before dropout in `gradients`.
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void differentiate(GradientOf of, const SourceRow<Real>& row,
+                                     const RowTerms<Real> with, const Run& run, const Real* scores,
+                                     const Real* slopes, Real* gradients) const {
+    const auto for_each_slot = [&](const auto& visit) {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i) visit(i);
+    };
+    Real probabilities[Run::kSize];
+    run.exp(scores, with.max, probabilities);
+    if constexpr (!Run::kOnlyX) {
+      if (dropout.active) {
+        drop_unscaled(dropout_of(row.index), run, gradients);
+        for_each_slot([&](int i) { gradients[i] *= static_cast<Real>(dropout.scale); });
+      }
+    }
+    for_each_slot([&](int i) {
+      probabilities[i] *= with.inverse_sum;
+      // Where one entry has all of the weight, u and the dot differ only by their rounding.
+      const Real factor = probabilities[i] == 1 ? with.of_state : gradients[i] + with.offset;
+      gradients[i] = probabilities[i] * factor;
+    });
+
+    Real slope = row.scorer.mask_slope();
+    if (Run::kOnlyX || of == GradientOf::kA) {
+      slope = row.scorer.linear_slope();
+      if (row.scorer.caps()) for_each_slot([&](int i) { gradients[i] *= slopes[i]; });
+    } else if (of == GradientOf::kResidue) {
+      slope = 1;
+      for_each_slot([&](int i) { gradients[i] -= probabilities[i] * with.of_state; });
+    } else if (of == GradientOf::kTemperature) {
+      // Scores count from their max, which spares the sum most of its cancellation.
+      for_each_slot([&](int i) {
+        gradients[i] = -(weighted(gradients[i], scores[i] - with.max) +
+                         probabilities[i] * with.of_state * with.max);
+      });
+    }
+    for_each_slot(
+        [&](int i) { gradients[i] = scores[i] == -kInfinity<Real> ? 0 : gradients[i] * slope; });
+  }
 };
 
 struct RowTermsTask : MatmulGradientSource {
   Stack out{};
   StateOperand state{};
   Operand sum_upstream{};
+  const double* residues = nullptr;  // If set, the task only takes them out of the terms.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count; }
   [[nodiscard]] int64_t cost() const { return 64 + width(); }
@@ -49,6 +101,10 @@ struct RowTermsTask : MatmulGradientSource {
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run>
   SOFTFUSE_INLINE void keep(int64_t row) const {
+    if (residues != nullptr) {
+      terms<Real>(row).offset = static_cast<Real>(terms<Real>(row).offset - residues[row]);
+      return;
+    }
     int64_t matrix = row;
     const int64_t within = take_digit(matrix, height());
     const Patch result = out.at(batch, matrix);
@@ -102,6 +158,7 @@ struct ScoreTile {
 
 struct ValueGradientProblem : MatmulGradientSource {
   Fold fold{};
+  Stack a_gradient{};  // On offer: a backend writes it too if its tiling says so.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t visits() const { return fold.summed.count * row_tiles; }
   [[nodiscard]] SOFTFUSE_INLINE int64_t items() const {
@@ -148,12 +205,10 @@ struct ValueGradientProblem : MatmulGradientSource {
 
 // The gradient of one of the arguments that the scores are made from.
 struct ScoreGradientProblem : MatmulGradientSource {
-  enum class Of : std::uint8_t { kA, kMask, kTemperature };
-
-  Of of = Of::kA;
+  GradientOf of = GradientOf::kA;
   Fold fold{};
-  // Along what the argument was broadcast. Tiles of rows or keys are then laid over one another,
-  // and the SumTask adds up what is left.
+  // Along what the argument was broadcast. Tiles of rows are then laid over one another, and the
+  // SumTask adds up what is left. An item adds its keys into the first.
   bool sums_matrices = false;
   bool sums_rows = false;
   bool sums_keys = false;
@@ -182,46 +237,6 @@ struct ScoreGradientProblem : MatmulGradientSource {
     if (sums_rows) result.rows = tile_span(take_digit(visit, row_tiles), tiling.rows);
     result.matrix = fold.matrix(item.kept, visit);
     return result;
-  }
-
-  // Takes what score() made of a run, and u before dropout in `gradients`.
-  SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void differentiate(const SourceRow<Real>& row, const RowTerms<Real> with,
-                                     const Run& run, const Real* scores, const Real* slopes,
-                                     Real* gradients) const {
-    const auto for_each_slot = [&](const auto& visit) {
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) visit(i);
-    };
-    Real probabilities[Run::kSize];
-    run.exp(scores, with.max, probabilities);
-    if constexpr (!Run::kOnlyX) {
-      if (dropout.active) {
-        drop_unscaled(dropout_of(row.index), run, gradients);
-        for_each_slot([&](int i) { gradients[i] *= static_cast<Real>(dropout.scale); });
-      }
-    }
-    for_each_slot([&](int i) {
-      probabilities[i] *= with.inverse_sum;
-      // Where one entry has all of the weight, u and the dot differ only by their rounding.
-      const Real factor = probabilities[i] == 1 ? with.of_state : gradients[i] + with.offset;
-      gradients[i] = probabilities[i] * factor;
-    });
-
-    Real slope = row.scorer.mask_slope();
-    if (Run::kOnlyX || of == Of::kA) {
-      slope = row.scorer.linear_slope();
-      if (row.scorer.caps()) for_each_slot([&](int i) { gradients[i] *= slopes[i]; });
-    } else if (of == Of::kTemperature) {
-      // Scores count from their max, which spares the sum most of its cancellation.
-      for_each_slot([&](int i) {
-        gradients[i] = -(weighted(gradients[i], scores[i] - with.max) +
-                         probabilities[i] * with.of_state * with.max);
-      });
-    }
-    for_each_slot(
-        [&](int i) { gradients[i] = scores[i] == -kInfinity<Real> ? 0 : gradients[i] * slope; });
   }
 };
 

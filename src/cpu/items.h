@@ -41,7 +41,7 @@ inline std::uintptr_t address_below(const MatmulSource& problem, int64_t offset)
 
 template <class Problem>
 int team_for(int threads, const Problem& problem) {
-  constexpr int64_t kColumnsPerEntry = 16;  // That take as long as a score's softmax.
+  constexpr double kColumnsPerEntry = 16;  // That take as long as a score's softmax.
   const double scores = static_cast<double>(problem.rows.count) * (problem.length() + 16);
   const double work = std::min(scores * (1 + problem.width() / kColumnsPerEntry), 0x1p60);
   return static_cast<int>(

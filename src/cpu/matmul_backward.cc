@@ -51,6 +51,11 @@ void solve_in(const ValueGradientProblem& problem, int64_t index, std::byte* scr
       problem.weigh(row.index, problem.terms<Real>(row.index), run, weights[i]);
     }
     upstream.load(problem.upstream.at(problem.batch, tile.matrix).cut(tile.rows, item.columns));
+    for (int64_t i = 0; i < tile.rows.size(); ++i) {
+      const int64_t row = tile.matrix * problem.height() + tile.rows.first + i;
+      if (problem.terms<Real>(row).is_silent())
+        std::fill_n(upstream[i], item.target.columns, Real{0});
+    }
     multiply_add(sums, Left<Real>::transposed(weights), upstream, tile.keys.size(),
                  item.target.columns, tile.rows.size());
   });
@@ -86,10 +91,14 @@ void solve_in(const ScoreGradientProblem& problem, int64_t index, std::byte* scr
       const auto row = problem.row<Real>(tile.matrix * problem.height() + tile.rows.first + i);
       const Run run = run_of(problem, row, tile.keys);
       problem.read(row, run, scores, slopes);
-      problem.differentiate(row, problem.terms<Real>(row.index), run, scores, slopes, gradients[i]);
+      problem.differentiate(problem.of, row, problem.terms<Real>(row.index), run, scores, slopes,
+                            gradients[i]);
       for (int j = 0; j < run.count(); ++j) sums[i][j] += gradients[i][j];
     }
   });
+  for (int64_t i = 0; problem.sums_keys && i < item.target.rows; ++i) {
+    sums[i][0] = Run(problem.entries, 0, static_cast<int>(sizes.keys)).sum(sums[i]);
+  }
   sums.store(item.target);
 }
 

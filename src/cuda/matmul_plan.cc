@@ -8,9 +8,9 @@ namespace {
 constexpr ProductTuning kTuning;
 constexpr int kReservedSharedBytes = kKiB;  // By the system, for each block.
 
-
 MatmulPlan portable_plan(const MatmulSource& problem, bool plain) {
-  return {.tiling = {}, .operands = problem.wide ? DType::kFloat64 : problem.x.dtype, .plain = plain};
+  return {
+      .tiling = {}, .operands = problem.wide ? DType::kFloat64 : problem.x.dtype, .plain = plain};
 }
 
 // At least two, and an even number, for RawTile::stage.
@@ -31,14 +31,17 @@ bool has_aligned_rows(const Stack& stack, const Extent& batch) {
   const auto is_aligned = [&](int64_t step) {
     return step >= 0 && step < int64_t{1} << 37 && step * size_of(matrix.dtype) % kVectorBytes == 0;
   };
-  return matrix.column_step == 1 && reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
+  return matrix.column_step == 1 &&
+         reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
          is_aligned(matrix.row_step) && (matrix.row_step > 0 || matrix.rows == 1) &&
-         (batch.count == 1 || std::all_of(stack.strides.step, stack.strides.step + batch.rank, is_aligned));
+         (batch.count == 1 ||
+          std::all_of(stack.strides.step, stack.strides.step + batch.rank, is_aligned));
 }
 
 // The copy engine and cuBLAS count in 32 bits.
 bool has_short_axes(const MatmulProblem& problem) {
-  return std::max({problem.batch.count, problem.height(), problem.width()}) < MatmulSource::kPlainLength;
+  return std::max({problem.batch.count, problem.height(), problem.width()}) <
+         MatmulSource::kPlainLength;
 }
 
 std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const DeviceLimits& limits) {
@@ -57,8 +60,9 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
   }
   plan.packs_values = is_float || !has_aligned_rows(problem.v, problem.batch);
   if (const PackedValues values(problem, nullptr);
-      plan.packs_values && (problem.rows.count / values.distinct.count < kTuning.fewest_packed_rows ||
-                            values.bytes() > kTuning.most_packed_bytes)) {
+      plan.packs_values &&
+      (problem.rows.count / values.distinct.count < kTuning.fewest_packed_rows ||
+       values.bytes() > kTuning.most_packed_bytes)) {
     return std::nullopt;
   }
 
@@ -72,15 +76,16 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
   plan.score_bytes = rows * (plan.form == Form::kShifted ? kShiftedRowBytes : kBoxRowBytes);
   plan.box_rows = at_most(problem.height(), rows);
   plan.stage_bytes = plan.score_bytes + value_bytes;
-  plan.stages = std::min((limits.shared_per_block - spare_bytes - 2 * kSwizzleBytes) / plan.stage_bytes, kMostStages);
+  plan.stages = std::min(
+      (limits.shared_per_block - spare_bytes - 2 * kSwizzleBytes) / plan.stage_bytes, kMostStages);
   plan.shared_bytes = plan.stages * plan.stage_bytes + spare_bytes + kSwizzleBytes;
   // Items whose lengths are known only on the device are left to its own scheduler.
   plan.persistent = !problem.masking.lengths.present();
-  plan.evicts_scores = problem.width() <= columns && (problem.masking.banded || value_bytes < plan.score_bytes);
-  if (const char* v = std::getenv("HINT")) plan.evicts_scores = *v == '1';  // KNOB
+  plan.evicts_scores = problem.width() <= columns && !is_float;
   const bool pairs_up = !problem.masking.narrows() && ceil_div(problem.height(), rows) % 2 == 0;
   plan.cluster = pairs_up && value_bytes >= kTuning.shared_value_bytes ? 2 : 1;
-  plan.tiling = {rows * plan.cluster, kBoxRowBytes / size_of(plan.operands), columns, limits.multiprocessors / plan.cluster};
+  plan.tiling = {rows * plan.cluster, kBoxRowBytes / size_of(plan.operands), columns,
+                 limits.multiprocessors / plan.cluster};
   return plan;
 }
 
@@ -122,8 +127,9 @@ Stack PackedValues::over_batch(const MatmulSource& problem) const {
 
 std::optional<PanelPlan> plan_panels(const MatmulProblem& problem, const DeviceLimits& limits) {
   if (!problem.is_plain() || problem.masking.given || size_of(problem.x.dtype) != 2 ||
-      problem.out.first.dtype != problem.x.dtype || problem.batch.rank > 1 || problem.length() < 2 ||
-      problem.width() <= kTuning.widest_portable || !has_short_axes(problem)) {
+      problem.out.first.dtype != problem.x.dtype || problem.batch.rank > 1 ||
+      problem.length() < 2 || problem.width() <= kTuning.widest_portable ||
+      !has_short_axes(problem)) {
     return std::nullopt;
   }
   const std::optional<MatmulPlan> fused = hopper_plan(problem, limits);
@@ -134,7 +140,8 @@ std::optional<PanelPlan> plan_panels(const MatmulProblem& problem, const DeviceL
   };
   const auto is_dense = [&](const Operand& half) {
     const Strides dense = dense_strides(problem.rows);
-    return !half.present() || std::equal(dense.step, dense.step + problem.rows.rank, half.strides.step);
+    return !half.present() ||
+           std::equal(dense.step, dense.step + problem.rows.rank, half.strides.step);
   };
   const int64_t pitch = round_up(problem.length(), kVectorBytes / 2);
   const int64_t most_rows = kTuning.panel_bytes / (2 * pitch);
@@ -145,7 +152,8 @@ std::optional<PanelPlan> plan_panels(const MatmulProblem& problem, const DeviceL
     return std::nullopt;
   }
   const int64_t rows = ceil_div(problem.height(), ceil_div(problem.height(), most_rows));
-  const int64_t matrices = std::clamp<int64_t>(most_rows / problem.height(), 1, problem.batch.count);
+  const int64_t matrices =
+      std::clamp<int64_t>(most_rows / problem.height(), 1, problem.batch.count);
   return PanelPlan{matrices, rows, pitch, 2 * matrices * rows * pitch};
 }
 
@@ -162,7 +170,8 @@ MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits)
 }
 
 MatmulPlan plan_matmul(const ScoreGradientProblem& problem, const DeviceLimits& limits) {
-  MatmulPlan plan = portable_plan(problem, problem.is_plain() && !problem.sums());
+  MatmulPlan plan =
+      portable_plan(problem, problem.is_plain() && problem.of == GradientOf::kA && !problem.sums());
   const TileShape shape{size_of(plan.operands), plan.plain};
   // With their sums, tiles of doubles would not fit every GPU's shared memory.
   const int rows = (problem.wide && problem.sums() ? 2 : warps_for(problem, shape)) * kWarpRows;
@@ -174,8 +183,10 @@ MatmulPlan plan_matmul(const ScoreGradientProblem& problem, const DeviceLimits& 
   plan.shared_bytes = 2 * plan.stage_bytes + shape.bytes(upstream_tiles * rows, depth) + sums_bytes;
   const int64_t slots = resident_blocks(plan, shape, limits);
   // A strip of tiles shares its setup and its upstream, while that leaves several waves of blocks.
-  const int64_t tiles = problem.batch.count * ceil_div(problem.height(), rows) * ceil_div(problem.length(), depth);
-  const int strip = problem.sums() ? 1 : std::max(at_most(tiles / (4 * slots), kTuning.strip_tiles), 1);
+  const int64_t tiles =
+      problem.batch.count * ceil_div(problem.height(), rows) * ceil_div(problem.length(), depth);
+  const int strip =
+      problem.sums() ? 1 : std::max(at_most(tiles / (4 * slots), kTuning.strip_tiles), 1);
   plan.tiling = {rows, strip * depth, depth, slots};
   return plan;
 }
@@ -186,9 +197,18 @@ MatmulPlan plan_matmul(const ValueGradientProblem& problem, const DeviceLimits& 
   const int keys = shape.warps() * kWarpRows;
   plan.threads = shape.warps() * kWarpSize;
   const int terms_bytes = problem.wide ? sizeof(RowTerms<double>) : sizeof(RowTerms<float>);
-  plan.stage_bytes = shape.bytes(shape.depth(), keys) + shape.bytes(shape.depth(), shape.panel()) + shape.depth() * terms_bytes;
-  plan.shared_bytes = shape.bytes(shape.depth(), keys) + plan.stages * plan.stage_bytes;
-  plan.tiling = {shape.depth(), keys, shape.panel(), resident_blocks(plan, shape, limits)};
+  const int depth = shape.depth();
+  const Stack& of_a = problem.a_gradient;
+  // A narrow v leaves registers for a tile of the scores' gradient.
+  const bool takes_both = plan.plain && shape.element_bytes == 2 && problem.width() <= depth &&
+                          !problem.masking.given && of_a.first.data != nullptr &&
+                          of_a.first.dtype == plan.operands && problem.length() % kRunSize == 0 &&
+                          has_aligned_rows(of_a, problem.batch);
+  const int columns = takes_both ? depth : shape.panel();
+  plan.stage_bytes = shape.bytes(depth, keys) + shape.bytes(depth, columns) + depth * terms_bytes;
+  plan.shared_bytes = shape.bytes(depth, keys) + plan.stages * plan.stage_bytes +
+                      (takes_both ? shape.bytes(keys, depth) : 0);
+  plan.tiling = {depth, keys, columns, resident_blocks(plan, shape, limits), takes_both};
   return plan;
 }
 

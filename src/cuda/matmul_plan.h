@@ -100,7 +100,7 @@ struct MatmulPlan {
   int score_bytes = 0;         // Of a stage.
   int cluster = 1;             // Blocks that share their tiles of v.
   bool persistent = false;     // A block takes item after item, and loads ahead across them.
-  bool evicts_scores = false;  // First from L2, where that measures faster.
+  bool evicts_scores = false;  // First from L2, which measures faster for 16-bit types.
   bool packs_values = false;
 };
 

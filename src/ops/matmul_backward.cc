@@ -115,7 +115,6 @@ class BackwardCall {
 
   void run(const ConstView& a, const ConstView& v, const Gradients& gradients,
            const Context& context) {
-    using Of = ScoreGradientProblem::Of;
     SourceCall& source = call_.source();
     const ScoreOptions& score = source.score();
     gradient_of(source, "gradients.state_sum", gradients.state_sum, nullptr);
@@ -127,20 +126,32 @@ class BackwardCall {
     const ConstView* of_temperature =
         gradient_of(source, "gradients.temperature", gradients.temperature,
                     std::get_if<ConstView>(&score.temperature));
-    call_.finish({{&task_.out, out_}, {&task_.upstream, upstream_}}, false);
+    Stack whole_a;
+    if (of_a != nullptr && of_a->shape == call_.score_shape()) {
+      call_.finish({{&task_.out, out_}, {&task_.upstream, upstream_}, {&whole_a, of_a}}, false);
+    } else {
+      call_.finish({{&task_.out, out_}, {&task_.upstream, upstream_}}, false);
+    }
 
     Backend& backend = source.start(context);
-    if (of_a != nullptr) plan_scores(backend, Of::kA, *of_a);
-    if (of_mask != nullptr) plan_scores(backend, Of::kMask, *of_mask);
-    if (of_temperature != nullptr)
-      plan_scores(backend, Of::kTemperature, as_column(*of_temperature));
-    if (of_v != nullptr) plan_values(backend, *of_v);
+    // 16-bit steps round as much themselves, which evens out over many rows.
+    constexpr int64_t kManyRows = 256;
+    refines_ = (of_a != nullptr || of_mask != nullptr || of_temperature != nullptr) &&
+               task_.rows.count > 0 && (size_of(a.dtype) > 2 || task_.rows.count < kManyRows);
+    const bool has_a = of_v != nullptr && !is_empty(*of_v) && plan_values(backend, *of_v, whole_a);
+    const auto want = [&](GradientOf of, const ConstView& gradient) {
+      if (!is_empty(gradient)) scores_.push_back(plan_scores(backend, of, gradient));
+    };
+    if (of_a != nullptr && !has_a) want(GradientOf::kA, *of_a);
+    if (of_mask != nullptr) want(GradientOf::kMask, *of_mask);
+    if (of_temperature != nullptr) want(GradientOf::kTemperature, as_column(*of_temperature));
     launch(backend);
   }
 
  private:
-  void plan_scores(const Backend& backend, ScoreGradientProblem::Of of, const ConstView& given) {
-    if (is_empty(given)) return;
+  [[nodiscard]] FoldedProduct<ScoreGradientProblem> plan_scores(const Backend& backend,
+                                                                GradientOf of,
+                                                                const ConstView& given) const {
     const std::size_t rank = call_.score_shape().size();
     const ConstView gradient = with_rank(given, rank);
     ScoreGradientProblem problem{task_};
@@ -150,20 +161,27 @@ class BackwardCall {
     problem.sums_rows = gradient.shape[rank - 2] != problem.height();
     problem.sums_keys = gradient.shape[rank - 1] != problem.length();
     problem.set_tiling(backend.tiling(problem));
-    const auto folded = [](bool sums, int64_t size, int tile) {
-      return sums ? std::clamp<int64_t>(size, 1, tile) : size;
-    };
-    scores_.emplace_back(call_, problem, gradient,
-                         folded(problem.sums_rows, problem.height(), problem.tiling.rows),
-                         folded(problem.sums_keys, problem.length(), problem.tiling.keys));
+    const int64_t height = problem.height();
+    return {call_, problem, gradient,
+            problem.sums_rows ? std::clamp<int64_t>(height, 1, problem.tiling.rows) : height,
+            gradient.shape[rank - 1]};
   }
 
-  void plan_values(const Backend& backend, const ConstView& given) {
-    if (is_empty(given)) return;
+  // Returns whether the product also makes the gradient of `a`.
+  bool plan_values(const Backend& backend, const ConstView& given, const Stack& a_gradient) {
     ValueGradientProblem problem{task_};
+    problem.a_gradient = a_gradient;
     problem.set_tiling(backend.tiling(problem));
     values_.emplace(call_, problem, with_rank(given, call_.score_shape().size()), problem.length(),
                     problem.width());
+    return problem.tiling.takes_both;
+  }
+
+  void plan_residues(const Backend& backend, const double* residues) {
+    ConstView column{.data = residues, .dtype = DType::kFloat64, .shape = call_.score_shape()};
+    column.shape[column.shape.size() - 1] = 1;
+    column.strides = dense_strides(column.shape);
+    residues_.emplace(plan_scores(backend, GradientOf::kResidue, column));
   }
 
   template <class Visit>
@@ -173,18 +191,32 @@ class BackwardCall {
   }
 
   void launch(Backend& backend) {
-    std::size_t bytes = 0;
-    for_each_product([&](auto& each) { bytes = std::max(bytes, each.scratch_bytes(backend)); });
+    const int64_t rows = task_.rows.count;
+    double* residues = nullptr;
     std::byte* scratch = nullptr;
     const bool reserved = backend.reserve_for([&](Arena& arena) {
+      task_.row_terms = task_.wide ? static_cast<void*>(arena.take<RowTerms<double>>(rows))
+                                   : arena.take<RowTerms<float>>(rows);
+      std::size_t bytes = 0;
+      const auto place = [&](auto& product) {
+        product.place(arena);
+        bytes = std::max(bytes, product.scratch_bytes(backend));
+      };
+      if (refines_) {
+        residues = arena.take<double>(rows);
+        plan_residues(backend, residues);
+      }
+      if (residues_) place(*residues_);
+      for_each_product(place);
       scratch = arena.take<std::byte>(static_cast<int64_t>(bytes));
-      task_.row_terms = task_.wide
-                            ? static_cast<void*>(arena.take<RowTerms<double>>(task_.rows.count))
-                            : arena.take<RowTerms<float>>(task_.rows.count);
-      for_each_product([&](auto& each) { each.place(arena); });
     });
     if (!reserved) return;
     backend.run_task(task_);
+    if (residues_) {
+      residues_->run(backend, task_.row_terms, scratch);
+      task_.residues = residues;
+      backend.run_task(task_);
+    }
     for_each_product([&](auto& each) { each.run(backend, task_.row_terms, scratch); });
   }
 
@@ -192,6 +224,8 @@ class BackwardCall {
   MatmulCall call_;
   const ConstView* out_ = nullptr;
   const ConstView* upstream_ = nullptr;
+  bool refines_ = false;
+  std::optional<FoldedProduct<ScoreGradientProblem>> residues_;
   std::vector<FoldedProduct<ScoreGradientProblem>> scores_;
   std::optional<FoldedProduct<ValueGradientProblem>> values_;
 };

@@ -62,9 +62,9 @@ MatmulCall::MatmulCall(std::string_view operation, const ConstView& a, const Con
 void MatmulCall::finish(std::initializer_list<Result> results, bool joins) {
   source_.finish(Order::kLogical);
   constexpr std::size_t kV = 1;
-  std::array<Result, 4> arrays{{{&problem_.a, &source_.x()}, {&problem_.v, &v_}}};
-  const auto used =
-      std::span(arrays.begin(), std::ranges::copy(results, &arrays[2]).out - &arrays[0]);
+  std::array<Result, 5> arrays{{{&problem_.a, &source_.x()}, {&problem_.v, &v_}}};
+  std::ranges::copy(results, arrays.begin() + 2);
+  const auto used = std::span(arrays).first(2 + results.size());
   for (const Result& array : used) *array.stack = stack_of(*array.view);
 
   const std::size_t rank = score_shape().size();

@@ -105,6 +105,30 @@ def test_scores_that_jump_from_tile_to_tile(device, dtype, offset):
     assert state.max.equal(sf.softmax_state(a, scale=0.3).max)
 
 
+@every_type
+@pytest.mark.parametrize(
+    ("m", "n", "d", "spread"), [(300, 256, 512, 10), (300, 30, 512, 2), (2, 2, 8, 3)]
+)
+def test_gradients_beside_a_heavy_entry(device, dtype, m, n, d, spread):
+    if dtype == torch.float64 and m == 2:
+        pytest.skip("the reference cancels as much, and has no more digits")
+    a, v = operands(device, dtype, m, n, d, ())
+    check((spread * a).detach().requires_grad_(), v)
+
+
+@every_type
+@pytest.mark.parametrize("scores", [0.0, torch.nan])
+def test_upstream_reaches_only_the_values_that_its_row_sees(device, dtype, scores):
+    a, v = operands(device, dtype, 3, 8, 8, ())
+    a.detach()[0] = scores
+    out = sf.softmax_matmul(a, v, lengths=[0 if scores == 0 else 1, 8, 8])
+    upstream = torch.ones_like(out)
+    upstream[0] = torch.nan
+    of_a, of_v = torch.autograd.grad(out, (a, v), upstream)
+    assert of_v.isnan().any(-1).tolist() == [scores != 0] + [False] * 7
+    assert not of_a[0, 1:].any()
+
+
 def option_sets(device, dtype, m, n):
     def mask(*shape, dtype=dtype):
         return randn(shape, device, dtype, seed=2)
@@ -386,6 +410,12 @@ def test_the_same_bits_again_and_at_any_thread_count(device, shape):
         gradients = torch.autograd.grad(sum(each.square().sum() for each in outs), (a, v, mask))
         found.add(bits(tuple(each.detach().float().cpu().numpy() for each in (*outs, *gradients))))
     assert len(found) == 1
+
+
+def test_out_may_not_be_an_operand_under_compile():
+    compiled = torch.compile(lambda a, v: sf.softmax_matmul(a, v, out=v), backend="aot_eager")
+    with pytest.raises(ValueError, match="out overlaps v"):
+        compiled(torch.zeros(4, 4), torch.zeros(4, 4))
 
 
 def test_lists_are_float64():

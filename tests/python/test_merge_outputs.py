@@ -83,6 +83,13 @@ def test_nan_stays_in_its_row(device):
     assert out.isnan().all(-1).tolist() == state.sum.isnan().tolist() == [False, True, False]
 
 
+def test_the_types_do_not_depend_on_autograd():
+    for grad in (False, True):
+        part = randn((2, 3), "cpu", torch.float64, grad=grad), sf.SoftmaxState(*torch.ones(2, 2))
+        out, state = sf.merge_outputs([part, part])
+        assert {out.dtype, state.max.dtype, state.sum.dtype} == {torch.float64}
+
+
 def test_numpy_parts_of_any_strides():
     outs = np.arange(24.0).reshape(2, 4, 3).transpose(0, 2, 1)[:, ::-1]
     out, state = sf.merge_outputs([(outs[0], (0.0, 3.0)), (outs[1], (np.zeros(3), np.ones(3)))])

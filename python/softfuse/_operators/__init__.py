@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from softfuse._arrays.base import Adapter
-from softfuse._kernels import RESULTS
+from softfuse._kernels import RESULTS, state_type
 from softfuse._operators import autograd, batching
 from softfuse._operators.signatures import FORWARDS, SIGNATURES, Signature
 
@@ -52,7 +52,10 @@ class Operators:
     def _allocate(self, signature: Signature, arguments: Sequence[Any]) -> list[Any]:
         name, adapter = signature.name, self._adapter
         if name in _MERGES:
-            return [each.new_empty(each.shape[1:]) for each in arguments]
+            *outs, maxima, _ = arguments
+            dtype = state_type(arguments)
+            halves = [adapter.empty(maxima, maxima.shape[1:], dtype) for _ in range(2)]
+            return [*(out.new_empty(out.shape[1:]) for out in outs), *halves]
         if name in FORWARDS:
             return adapter.allocate(arguments[0], RESULTS[name](True, *arguments))
         named = signature.bind(arguments)

@@ -41,7 +41,7 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
     __syncthreads();
     if (const Key ahead = first + kKeys; ahead < end) {
       const int count = static_cast<int>(clamped<Key>(end - ahead, 0, kKeys + Raw::kMargin));
-      raw_in(stage).template stage<kThreads>(a.columns_from(ahead, count));
+      raw_in(stage).template stage<kThreads>(a.columns_from(ahead, count), problem.x.end);
       stage_tile<kThreads, kKeys, true>(values_in(stage), v.rows_from(ahead, min(count, kKeys)),
                                         kKeys, columns);
       if constexpr (!kPlain) rows.prefetch_mask(ahead);
@@ -65,7 +65,7 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
         Real values[kRowSlots<T>];
         weights.get_row(half, values);
         const Real decay = rows.weigh(half, first, values);
-        if (__any_sync(~0U, decay != 1)) sums.scale_row(half, decay);
+        if (!all_in_warp(decay == 1)) sums.scale_row(half, decay);
         weights.set_row(half, values);
       }
     }

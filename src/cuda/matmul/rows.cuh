@@ -93,11 +93,25 @@ class ThreadRows {
 #pragma unroll
       for (int i = 0; i < Run::kSize; ++i) {
         const int key = i / kWidth * kQuad * kWidth + i % kWidth;
-        values[i] = static_cast<unsigned>(key - begin) < count ? values[i] : -kInfinity<Real>;
+        const unsigned place = key - begin;  // Wraps around before the span.
+        values[i] = place < count ? values[i] : -kInfinity<Real>;
       }
     } else {
       problem_.score(row, run(half, first), values, slopes);
     }
+  }
+
+  // Turns a row of upstream times v transposed into gradients, given what score() made.
+  __device__ __forceinline__ void differentiate(const MatmulGradientSource& problem, GradientOf of,
+                                                int half, Key first, const RowTerms<Real>& terms,
+                                                const Real* scores, const Real* slopes,
+                                                Sums<Real, kDepth<T>>& gradients) const {
+    Real own[Run::kSize];
+#pragma unroll
+    for (int i = 0; i < Run::kSize; ++i) own[i] = gradients.at(half, i);
+    problem.differentiate(of, rows_[half], terms, run(half, first), scores, slopes, own);
+#pragma unroll
+    for (int i = 0; i < Run::kSize; ++i) gradients.at(half, i) = own[i];
   }
 
   // Starts to fetch the mask of later keys.

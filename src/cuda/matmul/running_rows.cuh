@@ -59,11 +59,12 @@ class RunningRows {
 #pragma unroll
       for (int i = 0; i < Left<T>::kWords; ++i) peak = larger_word<T>(peak, raw.words[half][i]);
       peaks_[half] = is_usual ? peak : peaks_[half];
-      const bool is_tame = sums[half] <= kLargestSum;
-      const bool is_absent = !rows_.exists(half);
-      allowed &= (is_usual & is_tame) | is_absent;
+      bool passes = sums[half] <= kLargestSum;  // In steps, since && and || would branch.
+      passes &= is_usual;
+      passes |= !rows_.exists(half);
+      allowed &= passes;
     }
-    if (!__all_sync(~0U, allowed)) return false;
+    if (!all_in_warp(allowed)) return false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) running_[half].add(sums[half]);
     return true;

@@ -64,14 +64,10 @@ class Strip {
     for (int half = 0; half < 2; ++half) {
       Real scores[kRowSlots<T>];
       Real slopes[kRowSlots<T>];
-      Real own[kRowSlots<T>];
       raw.get_row(half, scores);
       rows_.score(half, key, scores, slopes);
-#pragma unroll
-      for (int i = 0; i < kRowSlots<T>; ++i) own[i] = gradients.at(half, i);
-      problem_.differentiate(rows_[half], terms_[half], rows_.run(half, key), scores, slopes, own);
-#pragma unroll
-      for (int i = 0; i < kRowSlots<T>; ++i) gradients.at(half, i) = own[i];
+      rows_.differentiate(problem_, problem_.of, half, key, terms_[half], scores, slopes,
+                          gradients);
     }
     return gradients;
   }
@@ -91,7 +87,7 @@ class Strip {
     const int64_t first = panel * kDepth<T>;
     const auto depth = static_cast<int>(clamped(problem_.width() - first, 0, kDepth<T>));
     if (panel == 0) {
-      raw_for(key).template stage<kThreads>(a_.columns_from(key, keys));
+      raw_for(key).template stage<kThreads>(a_.columns_from(key, keys), problem_.x.end);
       if constexpr (!kPlain) rows_.prefetch_mask(key);
     }
     if (key == begin_ || !keeps_upstream()) {
@@ -174,6 +170,13 @@ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void score_gr
   TileSums<T> total;
 #pragma unroll
   for (int i = 0; i < kSums; ++i) total.values[i] = waiting[i * blockDim.x];
+#pragma unroll
+  for (int half = 0; half < 2 && problem.sums_keys; ++half) {
+    Arithmetic<T> own[kRowSlots<T>];
+#pragma unroll
+    for (int i = 0; i < kRowSlots<T>; ++i) own[i] = total.at(half, i);
+    total.at(half, 0) = LaneScope(kQuad).sum(pairwise_sum<kRowSlots<T>>(own));
+  }
   store_sums<T, true>(target, total,
                       SharedTile<T, kDepth<T>>::in(dynamic_shared_memory()).end(first_row));
 }

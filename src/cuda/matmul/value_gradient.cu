@@ -1,5 +1,6 @@
 // The gradient of v. A block has some keys, and walks down their rows. Each tile's probabilities
-// pass through shared memory, where they are transposed.
+// pass through shared memory, where they are transposed. With kBoth, it also makes that tile of the
+// gradient of a, so that a is read and weighed once.
 #include "cuda/matmul/rows.cuh"
 
 namespace softfuse::cuda {
@@ -11,7 +12,7 @@ __device__ __forceinline__ Span seeing_rows(const MatmulSource& problem, const S
   const auto is_hidden = [&](int64_t first) {
     const Span seen =
         problem.keys_of(tiles.matrix, {first + lane_index(), first + tile}, kWarpSize);
-    return __all_sync(~0U, overlap(tiles.keys, seen).size() == 0);
+    return all_in_warp(overlap(tiles.keys, seen).size() == 0);
   };
   Span rows = tiles.rows;
 #pragma unroll 1
@@ -37,14 +38,14 @@ __device__ __forceinline__ void write_slots(SharedTile<T, kColumns> tile, int ro
   }
 }
 
-template <class T>
-using ValueSums = Sums<Arithmetic<T>, kPanel<T>>;
+template <class T, bool kBoth>
+constexpr int kColumns = kBoth ? kDepth<T> : kPanel<T>;
 
 // Adds some rows of one matrix. A stage has a tile of a, one of upstream, and the rows' terms.
-template <class T, bool kPlain>
+template <class T, bool kPlain, bool kBoth>
 __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
                                          const MatmulPlan& plan, const ScoreTile& tiles, Span panel,
-                                         ValueSums<T>& sums) {
+                                         Sums<Arithmetic<T>, kColumns<T, kBoth>>& sums) {
   using Real = Arithmetic<T>;
   constexpr int kRows = kDepth<T>;
   constexpr int kThreads = kTileThreads<T, kPlain>;
@@ -55,15 +56,24 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
           .cut({0, all.last}, {tiles.keys.first, tiles.keys.last + RawTile<T, kKeys>::kMargin});
   const Patch upstream =
       operand<T>(problem.upstream, problem.batch, tiles.matrix).cut({0, all.last}, panel);
-  const int columns = round_up(static_cast<int>(upstream.columns), 16);
+  const int columns = kBoth ? kDepth<T> : round_up(static_cast<int>(upstream.columns), 16);
   const auto weights = SharedTile<T, kKeys>::in(dynamic_shared_memory());
   const auto raw_in = [&](int stage) {
     return RawTile<T, kKeys>(weights.end(kRows) + stage * plan.stage_bytes, a);
   };
   const auto upstream_in = [&](int stage) {
-    return SharedTile<T, kPanel<T>>::in(raw_in(stage).end(kRows));
+    return SharedTile<T, kColumns<T, kBoth>>::in(raw_in(stage).end(kRows));
   };
   const auto terms_in = [&](int stage) { return upstream_in(stage).end(kRows); };
+  const auto v = SharedTile<T, kDepth<T>>::in(raw_in(plan.stages).end(0));
+  const Patch a_gradient = operand<T>(problem.a_gradient, problem.batch, tiles.matrix);
+  if constexpr (kBoth) {
+    __syncthreads();
+    stage_tile<kThreads, kKeys, true>(
+        v, operand<T>(problem.v, problem.batch, tiles.matrix).cut(tiles.keys, panel), kKeys,
+        columns);
+    commit_staged();
+  }
 
   const int warp = warp_index();
   const int first_row = warp % (kRows / kWarpRows) * kWarpRows;
@@ -77,14 +87,14 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
     __syncthreads();
     if (const int64_t next = first + kRows; next < all.last) {
       const auto count = static_cast<int>(clamped(all.last - next, 0, kRows));
-      raw_in(stage ^ 1).template stage<kThreads>(a.rows_from(next, count));
+      raw_in(stage ^ 1).template stage<kThreads>(a.rows_from(next, count), problem.x.end);
       stage_tile<kThreads, kRows, false>(upstream_in(stage ^ 1), upstream.rows_from(next, count),
                                          kRows, columns);
       constexpr int kBytes = sizeof(RowTerms<Real>);
       if (const int at = threadIdx.x * kVectorBytes; at < kRows * kBytes) {
         const auto* terms = &problem.terms<Real>(tiles.matrix * problem.height() + next);
-        copy_part_of_vector(terms_in(stage ^ 1) + at,
-                            reinterpret_cast<const std::byte*>(terms) + at, count * kBytes - at);
+        copy_vector_or_zeros(terms_in(stage ^ 1) + at,
+                             reinterpret_cast<const std::byte*>(terms) + at, at < count * kBytes);
       }
       commit_staged();
     }
@@ -92,15 +102,31 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
 
     const ThreadRows<T, kPlain> rows(problem, tiles.matrix, first + first_row);
     const Left<T> raw = raw_in(stage).read(first_row, first_key);
+    Sums<Real, kDepth<T>> gradients;
+    if constexpr (kBoth) {
+      multiply_add<true>(gradients,
+                         Left<T>::template load<false>(upstream_in(stage).from(first_row, 0)),
+                         v.from(first_key, 0), kDepth<T>, false);
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + row_in_warp(half);
+      const RowTerms<Real> terms = reinterpret_cast<RowTerms<Real>*>(terms_in(stage))[row];
       Real values[kRowSlots<T>];
       raw.get_row(half, values);
       rows.score(half, key, values);
-      problem.weigh(rows[half].index, reinterpret_cast<RowTerms<Real>*>(terms_in(stage))[row],
-                    rows.run(half, key), values);
+      if constexpr (kBoth) {
+        rows.differentiate(problem, GradientOf::kA, half, key, terms, values, nullptr, gradients);
+      } else if (terms.is_silent() && first_key == 0) {
+#pragma unroll 1
+        for (int i = place_in_quad(); i < columns; i += kQuad) *upstream_in(stage).at(row, i) = {};
+      }
+      problem.weigh(rows[half].index, terms, rows.run(half, key), values);
       write_slots(weights, row, first_key, values);
+    }
+    if constexpr (kBoth) {
+      const Span own_rows{first + first_row, first + first_row + kWarpRows};
+      store_vectors<T, true>(a_gradient.cut(own_rows, {key, key + kDepth<T>}), gradients);
     }
     __syncthreads();
     multiply_add<false>(sums, Left<T>::template load<true>(weights.from(0, warp * kWarpRows)),
@@ -108,7 +134,7 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
   }
 }
 
-template <class T, bool kPlain>
+template <class T, bool kPlain, bool kBoth>
 __global__
 __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void value_gradient_kernel(
     int64_t first_block, const __grid_constant__ ValueGradientProblem problem,
@@ -116,7 +142,7 @@ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void value_gr
   using Real = Arithmetic<T>;
   // Found anew each time, so that it takes no registers on the way.
   const auto item = [&] { return problem.item(opaque(first_block) + blockIdx.x); };
-  ValueSums<T> sums;
+  Sums<Real, kColumns<T, kBoth>> sums;
 #pragma unroll 1
   for (int64_t done = 0;;) {
     const FoldItem own = item();
@@ -126,7 +152,7 @@ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void value_gr
     const int64_t count = clamped(problem.row_tiles - tiles.rows.first / kDepth<T>, 0, left);
     tiles.rows.last = tiles.rows.first + count * kDepth<T>;
     done += count;
-    add_rows<T, kPlain>(problem, plan, tiles, own.columns, sums);
+    add_rows<T, kPlain, kBoth>(problem, plan, tiles, own.columns, sums);
   }
 
 #pragma unroll
@@ -143,8 +169,10 @@ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void value_gr
 
 void launch_matmul(const Queue& queue, const ValueGradientProblem& problem,
                    const MatmulPlan& plan) {
-  launch_form(queue, problem, plan, []<class T, class Plain>(T, Plain) {
-    return value_gradient_kernel<T, Plain::value>;
+  launch_form(queue, problem, plan, [&]<class T, class Plain>(T, Plain) {
+    constexpr bool kCanTakeBoth = Plain::value && sizeof(T) == 2;
+    return plan.tiling.takes_both ? value_gradient_kernel<T, Plain::value, kCanTakeBoth>
+                                  : value_gradient_kernel<T, Plain::value, false>;
   });
 }
 

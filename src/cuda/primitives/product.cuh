@@ -39,6 +39,10 @@ __device__ inline int opaque(int value) {
 // Proves it to the compiler, which can then use the warp's own registers.
 __device__ inline int same_in_warp(int value) { return __shfl_sync(~0U, value, 0); }
 
+__device__ inline bool all_in_warp(bool holds) {
+  return __all_sync(~0U, static_cast<int>(holds)) != 0;
+}
+
 __device__ inline int place_in_quad() { return lane_index() % kQuad; }
 __device__ inline int row_in_warp(int half) { return lane_index() / kQuad + 8 * half; }
 
@@ -52,6 +56,10 @@ struct SharedTile {
   __device__ static SharedTile in(std::byte* memory) { return {reinterpret_cast<T*>(memory)}; }
   [[nodiscard]] __device__ T* at(int row, int column) const {
     return data + (row * kPitch + column);
+  }
+  template <bool kTransposed>
+  [[nodiscard]] __device__ T element(int i, int j) const {
+    return *(kTransposed ? at(j, i) : at(i, j));
   }
   [[nodiscard]] __device__ SharedTile from(int row, int column) const { return {at(row, column)}; }
   [[nodiscard]] __device__ std::byte* end(int rows) const {
@@ -131,8 +139,7 @@ struct Left {
         for (int each = 0; each < 4; ++each) {
           const int row = row_in_warp(each / 2);
           const int depth = 4 * i + 2 * place_in_quad() + each % 2;
-          left.words[each / 2][i + each % 2] =
-              *(kTransposed ? tile.at(depth, row) : tile.at(row, depth));
+          left.words[each / 2][i + each % 2] = tile.template element<kTransposed>(row, depth);
         }
       }
     }
@@ -149,7 +156,7 @@ struct Right {
   [[nodiscard]] __device__ T element(int slot, int first_column) const {
     const int depth = slot / 2 * 8 + 2 * place_in_quad() + slot % 2;
     const int column = first_column + lane_index() / kQuad;
-    return *(kTransposed ? tile.at(column, depth) : tile.at(depth, column));
+    return tile.template element<kTransposed>(depth, column);
   }
 
   // 16 x 16.

@@ -17,12 +17,30 @@ __device__ inline int interleaved(int key) {
 
 inline constexpr int kLineVectors = 8;
 
-// Reads at most `bytes`, which may be negative, and zeroes the rest of the vector.
-__device__ inline void copy_part_of_vector(const void* shared_target, const void* source,
-                                           int bytes) {
+__device__ inline void copy_vector(const void* shared_target, const void* source) {
+  copy_vector(static_cast<unsigned>(__cvta_generic_to_shared(shared_target)),
+              static_cast<const std::byte*>(source));
+}
+
+__device__ inline void copy_vector_or_zeros(const void* shared_target, const void* source,
+                                            bool copies) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
                    static_cast<unsigned>(__cvta_generic_to_shared(shared_target))),
-               "l"(source), "r"(min(max(bytes, 0), kVectorBytes)));
+               "l"(source), "r"(copies ? kVectorBytes : 0));
+}
+
+// The one vector that may pass the end of its array is copied element by element.
+template <class T>
+__device__ __forceinline__ void copy_vector_before(const std::byte* end, T* shared_target,
+                                                   const T* source) {
+  const auto* last = reinterpret_cast<const T*>(end);
+  if (source + kVector<T> <= last) {
+    copy_vector(shared_target, source);
+    return;
+  }
+#pragma unroll 1
+  for (; source < last; ++source, ++shared_target) *shared_target = *source;
+  __threadfence_block();
 }
 
 // Tells the compiler an operand's type, which is T unless that is double.
@@ -88,11 +106,6 @@ __device__ __forceinline__ bool copies_quickly(const Patch& source) {
   return has_adjacent<T>(source) && blockDim.x == kThreads && llabs(source.row_step) < kLongestStep;
 }
 
-__device__ inline void copy_vector(const void* shared_target, const void* source) {
-  copy_vector(static_cast<unsigned>(__cvta_generic_to_shared(shared_target)),
-              static_cast<const std::byte*>(source));
-}
-
 // The block starts to fill `rows` x `columns` of a tile, with zeros where the source has nothing.
 // `rows` is kRows in a block of kThreads.
 template <int kThreads, int kRows, bool kInterleaves, class T, int kColumns>
@@ -116,20 +129,19 @@ __device__ __forceinline__ void stage_tile(SharedTile<T, kColumns> tile, const P
     }
     return;
   }
-  if (!has_vectors<T>(source)) {
+  if (!has_vectors<T>(source) || source.columns % kVector<T> != 0) {
     stage_elements<kInterleaves>(tile, source, rows, columns);
     return;
   }
-  const int bytes = (static_cast<int>(source.columns) - first) * int{sizeof(T)};
 #pragma unroll 1
   for (int row = first_row; row < rows; row += blockDim.x / kLineVectors) {
     const T* from = reinterpret_cast<const T*>(source.data) + (row * source.row_step + first);
     const T* to = tile.at(kInterleaves ? interleaved(row) : row, first);
-    const int own = row < static_cast<int>(source.rows) ? bytes : 0;
+    const int own = row < static_cast<int>(source.rows) ? static_cast<int>(source.columns) : 0;
 #pragma unroll
     for (int at = 0; at < kColumns; at += kLine) {
       if (at > 0 && first + at >= columns) continue;
-      copy_part_of_vector(to + at, from + at, own - at * int{sizeof(T)});
+      copy_vector_or_zeros(to + at, from + at, first + at < own);
     }
   }
 }
@@ -153,7 +165,7 @@ class RawTile {
 
   // The source goes on for up to kMargin columns past the tile.
   template <int kThreads>
-  __device__ __forceinline__ void stage(const Patch& source) const {
+  __device__ __forceinline__ void stage(const Patch& source, const std::byte* array_end) const {
     const auto rows = static_cast<int>(source.rows);
     if (copies_quickly<kThreads, T>(source) &&
         static_cast<int>(source.columns) >= kColumns + (is_shifted() ? kMargin : 0)) {
@@ -161,8 +173,8 @@ class RawTile {
       const auto start_of = [&](int row, int vector) {
         const T* start =
             reinterpret_cast<const T*>(source.data) + (row * step + vector * kVector<T>);
-        return reinterpret_cast<const T*>(reinterpret_cast<std::uintptr_t>(start) / kVectorBytes *
-                                          kVectorBytes);
+        return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(start) -
+                                          phase_of(start));
       };
       const auto first = static_cast<int>(threadIdx.x / kVectors);
       const auto vector = static_cast<int>(threadIdx.x % kVectors);
@@ -185,14 +197,13 @@ class RawTile {
     const auto copy = [&](int first, int step, int count, int vector) {
       const T* start =
           reinterpret_cast<const T*>(source.data) + (first * source.row_step + vector * kVector<T>);
-      const int phase = phase_of(start);
-      const int bytes =
-          (static_cast<int>(source.columns) - vector * kVector<T>)*int{sizeof(T)} + phase;
-      const T* from = start - phase / int{sizeof(T)};
+      const int skipped = phase_of(start) / int{sizeof(T)};
+      if (vector * kVector<T> - skipped >= static_cast<int>(source.columns)) return;
+      const T* from = start - skipped;
 #pragma unroll
       for (int i = 0; i < count; ++i, from += step * source.row_step) {
         if (first + i * step < rows)
-          copy_part_of_vector(tile_.at(first + i * step, vector * kVector<T>), from, bytes);
+          copy_vector_before(array_end, tile_.at(first + i * step, vector * kVector<T>), from);
       }
     };
     copy(threadIdx.x / kVectors, blockDim.x / kVectors, kPerThread, threadIdx.x % kVectors);

@@ -48,20 +48,22 @@ struct Block {
 // The copy engine cannot start a row at just any address. So the warpgroup copies such rows of a
 // from the vector in which they start, and each keeps its phase.
 template <class T>
-__device__ __forceinline__ void copy_shifted(std::byte* tile, const Patch& rows, int key,
-                                             int last) {
+__device__ __forceinline__ void copy_shifted(std::byte* tile, const Patch& rows, int key, int last,
+                                             const std::byte* array_end) {
   const auto copy = [&](int first_row, int count, int vector) {
     const T* start = reinterpret_cast<const T*>(rows.data) +
                      (first_row * rows.row_step + key + vector * kVector<T>);
-    const int phase = phase_of(start);
-    const int bytes = min(last - key - vector * kVector<T>, kVector<T>) * int{sizeof(T)} + phase;
-    const T* from = start - phase / int{sizeof(T)};
+    const int skipped = phase_of(start) / int{sizeof(T)};
+    if (key + vector * kVector<T> - skipped >= last) return;
+    const T* from = start - skipped;
     constexpr int kRowsAtOnce = kWarpgroup / kLineVectors;
 #pragma unroll
     for (int row = first_row, i = 0; i < count;
          ++i, row += kRowsAtOnce, from += kRowsAtOnce * rows.row_step) {
       if (row < static_cast<int>(rows.rows)) {
-        copy_part_of_vector(tile + row * kShiftedRowBytes + vector * kVectorBytes, from, bytes);
+        copy_vector_before(
+            array_end, reinterpret_cast<T*>(tile + row * kShiftedRowBytes) + vector * kVector<T>,
+            from);
       }
     }
   };
@@ -139,7 +141,7 @@ __device__ __forceinline__ void fill(const Block& block, const Maps& maps, Ring&
     for (int key = first; key < last; key += kDepth<T>, ring.advance()) {
       ring.await_drained();
       if constexpr (kShifted) {
-        copy_shifted<T>(block.scores(ring.stage()), rows, key, last);
+        copy_shifted<T>(block.scores(ring.stage()), rows, key, last, problem.x.end);
         ring.count_own_copies();
       }
       if (leads) {

@@ -34,9 +34,9 @@ class Ring {
   __device__ Ring(RingBarriers& barriers, int stages, int copying_threads, int draining_warps,
                   int cluster)
       : barriers_(barriers), stages_(stages), cluster_(cluster) {
-    if (static_cast<int>(threadIdx.x) < stages) {
-      Barrier::init(&barriers.filled[threadIdx.x], 1 + copying_threads);
-      Barrier::init(&barriers.drained[threadIdx.x], draining_warps * cluster);
+    if (const int thread = threadIdx.x; thread < stages) {
+      Barrier::init(&barriers.filled[thread], 1 + copying_threads);
+      Barrier::init(&barriers.drained[thread], draining_warps * cluster);
     }
     cutlass::arch::fence_barrier_init();
     __syncthreads();
