@@ -200,10 +200,12 @@ MatmulPlan plan_matmul(const ValueGradientProblem& problem, const DeviceLimits& 
   const int depth = shape.depth();
   const Stack& of_a = problem.a_gradient;
   // A narrow v leaves registers for a tile of the scores' gradient.
-  const bool takes_both = plan.plain && shape.element_bytes == 2 && problem.width() <= depth &&
-                          !problem.masking.given && of_a.first.data != nullptr &&
-                          of_a.first.dtype == plan.operands && problem.length() % kRunSize == 0 &&
-                          has_aligned_rows(of_a, problem.batch);
+  const Scorer<float>& scorer = problem.narrow_scorer;
+  const bool only_shrinks = scorer.scale > 0 && scorer.scale <= 1 && !scorer.cools();
+  const bool takes_both = plan.plain && only_shrinks && shape.element_bytes == 2 &&
+                          problem.width() <= depth && !problem.masking.given &&
+                          of_a.first.data != nullptr && of_a.first.dtype == plan.operands &&
+                          problem.length() % kRunSize == 0 && has_aligned_rows(of_a, problem.batch);
   const int columns = takes_both ? depth : shape.panel();
   plan.stage_bytes = shape.bytes(depth, keys) + shape.bytes(depth, columns) + depth * terms_bytes;
   plan.shared_bytes = shape.bytes(depth, keys) + plan.stages * plan.stage_bytes +

@@ -38,6 +38,26 @@ __device__ __forceinline__ void write_slots(SharedTile<T, kColumns> tile, int ro
   }
 }
 
+// MatmulGradientSource::differentiate for a row that hides nothing and whose scale cannot overflow,
+// in half the instructions. Keys past the end may be anything: they reach no result.
+template <class T>
+__device__ __forceinline__ void weigh_and_differentiate(Left<T> raw, int half, float scale,
+                                                        const RowTerms<float> with,
+                                                        float* probabilities,
+                                                        Sums<float, kDepth<T>>& gradients) {
+  // A row past the end has terms of 0, and raw values of anything.
+#pragma unroll
+  for (auto& word : raw.words[half]) word = with.inverse_sum == 0 ? 0 : word;
+  raw.get_row(half, probabilities);
+#pragma unroll
+  for (int i = 0; i < kRowSlots<T>; ++i) {
+    const float probability = exp_below(probabilities[i] * scale, with.max) * with.inverse_sum;
+    const float factor = fmaf(gradients.at(half, i), scale, with.offset * scale);
+    gradients.at(half, i) = probability * (probability == 1 ? with.of_state * scale : factor);
+    probabilities[i] = probability;
+  }
+}
+
 template <class T, bool kBoth>
 constexpr int kColumns = kBoth ? kDepth<T> : kPanel<T>;
 
@@ -66,7 +86,6 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
   };
   const auto terms_in = [&](int stage) { return upstream_in(stage).end(kRows); };
   const auto v = SharedTile<T, kDepth<T>>::in(raw_in(plan.stages).end(0));
-  const Patch a_gradient = operand<T>(problem.a_gradient, problem.batch, tiles.matrix);
   if constexpr (kBoth) {
     __syncthreads();
     stage_tile<kThreads, kKeys, true>(
@@ -79,6 +98,8 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
   const int first_row = warp % (kRows / kWarpRows) * kWarpRows;
   const int first_key = warp / (kRows / kWarpRows) * kDepth<T>;
   const int64_t key = tiles.keys.first + first_key;
+  const Patch a_gradient = operand<T>(problem.a_gradient, problem.batch, tiles.matrix)
+                               .cut({0, all.last}, {key, key + kDepth<T>});
   int stage = 0;
   // The first turn only loads.
 #pragma unroll 1
@@ -100,33 +121,37 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
     }
     if (first < all.first) continue;
 
-    const ThreadRows<T, kPlain> rows(problem, tiles.matrix, first + first_row);
     const Left<T> raw = raw_in(stage).read(first_row, first_key);
-    Sums<Real, kDepth<T>> gradients;
+    const auto* terms = reinterpret_cast<const RowTerms<Real>*>(terms_in(stage));
     if constexpr (kBoth) {
+      Sums<float, kDepth<T>> gradients;
       multiply_add<true>(gradients,
                          Left<T>::template load<false>(upstream_in(stage).from(first_row, 0)),
                          v.from(first_key, 0), kDepth<T>, false);
-    }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row + row_in_warp(half);
-      const RowTerms<Real> terms = reinterpret_cast<RowTerms<Real>*>(terms_in(stage))[row];
-      Real values[kRowSlots<T>];
-      raw.get_row(half, values);
-      rows.score(half, key, values);
-      if constexpr (kBoth) {
-        rows.differentiate(problem, GradientOf::kA, half, key, terms, values, nullptr, gradients);
-      } else if (terms.is_silent() && first_key == 0) {
+      for (int half = 0; half < 2; ++half) {
+        const int row = first_row + row_in_warp(half);
+        float values[kRowSlots<T>];
+        weigh_and_differentiate(raw, half, problem.narrow_scorer.scale, terms[row], values,
+                                gradients);
+        write_slots(weights, row, first_key, values);
+      }
+      const auto count = static_cast<int>(clamped(all.last - first - first_row, 0, kWarpRows));
+      store_vectors<T, true>(a_gradient.rows_from(first + first_row, count), gradients);
+    } else {
+      const ThreadRows<T, kPlain> rows(problem, tiles.matrix, first + first_row);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = first_row + row_in_warp(half);
+        Real values[kRowSlots<T>];
+        raw.get_row(half, values);
+        rows.score(half, key, values);
+        problem.weigh(rows[half].index, terms[row], rows.run(half, key), values);
+        write_slots(weights, row, first_key, values);
+        if (first_key > 0 || !terms[row].is_silent()) continue;
 #pragma unroll 1
         for (int i = place_in_quad(); i < columns; i += kQuad) *upstream_in(stage).at(row, i) = {};
       }
-      problem.weigh(rows[half].index, terms, rows.run(half, key), values);
-      write_slots(weights, row, first_key, values);
-    }
-    if constexpr (kBoth) {
-      const Span own_rows{first + first_row, first + first_row + kWarpRows};
-      store_vectors<T, true>(a_gradient.cut(own_rows, {key, key + kDepth<T>}), gradients);
     }
     __syncthreads();
     multiply_add<false>(sums, Left<T>::template load<true>(weights.from(0, warp * kWarpRows)),
