@@ -1,5 +1,5 @@
 # Provides softfuse_cutlass, for CuTe's wrappers of the tensor cores' instructions. Only headers are
-# used. They come from an installed copy, else from a pinned wheel on PyPI.
+# used. They come from an installed copy, else from a pinned wheel on PyPI, else from conda-forge.
 
 set(SOFTFUSE_CUTLASS_VERSION 4.2.0.0)
 set(SOFTFUSE_CUTLASS_SHA256 f9599ada45c7bcb6bf53f7d3f0a7d154183e53451c01bfa59eecd37dd4a693f6)
@@ -16,7 +16,7 @@ endfunction()
 set(fetched "${PROJECT_BINARY_DIR}/cutlass")
 macro(softfuse_find_cutlass)
   find_path(SOFTFUSE_CUTLASS_INCLUDE_DIR cutlass/version.h
-    HINTS "${fetched}/cutlass_library/source/include"
+    HINTS "${fetched}/cutlass_library/source/include" "${fetched}/conda/include"
     VALIDATOR softfuse_is_recent_cutlass
     DOC "The directory that holds cutlass/ and cute/, of CUTLASS 4.2 or later")
 endmacro()
@@ -31,8 +31,10 @@ if(NOT SOFTFUSE_CUTLASS_INCLUDE_DIR)
   find_package(Python COMPONENTS Interpreter)
   set(wheel "${fetched}/nvidia_cutlass-${SOFTFUSE_CUTLASS_VERSION}-py3-none-any.whl")
   if(Python_FOUND)
+    # An isolated build hides pip through PYTHONPATH.
     execute_process(
-      COMMAND "${Python_EXECUTABLE}" -m pip download --quiet --no-deps --only-binary=:all:
+      COMMAND "${CMAKE_COMMAND}" -E env --unset=PYTHONPATH
+              "${Python_EXECUTABLE}" -m pip download --quiet --no-deps --only-binary=:all:
               --dest "${fetched}" "nvidia-cutlass==${SOFTFUSE_CUTLASS_VERSION}"
       OUTPUT_QUIET)
   endif()
@@ -47,8 +49,20 @@ if(NOT SOFTFUSE_CUTLASS_INCLUDE_DIR)
 endif()
 
 if(NOT SOFTFUSE_CUTLASS_INCLUDE_DIR)
+  find_program(SOFTFUSE_CONDA NAMES micromamba mamba conda)
+  if(SOFTFUSE_CONDA)
+    message(STATUS "Getting CUTLASS from conda-forge")
+    execute_process(
+      COMMAND "${SOFTFUSE_CONDA}" create --yes --quiet --no-deps --prefix "${fetched}/conda"
+              --override-channels --channel conda-forge cutlass=4.3.5
+      OUTPUT_QUIET)
+    softfuse_find_cutlass()
+  endif()
+endif()
+
+if(NOT SOFTFUSE_CUTLASS_INCLUDE_DIR)
   message(FATAL_ERROR
-    "softfuse's CUDA backend needs the headers of CUTLASS 4.2 or later, and pip could not download "
+    "softfuse's CUDA backend needs the headers of CUTLASS 4.2 or later, and could not download "
     "them. Install conda-forge's cutlass, or set SOFTFUSE_CUTLASS_INCLUDE_DIR to the include "
     "directory of a checkout of https://github.com/NVIDIA/cutlass.")
 endif()

@@ -80,6 +80,9 @@ struct MatmulGradientSource : MatmulSource {
 
 struct RowTermsTask : MatmulGradientSource {
   Stack out{};
+  // The two as a run's loads take them. Made on a GPU, they would lie in slow local memory.
+  Matrix out_rows{};
+  Matrix upstream_rows{};
   StateOperand state{};
   Operand sum_upstream{};
   const double* residues = nullptr;  // If set, the task only takes them out of the terms.
@@ -107,15 +110,20 @@ struct RowTermsTask : MatmulGradientSource {
     }
     int64_t matrix = row;
     const int64_t within = take_digit(matrix, height());
-    const Patch result = out.at(batch, matrix);
-    const Patch from = upstream.at(batch, matrix);
-    const double dot = sum_along<Run>(width(), [&](const Run& run) {
+    const auto offset_in = [&](const Stack& stack) {
+      return offset_of(batch, stack.strides, matrix) + within * stack.first.row_step;
+    };
+    const int64_t of_out = offset_in(out);
+    const int64_t of_upstream = offset_in(upstream);
+    double dot = 0;
+    for (int64_t first = 0; first < width(); first += Run::kSize) {
+      const Run run(entries, first, static_cast<int>(clamped(width() - first, 0, Run::kSize)));
       Real results[Run::kSize];
       Real factors[Run::kSize];
-      run.load(result.as_matrix(), within * result.row_step, results);
-      run.load(from.as_matrix(), within * from.row_step, factors);
-      return sum_over<Real>(run, [&](int i) { return run.holds(i) ? results[i] * factors[i] : 0; });
-    });
+      run.load(out_rows, of_out, results);
+      run.load(upstream_rows, of_upstream, factors);
+      dot += sum_over<Real>(run, [&](int i) { return run.holds(i) ? results[i] * factors[i] : 0; });
+    }
     const State<double> own = state.read<double>(rows, row);
     const double sum = total(own.sum);
     const double of_state = sum_upstream.present() ? sum_upstream.read(rows, row) * sum : 0;

@@ -211,6 +211,8 @@ class BackwardCall {
       scratch = arena.take<std::byte>(static_cast<int64_t>(bytes));
     });
     if (!reserved) return;
+    task_.out_rows = task_.out.first.as_matrix();
+    task_.upstream_rows = task_.upstream.first.as_matrix();
     backend.run_task(task_);
     if (residues_) {
       residues_->run(backend, task_.row_terms, scratch);

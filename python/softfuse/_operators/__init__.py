@@ -53,8 +53,8 @@ class Operators:
         name, adapter = signature.name, self._adapter
         if name in _MERGES:
             *outs, maxima, _ = arguments
-            dtype = state_type(arguments)
-            halves = [adapter.empty(maxima, maxima.shape[1:], dtype) for _ in range(2)]
+            of_state = state_type(arguments)
+            halves = [adapter.empty(maxima, maxima.shape[1:], of_state) for _ in range(2)]
             return [*(out.new_empty(out.shape[1:]) for out in outs), *halves]
         if name in FORWARDS:
             return adapter.allocate(arguments[0], RESULTS[name](True, *arguments))
