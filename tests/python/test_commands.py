@@ -1,5 +1,6 @@
 """`softfuse demo`, `bench` and `info`."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import softfuse as sf
 from backends import OPERATIONS, require_gpu
 from softfuse import _native
+from softfuse._devices import Device
 from softfuse.bench import cases, contenders, workloads
 from softfuse.cli import main
 
@@ -129,6 +131,58 @@ def test_bench_finds_a_wrong_product_or_gradient(capsys, monkeypatch, device, wr
     assert "softmax_matmul_step of 3 × 40 × 70, d=64 is wrong" in capsys.readouterr().err
 
 
+def test_bench_times_a_layer_beside_its_peers(capsys, device):
+    pytest.importorskip("torch")
+    common = ["--device", device, "--dtype", "float32"]
+    [best] = bench(capsys, "linear_softmax_topk", *common, "--layer", "1x40x70", "-k", "5")
+    assert set(best["seconds"]) == {"softfuse", "limit", "eager", "compile", "product"}
+    assert set(best["errors"]) == {"softfuse", "eager", "compile"}
+    speedups = best["speedup_over"]
+    assert speedups["best torch"] == min(speedups["eager"], speedups["compile"])
+    assert set(best["peer_scratch_bytes"]) == (set() if device == "cpu" else {"eager", "compile"})
+
+    sizes = ["--shape", "70", "3x40x70", "--features", "1", "24", "--transposed"]
+    results = bench(capsys, *common, *sizes, "--peers", "eager", "product")
+    assert [(result["operation"], result["features"]) for result in results] == [
+        (operation, features) for operation in cases.LINEAR for features in (1, 24, 1, 24)
+    ]
+    for result in results:
+        assert set(result["seconds"]) == {"softfuse", "limit", "eager", "product"}
+        assert result["transposed"]
+        assert result["errors"]["eager"] < 1e-5
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_timed_layer_has_the_stated_layout_and_spread(transposed):
+    case = cases.of_layer("linear_softmax", "float32", (50, 100, 300), transposed)
+    [(x, weight, bias)] = workloads.CpuWorkload(case, Device(), sf.get_num_threads()).inputs
+    assert (weight.T if transposed else weight).flags.c_contiguous
+    assert (x @ weight.T + bias).std() == pytest.approx(4, rel=0.1)
+    operands = x.nbytes + weight.nbytes + bias.nbytes
+    assert (case.moved_bytes, case.limit_bytes) == (operands + 50 * 300 * 4, weight.nbytes)
+
+
+def test_bench_shows_the_limit_only_where_memory_sets_it(capsys, tmp_path):
+    for package in ("torch", "matplotlib"):
+        pytest.importorskip(package)
+    plot = tmp_path / "plot.png"
+    flags = "linear_softmax --device cpu --dtype float32 --layer 1x90x90 90x90x90 --peers eager"
+    assert main(["bench", *flags.split(), "--plot", str(plot)]) == 0
+    rows = [line for line in capsys.readouterr().out.splitlines() if "× 90 → 90" in line]
+    assert ["%" in row for row in rows] == [True, False]
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("operation", cases.LINEAR)
+def test_bench_finds_a_wrong_layer(capsys, monkeypatch, device, operation):
+    pytest.importorskip("torch")
+    right = getattr(sf, operation)
+    monkeypatch.setattr(sf, operation, functools.partial(right, scale=1.0001))
+    flags = ["--device", device, "--dtype", "float32", "--layer", "3x40x70"]
+    assert main(["bench", operation, *flags]) == 1
+    assert "is wrong" in capsys.readouterr().err
+
+
 def test_bench_beside_the_cpu_peers(capsys, tmp_path):
     for package in ("torch", "onnx", "onnxruntime", "scipy", "matplotlib"):
         pytest.importorskip(package)
@@ -161,7 +215,12 @@ def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
         (["softmax_matmul", "--shape", "4x4", "--dim", "0"], "is timed along -1"),
         (["softmax_matmul", "--shape", "4"], "softmax_matmul expects two axes or more"),
         (["softmax_matmul", "--width", "8"], "--width needs a --shape"),
-        (["softmax", "--tf32"], "--tf32 need the operation softmax_matmul"),
+        (["softmax", "--tf32"], "--tf32 needs one of the operations softmax_matmul"),
+        (["linear_softmax", "--width", "8"], "--width needs the operation softmax_matmul"),
+        (["softmax", "--transposed"], "linear_softmax_topk; got softmax"),
+        (["--features", "8"], "--features needs a --shape"),
+        (["--layer", "4x8"], "--layer is 4x8; expected ROWSxFEATURESxCLASSES"),
+        (["linear_softmax", "--shape", "4x4", "--dim", "0"], "is timed along -1"),
         (["--json", "missing/out.json"], "there is no directory missing"),
         (["--device", "tpu"], "the device is 'tpu'"),
     ],

@@ -13,12 +13,15 @@ ROW_OPERATIONS = ("softmax", "log_softmax", "logsumexp", "softmax_state")
 BACKWARD = ("softmax_backward", "log_softmax_backward")
 LOSSES = ("cross_entropy", "token_logprobs")
 PRODUCTS = ("softmax_matmul", "softmax_matmul_step")
+LINEAR = ("linear_softmax", "linear_log_softmax", "linear_softmax_topk")
+TOP_K = ("softmax_topk", "linear_softmax_topk")
 STEPS = (*LOSSES, "softmax_matmul_step")  # Forward and backward together.
 WITH_OPTIONS = ("softmax", *PRODUCTS)
-OPERATIONS = (*ROW_OPERATIONS, *BACKWARD, *LOSSES, "softmax_topk", *PRODUCTS)
+OPERATIONS = (*ROW_OPERATIONS, *BACKWARD, *LOSSES, "softmax_topk", *PRODUCTS, *LINEAR)
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 MASKS = ("boolean", "additive")
 DEFAULT_WIDTH = 64
+DEFAULT_FEATURES = 256
 
 # How often an array of an operand's size is read or written, at the least.
 _PASSES = {"softmax": 2, "log_softmax": 2} | dict.fromkeys((*BACKWARD, *STEPS), 3)
@@ -35,6 +38,16 @@ _ATTENTION: list[dict[str, Any]] = [
     *({"mask": kind} for kind in MASKS),
     {"dropout": 0.1},
 ]
+# Rows, features and classes.
+_GPU_CLASSIFIERS = [(2**20, 128, 10), (2**18, 256, 128), (65_536, 768, 1000), (16_384, 4096, 256)]
+_GPU_DECODING = [(1, 4096, 128_256), (32, 4096, 128_256)]
+_CPU_CLASSIFIERS = [(65_536, 64, 10), (4096, 512, 1000)]
+_CPU_DECODING = [(1, 768, 50_257), (64, 768, 50_257)]
+
+# Roughly the flops that a machine does while it moves a byte. The GPU's are an H100's.
+_TENSOR_CORE_BALANCE = 256
+_GPU_BALANCE = 16
+_CPU_BALANCE = 8
 
 
 @dataclass(frozen=True)
@@ -54,10 +67,17 @@ class Case:
     # Of a product, whose `a` has `shape`.
     width: int = DEFAULT_WIDTH
     tf32: bool = False
+    # Of a linear layer, whose logits have `shape`.
+    features: int = DEFAULT_FEATURES
+    transposed: bool = False  # The weight is stored as (features, classes).
 
     @property
     def is_product(self) -> bool:
         return self.operation in PRODUCTS
+
+    @property
+    def is_linear(self) -> bool:
+        return self.operation in LINEAR
 
     @property
     def reduces(self) -> bool:
@@ -83,6 +103,22 @@ class Case:
     def product_shape(self) -> tuple[int, ...]:
         return (*self.shape[:-1], self.width)
 
+    @property
+    def layer_shapes(self) -> list[tuple[int, ...]]:
+        """Of a linear layer's x, weight and bias."""
+        return [(*self.shape[:-1], self.features), (self.length, self.features), (self.length,)]
+
+    @property
+    def layer_flops(self) -> int:
+        return 2 * math.prod(self.shape) * self.features
+
+    @property
+    def layer_result_bytes(self) -> int:
+        if self.operation not in TOP_K:
+            return self.bytes_of(self.shape)
+        value_and_index = max(np.dtype(self.dtype).itemsize, 4) + 8
+        return math.prod(self.shape[:-1]) * self.k * value_and_index
+
     def bytes_of(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape) * np.dtype(self.dtype).itemsize
 
@@ -92,6 +128,8 @@ class Case:
 
     @property
     def operand_bytes(self) -> list[int]:
+        if self.is_linear:
+            return [self.bytes_of(shape) for shape in self.layer_shapes]
         return [self.input_bytes, *[self.bytes_of(self.v_shape)] * self.is_product]
 
     @property
@@ -101,6 +139,8 @@ class Case:
 
     @property
     def moved_bytes(self) -> int:
+        if self.is_linear:
+            return sum(self.operand_bytes) + self.layer_result_bytes
         moved = sum(self.operand_bytes) * _PASSES.get(self.operation, 1) + self.mask_bytes
         if self.is_product:  # It writes its result, and a step also reads that result's gradient.
             moved += self.bytes_of(self.product_shape) * (2 if self.operation in STEPS else 1)
@@ -108,37 +148,62 @@ class Case:
 
     @property
     def limit_bytes(self) -> int:
-        """The share of `moved_bytes` that the limit's pass moves: the largest operand's."""
+        """The share of `moved_bytes` that the limit's pass moves: the largest array's."""
+        if self.is_linear:
+            return max(*self.operand_bytes, self.layer_result_bytes)
         return max(self.operand_bytes) * _PASSES.get(self.operation, 1)
+
+    def is_bound_by_arithmetic(self, on_gpu: bool) -> bool:
+        """Whether a linear layer's product alone must take longer than its memory traffic."""
+        balance = _GPU_BALANCE if on_gpu else _CPU_BALANCE
+        if on_gpu and np.dtype(self.dtype).itemsize == 2:
+            balance = _TENSOR_CORE_BALANCE
+        elif on_gpu and self.tf32:
+            balance = _TENSOR_CORE_BALANCE // 2
+        return self.is_linear and self.layer_flops > balance * self.moved_bytes
 
     @property
     def label(self) -> str:
         notes = {
             f"dim={self.dim}": self.dim != -1,
             f"d={self.width:,}": self.is_product,
+            "transposed": self.transposed,
             "tf32": self.tf32,
             "scaled": self.scale != 1,
             "causal": self.causal,
             f"{self.mask} mask": self.mask,
             f"dropout {self.dropout}": self.dropout,
-            f"k={self.k}": self.operation == "softmax_topk",
+            f"k={self.k}": self.operation in TOP_K,
             "in place": self.in_place,
             "host time": self.host_time,
         }
-        sizes = " × ".join(f"{size:,}" for size in self.shape)
+        shape = self.layer_shapes[0] if self.is_linear else self.shape
+        sizes = " × ".join(f"{size:,}" for size in shape) + f" → {self.length:,}" * self.is_linear
         return ", ".join([sizes, *(note for note, applies in notes.items() if applies)])
 
 
-def of_length(operation: str, dtype: str, length: int, on_gpu: bool) -> Case:
+def of_length(
+    operation: str, dtype: str, length: int, on_gpu: bool, features: int = DEFAULT_FEATURES
+) -> Case:
     """Enough rows of that length to be far larger than any cache."""
     entries = _GPU_BYTES // np.dtype(dtype).itemsize if on_gpu else _CPU_ENTRIES
-    return Case(operation, dtype, (-(-entries // length), length))
+    widest = max(length, features) if operation in LINEAR else length
+    return Case(operation, dtype, (-(-entries // widest), length), features=features)
+
+
+def of_layer(operation: str, dtype: str, sizes: tuple[int, ...], transposed: bool = False) -> Case:
+    """`sizes` are those of x, and then the number of classes."""
+    *rows, features, classes = sizes
+    return Case(operation, dtype, (*rows, classes), features=features, transposed=transposed)
 
 
 def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
     if operation in PRODUCTS:
         cases = _products(operation, dtype, on_gpu)
         yield from cases[:1] if operation in STEPS else cases
+        return
+    if operation in LINEAR:
+        yield from _layers(operation, dtype, on_gpu)
         return
     if operation in LOSSES:
         shapes = [(8192, 50_257), (8192, 128_256)] if on_gpu else [(512, 50_257)]
@@ -157,6 +222,17 @@ def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
         for options in _ATTENTION:
             yield Case(operation, dtype, (16, 4096, 4096), scale=0.125, **options)
         yield Case(operation, dtype, (32, 1024), host_time=True)
+
+
+def _layers(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
+    case = functools.partial(of_layer, operation, dtype)
+    if operation not in TOP_K:
+        yield from map(case, _GPU_CLASSIFIERS if on_gpu else _CPU_CLASSIFIERS)
+    yield from map(case, _GPU_DECODING if on_gpu else _CPU_DECODING)
+    if on_gpu and operation not in TOP_K:
+        yield from (case((4096, 768, 50_257), transposed) for transposed in (False, True))
+        if np.dtype(dtype).itemsize == 2:
+            yield case((4096, 4096, 128_256))
 
 
 def _products(operation: str, dtype: str, on_gpu: bool) -> list[Case]:

@@ -136,5 +136,5 @@ PEERS: dict[str, Callable[[Workload], Call | None]] = {
     "quack": _quack,
     "onnxruntime": _onnx_runtime,
     "scipy": _scipy,
-    "product": lambda _: None,  # `a @ v` alone, of which a row operation has none.
+    "product": lambda _: None,  # The matrix product alone, of which a row operation has none.
 }

@@ -9,7 +9,8 @@ from softfuse.bench.cases import Case
 from softfuse.bench.trials import RowTrial, Trial
 from softfuse.bench.workloads import CpuWorkload, GpuWorkload, Workload
 
-_PEER_TOLERANCE = 0.05  # Only a wrong result excludes a peer, not an inexact one.
+BEST_OF_TORCH = "best torch"
+_TORCH_PEERS = ("eager", "compile")
 
 
 @dataclass
@@ -20,13 +21,25 @@ class Result:
     errors: dict[str, float] = field(default_factory=dict)
     excluded: dict[str, str] = field(default_factory=dict)  # Why a peer was not timed.
     scratch_bytes: int | None = None  # Of softfuse, for a product on a GPU.
+    peer_scratch_bytes: dict[str, int] = field(default_factory=dict)
 
     @property
     def gigabytes_per_second(self) -> float:
         return self.case.moved_bytes / self.seconds["softfuse"] / 1e9
 
-    def speedup_over(self, name: str) -> float:
-        return self.seconds[name] / self.seconds["softfuse"]
+    @property
+    def is_bound_by_arithmetic(self) -> bool:
+        """If so, its share of the memory limit says nothing."""
+        return self.case.is_bound_by_arithmetic(on_gpu=self.threads is None)
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        """Over the limit and each peer, and for a linear layer over the faster PyTorch."""
+        ours = self.seconds["softfuse"]
+        ratios = {name: time / ours for name, time in self.seconds.items() if name != "softfuse"}
+        if self.case.is_linear and all(name in ratios for name in _TORCH_PEERS):
+            ratios[BEST_OF_TORCH] = min(ratios[name] for name in _TORCH_PEERS)
+        return ratios
 
 
 def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> Result:
@@ -37,25 +50,29 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
     result.errors["softfuse"] = error = trial.error_of(calls["softfuse"])
     if not trial.is_accurate(calls["softfuse"], error):
         raise CommandError(f"{case.operation} of {case.label} is wrong: its error is {error:.1e}")
-    if case.is_product:
-        result.scratch_bytes = work.scratch_bytes(calls["softfuse"])
 
     for name in () if case.in_place else peers:
         try:
             if (call := trial.peer(name)) is None:
                 continue
-            error = trial.error_of(call)
+            if trial.checks(name):
+                result.errors[name] = trial.error_of(call)
+            else:
+                call(work.inputs[0])
         except ImportError:
             result.excluded[name] = "not installed"
         except Exception as refusal:  # A peer may refuse a shape in any way.
             result.excluded[name] = f"{type(refusal).__name__}: {refusal}".partition("\n")[0]
         else:
-            if trial.checks(name):
-                result.errors[name] = error
-            if result.errors.get(name, 0) <= _PEER_TOLERANCE:
+            if result.errors.get(name, 0) <= trial.peer_tolerance:
                 calls[name] = call
             else:
                 result.excluded[name] = "wrong result"
+    if case.is_product or case.is_linear:
+        result.scratch_bytes = work.scratch_bytes(calls["softfuse"])
+        for name in _TORCH_PEERS:
+            if name in calls and (size := work.scratch_bytes(calls[name])) is not None:
+                result.peer_scratch_bytes[name] = size
     result.seconds = work.time_interleaved(calls)
     # What the limit's pass leaves out, such as a mask, counts at the same rate.
     result.seconds["limit"] *= case.moved_bytes / case.limit_bytes
@@ -65,6 +82,8 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
 def _trial_for(work: Workload) -> Trial:
     if not work.case.needs_torch:
         return RowTrial(work)
-    from softfuse.bench import product_trials, torch_trials
+    from softfuse.bench import linear_trials, product_trials, torch_trials
 
+    if work.case.is_linear:
+        return linear_trials.trial_for(work)
     return product_trials.trial_for(work) if work.case.is_product else torch_trials.trial_for(work)

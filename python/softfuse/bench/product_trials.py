@@ -10,7 +10,13 @@ from torch import Tensor
 
 import softfuse as sf
 from softfuse.bench.cases import STEPS
-from softfuse.bench.torch_trials import ScoredTrial, error_norm, memory_passes_of_step
+from softfuse.bench.torch_trials import (
+    TF32_EPSILON,
+    ScoredTrial,
+    error_norm,
+    memory_passes_of_step,
+    product_error_floor,
+)
 from softfuse.bench.trials import spread
 from softfuse.bench.workloads import Call, Workload, as_tensor
 
@@ -18,8 +24,6 @@ _CHECKED_MATRICES = 3
 _CHECKED_ROWS = 32  # Of each matrix.
 _ENTRIES_AT_ONCE = 2**22
 _DROPOUT_SEED = 2
-_TF32_EPSILON = 2.0**-10
-_FLOAT64_EPSILONS = 512  # The reference has the same precision, and its own error.
 
 
 class Product(ScoredTrial):
@@ -48,7 +52,7 @@ class Product(ScoredTrial):
             call = self.calling(functools.partial(self._steps_into, torch.ones_like(self.x)))
         else:
             call = super().peer(name)
-        return call and self._at_precision(call)
+        return call and self.at_precision(call)
 
     def calling(self, function: Callable[..., Any]) -> Call:
         return lambda operands: self.results_of(function, *map(as_tensor, operands))
@@ -72,12 +76,11 @@ class Product(ScoredTrial):
 
     def is_accurate(self, call: Call, error: float) -> bool:
         """Each result is within a few epsilons, or else twice the unfused steps' error."""
-        epsilons = {2: 2, 4: 8, 8: _FLOAT64_EPSILONS}[self.x.itemsize]
-        floor = _TF32_EPSILON if self.case.tf32 else epsilons * torch.finfo(self.x.dtype).eps
+        floor = TF32_EPSILON if self.case.tf32 else product_error_floor(self.x.dtype)
         if error <= floor:
             return True
         # On the whole operands, since the order of a product's sums depends on its shape.
-        unfused = self._at_precision(
+        unfused = self.at_precision(
             self.calling(lambda a, v: self._dropped_alike(self.scores(a).softmax(-1)) @ v)
         )
         return bool((self._errors(call) <= np.fmax(2 * self._errors(unfused), floor)).all())
@@ -131,19 +134,6 @@ class Product(ScoredTrial):
     def _steps_into(self, probabilities: Tensor, a: Tensor, v: Tensor) -> Tensor:
         torch.softmax(self.scores(a), -1, out=probabilities)
         return torch.matmul(self.dropped(probabilities), v, out=self.out)
-
-    def _at_precision(self, call: Call) -> Call:
-        """PyTorch's switch for TF32 is global."""
-
-        def with_tf32(operands: Any) -> Any:
-            products = torch.backends.cuda.matmul
-            before, products.allow_tf32 = products.allow_tf32, True
-            try:
-                return call(operands)
-            finally:
-                products.allow_tf32 = before
-
-        return with_tf32 if self.case.tf32 and self.work.on_gpu else call
 
 
 class ProductStep(Product):

@@ -5,12 +5,13 @@ import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.table import Table
 
 from softfuse.bench.contenders import PEERS
-from softfuse.bench.measure import Result
+from softfuse.bench.measure import BEST_OF_TORCH, Result
 
 
 def title_of(result: Result) -> str:
@@ -20,28 +21,46 @@ def title_of(result: Result) -> str:
 
 def table(results: Sequence[Result]) -> Table:
     """For results of one operation, type and thread count."""
-    peers = [name for name in PEERS if any(name in result.seconds for result in results)]
+    peers = [name for name in (*PEERS, BEST_OF_TORCH) if any(name in r.speedups for r in results)]
     grid = Table("shape", title=title_of(results[0]), box=box.SIMPLE_HEAD, pad_edge=False)
-    has_scratch = results[0].scratch_bytes is not None
-    for heading in ("µs", "GB/s", "of limit", *peers, *["scratch KiB"] * has_scratch):
+    rates = ["GB/s", *["TFLOP/s"] * results[0].case.is_linear]
+    scratch = list(dict.fromkeys(heading for result in results for heading in _scratch(result)))
+    for heading in ("µs", *rates, "of limit", *peers, *scratch):
         grid.add_column(heading, justify="right")
 
     def ratios(rows: Sequence[Result]) -> list[str]:
-        def mean(name: str, style: str) -> str:
-            speedups = [row.speedup_over(name) for row in rows if name in row.seconds]
+        def mean(among: Sequence[Result], name: str, style: str) -> str:
+            speedups = [row.speedups[name] for row in among if name in row.speedups]
             return style.format(statistics.geometric_mean(speedups)) if speedups else ""
 
-        return [mean("limit", "{:.1%}"), *(mean(name, "{:.2f}×") for name in peers)]
+        limited = [row for row in rows if not row.is_bound_by_arithmetic]
+        return [mean(limited, "limit", "{:.1%}"), *(mean(rows, name, "{:.2f}×") for name in peers)]
 
     for result in results:
-        rate = "" if result.case.host_time else f"{result.gigabytes_per_second:,.1f}"
-        time = f"{result.seconds['softfuse'] * 1e6:,.1f}"
-        scratch = [] if result.scratch_bytes is None else [f"{result.scratch_bytes / 1024:,.0f}"]
-        grid.add_row(result.case.label, time, rate, *ratios([result]), *scratch)
+        case, seconds = result.case, result.seconds["softfuse"]
+        cells = _scratch(result)
+        if not case.host_time:
+            cells["GB/s"] = f"{result.gigabytes_per_second:,.1f}"
+            cells["TFLOP/s"] = f"{case.layer_flops / seconds / 1e12:.3g}"
+        grid.add_row(
+            case.label,
+            f"{seconds * 1e6:,.1f}",
+            *(cells.get(heading) for heading in rates),
+            *ratios([result]),
+            *(cells.get(heading) for heading in scratch),
+        )
     if len(work := [result for result in results if not result.case.host_time]) > 1:
         grid.add_section()
-        grid.add_row("geometric mean", "", "", *ratios(work))
+        grid.add_row("geometric mean", "", *[""] * len(rates), *ratios(work))
     return grid
+
+
+def _scratch(result: Result) -> dict[str, str]:
+    """By heading."""
+    sizes = {"scratch": result.scratch_bytes, **result.peer_scratch_bytes}
+    return {
+        f"{name} KiB": f"{size / 1024:,.0f}" for name, size in sizes.items() if size is not None
+    }
 
 
 def exclusions(results: Sequence[Result]) -> list[str]:
@@ -56,9 +75,9 @@ def to_json(machine: str, results: Sequence[Result]) -> str:
             "seconds": result.seconds,
             "gigabytes_per_second": result.gigabytes_per_second,
             "scratch_bytes": result.scratch_bytes,
-            "speedup_over": {
-                name: result.speedup_over(name) for name in result.seconds if name != "softfuse"
-            },
+            "peer_scratch_bytes": result.peer_scratch_bytes,
+            "bound_by_arithmetic": result.is_bound_by_arithmetic,
+            "speedup_over": result.speedups,
             "errors": {
                 name: error for name, error in result.errors.items() if name in result.seconds
             },
@@ -70,7 +89,7 @@ def to_json(machine: str, results: Sequence[Result]) -> str:
 
 
 def plot(machine: str, groups: Sequence[Sequence[Result]], path: Path) -> None:
-    """A panel per group: each contender's share of the limit, by row length."""
+    """A panel per group."""
     from matplotlib.figure import Figure
 
     columns = min(len(groups), 2)
@@ -79,32 +98,55 @@ def plot(machine: str, groups: Sequence[Sequence[Result]], path: Path) -> None:
     figure.suptitle(machine)
     for index, group in enumerate(groups, 1):
         panel = figure.add_subplot(rows, columns, index, title=title_of(group[0]))
-        # Only cases of the largest size make a curve; a few rows measure latency.
-        largest = max(result.case.input_bytes for result in group)
-        curve = sorted(
-            (
-                r
-                for r in group
-                if r.case.dim == -1
-                and r.case.width == group[0].case.width
-                and 2 * r.case.input_bytes >= largest
-                and not (r.case.host_time or r.case.has_options)
-            ),
-            key=lambda result: result.case.length,
-        )
-        for colour, name in enumerate(["softfuse", *PEERS]):
-            if timed := [result for result in curve if name in result.seconds]:
-                shares = [100 * r.seconds["limit"] / r.seconds[name] for r in timed]
-                width = 2.5 if name == "softfuse" else 1.2
-                panel.plot(
-                    [r.case.length for r in timed],
-                    shares,
-                    ".-",
-                    color=f"C{colour}",
-                    linewidth=width,
-                    label=name,
-                )
-        panel.set(xscale="log", xlabel="row length", ylabel="% of the memory limit", ylim=(0, None))
-        panel.grid(alpha=0.3)
-        panel.legend(loc="lower center", ncols=3, fontsize="small")
+        (_draw_speedups if group[0].case.is_linear else _draw_shares)(panel, group)
     figure.savefig(path, dpi=90)
+
+
+def _draw_shares(panel: Any, group: Sequence[Result]) -> None:
+    """Each contender's share of the limit, by row length."""
+    # Only cases of the largest size make a curve; a few rows measure latency.
+    largest = max(result.case.input_bytes for result in group)
+    curve = sorted(
+        (
+            r
+            for r in group
+            if r.case.dim == -1
+            and r.case.width == group[0].case.width
+            and 2 * r.case.input_bytes >= largest
+            and not (r.case.host_time or r.case.has_options)
+        ),
+        key=lambda result: result.case.length,
+    )
+    for colour, name in enumerate(["softfuse", *PEERS]):
+        if timed := [result for result in curve if name in result.seconds]:
+            shares = [100 * r.seconds["limit"] / r.seconds[name] for r in timed]
+            width = 2.5 if name == "softfuse" else 1.2
+            panel.plot(
+                [r.case.length for r in timed],
+                shares,
+                ".-",
+                color=f"C{colour}",
+                linewidth=width,
+                label=name,
+            )
+    panel.set(xscale="log", xlabel="row length", ylabel="% of the memory limit", ylim=(0, None))
+    panel.grid(alpha=0.3)
+    panel.legend(loc="lower center", ncols=3, fontsize="small")
+
+
+def _draw_speedups(panel: Any, group: Sequence[Result]) -> None:
+    """Bars for each case, since layers differ in more than one size."""
+    peers = [name for name in PEERS if any(name in result.seconds for result in group)]
+    thickness = 0.8 / max(len(peers), 1)
+    for place, name in enumerate(peers):
+        panel.barh(
+            [row + (place + 0.5) * thickness - 0.4 for row in range(len(group))],
+            [result.speedups.get(name, 0) for result in group],
+            thickness,
+            color=f"C{1 + list(PEERS).index(name)}",
+            label=name,
+        )
+    panel.axvline(1, color="C0", label="softfuse")
+    panel.set_yticks(range(len(group)), [result.case.label for result in group], fontsize="small")
+    panel.set(xlabel="time, as a multiple of softfuse's", ylim=(len(group) - 0.5, -0.5))
+    panel.legend(fontsize="small")

@@ -16,6 +16,9 @@ from softfuse.bench.cases import BACKWARD, LOSSES
 from softfuse.bench.trials import Trial
 from softfuse.bench.workloads import Call, Workload, as_tensor
 
+TF32_EPSILON = 2.0**-10
+_FLOAT64_EPSILONS = 512  # The reference has the same precision, and its own error.
+
 
 class TorchTrial(Trial):
     def __init__(self, work: Workload) -> None:
@@ -42,9 +45,33 @@ class TorchTrial(Trial):
         rows = array.detach().movedim(self.case.dim, -1)
         return rows.reshape(-1, rows.shape[-1])[self.picks].double()
 
+    def at_precision(self, call: Call) -> Call:
+        """PyTorch's switch for TF32 is global."""
+
+        def with_tf32(operands: Any) -> Any:
+            products = torch.backends.cuda.matmul
+            before, products.allow_tf32 = products.allow_tf32, True
+            try:
+                return call(operands)
+            finally:
+                products.allow_tf32 = before
+
+        return with_tf32 if self.case.tf32 and self.work.on_gpu else call
+
 
 def error_norm(result: Tensor, expected: Tensor) -> float:
     return float((result.detach() - expected).norm() / expected.norm().clamp_min(1e-300))
+
+
+def product_error_floor(dtype: torch.dtype) -> float:
+    """What a product's error may be, however small the unfused steps' is."""
+    return {2: 2, 4: 8, 8: _FLOAT64_EPSILONS}[dtype.itemsize] * torch.finfo(dtype).eps
+
+
+def topk_error(exact: Tensor, values: Tensor, indices: Tensor) -> float:
+    """The larger of the values' error, and that of the exact probabilities at the indices."""
+    expected = exact.topk(values.shape[-1]).values
+    return max(error_norm(values, expected), error_norm(exact.gather(-1, indices.long()), expected))
 
 
 def memory_passes_of_step(x: Tensor) -> Any:
@@ -234,11 +261,7 @@ class TopK(TorchTrial):
 
     def error_of(self, call: Call) -> float:
         exact = self.rows_of(self.x).softmax(-1)
-        values, indices = map(self.rows_of, call(self.work.x))
-        expected = exact.topk(self.case.k).values
-        return max(
-            error_norm(values, expected), error_norm(exact.gather(-1, indices.long()), expected)
-        )
+        return topk_error(exact, *map(self.rows_of, call(self.work.x)))
 
 
 def trial_for(work: Workload) -> TorchTrial:

@@ -22,6 +22,8 @@ def spread(count: int, size: int) -> NDArray[np.int64]:
 
 
 class Trial(ABC):
+    peer_tolerance = 0.05  # Only a wrong result excludes a peer, not an inexact one.
+
     def __init__(self, work: Workload) -> None:
         self.work = work
         self.case = case = work.case

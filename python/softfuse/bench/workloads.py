@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from softfuse._devices import Device
-from softfuse.bench.cases import STEPS, Case
+from softfuse.bench.cases import STEPS, TOP_K, Case
 
 Call: TypeAlias = Callable[[Any], Any]
 Timer: TypeAlias = Callable[[], float]
@@ -30,7 +30,7 @@ def as_tensor(array: Any) -> Any:
 
 
 class Workload(ABC):
-    inputs: list[Any]  # What calls take in turn: an array, or a product's pair of `a` and `v`.
+    inputs: list[Any]  # What calls take in turn: an array, or a tuple of a product's operands.
     x: Any  # The first array.
     out: Any  # Where results go, or None if each call allocates its own.
     rounds: int
@@ -45,6 +45,12 @@ class Workload(ABC):
         return self.device.name != "cpu"
 
     def _create_inputs(self) -> None:
+        if self.case.is_linear:
+            # They rotate together, so the larger operand drives the smaller out of the cache.
+            turns = range(self._turns(sum(self.case.operand_bytes)))
+            self.inputs = [self._random_layer() for _ in turns]
+            self.x = self.inputs[0][0]
+            return
         self.inputs = arrays = self._random_arrays(self.case.shape)
         self.x = arrays[0]
         if self.case.is_product:
@@ -52,12 +58,31 @@ class Workload(ABC):
             turns = range(max(len(arrays), len(values)))
             self.inputs = [(arrays[i % len(arrays)], values[i % len(values)]) for i in turns]
 
-    @abstractmethod
     def _random_arrays(self, shape: tuple[int, ...]) -> list[Any]:
-        """As many as an operand of that shape rotates through."""
+        turns = range(self._turns(self.case.bytes_of(shape)))
+        return [self._randomise(self._empty(shape)) for _ in turns]
+
+    def _random_layer(self) -> tuple[Any, Any, Any]:
+        """x, a weight that gives logits of the usual spread, and a bias."""
+        x, weight, bias = self.case.layer_shapes
+        transposed = self.case.transposed
+        stored = self._empty(weight[::-1] if transposed else weight)
+        self._randomise(stored, _SPREAD / self.case.features**0.5)
+        return (
+            self._randomise(self._empty(x), 1.0),
+            stored.T if transposed else stored,
+            self._randomise(self._empty(bias), 1.0),
+        )
+
+    def _turns(self, size: int) -> int:
+        """How many operands of that many bytes the calls rotate through."""
+        return 1
 
     @abstractmethod
-    def _randomise(self, array: Any) -> Any:
+    def _empty(self, shape: tuple[int, ...]) -> Any: ...
+
+    @abstractmethod
+    def _randomise(self, array: Any, spread: float = _SPREAD) -> Any:
         """In place. Returns the array."""
 
     @abstractmethod
@@ -102,6 +127,8 @@ class CpuWorkload(Workload):
         self._create_inputs()
         if case.is_product:
             self.out = None if case.operation in STEPS else np.ones(case.product_shape, case.dtype)
+        elif case.is_linear:
+            self.out = None if case.operation in TOP_K else np.ones(case.shape, case.dtype)
         else:
             self.out = self.x if case.in_place else None if case.reduces else np.ones_like(self.x)
         if find_spec("torch"):
@@ -109,11 +136,11 @@ class CpuWorkload(Workload):
 
             torch.set_num_threads(threads)
 
-    def _random_arrays(self, shape: tuple[int, ...]) -> list[Any]:
-        return [self._randomise(np.empty(shape, self.case.dtype))]
+    def _empty(self, shape: tuple[int, ...]) -> Any:
+        return np.empty(shape, self.case.dtype)
 
-    def _randomise(self, array: Any) -> Any:
-        array[...] = _SPREAD * self._generator.standard_normal(array.shape, np.float32)
+    def _randomise(self, array: Any, spread: float = _SPREAD) -> Any:
+        array[...] = spread * self._generator.standard_normal(array.shape, np.float32)
         return array
 
     def limit(self) -> Call:
@@ -168,19 +195,19 @@ class GpuWorkload(Workload):
         self.out = None
         self._stream = torch.cuda.Stream()
 
-    def _random_arrays(self, shape: tuple[int, ...]) -> list[Any]:
+    def _turns(self, size: int) -> int:
         torch, device = self._torch, self.device.name
         rotation = self._ROTATION_IN_L2S * torch.cuda.get_device_properties(device).L2_cache_size
-        needed = -(-rotation // self.case.bytes_of(shape))
+        needed = -(-rotation // size)
         # A power of two, so that the rotations of two operands end together.
-        count = min(1 << (needed - 1).bit_length(), self._MOST_INPUTS)
-        dtype = getattr(torch, self.case.dtype)
-        return [
-            self._randomise(torch.empty(shape, dtype=dtype, device=device)) for _ in range(count)
-        ]
+        return min(1 << int(needed - 1).bit_length(), self._MOST_INPUTS)
 
-    def _randomise(self, array: Any) -> Any:
-        return array.normal_(std=_SPREAD)
+    def _empty(self, shape: tuple[int, ...]) -> Any:
+        dtype = getattr(self._torch, self.case.dtype)
+        return self._torch.empty(shape, dtype=dtype, device=self.device.name)
+
+    def _randomise(self, array: Any, spread: float = _SPREAD) -> Any:
+        return array.normal_(std=spread)
 
     def scratch_bytes(self, call: Call) -> int:
         cuda = self._torch.cuda

@@ -19,8 +19,10 @@ from softfuse._devices import CupyGpu, open_device
 from softfuse._errors import CommandError
 from softfuse.bench import report
 from softfuse.bench.cases import (
+    DEFAULT_FEATURES,
     DEFAULT_WIDTH,
     DTYPES,
+    LINEAR,
     MASKS,
     OPERATIONS,
     PRODUCTS,
@@ -28,13 +30,14 @@ from softfuse.bench.cases import (
     WITH_OPTIONS,
     Case,
     default_cases,
+    of_layer,
     of_length,
 )
 from softfuse.bench.contenders import PEERS
 from softfuse.bench.measure import measure
 
 _WIDTH_OF_A_LOG = 160
-_ALONG_THE_LAST = ("token_logprobs", "softmax_topk", *PRODUCTS)
+_ALONG_THE_LAST = ("token_logprobs", "softmax_topk", *PRODUCTS, *LINEAR)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,12 +57,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="D",
         help=f"v's last size, where each --shape or --length is a's (default: {DEFAULT_WIDTH})",
     )
+    add(
+        "--layer",
+        nargs="+",
+        type=_shape,
+        default=[],
+        help="for the linear operations: rows, features and classes, such as 64x768x50257",
+    )
+    add(
+        "--features",
+        nargs="+",
+        type=_positive,
+        help=f"where each --shape or --length is a layer's logits' (default: {DEFAULT_FEATURES})",
+    )
+    add("--transposed", action="store_true", help="store a layer's weight as (features, classes)")
     add("--tf32", action="store_true", help="lets every contender's float32 products use TF32")
     add("--scale", type=float, default=1.0, help="for softmax or a product, of a given size")
     add("--causal", action="store_true", help="likewise")
     add("--mask", choices=MASKS, help="likewise; over the last two axes, shared along the others")
     add("--dropout", type=float, default=0.0, help="likewise")
-    add("-k", "--k", type=_positive, default=50, help="for softmax_topk (default: 50)")
+    add("-k", "--k", type=_positive, default=50, help="for top-k (default: 50)")
     add("--threads", nargs="+", type=_positive, help="thread counts on the CPU")
     add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all")
     add(
@@ -105,7 +122,7 @@ def execute(arguments: argparse.Namespace) -> None:
         arguments.operations, arguments.dtype, thread_counts
     ):
         group = []
-        for case in _cases(arguments, operation, dtype, on_gpu):
+        for case in dict.fromkeys(_cases(arguments, operation, dtype, on_gpu)):
             with console.status(f"{operation}, {dtype}, {case.label}"):
                 group.append(measure(case, device, threads, arguments.peers))
         console.print(report.table(group))
@@ -128,10 +145,13 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _default_operations(arguments: argparse.Namespace) -> list[str]:
     """All that the flags and the shapes apply to."""
+    if arguments.layer or arguments.features or arguments.transposed:
+        return list(LINEAR)
+    has_options = Case("softmax", "", (), **_options(arguments)).has_options
     if arguments.width or arguments.tf32:
-        return list(PRODUCTS)
+        return [*PRODUCTS, *(() if arguments.width or has_options else LINEAR)]
     names: Sequence[str] = OPERATIONS if find_spec("torch") else ROW_OPERATIONS
-    if Case("softmax", "", (), **_options(arguments)).has_options:
+    if has_options:
         names = WITH_OPTIONS
     if any(len(shape) < 2 for shape in arguments.shape):
         names = [name for name in names if name not in PRODUCTS]
@@ -156,6 +176,7 @@ def _check(arguments: argparse.Namespace) -> None:
         raise CommandError("--in-place needs the operation softmax or log_softmax")
     _check_options(arguments)
     _check_products(arguments)
+    _check_layers(arguments)
     if arguments.plot and not find_spec("matplotlib"):
         raise CommandError("--plot needs matplotlib; install it")
     for path in (arguments.json, arguments.plot):
@@ -185,13 +206,30 @@ def _check_options(arguments: argparse.Namespace) -> None:
 
 def _check_products(arguments: argparse.Namespace) -> None:
     products = [operation for operation in arguments.operations if operation in PRODUCTS]
-    if (arguments.width or arguments.tf32) and not products:
-        raise CommandError(f"--width and --tf32 need the operation {' or '.join(PRODUCTS)}")
+    if arguments.width and not products:
+        raise CommandError(f"--width needs the operation {' or '.join(PRODUCTS)}")
+    if arguments.tf32 and not {*arguments.operations} & {*PRODUCTS, *LINEAR}:
+        raise CommandError(f"--tf32 needs one of the operations {', '.join(PRODUCTS + LINEAR)}")
     if arguments.width and not (arguments.shape or arguments.length):
         raise CommandError("--width needs a --shape or --length")
     for shape in arguments.shape:
         if products and len(shape) < 2:
             raise CommandError(f"--shape is {shape[0]}; {products[0]} expects two axes or more")
+
+
+def _check_layers(arguments: argparse.Namespace) -> None:
+    others = [operation for operation in arguments.operations if operation not in LINEAR]
+    if (arguments.layer or arguments.features or arguments.transposed) and others:
+        raise CommandError(
+            f"--layer, --features and --transposed are for {', '.join(LINEAR)}; got {others[0]}"
+        )
+    if arguments.features and not (arguments.shape or arguments.length):
+        raise CommandError("--features needs a --shape or --length")
+    for sizes in arguments.layer:
+        if len(sizes) < 3:
+            raise CommandError(
+                f"--layer is {'x'.join(map(str, sizes))}; expected ROWSxFEATURESxCLASSES"
+            )
 
 
 def _cases(
@@ -200,21 +238,28 @@ def _cases(
     for plain in _plain_cases(arguments, operation, dtype, on_gpu):
         options: dict[str, Any] = _options(arguments) | {"k": min(arguments.k, plain.length)}
         case = plain if plain.has_options else dataclasses.replace(plain, **options)
-        if not case.is_product:
+        tf32 = arguments.tf32 and dtype == "float32"
+        if case.is_product:
+            for width in arguments.width or [case.width]:
+                yield dataclasses.replace(case, width=width, tf32=tf32)
+        elif case.is_linear:
+            transposed = case.transposed or arguments.transposed
+            yield dataclasses.replace(case, transposed=transposed, tf32=tf32)
+        else:
             yield case
-            continue
-        for width in arguments.width or [case.width]:
-            yield dataclasses.replace(case, width=width, tf32=arguments.tf32 and dtype == "float32")
 
 
 def _plain_cases(
     arguments: argparse.Namespace, operation: str, dtype: str, on_gpu: bool
 ) -> Iterator[Case]:
-    if not arguments.length and not arguments.shape:
+    if not (arguments.length or arguments.shape or arguments.layer):
         yield from default_cases(operation, dtype, on_gpu)
-    for length in arguments.length:
-        yield of_length(operation, dtype, length, on_gpu)
-    for shape in arguments.shape:
+    for sizes in arguments.layer:
+        yield of_layer(operation, dtype, sizes)
+    feature_counts = arguments.features or [DEFAULT_FEATURES]
+    for length, features in itertools.product(arguments.length, feature_counts):
+        yield of_length(operation, dtype, length, on_gpu, features)
+    for shape, features in itertools.product(arguments.shape, feature_counts):
         yield Case(
             operation,
             dtype,
@@ -222,6 +267,7 @@ def _plain_cases(
             arguments.dim,
             arguments.in_place,
             arguments.host_time and on_gpu,
+            features=features,
         )
 
 
