@@ -1,6 +1,7 @@
 """`softfuse demo`, `bench` and `info`."""
 
 import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -53,12 +54,17 @@ def test_demo(capsys, device):
     assert main(["demo", "--device", device]) == 0
     lines = capsys.readouterr().out.splitlines()
     rows = [line.split() for line in lines]
-    *errors, product = (float(row[1]) for row in rows if row[:1] == ["fused"])
+    errors = {
+        steps[0]: (float(steps[2]), float(fused[1]))
+        for steps, fused in itertools.pairwise(rows)
+        if fused[:1] == ["fused"]
+    }
+    for product in ("softmax_matmul", *cases.LINEAR):
+        unfused, fused = errors.pop(product)
+        assert unfused < 1e-5
+        assert fused < max(2 * unfused, 1e-6)
     assert len(errors) == len(OPERATIONS) + 3
-    assert max(errors) < 1e-6
-    [unfused] = (float(row[2]) for row in rows if row[:2] == ["softmax_matmul", "steps"])
-    assert unfused < 1e-5
-    assert product < max(2 * unfused, 1e-6)
+    assert max(fused for _, fused in errors.values()) < 1e-6
 
 
 def test_demo_needs_no_torch():

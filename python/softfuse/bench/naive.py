@@ -19,11 +19,19 @@ PASSES = {
 DEMO_K = 50
 
 
+def logit_passes(operation: str) -> int:
+    """Of a linear operation: the product writes the logits, and adding the bias rewrites them."""
+    return 3 + PASSES[operation.removeprefix("linear_")]
+
+
 def naive(operation: str, xp: Any, x: Any, dim: int = -1, v: Any = None) -> Any:
     """`xp` is the module of the array's framework, and `v` a product's second operand.
 
-    The losses take class 0 for every target.
+    A linear operation's `v` is its weight and bias. The losses take class 0 for every target.
     """
+    if operation.startswith("linear_"):
+        weight, bias = v
+        return naive(operation.removeprefix("linear_"), xp, x @ weight.T + bias)
     if operation == "softmax_matmul":
         return naive("softmax", xp, x) @ v
     if operation in ("cross_entropy", "token_logprobs"):
