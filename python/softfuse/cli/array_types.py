@@ -6,6 +6,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from softfuse._errors import CommandError
+from softfuse.cli.locations import Location
+
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
@@ -36,3 +39,9 @@ def float_type(stored: DType) -> DType:
 def reduced_type(*stored: DType) -> DType:
     """The type of a state or a logsumexp."""
     return FLOAT64 if any(float_type(each) == FLOAT64 for each in stored) else FLOAT32
+
+
+def require_one_type(*named: tuple[Location, Array]) -> None:
+    if len({float_type(array.dtype) for _, array in named}) > 1:
+        found = " and ".join(f"{location} holds {array.dtype.name}" for location, array in named)
+        raise CommandError(f"{found}; expected one type, where integers count as float64")

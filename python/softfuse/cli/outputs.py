@@ -3,8 +3,18 @@
 import argparse
 from contextlib import AbstractContextManager, suppress
 
+import numpy as np
+
 from softfuse._errors import CommandError
-from softfuse.cli.array_types import BFLOAT16, FLOAT32, Array, DType
+from softfuse.cli.array_types import (
+    BFLOAT16,
+    FLOAT32,
+    FLOATS,
+    Array,
+    DType,
+    float_type,
+    reduced_type,
+)
 from softfuse.cli.locations import NPY, SAFETENSORS, Location
 from softfuse.cli.read_arrays import read_keys, show_keys
 from softfuse.cli.write_arrays import Layout, create_arrays
@@ -35,6 +45,7 @@ def protect_other_arrays(arguments: argparse.Namespace) -> None:
         arguments.mask,
         arguments.lengths,
         arguments.class_weight,
+        arguments.residual,
     ]
     is_read = any(
         isinstance(each, Location) and each.path.exists() and each.path.samefile(path)
@@ -54,6 +65,24 @@ def storable_type(dtype: DType, output: Location) -> DType:
     return FLOAT32 if dtype == BFLOAT16 and output.format != SAFETENSORS else dtype
 
 
+def probability_type(arguments: argparse.Namespace, stored: DType) -> DType:
+    """`--dtype`, or else that of the input."""
+    dtype = float_type(stored) if arguments.dtype is None else FLOATS[arguments.dtype]
+    return storable_type(dtype, arguments.output)
+
+
+def topk_layouts(
+    arguments: argparse.Namespace, scores: tuple[int, ...], stored: DType
+) -> list[Layout]:
+    """The values and the indices, for scores of that shape."""
+    if arguments.k is None:
+        raise CommandError(f"{arguments.operation} needs -k, the number of entries to choose")
+    if not 0 <= arguments.k <= scores[-1]:
+        raise CommandError(f"-k is {arguments.k}; expected 0 to the row length, {scores[-1]}")
+    shape = (*scores[:-1], arguments.k)
+    return [Layout(shape, reduced_type(stored)), Layout(shape, np.dtype(np.int64))]
+
+
 def create_output(
     arguments: argparse.Namespace, *layouts: Layout
 ) -> AbstractContextManager[list[Array]]:
@@ -71,7 +100,7 @@ def _result_names(arguments: argparse.Namespace) -> tuple[str, ...]:
         return "out", "max", "sum"
     if arguments.operation in ("softmax_state", "merge_states"):
         return "max", "sum"
-    if arguments.operation == "softmax_topk":
+    if arguments.operation in ("softmax_topk", "linear_softmax_topk"):
         return "values", "indices"
     return ("logprobs", "entropy") if arguments.entropy else ()
 

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from softfuse._errors import CommandError
-from softfuse.cli import outputs, run_products, run_rows, score_flags
+from softfuse.cli import outputs, run_linear, run_products, run_rows, score_flags
 from softfuse.cli.array_types import FLOATS
 from softfuse.cli.locations import Location
 from softfuse.cli.write_arrays import check_output
 
 
 class _Inputs(NamedTuple):
-    number: int | None  # None for any.
+    numbers: tuple[int, ...] | None  # None for any.
     description: str = ""
 
 
@@ -26,21 +26,22 @@ class _Operation(NamedTuple):
     flags: tuple[str, ...] = ()
 
 
-_ONE = _Inputs(1, "one input")
-_WITH_TARGET = _Inputs(2, "two inputs, logits and a target")
-_WITH_VALUES = _Inputs(2, "two inputs, A and V")
+_ONE = _Inputs((1,), "one input")
+_WITH_TARGET = _Inputs((2,), "two inputs, logits and a target")
+_WITH_VALUES = _Inputs((2,), "two inputs, A and V")
+_LAYER = _Inputs((2, 3), "two or three inputs, X, WEIGHT and perhaps BIAS")
 _ANY = _Inputs(None)
 _SCORE_FLAGS = score_flags.NAMES
 _ROW_FLAGS = ("dim", *_SCORE_FLAGS)
+_TOPK_FLAGS = ("k", "log", "renormalize")
+_LAYER_FLAGS = (*_SCORE_FLAGS, "residual", "transposed", "tf32")
 _OPERATIONS = {
     "softmax": _Operation(run_rows.on_rows, _ONE, (*_ROW_FLAGS, "state", "dtype")),
     "log_softmax": _Operation(run_rows.on_rows, _ONE, (*_ROW_FLAGS, "state", "dtype")),
     "logsumexp": _Operation(run_rows.on_rows, _ONE, (*_ROW_FLAGS, "keepdim")),
     "softmax_state": _Operation(run_rows.on_rows, _ONE, _ROW_FLAGS),
     "merge_states": _Operation(run_rows.merge_states, _ANY),
-    "softmax_topk": _Operation(
-        run_rows.on_whole_rows, _ONE, (*_SCORE_FLAGS, "k", "log", "renormalize")
-    ),
+    "softmax_topk": _Operation(run_rows.on_whole_rows, _ONE, (*_SCORE_FLAGS, *_TOPK_FLAGS)),
     "cross_entropy": _Operation(
         run_rows.on_whole_rows, _WITH_TARGET, (*_ROW_FLAGS, *run_rows.LOSS_FLAGS, "class_weight")
     ),
@@ -51,6 +52,9 @@ _OPERATIONS = {
         run_products.softmax_matmul, _WITH_VALUES, (*_SCORE_FLAGS, "tf32", "return_state")
     ),
     "merge_outputs": _Operation(run_products.merge_outputs, _ANY),
+    "linear_softmax": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, "dtype")),
+    "linear_log_softmax": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, "dtype")),
+    "linear_softmax_topk": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, *_TOPK_FLAGS)),
 }
 
 
@@ -67,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     score_flags.add_arguments(parser)
     add("--state", metavar="FILE", type=Location.parse, help="the state of the whole rows")
     add("--dtype", choices=FLOATS, help="the result's type (default: the input's)")
-    add("-k", "--k", type=int, help="how many entries softmax_topk chooses")
+    add("-k", "--k", type=int, help="how many entries top-k chooses")
     add("--log", action="store_true", default=None, help="give log-probabilities")
     add("--renormalize", action="store_true", default=None, help="over the chosen entries")
     add("--entropy", action="store_true", default=None, help="also give each row's entropy")
@@ -76,6 +80,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--label-smoothing", type=float, help="the share that is spread over all classes")
     add("--z-loss", type=float, help="the weight of logsumexp squared")
     add("--class-weight", metavar="FILE", type=Location.parse, help="one for each class")
+    add("--residual", metavar="FILE", type=Location.parse, help="added to a linear layer's logits")
+    add("--transposed", action="store_true", default=None, help="WEIGHT is (features, classes)")
     add("--tf32", action="store_true", default=None, help="lets a float32 product use TF32")
     add("--return-state", action="store_true", default=None, help="also give each row's state")
 
@@ -97,5 +103,5 @@ def _check_request(arguments: argparse.Namespace) -> None:
                 f"--{flag.replace('_', '-')} does not apply to {arguments.operation}; "
                 f"it is for {takers}"
             )
-    if inputs.number not in (None, count := len(arguments.inputs)):
+    if inputs.numbers and (count := len(arguments.inputs)) not in inputs.numbers:
         raise CommandError(f"{arguments.operation} takes {inputs.description}; got {count}")

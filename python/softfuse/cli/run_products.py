@@ -8,7 +8,7 @@ import numpy as np
 from softfuse._devices import open_device
 from softfuse._errors import CommandError
 from softfuse.cli import products
-from softfuse.cli.array_types import Array, float_type, reduced_type
+from softfuse.cli.array_types import Array, float_type, reduced_type, require_one_type
 from softfuse.cli.locations import Location
 from softfuse.cli.outputs import create_output, storable_type
 from softfuse.cli.read_arrays import read_array, read_state
@@ -32,7 +32,7 @@ def merge_outputs(arguments: argparse.Namespace) -> None:
     parts = [_read_part(location, arguments.output.path.parent) for location in locations]
     first = parts[0][0]
     for location, (out, *_) in zip(locations, parts, strict=True):
-        _require_one_type((locations[0], first), (location, out))
+        require_one_type((locations[0], first), (location, out))
         if out.shape != first.shape:
             raise CommandError(
                 f"{location} has an out of shape {out.shape}; "
@@ -48,7 +48,7 @@ def merge_outputs(arguments: argparse.Namespace) -> None:
 def _read_operands(locations: list[Location], scratch: Path) -> tuple[Array, Array]:
     """With their leading axes broadcast."""
     a, v = (read_array(location, scratch) for location in locations)
-    _require_one_type(*zip(locations, (a, v), strict=True))
+    require_one_type(*zip(locations, (a, v), strict=True))
     found = f"{locations[0]} has shape {a.shape} and {locations[1]} has shape {v.shape}"
     if min(a.ndim, v.ndim) < 2 or a.shape[-1] != v.shape[-2]:
         raise CommandError(f"{found}; expected (..., m, n) and (..., n, d)")
@@ -66,9 +66,3 @@ def _read_part(location: Location, scratch: Path) -> list[Array]:
         raise CommandError(f"{location} has a 0-d out; expected (..., d)")
     name = f"the state in {location}"
     return [out, *(per_row(half, out.shape[:-1], name) for half in read_state(location, scratch))]
-
-
-def _require_one_type(*named: tuple[Location, Array]) -> None:
-    if len({float_type(array.dtype) for _, array in named}) > 1:
-        found = " and ".join(f"{location} holds {array.dtype.name}" for location, array in named)
-        raise CommandError(f"{found}; expected one type, where integers count as float64")

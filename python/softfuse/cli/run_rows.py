@@ -8,8 +8,8 @@ import numpy as np
 from softfuse._devices import open_device
 from softfuse._errors import CommandError
 from softfuse.cli import blockwise, score_flags, whole_rows
-from softfuse.cli.array_types import FLOATS, Array, float_type, reduced_type
-from softfuse.cli.outputs import create_output, storable_type
+from softfuse.cli.array_types import Array, reduced_type
+from softfuse.cli.outputs import create_output, probability_type, topk_layouts
 from softfuse.cli.read_arrays import read_array, read_state
 from softfuse.cli.write_arrays import Layout
 
@@ -43,21 +43,14 @@ def on_whole_rows(arguments: argparse.Namespace) -> None:
     operation, x, scratch = arguments.operation, rows.x, arguments.output.path.parent
     if len(rows.axes) != 1:
         raise CommandError(f"{operation} needs rows along one axis; the input has shape {x.shape}")
-    length, dtype = x.shape[rows.axes[0]], reduced_type(x.dtype)
+    dtype = reduced_type(x.dtype)
     options: dict[str, Any] = {
         name: value
         for name in (*LOSS_FLAGS, "k", "log", "renormalize", "entropy")
         if (value := getattr(arguments, name)) is not None
     }
     if operation == "softmax_topk":
-        if arguments.k is None:
-            raise CommandError("softmax_topk needs -k, the number of entries to choose")
-        if not 0 <= arguments.k <= length:
-            raise CommandError(f"-k is {arguments.k}; expected 0 to the row length, {length}")
-        shape = (*rows.row_shape, arguments.k)
-        with create_output(
-            arguments, Layout(shape, dtype), Layout(shape, np.dtype(np.int64))
-        ) as outs:
+        with create_output(arguments, *topk_layouts(arguments, x.shape, x.dtype)) as outs:
             whole_rows.softmax_topk(rows, outs, options)
         return
 
@@ -139,8 +132,7 @@ def _result_layout(
 ) -> Layout:
     fortran_order = bool(np.isfortran(x))
     if arguments.operation in ("softmax", "log_softmax"):
-        dtype = float_type(x.dtype) if arguments.dtype is None else FLOATS[arguments.dtype]
-        return Layout(x.shape, storable_type(dtype, arguments.output), fortran_order)
+        return Layout(x.shape, probability_type(arguments, x.dtype), fortran_order)
     kept_shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     shape = kept_shape if arguments.keepdim else row_shape
     return Layout(shape, reduced_type(x.dtype), fortran_order)

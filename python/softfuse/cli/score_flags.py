@@ -52,6 +52,12 @@ def _pair(text: str) -> tuple[int | None, int | None]:
     return first, second
 
 
+def broadcast(array: Array, shape: tuple[int, ...], name: str) -> Array:
+    with suppress(ValueError):
+        return np.broadcast_to(array, shape)
+    raise CommandError(f"{name} has shape {array.shape}; expected one that broadcasts to {shape}")
+
+
 def per_row(array: Array, row_shape: tuple[int, ...], name: str) -> Array:
     if array.ndim in (0, len(row_shape)):
         with suppress(ValueError):
@@ -98,11 +104,7 @@ class ScoreFlags:
                 raise CommandError(
                     f"{flag} holds {array.dtype}; expected booleans or floating-point numbers"
                 )
-            with suppress(ValueError):
-                return np.broadcast_to(array, self._shape)
-            raise CommandError(
-                f"{flag} has shape {array.shape}; expected one that broadcasts to {self._shape}"
-            )
+            return broadcast(array, self._shape, flag)
         if name == "lengths" and not is_integer:
             raise CommandError(f"{flag} holds {array.dtype}; expected integers")
         return per_row(array, tuple(np.delete(self._shape, self._axes).astype(int).tolist()), flag)
