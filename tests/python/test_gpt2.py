@@ -1,4 +1,4 @@
-"""Real logits, attention scores and values meet the bounds, through the example and the command."""
+"""GPT-2's logits, attention and output layer meet the bounds, through the example and command."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -14,6 +15,7 @@ from softfuse.bench.workloads import as_tensor
 from softfuse.cli import main
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "gpt2.py"
+FLOATS = [np.dtype(np.float32), BFLOAT16, np.dtype(np.float16)]
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +50,7 @@ def test_gpt2(backend, directory, tmp_path, name):
         reference.check(operation, np.load(out))
 
 
-@pytest.mark.parametrize("dtype", [np.dtype(np.float32), BFLOAT16, np.dtype(np.float16)], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_gpt2_attention(backend, directory, dtype):
     torch = pytest.importorskip("torch")
     scores, values = (
@@ -67,3 +69,45 @@ def test_gpt2_attention(backend, directory, dtype):
     floor = torch.finfo(unfused.dtype).eps * (2 if dtype.itemsize == 2 else 8)
     bound = np.maximum(2 * error_of(unfused.double().numpy()), floor)
     np.testing.assert_array_less(error_of(exact(out)), bound)
+
+
+@pytest.fixture(scope="module", params=FLOATS, ids=str)
+def head(request, directory):
+    """The rounded operands, PyTorch's float32 logits for them, and the exact probabilities."""
+    pytest.importorskip("torch")
+    paths = [directory / f"head_{name}.npy" for name in ("input", "weight")]
+    for path in paths:
+        if not path.exists():
+            pytest.skip(f"{directory} has no {path.name}, which examples/gpt2.py writes")
+    x, weight = (np.load(path).astype(request.param) for path in paths)
+    logits = as_tensor(x).float() @ as_tensor(weight).float().T
+    expected = (as_tensor(x).double() @ as_tensor(weight).double().T).softmax(-1).numpy()
+    return x, weight, logits, expected
+
+
+def assert_meets_the_bound(result, unfused, expected):
+    floor = float(ml_dtypes.finfo(result.dtype).eps) * (2 if result.itemsize == 2 else 8)
+    error, unfused_error = (np.linalg.norm(exact(each) - expected) for each in (result, unfused))
+    assert error <= max(2 * unfused_error, floor * np.linalg.norm(expected))
+
+
+def test_gpt2_top_tokens(backend, head):
+    x, weight, logits, expected = head
+    values, indices = backend.call("linear_softmax_topk", x, weight, 10)
+    best, tokens = (half.numpy() for half in logits.topk(11))
+    # The logits are near -100, so float32 cannot order those within about 1e-4.
+    is_clear = np.diff(best, prepend=np.inf) < -1e-3
+    is_clear = is_clear[:, :-1] & is_clear[:, 1:]
+    assert is_clear.mean() > 0.95
+    np.testing.assert_array_equal(indices[is_clear], tokens[:, :-1][is_clear])
+    unfused = logits.softmax(-1).numpy()
+    assert_meets_the_bound(
+        values, *(np.take_along_axis(each, indices, -1) for each in (unfused, expected))
+    )
+
+
+def test_gpt2_head(backend, head):
+    x, weight, logits, expected = head
+    out = backend.call("linear_softmax", x, weight)
+    assert (out.shape, out.dtype) == (expected.shape, x.dtype)
+    assert_meets_the_bound(out, logits.softmax(-1).numpy(), expected)
