@@ -33,6 +33,9 @@ include(cmake/Cuda.cmake)
 add_library(softfuse_objects OBJECT
   src/cpu/column_tiles.cc
   src/cpu/isa.cc
+  src/cpu/linear.cc
+  src/cpu/linear_topk.cc
+  src/cpu/logits.cc
   src/cpu/matmul.cc
   src/cpu/matmul_backward.cc
   src/cpu/parallel.cc
@@ -46,7 +49,11 @@ add_library(softfuse_objects OBJECT
   src/cuda/sweep_plan.cc
   src/ops/backend.cc
   src/ops/checks.cc
+  src/ops/copies.cc
   src/ops/gradient_call.cc
+  src/ops/linear.cc
+  src/ops/linear_backward.cc
+  src/ops/linear_call.cc
   src/ops/losses.cc
   src/ops/matmul.cc
   src/ops/matmul_backward.cc
@@ -79,6 +86,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/gradient/from_output.cu
     src/cuda/gradient/from_state.cu
     src/cuda/gradient/sweep.cu
+    src/cuda/linear.cc
     src/cuda/matmul.cc
     src/cuda/matmul/forward.cu
     src/cuda/matmul/merge.cu

@@ -16,6 +16,9 @@ struct Gradients {
   std::optional<View> state_sum{};    // Of SoftmaxOptions::state.
   std::optional<View> target{};       // The class probabilities of cross_entropy.
   std::optional<View> v{};            // The values of softmax_matmul.
+  std::optional<View> weight{};       // These three are of the linear operations.
+  std::optional<View> bias{};
+  std::optional<View> residual{};
 };
 
 }  // namespace softfuse

@@ -3,11 +3,12 @@
 
 #include "softfuse/errors.h"     // IWYU pragma: export
 #include "softfuse/gradients.h"  // IWYU pragma: export
-#include "softfuse/losses.h"     // IWYU pragma: export
-#include "softfuse/matmul.h"     // IWYU pragma: export
-#include "softfuse/rows.h"       // IWYU pragma: export
-#include "softfuse/runtime.h"    // IWYU pragma: export
-#include "softfuse/scores.h"     // IWYU pragma: export
-#include "softfuse/states.h"     // IWYU pragma: export
-#include "softfuse/topk.h"       // IWYU pragma: export
-#include "softfuse/view.h"       // IWYU pragma: export
+#include "softfuse/linear.h"
+#include "softfuse/losses.h"   // IWYU pragma: export
+#include "softfuse/matmul.h"   // IWYU pragma: export
+#include "softfuse/rows.h"     // IWYU pragma: export
+#include "softfuse/runtime.h"  // IWYU pragma: export
+#include "softfuse/scores.h"   // IWYU pragma: export
+#include "softfuse/states.h"   // IWYU pragma: export
+#include "softfuse/topk.h"     // IWYU pragma: export
+#include "softfuse/view.h"     // IWYU pragma: export

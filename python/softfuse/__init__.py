@@ -4,6 +4,7 @@ from importlib import import_module
 from types import ModuleType
 
 from softfuse import _arrays, _native
+from softfuse._linear import linear_log_softmax, linear_softmax, linear_softmax_topk
 from softfuse._losses import cross_entropy, token_logprobs
 from softfuse._matmul import merge_outputs, softmax_matmul
 from softfuse._rows import log_softmax, logsumexp, softmax, softmax_state
@@ -20,6 +21,9 @@ __all__ = [
     "TopK",
     "cross_entropy",
     "get_num_threads",
+    "linear_log_softmax",
+    "linear_softmax",
+    "linear_softmax_topk",
     "log_softmax",
     "logsumexp",
     "merge_outputs",

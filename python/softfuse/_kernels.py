@@ -107,6 +107,18 @@ def _softmax_topk(saves: bool, x: Any, k: int, *_: Any) -> Results:
     return [Result([*x.shape[:-1], k], dtype) for dtype in ("reduced", "int64")]
 
 
+def _linear(
+    saves: bool, x: Any, weight: Any, bias: Any, residual: Any, dtype: str | None, *_: Any
+) -> Results:
+    return [Result([*x.shape[:-1], weight.shape[0]], dtype)]
+
+
+def _linear_topk(
+    saves: bool, x: Any, weight: Any, bias: Any, residual: Any, k: int, *_: Any
+) -> Results:
+    return _softmax_topk(saves, x, k)
+
+
 RESULTS: dict[str, Callable[..., Results]] = {
     "softmax": _normalise,
     "log_softmax": _normalise,
@@ -119,4 +131,7 @@ RESULTS: dict[str, Callable[..., Results]] = {
     "softmax_topk": _softmax_topk,
     "softmax_matmul": _softmax_matmul,
     "merge_outputs": _merge_outputs,
+    "linear_softmax": _linear,
+    "linear_log_softmax": _linear,
+    "linear_softmax_topk": _linear_topk,
 }

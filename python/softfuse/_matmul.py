@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 from typing_extensions import Unpack
 
 from softfuse._arguments import wrong_type
-from softfuse._arrays import Array, ArrayT, Numbers, adapter_for, is_numbers
+from softfuse._arrays import Array, ArrayT, Numbers, adapter_for
 from softfuse._scores import ScoreOptions, accept_dropout, accept_scores
 from softfuse._states import SoftmaxState, accept_state
 
@@ -61,9 +61,7 @@ def softmax_matmul(
     operation = "softmax_matmul"
     adapter = adapter_for(operation, "a", a)
     x = adapter.accept(operation, "a", a)
-    if not (is_numbers(v) and adapter is adapter_for(operation, "v", v)):
-        adapter.require_own(operation, "v", v)
-    x, values, dtype = adapter.autocast_product(x, adapter.accept(operation, "v", v))
+    x, values, dtype = adapter.autocast_product(x, adapter.accept_operand(operation, "v", v))
     arguments = (
         x,
         values,
@@ -77,9 +75,7 @@ def softmax_matmul(
         result = result if dtype is None else result.to(dtype)
     else:
         adapter.accept_out(operation, out)
-        for name, given, accepted in (("a", a, x), ("v", v, values)):
-            if given is out or (given is not accepted and adapter.shares_memory(given, out)):
-                raise ValueError(f"{operation}: out overlaps {name}; expected separate memory")
+        adapter.refuse_overlap(operation, out, {"a": (a, x), "v": (v, values)})
         result, *state = adapter.call_into(operation, out, *arguments)
     return (result, SoftmaxState(*state)) if return_state else result
 

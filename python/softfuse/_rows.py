@@ -118,18 +118,14 @@ def _normalise(
     scores = accept_scores(operation, adapter, x, score)
     halves = (None, None) if state is None else accept_state(operation, adapter, x, state)
     rate, seed = accept_dropout(operation, adapter, x, dropout, seed)
-    name = None if dtype is None else adapter.float_type(operation, dtype)
 
     if out is None:
-        name = name or adapter.autocast_type(x)
+        name = adapter.autocast_type(x) if dtype is None else adapter.float_type(operation, dtype)
         result: ArrayT = adapter.call(operation, x, dim, name, *halves, rate, seed, *scores)[0]
         return result
 
-    adapter.accept_out(operation, out)
-    out_name = adapter.float_type(operation, out.dtype)
+    name = adapter.accept_typed_out(operation, out, dtype)
     if given is not x and given is not out and adapter.shares_memory(given, out):
         raise ValueError(f"{operation}: out overlaps x; expected x itself or separate memory")
-    if name is not None and out_name != name:
-        raise TypeError(f"{operation}: out has type {out.dtype}; expected dtype, {dtype}")
-    adapter.call_into(operation, out, x, dim, out_name, *halves, rate, seed, *scores)
+    adapter.call_into(operation, out, x, dim, name, *halves, rate, seed, *scores)
     return out

@@ -14,6 +14,14 @@ class TopK(NamedTuple, Generic[ArrayT]):
     indices: Any
 
 
+def accept_k(operation: str, k: object, length: int) -> int:
+    """Before results of that size are allocated."""
+    count = integer(operation, "k", k, "an integer", 64)
+    if not 0 <= count <= length:
+        raise ValueError(f"{operation}: k is {count}; expected 0 to the row length, {length}")
+    return count
+
+
 def softmax_topk(
     x: ArrayT | Numbers,
     k: int,
@@ -33,11 +41,8 @@ def softmax_topk(
     operation = "softmax_topk"
     adapter = adapter_for(operation, "x", x)
     array = adapter.accept(operation, "x", x)
-    k = integer(operation, "k", k, "an integer", 64)
-    # Before results of that size are allocated.
-    if array.ndim > 0 and not 0 <= k <= array.shape[-1]:
-        raise ValueError(f"{operation}: k is {k}; expected 0 to the row length, {array.shape[-1]}")
     if array.ndim == 0:
         raise ValueError(f"{operation}: x is 0-d; expected an axis to choose from")
+    k = accept_k(operation, k, array.shape[-1])
     scores = accept_scores(operation, adapter, array, score)
     return TopK(*adapter.call(operation, array, k, bool(log), bool(renormalize), *scores))

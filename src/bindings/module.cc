@@ -77,6 +77,12 @@ ffi::Map<ffi::String, ffi::Function> functions() {
   add_operation("softmax_matmul_backward", matmul_backward);
   add_operation("merge_outputs", merge_parts);
   add_operation("merge_outputs_backward", merge_parts_backward);
+  add_operation("linear_softmax", linear<linear_softmax>);
+  add_operation("linear_softmax_backward", linear_backward<linear_softmax_backward>);
+  add_operation("linear_log_softmax", linear<linear_log_softmax>);
+  add_operation("linear_log_softmax_backward", linear_backward<linear_log_softmax_backward>);
+  add_operation("linear_softmax_topk", linear_topk);
+  add_operation("linear_softmax_topk_backward", linear_topk_backward);
 
   add("set_num_threads", set<int, set_num_threads>);
   add("cap_cpu_instruction_set", set<std::string, cap_cpu_instruction_set>);

@@ -52,6 +52,20 @@ inline void read(Call& call, MatmulOptions& options) {
   call.read(options.score);
 }
 
+inline void read(Call& call, LinearOptions& options) {
+  call.any();  // The result's type, which the result shows.
+  call.read(options.tf32);
+  call.read(options.dropout);
+  call.read(options.score);
+}
+
+inline void read(Call& call, LinearTopKOptions& options) {
+  call.read(options.log);
+  call.read(options.renormalize);
+  call.read(options.tf32);
+  call.read(options.score);
+}
+
 // The fourth is that of a state's sum, of a target, or of v.
 inline Gradients read_gradients(Call& call, std::optional<View> Gradients::* fourth = nullptr) {
   Gradients gradients{
@@ -244,6 +258,62 @@ inline void merge_parts_backward(Call& call) {
   const PartUpstream upstream = read_upstream(call);
   const ConstPartView merged = call.part();
   merge_outputs_backward(call.part(), merged, upstream, gradients, call.context(merged.out.device));
+}
+
+inline LinearInputs read_layer(Call& call) {
+  return {call.input(), call.input(), call.optional<ConstView>(), call.optional<ConstView>()};
+}
+
+inline Gradients read_layer_gradients(Call& call) {
+  Gradients gradients{.x = call.optional(),
+                      .mask = call.optional(),
+                      .temperature = call.optional(),
+                      .weight = call.optional(),
+                      .bias = call.optional(),
+                      .residual = call.optional()};
+  call.any();  // Which of them are wanted, which they show.
+  return gradients;
+}
+
+template <auto kOperation>
+void linear(Call& call) {
+  const View out = call.output();
+  const LinearInputs inputs = read_layer(call);
+  LinearOptions options;
+  read(call, options);
+  kOperation(inputs, out, options, call.context(inputs.x.device));
+}
+
+template <auto kOperation>
+void linear_backward(Call& call) {
+  const Gradients gradients = read_layer_gradients(call);
+  const ConstView grad_out = call.input();
+  const ConstView out = call.input();
+  const LinearInputs inputs = read_layer(call);
+  LinearOptions options;
+  read(call, options);
+  kOperation(inputs, out, grad_out, gradients, options, call.context(inputs.x.device));
+}
+
+inline void linear_topk(Call& call) {
+  const TopKView out{.values = call.output(), .indices = call.output()};
+  const LinearInputs inputs = read_layer(call);
+  const auto k = call.value<std::int64_t>();
+  LinearTopKOptions options;
+  read(call, options);
+  linear_softmax_topk(inputs, k, out, options, call.context(inputs.x.device));
+}
+
+inline void linear_topk_backward(Call& call) {
+  const Gradients gradients = read_layer_gradients(call);
+  const ConstView grad_values = call.input();
+  const ConstView indices = call.input();
+  const LinearInputs inputs = read_layer(call);
+  call.any();  // k, which the indices show.
+  LinearTopKOptions options;
+  read(call, options);
+  linear_softmax_topk_backward(inputs, indices, grad_values, gradients, options,
+                               call.context(inputs.x.device));
 }
 
 }  // namespace softfuse::bindings

@@ -47,6 +47,11 @@ struct Patch {
     return {data, dtype, columns, rows, column_step, row_step};
   }
 
+  // Its columns are contiguous, and its rows are not.
+  [[nodiscard]] SOFTFUSE_INLINE bool is_transposed() const {
+    return row_step == 1 && column_step != 1;
+  }
+
   // For a run's loads and stores, whose row offset is then row * row_step.
   [[nodiscard]] SOFTFUSE_INLINE Matrix as_matrix() const {
     return {{.data = data, .dtype = dtype}, {{column_step}}};

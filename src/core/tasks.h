@@ -12,11 +12,15 @@
 namespace softfuse {
 
 // Only named here, so that the row kernels are not compiled again when the products change.
+struct Patch;
 struct Tiling;
 struct MatmulSource;
 struct MatmulProblem;
 struct ScoreGradientProblem;
 struct ValueGradientProblem;
+struct LinearProblem;
+struct LinearTopKProblem;
+struct ProductProblem;
 
 // How a backend likes its tasks cut. It does not depend on the thread count, so neither do sums.
 struct TaskShape {
@@ -33,4 +37,6 @@ struct TaskShape {
   X(SumTask)                      \
   X(LossProblem)                  \
   X(GradientProblem)              \
-  X(MaskGradientTask) X(ChosenScoresTask) X(RowTermsTask) X(MergeOutputsTask) X(OutputGradientTask)
+  X(MaskGradientTask)             \
+  X(ChosenScoresTask)             \
+  X(RowTermsTask) X(MergeOutputsTask) X(OutputGradientTask) X(CopyTask) X(FillTask) X(ScatterTask)

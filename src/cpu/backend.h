@@ -32,6 +32,20 @@ void run(int threads, const ScoreGradientProblem& problem, std::byte* workspace)
 std::size_t workspace_size(int threads, const ValueGradientProblem& problem);
 void run(int threads, const ValueGradientProblem& problem, std::byte* workspace);
 
+// Its tiles are copied in any case.
+inline bool prefers_copy(int /*threads*/, const Patch& /*factor*/, int64_t /*uses*/) {
+  return false;
+}
+Tiling tiling(int threads, const LinearProblem& problem);
+std::size_t workspace_size(int threads, const LinearProblem& problem);
+void run(int threads, const LinearProblem& problem, std::byte* workspace);
+Tiling tiling(int threads, const LinearTopKProblem& problem);
+std::size_t workspace_size(int threads, const LinearTopKProblem& problem);
+void run(int threads, const LinearTopKProblem& problem, std::byte* workspace);
+Tiling tiling(int threads, const ProductProblem& problem);
+std::size_t workspace_size(int threads, const ProductProblem& problem);
+void run(int threads, const ProductProblem& problem, std::byte* workspace);
+
 TaskShape task_shape(int threads);
 template <class Task>
 void run_task(int threads, const Task& task);

@@ -39,13 +39,30 @@ inline std::uintptr_t address_below(const MatmulSource& problem, int64_t offset)
   return address_of(problem.x, offset + kRowsAhead * problem.a.first.row_step);
 }
 
+// `work` counts in entries of a softmax.
+inline int team_of(int threads, int64_t items, double work) {
+  const int useful = useful_threads(threads, static_cast<int64_t>(std::min(work, 0x1p60)));
+  return static_cast<int>(std::clamp<int64_t>(items, 1, useful));
+}
+
+// Threads take the next item as they come free, since some items are short.
+template <class Solve>
+void share_items(int team, int64_t items, std::byte* workspace, int64_t thread_bytes,
+                 const Solve& solve) {
+  workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kCacheLine;
+  std::atomic<int64_t> next = 0;
+  parallel_for(team, team, [&](int64_t /*first*/, int64_t /*last*/, int thread) {
+    for (int64_t item = next++; item < items; item = next++) {
+      solve(item, workspace + thread * thread_bytes);
+    }
+  });
+}
+
 template <class Problem>
 int team_for(int threads, const Problem& problem) {
   constexpr double kColumnsPerEntry = 16;  // That take as long as a score's softmax.
   const double scores = static_cast<double>(problem.rows.count) * (problem.length() + 16);
-  const double work = std::min(scores * (1 + problem.width() / kColumnsPerEntry), 0x1p60);
-  return static_cast<int>(
-      std::clamp<int64_t>(problem.items(), 1, useful_threads(threads, static_cast<int64_t>(work))));
+  return team_of(threads, problem.items(), scores * (1 + problem.width() / kColumnsPerEntry));
 }
 
 template <class Problem>
@@ -53,19 +70,11 @@ std::size_t team_bytes(int threads, const Problem& problem, int64_t thread_bytes
   return team_for(threads, problem) * thread_bytes + kCacheLine;
 }
 
-// Threads take the next item as they come free, since hidden tiles make some items short.
 template <class Problem>
 void solve_items(int threads, const Problem& problem, std::byte* workspace, int64_t thread_bytes,
                  void (*solve)(const Problem&, int64_t item, std::byte* scratch)) {
-  workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kCacheLine;
-  const int team = team_for(threads, problem);
-  const int64_t items = problem.items();
-  std::atomic<int64_t> next = 0;
-  parallel_for(team, team, [&](int64_t /*first*/, int64_t /*last*/, int thread) {
-    for (int64_t item = next++; item < items; item = next++) {
-      solve(problem, item, workspace + thread * thread_bytes);
-    }
-  });
+  share_items(team_for(threads, problem), problem.items(), workspace, thread_bytes,
+              [&](int64_t item, std::byte* scratch) { solve(problem, item, scratch); });
 }
 
 }  // namespace softfuse::cpu

@@ -19,12 +19,6 @@ int leaf_length(const RowProblem& problem, int64_t leaf) {
   return static_cast<int>(std::min<int64_t>(problem.length() - leaf * kRowLeaf, kRowLeaf));
 }
 
-State<double> merge_tree(const State<double>* leaves, int64_t first, int64_t last) {
-  if (last - first == 1) return leaves[first];
-  const int64_t middle = tree_middle(first, last);
-  return merge(merge_tree(leaves, first, middle), merge_tree(leaves, middle, last));
-}
-
 // Exponentials are exact enough for a `Result`.
 template <class Rows, class Result, class Real = typename Rows::Real>
 class RowSolver {
@@ -87,7 +81,7 @@ class RowSolver {
         if (row < last) states[leaf] = reduce(row, leaf, weights, written);
       }
       if (row == last) break;
-      state = merge_tree(states, 0, leaves);
+      state = merge_in_order(0, leaves, [&](int64_t leaf) { return states[leaf]; });
       if (problem_.reduces()) problem_.write_result(row, state);
       state = settle(state);
     }

@@ -1,4 +1,5 @@
 // Shares the items of a task among threads.
+#include "core/array_tasks.h"
 #include "core/matmul_gradient.h"
 #include "core/output_tasks.h"
 #include "cpu/backend.h"

@@ -26,6 +26,15 @@ inline int64_t tree_middle(int64_t first, int64_t last) {
   return first + static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(last - first - 1)));
 }
 
+// The merge of state_at(i) over [first, last) in that tree. It asks for them in order.
+template <class StateAt>
+State<double> merge_in_order(int64_t first, int64_t last, const StateAt& state_at) {
+  if (last - first == 1) return state_at(first);
+  const int64_t middle = tree_middle(first, last);
+  const State<double> earlier = merge_in_order(first, middle, state_at);
+  return merge(earlier, merge_in_order(middle, last, state_at));
+}
+
 // Of a product's tile: an odd number of cache lines.
 inline int64_t tile_row_bytes(int64_t columns, int64_t element_bytes) {
   return (ceil_div(columns * element_bytes, kCacheLine) | 1) * kCacheLine;
@@ -45,6 +54,11 @@ struct Candidate {
     return a.key != b.key ? a.key > b.key : a.index < b.index;
   }
 };
+
+// Under 2k candidates wait for the next run's.
+inline int64_t room_for_choice(int64_t k, int64_t entries) {
+  return clamped(2 * k + kRunSize, 0, entries);
+}
 
 struct TileKernels {
   // Solves the tiles [first, last), whose rows are short enough for the scratch memory.

@@ -59,6 +59,19 @@ void run(const Queue& queue, const ScoreGradientProblem& problem, std::byte* wor
 Tiling tiling(const Queue& queue, const ValueGradientProblem& problem);
 void run(const Queue& queue, const ValueGradientProblem& problem, std::byte* workspace);
 
+// Whether an aligned copy pays for an operand of a product, each of whose elements has so many
+// uses.
+bool prefers_copy(const Queue& queue, const Patch& factor, int64_t uses);
+Tiling tiling(const Queue& queue, const LinearProblem& problem);
+std::size_t workspace_size(const Queue& queue, const LinearProblem& problem);
+void run(const Queue& queue, const LinearProblem& problem, std::byte* workspace);
+Tiling tiling(const Queue& queue, const LinearTopKProblem& problem);
+std::size_t workspace_size(const Queue& queue, const LinearTopKProblem& problem);
+void run(const Queue& queue, const LinearTopKProblem& problem, std::byte* workspace);
+Tiling tiling(const Queue& queue, const ProductProblem& problem);
+std::size_t workspace_size(const Queue& queue, const ProductProblem& problem);
+void run(const Queue& queue, const ProductProblem& problem, std::byte* workspace);
+
 TaskShape task_shape(const Queue& queue);
 template <class Task>
 void run_task(const Queue& queue, const Task& task);

@@ -1,4 +1,5 @@
 // Tasks: a thread for each item.
+#include "core/array_tasks.h"
 #include "core/matmul_gradient.h"
 #include "core/output_tasks.h"
 #include "cuda/backend.h"

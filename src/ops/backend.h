@@ -1,6 +1,7 @@
 // Sends a problem to the backend of its device, with the scratch memory that it needs.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -18,25 +19,47 @@ class Arena {
  public:
   static constexpr std::size_t kAlignment = 16;
 
+  // What is taken while this lives is free again afterwards, for later steps.
+  class Loan {
+   public:
+    explicit Loan(Arena& arena) : arena_(arena), used_(arena.used_) {}
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+    ~Loan() { arena_.used_ = used_; }
+
+   private:
+    Arena& arena_;
+    std::size_t used_;
+  };
+
   explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
+
+  // The address of an array that has no memory, or none yet. It is aligned, and never accessed.
+  static std::byte* nowhere() {
+    return reinterpret_cast<std::byte*>(kAlignment);  // NOLINT(performance-no-int-to-ptr)
+  }
 
   template <class T>
   T* take(int64_t count) {
     std::byte* part = memory_ == nullptr ? nullptr : memory_ + used_;
     used_ += round_up(count * sizeof(T), kAlignment);
+    peak_ = std::max(peak_, used_);
     return reinterpret_cast<T*>(part);
   }
 
-  [[nodiscard]] std::size_t used() const { return used_; }
+  [[nodiscard]] std::size_t used() const { return peak_; }
 
  private:
   std::byte* memory_;
   std::size_t used_ = 0;
+  std::size_t peak_ = 0;
 };
 
 class Backend {
  public:
   Backend(const Checks& checks, const Context& context);
+
+  [[nodiscard]] const Checks& checks() const { return checks_; }
 
   // Whether the call is a query for its workspace's size.
   [[nodiscard]] bool only_asks() const { return context_.workspace_query != nullptr; }
@@ -58,34 +81,61 @@ class Backend {
     return true;
   }
 
+  // For a call of many steps, which take their memory as they go. `steps(arena)` is rehearsed to
+  // size the workspace, with nothing run, and then carried out unless the call only asks.
+  template <class Steps>
+  void perform(const Steps& steps) {
+    Arena sizes(Arena::nowhere());
+    rehearses_ = true;
+    steps(sizes);
+    rehearses_ = false;
+    if (const auto memory = reserve(sizes.used())) {
+      Arena arena(*memory != nullptr ? *memory : Arena::nowhere());
+      steps(arena);
+    }
+  }
+
+  template <class Problem>
+  void run_in(Arena& arena, const Problem& problem) const {
+    const Arena::Loan loan(arena);
+    run(problem, arena.take<std::byte>(static_cast<int64_t>(workspace_size(problem))));
+  }
+
   // Each of these is the function of the same name in cpu/backend.h or cuda/backend.h.
 #if SOFTFUSE_WITH_CUDA
-#define SOFTFUSE_FORWARD(name)                                                             \
-  template <class... Arguments>                                                            \
-  auto name(const Arguments&... arguments) const {                                         \
-    return queue_ ? cuda::name(*queue_, arguments...) : cpu::name(threads_, arguments...); \
-  }
+#define SOFTFUSE_ON_DEVICE(name) \
+  (queue_ ? cuda::name(*queue_, arguments...) : cpu::name(threads_, arguments...))
 #else
-#define SOFTFUSE_FORWARD(name)                     \
+#define SOFTFUSE_ON_DEVICE(name) cpu::name(threads_, arguments...)
+#endif
+#define SOFTFUSE_QUESTION(name)                    \
   template <class... Arguments>                    \
   auto name(const Arguments&... arguments) const { \
-    return cpu::name(threads_, arguments...);      \
+    return SOFTFUSE_ON_DEVICE(name);               \
   }
-#endif
-  SOFTFUSE_FORWARD(workspace_size)
-  SOFTFUSE_FORWARD(kernel_name)
-  SOFTFUSE_FORWARD(run)
-  SOFTFUSE_FORWARD(run_task)
-  SOFTFUSE_FORWARD(task_shape)
-  SOFTFUSE_FORWARD(leaf_length)
-  SOFTFUSE_FORWARD(sweep)
-  SOFTFUSE_FORWARD(tiling)
-#undef SOFTFUSE_FORWARD
+#define SOFTFUSE_ACTION(name)                      \
+  template <class... Arguments>                    \
+  void name(const Arguments&... arguments) const { \
+    if (!rehearses_) SOFTFUSE_ON_DEVICE(name);     \
+  }
+  SOFTFUSE_QUESTION(workspace_size)
+  SOFTFUSE_QUESTION(kernel_name)
+  SOFTFUSE_QUESTION(task_shape)
+  SOFTFUSE_QUESTION(leaf_length)
+  SOFTFUSE_QUESTION(tiling)
+  SOFTFUSE_QUESTION(prefers_copy)
+  SOFTFUSE_ACTION(run)
+  SOFTFUSE_ACTION(run_task)
+  SOFTFUSE_ACTION(sweep)
+#undef SOFTFUSE_ACTION
+#undef SOFTFUSE_QUESTION
+#undef SOFTFUSE_ON_DEVICE
 
  private:
   const Checks& checks_;
   const Context& context_;
   int threads_;
+  bool rehearses_ = false;
   std::unique_ptr<std::byte[]> host_memory_;
 #if SOFTFUSE_WITH_CUDA
   std::optional<cuda::Queue> queue_;

@@ -17,6 +17,12 @@ const ConstView* gradient_of(SourceCall& call, std::string_view name,
   return &call.output(name, *wanted);
 }
 
+void refuse_layer_gradients(SourceCall& call, const Gradients& gradients) {
+  gradient_of(call, "gradients.weight", gradients.weight, nullptr);
+  gradient_of(call, "gradients.bias", gradients.bias, nullptr);
+  gradient_of(call, "gradients.residual", gradients.residual, nullptr);
+}
+
 GradientCall::GradientCall(std::string_view operation, Forward forward, std::string_view x_name,
                            const ConstView& x, const Axes& dim, const ScoreOptions& score)
     : source_(operation, x_name, x, dim, score, problem_) {
@@ -27,6 +33,7 @@ void GradientCall::bind_gradients(const Gradients& gradients, const ConstView* s
                                   const ConstView* target) {
   const ScoreOptions& score = source_.score();
   gradient_of(source_, "gradients.v", gradients.v, nullptr);
+  refuse_layer_gradients(source_, gradients);
   if (const ConstView* view = gradient_of(source_, "gradients.x", gradients.x, &source_.x())) {
     source_.layout().bind(problem_.x_gradient, *view);
   }
@@ -78,50 +85,59 @@ MaskGradientTask GradientCall::plan_mask_gradient(const Backend& backend) const 
 }
 
 void GradientCall::run(Backend& backend) {
-  const int64_t rows = problem_.rows.count;
+  plan(backend);
+  if (backend.reserve_for([&](Arena& arena) { place(arena); })) launch(backend);
+}
+
+void GradientCall::run_in(Arena& arena, const Backend& backend) {
+  plan(backend);
+  place(arena);
+  launch(backend);
+}
+
+void GradientCall::plan(const Backend& backend) {
   auto& leaves = problem_.leaves;
   leaves.length = backend.leaf_length(problem_);
   leaves.per_row = std::max<int64_t>(ceil_div(problem_.length(), leaves.length), 1);
 
-  std::optional<Summation> temperature;
-  std::optional<Summation> state;
-  std::optional<MaskGradientTask> mask;
-  std::optional<Summation> mask_parts;
   Dims shape = source_.layout().row_shape();
-  if (state_gradient_ != nullptr) state.emplace(source_.checks(), shape, *state_gradient_);
+  if (state_gradient_ != nullptr) state_sum_.emplace(source_.checks(), shape, *state_gradient_);
   shape.push_back(leaves.per_row);
   if (temperature_gradient_ != nullptr) {
-    temperature.emplace(source_.checks(), shape, *temperature_gradient_);
+    temperature_sum_.emplace(source_.checks(), shape, *temperature_gradient_);
   }
   if (mask_gradient_ != nullptr && !is_empty(*mask_gradient_)) {
-    mask = plan_mask_gradient(backend);
-    if (mask->parts > 1) mask_parts.emplace(mask->kept.extent, mask->parts, mask->out);
+    mask_ = plan_mask_gradient(backend);
+    if (mask_->parts > 1) mask_sum_.emplace(mask_->kept.extent, mask_->parts, mask_->out);
   }
+}
 
-  const bool reserved = backend.reserve_for([&](Arena& arena) {
-    const bool two_passes = problem_.needs_totals() && leaves.per_row > 1;
-    if (two_passes) leaves.totals = arena.take<Totals<double, GradientSums>>(rows * leaves.per_row);
-    if (two_passes || !problem_.needs_totals() || mask) {
-      problem_.coefficients = problem_.wide
-                                  ? static_cast<void*>(arena.take<Coefficients<double>>(rows))
-                                  : arena.take<Coefficients<float>>(rows);
-    }
-    problem_.chosen.scores = arena.take<double>(rows * problem_.chosen.k);
-    for (auto* sum : {&temperature, &state, &mask_parts}) {
-      if (*sum) (*sum)->place(arena);
-    }
-  });
-  if (!reserved) return;
-
-  if (temperature) problem_.temperature_terms = temperature->terms();
-  if (state) problem_.state_terms = state->terms();
-  if (rows > 0) sweep(backend);
-  if (mask) {
-    mask->problem = problem_;
-    if (mask_parts) mask->partials = mask_parts->terms();
-    backend.run_task(*mask);
+void GradientCall::place(Arena& arena) {
+  const int64_t rows = problem_.rows.count;
+  auto& leaves = problem_.leaves;
+  const bool two_passes = problem_.needs_totals() && leaves.per_row > 1;
+  if (two_passes) leaves.totals = arena.take<Totals<double, GradientSums>>(rows * leaves.per_row);
+  if (two_passes || !problem_.needs_totals() || mask_) {
+    problem_.coefficients = problem_.wide
+                                ? static_cast<void*>(arena.take<Coefficients<double>>(rows))
+                                : arena.take<Coefficients<float>>(rows);
   }
-  for (const auto* sum : {&temperature, &state, &mask_parts}) {
+  problem_.chosen.scores = arena.take<double>(rows * problem_.chosen.k);
+  for (auto* sum : {&temperature_sum_, &state_sum_, &mask_sum_}) {
+    if (*sum) (*sum)->place(arena);
+  }
+}
+
+void GradientCall::launch(const Backend& backend) {
+  if (temperature_sum_) problem_.temperature_terms = temperature_sum_->terms();
+  if (state_sum_) problem_.state_terms = state_sum_->terms();
+  if (problem_.rows.count > 0) sweep(backend);
+  if (mask_) {
+    mask_->problem = problem_;
+    if (mask_sum_) mask_->partials = mask_sum_->terms();
+    backend.run_task(*mask_);
+  }
+  for (const auto* sum : {&temperature_sum_, &state_sum_, &mask_sum_}) {
     if (*sum) (*sum)->run(backend);
   }
 }

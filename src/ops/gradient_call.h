@@ -14,6 +14,9 @@ namespace softfuse {
 const ConstView* gradient_of(SourceCall& call, std::string_view name,
                              const std::optional<View>& wanted, const ConstView* argument);
 
+// For an operation that has no linear layer.
+void refuse_layer_gradients(SourceCall& call, const Gradients& gradients);
+
 class GradientCall {
  public:
   GradientCall(std::string_view operation, Forward forward, std::string_view x_name,
@@ -28,8 +31,13 @@ class GradientCall {
                       const ConstView* target = nullptr);
   // After source().start().
   void run(Backend& backend);
+  // The same, as a step for Backend::perform().
+  void run_in(Arena& arena, const Backend& backend);
 
  private:
+  void plan(const Backend& backend);
+  void place(Arena& arena);
+  void launch(const Backend& backend);
   [[nodiscard]] MaskGradientTask plan_mask_gradient(const Backend& backend) const;
   void sweep(const Backend& backend) const;
 
@@ -38,6 +46,10 @@ class GradientCall {
   const ConstView* mask_gradient_ = nullptr;
   const ConstView* temperature_gradient_ = nullptr;
   const ConstView* state_gradient_ = nullptr;
+  std::optional<Summation> temperature_sum_;
+  std::optional<Summation> state_sum_;
+  std::optional<MaskGradientTask> mask_;
+  std::optional<Summation> mask_sum_;
 };
 
 }  // namespace softfuse

@@ -119,6 +119,7 @@ class BackwardCall {
     const ScoreOptions& score = source.score();
     gradient_of(source, "gradients.state_sum", gradients.state_sum, nullptr);
     gradient_of(source, "gradients.target", gradients.target, nullptr);
+    refuse_layer_gradients(source, gradients);
     const ConstView* of_a = gradient_of(source, "gradients.x", gradients.x, &a);
     const ConstView* of_v = gradient_of(source, "gradients.v", gradients.v, &v);
     const ConstView* of_mask =

@@ -140,7 +140,8 @@ void merge_outputs_backward(const ConstPartView& part, const ConstPartView& merg
                             const PartUpstream& upstream, const Gradients& gradients,
                             const Context& context) {
   PartChecks call("merge_outputs_backward", merged.out);
-  if (gradients.mask || gradients.temperature || gradients.target || gradients.v) {
+  if (gradients.mask || gradients.temperature || gradients.target || gradients.v ||
+      gradients.weight || gradients.bias || gradients.residual) {
     call.checks().fail("a gradient other than x and state_sum is set; expected only those");
   }
   const ConstPartView own = call.input(part);

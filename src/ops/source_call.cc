@@ -36,6 +36,7 @@ const ConstView& SourceCall::input(std::string_view name, const ConstView& view,
 const ConstView& SourceCall::output(std::string_view name, const View& view, Kind kind) {
   const ConstView result = checks_.output(name, view, kind);
   for (const Array& other : std::span(arrays_).first(count_)) {
+    if (result.data == Arena::nowhere() || other.view.data == Arena::nowhere()) continue;
     checks_.disjoint(name, result, other.name, other.view);
   }
   return keep(name, result);

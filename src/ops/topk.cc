@@ -2,6 +2,7 @@
 #include "softfuse/topk.h"
 
 #include "ops/gradient_call.h"
+#include "ops/topk_call.h"
 
 namespace softfuse {
 namespace {
@@ -18,20 +19,36 @@ Dims chosen_shape(const SourceCall& call, int64_t k) {
 
 }  // namespace
 
-void softmax_topk(const ConstView& x, int64_t k, const TopKView& out, const TopKOptions& options,
-                  const Context& context) {
-  TopKProblem problem;
+void bind_choice(SourceCall& call, int64_t k, const TopKView& out, TopKProblem& problem) {
   problem.k = k;
-  problem.log = options.log;
-  problem.renormalize = options.renormalize;
-  SourceCall call("softmax_topk", "x", x, -1, options.score, problem);
   const Dims shape = chosen_shape(call, k);
   call.checks().shape("out.values", out.values, shape);
-  call.checks().dtype("out.values", out.values, reduced_dtype(x.dtype));
+  call.checks().dtype("out.values", out.values, reduced_dtype(call.x().dtype));
   call.checks().shape("out.indices", out.indices, shape);
   call.checks().dtype("out.indices", out.indices, DType::kInt64);
   call.layout().bind(problem.values, call.output("out.values", out.values));
   call.layout().bind(problem.indices, call.output("out.indices", out.indices, Kind::kInteger));
+}
+
+void bind_chosen(SourceCall& call, const ConstView& indices, const ConstView& grad_values,
+                 bool renormalize, Chosen& chosen, Matrix& upstream) {
+  chosen.active = true;
+  chosen.k = indices.shape.empty() ? 0 : indices.shape[indices.shape.size() - 1];
+  chosen.renormalize = renormalize && chosen.k > 0;
+  const Dims shape = chosen_shape(call, chosen.k);
+  call.checks().shape("indices", indices, shape);
+  call.checks().shape("grad_values", grad_values, shape);
+  call.layout().bind(chosen.indices, call.input("indices", indices, Kind::kInteger));
+  call.layout().bind(upstream, call.input("grad_values", grad_values));
+}
+
+void softmax_topk(const ConstView& x, int64_t k, const TopKView& out, const TopKOptions& options,
+                  const Context& context) {
+  TopKProblem problem;
+  problem.log = options.log;
+  problem.renormalize = options.renormalize;
+  SourceCall call("softmax_topk", "x", x, -1, options.score, problem);
+  bind_choice(call, k, out, problem);
   call.finish(Order::kMemory);
 
   Backend& backend = call.start(context);
@@ -45,18 +62,10 @@ void softmax_topk_backward(const ConstView& x, const ConstView& indices,
                            const TopKOptions& options, const Context& context) {
   GradientCall call("softmax_topk_backward", options.log ? Forward::kLogSoftmax : Forward::kSoftmax,
                     "x", x, -1, options.score);
-  Chosen& chosen = call.problem().chosen;
-  SourceCall& source = call.source();
-  chosen.active = true;
-  chosen.k = indices.shape.empty() ? 0 : indices.shape[indices.shape.size() - 1];
-  chosen.renormalize = options.renormalize && chosen.k > 0;
-  const Dims shape = chosen_shape(source, chosen.k);
-  source.checks().shape("indices", indices, shape);
-  source.checks().shape("grad_values", grad_values, shape);
-  source.layout().bind(chosen.indices, source.input("indices", indices, Kind::kInteger));
-  source.layout().bind(call.problem().upstream, source.input("grad_values", grad_values));
+  bind_chosen(call.source(), indices, grad_values, options.renormalize, call.problem().chosen,
+              call.problem().upstream);
   call.bind_gradients(gradients);
-  call.run(source.start(context));
+  call.run(call.source().start(context));
 }
 
 }  // namespace softfuse

@@ -14,7 +14,7 @@ from reference import DTYPES, Reference, kept_by_dropout
 torch = pytest.importorskip("torch")
 
 import unfused  # noqa: E402
-from unfused import assert_accurate, randn  # noqa: E402
+from unfused import around, assert_accurate, option_sets, randn  # noqa: E402
 
 TYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 every_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
@@ -32,10 +32,6 @@ def check(a, v, **options):
 def hopper_keys(m):
     """Enough for Hopper's own kernel."""
     return 8 * (2048 // m + 1)
-
-
-def around(*edges):
-    return sorted({edge + step for edge in edges for step in (-1, 0, 1)})
 
 
 @every_type
@@ -127,35 +123,6 @@ def test_upstream_reaches_only_the_values_that_its_row_sees(device, dtype, score
     of_a, of_v = torch.autograd.grad(out, (a, v), upstream)
     assert of_v.isnan().any(-1).tolist() == [scores != 0] + [False] * 7
     assert not of_a[0, 1:].any()
-
-
-def option_sets(device, dtype, m, n):
-    def mask(*shape, dtype=dtype):
-        return randn(shape, device, dtype, seed=2)
-
-    def integers(*values):
-        return torch.tensor(values, device=device)[:, None]
-
-    keep = mask(m, n).detach() > -1
-    keep[min(3, m - 1)] = False
-    temperature = (randn((2, m), device, seed=3, grad=False).abs() + 0.5).requires_grad_()
-    return [
-        {"scale": 0.125},
-        {"scale": -1.5, "temperature": 3.0},
-        {"causal": "upper_left"},
-        {"causal": "lower_right", "scale": 0.5},
-        {"causal": "lower_right", "window": (37, None), "lengths": integers(n - 5, 70)},
-        {"causal": "upper_left", "window": (9, 0), "piece": (21, n + 50)},
-        {"lengths": integers(0, n // 2 + 1)},
-        {"softcap": 2.0},
-        {"temperature": temperature},
-        {"mask": keep},
-        {"mask": mask(2, m, n), "causal": "lower_right"},
-        {"mask": mask(m, n, dtype=torch.float32), "temperature": 0.5},
-        {"mask": mask(2, 1, n)},
-        {"mask": mask(n), "softcap": 5.0, "dropout": 0.25, "seed": 7, "piece": (3, n + 3)},
-        {"dropout": 0.5, "seed": 2**63 + 1, "causal": "upper_left"},
-    ]
 
 
 @every_type

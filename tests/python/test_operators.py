@@ -34,7 +34,11 @@ def everything(x, mask, temperature, target, lengths):
         for part, piece in pieces
     ]
     merged, merged_state = sf.merge_outputs(parts)
+    weight = mask[:, None] * mask.sin()
     return (
+        sf.linear_softmax(x, weight, mask, residual=x, dropout=0.3, seed=5, **options),
+        sf.linear_log_softmax(x, weight.detach(), residual=mask, lengths=lengths).exp(),
+        sf.linear_softmax_topk(x, weight, 2, mask, renormalize=True, **options).values,
         merged + merged_state.logsumexp[..., None],
         sf.softmax_matmul(x, mask[:, None].expand(2, 1, keys, 3), dropout=0.3, seed=5, mask=mask),
         sf.softmax_matmul(x, x.mT, **options),
@@ -80,7 +84,7 @@ class Recorder(TorchDispatchMode):
 def test_opcheck_of_every_operator(best_device):
     with Recorder() as recorder:
         with_gradients(everything, inputs(best_device, 2, 3, 6))
-    assert len({operator for operator, _ in recorder.calls}) == 22
+    assert len({operator for operator, _ in recorder.calls}) == 28
     for operator, arguments in recorder.calls:
         differentiates = "backward" not in operator.name()
         leaves = [

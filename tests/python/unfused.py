@@ -117,11 +117,31 @@ def softmax_topk(x, k, *, log=False, renormalize=False, indices, **options):
     return logs if log else logs.exp()
 
 
+def logits(x, weight, bias=None, residual=None):
+    if bias is None or bias.dtype == x.dtype:
+        result = torch.nn.functional.linear(x, weight, bias)
+    else:
+        result = torch.nn.functional.linear(x, weight) + bias
+    return (result if residual is None else result + residual).to(x.dtype)
+
+
+def linear_softmax(x, weight, bias=None, *, residual=None, **options):
+    return softmax(logits(x, weight, bias, residual), **options)
+
+
+def linear_log_softmax(x, weight, bias=None, *, residual=None, **options):
+    return log_softmax(logits(x, weight, bias, residual), **options)
+
+
+def linear_softmax_topk(x, weight, k, bias=None, *, residual=None, **options):
+    return softmax_topk(logits(x, weight, bias, residual), k, **options)
+
+
 def assert_accurate(operation, x, *arguments, **options):
     """Results and gradients, within twice the unfused steps' error or a few epsilons."""
     chosen, given_type = {}, x.dtype
-    if operation == "softmax_topk":
-        chosen["indices"] = sf.softmax_topk(x, *arguments, **options).indices
+    if operation.endswith("topk"):
+        chosen["indices"] = getattr(sf, operation)(x, *arguments, **options).indices
 
     def evaluate(function, dtype, extra, x=x):
         leaves = []
@@ -170,6 +190,51 @@ def assert_accurate(operation, x, *arguments, **options):
         )
         case = f"result {index} for {tuple(x.shape)} with {list(options)}"
         assert error <= bound, f"{case}: {error / norm:.2e} against {bound / norm:.2e}"
+
+
+def layer(device, dtype, rows, features, classes):
+    """x, a weight and a bias, whose logits have a spread of about 3."""
+    rows = rows if isinstance(rows, tuple) else (rows,)
+    return (
+        randn((*rows, features), device, dtype, spread=1),
+        randn((classes, features), device, dtype, seed=1, spread=3 / max(features, 1) ** 0.5),
+        randn((classes,), device, dtype, seed=8, spread=1),
+    )
+
+
+def around(*edges):
+    return sorted({edge + step for edge in edges for step in (-1, 0, 1)})
+
+
+def option_sets(device, dtype, m, n):
+    """For scores of shape (2, m, n)."""
+
+    def mask(*shape, dtype=dtype):
+        return randn(shape, device, dtype, seed=2)
+
+    def integers(*values):
+        return torch.tensor(values, device=device)[:, None]
+
+    keep = mask(m, n).detach() > -1
+    keep[min(3, m - 1)] = False
+    temperature = (randn((2, m), device, seed=3, grad=False).abs() + 0.5).requires_grad_()
+    return [
+        {"scale": 0.125},
+        {"scale": -1.5, "temperature": 3.0},
+        {"causal": "upper_left"},
+        {"causal": "lower_right", "scale": 0.5},
+        {"causal": "lower_right", "window": (37, None), "lengths": integers(n - 5, 70)},
+        {"causal": "upper_left", "window": (9, 0), "piece": (21, n + 50)},
+        {"lengths": integers(0, n // 2 + 1)},
+        {"softcap": 2.0},
+        {"temperature": temperature},
+        {"mask": keep},
+        {"mask": mask(2, m, n), "causal": "lower_right"},
+        {"mask": mask(m, n, dtype=torch.float32), "temperature": 0.5},
+        {"mask": mask(2, 1, n)},
+        {"mask": mask(n), "softcap": 5.0, "dropout": 0.25, "seed": 7, "piece": (3, n + 3)},
+        {"dropout": 0.5, "seed": 2**63 + 1, "causal": "upper_left"},
+    ]
 
 
 def randn(shape, device, dtype=torch.float32, *, seed=0, spread=2.0, grad=True):

@@ -119,6 +119,10 @@ class Adapter(ABC):
         """The operands under the framework's mode, and the type to cast their result to, if any."""
         return a, v, None
 
+    def autocast_layer(self, x: Any, weight: Any, residual: Any) -> tuple[Any, Any, str | None]:
+        """The operands under the framework's mode, and the type of their softmax, if another."""
+        return x, weight, None
+
     def refuse_gradient(self, operation: str, name: str, array: Any, why: str) -> None:
         """An error if the array needs a gradient."""
         return
@@ -175,6 +179,27 @@ class Adapter(ABC):
             else self.accept(operation, name, value)
             for name, value in values.items()
         ]
+
+    def accept_typed_out(self, operation: str, out: Any, dtype: Any) -> str:
+        """The name of the type of `out`, with which a `dtype=` must agree."""
+        wanted = None if dtype is None else self.float_type(operation, dtype)
+        self.accept_out(operation, out)
+        name = self.float_type(operation, out.dtype)
+        if wanted is not None and name != wanted:
+            raise TypeError(f"{operation}: out has type {out.dtype}; expected dtype, {dtype}")
+        return name
+
+    def accept_operand(self, operation: str, name: str, value: Any) -> Any:
+        """A product's second operand. Only NumPy's may be numbers, which become float64."""
+        if not (is_numbers(value) and self.array_class is np.ndarray):
+            self.require_own(operation, name, value)
+        return self.accept(operation, name, value)
+
+    def refuse_overlap(self, operation: str, out: Any, inputs: dict[str, tuple[Any, Any]]) -> None:
+        """What the library cannot see. Each input is there as it was given, and as accepted."""
+        for name, (given, accepted) in inputs.items():
+            if given is out or (given is not accepted and self.shares_memory(given, out)):
+                raise ValueError(f"{operation}: out overlaps {name}; expected separate memory")
 
     def require_own(self, operation: str, name: str, value: object) -> None:
         if not isinstance(value, self.array_class):

@@ -126,6 +126,17 @@ class TorchAdapter(Adapter):
         # PyTorch rounds the probabilities to that type, but never the scores.
         return (a, v.to(dtype), None) if a.dtype == dtype else (a.float(), v.float(), dtype)
 
+    def autocast_layer(self, x: Any, weight: Any, residual: Any) -> tuple[Any, Any, str | None]:
+        kind = "cuda" if x.is_cuda else "cpu"
+        if not torch.is_autocast_enabled(kind) or torch.float64 in (x.dtype, weight.dtype):
+            return x, weight, None
+        dtype = torch.get_autocast_dtype(kind)
+        # A 0-d tensor has no say in PyTorch's type of a sum.
+        has_say = residual is not None and residual.ndim > 0
+        logits = torch.promote_types(dtype, residual.dtype) if has_say else dtype
+        result = torch.promote_types(logits, torch.float32) if x.is_cuda else logits
+        return x.to(dtype), weight.to(dtype), _FLOATS[result]
+
     def call(self, operation: str, *arguments: Any) -> Sequence[Any]:
         watched = is_watched(arguments)
         if watched or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
@@ -150,17 +161,17 @@ class TorchAdapter(Adapter):
     def empty_like(self, x: Any, dtype: str | None) -> Any:
         # Contiguous, like the result of torch.softmax.
         wanted = None if dtype is None else getattr(torch, dtype)
-        result = torch.empty_like(x, dtype=wanted, memory_format=torch.contiguous_format)
-        # NumPy does this for its own arrays. Faulting in small pages takes longer than the kernel.
-        if result.is_cpu and type(result) is torch.Tensor and result.nbytes >= _FRESH_PAGES_BYTES:
-            prefer_huge_pages(result)
-        return result
+        return _on_huge_pages(
+            torch.empty_like(x, dtype=wanted, memory_format=torch.contiguous_format)
+        )
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None) -> Any:
-        return like.new_empty(shape, dtype=dtype and getattr(torch, dtype))
+        return _on_huge_pages(like.new_empty(shape, dtype=dtype and getattr(torch, dtype)))
 
     def workspace(self, size: int, gpu: int) -> Any:
-        return torch.empty(size, dtype=torch.uint8, device="cpu" if gpu < 0 else gpu)
+        return _on_huge_pages(
+            torch.empty(size, dtype=torch.uint8, device="cpu" if gpu < 0 else gpu)
+        )
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         if values.ndim == 0:  # A fill, unlike a copy, neither waits nor breaks a graph capture.
@@ -170,6 +181,13 @@ class TorchAdapter(Adapter):
     def export(self, array: Any) -> Any:
         # DLPack would drop the sign that such a view has yet to apply.
         return array.resolve_neg() if array.is_neg() else array
+
+
+def _on_huge_pages(fresh: Tensor) -> Tensor:
+    """As NumPy does for its own arrays. Faulting in small pages takes longer than a kernel."""
+    if fresh.is_cpu and type(fresh) is torch.Tensor and fresh.nbytes >= _FRESH_PAGES_BYTES:
+        prefer_huge_pages(fresh)
+    return fresh
 
 
 def _traced_numbers(value: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

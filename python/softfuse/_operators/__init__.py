@@ -63,7 +63,7 @@ class Operators:
         for bit, field in enumerate(signature.differentiated):
             is_wanted = field is not None and getattr(named, "wanted", -1) >> bit & 1
             # Where `x` is the result, `dtype` names the type of the input.
-            dtype = getattr(named, "dtype", None) if bit == 0 else None
+            dtype = named.dtype if bit == 0 and hasattr(named, "from_output") else None
             gradients.append(
                 adapter.empty_like(getattr(named, str(field)), dtype) if is_wanted else None
             )

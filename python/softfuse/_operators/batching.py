@@ -11,7 +11,7 @@ from softfuse._operators.signatures import Signature
 
 _PER_ROW = ("lengths", "temperatures", "state_max", "state_sum")
 _MERGED = ("part", "state_max", "state_sum")
-_SHARED = ("class_weight", "denominator")
+_SHARED = ("class_weight", "denominator", "weight", "bias")
 
 
 def rule(signature: Signature, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
@@ -66,10 +66,18 @@ def _is_one_call(given: SimpleNamespace, stacked: dict[str, Any], dims: dict[str
         or (is_loss and REDUCTIONS[given.reduction] != "none")
         or (is_loss and (dims["class_weight"] is not None or (dim is None and rank > 2)))
         or rank < (2 if given.causal or given.window is not None else 1)
+        or ("weight" in stacked and not _shares_layer(given, dims))
         or ("v" in stacked and min(rank, stacked["v"].ndim - 1) < 2)
         or not all(-rank <= axis < rank for axis in listed)
         or len(listed) != len(reduced_axes(rank, listed))
     )
+
+
+def _shares_layer(given: SimpleNamespace, dims: dict[str, Any]) -> bool:
+    """One weight and bias serve all samples, and no sample wants its own gradient of them."""
+    of_weight_or_bias = 0b11000
+    is_shared = dims["weight"] is None and dims["bias"] is None
+    return is_shared and not getattr(given, "wanted", 0) & of_weight_or_bias
 
 
 def _with_batch_axis(given: SimpleNamespace, stacked: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +92,7 @@ def _with_batch_axis(given: SimpleNamespace, stacked: dict[str, Any]) -> dict[st
         changed["dim"] = [axis + 1 for axis in axes]
 
     for field, each in stacked.items():
-        if field in ("x", "v", "mask"):
+        if field in ("x", "v", "mask", "residual"):
             changed[field] = each[(slice(None), *[None] * (rank + 1 - each.ndim))]
         elif field in _PER_ROW and each.ndim == 1:
             changed[field] = each[(slice(None), *[None] * (rank - len(axes)))]

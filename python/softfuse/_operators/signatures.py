@@ -24,6 +24,10 @@ _TOP_K = f"Tensor x, SymInt k, bool log, bool renormalize, {_SCORES}"
 _MATMUL = (
     f"Tensor x, Tensor v, bool return_state, bool tf32, float dropout, Tensor? seed, {_SCORES}"
 )
+_LAYER = "Tensor x, Tensor weight, Tensor? bias, Tensor? residual"
+_LINEAR = f"{_LAYER}, str? dtype, bool tf32, float dropout, Tensor? seed, {_SCORES}"
+_LINEAR_TOP_K = f"{_LAYER}, SymInt k, bool log, bool renormalize, bool tf32, {_SCORES}"
+_OF_LAYER = ("weight", "bias", "residual")
 _STATE = "Tensor state_max, Tensor state_sum"
 _PART = f"Tensor part, {_STATE}"
 _INTO_PART = "Tensor grad, Tensor? grad_sum, Tensor out, Tensor max, Tensor sum"
@@ -56,12 +60,13 @@ class Signature:
 
 
 def _over_rows(
-    name: str, arguments: str, results: int, backward: str, fourth: str | None = None
+    name: str, arguments: str, results: int, backward: str, *others: str
 ) -> list[Signature]:
-    differentiated = ("x", "mask", "temperatures", fourth)
+    differentiated = ("x", "mask", "temperatures", *(others or [None]))
+    given = f"int wanted, {backward}, {arguments}"
     return [
         Signature(name, arguments, results),
-        Signature(f"{name}_backward", f"int wanted, {backward}, {arguments}", 4, differentiated),
+        Signature(f"{name}_backward", given, len(differentiated), differentiated),
     ]
 
 
@@ -87,6 +92,11 @@ SIGNATURES = {
         ),
         *_over_rows("softmax_topk", _TOP_K, 2, "Tensor grad, Tensor indices"),
         *_over_rows("softmax_matmul", _MATMUL, 3, _INTO_PART, "v"),
+        *_over_rows("linear_softmax", _LINEAR, 1, "Tensor grad, Tensor out", *_OF_LAYER),
+        *_over_rows("linear_log_softmax", _LINEAR, 1, "Tensor grad, Tensor out", *_OF_LAYER),
+        *_over_rows(
+            "linear_softmax_topk", _LINEAR_TOP_K, 2, "Tensor grad, Tensor indices", *_OF_LAYER
+        ),
         # The parts of a merge are stacked along a first axis.
         Signature("merge_outputs", _PART, 3),
         Signature("merge_outputs_backward", f"{_INTO_PART}, {_PART}", 2, ("part", "state_sum")),

@@ -33,6 +33,12 @@ struct Tile {
 
   Real* operator[](int64_t row) const { return data + row * pitch; }
 
+  [[nodiscard]] Tile from(int64_t row, int64_t column) const {
+    Tile result = *this;
+    result.data = (*this)[row] + column;
+    return result;
+  }
+
   void clear(int64_t rows) const { std::fill_n(data, rows * pitch, Real{0}); }
 
   void scale_row(int64_t row, int64_t columns, Real factor) const {

@@ -1,0 +1,129 @@
+// Tasks that only move numbers, to and from scratch memory.
+#pragma once
+
+#include "core/layout.h"
+
+namespace softfuse {
+
+// Copies an array, and sums it along the axes that the target lacks. An item is a run along the
+// first kept axis, and one part of its terms.
+struct CopyTask {
+  Extent kept{};
+  Extent summed{};
+  Matrix source{};  // Its strides, like the target's, are over the kept axes.
+  Strides summed_source{};
+  Matrix target{};
+  bool only_finite = false;  // Any other number becomes 0.
+  int width = 1;             // Of a run.
+  int64_t parts = 1;
+  double* partials = nullptr;  // Several parts go here, densely, for a SumTask.
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t runs_per_line() const {
+    return ceil_div(kept.size[0], width);
+  }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t runs() const {
+    return kept.count / kept.size[0] * runs_per_line();
+  }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return runs() * parts; }
+  [[nodiscard]] int64_t cost() const {
+    return (clamped(kept.size[0], 0, width) + 16) * (summed.count / parts + 1);
+  }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Run>
+  SOFTFUSE_INLINE void solve(int64_t item) const {
+    if (source.dtype == DType::kFloat64 || target.dtype == DType::kFloat64) {
+      solve_in<double, Run>(item);
+    } else {
+      solve_in<float, Run>(item);
+    }
+  }
+
+ private:
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void solve_in(int64_t item) const {
+    const int64_t part = item / runs();
+    const int64_t along = item % runs_per_line() * width;
+    const int64_t position = item % runs() / runs_per_line() * kept.size[0] + along;
+    const int64_t origin = source.offset(kept, position);
+    const Extent one_axis;
+    const Run run(one_axis, 0, static_cast<int>(clamped(kept.size[0] - along, 0, width)));
+    Real values[Run::kSize];
+    if (summed.count == 1) {
+      run.load(source, origin, values);
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count() && only_finite; ++i) {
+        values[i] = std::fabs(values[i]) < kInfinity<Real> ? values[i] : 0;
+      }
+      run.store(target, target.offset(kept, position), values);
+      return;
+    }
+
+    double sums[Run::kSize] = {};
+    for (int64_t term = part; term < summed.count; term += parts) {
+      run.load(source, origin + offset_of(summed, summed_source, term), values);
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i) sums[i] += values[i];
+    }
+    if (parts == 1) run.store(target, target.offset(kept, position), sums);
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < run.count() && parts > 1; ++i) {
+      if (run.holds(i)) partials[part * kept.count + position + i] = sums[i];
+    }
+  }
+};
+
+// Sets every element of a contiguous array.
+struct FillTask {
+  Matrix target{};
+  int64_t elements = 0;
+  double value = 0;
+  int width = 1;
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return ceil_div(elements, width); }
+  [[nodiscard]] int64_t cost() const { return width; }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Run>
+  SOFTFUSE_INLINE void solve(int64_t item) const {
+    const Extent one_axis;
+    const Run run(one_axis, 0, static_cast<int>(clamped(elements - item * width, 0, width)));
+    double values[Run::kSize];
+    SOFTFUSE_UNROLL
+    for (double& each : values) each = value;
+    run.store(target, item * width, values);
+  }
+};
+
+// Puts a number at each of k indices in each row of a float32 or float64 array.
+struct ScatterTask {
+  Extent rows{};
+  int64_t length = 0;
+  int64_t k = 0;
+  Matrix indices{};
+  Matrix source{};
+  bool by_index = false;  // The source has whole rows, not k numbers for each.
+  Matrix target{};        // Of contiguous rows.
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count * k; }
+  static int64_t cost() { return 16; }
+
+  template <class Run>
+  SOFTFUSE_INLINE void solve(int64_t item) const {
+    const int64_t row = item / k;
+    const int64_t place = item - row * k;
+    const int64_t index =
+        indices.integer_at(indices.offset(rows, row) + place * indices.entries.step[0]);
+    if (index < 0 || index >= length) return;
+    const double value = source.number_at(source.offset(rows, row) +
+                                          (by_index ? index : place) * source.entries.step[0]);
+    if (target.dtype == DType::kFloat64) {
+      target.at<double>(rows, row)[index] = value;
+    } else {
+      target.at<float>(rows, row)[index] = static_cast<float>(value);
+    }
+  }
+};
+
+}  // namespace softfuse

@@ -1,0 +1,121 @@
+// Scores from a product: tiles of x times the transpose of a weight, and what becomes of them.
+#pragma once
+
+#include <algorithm>
+
+#include "core/problems.h"
+#include "core/product.h"
+#include "core/topk.h"
+
+namespace softfuse {
+
+// A tile of rows, a *leaf* of their classes, and a part of the features.
+struct LinearItem {
+  Span rows;
+  Span classes;
+  Span features;
+  int64_t leaf;
+  int64_t part;
+};
+
+inline constexpr int kLongestLeaf = 1 << 30;
+
+struct Logits {
+  Patch x{};
+  Patch weight{};
+  Matrix bias{};  // It and the residual count in the first part.
+  Matrix residual{};
+  bool tf32 = false;
+
+  Tiling tiling{};  // Its keys are features, and its columns the classes of a leaf.
+  int64_t row_tiles = 0;
+  int64_t leaves = 0;
+  int64_t parts = 1;
+  int64_t group = 1;  // Tiles of rows that stay in cache while the whole weight passes by.
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t height() const { return x.rows; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t features() const { return x.columns; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t classes() const { return weight.rows; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t items() const { return row_tiles * leaves * parts; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t steps() const { return ceil_div(features(), tiling.keys); }
+
+  void set_tiling(const Tiling& chosen) {
+    constexpr int64_t kCachedBytes = 16 << 20;
+    tiling = chosen;
+    row_tiles = ceil_div(height(), tiling.rows);
+    leaves = ceil_div(classes(), tiling.columns);
+    group =
+        std::max<int64_t>(kCachedBytes / (tiling.rows * size_of(x.dtype)) / (features() + 1), 1);
+  }
+
+  // Neighbours share their leaf of the weight.
+  [[nodiscard]] SOFTFUSE_INLINE LinearItem item(int64_t index) const {
+    const int64_t part = take_digit(index, parts);
+    int64_t leaf = take_digit(index, group * leaves);
+    const int64_t first = index * group;
+    const int64_t tile = first + take_digit(leaf, clamped(row_tiles - first, 1, group));
+    const Span own = share_of({0, steps()}, part, parts);
+    return {.rows = overlap({0, height()}, tile_span(tile, tiling.rows)),
+            .classes = overlap({0, classes()}, tile_span(leaf, tiling.columns)),
+            .features = overlap({0, features()}, {own.first * tiling.keys, own.last * tiling.keys}),
+            .leaf = leaf,
+            .part = part};
+  }
+};
+
+// Softmax or its logarithm. The source's own x is absent.
+//
+// A row of several leaves is written twice. Each leaf is first normalised by its own max alone, and
+// leaves its state; a second pass then corrects it in place. The correction never cancels what was
+// written, so a 16-bit result only rounds once more.
+struct LinearProblem : RowProblem {
+  Logits logits{};
+  void* leaf_states = nullptr;  // Leaf after leaf within row after row, in the arithmetic type.
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE State<Real>* states_of(int64_t row) const {
+    return static_cast<State<Real>*>(leaf_states) + row * logits.leaves;
+  }
+
+  // What a leaf's results are multiplied by or, as logarithms, increased by.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real correction(Real leaf_max, Normaliser<Real> whole) const {
+    return logs() ? whole.log_probability(leaf_max)
+                  : whole.probability(leaf_max) * static_cast<Real>(dropout.scale);
+  }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Normaliser<Real> normaliser(const State<Real>& whole) const {
+    return Normaliser<Real>::of(settled(whole, masking.given), logs());
+  }
+};
+
+struct LinearTopKProblem : TopKProblem {
+  Logits logits{};
+};
+
+// The logits themselves, for the products of a backward pass.
+struct ProductProblem {
+  Logits logits{};
+  bool wide = false;
+  Extent rows{};
+  Extent entries{};
+  Matrix out{};
+  double* terms = nullptr;  // With several parts, a dense result for each, for a SumTask.
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void write(int64_t row, int64_t part, const Run& run, const Real* values) const {
+    if (logits.parts == 1) {
+      run.store(out, out.offset(rows, row), values);
+      return;
+    }
+    double* own = terms + (part * rows.count + row) * entries.count;
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < run.count(); ++i) {
+      if (run.holds(i)) own[run.entry(i)] = values[i];
+    }
+  }
+};
+
+}  // namespace softfuse

@@ -1,0 +1,112 @@
+// The product of a few rows and a weight, which is read where it lies: the time goes into fetching
+// it, and a copy would not overlap with that.
+#if defined(SOFTFUSE_CPU_SIMD_FEW_ROWS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOFTFUSE_CPU_SIMD_FEW_ROWS_INL_H_
+#undef SOFTFUSE_CPU_SIMD_FEW_ROWS_INL_H_
+#else
+#define SOFTFUSE_CPU_SIMD_FEW_ROWS_INL_H_
+#endif
+
+#include "cpu/simd/product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace softfuse::cpu::HWY_NAMESPACE {
+
+// Of the weight, which are read side by side.
+inline constexpr int kLinesAtOnce = 8;
+
+// Calls `visit(at, vector_of)` for each vector of `count` elements. The last is filled up with 0.
+template <class Real, class Visit>
+HWY_INLINE void for_each_vector(int64_t count, const Visit& visit) {
+  int64_t at = 0;
+  for (; at + kLanes<Real> <= count; at += kLanes<Real>) {
+    visit(at, [](const auto* source) HWY_ATTR { return load<Real>(source); });
+  }
+  if (const auto rest = static_cast<int>(count - at); rest > 0) {
+    visit(at, [rest](const auto* source) HWY_ATTR {
+      return hn::IfThenElseZero(hn::FirstN(hn::ScalableTag<Real>(), rest),
+                                load<Real>(source, rest));
+    });
+  }
+}
+
+// The same place in the next lines. The hardware is slow to foresee so many short streams.
+template <class T>
+HWY_INLINE void fetch_ahead(const T* place, std::ptrdiff_t step) {
+  const std::uintptr_t ahead =
+      reinterpret_cast<std::uintptr_t>(place) + kLinesAtOnce * step * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0,
+                     2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// sums[i] += x . line i
+template <int kLines, class Real, class T>
+HWY_NOINLINE void add_dots(Real* sums, const Real* x, const T* lines, std::ptrdiff_t step,
+                           int64_t length) {
+  constexpr int kChain = 16 * kLanes<Real>;
+  Vector<Real> totals[kLines];
+  for (int i = 0; i < kLines; ++i) totals[i] = splat(Real{0});
+  for (int64_t done = 0; done < length; done += kChain) {
+    Vector<Real> dots[kLines];
+    for (int i = 0; i < kLines; ++i) dots[i] = splat(Real{0});
+    const auto add = [&](int64_t at, const auto& vector_of) HWY_ATTR {
+      const Vector<Real> factor = load<Real>(x + done + at);
+      HWY_UNROLL(8)
+      for (int i = 0; i < kLines; ++i) {
+        const T* place = lines + i * step + done + at;
+        fetch_ahead(place, step);
+        dots[i] = hn::MulAdd(factor, vector_of(place), dots[i]);
+      }
+    };
+    for_each_vector<Real>(std::min<int64_t>(length - done, kChain), add);
+    for (int i = 0; i < kLines; ++i) totals[i] = hn::Add(totals[i], dots[i]);
+  }
+  for (int i = 0; i < kLines; ++i) sums[i] += hn::ReduceSum(hn::ScalableTag<Real>(), totals[i]);
+}
+
+// sums += x[i] * line i, for each i
+template <int kLines, class Real, class T>
+HWY_NOINLINE void add_lines(Real* sums, const Real* x, const T* lines, std::ptrdiff_t step,
+                            int64_t length) {
+  Vector<Real> factors[kLines];
+  for (int i = 0; i < kLines; ++i) factors[i] = splat(x[i]);
+  for_each_vector<Real>(length, [&](int64_t at, const auto& vector_of) HWY_ATTR {
+    Vector<Real> sum = splat(Real{0});
+    HWY_UNROLL(8)
+    for (int i = 0; i < kLines; ++i) {
+      fetch_ahead(lines + i * step + at, step);
+      sum = hn::MulAdd(factors[i], vector_of(lines + i * step + at), sum);
+    }
+    store<Real>(hn::Add(load<Real>(sums + at), sum), sums + at);
+  });
+}
+
+// result += x * the transpose of `weight`, one of whose steps is 1.
+template <class Real>
+void multiply_few_rows(const Tile<Real>& result, const Tile<Real>& x, int64_t rows,
+                       const Patch& weight) {
+  const bool by_class = weight.column_step == 1;
+  const Patch lines = by_class ? weight : weight.transposed();
+  with_element<Real>(weight.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+    int64_t line = 0;
+    const auto take = [&]<int kLines>(std::integral_constant<int, kLines>) HWY_ATTR {
+      for (; line + kLines <= lines.rows; line += kLines) {
+        const T* first = reinterpret_cast<const T*>(lines.data) + line * lines.row_step;
+        for (int64_t row = 0; row < rows; ++row) {
+          if (by_class) {
+            add_dots<kLines>(result[row] + line, x[row], first, lines.row_step, lines.columns);
+          } else {
+            add_lines<kLines>(result[row], x[row] + line, first, lines.row_step, lines.columns);
+          }
+        }
+      }
+    };
+    take(std::integral_constant<int, kLinesAtOnce>());
+    take(std::integral_constant<int, 1>());
+  });
+}
+
+}  // namespace softfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,17 @@
+// Arrays in scratch memory, and copies to and from them. These are steps for Backend::perform().
+#pragma once
+
+#include "ops/backend.h"
+
+namespace softfuse {
+
+// An array that has no memory yet. Its rows will start at multiples of 16 bytes.
+View scratch_view(const Dims& shape, DType dtype, Device device);
+void give_memory(Arena& arena, View& scratch);
+
+// `target` broadcasts to the shape of `source`, and each of its elements sums those that it would
+// be sent to. With `only_finite`, a plain copy has 0 for infinities and NaN.
+void copy(const Backend& backend, Arena& arena, const ConstView& source, const ConstView& target,
+          bool only_finite = false);
+
+}  // namespace softfuse
