@@ -44,6 +44,7 @@ add_library(softfuse_objects OBJECT
   src/cpu/sweep.cc
   src/cpu/tasks.cc
   src/cpu/topk.cc
+  src/cuda/linear_plan.cc
   src/cuda/matmul_plan.cc
   src/cuda/plan.cc
   src/cuda/sweep_plan.cc
@@ -87,6 +88,8 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/gradient/from_state.cu
     src/cuda/gradient/sweep.cu
     src/cuda/linear.cc
+    src/cuda/linear/correction.cu
+    src/cuda/linear/portable.cu
     src/cuda/matmul.cc
     src/cuda/matmul/forward.cu
     src/cuda/matmul/merge.cu
@@ -101,6 +104,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/rows/streamed.cu
     src/cuda/rows/strided.cu
     src/cuda/sm90/cluster_rows.cu
+    src/cuda/sm90/linear.cu
     src/cuda/sm90/matmul.cu
     src/cuda/sm90/packed_values.cu
     src/cuda/sm90/tensor_map.cc

@@ -84,6 +84,12 @@ struct LinearProblem : RowProblem {
                   : whole.probability(leaf_max) * static_cast<Real>(dropout.scale);
   }
 
+  // As one multiply-add, so that the choice is made once for many results.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real corrected(Real result, Real correction) const {
+    return std::fma(result, logs() ? 1 : correction, logs() ? correction : 0);
+  }
+
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE Normaliser<Real> normaliser(const State<Real>& whole) const {
     return Normaliser<Real>::of(settled(whole, masking.given), logs());

@@ -1,34 +1,72 @@
-// The linear operations have no CUDA kernels, and say so before anything is written.
-#include <stdexcept>
-
-#include "cuda/backend.h"
+// The linear operations and plain products: plans a problem and starts its kernels.
+#include "cuda/blas.h"
+#include "cuda/linear/kernels.h"
 
 namespace softfuse::cuda {
 namespace {
 
-[[noreturn]] void refuse() {
-  throw std::invalid_argument("softfuse: the linear operations run on the CPU only");
+template <class Problem>
+void launch_planned(const Queue& queue, const Problem& problem) {
+  if (const LinearPlan plan = plan_linear(problem, queue.limits()); plan.hopper) {
+    sm90::launch_linear(queue, problem, plan);
+  } else {
+    launch_linear(queue, problem, plan);
+  }
+}
+
+bool goes_to_blas(const ProductProblem& problem) {
+  return is_library_product(problem) && has_blas();
 }
 
 }  // namespace
 
-bool prefers_copy(const Queue& /*queue*/, const Patch& /*factor*/, int64_t /*uses*/) { refuse(); }
-Tiling tiling(const Queue& /*queue*/, const LinearProblem& /*problem*/) { refuse(); }
-std::size_t workspace_size(const Queue& /*queue*/, const LinearProblem& /*problem*/) { refuse(); }
-void run(const Queue& /*queue*/, const LinearProblem& /*problem*/, std::byte* /*workspace*/) {
-  refuse();
+// Any other operand is staged element by element, for every tile that it meets.
+bool prefers_copy(const Queue& /*queue*/, const Patch& factor, int64_t uses) {
+  constexpr int64_t kManyUses = 256;
+  return uses >= kManyUses && !is_aligned_either_way(factor);
 }
-Tiling tiling(const Queue& /*queue*/, const LinearTopKProblem& /*problem*/) { refuse(); }
-std::size_t workspace_size(const Queue& /*queue*/, const LinearTopKProblem& /*problem*/) {
-  refuse();
+
+Tiling tiling(const Queue& queue, const LinearProblem& problem) {
+  return plan_linear(problem, queue.limits()).tiling;
 }
-void run(const Queue& /*queue*/, const LinearTopKProblem& /*problem*/, std::byte* /*workspace*/) {
-  refuse();
+
+std::size_t workspace_size(const Queue& /*queue*/, const LinearProblem& /*problem*/) { return 0; }
+
+void run(const Queue& queue, const LinearProblem& problem, std::byte* /*workspace*/) {
+  launch_planned(queue, problem);
+  if (problem.logits.leaves > 1) launch_correction(queue, problem);
 }
-Tiling tiling(const Queue& /*queue*/, const ProductProblem& /*problem*/) { refuse(); }
-std::size_t workspace_size(const Queue& /*queue*/, const ProductProblem& /*problem*/) { refuse(); }
-void run(const Queue& /*queue*/, const ProductProblem& /*problem*/, std::byte* /*workspace*/) {
-  refuse();
+
+Tiling tiling(const Queue& queue, const LinearTopKProblem& problem) {
+  return plan_linear(problem, queue.limits()).tiling;
+}
+
+std::size_t workspace_size(const Queue& /*queue*/, const LinearTopKProblem& problem) {
+  return ListLevels(problem, problem.logits.tiling.columns, nullptr).bytes;
+}
+
+void run(const Queue& queue, const LinearTopKProblem& problem, std::byte* workspace) {
+  const ListLevels lists(problem, problem.logits.tiling.columns, workspace);
+  launch_planned(queue, ChoiceProblem{problem, lists.levels.front(), lists.states});
+  launch_list_merges(queue, problem, lists);
+}
+
+Tiling tiling(const Queue& queue, const ProductProblem& problem) {
+  // With one slot, no sum is split.
+  return goes_to_blas(problem) ? Tiling{} : plan_linear(problem, queue.limits()).tiling;
+}
+
+std::size_t workspace_size(const Queue& /*queue*/, const ProductProblem& problem) {
+  return goes_to_blas(problem) ? kBlasWorkspaceBytes : 0;
+}
+
+void run(const Queue& queue, const ProductProblem& problem, std::byte* workspace) {
+  if (const Logits& logits = problem.logits; goes_to_blas(problem)) {
+    multiply(queue, {logits.x, 0}, {logits.weight.transposed(), 0},
+             {as_patch(problem.out, logits), 0}, 1, workspace);
+  } else {
+    launch_planned(queue, problem);
+  }
 }
 
 }  // namespace softfuse::cuda

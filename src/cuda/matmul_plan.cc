@@ -25,19 +25,6 @@ int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLim
   return int64_t{limits.multiprocessors} * std::clamp(by_memory, 1, by_registers);
 }
 
-// Rows of unit stride that start at aligned addresses.
-bool has_aligned_rows(const Stack& stack, const Extent& batch) {
-  const Patch& matrix = stack.first;
-  const auto is_aligned = [&](int64_t step) {
-    return step >= 0 && step < int64_t{1} << 37 && step * size_of(matrix.dtype) % kVectorBytes == 0;
-  };
-  return matrix.column_step == 1 &&
-         reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
-         is_aligned(matrix.row_step) && (matrix.row_step > 0 || matrix.rows == 1) &&
-         (batch.count == 1 ||
-          std::all_of(stack.strides.step, stack.strides.step + batch.rank, is_aligned));
-}
-
 // The copy engine and cuBLAS count in 32 bits.
 bool has_short_axes(const MatmulProblem& problem) {
   return std::max({problem.batch.count, problem.height(), problem.width()}) <
@@ -90,6 +77,18 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
 }
 
 }  // namespace
+
+bool has_aligned_rows(const Stack& stack, const Extent& batch) {
+  const Patch& matrix = stack.first;
+  const auto is_aligned = [&](int64_t step) {
+    return step >= 0 && step < int64_t{1} << 37 && step * size_of(matrix.dtype) % kVectorBytes == 0;
+  };
+  return matrix.column_step == 1 &&
+         reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
+         is_aligned(matrix.row_step) && (matrix.row_step > 0 || matrix.rows == 1) &&
+         (batch.count == 1 ||
+          std::all_of(stack.strides.step, stack.strides.step + batch.rank, is_aligned));
+}
 
 namespace sm90 {
 

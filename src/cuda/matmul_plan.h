@@ -104,6 +104,9 @@ struct MatmulPlan {
   bool packs_values = false;
 };
 
+// Rows of unit stride that start at aligned addresses.
+bool has_aligned_rows(const Stack& stack, const Extent& batch);
+
 // Probabilities of some whole matrices at a time, or of some rows of one.
 struct PanelPlan {
   int64_t matrices;

@@ -340,37 +340,45 @@ auto choose_kernel_for(int slots) {
 }
 
 template <class Real>
-void launch_all(const Queue& queue, const TopKProblem& problem, std::byte* workspace) {
-  const TopKPlan plan(problem);
+void launch_merges(const Queue& queue, const TopKProblem& problem, const ListLevels& lists) {
   const int64_t rows = problem.rows.count;
-  const int64_t leaves = ceil_div(problem.length(), plan.leaf_length);
-  auto* states = reinterpret_cast<State<double>*>(workspace);
-  Lists last{};
-  plan.lay_out(problem, workspace, [&](const Lists& lists) {
-    Grid grid{.blocks = rows * lists.per_row, .threads = kMergeThreads, .dependent = true};
-    if (last.keys == nullptr) {
-      grid.threads = plan.threads;
-      grid.shared_bytes = plan.leaf_length * int{sizeof(Entry<Real>)};
-      grid.static_shared_bytes = 20 * kKiB;
-      launch(choose_kernel_for<Real>(plan.slots), queue, grid, problem, lists, states);
-    } else {
-      const int64_t blocks =
-          ceil_div(std::min<int64_t>(last.per_row, kListFanIn) * last.room, kMergeThreads);
-      grid.blocks *= blocks;
-      launch(merge_lists_kernel<typename Rank<Real>::Key>, queue, grid, problem, last, lists,
-             blocks);
-    }
-    last = lists;
-  });
+  for (std::size_t level = 1; level < lists.levels.size(); ++level) {
+    const Lists& from = lists.levels[level - 1];
+    const Lists& to = lists.levels[level];
+    const int64_t blocks =
+        ceil_div(std::min<int64_t>(from.per_row, kListFanIn) * from.room, kMergeThreads);
+    launch(merge_lists_kernel<typename Rank<Real>::Key>, queue,
+           {.blocks = rows * to.per_row * blocks, .threads = kMergeThreads, .dependent = true},
+           problem, from, to, blocks);
+  }
+  const int64_t leaves = lists.levels.front().per_row;
   const int threads = round_up(at_most(std::max(problem.k, leaves), kMergeThreads), kWarpSize);
   launch(finish_kernel<Real>, queue, {.blocks = rows, .threads = threads, .dependent = true},
-         problem, last, states, leaves);
+         problem, lists.levels.back(), lists.states, leaves);
+}
+
+template <class Real>
+void launch_all(const Queue& queue, const TopKProblem& problem, std::byte* workspace) {
+  const TopKPlan plan(problem);
+  const ListLevels lists(problem, plan.leaf_length, workspace);
+  const Grid grid{.blocks = problem.rows.count * lists.levels.front().per_row,
+                  .threads = plan.threads,
+                  .shared_bytes = plan.leaf_length * int{sizeof(Entry<Real>)},
+                  .static_shared_bytes = 20 * kKiB,
+                  .dependent = true};
+  launch(choose_kernel_for<Real>(plan.slots), queue, grid, problem, lists.levels.front(),
+         lists.states);
+  launch_merges<Real>(queue, problem, lists);
 }
 
 }  // namespace
 
+void launch_list_merges(const Queue& queue, const TopKProblem& problem, const ListLevels& lists) {
+  (problem.wide ? launch_merges<double> : launch_merges<float>)(queue, problem, lists);
+}
+
 std::size_t workspace_size(const Queue& /*queue*/, const TopKProblem& problem) {
-  return TopKPlan(problem).lay_out(problem, nullptr, [](const Lists& /*lists*/) {});
+  return ListLevels(problem, TopKPlan(problem).leaf_length, nullptr).bytes;
 }
 
 void run(const Queue& queue, const TopKProblem& problem, std::byte* workspace) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "core/topk.h"
 #include "cuda/plan.h"
@@ -57,26 +58,35 @@ struct TopKPlan {
         std::max(kWarpSize, power_of_two_above(at_most(ceil_div(problem.length(), slots), most)));
     leaf_length = threads * slots;
   }
+};
 
-  // The leaves' states come first in the workspace. Calls `visit(lists)` for each level, and
-  // returns the size of the whole.
-  template <class Visit>
-  std::size_t lay_out(const TopKProblem& problem, std::byte* workspace, const Visit& visit) const {
+// The workspace: the leaves' states, and the lists of each level. Without memory, only its size.
+struct ListLevels {
+  State<double>* states;
+  std::vector<Lists> levels;
+  std::size_t bytes;
+
+  ListLevels(const TopKProblem& problem, int64_t leaf_length, std::byte* memory)
+      : states(reinterpret_cast<State<double>*>(memory)),
+        levels{Lists::over(problem, leaf_length)} {
+    while (levels.back().per_row > 1)
+      levels.push_back(Lists::over(problem, levels.back().span * kListFanIn));
     const auto rows = static_cast<std::size_t>(problem.rows.count);
-    Lists lists = Lists::over(problem, leaf_length);
-    std::size_t used = rows * lists.per_row * sizeof(State<double>);
-    while (true) {
+    bytes = rows * levels.front().per_row * sizeof(State<double>);
+    for (Lists& lists : levels) {
       const std::size_t count = rows * lists.per_row * lists.room;
-      if (workspace != nullptr) {
-        lists.indices = reinterpret_cast<int64_t*>(workspace + used);
-        lists.keys = workspace + used + count * sizeof(int64_t);
-        visit(lists);
+      if (memory != nullptr) {
+        lists.indices = reinterpret_cast<int64_t*>(memory + bytes);
+        lists.keys = memory + bytes + count * sizeof(int64_t);
       }
-      used += count * sizeof(int64_t) + round_up(count * (problem.wide ? 8 : 4), sizeof(int64_t));
-      if (lists.per_row == 1) return used;
-      lists = Lists::over(problem, lists.span * kListFanIn);
+      bytes += count * sizeof(int64_t) + round_up(count * (problem.wide ? 8 : 4), sizeof(int64_t));
     }
   }
 };
+
+class Queue;
+
+// From the leaves' lists and states to the results.
+void launch_list_merges(const Queue& queue, const TopKProblem& problem, const ListLevels& lists);
 
 }  // namespace softfuse::cuda

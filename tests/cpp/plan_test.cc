@@ -8,18 +8,10 @@
 #include "cuda/matmul_plan.h"
 #include "cuda/sweep_plan.h"
 #include "cuda/topk_plan.h"
+#include "devices.h"
 
 namespace softfuse::cuda {
 namespace {
-
-constexpr DeviceLimits kH100{.multiprocessors = 132,
-                             .shared_per_multiprocessor = 228 * kKiB,
-                             .shared_per_block = 227 * kKiB,
-                             .largest_cluster = 16,
-                             .dependent_launch = true,
-                             .cooperative_launch = true};
-constexpr DeviceLimits kA100{108, 164 * kKiB, 163 * kKiB, 1, false, true};
-constexpr DeviceLimits kRtx3060{28, 100 * kKiB, 99 * kKiB, 1, false, true};
 
 Kernel kernel_of(DType dtype, int64_t rows, int64_t length, const DeviceLimits& device = kH100) {
   return plan_rows(RowProblem::dense(dtype, rows, length), device).kernel;

@@ -82,20 +82,34 @@ def product_step(a, v):
     return out, *torch.autograd.grad(out, leaves, out)
 
 
-@pytest.mark.parametrize("shape", [(2, 256, 512), (1, 1, 40_000)])
-def test_a_product_replays_from_a_graph_and_runs_on_other_threads(cuda, shape):
-    a = torch.zeros(shape, device="cuda", dtype=torch.bfloat16)
-    v = a.new_empty(shape[-1], 128).normal_()
+def layer_step(x, weight):
+    leaves = [each.detach().requires_grad_() for each in (x, weight)]
+    out = sf.linear_softmax(*leaves, scale=0.1)
+    return out, *sf.linear_softmax_topk(x, weight, 5), *torch.autograd.grad(out, leaves, out)
+
+
+@pytest.mark.parametrize(
+    ("step", "shapes"),
+    [
+        (product_step, [(2, 256, 512), (512, 128)]),
+        (product_step, [(1, 1, 40_000), (40_000, 128)]),
+        (layer_step, [(512, 256), (1000, 256)]),
+        (layer_step, [(1, 256), (40_001, 256)]),
+    ],
+)
+def test_a_product_replays_from_a_graph_and_runs_on_other_threads(cuda, step, shapes):
+    left, right = (torch.zeros(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes)
+    right.normal_()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        captured = product_step(a, v)
-    a.normal_()
+        captured = step(left, right)
+    left.normal_()
     graph.replay()
     torch.cuda.synchronize()
 
     def agrees(_):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return all(map(torch.equal, product_step(a, v), captured))
+            return all(map(torch.equal, step(left, right), captured))
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(agrees, range(8)))

@@ -53,6 +53,20 @@ def test_a_product_past_32_bits(zeros):
     assert (out[-1] == 1024).all()
 
 
+def test_a_linear_layer_past_32_bits(zeros):
+    x, weight = zeros((2_100_000, 8), "float16"), zeros((1024, 8), "float16")
+    x[-1] = weight[-1] = 4
+    out = sf.linear_softmax(x, weight)
+    assert [float(end) for end in out[:-1].aminmax()] == [1 / 1024] * 2
+    assert out[-1].nonzero().tolist() == [[1023]]
+    del out
+    # The same size, as x and as a weight.
+    large, small = zeros((2_100_000, 1024), "float16"), zeros((2, 1024), "float16")
+    large[-1, -1] = small[-1, -1] = 16
+    assert sf.linear_softmax(large, small)[-2:].tolist() == [[0.5, 0.5], [0, 1]]
+    assert sf.linear_softmax_topk(small, large, 1).indices.tolist() == [[0], [2_099_999]]
+
+
 def test_one_row_of_the_largest_32_bit_length(zeros):
     x = zeros(2**31 - 1, "float32")
     assert float(sf.logsumexp(x)) == pytest.approx(np.log(2**31 - 1), rel=2e-7)

@@ -77,8 +77,7 @@ def test_classes_around_every_tile_edge(device, dtype):
         (1, 64, 50_257),
         (33, 64, 20_000),
         (20_000, 16, 10),
-        (3200, 40, 1000),
-        (3100, 16, 1030),
+        (520, 40, 1030),
         (256, 264, 4099),
         (260, 67, 301),
         (40, 6000, 70),
@@ -88,6 +87,16 @@ def test_work_that_is_split_or_takes_turns(device, dtype, rows, features, classe
     x, weight, bias = layer(device, dtype, rows, features, classes)
     check_all(x, weight, bias)
     check(x, transposed(weight), bias)
+
+
+@pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
+@pytest.mark.parametrize("classes", [100, 200, 500, 700, 1000, 1030, 2001])
+def test_blocks_and_clusters_that_take_many_tiles(device, dtype, classes):
+    if device.type == "cpu":
+        pytest.skip("the CPU's tiles do not change with so many rows")
+    x, weight, bias = layer(device, dtype, 2**24 // classes, 72, classes)
+    check_all(x, weight, bias)
+    check_all(x, transposed(weight), bias, dropout=0.2, seed=1, softcap=20.0)
 
 
 @every_type

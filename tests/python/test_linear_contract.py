@@ -96,6 +96,38 @@ def test_a_float16_product_may_pass_float16s_range(backend):
 
 
 @pytest.mark.parametrize("rows", [1, ROWS])
+def test_float32_operands_may_be_huge_and_tiny(backend, rows):
+    x, weight = layer(rows, 24, 300)
+    expected = backend.call("linear_softmax", x, weight)
+    for factor in (np.float32(2.0**115), np.float32(2.0**-115)):
+        result = backend.call("linear_softmax", x * factor, weight / factor)
+        np.testing.assert_allclose(result, expected, rtol=1e-3)
+
+
+@every_type
+@every_width
+def test_a_bias_and_a_residual_of_any_type(backend, dtype, classes):
+    x, weight = layer(3, 24, classes)
+    bias, residual = normal(classes, dtype), normal((3, classes), dtype)
+    for options, added in (({}, 0), ({"residual": residual}, wide(residual))):
+        expected = sf.softmax(wide(x) @ wide(weight).T + wide(bias) + added)
+        result = backend.call("linear_softmax", x, weight, bias, **options)
+        np.testing.assert_allclose(result, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("k", [1, 32, 50, 300])
+def test_sorted_rows_and_equal_scores(backend, dtype, k):
+    """In a rising row every entry is, when it is met, the best so far."""
+    x = np.zeros((3, 8), dtype)
+    x[:, 0] = 1, -1, 0
+    weight = np.zeros((2000, 8), dtype)
+    weight[:, 0] = np.arange(2000) / 128
+    indices = backend.call("linear_softmax_topk", x, weight, k)[1]
+    np.testing.assert_array_equal(indices, [1999 - np.arange(k), np.arange(k), np.arange(k)])
+
+
+@pytest.mark.parametrize("rows", [1, ROWS])
 @pytest.mark.parametrize("k", [3, 200, 1500])
 def test_ties_go_to_the_lower_index_and_hidden_entries_last(backend, rows, k):
     generator = np.random.default_rng(0)

@@ -35,12 +35,12 @@ template <class T>
 HWY_INLINE void fetch_ahead(const T* place, std::ptrdiff_t step) {
   const std::uintptr_t ahead =
       reinterpret_cast<std::uintptr_t>(place) + kLinesAtOnce * step * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0,
-                     2);  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
 }
 
 // sums[i] += x . line i
-template <int kLines, class Real, class T>
+template <int kLines, bool kFetches, class Real, class T>
 HWY_NOINLINE void add_dots(Real* sums, const Real* x, const T* lines, std::ptrdiff_t step,
                            int64_t length) {
   constexpr int kChain = 16 * kLanes<Real>;
@@ -54,7 +54,7 @@ HWY_NOINLINE void add_dots(Real* sums, const Real* x, const T* lines, std::ptrdi
       HWY_UNROLL(8)
       for (int i = 0; i < kLines; ++i) {
         const T* place = lines + i * step + done + at;
-        fetch_ahead(place, step);
+        if constexpr (kFetches) fetch_ahead(place, step);
         dots[i] = hn::MulAdd(factor, vector_of(place), dots[i]);
       }
     };
@@ -65,7 +65,7 @@ HWY_NOINLINE void add_dots(Real* sums, const Real* x, const T* lines, std::ptrdi
 }
 
 // sums += x[i] * line i, for each i
-template <int kLines, class Real, class T>
+template <int kLines, bool kFetches, class Real, class T>
 HWY_NOINLINE void add_lines(Real* sums, const Real* x, const T* lines, std::ptrdiff_t step,
                             int64_t length) {
   Vector<Real> factors[kLines];
@@ -74,7 +74,7 @@ HWY_NOINLINE void add_lines(Real* sums, const Real* x, const T* lines, std::ptrd
     Vector<Real> sum = splat(Real{0});
     HWY_UNROLL(8)
     for (int i = 0; i < kLines; ++i) {
-      fetch_ahead(lines + i * step + at, step);
+      if constexpr (kFetches) fetch_ahead(lines + i * step + at, step);
       sum = hn::MulAdd(factors[i], vector_of(lines + i * step + at), sum);
     }
     store<Real>(hn::Add(load<Real>(sums + at), sum), sums + at);
@@ -92,13 +92,17 @@ void multiply_few_rows(const Tile<Real>& result, const Tile<Real>& x, int64_t ro
     const auto take = [&]<int kLines>(std::integral_constant<int, kLines>) HWY_ATTR {
       for (; line + kLines <= lines.rows; line += kLines) {
         const T* first = reinterpret_cast<const T*>(lines.data) + line * lines.row_step;
-        for (int64_t row = 0; row < rows; ++row) {
+        const auto add = [&]<bool kFetches>(int64_t row, std::bool_constant<kFetches>) HWY_ATTR {
           if (by_class) {
-            add_dots<kLines>(result[row] + line, x[row], first, lines.row_step, lines.columns);
+            add_dots<kLines, kFetches>(result[row] + line, x[row], first, lines.row_step,
+                                       lines.columns);
           } else {
-            add_lines<kLines>(result[row], x[row] + line, first, lines.row_step, lines.columns);
+            add_lines<kLines, kFetches>(result[row], x[row] + line, first, lines.row_step,
+                                        lines.columns);
           }
-        }
+        };
+        add(0, std::true_type());
+        for (int64_t row = 1; row < rows; ++row) add(row, std::false_type());
       }
     };
     take(std::integral_constant<int, kLinesAtOnce>());

@@ -77,6 +77,17 @@ class LaunchConfig {
   cudaLaunchAttribute attributes_[3]{};
 };
 
+// How many blocks of a grid of clusters run at once.
+template <class Function>
+int64_t resident_blocks(Function* kernel, const Queue& queue, const Grid& grid) {
+  allow_shared_bytes(kernel, queue, grid.shared_bytes, grid.static_shared_bytes);
+  LaunchConfig config(queue, grid);
+  int clusters = 0;
+  check(cudaOccupancyMaxActiveClusters(&clusters, kernel, config.with_blocks(grid.blocks)),
+        "count a device's clusters");
+  return int64_t{std::max(clusters, 1)} * grid.cluster;
+}
+
 // The kernel's first argument is the number of blocks that earlier launches took: 0, unless there
 // are more than one grid can hold.
 template <class... Params, class... Args>

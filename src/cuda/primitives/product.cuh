@@ -218,7 +218,11 @@ __device__ inline float truncate_to_tf32(float value) {
   return __uint_as_float(__float_as_uint(value) & 0xffffe000U);
 }
 
+// Of a left operand's values.
+enum class Range : std::uint8_t { kModerate, kAny };
+
 // A float is a TF32 number and a rest. Three of the four products are as exact as float32.
+template <Range kRange>
 struct SplitLeft {
   std::uint32_t high[2][8];
   std::uint32_t rest[2][8];
@@ -227,7 +231,8 @@ struct SplitLeft {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float value = left.words[i / 8][i % 8];
-      const float rounded = fmaf(value, -0x1p13F, value * (0x1p13F + 1));  // Veltkamp's split.
+      float rounded = fmaf(value, -0x1p13F, value * (0x1p13F + 1));  // Veltkamp's split.
+      if (kRange == Range::kAny && fabsf(value) > 0x1p100F) rounded = truncate_to_tf32(value);
       high[i / 8][i % 8] = __float_as_uint(rounded);
       rest[i / 8][i % 8] = __float_as_uint(value - rounded);
     }
@@ -235,8 +240,8 @@ struct SplitLeft {
 };
 
 // The tensor cores round their sums toward zero, so those start afresh and are added outside.
-template <bool kExact, class AnyRight>
-__device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft& left,
+template <bool kExact, Range kRange, class AnyRight>
+__device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft<kRange>& left,
                                                 const AnyRight& right, int column) {
   using Mma = cute::SM80_16x8x8_F32TF32TF32F32_TN;
   float large[8] = {};
@@ -266,7 +271,8 @@ __device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft& le
 }
 
 // sums += left * right, as far as `columns`, a multiple of 16.
-template <bool kTransposed, class T, int kColumns, int kTileColumns>
+template <bool kTransposed, Range kRange = Range::kModerate, class T, int kColumns,
+          int kTileColumns>
 __device__ __forceinline__ void multiply_add(Sums<Arithmetic<T>, kColumns>& sums,
                                              const Left<T>& left, SharedTile<T, kTileColumns> tile,
                                              int columns, bool tf32) {
@@ -293,7 +299,7 @@ __device__ __forceinline__ void multiply_add(Sums<Arithmetic<T>, kColumns>& sums
     }
   } else if constexpr (sizeof(T) == 8) {
     for_each_group([&](double* own, int column) { multiply_doubles(own, left, right, column); });
-  } else if (const SplitLeft split(left); tf32) {
+  } else if (const SplitLeft<kRange> split(left); tf32) {
     for_each_group([&](float* own, int at) { multiply_floats<false>(own, split, right, at); });
   } else {
     for_each_group([&](float* own, int at) { multiply_floats<true>(own, split, right, at); });

@@ -59,15 +59,15 @@ class Inbox {
         : "memory");
   }
 
-  __device__ void await_full() const {
+  __device__ void await_full(unsigned lap = 0) const {
     unsigned full = 0;
     while (full == 0) {  // NOLINT(bugprone-infinite-loop): the assembly sets it.
       asm volatile(
           "{ .reg .pred full;"
-          "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [%1], 0;"
+          "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [%1], %2;"
           "  selp.u32 %0, 1, 0, full; }"
           : "=r"(full)
-          : "r"(barrier_)
+          : "r"(barrier_), "r"(lap)
           : "memory");
     }
   }

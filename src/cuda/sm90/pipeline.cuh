@@ -82,6 +82,15 @@ class Ring {
     if (signals) Barrier::arrive(&barriers_.drained[stage], lane_index(), 1);
   }
 
+  // For a warp that has no use for the next stages.
+  __device__ void skip(int count) {
+#pragma unroll 1
+    for (int i = 0; i < count; ++i, advance()) {
+      await_filled();
+      release(stage_);
+    }
+  }
+
  private:
   RingBarriers& barriers_;
   int stages_;
@@ -93,6 +102,7 @@ class Ring {
 // Copies boxes of one matrix of a tensor map.
 class BoxSource {
  public:
+  __device__ explicit BoxSource(const CUtensorMap& map) : map_(map), at_{} {}
   __device__ BoxSource(const CUtensorMap& map, const Stack& stack, const Extent& batch,
                        int64_t matrix)
       : map_(map) {

@@ -1,9 +1,10 @@
-// A warpgroup's product of 64 rows in registers and swizzled boxes in shared memory. Each warp's
-// sums are laid out as in primitives/product.cuh.
+// A warpgroup's products of 64 rows and swizzled boxes in shared memory. Each warp's sums are laid
+// out as in primitives/product.cuh.
 #pragma once
 
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
+#include <tuple>
 #include <utility>
 
 #include "cuda/primitives/product.cuh"
@@ -40,6 +41,30 @@ class SwizzledRows {
   int start_;
 };
 
+// Describes boxes to the tensor cores, in vectors. A box's rows run along the sum if it is K-major;
+// otherwise they are the sum's terms, and each kBox columns have a box.
+template <gmma::Major kMajor>
+struct Boxes {
+  // From the terms of one product to those of the next.
+  static constexpr int kStep = kMajor == gmma::Major::K ? 2 : 2 * kSwizzleBytes / kVectorBytes;
+
+  __device__ __forceinline__ static std::uint64_t at(const std::byte* first) {
+    cute::GmmaDescriptor layout;
+    layout.bitfield.leading_byte_offset_ = kMajor == gmma::Major::K ? 1 : kBoxBytes / kVectorBytes;
+    layout.bitfield.stride_byte_offset_ = kSwizzleBytes / kVectorBytes;
+    layout.bitfield.layout_type_ = static_cast<std::uint8_t>(gmma::LayoutType::B128);
+    constexpr unsigned kOwnBlock = 0x3ffff;  // Higher bits name a block of the cluster.
+    return layout.desc_ + (cute::cast_smem_ptr_to_uint(first) & kOwnBlock) / kVectorBytes;
+  }
+};
+
+// Keeps the compiler from moving its own uses of the sums past the start or end of a product.
+template <int kColumns>
+__device__ __forceinline__ void pin(Sums<float, kColumns>& sums) {
+#pragma unroll
+  for (float& sum : sums.values) cute::warpgroup_fence_operand(sum);
+}
+
 template <class T, int kColumns>
 constexpr __device__ auto instruction_for() {
   constexpr gmma::Major kLeft = gmma::Major::K;
@@ -60,7 +85,8 @@ constexpr __device__ auto instruction_for() {
   }
 }
 
-// Sums of products that run while the warpgroup works on. The left operands are not negative.
+// Sums of products that run while the warpgroup works on. The left operands are in registers, and
+// not negative.
 //
 // A 16-bit right operand is a box of keys for each kBox columns. The tensor cores take floats only
 // transposed: theirs is a box of columns for their TF32 parts, and one for their rests.
@@ -85,7 +111,7 @@ class Product {
         high[i % 2][i / 2] = round_to_tf32(*values);
       }
     }
-    pin();
+    pin(running_);
     cute::warpgroup_arrive();
     if constexpr (kSplits) {
       multiply(rest, right, gmma::ScaleOut::Zero);
@@ -98,7 +124,7 @@ class Product {
   // Once before each start(), and once at the end.
   __device__ __forceinline__ void await() {
     cute::warpgroup_wait<0>();
-    pin();
+    pin(running_);
 #pragma unroll
     for (int i = 0; i < kColumns / 2 && kSplits; ++i) earlier_.values[i] += running_.values[i];
   }
@@ -106,7 +132,7 @@ class Product {
   // Scales each row's sums so far.
   __device__ __forceinline__ void decay(const float* factors) {
     cute::warpgroup_wait<0>();
-    pin();
+    pin(running_);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       running_.scale_row(half, factors[half]);
@@ -121,25 +147,13 @@ class Product {
   // The tensor cores round their sums toward zero, so exact ones start afresh for each tile.
   static constexpr bool kSplits = kExact && sizeof(T) == 4;
 
-  // Keeps the compiler from moving its own uses of the sums past the start or end of a product.
-  __device__ __forceinline__ void pin() {
-#pragma unroll
-    for (float& sum : running_.values) cute::warpgroup_fence_operand(sum);
-  }
-
   __device__ __forceinline__ void multiply(const Words& left, const std::byte* right,
                                            gmma::ScaleOut keeps) {
-    // A descriptor counts in vectors.
-    cute::GmmaDescriptor layout;
-    layout.bitfield.leading_byte_offset_ = sizeof(T) == 2 ? kBoxBytes / kVectorBytes : 1;
-    layout.bitfield.stride_byte_offset_ = kSwizzleBytes / kVectorBytes;
-    layout.bitfield.layout_type_ = static_cast<std::uint8_t>(gmma::LayoutType::B128);
-    constexpr unsigned kOwnBlock = 0x3ffff;  // Higher bits name a block of the cluster.
-    constexpr int kPerWord = sizeof(T) == 2 ? kSwizzleBytes / kVectorBytes : 1;
-    const unsigned start = (cute::cast_smem_ptr_to_uint(right) & kOwnBlock) / kVectorBytes;
+    using Right = Boxes<sizeof(T) == 2 ? gmma::Major::MN : gmma::Major::K>;
+    const std::uint64_t first = Right::at(right);
 #pragma unroll
     for (int i = 0; i < Left<T>::kWords; i += 2) {
-      issue(left, i, layout.desc_ + start + i * kPerWord, i == 0 ? keeps : gmma::ScaleOut::One,
+      issue(left, i, first + i / 2 * Right::kStep, i == 0 ? keeps : gmma::ScaleOut::One,
             std::make_index_sequence<kColumns / 2>());
     }
   }
@@ -155,6 +169,51 @@ class Product {
 
   Sums<float, kColumns> running_;
   Sums<float, kColumns> earlier_;
+};
+
+// The same for 16-bit operands that are both in shared memory.
+template <class T, int kColumns>
+class SharedProduct {
+ public:
+  template <gmma::Major kRight>
+  __device__ __forceinline__ void start(const std::byte* left, const std::byte* right) {
+    using LeftBox = Boxes<gmma::Major::K>;
+    pin(sums_);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kBox / 16; ++i) {
+      issue<kRight>(LeftBox::at(left) + i * LeftBox::kStep,
+                    Boxes<kRight>::at(right) + i * Boxes<kRight>::kStep,
+                    std::make_index_sequence<kColumns / 2>());
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  __device__ __forceinline__ void await() {
+    cute::warpgroup_wait<0>();
+    pin(sums_);
+  }
+
+  __device__ Sums<float, kColumns>& sums() { return sums_; }
+
+ private:
+  template <gmma::Major kRight, std::size_t... kSums>
+  __device__ __forceinline__ void issue(std::uint64_t left, std::uint64_t right,
+                                        std::index_sequence<kSums...> /*all*/) {
+    constexpr gmma::Major kLeft = gmma::Major::K;
+    using ByWidth =
+        std::conditional_t<std::is_same_v<T, Float16>,
+                           std::tuple<gmma::MMA_64x64x16_F32F16F16_SS<kLeft, kRight>,
+                                      gmma::MMA_64x128x16_F32F16F16_SS<kLeft, kRight>,
+                                      gmma::MMA_64x256x16_F32F16F16_SS<kLeft, kRight>>,
+                           std::tuple<gmma::MMA_64x64x16_F32BF16BF16_SS<kLeft, kRight>,
+                                      gmma::MMA_64x128x16_F32BF16BF16_SS<kLeft, kRight>,
+                                      gmma::MMA_64x256x16_F32BF16BF16_SS<kLeft, kRight>>>;
+    std::tuple_element_t<kColumns / 128, ByWidth>::fma(left, right, sums_.values[kSums]...,
+                                                       gmma::ScaleOut::One);
+  }
+
+  Sums<float, kColumns> sums_;
 };
 
 }  // namespace softfuse::cuda::sm90

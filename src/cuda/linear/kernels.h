@@ -1,0 +1,28 @@
+// The launchers of the linear operations' kernels.
+#pragma once
+
+#include "cuda/backend.h"
+#include "cuda/linear_plan.h"
+#include "cuda/topk_plan.h"
+
+namespace softfuse::cuda {
+
+// The first step of top-k, which leaves a list and a state for each leaf of each row.
+struct ChoiceProblem : LinearTopKProblem {
+  Lists lists;
+  State<double>* states;
+};
+
+void launch_linear(const Queue& queue, const LinearProblem& problem, const LinearPlan& plan);
+void launch_linear(const Queue& queue, const ChoiceProblem& problem, const LinearPlan& plan);
+void launch_linear(const Queue& queue, const ProductProblem& problem, const LinearPlan& plan);
+void launch_correction(const Queue& queue, const LinearProblem& problem);
+
+namespace sm90 {
+
+void launch_linear(const Queue& queue, const LinearProblem& problem, const LinearPlan& plan);
+void launch_linear(const Queue& queue, const ChoiceProblem& problem, const LinearPlan& plan);
+void launch_linear(const Queue& queue, const ProductProblem& problem, const LinearPlan& plan);
+
+}  // namespace sm90
+}  // namespace softfuse::cuda

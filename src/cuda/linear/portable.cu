@@ -1,0 +1,143 @@
+// The linear operations for any type and strides. A block stages tiles of x and of the weight some
+// steps ahead, and each warp multiplies 16 rows by all of the tile's classes.
+#include "cuda/linear/choice_sink.cuh"
+#include "cuda/linear/softmax_sinks.cuh"
+#include "cuda/primitives/launch.cuh"
+
+namespace softfuse::cuda {
+namespace {
+
+template <class T>
+constexpr int kWarps = TileShape{sizeof(T), true}.warps();
+template <class T>
+constexpr int kBlocks = TileShape{sizeof(T), true}.blocks();
+
+// Up to kMost rows of x or of the weight. They lie in shared memory as they do in global.
+template <class T, int kMost>
+class Factor {
+ public:
+  __device__ Factor(Patch whole, Span rows, Span features) {
+    if constexpr (!std::is_same_v<T, double>) whole.dtype = dtype_of<T>();
+    source_ = whole.cut(rows, features);
+  }
+
+  [[nodiscard]] __device__ int padded_rows() const {
+    return round_up(static_cast<int>(source_.rows), kWarpRows);
+  }
+
+  __device__ __forceinline__ void stage(std::byte* memory, int64_t step) const {
+    constexpr int kThreads = kWarps<T> * kWarpSize;
+    const int64_t first = step * kDepth<T>;
+    const Patch part = source_.columns_from(
+        first, static_cast<int>(min(source_.columns - first, int64_t{kDepth<T>})));
+    if (source_.is_transposed()) {
+      stage_tile<kThreads, kDepth<T>, false>(Transposed::in(memory), part.transposed(), kDepth<T>,
+                                             padded_rows());
+    } else {
+      stage_tile<kThreads, kMost, false>(Upright::in(memory), part, padded_rows(), kDepth<T>);
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Left<T> as_left(std::byte* memory, int first_row) const {
+    return source_.is_transposed()
+               ? Left<T>::template load<true>(Transposed::in(memory).from(0, first_row))
+               : Left<T>::template load<false>(Upright::in(memory).from(first_row, 0));
+  }
+
+  // sums += left * the transpose of these rows.
+  __device__ __forceinline__ void multiply(Sums<Arithmetic<T>, kMost>& sums, const Left<T>& left,
+                                           std::byte* memory, bool tf32) const {
+    if (source_.is_transposed()) {
+      multiply_add<false, Range::kAny>(sums, left, Transposed::in(memory), padded_rows(), tf32);
+    } else {
+      multiply_add<true, Range::kAny>(sums, left, Upright::in(memory), padded_rows(), tf32);
+    }
+  }
+
+ private:
+  using Upright = SharedTile<T, kDepth<T>>;
+  using Transposed = SharedTile<T, kMost>;
+
+  Patch source_;
+};
+
+template <class T>
+__device__ __forceinline__ void multiply_tile(Sums<Arithmetic<T>, kPanel<T>>& sums,
+                                              const Logits& logits, const LinearPlan& plan,
+                                              const Tile& tile) {
+  const Factor<T, kWarps<T> * kWarpRows> x(logits.x, tile.rows, tile.features);
+  const Factor<T, kPanel<T>> weight(logits.weight, tile.classes, tile.features);
+  const int64_t steps = ceil_div(tile.features.size(), kDepth<T>);
+  const int lead = plan.stages - 1;
+  // The first turns only load.
+  int stage = 0;
+#pragma unroll 1
+  for (int64_t ahead = 0; ahead < steps + lead; ++ahead) {
+    await_staged(lead - 1);
+    __syncthreads();
+    std::byte* memory = dynamic_shared_memory() + stage * plan.stage_bytes;
+    if (ahead < steps) {
+      x.stage(memory, ahead);
+      weight.stage(memory + plan.x_bytes, ahead);
+    }
+    commit_staged();
+    stage = stage == lead ? 0 : stage + 1;
+    if (ahead < lead || tile.warps_height() <= 0) continue;
+    memory = dynamic_shared_memory() + stage * plan.stage_bytes;
+    weight.multiply(sums, x.as_left(memory, tile.warps_first()), memory + plan.x_bytes,
+                    logits.tf32);
+  }
+  __syncthreads();
+}
+
+template <class T, template <class, int> class Sink>
+__global__ __launch_bounds__(kWarps<T>* kWarpSize, kBlocks<T>) void linear_kernel(
+    int64_t first_block, const __grid_constant__ typename Sink<T, kPanel<T>>::Problem problem,
+    const __grid_constant__ LinearPlan plan) {
+  const LinearItem item = problem.logits.item(first_block + blockIdx.x);
+  Tile tile{item, dynamic_shared_memory(), warp_index(), kWarps<T>};
+  NoExchange exchange;
+#pragma unroll 1
+  for (int64_t first = item.classes.first; first < item.classes.last; first += kPanel<T>) {
+    tile.classes = overlap(item.classes, {first, first + kPanel<T>});
+    Sums<Arithmetic<T>, kPanel<T>> sums;
+    multiply_tile<T>(sums, problem.logits, plan, tile);
+    Sink<T, kPanel<T>>(problem, tile).take(sums, exchange);
+  }
+}
+
+template <class T, template <class, int> class Sink, class Problem>
+void launch_as(const Queue& queue, const Problem& problem, const LinearPlan& plan) {
+  const Grid grid{.blocks = problem.logits.items(),
+                  .threads = kWarps<T> * kWarpSize,
+                  .shared_bytes = plan.shared_bytes};
+  launch(linear_kernel<T, Sink>, queue, grid, problem, plan);
+}
+
+template <template <class, int> class Sink, class Problem>
+void launch_any(const Queue& queue, const Problem& problem, const LinearPlan& plan) {
+  visit_dtype<double>(plan.operands,
+                      [&]<class T>(T /*element*/) { launch_as<T, Sink>(queue, problem, plan); });
+}
+
+}  // namespace
+
+void launch_linear(const Queue& queue, const LinearProblem& problem, const LinearPlan& plan) {
+  if (plan.epilogue == Epilogue::kGeneral) {
+    launch_any<GeneralSink>(queue, problem, plan);
+    return;
+  }
+  visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) {
+    launch_as<T, PlainSink>(queue, problem, plan);
+  });
+}
+
+void launch_linear(const Queue& queue, const ChoiceProblem& problem, const LinearPlan& plan) {
+  launch_any<ChoiceSink>(queue, problem, plan);
+}
+
+void launch_linear(const Queue& queue, const ProductProblem& problem, const LinearPlan& plan) {
+  launch_any<ProductSink>(queue, problem, plan);
+}
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,171 @@
+// A block's tile of logits, as its *sink* gets it: 16 rows in the registers of each warp.
+//
+// Both paths' kernels make a sink for each tile. They construct it while the last product may still
+// run, and then call take(sums, exchange) with all warps that multiply. `exchange` turns the states
+// of the tile's rows into those of the rows' leaf, which a cluster may share.
+#pragma once
+
+#include "cuda/linear/kernels.h"
+#include "cuda/primitives/product.cuh"
+#include "cuda/primitives/run.cuh"
+#include "cuda/primitives/scopes.cuh"
+
+namespace softfuse::cuda {
+
+struct Tile : LinearItem {
+  std::byte* spare;  // The block's, in shared memory.
+  int warp;
+  int warps;
+
+  [[nodiscard]] __device__ int height() const { return static_cast<int>(rows.size()); }
+  [[nodiscard]] __device__ int width() const { return static_cast<int>(classes.size()); }
+  [[nodiscard]] __device__ int warps_first() const { return warp * kWarpRows; }
+  [[nodiscard]] __device__ int warps_height() const {
+    return min(height() - warps_first(), kWarpRows);
+  }
+};
+
+struct NoExchange {
+  template <class Real>
+  __device__ State<Real> operator()(const State<Real>& own, int /*row*/, bool /*leads*/) const {
+    return own;
+  }
+};
+
+// Adds a bias or a residual, which may be wider than the arithmetic.
+template <class AnyRun, class Real>
+__device__ __forceinline__ void add_terms(const AnyRun& run, const Matrix& array,
+                                          int64_t row_offset, Real* values) {
+  Real terms[AnyRun::kSize];
+  if (std::is_same_v<Real, float> && array.dtype == DType::kFloat64) {
+    const auto* row = reinterpret_cast<const double*>(array.data) + row_offset;
+#pragma unroll
+    for (int i = 0; i < AnyRun::kSize; ++i)
+      terms[i] = run.holds(i) ? static_cast<Real>(row[run.entry(i) * array.entries.step[0]]) : 0;
+  } else {
+    run.load(array, row_offset, terms);
+  }
+#pragma unroll
+  for (int i = 0; i < AnyRun::kSize; ++i) values[i] += terms[i];
+}
+
+// The tile in shared memory, from where lanes take runs of kSlots neighbouring classes.
+template <class Real, int kColumns, int kSlots>
+class SharedLogits {
+ public:
+  using LaneRun = GlobalRun<kSlots, kSlots % 4 == 0 ? kSlots : 1>;  // Vectors are whole words.
+
+  __device__ explicit SharedLogits(const Tile& tile)
+      : tile_(tile), values_(SharedTile<Real, kColumns>::in(tile.spare)) {}
+
+  // For a warp that has rows.
+  __device__ __forceinline__ void fill(Sums<Real, kColumns>& sums) const {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 2) {
+      const int row = tile_.warps_first() + row_in_warp(i / 2 % 2);
+      write<2>(row, i / 4 * 8 + 2 * place_in_quad(), sums.values + i);
+    }
+    __syncwarp();
+  }
+
+  // It holds nothing in a row that the tile lacks.
+  [[nodiscard]] __device__ LaneRun run(const Extent& entries, int row, int column) const {
+    __builtin_assume(entries.rank == 1);
+    return LaneRun(entries, tile_.classes.first + column,
+                   row < tile_.height() ? tile_.width() - column : 0);
+  }
+
+  template <int kCount = kSlots>
+  __device__ __forceinline__ void write(int row, int column, const Real* values) const {
+    Group<kCount> group;
+    memcpy(group.values, values, sizeof group);
+    *reinterpret_cast<Group<kCount>*>(values_.at(row, column)) = group;
+  }
+
+  __device__ __forceinline__ void read(int row, int column, Real* values) const {
+    const auto group = *reinterpret_cast<const Group<kSlots>*>(values_.at(row, column));
+    memcpy(values, group.values, sizeof group);
+  }
+
+  // The same with the bias and the residual, for the entries that `run` holds.
+  template <class Problem>
+  __device__ __forceinline__ void read_whole(const Problem& problem, int row, int column,
+                                             const LaneRun& run, Real* values) const {
+    read(row, column, values);
+    if (tile_.part > 0) return;
+    const Logits& logits = problem.logits;
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      const Matrix& terms = i == 0 ? logits.bias : logits.residual;
+      if (!terms.present()) continue;
+      add_terms(run, terms, i == 0 ? 0 : terms.offset(problem.rows, index_of(row)), values);
+    }
+  }
+
+  // Among all rows. One that the tile lacks is its last.
+  [[nodiscard]] __device__ int64_t index_of(int row) const {
+    return tile_.rows.first + min(row, tile_.height() - 1);
+  }
+
+  // The fewest lanes, a power of two, that hold a row.
+  [[nodiscard]] __device__ int lanes_per_row() const {
+    return 2 << (32 - __clz(max(tile_.width() - 1, 0) / (2 * kSlots)));
+  }
+
+  // Calls `visit(pass, row, column)` until the lanes have met all of the warp's rows.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_pass(const Visit& visit) const {
+    const int lanes = lanes_per_row();
+#pragma unroll 1
+    for (int pass = 0; row_of(pass, 0) < tile_.warps_height(); ++pass) {
+      visit(pass, tile_.warps_first() + row_of(pass, lane_index()),
+            (lane_index() & (lanes - 1)) * kSlots);
+    }
+  }
+
+  // Among the warp's.
+  [[nodiscard]] __device__ int row_of(int pass, int lane) const {
+    return (pass * kWarpSize + lane) >> (__ffs(lanes_per_row()) - 1);
+  }
+
+ private:
+  template <int kCount>
+  struct alignas(kCount * sizeof(Real) < kVectorBytes ? kCount * sizeof(Real) : kVectorBytes)
+      Group {
+    Real values[kCount];
+  };
+
+  const Tile& tile_;
+  SharedTile<Real, kColumns> values_;
+};
+
+// The sink that writes the logits as they are.
+template <class T, int kColumns>
+class ProductSink {
+ public:
+  using Problem = ProductProblem;
+  using Real = Arithmetic<T>;
+
+  __device__ ProductSink(const Problem& problem, const Tile& tile)
+      : problem_(problem), tile_(tile) {}
+
+  template <class Exchange>
+  __device__ __forceinline__ void take(Sums<Real, kColumns>& sums, Exchange& /*exchange*/) const {
+    if (tile_.warps_height() <= 0) return;
+    const SharedLogits<Real, kColumns, kRunSize> logits(tile_);
+    logits.fill(sums);
+    logits.for_each_pass([&](int /*pass*/, int row, int column) {
+      const Run run = logits.run(problem_.entries, row, column);
+      Real values[kRunSize];
+      logits.read_whole(problem_, row, column, run, values);
+      problem_.write(logits.index_of(row), tile_.part, run, values);
+    });
+  }
+
+ private:
+  const Problem& problem_;
+  const Tile& tile_;
+};
+
+}  // namespace softfuse::cuda

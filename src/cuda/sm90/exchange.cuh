@@ -1,0 +1,60 @@
+// Merges the states of a warp's 16 rows with those of the same warp in the cluster's other blocks.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include "cuda/linear_plan.h"
+#include "cuda/primitives/threads.cuh"
+#include "cuda/sm90/cluster.cuh"
+
+namespace softfuse::cuda::sm90 {
+
+// Two inboxes take turns. A block sends to one again only after it has heard from everyone through
+// the other, and so after everyone has read the first.
+class Exchange {
+  using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+ public:
+  struct Barriers {
+    std::uint64_t full[kLinearWarps][2];
+  };
+
+  // The cluster has to synchronise before the first use.
+  __device__ Exchange(Barriers& barriers, std::byte* memory, int warp, int rank, int blocks)
+      : barriers_(barriers),
+        slots_(reinterpret_cast<State<float>*>(memory + warp * blocks * kInboxBytes)),
+        warp_(warp),
+        rank_(rank),
+        blocks_(blocks) {
+    if (warp < kLinearWarps && lane_index() < 2)
+      Barrier::init(&barriers.full[warp][lane_index()], 1);
+  }
+
+  // For the whole warp, of which one lane leads each row. Those get the same bits in all blocks.
+  __device__ __forceinline__ State<float> operator()(State<float> own, int row, bool leads) {
+    if (blocks_ == 1) return own;
+    std::uint64_t* full = &barriers_.full[warp_][turn_ % 2];
+    State<float>* slots = slots_ + turn_ % 2 * blocks_ * kWarpRows + row;
+    const Inbox inbox(full);
+    __syncwarp();
+    if (lane_index() == 0) Barrier::arrive_and_expect_tx(full, blocks_ * kWarpRows * sizeof own);
+#pragma unroll 1
+    for (int rank = 0; leads && rank < blocks_; ++rank)
+      inbox.send(own, slots + rank_ * kWarpRows, rank);
+    inbox.await_full(turn_++ / 2 % 2);
+    const State<float> whole = merge<float>(ThreadScope{}, leads ? blocks_ : 0,
+                                            [&](int rank) { return slots[rank * kWarpRows]; });
+    __syncwarp();
+    return whole;
+  }
+
+ private:
+  Barriers& barriers_;
+  State<float>* slots_;
+  int warp_;
+  int rank_;
+  int blocks_;
+  unsigned turn_ = 0;
+};
+
+}  // namespace softfuse::cuda::sm90

@@ -1,0 +1,103 @@
+// Which CUDA kernel a linear layer gets. None of this needs a GPU.
+#include "cuda/linear_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "devices.h"
+
+namespace softfuse::cuda {
+namespace {
+
+// Of dense operands that have no data.
+template <class Problem = LinearProblem>
+Problem layer(int64_t rows, int64_t features, int64_t classes, DType dtype = DType::kBFloat16) {
+  const RowProblem dense = RowProblem::dense(dtype, rows, classes);
+  Problem problem;
+  problem.wide = dense.wide;
+  problem.rows = dense.rows;
+  problem.entries = dense.entries;
+  if constexpr (!std::is_same_v<Problem, LinearTopKProblem>) problem.out = dense.out;
+  problem.logits.x = {.dtype = dtype, .rows = rows, .columns = features, .row_step = features};
+  problem.logits.weight = problem.logits.x;
+  problem.logits.weight.rows = classes;
+  return problem;
+}
+
+void transpose_memory(Patch& matrix) {
+  matrix.row_step = 1;
+  matrix.column_step = matrix.rows;
+}
+
+TEST(LinearPlan, LogitsStayInABlockOrAClusterWhileTheyFit) {
+  const auto plan = [](int64_t classes) { return plan_linear(layer(65'536, 768, classes), kH100); };
+  EXPECT_EQ(plan(10).tiling.columns, 64);
+  EXPECT_EQ(plan(256).tiling.columns, 256);
+  EXPECT_FALSE(plan(256).splits_classes);
+  EXPECT_EQ(plan(1000).tiling.columns, 1024);
+  EXPECT_TRUE(plan(1000).splits_classes);
+  EXPECT_EQ(plan(50'257).tiling.columns, 256);
+
+  LinearProblem dropping = layer(65'536, 768, 1000);
+  dropping.dropout.active = true;
+  EXPECT_EQ(plan_linear(dropping, kH100).epilogue, Epilogue::kGeneral);
+  EXPECT_EQ(plan_linear(dropping, kH100).tiling.columns, 1024);
+}
+
+TEST(LinearPlan, HopperTakesAlignedOperandsOf16Bits) {
+  LinearProblem problem = layer(1, 4096, 128'256);
+  EXPECT_TRUE(plan_linear(problem, kH100).hopper);
+  EXPECT_FALSE(plan_linear(problem, kA100).hopper);
+  transpose_memory(problem.logits.weight);
+  EXPECT_TRUE(plan_linear(problem, kH100).hopper);
+  EXPECT_FALSE(plan_linear(layer(64, 100, 1000), kH100).hopper);
+  EXPECT_FALSE(plan_linear(layer(64, 128, 1000, DType::kFloat32), kH100).hopper);
+}
+
+TEST(LinearPlan, TopKSplitsOnlyFewRows) {
+  const auto leaves = [](int64_t rows) {
+    auto problem = layer<LinearTopKProblem>(rows, 4096, 128'256);
+    problem.k = 50;
+    return ceil_div(problem.length(), plan_linear(problem, kH100).tiling.columns);
+  };
+  EXPECT_GE(leaves(1), 120);
+  EXPECT_EQ(leaves(1 << 20), 1);
+}
+
+TEST(LinearPlan, OnlyLargePlainProductsGoToTheLibrary) {
+  auto problem = layer<ProductProblem>(4096, 1024, 768);
+  EXPECT_TRUE(is_library_product(problem));
+  problem.out.dtype = DType::kFloat32;
+  EXPECT_FALSE(is_library_product(problem));
+  EXPECT_FALSE(is_library_product(layer<ProductProblem>(4096, 1024, 10)));
+  EXPECT_FALSE(is_library_product(layer<ProductProblem>(4096, 1024, 1001)));
+}
+
+TEST(LinearPlan, EveryShapeFitsEveryDevice) {
+  std::mt19937 random(1);
+  const auto size = [&] {
+    return static_cast<int64_t>(std::exp2(std::uniform_real_distribution(0.0, 20.0)(random)));
+  };
+  for (int trial = 0; trial < 5000; ++trial) {
+    const Dims sizes{size(), 8 * size(), size()};
+    const auto fits = [&]<class Problem>(std::type_identity<Problem>, const DeviceLimits& device) {
+      auto problem = layer<Problem>(sizes[0], sizes[1], sizes[2], static_cast<DType>(trial % 4));
+      problem.logits.residual.data =
+          trial % 3 == 0 ? reinterpret_cast<std::byte*>(&trial) : nullptr;
+      if (trial % 5 == 0) transpose_memory(problem.logits.x);
+      if (trial % 7 == 0) transpose_memory(problem.logits.weight);
+      const LinearPlan plan = plan_linear(problem, device);
+      return plan.shared_bytes + kKiB <= device.shared_per_block && plan.stages >= 2 &&
+             plan.cluster <= device.largest_cluster && plan.tiling.columns % plan.columns == 0;
+    };
+    for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+      ASSERT_TRUE(fits(std::type_identity<LinearProblem>(), device)) << trial;
+      ASSERT_TRUE(fits(std::type_identity<LinearTopKProblem>(), device)) << trial;
+      ASSERT_TRUE(fits(std::type_identity<ProductProblem>(), device)) << trial;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace softfuse::cuda
