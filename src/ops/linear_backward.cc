@@ -49,7 +49,7 @@ void follow(Matrix& operand, const View& scratch) {
 }
 
 // Beside a heavy entry, the logits' gradient is what is left of terms that cancel. Over many rows
-// their rounding evens out; a few get float64 for that step.
+// their rounding evens out; a few get float64 for the logits and that step.
 bool has_few_float_rows(const ConstView& x) {
   constexpr int64_t kManyRows = 32;
   return x.dtype == DType::kFloat32 &&
@@ -95,14 +95,18 @@ class BackwardCall {
     const ConstView* of_bias = of_optional("gradients.bias", gradients.bias, inputs_.bias);
     const ConstView* of_residual =
         of_optional("gradients.residual", gradients.residual, inputs_.residual);
+    // A wider residual's gradient keeps its range and precision.
+    const bool is_wider =
+        of_residual != nullptr && size_of(of_residual->dtype) > size_of(of_logits_.dtype);
+    if (is_wider) of_logits_ = logits_;
     Gradients of_scores = gradients;
     of_scores.x = of_scores.weight = of_scores.bias = of_scores.residual = std::nullopt;
     if (gradients.x || gradients.weight || gradients.bias || gradients.residual) {
       of_scores.x = of_logits_;
     }
     rows_.bind_gradients(of_scores);
-    remaking_.wide = rows_.problem().wide;
     rows_.problem().wide |= has_few_float_rows(inputs_.x);
+    remaking_.wide = rows_.problem().wide;
 
     Backend& backend = source.start(context);
     backend.perform([&](Arena& arena) {
@@ -111,10 +115,12 @@ class BackwardCall {
         follow(rows_.problem().x_gradient, of_logits_);
       }
       differentiate_scores(backend, arena);
-      if (of_x != nullptr) multiply_into(backend, arena, *of_x, layer_.weight(), false);
-      if (of_weight != nullptr) multiply_into(backend, arena, *of_weight, layer_.x(), true);
       if (of_bias != nullptr) copy(backend, arena, of_logits_, *of_bias);
       if (of_residual != nullptr) copy(backend, arena, of_logits_, *of_residual);
+      if (of_x == nullptr && of_weight == nullptr) return;
+      const View factor = in_operand_type(backend, arena);
+      if (of_x != nullptr) multiply_into(backend, arena, *of_x, factor, layer_.weight(), false);
+      if (of_weight != nullptr) multiply_into(backend, arena, *of_weight, factor, layer_.x(), true);
     });
   }
 
@@ -158,11 +164,19 @@ class BackwardCall {
     spread(of_chosen_, false, 0);
   }
 
+  View in_operand_type(const Backend& backend, Arena& arena) const {
+    if (of_logits_.dtype == inputs_.x.dtype) return of_logits_;
+    View narrow = scratch_view(of_logits_.shape, inputs_.x.dtype, of_logits_.device);
+    give_memory(arena, narrow);
+    copy(backend, arena, of_logits_, narrow);
+    return narrow;
+  }
+
   // out = the logits' gradient, or its transpose, times `array`.
   void multiply_into(const Backend& backend, Arena& arena, const ConstView& out,
-                     const ConstView& array, bool transposes) {
+                     const ConstView& of_logits, const ConstView& array, bool transposes) {
     const Arena::Loan loan(arena);
-    const Patch left = as_factor(backend, arena, of_logits_, 0);
+    const Patch left = as_factor(backend, arena, of_logits, 0);
     ProductProblem problem{
         .logits = {.x = transposes ? left.transposed() : left, .tf32 = remaking_.logits.tf32}};
     // A hidden score's gradient is 0, which would not silence a NaN in the row or class that made

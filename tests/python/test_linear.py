@@ -46,10 +46,17 @@ def transposed(matrix):
 
 @every_type
 def test_rows_around_every_tile_edge(device, dtype):
-    for rows in [1, 2, 4, 5, 7, *around(16, 48, 64, 128, 192, 256), 520]:
+    for rows in [1, 2, 4, 5, *around(8, 16, 48, 64, 128, 192, 256), 520]:
         x, weight, bias = layer(device, dtype, rows, 72, 264)
         check_all(x, weight, bias)
         check(x, transposed(weight))
+
+
+@pytest.mark.parametrize(("rows", "features"), [(3, 24), (9, 24), (6, 768)])
+def test_a_few_float32_rows_meet_the_bound_for_many_inputs(device, rows, features):
+    _, weight, bias = layer(device, torch.float32, rows, features, 500)
+    for seed in range(20):
+        check(randn((rows, features), device, seed=100 + seed, spread=1), weight, bias)
 
 
 @every_type
@@ -152,6 +159,16 @@ def test_gradients_through_another_result_type(device, dtype, result):
 def test_a_float32_bias_and_residual_beside_16_bit_operands(device, dtype):
     x, weight, _ = layer(device, dtype, 130, 24, 300)
     check_all(x, weight, randn((300,), device), residual=randn((130, 300), device, seed=4))
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e6])
+def test_a_float32_residuals_gradient_may_pass_float16s_range(device, size):
+    x, weight, _ = layer(device, torch.float16, 64, 8, 5)
+    residual, upstream = randn((64, 5), device, seed=4), size * randn((64, 5), device, grad=False)
+    ours = sf.linear_log_softmax(x, weight, residual=residual, dtype=torch.float32)
+    exact = (x.double() @ weight.double().T + residual).log_softmax(-1).float()
+    own, expected = (torch.autograd.grad(each, residual, upstream)[0] for each in (ours, exact))
+    assert (own - expected).norm() <= 1e-6 * expected.norm()
 
 
 @every_type

@@ -202,6 +202,12 @@ def test_jacobians_and_hessians(best_device):
         torch.func.jvp(sf.softmax, (x,), (x,))
 
 
+def test_vmap_over_an_empty_batch_with_a_shared_layer():
+    weight, bias = torch.ones(4, 3), torch.ones(4)
+    results = torch.vmap(lambda x: sf.linear_softmax(x, weight, bias))(torch.empty(0, 2, 3))
+    assert results.shape == (0, 2, 4)
+
+
 def test_vmap_does_not_hide_errors():
     x = torch.zeros(3, 3)
     with pytest.raises(IndexError, match="dim is -2"):

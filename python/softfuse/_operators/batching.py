@@ -82,7 +82,10 @@ def _shares_layer(given: SimpleNamespace, dims: dict[str, Any]) -> bool:
 
 def _with_batch_axis(given: SimpleNamespace, stacked: dict[str, Any]) -> dict[str, Any]:
     rank = max(stacked[field].ndim for field in ("x", "v") if field in stacked) - 1
-    changed = {field: each[0] if field in _SHARED else each for field, each in stacked.items()}
+    changed = {
+        field: getattr(given, field) if field in _SHARED else each
+        for field, each in stacked.items()
+    }
     axes = [rank - 1]
     if hasattr(given, "reduction"):
         axes = reduced_axes(rank, -1 if given.dim is None else given.dim)

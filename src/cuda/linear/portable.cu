@@ -54,6 +54,16 @@ class Factor {
     }
   }
 
+  // A vector of one row's features.
+  __device__ __forceinline__ void read(std::byte* memory, int row, int first, float* values) const {
+    if (source_.is_transposed()) {
+#pragma unroll
+      for (int i = 0; i < kVector<T>; ++i) values[i] = *Transposed::in(memory).at(first + i, row);
+    } else {
+      load_aligned<kVector<T>>(Upright::in(memory).at(row, first), values);
+    }
+  }
+
  private:
   using Upright = SharedTile<T, kDepth<T>>;
   using Transposed = SharedTile<T, kMost>;
@@ -62,11 +72,17 @@ class Factor {
 };
 
 template <class T>
-__device__ __forceinline__ void multiply_tile(Sums<Arithmetic<T>, kPanel<T>>& sums,
-                                              const Logits& logits, const LinearPlan& plan,
-                                              const Tile& tile) {
-  const Factor<T, kWarps<T> * kWarpRows> x(logits.x, tile.rows, tile.features);
-  const Factor<T, kPanel<T>> weight(logits.weight, tile.classes, tile.features);
+using XFactor = Factor<T, kWarps<T> * kWarpRows>;
+template <class T>
+using WeightFactor = Factor<T, kPanel<T>>;
+
+// Calls `multiply(x, its memory, weight, its memory)` for each step. The stages are free
+// afterwards.
+template <class T, class Multiply>
+__device__ __forceinline__ void for_each_step(const Logits& logits, const LinearPlan& plan,
+                                              const Tile& tile, const Multiply& multiply) {
+  const XFactor<T> x(logits.x, tile.rows, tile.features);
+  const WeightFactor<T> weight(logits.weight, tile.classes, tile.features);
   const int64_t steps = ceil_div(tile.features.size(), kDepth<T>);
   const int lead = plan.stages - 1;
   // The first turns only load.
@@ -82,12 +98,74 @@ __device__ __forceinline__ void multiply_tile(Sums<Arithmetic<T>, kPanel<T>>& su
     }
     commit_staged();
     stage = stage == lead ? 0 : stage + 1;
-    if (ahead < lead || tile.warps_height() <= 0) continue;
     memory = dynamic_shared_memory() + stage * plan.stage_bytes;
-    weight.multiply(sums, x.as_left(memory, tile.warps_first()), memory + plan.x_bytes,
-                    logits.tf32);
+    if (ahead >= lead) multiply(x, memory, weight, memory + plan.x_bytes);
   }
   __syncthreads();
+}
+
+// The error of three TF32 products evens out over many rows, but a few can miss float32's bound.
+// They also leave most warps idle. So each thread takes a class, without the tensor cores.
+constexpr int kFewRows = 8;
+__device__ __forceinline__ void multiply_few_rows(Sums<float, kPanel<float>>& sums,
+                                                  const Logits& logits, const LinearPlan& plan,
+                                                  const Tile& tile) {
+  static_assert(kWarps<float> * kWarpSize == kPanel<float>);
+  constexpr int kWidth = kVector<float>;
+  const auto own = static_cast<int>(threadIdx.x);
+  double totals[kFewRows] = {};
+  for_each_step<float>(
+      logits, plan, tile,
+      [&](const auto& x, std::byte* x_memory, const auto& weight, std::byte* weight_memory) {
+        if (own >= tile.width()) return;
+        float weights[kDepth<float>];
+#pragma unroll
+        for (int at = 0; at < kDepth<float>; at += kWidth)
+          weight.read(weight_memory, own, at, weights + at);
+#pragma unroll
+        for (int row = 0; row < kFewRows; ++row) {
+          if (row >= tile.height()) break;
+          float dots[kWidth] = {};
+#pragma unroll
+          for (int at = 0; at < kDepth<float>; at += kWidth) {
+            float values[kWidth];
+            x.read(x_memory, row, at, values);
+#pragma unroll
+            for (int i = 0; i < kWidth; ++i) dots[i] = fmaf(values[i], weights[at + i], dots[i]);
+          }
+          totals[row] += pairwise_sum<kWidth>(dots);
+        }
+      });
+
+  // To where the first warp's tensor cores would have left them.
+  const auto results = SharedTile<float, kPanel<float>>::in(dynamic_shared_memory());
+#pragma unroll
+  for (int row = 0; row < kFewRows; ++row) *results.at(row, own) = static_cast<float>(totals[row]);
+  __syncthreads();
+#pragma unroll
+  for (int slot = 0; slot < kPanel<float> / kQuad; slot += 2)
+    load_aligned<2>(results.at(row_in_warp(0), kQuad * slot + 2 * place_in_quad()),
+                    &sums.at(0, slot));
+  __syncthreads();
+}
+
+template <class T>
+__device__ __forceinline__ void multiply_tile(Sums<Arithmetic<T>, kPanel<T>>& sums,
+                                              const Logits& logits, const LinearPlan& plan,
+                                              const Tile& tile) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (logits.height() <= kFewRows) {
+      multiply_few_rows(sums, logits, plan, tile);
+      return;
+    }
+  }
+  for_each_step<T>(
+      logits, plan, tile,
+      [&](const auto& x, std::byte* x_memory, const auto& weight, std::byte* weight_memory) {
+        if (tile.warps_height() > 0)
+          weight.multiply(sums, x.as_left(x_memory, tile.warps_first()), weight_memory,
+                          logits.tf32);
+      });
 }
 
 template <class T, template <class, int> class Sink>

@@ -70,7 +70,8 @@ __device__ __forceinline__ void fill(const Block<kColumns>& block, const FactorM
   const int own_row = (block.rank() & (x_sharers - 1)) * plan.x_rows / x_sharers;
   block.for_each_tile([&](const LinearItem& tile) {
     const int row = static_cast<int>(tile.rows.first) + own_row;
-    const auto first_class = static_cast<int>(tile.classes.first);
+    // An empty tile starts where the classes end, but a box has to start at a whole vector.
+    const int first_class = round_up(static_cast<int>(tile.classes.first), kBox);
     const auto last = static_cast<int>(tile.features.last);
 #pragma unroll 1
     for (auto at = static_cast<int>(tile.features.first); at < last; at += kBox, ring.advance()) {
