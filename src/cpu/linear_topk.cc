@@ -122,7 +122,7 @@ int64_t shared_bytes(const LinearTopKProblem& problem) {
 Tiling tiling(int /*threads*/, const LinearTopKProblem& problem) {
   constexpr int64_t kMostBytes = 4 << 20;  // For a thread's candidates.
   Tiling result = tiling_of(problem.logits);
-  const int64_t leaves =
+  const auto leaves =
       ceil_div<int64_t>(kFewestLinearItems, ceil_div(problem.rows.count, result.rows));
   result.columns = static_cast<int>(std::clamp<int64_t>(
       round_up(ceil_div(problem.length(), leaves), kCacheLine), result.columns, kLongestLeaf));

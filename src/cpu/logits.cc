@@ -155,7 +155,7 @@ Tiling tiling_of(const Logits& logits) {
                std::clamp<int64_t>(logits.classes() * row_tiles / kFewestLinearItems,
                                    kFewestClasses, kTileClasses),
                kCacheLine);
-  const int64_t row_pieces =
+  const auto row_pieces =
       ceil_div<int64_t>(kFewestLinearItems, ceil_div(logits.classes(), classes));
   const int64_t rows =
       std::clamp<int64_t>(ceil_div(logits.height(), row_pieces), kFewestRows, kProductRows);
@@ -170,8 +170,7 @@ LogitTile::LogitTile(const Logits& logits, const Extent& all_rows, bool wide)
       all_rows_(all_rows),
       size_(wide ? sizeof(double) : sizeof(float)),
       rows_(std::min<int64_t>(logits.height(), logits.tiling.rows)),
-      classes_(std::min<int64_t>(logits.classes(), std::min(logits.tiling.columns, kTileClasses))) {
-}
+      classes_(std::min<int64_t>({logits.classes(), logits.tiling.columns, kTileClasses})) {}
 
 int64_t LogitTile::bytes() const {
   const auto tile = [&](int64_t rows, int64_t columns) {

@@ -129,8 +129,8 @@ class StripFetcher {
   HWY_INLINE void take_turn() {
     for (int64_t i = 0; i < per_turn_ && left_ > 0; ++i, --left_, next_ += step_) {
       for (std::uintptr_t at = next_ & -kCacheLine; at < next_ + bytes_; at += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(at), 0,
-                           2);  // NOLINT(performance-no-int-to-ptr)
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
       }
     }
   }

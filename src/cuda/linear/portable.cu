@@ -83,7 +83,7 @@ __device__ __forceinline__ void for_each_step(const Logits& logits, const Linear
                                               const Tile& tile, const Multiply& multiply) {
   const XFactor<T> x(logits.x, tile.rows, tile.features);
   const WeightFactor<T> weight(logits.weight, tile.classes, tile.features);
-  const int64_t steps = ceil_div(tile.features.size(), kDepth<T>);
+  const auto steps = ceil_div(tile.features.size(), kDepth<T>);
   const int lead = plan.stages - 1;
   // The first turns only load.
   int stage = 0;
