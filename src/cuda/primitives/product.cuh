@@ -218,7 +218,12 @@ __device__ inline float truncate_to_tf32(float value) {
   return __uint_as_float(__float_as_uint(value) & 0xffffe000U);
 }
 
-// Of a left operand's values.
+// To about the nearest, which leaves a rest that TF32 holds better. A finite value stays finite.
+__device__ inline float nearly_round_to_tf32(float value) {
+  return truncate_to_tf32(__fmul_rz(value, 1 + 0x1.6p-12F));
+}
+
+// Of a left operand's values: weights, or anything, where the results may go on to be exponents.
 enum class Range : std::uint8_t { kModerate, kAny };
 
 // A float is a TF32 number and a rest. Three of the four products are as exact as float32.
@@ -255,7 +260,9 @@ __device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft<kRa
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float value = right.element(slot + i, column + 8 * block);
-        high[i] = kExact ? __float_as_uint(truncate_to_tf32(value)) : round_to_tf32(value);
+        const float part =
+            kRange == Range::kAny ? nearly_round_to_tf32(value) : truncate_to_tf32(value);
+        high[i] = kExact ? __float_as_uint(part) : round_to_tf32(value);
         rest[i] = __float_as_uint(value - __uint_as_float(high[i]));
       }
       multiply_block<Mma>(large + 4 * block, left.high, slot, high);
