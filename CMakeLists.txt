@@ -110,7 +110,8 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/sm90/tensor_map.cc
     src/cuda/sweep.cc
     src/cuda/tasks.cu
-    src/cuda/topk.cu)
+    src/cuda/topk.cu
+    src/cuda/topk_merges.cu)
   target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS} PRIVATE softfuse_cutlass)
 endif()
 

@@ -44,22 +44,29 @@ struct Logits {
     tiling = chosen;
     row_tiles = ceil_div(height(), tiling.rows);
     leaves = ceil_div(classes(), tiling.columns);
-    group =
-        std::max<int64_t>(kCachedBytes / (tiling.rows * size_of(x.dtype)) / (features() + 1), 1);
+    const int64_t tile_bytes = int64_t{tiling.rows} * size_of(x.dtype) * features();
+    const int64_t groups =
+        ceil_div(row_tiles, std::max<int64_t>(kCachedBytes / std::max<int64_t>(tile_bytes, 1), 1));
+    group = ceil_div(row_tiles, std::max<int64_t>(groups, 1));
   }
 
   // Neighbours share their leaf of the weight.
   [[nodiscard]] SOFTFUSE_INLINE LinearItem item(int64_t index) const {
-    const int64_t part = take_digit(index, parts);
-    int64_t leaf = take_digit(index, group * leaves);
-    const int64_t first = index * group;
-    const int64_t tile = first + take_digit(leaf, clamped(row_tiles - first, 1, group));
-    const Span own = share_of({0, steps()}, part, parts);
-    return {.rows = overlap({0, height()}, tile_span(tile, tiling.rows)),
-            .classes = overlap({0, classes()}, tile_span(leaf, tiling.columns)),
-            .features = overlap({0, features()}, {own.first * tiling.keys, own.last * tiling.keys}),
-            .leaf = leaf,
-            .part = part};
+    LinearItem item{
+        .rows = {}, .classes = {0, classes()}, .features = {0, features()}, .leaf = 0, .part = 0};
+    if (parts > 1) {
+      item.part = take_digit(index, parts);
+      const Span own = share_of({0, steps()}, item.part, parts);
+      item.features = overlap(item.features, {own.first * tiling.keys, own.last * tiling.keys});
+    }
+    if (leaves > 1) {
+      item.leaf = take_digit(index, group * leaves);
+      index *= group;
+      index += take_digit(item.leaf, clamped(row_tiles - index, 1, group));
+      item.classes = overlap(item.classes, tile_span(item.leaf, tiling.columns));
+    }
+    item.rows = overlap({0, height()}, tile_span(index, tiling.rows));
+    return item;
   }
 };
 

@@ -43,13 +43,15 @@ struct TopKProblem : ScoreSource {
   Matrix indices{};
 
   // `state` is the row's or, to renormalize, that of the chosen entries.
-  [[nodiscard]] SOFTFUSE_INLINE Normaliser<double> normaliser(const State<double>& state) const {
-    return Normaliser<double>::of(settled(state, masking.given), log);
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Normaliser<Real> normaliser(const State<Real>& state) const {
+    return Normaliser<Real>::of(settled(state, masking.given), log);
   }
 
-  SOFTFUSE_INLINE void write(int64_t row, int64_t place, double score, int64_t index,
-                             const Normaliser<double>& normaliser) const {
-    const double value = log ? normaliser.log_probability(score) : normaliser.probability(score);
+  template <class Real>
+  SOFTFUSE_INLINE void write(int64_t row, int64_t place, std::type_identity_t<Real> score,
+                             int64_t index, const Normaliser<Real>& normaliser) const {
+    const Real value = log ? normaliser.log_probability(score) : normaliser.probability(score);
     indices.at<int64_t>(rows, row)[place * indices.entries.step[0]] = index;
     if (values.dtype == DType::kFloat64) {
       values.at<double>(rows, row)[place * values.entries.step[0]] = value;
@@ -60,8 +62,9 @@ struct TopKProblem : ScoreSource {
 };
 
 // The state of one score.
-SOFTFUSE_INLINE State<double> state_of_score(double score) {
-  const double shift = shift_for(score);
+template <class Real = double>
+SOFTFUSE_INLINE State<Real> state_of_score(std::type_identity_t<Real> score) {
+  const Real shift = shift_for(score);
   return {.max = score, .sum = term(score, shift, exp_below(score, shift))};
 }
 

@@ -14,6 +14,10 @@ void launch_planned(const Queue& queue, const Problem& problem) {
   }
 }
 
+bool routes(const Queue& queue, const LinearTopKProblem& problem) {
+  return plan_linear(problem, queue.limits()).epilogue == Epilogue::kRouting;
+}
+
 bool goes_to_blas(const ProductProblem& problem) {
   return is_library_product(problem) && has_blas();
 }
@@ -41,11 +45,16 @@ Tiling tiling(const Queue& queue, const LinearTopKProblem& problem) {
   return plan_linear(problem, queue.limits()).tiling;
 }
 
-std::size_t workspace_size(const Queue& /*queue*/, const LinearTopKProblem& problem) {
+std::size_t workspace_size(const Queue& queue, const LinearTopKProblem& problem) {
+  if (routes(queue, problem)) return 0;
   return ListLevels(problem, problem.logits.tiling.columns, nullptr).bytes;
 }
 
 void run(const Queue& queue, const LinearTopKProblem& problem, std::byte* workspace) {
+  if (routes(queue, problem)) {
+    launch_planned(queue, problem);
+    return;
+  }
   const ListLevels lists(problem, problem.logits.tiling.columns, workspace);
   launch_planned(queue, ChoiceProblem{problem, lists.levels.front(), lists.states});
   launch_list_merges(queue, problem, lists);

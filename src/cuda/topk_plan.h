@@ -1,7 +1,7 @@
 // How top-k shares out a row, and its workspace. Plain host code, like plan.h.
 //
 // A block chooses from a leaf of the row, and leaves a sorted list. Level by level, kListFanIn
-// lists merge into one that is cut off at k. The last list is the result.
+// lists merge into one that is cut off at k, until a block can take all that are left.
 #pragma once
 
 #include <algorithm>
@@ -15,6 +15,11 @@ namespace softfuse::cuda {
 inline constexpr int kMaxTopKThreads = 512;
 inline constexpr int kManyTopKSlots = 32;
 inline constexpr int kListFanIn = 32;
+
+// For few rows, one block finishes a row from lists of this many entries in all.
+inline constexpr int kMostFinished = 8192;
+inline constexpr int kMostFinishedK = 256;
+inline constexpr int kMostFinishedRows = 256;
 
 // The lists of one level. Keys and indices are separate arrays, each list `room` apart in them.
 struct Lists {
@@ -69,7 +74,9 @@ struct ListLevels {
   ListLevels(const TopKProblem& problem, int64_t leaf_length, std::byte* memory)
       : states(reinterpret_cast<State<double>*>(memory)),
         levels{Lists::over(problem, leaf_length)} {
-    while (levels.back().per_row > 1)
+    const bool ends_early =
+        !problem.wide && problem.k <= kMostFinishedK && problem.rows.count <= kMostFinishedRows;
+    while (levels.back().per_row > (ends_early ? kMostFinished / levels.back().room : 1))
       levels.push_back(Lists::over(problem, levels.back().span * kListFanIn));
     const auto rows = static_cast<std::size_t>(problem.rows.count);
     bytes = rows * levels.front().per_row * sizeof(State<double>);

@@ -32,7 +32,7 @@ void transpose_memory(Patch& matrix) {
 
 TEST(LinearPlan, LogitsStayInABlockOrAClusterWhileTheyFit) {
   const auto plan = [](int64_t classes) { return plan_linear(layer(65'536, 768, classes), kH100); };
-  EXPECT_EQ(plan(10).tiling.columns, 64);
+  EXPECT_EQ(plan(10).tiling.columns, 32);
   EXPECT_EQ(plan(256).tiling.columns, 256);
   EXPECT_FALSE(plan(256).splits_classes);
   EXPECT_EQ(plan(1000).tiling.columns, 1024);
@@ -53,6 +53,30 @@ TEST(LinearPlan, HopperTakesAlignedOperandsOf16Bits) {
   EXPECT_TRUE(plan_linear(problem, kH100).hopper);
   EXPECT_FALSE(plan_linear(layer(64, 100, 1000), kH100).hopper);
   EXPECT_FALSE(plan_linear(layer(64, 128, 1000, DType::kFloat32), kH100).hopper);
+}
+
+TEST(LinearPlan, SharedMemoryGoesToWhatManyTilesGainFrom) {
+  const LinearPlan small_weight = plan_linear(layer(262'144, 256, 128), kH100);
+  EXPECT_EQ(small_weight.kept_bytes, 256 * 128 * 2);
+  EXPECT_TRUE(small_weight.defers_stores);
+  const LinearPlan vocabulary = plan_linear(layer(4096, 768, 50'257), kH100);
+  EXPECT_EQ(vocabulary.kept_bytes, 0);
+  EXPECT_TRUE(vocabulary.defers_stores);
+  const LinearPlan one_tile_each = plan_linear(layer(16'384, 4096, 256), kH100);
+  EXPECT_FALSE(one_tile_each.defers_stores);
+  EXPECT_GT(one_tile_each.stages, vocabulary.stages);
+}
+
+TEST(LinearPlan, ARouterChoosesInRegisters) {
+  const auto epilogue = [](int64_t classes, int64_t k, const DeviceLimits& device) {
+    auto problem = layer<LinearTopKProblem>(16'384, 4096, classes);
+    problem.k = k;
+    return plan_linear(problem, device).epilogue;
+  };
+  EXPECT_EQ(epilogue(256, 8, kH100), Epilogue::kRouting);
+  EXPECT_EQ(epilogue(128, 8, kA100), Epilogue::kRouting);
+  EXPECT_EQ(epilogue(257, 8, kH100), Epilogue::kChoice);
+  EXPECT_EQ(epilogue(256, 17, kH100), Epilogue::kChoice);
 }
 
 TEST(LinearPlan, TopKSplitsOnlyFewRows) {

@@ -96,11 +96,10 @@ class LinearTest : public ArrayTest {
     expect_near(of_x, expected.of_x);
     expect_near(of_weight, expected.of_weight);
     expect_near(of_added, expected.of_bias);
-    check_choice(inputs, sizes, expected.out);
+    for (const int64_t k : {3, 40}) check_choice(inputs, sizes, std::min(k, classes), expected.out);
   }
 
-  void check_choice(const LinearInputs& inputs, const Sizes& sizes, const Numbers& out) {
-    const int64_t k = std::min<int64_t>(sizes.classes, 40);
+  void check_choice(const LinearInputs& inputs, const Sizes& sizes, int64_t k, const Numbers& out) {
     const TopKView chosen{empty({sizes.rows, k}, reduced_dtype(dtype())),
                           empty({sizes.rows, k}, DType::kInt64)};
     in_exact_workspace([&](const Context& own) {
@@ -138,6 +137,22 @@ TEST_P(LinearTest, FewClasses) {
 }
 
 TEST_P(LinearTest, AboutAThousandClasses) { check({130, 16, 1000}); }
+
+// Enough rows that a block takes several tiles, and stores one during the next.
+TEST_P(LinearTest, ManyTiles) {
+  constexpr int64_t kRows = 18'000;
+  constexpr int64_t kFeatures = 8;
+  for (const int64_t classes : {72, 67}) {
+    const View x = random({kRows, kFeatures});
+    const View weight = random({classes, kFeatures});
+    const View out = empty({kRows, classes});
+    linear_softmax({.x = x, .weight = weight}, out, {.score = {.scale = kScale}}, context());
+    const Expected expected({kRows, kFeatures, classes}, tail(x, kRows * kFeatures),
+                            tail(weight, classes * kFeatures), Numbers(classes),
+                            Numbers(kRows * classes));
+    expect_near(out, expected.out);
+  }
+}
 
 TEST_P(LinearTest, FewRowsOfManyClasses) {
   check({1, 72, 4104});

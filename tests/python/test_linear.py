@@ -106,6 +106,39 @@ def test_blocks_and_clusters_that_take_many_tiles(device, dtype, classes):
     check_all(x, transposed(weight), bias, dropout=0.2, seed=1, softcap=20.0)
 
 
+@pytest.mark.parametrize("dtype", TYPES[:3], ids=str)
+@pytest.mark.parametrize("classes", [10, 50, 64, 100, 256, 1000, 2001])
+def test_many_tiles_into_an_out_of_any_pitch_and_address(device, dtype, classes):
+    if device.type == "cpu":
+        pytest.skip("the CPU's tiles do not change with so many rows")
+    rows = 40_001
+    for features in (24, 328):
+        x, weight, bias = (each.detach() for each in layer(device, dtype, rows, features, classes))
+        exact = unfused.linear_softmax(x.double(), weight.double(), bias.double())
+        for offset, gap in [(0, 0), (1, 0), (8, 8), (5, 3)]:
+            whole = x.new_full((offset + rows * (classes + gap) + 8,), 7)
+            out = whole[offset:].as_strided((rows, classes), (classes + gap, 1))
+            sf.linear_softmax(x, weight, bias, out=out)
+            rtol = torch.finfo(dtype).eps + 1e-4
+            torch.testing.assert_close(out.double(), exact, rtol=rtol, atol=2e-7)
+            out.fill_(7)
+            assert (whole == 7).all()
+
+
+@pytest.mark.parametrize("rows", [1, 20, 32])
+def test_few_rows_choose_while_a_deep_weight_streams(device, rows):
+    if device.type == "cpu":
+        pytest.skip("the CPU's tiles do not change with so large a weight")
+    x, weight, bias = layer(device, torch.bfloat16, rows, 2048, 60_001)
+    for k in (1, 50, 100, 300):
+        check_choice(x, weight, k, bias)
+
+
+@every_type
+def test_a_row_of_thousands_of_tiles(device, dtype):
+    check_all(*layer(device, dtype, 2, 8, 300_001))
+
+
 @every_type
 @pytest.mark.parametrize(("m", "classes"), [(2, 1301), (70, 50), (140, 328), (16, 4500)])
 def test_every_option(device, dtype, m, classes):
@@ -212,6 +245,17 @@ def test_any_k(device, dtype, k):
     ):
         x, weight, bias = layer(device, dtype, rows, 24, 2500)
         check_choice(x, weight, k, bias, log=log, renormalize=renormalize and k > 1)
+
+
+@every_type
+@pytest.mark.parametrize("k", [2, 7, 16, 17])
+def test_a_router_of_few_classes(device, dtype, k):
+    flags = itertools.cycle(itertools.product((False, True), repeat=2))
+    for classes in [k + 1, *around(32, 64, 128, 256)]:
+        log, renormalize = next(flags)
+        x, weight, bias = layer(device, dtype, (2, 70), 24, classes)
+        check_choice(x, weight, k, bias, log=log, renormalize=renormalize)
+        check_choice(x, transposed(weight), k, scale=-0.5)
 
 
 @pytest.mark.parametrize("rows", [(), (1,), (2, 1, 3)], ids=str)

@@ -22,12 +22,9 @@ def wide(array):
     return np.asarray(array, np.float64)
 
 
-@every_type
-@every_width
-@pytest.mark.parametrize("options", [{}, {"lengths": 2**40}], ids=["plain", "masked"])
-def test_special_rows_are_those_of_softmax(backend, dtype, classes, options):
-    x, weight = np.zeros((ROWS, 8), dtype), np.zeros((classes, 8), dtype)
-    logits = normal((ROWS, classes), np.float32)
+def special_rows(rows, classes):
+    """The first seven."""
+    logits = normal((rows, classes), np.float32)
     logits[0] = -np.inf
     logits[1, :-1] = -np.inf
     logits[2, -1] = np.nan
@@ -35,6 +32,15 @@ def test_special_rows_are_those_of_softmax(backend, dtype, classes, options):
     logits[4] = np.finfo(np.float32).min
     logits[5] = 1e8
     logits[6, 1:] = -np.inf
+    return logits
+
+
+@every_type
+@every_width
+@pytest.mark.parametrize("options", [{}, {"lengths": 2**40}], ids=["plain", "masked"])
+def test_special_rows_are_those_of_softmax(backend, dtype, classes, options):
+    x, weight = np.zeros((ROWS, 8), dtype), np.zeros((classes, 8), dtype)
+    logits = special_rows(ROWS, classes)
     for name in ("softmax", "log_softmax"):
         expected = wide(getattr(sf, name)(logits, dtype=dtype, **options))
         close = {"rtol": 2e-2 if dtype.itemsize == 2 else 1e-5, "atol": 1e-6}
@@ -47,6 +53,25 @@ def test_special_rows_are_those_of_softmax(backend, dtype, classes, options):
     expected = sf.softmax_topk(logits, 4, **options)
     np.testing.assert_array_equal(indices, expected.indices)
     np.testing.assert_allclose(values, expected.values, rtol=1e-5)
+
+
+@every_type
+@pytest.mark.parametrize("classes", [4, 10, 200])
+@pytest.mark.parametrize("options", [{}, {"renormalize": True, "log": True}], ids=["all", "chosen"])
+def test_a_routers_special_rows_and_ties_are_those_of_topk(backend, dtype, classes, options):
+    x, weight = np.zeros((3, 8), dtype), np.zeros((classes, 8), dtype)
+    logits = special_rows(8, classes)
+    logits[7] = logits[7].round()
+    expected = sf.softmax_topk(logits, 4, **options)
+    for row, bias in enumerate(logits):
+        values, indices = backend.call("linear_softmax_topk", x, weight, 4, bias, **options)
+        np.testing.assert_array_equal(indices, expected.indices[[row] * 3])
+        np.testing.assert_allclose(values, expected.values[[row] * 3], rtol=1e-5, atol=1e-6)
+
+    # Past the last class, a tile multiplies this by zeros.
+    x[:, 0], weight[:, 0] = np.inf, -1
+    indices = backend.call("linear_softmax_topk", x, weight, 4, **options)[1]
+    np.testing.assert_array_equal(indices, [range(4)] * 3)
 
 
 @every_type

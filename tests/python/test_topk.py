@@ -78,9 +78,10 @@ def test_special_rows_keep_their_indices_distinct(backend, length, renormalize):
 
 
 def test_a_rows_bits_do_not_depend_on_its_batch(backend):
-    x = normal((9, 50_257))
-    values, _ = backend.call("softmax_topk", x, 50)
-    assert bits(backend.call("softmax_topk", x[3].copy(), 50)[0]) == bits(values[3])
+    x = normal((260, 50_257))
+    alone = bits(backend.call("softmax_topk", x[3].copy(), 50)[0])
+    for rows in (9, 260):
+        assert bits(backend.call("softmax_topk", x[:rows], 50)[0][3]) == alone
 
 
 def test_the_result_is_named_and_k_is_checked():

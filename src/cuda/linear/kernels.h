@@ -14,6 +14,7 @@ struct ChoiceProblem : LinearTopKProblem {
 };
 
 void launch_linear(const Queue& queue, const LinearProblem& problem, const LinearPlan& plan);
+void launch_linear(const Queue& queue, const LinearTopKProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const ChoiceProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const ProductProblem& problem, const LinearPlan& plan);
 void launch_correction(const Queue& queue, const LinearProblem& problem);
@@ -21,6 +22,7 @@ void launch_correction(const Queue& queue, const LinearProblem& problem);
 namespace sm90 {
 
 void launch_linear(const Queue& queue, const LinearProblem& problem, const LinearPlan& plan);
+void launch_linear(const Queue& queue, const LinearTopKProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const ChoiceProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const ProductProblem& problem, const LinearPlan& plan);
 

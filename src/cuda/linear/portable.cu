@@ -1,8 +1,10 @@
 // The linear operations for any type and strides. A block stages tiles of x and of the weight some
 // steps ahead, and each warp multiplies 16 rows by all of the tile's classes.
 #include "cuda/linear/choice_sink.cuh"
+#include "cuda/linear/routing_sink.cuh"
 #include "cuda/linear/softmax_sinks.cuh"
 #include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/results.cuh"
 
 namespace softfuse::cuda {
 namespace {
@@ -168,19 +170,47 @@ __device__ __forceinline__ void multiply_tile(Sums<Arithmetic<T>, kPanel<T>>& su
       });
 }
 
+// A block has its leaf to itself, and stores at once.
+template <class T>
+struct Link {
+  std::byte* outbox;
+
+  template <class Real>
+  __device__ static State<Real> exchange(const State<Real>& own, int /*row*/, bool /*leads*/) {
+    return own;
+  }
+  [[nodiscard]] __device__ std::byte* scratch() const { return outbox; }
+  template <int kColumns>
+  __device__ __forceinline__ void store(const Patch& target, Sums<float, kColumns>& sums) const {
+    store_rows<T>(target, sums, outbox);
+  }
+};
+
 template <class T, template <class, int> class Sink>
 __global__ __launch_bounds__(kWarps<T>* kWarpSize, kBlocks<T>) void linear_kernel(
     int64_t first_block, const __grid_constant__ typename Sink<T, kPanel<T>>::Problem problem,
     const __grid_constant__ LinearPlan plan) {
   const LinearItem item = problem.logits.item(first_block + blockIdx.x);
   Tile tile{item, dynamic_shared_memory(), warp_index(), kWarps<T>};
-  NoExchange exchange;
+  Link<T> link{tile.spare + plan.spare_bytes + tile.warp * plan.outbox_bytes};
 #pragma unroll 1
   for (int64_t first = item.classes.first; first < item.classes.last; first += kPanel<T>) {
     tile.classes = overlap(item.classes, {first, first + kPanel<T>});
     Sums<Arithmetic<T>, kPanel<T>> sums;
     multiply_tile<T>(sums, problem.logits, plan, tile);
-    Sink<T, kPanel<T>>(problem, tile).take(sums, exchange);
+    if constexpr (Plain<Sink<T, kPanel<T>>>) {
+      if (tile.warps_height() <= 0) continue;
+      float* bias = reinterpret_cast<float*>(tile.spare) + tile.warp * kPanel<T>;
+      stage_bias<kPanel<T>>(problem, tile.classes, bias);
+      tile.bias = bias;
+      if (tile.width() <= kFewClasses) {
+        Sums<float, kFewClasses> few;
+        memcpy(few.values, sums.values, sizeof few);
+        Sink<T, kFewClasses>(problem, tile).take(few, link);
+        continue;
+      }
+    }
+    Sink<T, kPanel<T>>(problem, tile).take(sums, link);
   }
 }
 
@@ -207,6 +237,12 @@ void launch_linear(const Queue& queue, const LinearProblem& problem, const Linea
   }
   visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) {
     launch_as<T, PlainSink>(queue, problem, plan);
+  });
+}
+
+void launch_linear(const Queue& queue, const LinearTopKProblem& problem, const LinearPlan& plan) {
+  visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) {
+    launch_as<T, RoutingSink>(queue, problem, plan);
   });
 }
 

@@ -1,8 +1,11 @@
 // A block's tile of logits, as its *sink* gets it: 16 rows in the registers of each warp.
 //
 // Both paths' kernels make a sink for each tile. They construct it while the last product may still
-// run, and then call take(sums, exchange) with all warps that multiply. `exchange` turns the states
-// of the tile's rows into those of the rows' leaf, which a cluster may share.
+// run, and then call take(sums, link) with all of the tile's warps; a plain sink needs only those
+// that have rows. The *link* outlasts the tile:
+//   exchange() turns the states of the tile's rows into those of their leaf, across a cluster;
+//   store() writes results, now or later;
+//   scratch() is the warp's shared memory, for a sink that does not call store().
 #pragma once
 
 #include "cuda/linear/kernels.h"
@@ -16,6 +19,9 @@ struct Tile : LinearItem {
   std::byte* spare;  // The block's, in shared memory.
   int warp;
   int warps;
+  const float* bias = nullptr;  // Staged, for a plain sink.
+  // The first so many should get back to their products; the rest have none.
+  int hurried_warps = 0;
 
   [[nodiscard]] __device__ int height() const { return static_cast<int>(rows.size()); }
   [[nodiscard]] __device__ int width() const { return static_cast<int>(classes.size()); }
@@ -25,12 +31,13 @@ struct Tile : LinearItem {
   }
 };
 
-struct NoExchange {
-  template <class Real>
-  __device__ State<Real> operator()(const State<Real>& own, int /*row*/, bool /*leads*/) const {
-    return own;
-  }
-};
+// One of those on plain_scores.cuh.
+template <class Sink>
+concept Plain = Sink::kIsPlain;
+
+// Neighbouring classes. Vectors are whole words.
+template <int kSlots>
+using ClassRun = GlobalRun<kSlots, kSlots % 4 == 0 ? kSlots : 1, RowKind::kOneAxis>;
 
 // Adds a bias or a residual, which may be wider than the arithmetic.
 template <class AnyRun, class Real>
@@ -53,10 +60,11 @@ __device__ __forceinline__ void add_terms(const AnyRun& run, const Matrix& array
 template <class Real, int kColumns, int kSlots>
 class SharedLogits {
  public:
-  using LaneRun = GlobalRun<kSlots, kSlots % 4 == 0 ? kSlots : 1>;  // Vectors are whole words.
+  using LaneRun = ClassRun<kSlots>;
 
-  __device__ explicit SharedLogits(const Tile& tile)
-      : tile_(tile), values_(SharedTile<Real, kColumns>::in(tile.spare)) {}
+  // They start `offset` bytes into the spare memory.
+  __device__ explicit SharedLogits(const Tile& tile, int offset = 0)
+      : tile_(tile), values_(SharedTile<Real, kColumns>::in(tile.spare + offset)) {}
 
   // For a warp that has rows.
   __device__ __forceinline__ void fill(Sums<Real, kColumns>& sums) const {
@@ -71,7 +79,6 @@ class SharedLogits {
 
   // It holds nothing in a row that the tile lacks.
   [[nodiscard]] __device__ LaneRun run(const Extent& entries, int row, int column) const {
-    __builtin_assume(entries.rank == 1);
     return LaneRun(entries, tile_.classes.first + column,
                    row < tile_.height() ? tile_.width() - column : 0);
   }
@@ -150,13 +157,13 @@ class ProductSink {
   __device__ ProductSink(const Problem& problem, const Tile& tile)
       : problem_(problem), tile_(tile) {}
 
-  template <class Exchange>
-  __device__ __forceinline__ void take(Sums<Real, kColumns>& sums, Exchange& /*exchange*/) const {
+  template <class Link>
+  __device__ __forceinline__ void take(Sums<Real, kColumns>& sums, Link& /*link*/) const {
     if (tile_.warps_height() <= 0) return;
     const SharedLogits<Real, kColumns, kRunSize> logits(tile_);
     logits.fill(sums);
     logits.for_each_pass([&](int /*pass*/, int row, int column) {
-      const Run run = logits.run(problem_.entries, row, column);
+      const auto run = logits.run(problem_.entries, row, column);
       Real values[kRunSize];
       logits.read_whole(problem_, row, column, run, values);
       problem_.write(logits.index_of(row), tile_.part, run, values);

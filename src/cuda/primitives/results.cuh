@@ -88,4 +88,37 @@ __device__ __forceinline__ void store_sums(const Patch& target, Sums<Real, kColu
   }
 }
 
+// The same, but that short rows which follow each other in memory leave as one long row.
+template <class T, int kColumns>
+__device__ __forceinline__ void store_rows(const Patch& target, Sums<float, kColumns>& sums,
+                                           std::byte* spare) {
+  const auto columns = static_cast<int>(target.columns);
+  if (kColumns > kSpareColumns || target.row_step != columns || target.column_step != 1) {
+    store_sums<T, false>(target, sums, spare);
+    return;
+  }
+  auto* joined = reinterpret_cast<float*>(spare);
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    if (const int column = i / 4 * 8 + 2 * place_in_quad() + i % 2; column < columns)
+      joined[row_in_warp(i / 2 % 2) * columns + column] = sums.values[i];
+  }
+  __syncwarp();
+  const int count = static_cast<int>(target.rows) * columns;
+  visit_narrow_dtype(target.dtype, [&]<class Out>(Out /*element*/) {
+    Out* out = in_global_memory(reinterpret_cast<Out*>(target.data));
+    const int in_vectors = phase_of(out) == 0 ? count & -kVector<Out> : 0;
+#pragma unroll 1
+    for (int at = lane_index() * kVector<Out>; at < in_vectors; at += kWarpSize * kVector<Out>) {
+      float values[kVector<Out>];
+      load_aligned<kVector<Out>>(joined + at, values);
+      store_vector(out + at, values);
+    }
+#pragma unroll 1
+    for (int at = in_vectors + lane_index(); at < count; at += kWarpSize)
+      out[at] = narrow<Out>(joined[at]);
+  });
+}
+
 }  // namespace softfuse::cuda

@@ -106,10 +106,16 @@ __device__ __forceinline__ void visit_loadable(DType dtype, const Visit& visit) 
   }
 }
 
-// In global memory, of any type and strides. Whole aligned groups move as vectors. With kInGroups
-// the row is one axis of whole groups, so a group can be read even if only a part of it is held.
-template <int kSlots, int kWidth, bool kInGroups = false>
-class GlobalRun : public RunSlots<GlobalRun<kSlots, kWidth, kInGroups>, kSlots, kWidth> {
+// What is known of a row's entries.
+enum class RowKind : std::uint8_t {
+  kAny,
+  kOneAxis,
+  kInGroups,  // One axis of whole groups, so a group can be read even if only a part of it is held.
+};
+
+// In global memory, of any type and strides. Whole aligned groups move as vectors.
+template <int kSlots, int kWidth, RowKind kKind = RowKind::kAny>
+class GlobalRun : public RunSlots<GlobalRun<kSlots, kWidth, kKind>, kSlots, kWidth> {
  public:
   __device__ GlobalRun(const Extent& entries, int64_t first, int count)
       : GlobalRun(entries, first, 0, count, kWidth) {}
@@ -179,10 +185,13 @@ class GlobalRun : public RunSlots<GlobalRun<kSlots, kWidth, kInGroups>, kSlots, 
   }
 
  private:
+  static constexpr bool kInGroups = kKind == RowKind::kInGroups;
   template <class Real>
   static constexpr bool kHasVectors = std::is_same_v<Real, float> && kWidth > 1;
 
-  [[nodiscard]] __device__ bool has_one_axis() const { return kInGroups || entries_->rank == 1; }
+  [[nodiscard]] __device__ bool has_one_axis() const {
+    return kKind != RowKind::kAny || entries_->rank == 1;
+  }
 
   template <class T>
   [[nodiscard]] __device__ T* address(const Matrix& array, int64_t row_offset) const {

@@ -201,11 +201,10 @@ __device__ __forceinline__ void with_phased_reader(const T* first, int skip, con
 }
 
 // A run of `count` elements as a head up to the first boundary of a memory sector, vectors that
-// fill whole sectors, and a tail. Head and tail together are fewer than a warp's lanes.
-template <class T>
+// fill whole sectors, and a tail. Head and tail together are fewer than a warp's lanes, unless
+// the sectors are made wider.
+template <class T, int kSectorBytes = 32>
 struct AlignedSplit {
-  static constexpr int kSectorBytes = 32;
-
   int head;
   int vectors;
 

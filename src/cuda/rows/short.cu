@@ -76,8 +76,8 @@ class LaneShare {
                          [&](int first) { return first + kWidth > begin && first < end; });
     const auto score = [&]<int kCount>(std::integral_constant<int, kCount>, int slot) {
       const int first = first_ + slot * lanes_;
-      const GlobalRun<kCount, kWidth, true> run(problem.entries, first, begin - first, end - first,
-                                                kWidth * lanes_);
+      const GlobalRun<kCount, kWidth, RowKind::kInGroups> run(problem.entries, first, begin - first,
+                                                              end - first, kWidth * lanes_);
       problem.score(row, run, scores.values + slot);
     };
     score(std::integral_constant<int, std::min(kSlots, +kLaneSlots)>{}, 0);

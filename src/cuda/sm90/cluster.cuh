@@ -37,14 +37,15 @@ class Inbox {
   }
 
   // To the place in block `rank` that `slot` has in this one.
-  __device__ void send(State<float> state, State<float>* slot, int rank) const {
+  __device__ void send(State<float> state, State<float>* slot, int rank, bool sends = true) const {
     asm volatile(
-        "{ .reg .b32 slot, barrier;"
-        "  mapa.shared::cluster.u32 slot, %0, %2;"
-        "  mapa.shared::cluster.u32 barrier, %1, %2;"
-        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], {%3, %4}, "
-        "[barrier]; }" ::"r"(shared_address(slot)),
-        "r"(barrier_), "r"(rank), "f"(state.max), "f"(state.sum)
+        "{ .reg .b32 slot, barrier; .reg .pred sends;"
+        "  setp.ne.b32 sends, %5, 0;"
+        "  @sends mapa.shared::cluster.u32 slot, %0, %2;"
+        "  @sends mapa.shared::cluster.u32 barrier, %1, %2;"
+        "  @sends st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], "
+        "{%3, %4}, [barrier]; }" ::"r"(shared_address(slot)),
+        "r"(barrier_), "r"(rank), "f"(state.max), "f"(state.sum), "r"(static_cast<int>(sends))
         : "memory");
   }
 

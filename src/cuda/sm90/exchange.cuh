@@ -33,22 +33,33 @@ class Exchange {
   // For the whole warp, of which one lane leads each row. Those get the same bits in all blocks.
   __device__ __forceinline__ State<float> operator()(State<float> own, int row, bool leads) {
     if (blocks_ == 1) return own;
+    constexpr int kHalf = kLargestLinearCluster / 2;
+    return blocks_ <= kHalf ? among<kHalf>(own, row, leads) : among<2 * kHalf>(own, row, leads);
+  }
+
+ private:
+  template <int kMost>
+  __device__ __forceinline__ State<float> among(State<float> own, int row, bool leads) {
     std::uint64_t* full = &barriers_.full[warp_][turn_ % 2];
     State<float>* slots = slots_ + turn_ % 2 * blocks_ * kWarpRows + row;
     const Inbox inbox(full);
     __syncwarp();
     if (lane_index() == 0) Barrier::arrive_and_expect_tx(full, blocks_ * kWarpRows * sizeof own);
-#pragma unroll 1
-    for (int rank = 0; leads && rank < blocks_; ++rank)
-      inbox.send(own, slots + rank_ * kWarpRows, rank);
+    const int senders = leads ? blocks_ : 0;
+#pragma unroll
+    for (int rank = 0; rank < kMost; ++rank)
+      inbox.send(own, slots + rank_ * kWarpRows, rank, rank < senders);
     inbox.await_full(turn_++ / 2 % 2);
-    const State<float> whole = merge<float>(ThreadScope{}, leads ? blocks_ : 0,
-                                            [&](int rank) { return slots[rank * kWarpRows]; });
+    State<float> parts[kMost];
+#pragma unroll
+    for (int rank = 0; rank < kMost; ++rank)
+      parts[rank] = rank < senders ? slots[rank * kWarpRows] : State<float>::empty();
+    const State<float> whole =
+        merge<float>(ThreadScope{}, kMost, [&](int rank) { return parts[rank]; });
     __syncwarp();
     return whole;
   }
 
- private:
   Barriers& barriers_;
   State<float>* slots_;
   int warp_;

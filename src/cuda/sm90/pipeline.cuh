@@ -82,15 +82,6 @@ class Ring {
     if (signals) Barrier::arrive(&barriers_.drained[stage], lane_index(), 1);
   }
 
-  // For a warp that has no use for the next stages.
-  __device__ void skip(int count) {
-#pragma unroll 1
-    for (int i = 0; i < count; ++i, advance()) {
-      await_filled();
-      release(stage_);
-    }
-  }
-
  private:
   RingBarriers& barriers_;
   int stages_;
@@ -98,6 +89,10 @@ class Ring {
   int stage_ = 0;
   unsigned lap_ = 0;
 };
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 // Copies boxes of one matrix of a tensor map.
 class BoxSource {
@@ -126,6 +121,11 @@ class BoxSource {
       cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map_, barrier, (1U << blocks) - 1, hint, target,
                                              column, row, at_[0], at_[1], at_[2]);
     }
+  }
+
+  // Into L2.
+  __device__ void prefetch(int row, int column) const {
+    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_, column, row, at_[0], at_[1], at_[2]);
   }
 
  private:

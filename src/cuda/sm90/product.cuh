@@ -203,14 +203,16 @@ class SharedProduct {
     constexpr gmma::Major kLeft = gmma::Major::K;
     using ByWidth =
         std::conditional_t<std::is_same_v<T, Float16>,
-                           std::tuple<gmma::MMA_64x64x16_F32F16F16_SS<kLeft, kRight>,
+                           std::tuple<gmma::MMA_64x32x16_F32F16F16_SS<kLeft, kRight>,
+                                      gmma::MMA_64x64x16_F32F16F16_SS<kLeft, kRight>,
                                       gmma::MMA_64x128x16_F32F16F16_SS<kLeft, kRight>,
                                       gmma::MMA_64x256x16_F32F16F16_SS<kLeft, kRight>>,
-                           std::tuple<gmma::MMA_64x64x16_F32BF16BF16_SS<kLeft, kRight>,
+                           std::tuple<gmma::MMA_64x32x16_F32BF16BF16_SS<kLeft, kRight>,
+                                      gmma::MMA_64x64x16_F32BF16BF16_SS<kLeft, kRight>,
                                       gmma::MMA_64x128x16_F32BF16BF16_SS<kLeft, kRight>,
                                       gmma::MMA_64x256x16_F32BF16BF16_SS<kLeft, kRight>>>;
-    std::tuple_element_t<kColumns / 128, ByWidth>::fma(left, right, sums_.values[kSums]...,
-                                                       gmma::ScaleOut::One);
+    std::tuple_element_t<std::countr_zero(kColumns / 32U), ByWidth>::fma(
+        left, right, sums_.values[kSums]..., gmma::ScaleOut::One);
   }
 
   Sums<float, kColumns> sums_;

@@ -1,0 +1,101 @@
+// The sink of linear_softmax_topk for a few of few classes, as in a router of experts. The tile has
+// whole rows, and each quad takes the best that is left of its two, k times over.
+#pragma once
+
+#include "cuda/linear/plain_scores.cuh"
+
+namespace softfuse::cuda {
+
+template <class T, int kColumns>
+class RoutingSink {
+ public:
+  using Problem = LinearTopKProblem;
+  static constexpr bool kIsPlain = true;
+
+  __device__ RoutingSink(const Problem& problem, const Tile& tile)
+      : problem_(problem), tile_(tile) {}
+
+  template <class Link>
+  __device__ __forceinline__ void take(Sums<float, kColumns>& sums, Link& link) const {
+    if (same_in_warp(tile_.warps_height()) <= 0) return;
+    const Scores scores(sums, tile_.bias, problem_.narrow_scorer);
+    State<float> states[2];
+    scores.template measure<Leave::kScores>(states);
+    Key keys[2][kSlots];
+    scores.for_each([&](float score, int half, int slot) {
+      const bool is_there = Scores::column_of(slot) < tile_.width();
+      keys[half][slot] = is_there ? Rank<float>::of(score, 1) : Rank<float>::kAbsent;
+    });
+
+    auto& choices = *reinterpret_cast<Choice(*)[kMostRouted][kWarpRows]>(link.scratch());
+    static_assert(sizeof choices <= kSpareBytes);
+    __syncwarp();
+#pragma unroll 1
+    for (int place = 0; place < problem_.k; ++place) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Choice best = take_best(keys[half]);
+        if (place_in_quad() == 0) choices[place][row_in_warp(half)] = best;
+      }
+    }
+    __syncwarp();
+
+    // Two lanes to a row.
+    const int half = place_in_quad() % 2;
+    State<float> own = states[0];
+    if (half == 1) own = states[1];
+    if (const int row = row_in_warp(half); row < tile_.warps_height())
+      write(row, own, place_in_quad() / 2, [&](int place) { return choices[place][row]; });
+    __syncwarp();
+  }
+
+ private:
+  using Scores = PlainScores<kColumns>;
+  using Key = Rank<float>::Key;
+  static constexpr int kSlots = kColumns / kQuad;
+
+  struct alignas(8) Choice {
+    Key key;
+    int column;
+  };
+
+  __device__ __forceinline__ static Choice take_best(Key (&keys)[kSlots]) {
+    const LaneScope quad(kQuad);
+    Key best = Rank<float>::kAbsent;
+#pragma unroll
+    for (const Key key : keys) best = max(best, key);
+    best = quad.reduce<0>(best, [](Key a, Key b) { return max(a, b); });
+    int first = kSlots;
+#pragma unroll
+    for (int slot = kSlots - 1; slot >= 0; --slot) first = keys[slot] == best ? slot : first;
+    const int own = Scores::column_of(first);
+    const int column = quad.reduce<0>(own, [](int a, int b) { return min(a, b); });
+    const int taken = own == column ? first : kSlots;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot)
+      keys[slot] = slot == taken ? Rank<float>::kAbsent : keys[slot];
+    return {best, column};
+  }
+
+  // Every second result of one of the warp's rows, from `first` on.
+  template <class ChoiceAt>
+  __device__ __forceinline__ void write(int row, State<float> state, int first,
+                                        const ChoiceAt& choice_at) const {
+    const auto k = static_cast<int>(problem_.k);
+    const auto score_at = [&](int place) { return Rank<float>::score(choice_at(place).key); };
+    if (problem_.renormalize)
+      state =
+          merge<float>(ThreadScope{}, k, [&](int i) { return state_of_score<float>(score_at(i)); });
+    const auto normaliser = problem_.normaliser(state);
+#pragma unroll 1
+    for (int place = first; place < k; place += 2) {
+      problem_.write(tile_.rows.first + tile_.warps_first() + row, place, score_at(place),
+                     choice_at(place).column, normaliser);
+    }
+  }
+
+  const Problem& problem_;
+  const Tile& tile_;
+};
+
+}  // namespace softfuse::cuda
