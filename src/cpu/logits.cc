@@ -194,9 +194,11 @@ int LogitTile::team(int threads) const {
 }
 
 bool LogitTile::streams_weight() const {
+  constexpr int kMostDottedRows = 8;  // Dot products are also the most exact, as few rows need.
   constexpr int kMostRows = 4;
   const Patch& weight = logits_.weight;
-  return logits_.height() <= kMostRows && (weight.column_step == 1 || weight.row_step == 1);
+  if (weight.column_step == 1) return logits_.height() <= kMostDottedRows;
+  return weight.row_step == 1 && logits_.height() <= kMostRows;
 }
 
 void LogitTile::fill(const LinearItem& item, Span classes, std::byte* scratch) const {
