@@ -151,6 +151,36 @@ __device__ __forceinline__ void multiply_few_rows(Sums<float, kPanel<float>>& su
   __syncthreads();
 }
 
+// Nor does that error hide among the roundings of a sum that has only a few terms.
+constexpr int kFewFeatures = 8;
+__device__ __forceinline__ void multiply_few_features(Sums<float, kPanel<float>>& sums,
+                                                      const Logits& logits, const LinearPlan& plan,
+                                                      const Tile& tile) {
+  constexpr int kWidth = kVector<float>;
+  for_each_step<float>(
+      logits, plan, tile,
+      [&](const auto& x, std::byte* x_memory, const auto& weight, std::byte* weight_memory) {
+        if (tile.warps_height() <= 0) return;
+#pragma unroll 1
+        for (int at = 0; at < kFewFeatures; at += kWidth) {
+          float values[2][kWidth];
+          x.read(x_memory, tile.warps_first() + row_in_warp(0), at, values[0]);
+          x.read(x_memory, tile.warps_first() + row_in_warp(1), at, values[1]);
+#pragma unroll
+          for (int slot = 0; slot < kPanel<float> / kQuad; ++slot) {
+            if (slot / 2 * 8 >= weight.padded_rows()) break;
+            float weights[kWidth];
+            weight.read(weight_memory, PlainScores<kPanel<float>>::column_of(slot), at, weights);
+#pragma unroll
+            for (int i = 0; i < 2 * kWidth; ++i) {
+              float& sum = sums.at(i % 2, slot);
+              sum = fmaf(values[i % 2][i / 2], weights[i / 2], sum);
+            }
+          }
+        }
+      });
+}
+
 template <class T>
 __device__ __forceinline__ void multiply_tile(Sums<Arithmetic<T>, kPanel<T>>& sums,
                                               const Logits& logits, const LinearPlan& plan,
@@ -158,6 +188,10 @@ __device__ __forceinline__ void multiply_tile(Sums<Arithmetic<T>, kPanel<T>>& su
   if constexpr (std::is_same_v<T, float>) {
     if (logits.height() <= kFewRows) {
       multiply_few_rows(sums, logits, plan, tile);
+      return;
+    }
+    if (logits.features() <= kFewFeatures) {
+      multiply_few_features(sums, logits, plan, tile);
       return;
     }
   }
