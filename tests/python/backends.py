@@ -1,5 +1,6 @@
 """Every instruction set and GPU path behind one interface that takes and gives NumPy arrays."""
 
+import gc
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,12 @@ def require_gpu():
         pytest.skip("softfuse was built without CUDA")
     if not _native.cuda_devices():
         pytest.skip("there is no CUDA device")
+
+
+def reset_peak_gpu_memory():
+    """Other tests' garbage would otherwise count, if it were collected during a measurement."""
+    gc.collect()
+    pytest.importorskip("torch").cuda.reset_peak_memory_stats()
 
 
 def normal(shape, dtype=np.float32, spread=4.0, seed=0):

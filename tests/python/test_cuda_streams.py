@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import softfuse as sf
+from backends import reset_peak_gpu_memory
 
 torch = pytest.importorskip("torch")
 
@@ -119,7 +120,7 @@ def test_a_product_keeps_no_probabilities(cuda):
     for size in (2048, 16_384):
         a = torch.zeros(size, size, device="cuda", dtype=torch.bfloat16)
         v = a[:, :64].contiguous()
-        torch.cuda.reset_peak_memory_stats()
+        reset_peak_gpu_memory()
         results = product_step(a, v)
         assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * 2**20
         del results

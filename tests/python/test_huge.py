@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import softfuse as sf
-from backends import require_gpu
+from backends import require_gpu, reset_peak_gpu_memory
 from reference import BFLOAT16, Reference
 from softfuse import _native
 
@@ -86,7 +86,7 @@ def test_32_gib_in_place_without_scratch(cuda):
         return x[[0, -1]].view(torch.int16).cpu().numpy().view(BFLOAT16)
 
     reference = Reference(ends())
-    torch.cuda.reset_peak_memory_stats()
+    reset_peak_gpu_memory()
     sf.softmax(x, out=x)
     if _native.cuda_devices()[0][3] == "hopper":
         assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * 2**20

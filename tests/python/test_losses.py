@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import softfuse as sf
-from backends import bits, normal
+from backends import bits, normal, reset_peak_gpu_memory
 from reference import BFLOAT16
 
 torch = pytest.importorskip("torch")
@@ -213,7 +213,7 @@ def test_only_the_gradient_has_the_size_of_the_logits(cuda):
     x = randn((256, 50_257), "cuda", torch.bfloat16)
     target, bias = targets((256,), 50_257, "cuda"), randn(50_257, "cuda")
     for options in ({}, {"label_smoothing": 0.1, "mask": bias, "softcap": 30.0}):
-        torch.cuda.reset_peak_memory_stats()
+        reset_peak_gpu_memory()
         before = torch.cuda.memory_allocated()
         torch.autograd.grad(sf.cross_entropy(x, target, **options), [x, bias], allow_unused=True)
         assert torch.cuda.max_memory_allocated() - before < 1.25 * x.nbytes

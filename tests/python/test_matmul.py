@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import softfuse as sf
-from backends import bits, normal
+from backends import bits, normal, reset_peak_gpu_memory
 from reference import DTYPES, Reference, kept_by_dropout
 
 torch = pytest.importorskip("torch")
@@ -79,7 +79,7 @@ def test_a_wide_product_in_panels(cuda, dtype, batch, m, n):
     v = torch.randn(*batch, n, 1032, device="cuda", dtype=dtype)
     transposed = torch.nn.functional.pad(v.mT, (0, -n % 8)).contiguous()[..., :n].mT
     for values in (v, transposed, v[(0,) * len(batch)]):
-        torch.cuda.reset_peak_memory_stats()
+        reset_peak_gpu_memory()
         out, state = sf.softmax_matmul(a, values, scale=2.0, return_state=True)
         assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 64 * 2**20
         exact = (2 * a.float()).softmax(-1) @ values.float()
