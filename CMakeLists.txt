@@ -49,18 +49,26 @@ add_library(softfuse_objects OBJECT
   src/cuda/plan.cc
   src/cuda/sweep_plan.cc
   src/ops/backend.cc
+  src/ops/budget.cc
   src/ops/checks.cc
   src/ops/copies.cc
   src/ops/gradient_call.cc
   src/ops/linear.cc
   src/ops/linear_backward.cc
   src/ops/linear_call.cc
+  src/ops/linear_loss_call.cc
+  src/ops/linear_losses.cc
+  src/ops/logit_tiles.cc
+  src/ops/loss_call.cc
+  src/ops/loss_tile.cc
+  src/ops/loss_walks.cc
   src/ops/losses.cc
   src/ops/matmul.cc
   src/ops/matmul_backward.cc
   src/ops/matmul_call.cc
   src/ops/merge_outputs.cc
   src/ops/overlap.cc
+  src/ops/products.cc
   src/ops/row_layout.cc
   src/ops/rows.cc
   src/ops/rows_backward.cc
@@ -89,6 +97,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/gradient/sweep.cu
     src/cuda/linear.cc
     src/cuda/linear/correction.cu
+    src/cuda/linear/loss_leaves.cu
     src/cuda/linear/portable.cu
     src/cuda/matmul.cc
     src/cuda/matmul/forward.cu
@@ -105,6 +114,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/rows/strided.cu
     src/cuda/sm90/cluster_rows.cu
     src/cuda/sm90/linear.cu
+    src/cuda/sm90/linear_loss.cu
     src/cuda/sm90/matmul.cu
     src/cuda/sm90/packed_values.cu
     src/cuda/sm90/tensor_map.cc

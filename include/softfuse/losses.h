@@ -1,6 +1,7 @@
 // Losses and log-probabilities of targets, without an array of probabilities.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 
@@ -22,6 +23,24 @@ struct SavedLoss {
   View denominator{};  // 0-d. Only a mean uses it.
 };
 
+inline constexpr std::int64_t kTotalsPerRow = 8;
+
+// The call has one shard of the classes, which score.piece places among all. Indices count in the
+// whole row, and the other arrays are the shard's own. A forward pass takes two calls: kMeasure
+// writes nothing but the totals, and kFinish gives the results from those of all shards, merged.
+struct Shard {
+  enum class Step : std::uint8_t { kMeasure, kFinish };
+
+  Step step = Step::kMeasure;
+  View totals{};  // Dense float64, of the rows' shape and then kTotalsPerRow. Not for backward.
+  std::size_t reserved =
+      0;  // Bytes of a linear loss's max_workspace that the caller's exchange takes.
+};
+
+// `totals` is (shards, ..., kTotalsPerRow), and `merged` lacks its first axis. Both are dense.
+SOFTFUSE_API void merge_loss_totals(const ConstView& totals, const View& merged,
+                                    const Context& context = {});
+
 struct CrossEntropyOptions {
   std::optional<std::int64_t> dim{};  // The classes' axis: the last, but required above rank 2.
   ScoreOptions score{};
@@ -32,6 +51,7 @@ struct CrossEntropyOptions {
   double z_loss = 0;           // Times logsumexp squared, for each counted row.
   // Written by the forward pass if set; the backward pass needs it.
   std::optional<SavedLoss> saved{};
+  std::optional<Shard> shard{};
 };
 
 // `target` holds an index for each row, or class probabilities in the shape of `logits`. `out` has
@@ -48,6 +68,7 @@ struct TokenOptions {
   ScoreOptions score{};
   std::int64_t ignore_index = -100;
   std::optional<SavedLoss> saved{};
+  std::optional<Shard> shard{};
 };
 
 struct TokenResults {

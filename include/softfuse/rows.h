@@ -37,6 +37,9 @@ struct SoftmaxOptions {
   // The whole row's state, when x holds only a piece of it. Per-row arrays.
   std::optional<ConstStateView> state{};
   Dropout dropout{};  // Not for log_softmax.
+  // For a backward pass with `state`: the gradients of its sum, added up over all of the row's
+  // pieces. The other gradients then include what flows through the state, and round only once.
+  std::optional<ConstView> grad_state_sum{};
 };
 
 struct ReduceOptions {

@@ -4,6 +4,7 @@
 #include "softfuse/errors.h"     // IWYU pragma: export
 #include "softfuse/gradients.h"  // IWYU pragma: export
 #include "softfuse/linear.h"
+#include "softfuse/linear_losses.h"
 #include "softfuse/losses.h"   // IWYU pragma: export
 #include "softfuse/matmul.h"   // IWYU pragma: export
 #include "softfuse/rows.h"     // IWYU pragma: export

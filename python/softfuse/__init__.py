@@ -5,6 +5,7 @@ from types import ModuleType
 
 from softfuse import _arrays, _native
 from softfuse._linear import linear_log_softmax, linear_softmax, linear_softmax_topk
+from softfuse._linear_losses import linear_cross_entropy, linear_token_logprobs
 from softfuse._losses import cross_entropy, token_logprobs
 from softfuse._matmul import merge_outputs, softmax_matmul
 from softfuse._rows import log_softmax, logsumexp, softmax, softmax_state
@@ -21,9 +22,11 @@ __all__ = [
     "TopK",
     "cross_entropy",
     "get_num_threads",
+    "linear_cross_entropy",
     "linear_log_softmax",
     "linear_softmax",
     "linear_softmax_topk",
+    "linear_token_logprobs",
     "log_softmax",
     "logsumexp",
     "merge_outputs",
@@ -40,6 +43,6 @@ _arrays.load_imported_torch()
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "nn":  # It needs PyTorch.
-        return import_module("softfuse.nn")
+    if name in ("distributed", "nn"):  # They need PyTorch.
+        return import_module(f"softfuse.{name}")
     raise AttributeError(f"module 'softfuse' has no attribute {name!r}")

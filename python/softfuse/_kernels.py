@@ -11,6 +11,8 @@ from softfuse._arguments import Dim
 
 REDUCTIONS = ("none", "sum", "mean")
 _SAVED_PER_ROW = 4
+# The bits of linear_cross_entropy's `keeps`: the gradients that its forward pass already makes.
+KEEPS_LOGITS, KEEPS_X, KEEPS_WEIGHT, KEEPS_BIAS = 1, 2, 4, 8
 
 
 class Result(NamedTuple):
@@ -84,7 +86,10 @@ def _cross_entropy(
     reduction: int,
     *_: Any,
 ) -> Results:
-    rows = reduced_shape(logits.shape, -1 if dim is None else dim)
+    return _losses(saves, reduced_shape(logits.shape, -1 if dim is None else dim), reduction)
+
+
+def _losses(saves: bool, rows: Sequence[Any], reduction: int) -> Results:
     return [
         Result(rows if REDUCTIONS[reduction] == "none" else ()),
         Result([*rows, _SAVED_PER_ROW]) if saves else None,
@@ -119,6 +124,53 @@ def _linear_topk(
     return _softmax_topk(saves, x, k)
 
 
+def padded_length(classes: Any) -> Any:
+    """Of a row of kept logits. A GPU multiplies faster if they start on cache lines."""
+    return (classes + 63) // 64 * 64
+
+
+def _linear_cross_entropy(
+    saves: bool,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    target: Any,
+    max_workspace: int | None,
+    tf32: bool,
+    keeps: int,
+    class_weight: Any,
+    ignore_index: int,
+    reduction: int,
+    *_: Any,
+) -> Results:
+    rows = x.shape[:-1]
+    return [
+        *_losses(saves, rows, reduction),
+        Result([*rows, padded_length(weight.shape[0])], None) if keeps & KEEPS_LOGITS else None,
+        Result(x.shape, "reduced" if is_float16(x) else None) if keeps & KEEPS_X else None,
+        Result(weight.shape) if keeps & KEEPS_WEIGHT else None,
+        Result(weight.shape[:1]) if keeps & KEEPS_BIAS else None,
+    ]
+
+
+def is_float16(array: Any) -> bool:
+    """Whose gradients would underflow until a loss scale has been applied."""
+    return str(array.dtype).removeprefix("torch.") == "float16"
+
+
+def _linear_token_logprobs(
+    saves: bool,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    target: Any,
+    max_workspace: int | None,
+    tf32: bool,
+    *others: Any,
+) -> Results:
+    return _token_logprobs(saves, x, target, *others)
+
+
 RESULTS: dict[str, Callable[..., Results]] = {
     "softmax": _normalise,
     "log_softmax": _normalise,
@@ -134,4 +186,6 @@ RESULTS: dict[str, Callable[..., Results]] = {
     "linear_softmax": _linear,
     "linear_log_softmax": _linear,
     "linear_softmax_topk": _linear_topk,
+    "linear_cross_entropy": _linear_cross_entropy,
+    "linear_token_logprobs": _linear_token_logprobs,
 }

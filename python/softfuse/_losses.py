@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 from typing_extensions import Unpack
 
 from softfuse._arguments import integer, real
-from softfuse._arrays import Array, ArrayT, Numbers, adapter_for
+from softfuse._arrays import Adapter, Array, ArrayT, Numbers, adapter_for
 from softfuse._kernels import REDUCTIONS
 from softfuse._scores import ScoreOptions, accept_scores
 
@@ -43,6 +43,28 @@ def cross_entropy(
         if dim is not None:
             raise TypeError(f"{operation}: got dim={dim} and axis={axis}; expected one of them")
         dim = axis
+    options = class_weight, ignore_index, reduction, label_smoothing, z_loss
+    loss: ArrayT = adapter.call(
+        operation,
+        x,
+        adapter.accept_kind(operation, "target", target, x, "if"),
+        None if dim is None else integer(operation, "dim", dim, "an integer"),
+        *accept_loss(operation, adapter, x, *options),
+        *accept_scores(operation, adapter, x, score),
+    )[0]
+    return loss
+
+
+def accept_loss(
+    operation: str,
+    adapter: Adapter,
+    x: Any,
+    class_weight: Any,
+    ignore_index: object,
+    reduction: object,
+    label_smoothing: object,
+    z_loss: object,
+) -> tuple[Any, int, int, float, float]:
     if not isinstance(reduction, str) or reduction not in REDUCTIONS:
         raise ValueError(f"{operation}: reduction is {reduction!r}; expected one of {REDUCTIONS}")
     if class_weight is not None:
@@ -50,19 +72,13 @@ def cross_entropy(
         adapter.refuse_gradient(
             operation, "class_weight", class_weight, "softfuse does not compute"
         )
-    loss: ArrayT = adapter.call(
-        operation,
-        x,
-        adapter.accept_kind(operation, "target", target, x, "if"),
-        None if dim is None else integer(operation, "dim", dim, "an integer"),
+    return (
         class_weight,
         integer(operation, "ignore_index", ignore_index, "an integer", 64),
         REDUCTIONS.index(reduction),
         real(operation, "label_smoothing", label_smoothing),
         real(operation, "z_loss", z_loss),
-        *accept_scores(operation, adapter, x, score),
-    )[0]
-    return loss
+    )
 
 
 @overload

@@ -1,5 +1,6 @@
 """Modules on softfuse's kernels. Those with PyTorch's names have its constructors and axes."""
 
+import math
 from typing import Any, cast
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn.parameter import is_lazy
 import softfuse
 from softfuse._arguments import wrong_type
 
-__all__ = ["CrossEntropyLoss", "LinearSoftmax", "LogSoftmax", "Softmax"]
+__all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "LinearSoftmax", "LogSoftmax", "Softmax"]
 
 
 def _axis(dim: int | None, x: torch.Tensor) -> int:
@@ -49,6 +50,87 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         )
 
 
+class LinearCrossEntropyLoss(torch.nn.Module):
+    """`nn.Linear` and then cross-entropy, without an array of logits.
+
+    It has the constructor and the state of PyTorch's module, whose `options` tune PyTorch's own
+    chunks and do nothing here. Input is `(..., in_features)`. Its call also takes the keywords of
+    `softfuse.linear_cross_entropy`. `out_features` or soft targets make the logits after all.
+    """
+
+    weight: torch.Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: tuple[int, ...] = (),
+        bias: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        reduction: str = "mean",
+        weight: torch.Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: object = None,
+        z_loss: float = 0.0,
+        max_workspace: int | None = None,
+    ) -> None:
+        super().__init__()
+        if weight is not None and weight.shape != (num_classes,):
+            raise ValueError(
+                f"LinearCrossEntropyLoss: weight has shape {tuple(weight.shape)}; "
+                f"expected ({num_classes},), one for each class"
+            )
+        self.register_buffer("weight", weight)
+        outputs = num_classes * math.prod(out_features)
+        self.linear = torch.nn.Linear(in_features, outputs, bias, device, dtype)
+        self.num_classes, self.out_features = num_classes, tuple(out_features)
+        self.reduction, self.ignore_index = reduction, ignore_index
+        self.label_smoothing, self.z_loss = label_smoothing, z_loss
+        self.options, self.max_workspace = options, max_workspace
+
+    @classmethod
+    def from_linear(cls, linear: torch.nn.Linear, **options: Any) -> "LinearCrossEntropyLoss":
+        """On that layer's parameters, as for a tied head. Its `forward` and hooks do not run."""
+        _require_plain_linear("LinearCrossEntropyLoss", linear, "linear_cross_entropy")
+        module = cls(1, linear.out_features, device="meta", **options)
+        module.linear = linear
+        return module
+
+    def forward(self, input: torch.Tensor, target: torch.Tensor, **options: Any) -> torch.Tensor:
+        own: dict[str, Any] = {
+            "class_weight": self.weight,
+            "ignore_index": -100 if self.ignore_index is None else self.ignore_index,
+            "reduction": self.reduction,
+            "label_smoothing": self.label_smoothing,
+            "z_loss": self.z_loss,
+        }
+        layer: Any = self.linear
+        if self.out_features or target.is_floating_point():
+            logits = torch.nn.functional.linear(input, layer.weight, layer.bias)
+            logits = logits.unflatten(-1, (self.num_classes, *self.out_features))
+            return softfuse.cross_entropy(logits, target, dim=input.ndim - 1, **{**own, **options})
+        own["max_workspace"] = self.max_workspace
+        return softfuse.linear_cross_entropy(
+            input, layer.weight, target, layer.bias, **{**own, **options}
+        )
+
+    def extra_repr(self) -> str:
+        return f"reduction={self.reduction}, label_smoothing={self.label_smoothing}"
+
+
+def _require_plain_linear(module: str, linear: object, function: str) -> None:
+    if not isinstance(linear, torch.nn.Linear):
+        raise wrong_type(module, "linear", linear, "a torch.nn.Linear")
+    if not isinstance(linear.weight, torch.nn.Parameter) or is_lazy(linear.weight):
+        raise ValueError(
+            f"{module}: linear computes its weight, or has none yet; expected a parameter. "
+            f"softfuse.{function} takes any tensor"
+        )
+
+
 class LinearSoftmax(torch.nn.Module):
     """`nn.Linear`, softmax over its outputs, and dropout while training.
 
@@ -81,13 +163,7 @@ class LinearSoftmax(torch.nn.Module):
         cls, linear: torch.nn.Linear, *, dropout: float = 0.0, log: bool = False
     ) -> "LinearSoftmax":
         """On the same parameters, not copies. The layer's own `forward` and hooks do not run."""
-        if not isinstance(linear, torch.nn.Linear):
-            raise wrong_type("LinearSoftmax", "linear", linear, "a torch.nn.Linear")
-        if not isinstance(linear.weight, torch.nn.Parameter) or is_lazy(linear.weight):
-            raise ValueError(
-                "LinearSoftmax: linear computes its weight, or has none yet; expected a parameter. "
-                "softfuse.linear_softmax takes any tensor"
-            )
+        _require_plain_linear("LinearSoftmax", linear, "linear_softmax")
         module = cls(1, 1, device="meta", dropout=dropout, log=log)
         module._share(linear)
         return module.train(linear.training)

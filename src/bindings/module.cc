@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "bindings/losses.h"
 #include "bindings/operations.h"
 
 namespace softfuse::bindings {
@@ -83,7 +84,16 @@ ffi::Map<ffi::String, ffi::Function> functions() {
   add_operation("linear_log_softmax_backward", linear_backward<linear_log_softmax_backward>);
   add_operation("linear_softmax_topk", linear_topk);
   add_operation("linear_softmax_topk_backward", linear_topk_backward);
+  add_operation("linear_cross_entropy", linear_loss);
+  add_operation("linear_cross_entropy_backward", linear_loss_backward);
+  add_operation("linear_token_logprobs", linear_tokens);
+  add_operation("linear_token_logprobs_backward", linear_tokens_backward);
+  add_operation("merge_loss_totals", merge_totals);
 
+  add("default_max_workspace", [](const Args& args) {
+    const Device device = args[0].cast<bool>() ? Device::cuda() : Device::cpu();
+    return static_cast<std::int64_t>(default_max_workspace(device));
+  });
   add("set_num_threads", set<int, set_num_threads>);
   add("cap_cpu_instruction_set", set<std::string, cap_cpu_instruction_set>);
   add("cap_cuda_path", set<std::string, cap_cuda_path>);

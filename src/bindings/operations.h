@@ -1,4 +1,5 @@
-// The operations, each reading its arguments in the order of python/softfuse/_kernels.py.
+// The operations but the losses, each reading its arguments in the order of
+// python/softfuse/_kernels.py.
 #pragma once
 
 #include <vector>
@@ -16,26 +17,11 @@ inline void read(Call& call, SoftmaxOptions& options) {
   if (max && sum) options.state = {.max = *max, .sum = *sum};
   call.read(options.dropout);
   call.read(options.score);
+  options.grad_state_sum = call.optional<ConstView>();
 }
 
 inline void read(Call& call, ReduceOptions& options) {
   options.dim = call.axes();
-  call.read(options.score);
-}
-
-inline void read(Call& call, CrossEntropyOptions& options) {
-  options.dim = call.value_or_none<std::int64_t>();
-  options.class_weight = call.optional<ConstView>();
-  call.read(options.ignore_index);
-  options.reduction = static_cast<Reduction>(call.value<int>());
-  call.read(options.label_smoothing);
-  call.read(options.z_loss);
-  call.read(options.score);
-}
-
-inline void read(Call& call, TokenOptions& options) {
-  call.read(options.ignore_index);
-  call.any();  // Whether there is an entropy, which the results show.
   call.read(options.score);
 }
 
@@ -74,13 +60,6 @@ inline Gradients read_gradients(Call& call, std::optional<View> Gradients::* fou
   if (fourth != nullptr) gradients.*fourth = last;
   call.any();  // Which of them are wanted, which they show.
   return gradients;
-}
-
-inline std::optional<SavedLoss> read_saved(Call& call) {
-  const auto rows = call.optional();
-  const auto denominator = call.optional();
-  if (!rows) return std::nullopt;
-  return SavedLoss{.rows = *rows, .denominator = denominator.value_or(View{})};
 }
 
 template <auto kOperation>
@@ -154,46 +133,6 @@ inline void logsumexp_of_state_backward(Call& call) {
   const View gradient = call.output();
   const ConstView upstream = call.input();
   state_logsumexp_backward(call.state(), upstream, gradient, call.context(gradient.device));
-}
-
-inline void loss(Call& call) {
-  const View out = call.output();
-  CrossEntropyOptions options{.saved = read_saved(call)};
-  const ConstView logits = call.input();
-  const ConstView target = call.input();
-  read(call, options);
-  cross_entropy(logits, target, out, options, call.context(logits.device));
-}
-
-inline void loss_backward(Call& call) {
-  const Gradients gradients = read_gradients(call, &Gradients::target);
-  const ConstView grad_out = call.input();
-  CrossEntropyOptions options{.saved = read_saved(call)};
-  const ConstView logits = call.input();
-  const ConstView target = call.input();
-  read(call, options);
-  cross_entropy_backward(logits, target, grad_out, gradients, options, call.context(logits.device));
-}
-
-inline void tokens(Call& call) {
-  const TokenResults out{.logprobs = call.output(), .entropy = call.optional()};
-  TokenOptions options;
-  if (const auto rows = call.optional()) options.saved = {.rows = *rows};
-  const ConstView logits = call.input();
-  const ConstView target = call.input();
-  read(call, options);
-  token_logprobs(logits, target, out, options, call.context(logits.device));
-}
-
-inline void tokens_backward(Call& call) {
-  const Gradients gradients = read_gradients(call);
-  const TokenGradients grad_out{.logprobs = call.input(), .entropy = call.optional<ConstView>()};
-  TokenOptions options{.saved = SavedLoss{.rows = call.output()}};
-  const ConstView logits = call.input();
-  const ConstView target = call.input();
-  read(call, options);
-  token_logprobs_backward(logits, target, grad_out, gradients, options,
-                          call.context(logits.device));
 }
 
 inline void topk(Call& call) {

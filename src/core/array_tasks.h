@@ -1,7 +1,8 @@
 // Tasks that only move numbers, to and from scratch memory.
 #pragma once
 
-#include "core/layout.h"
+#include "core/blend.h"
+#include "core/product.h"
 
 namespace softfuse {
 
@@ -13,6 +14,7 @@ struct CopyTask {
   Matrix source{};  // Its strides, like the target's, are over the kept axes.
   Strides summed_source{};
   Matrix target{};
+  Blend blend{};
   bool only_finite = false;  // Any other number becomes 0.
   int width = 1;             // Of a run.
   int64_t parts = 1;
@@ -43,10 +45,12 @@ struct CopyTask {
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run>
   SOFTFUSE_INLINE void solve_in(int64_t item) const {
-    const int64_t part = item / runs();
-    const int64_t along = item % runs_per_line() * width;
-    const int64_t position = item % runs() / runs_per_line() * kept.size[0] + along;
+    const int64_t along = take_digit(item, runs_per_line()) * width;
+    const int64_t line = parts == 1 ? item : take_digit(item, kept.count / kept.size[0]);
+    const int64_t part = parts == 1 ? 0 : item;
+    const int64_t position = line * kept.size[0] + along;
     const int64_t origin = source.offset(kept, position);
+    const int64_t place = target.offset(kept, position);
     const Extent one_axis;
     const Run run(one_axis, 0, static_cast<int>(clamped(kept.size[0] - along, 0, width)));
     Real values[Run::kSize];
@@ -56,7 +60,8 @@ struct CopyTask {
       for (int i = 0; i < run.count() && only_finite; ++i) {
         values[i] = std::fabs(values[i]) < kInfinity<Real> ? values[i] : 0;
       }
-      run.store(target, target.offset(kept, position), values);
+      blend.apply(run, target, place, part, values);
+      run.store(target, place, values);
       return;
     }
 
@@ -66,7 +71,8 @@ struct CopyTask {
       SOFTFUSE_UNROLL
       for (int i = 0; i < run.count(); ++i) sums[i] += values[i];
     }
-    if (parts == 1) run.store(target, target.offset(kept, position), sums);
+    blend.apply(run, target, place, part, sums);
+    if (parts == 1) run.store(target, place, sums);
     SOFTFUSE_UNROLL
     for (int i = 0; i < run.count() && parts > 1; ++i) {
       if (run.holds(i)) partials[part * kept.count + position + i] = sums[i];

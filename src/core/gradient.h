@@ -60,7 +60,7 @@ struct GradientProblem : ScoreSource {
   Forward forward = Forward::kSoftmax;
   bool from_output = false;  // x holds the forward pass's result.
   Matrix upstream{};         // Of each entry, or of each chosen one.
-  Operand row_upstream{};
+  Operand row_upstream{};    // Of a reduction or a loss, by default 1; or of a given state's sum.
   Operand entropy_upstream{};
   Operand denominator{};  // Of a mean.
   StateOperand state{};   // Given to softmax, or found by a reduction.
@@ -160,8 +160,51 @@ struct GradientProblem : ScoreSource {
     Wider dot = logs() ? totals.sums[Sums::kUpstream] : totals.sums[Sums::kDot];
     if (!logs() && !from_output) dot = dot * exp_below(totals.max, shift_for(whole.max)) / sum;
     if (!given) result.weight = static_cast<Real>(-dot);
+    if (row_upstream.present())
+      result.weight = static_cast<Real>(static_cast<Wider>(row_upstream.read(rows, row)) * sum);
     if (leads && state_terms != nullptr) state_terms[row] = result.silent ? 0 : -dot / sum;
     if (leads && coefficients != nullptr) kept<Real>(row) = result;
+    return result;
+  }
+
+  // For the operations whose forward pass kept all that is needed.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Coefficients<Real> from_saved(int64_t row) const {
+    const bool is_loss = forward >= Forward::kCrossEntropy;
+    const State<double> own = (is_loss ? targets.state : state).read<double>(rows, row);
+    const double sum = total(own.sum);
+    double from = row_upstream.present() ? row_upstream.read(rows, row) : 1;
+    Coefficients<Real> result{
+        .max = static_cast<Real>(own.max),
+        .inverse_sum = static_cast<Real>(1 / sum),
+        .weight = static_cast<Real>(forward == Forward::kState ? from * sum : from),
+        .silent = sum == 0 && (masking.given || !is_loss)};
+    if (is_loss) {
+      const Targets::OfRow target = targets.of(*this, row);
+      const double divisor = denominator.present() ? denominator.number_at(0) : 1;
+      const double extra = targets.extra.read(rows, row);
+      from /= divisor;
+      result.target = target.index;
+      result.silent = result.silent || target.ignored || divisor == 0;
+      if (forward == Forward::kTokenLogProbs) {
+        const double gap =
+            entropy_upstream.present() ? entropy_upstream.read(rows, row) / divisor : 0;
+        result.weight = static_cast<Real>(-from - weighted(gap, extra));
+        result.gap = static_cast<Real>(gap);
+        result.hit = static_cast<Real>(from);
+      } else {
+        const double hard = -from * (1 - targets.smoothing);
+        const double z = weighted(2 * targets.z_loss, logsumexp_of(own));
+        result.weight = static_cast<Real>(from * (extra + z));
+        result.hit = static_cast<Real>(hard * target.weight);
+        if (targets.probabilities.present()) result.direct = static_cast<Real>(hard);
+        if (targets.smoothing > 0) {
+          const double visible = targets.visible.read(rows, row);
+          result.uniform = static_cast<Real>(-from * targets.smoothing / visible);
+        }
+      }
+      if (std::isnan(target.weight)) result.weight = kNaN<Real>;
+    }
     return result;
   }
 
@@ -277,7 +320,7 @@ struct GradientProblem : ScoreSource {
   // Whether a row's gradients do, because a shift of its scores changes no result. Measuring the
   // scores from their max then spares the temperature's gradient most of its cancellation.
   [[nodiscard]] SOFTFUSE_INLINE bool sums_to_zero() const {
-    return !state.present() && targets.z_loss == 0;
+    return state.present() ? needs_totals() && row_upstream.present() : targets.z_loss == 0;
   }
 
   SOFTFUSE_EITHER_SIDE
@@ -371,45 +414,8 @@ struct GradientProblem : ScoreSource {
 
   template <class Real>
   SOFTFUSE_INLINE void keep_coefficients(int64_t row) const {
-    if (needs_totals()) {
-      kept<Real>(row) = from_totals<Real>(row, leaves.of_row(row), true);
-      return;
-    }
-    const bool is_loss = forward >= Forward::kCrossEntropy;
-    const State<double> own = (is_loss ? targets.state : state).read<double>(rows, row);
-    const double sum = total(own.sum);
-    double from = row_upstream.read(rows, row);
-    Coefficients<Real> result{
-        .max = static_cast<Real>(own.max),
-        .inverse_sum = static_cast<Real>(1 / sum),
-        .weight = static_cast<Real>(forward == Forward::kState ? from * sum : from),
-        .silent = sum == 0 && (masking.given || !is_loss)};
-    if (is_loss) {
-      const Targets::OfRow target = targets.of(*this, row);
-      const double divisor = denominator.present() ? denominator.number_at(0) : 1;
-      const double extra = targets.extra.read(rows, row);
-      from /= divisor;
-      result.target = target.index;
-      result.silent = result.silent || target.ignored || divisor == 0;
-      if (forward == Forward::kTokenLogProbs) {
-        const double gap = entropy_upstream.present() ? entropy_upstream.read(rows, row) : 0;
-        result.weight = static_cast<Real>(-from - weighted(gap, extra));
-        result.gap = static_cast<Real>(gap);
-        result.hit = static_cast<Real>(from);
-      } else {
-        const double hard = -from * (1 - targets.smoothing);
-        const double z = weighted(2 * targets.z_loss, logsumexp_of(own));
-        result.weight = static_cast<Real>(from * (extra + z));
-        result.hit = static_cast<Real>(hard * target.weight);
-        if (targets.probabilities.present()) result.direct = static_cast<Real>(hard);
-        if (targets.smoothing > 0) {
-          const double visible = targets.visible.read(rows, row);
-          result.uniform = static_cast<Real>(-from * targets.smoothing / visible);
-        }
-      }
-      if (std::isnan(target.weight)) result.weight = kNaN<Real>;
-    }
-    kept<Real>(row) = result;
+    kept<Real>(row) =
+        needs_totals() ? from_totals<Real>(row, leaves.of_row(row), true) : from_saved<Real>(row);
   }
 };
 

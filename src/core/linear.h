@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/blend.h"
 #include "core/problems.h"
 #include "core/product.h"
 #include "core/topk.h"
@@ -114,13 +115,17 @@ struct ProductProblem {
   Extent rows{};
   Extent entries{};
   Matrix out{};
+  Blend blend{};
+  bool in_order = false;    // No sum is split, so a logit's bits do not depend on the others.
   double* terms = nullptr;  // With several parts, a dense result for each, for a SumTask.
 
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run>
-  SOFTFUSE_INLINE void write(int64_t row, int64_t part, const Run& run, const Real* values) const {
+  SOFTFUSE_INLINE void write(int64_t row, int64_t part, const Run& run, Real* values) const {
+    const int64_t offset = out.offset(rows, row);
+    blend.apply(run, out, offset, part, values);
     if (logits.parts == 1) {
-      run.store(out, out.offset(rows, row), values);
+      run.store(out, offset, values);
       return;
     }
     double* own = terms + (part * rows.count + row) * entries.count;

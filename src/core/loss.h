@@ -16,6 +16,8 @@ struct Targets {
   Matrix probabilities{};
   Matrix class_weight{};
   int64_t ignore_index = 0;
+  int64_t first_class = 0;  // Of the source's entries, among the...
+  int64_t classes = 0;      // ...that indices count in.
   double smoothing = 0;
   double z_loss = 0;
 
@@ -26,8 +28,8 @@ struct Targets {
   Operand visible{};
 
   struct OfRow {
-    int64_t index = -1;
-    double weight = 1;  // In a mean's denominator. NaN for an index out of range.
+    int64_t index = -1;  // Among the source's entries, if it is one of them.
+    double weight = 1;   // Its share of a mean's denominator. NaN for an index out of range.
     bool ignored = false;
   };
 
@@ -35,10 +37,11 @@ struct Targets {
     if (!are_indices) return {};
     const int64_t target = index.integer_at(index.offset(source.rows, row));
     if (target == ignore_index) return {.weight = 0, .ignored = true};
-    if (target < 0 || target >= source.length()) return {.weight = kNaN<double>};
-    if (!class_weight.present()) return {.index = target};
-    return {.index = target,
-            .weight = class_weight.number_at(target * class_weight.entries.step[0])};
+    if (target < 0 || target >= classes) return {.weight = kNaN<double>};
+    const int64_t own = target - first_class;
+    if (own < 0 || own >= source.length()) return {.weight = 0};
+    if (!class_weight.present()) return {.index = own};
+    return {.index = own, .weight = class_weight.number_at(own * class_weight.entries.step[0])};
   }
 
   SOFTFUSE_EITHER_SIDE
@@ -76,6 +79,16 @@ struct LossSums {
   }
 };
 
+using LossTotals = Totals<double, LossSums>;
+
+// How a source's entries stand to their rows, which may come in pieces.
+struct Progress {
+  LossTotals* totals = nullptr;  // Of each row's pieces so far.
+  bool continues = false;        // From those.
+  bool measures = true;          // The source's entries are yet to be added.
+  bool finishes = true;          // Otherwise the totals are all that is written.
+};
+
 // A sweep that only measures, where a state is not enough; and a task that then finishes each row.
 struct LossProblem : ScoreSource {
   using Sums = LossSums;
@@ -88,6 +101,8 @@ struct LossProblem : ScoreSource {
   double* terms = nullptr;    // ...from these.
   double* weights = nullptr;
   Operand entropy{};
+  Progress progress{};
+  const float* target_scores = nullptr;  // Of each row, where x is not in memory.
 
   [[nodiscard]] bool needs_totals() const {
     return !targets.are_indices || targets.smoothing > 0 || entropy.present();
@@ -161,7 +176,18 @@ struct LossProblem : ScoreSource {
   template <class Run>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     const Targets::OfRow target = targets.of(*this, row);
-    const Totals<double, Sums> totals = totals_of<Run>(row, target);
+    LossTotals totals = progress.measures ? totals_of<Run>(row, target) : LossTotals{};
+    if (progress.continues) totals.merge(progress.totals[row]);
+    if (progress.finishes) {
+      finish(row, target, totals);
+    } else {
+      progress.totals[row] = totals;
+    }
+  }
+
+ private:
+  SOFTFUSE_INLINE void finish(int64_t row, const Targets::OfRow& target,
+                              const LossTotals& totals) const {
     const double* sums = totals.sums;
     const bool empty = sums[Sums::kWeight] == 0 && masking.given;
     const double log_sum = empty ? 0 : std::log(sums[Sums::kWeight]);
@@ -181,7 +207,8 @@ struct LossProblem : ScoreSource {
     } else {
       terms[row] = loss;
       // A row with a bad index has spoilt the mean, but the other rows keep their gradients.
-      if (weights != nullptr) weights[row] = std::isnan(target.weight) ? 1 : target.weight;
+      const bool counts_once = !targets.are_indices || std::isnan(target.weight);
+      if (weights != nullptr) weights[row] = counts_once ? 1 : sums[Sums::kMass];
     }
     if (entropy.present()) entropy.write(rows, row, target.ignored ? 0 : log_sum + mean_gap);
     if (!targets.extra.present()) return;
@@ -191,12 +218,19 @@ struct LossProblem : ScoreSource {
     targets.visible.write(rows, row, sums[Sums::kVisible]);
   }
 
- private:
   SOFTFUSE_EITHER_SIDE
   template <class Run>
-  [[nodiscard]] SOFTFUSE_INLINE Totals<double, Sums> totals_of(int64_t index,
-                                                               const Targets::OfRow& target) const {
-    Totals<double, Sums> totals;
+  [[nodiscard]] SOFTFUSE_INLINE double score_of_target(int64_t index, int64_t entry) const {
+    if (target_scores != nullptr) return target_scores[index];
+    return wide ? score_at<Run>(row<double>(index), entry)
+                : score_at<Run>(row<float>(index), entry);
+  }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Run>
+  [[nodiscard]] SOFTFUSE_INLINE LossTotals totals_of(int64_t index,
+                                                     const Targets::OfRow& target) const {
+    LossTotals totals;
     if (leaves.totals != nullptr) {
       totals = leaves.of_row(index);
     } else {
@@ -204,12 +238,29 @@ struct LossProblem : ScoreSource {
       totals.sums[Sums::kWeight] = targets.state.sum.read(rows, index);
     }
     if (target.index >= 0) {
-      const double score = wide ? score_at<Run>(row<double>(index), target.index)
-                                : score_at<Run>(row<float>(index), target.index);
+      const double score = score_of_target<Run>(index, target.index);
       totals.sums[Sums::kMass] = target.weight;
       totals.sums[Sums::kMassGap] = weighted(target.weight, shift_for(totals.max) - score);
     }
     return totals;
+  }
+};
+
+// The totals of several pieces of each row, one piece after another, become one piece's.
+struct MergeTotalsTask {
+  int64_t pieces = 0;
+  int64_t rows = 0;
+  const LossTotals* totals = nullptr;
+  LossTotals* merged = nullptr;
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows; }
+  [[nodiscard]] int64_t cost() const { return 64 * pieces; }
+
+  template <class Run>
+  SOFTFUSE_INLINE void solve(int64_t row) const {
+    LossTotals whole;
+    for (int64_t piece = 0; piece < pieces; ++piece) whole.merge(totals[piece * rows + row]);
+    merged[row] = whole;
   }
 };
 

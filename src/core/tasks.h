@@ -14,6 +14,7 @@ namespace softfuse {
 // Only named here, so that the row kernels are not compiled again when the products change.
 struct Patch;
 struct Tiling;
+struct Logits;
 struct MatmulSource;
 struct MatmulProblem;
 struct ScoreGradientProblem;
@@ -21,6 +22,8 @@ struct ValueGradientProblem;
 struct LinearProblem;
 struct LinearTopKProblem;
 struct ProductProblem;
+struct LinearLossProblem;
+struct LinearGradientProblem;
 
 // How a backend likes its tasks cut. It does not depend on the thread count, so neither do sums.
 struct TaskShape {
@@ -31,12 +34,16 @@ struct TaskShape {
 }  // namespace softfuse
 
 // Every task, for a backend's explicit instantiations.
-#define SOFTFUSE_FOR_EACH_TASK(X) \
-  X(MergeTask)                    \
-  X(StateGradientTask)            \
-  X(SumTask)                      \
-  X(LossProblem)                  \
-  X(GradientProblem)              \
-  X(MaskGradientTask)             \
-  X(ChosenScoresTask)             \
-  X(RowTermsTask) X(MergeOutputsTask) X(OutputGradientTask) X(CopyTask) X(FillTask) X(ScatterTask)
+#define SOFTFUSE_FOR_EACH_TASK(X)                                                       \
+  X(MergeTask)                                                                          \
+  X(StateGradientTask)                                                                  \
+  X(SumTask)                                                                            \
+  X(LossProblem)                                                                        \
+  X(GradientProblem)                                                                    \
+  X(MaskGradientTask)                                                                   \
+  X(ChosenScoresTask)                                                                   \
+  X(RowTermsTask)                                                                       \
+  X(MergeOutputsTask)                                                                   \
+  X(OutputGradientTask)                                                                 \
+  X(CopyTask) X(FillTask) X(ScatterTask) X(MergeTotalsTask) X(BoundTask) X(StretchTask) \
+      X(UpstreamTask)

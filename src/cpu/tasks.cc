@@ -1,5 +1,6 @@
 // Shares the items of a task among threads.
 #include "core/array_tasks.h"
+#include "core/linear_loss.h"
 #include "core/matmul_gradient.h"
 #include "core/output_tasks.h"
 #include "cpu/backend.h"

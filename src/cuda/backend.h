@@ -72,6 +72,14 @@ Tiling tiling(const Queue& queue, const ProductProblem& problem);
 std::size_t workspace_size(const Queue& queue, const ProductProblem& problem);
 void run(const Queue& queue, const ProductProblem& problem, std::byte* workspace);
 
+// Whether a loss of these logits, and its gradient, have kernels that keep the logits on chip.
+bool fuses_loss(const Queue& queue, const ScoreSource& source, const Targets& targets,
+                const Logits& logits);
+Tiling tiling(const Queue& queue, const LinearLossProblem& problem);
+void run(const Queue& queue, const LinearLossProblem& problem);
+Tiling tiling(const Queue& queue, const LinearGradientProblem& problem);
+void run(const Queue& queue, const LinearGradientProblem& problem);
+
 TaskShape task_shape(const Queue& queue);
 template <class Task>
 void run_task(const Queue& queue, const Task& task);

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "core/blend.h"
 #include "core/product.h"
 #include "cuda/backend.h"
 
@@ -19,9 +20,10 @@ inline constexpr std::size_t kBlasWorkspaceBytes = 4 << 20;
 
 bool has_blas();
 
-// result = left * right for `count` matrices of one 16-bit type, with sums in float32. The rows of
-// `result` are contiguous.
+// result = left * right for `count` matrices of one 16-bit type, with sums in float32. `result` has
+// that type or float32, and contiguous rows. `in_order` is as in ProductProblem.
 void multiply(const Queue& queue, const EvenStack& left, const EvenStack& right,
-              const EvenStack& result, int count, std::byte* workspace);
+              const EvenStack& result, int count, std::byte* workspace, const Blend& blend = {},
+              bool in_order = false);
 
 }  // namespace softfuse::cuda

@@ -72,9 +72,36 @@ std::size_t workspace_size(const Queue& /*queue*/, const ProductProblem& problem
 void run(const Queue& queue, const ProductProblem& problem, std::byte* workspace) {
   if (const Logits& logits = problem.logits; goes_to_blas(problem)) {
     multiply(queue, {logits.x, 0}, {logits.weight.transposed(), 0},
-             {as_patch(problem.out, logits), 0}, 1, workspace);
+             {as_patch(problem.out, logits), 0}, 1, workspace, problem.blend, problem.in_order);
   } else {
     launch_planned(queue, problem);
+  }
+}
+
+bool fuses_loss(const Queue& queue, const ScoreSource& source, const Targets& targets,
+                const Logits& logits) {
+  return fuses_loss(source, targets, logits, queue.limits());
+}
+
+Tiling tiling(const Queue& queue, const LinearLossProblem& problem) {
+  return plan_linear(problem, queue.limits()).tiling;
+}
+
+void run(const Queue& queue, const LinearLossProblem& problem) {
+  launch_target_columns(queue, problem);
+  sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
+  launch_leaf_merge(queue, problem);
+}
+
+Tiling tiling(const Queue& queue, const LinearGradientProblem& problem) {
+  return plan_linear(problem, queue.limits()).tiling;
+}
+
+void run(const Queue& queue, const LinearGradientProblem& problem) {
+  if (problem.left.weights.data != nullptr) {
+    launch_gradient_of_weights(queue, problem);
+  } else {
+    sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
   }
 }
 

@@ -56,6 +56,7 @@ LinearPlan portable_plan(const Logits& logits, LinearPlan plan, const DeviceLimi
 int hopper_columns(const Logits& logits, const LinearPlan& plan, const DeviceLimits& limits) {
   using namespace sm90;
   if (!plan.is_plain()) return 2 * kBox;
+  if (plan.epilogue == Epilogue::kLoss || plan.epilogue == Epilogue::kTotals) return kWidestLinear;
   const int enough = power_of_two_above(at_most(logits.classes(), kWidestLinear));
   if (plan.epilogue == Epilogue::kRouting) return std::max(enough, kBox);
 
@@ -117,7 +118,7 @@ void spend_on_many_tiles(const Logits& logits, int steps, LinearPlan& plan,
       plan = keeping;
   };
   const auto defer_stores = [&] {
-    if (plan.epilogue != Epilogue::kPlain || plan.columns <= kBox || plan.x_rows <= kBox) return;
+    if (!plan.stores_plainly() || plan.columns <= kBox || plan.x_rows <= kBox) return;
     LinearPlan deferring = plan;
     deferring.defers_stores = true;
     deferring = with_stages(deferring, limits);
@@ -173,14 +174,17 @@ bool has_plain_scores(const ScoreSource& problem, const Logits& logits) {
          !problem.narrow_scorer.caps() && !logits.residual.present();
 }
 
+bool suits_hopper(const Logits& logits, const DeviceLimits& limits) {
+  return limits.largest_cluster > 1 && size_of(logits.x.dtype) == 2 && logits.features() > 0 &&
+         has_separate_aligned_rows(logits.x) && is_aligned_either_way(logits.weight);
+}
+
 LinearPlan plan_for(const Logits& logits, bool wide, Epilogue epilogue,
                     const DeviceLimits& limits) {
   const LinearPlan plan{
       .tiling = {}, .operands = wide ? DType::kFloat64 : logits.x.dtype, .epilogue = epilogue};
-  const bool suits_hopper = limits.largest_cluster > 1 && size_of(plan.operands) == 2 &&
-                            logits.features() > 0 && has_separate_aligned_rows(logits.x) &&
-                            is_aligned_either_way(logits.weight);
-  return (suits_hopper ? hopper_plan : portable_plan)(logits, plan, limits);
+  return (!wide && suits_hopper(logits, limits) ? hopper_plan : portable_plan)(logits, plan,
+                                                                               limits);
 }
 
 }  // namespace
@@ -192,7 +196,8 @@ bool is_aligned_either_way(const Patch& factor) {
 bool is_library_product(const ProductProblem& problem) {
   constexpr int64_t kShortestSide = 256;
   const Logits& logits = problem.logits;
-  return !problem.wide && size_of(logits.x.dtype) == 2 && problem.out.dtype == logits.x.dtype &&
+  return !problem.wide && size_of(logits.x.dtype) == 2 &&
+         (problem.out.dtype == logits.x.dtype || problem.out.dtype == DType::kFloat32) &&
          !logits.bias.present() && !logits.residual.present() && problem.rows.rank == 1 &&
          std::min({logits.height(), logits.features(), logits.classes()}) >= kShortestSide &&
          is_aligned_either_way(logits.x) && is_aligned_either_way(logits.weight) &&
@@ -229,6 +234,21 @@ LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& lim
 
 LinearPlan plan_linear(const ProductProblem& problem, const DeviceLimits& limits) {
   return plan_for(problem.logits, problem.wide, Epilogue::kProduct, limits);
+}
+
+LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& limits) {
+  const bool stores = problem.left.weights.data != nullptr;
+  return plan_for(problem.logits, false, stores ? Epilogue::kLoss : Epilogue::kTotals, limits);
+}
+
+LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits& limits) {
+  return plan_for(problem.logits, false, Epilogue::kLoss, limits);
+}
+
+bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits& logits,
+                const DeviceLimits& limits) {
+  return has_plain_scores(source, logits) && suits_hopper(logits, limits) &&
+         !(targets.smoothing > 0 && targets.class_weight.present());
 }
 
 }  // namespace softfuse::cuda

@@ -1,7 +1,7 @@
 // Which kernel a linear operation gets, and in what shape. Plain host code.
 #pragma once
 
-#include "core/linear.h"
+#include "core/linear_loss.h"
 #include "cuda/matmul_plan.h"
 
 namespace softfuse::cuda {
@@ -9,6 +9,8 @@ namespace softfuse::cuda {
 // What becomes of a tile of logits.
 enum class Epilogue : std::uint8_t {
   kPlain,    // A softmax with at most a bias, a scale and one temperature, in registers.
+  kLoss,     // A loss of such scores, or its gradient, that stores a number for each.
+  kTotals,   // One that stores only a few for each row.
   kRouting,  // Top-k of such scores, for a small k and rows that fit a tile.
   kGeneral,  // Any other softmax. This and those below pass through shared memory.
   kChoice,
@@ -68,6 +70,7 @@ struct LinearPlan {
   int hurried_warps = 0;  // See Tile.
 
   [[nodiscard]] bool is_plain() const { return epilogue <= Epilogue::kRouting; }
+  [[nodiscard]] bool stores_plainly() const { return epilogue <= Epilogue::kLoss; }
   [[nodiscard]] SOFTFUSE_INLINE int x_sharers() const { return splits_classes ? cluster : 1; }
   [[nodiscard]] SOFTFUSE_INLINE int weight_sharers() const { return splits_classes ? 1 : cluster; }
 };
@@ -75,6 +78,12 @@ struct LinearPlan {
 LinearPlan plan_linear(const LinearProblem& problem, const DeviceLimits& limits);
 LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& limits);
 LinearPlan plan_linear(const ProductProblem& problem, const DeviceLimits& limits);
+LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& limits);
+LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits& limits);
+
+// Those two have only Hopper's kernel. Elsewhere cuBLAS makes the logits faster.
+bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits& logits,
+                const DeviceLimits& limits);
 
 // Whether it, or its transpose, has rows that the copy engine and cuBLAS can take.
 bool is_aligned_either_way(const Patch& factor);

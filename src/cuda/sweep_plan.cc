@@ -77,7 +77,7 @@ std::optional<VectorPlan> plan_from_state(const GradientProblem& problem, const 
                             targets.are_indices &&
                             (targets.smoothing == 0 || !targets.class_weight.present());
   if (!reads_only_x || !has_contiguous_rows(problem) || problem.temperature_terms != nullptr ||
-      problem.x_gradient.dtype != problem.x.dtype) {
+      (problem.x_gradient.dtype != problem.x.dtype && problem.x.dtype != DType::kFloat32)) {
     return std::nullopt;
   }
   return cut_into_segments(problem, tuning);

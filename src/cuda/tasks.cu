@@ -1,5 +1,6 @@
 // Tasks: a thread for each item.
 #include "core/array_tasks.h"
+#include "core/linear_loss.h"
 #include "core/matmul_gradient.h"
 #include "core/output_tasks.h"
 #include "cuda/backend.h"

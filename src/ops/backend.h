@@ -39,8 +39,10 @@ class Arena {
     return reinterpret_cast<std::byte*>(kAlignment);  // NOLINT(performance-no-int-to-ptr)
   }
 
+  // An `alignment` counts from the start of the workspace.
   template <class T>
-  T* take(int64_t count) {
+  T* take(int64_t count, std::size_t alignment = kAlignment) {
+    used_ = round_up(used_, alignment);
     std::byte* part = memory_ == nullptr ? nullptr : memory_ + used_;
     used_ += round_up(count * sizeof(T), kAlignment);
     peak_ = std::max(peak_, used_);
@@ -85,15 +87,29 @@ class Backend {
   // size the workspace, with nothing run, and then carried out unless the call only asks.
   template <class Steps>
   void perform(const Steps& steps) {
+    carry_out(rehearse(steps), steps);
+  }
+
+  template <class Steps>
+  std::size_t rehearse(const Steps& steps) {
     Arena sizes(Arena::nowhere());
     rehearses_ = true;
     steps(sizes);
     rehearses_ = false;
-    if (const auto memory = reserve(sizes.used())) {
+    return sizes.used();
+  }
+
+  template <class Steps>
+  void carry_out(std::size_t bytes, const Steps& steps) {
+    if (const auto memory = reserve(bytes)) {
       Arena arena(*memory != nullptr ? *memory : Arena::nowhere());
       steps(arena);
     }
   }
+
+  // On the CPU, each thread has scratch memory of its own.
+  [[nodiscard]] int threads() const { return threads_; }
+  void set_threads(int threads) { threads_ = threads; }
 
   template <class Problem>
   void run_in(Arena& arena, const Problem& problem) const {
@@ -130,6 +146,26 @@ class Backend {
 #undef SOFTFUSE_ACTION
 #undef SOFTFUSE_QUESTION
 #undef SOFTFUSE_ON_DEVICE
+
+  // Only CUDA fuses the linear losses. The CPU's tiles of logits stay in its caches as they are.
+#if SOFTFUSE_WITH_CUDA
+  [[nodiscard]] bool fuses_loss(const ScoreSource& source, const Targets& targets,
+                                const Logits& logits) const {
+    return queue_ && cuda::fuses_loss(*queue_, source, targets, logits);
+  }
+  template <class Problem>
+  void tile_fused(Problem& problem) const {
+    if (queue_) problem.logits.set_tiling(cuda::tiling(*queue_, problem));
+  }
+  template <class Problem>
+  void run_fused(const Problem& problem) const {
+    if (queue_ && !rehearses_) cuda::run(*queue_, problem);
+  }
+#else
+  static bool fuses_loss(const auto&... /*arguments*/) { return false; }
+  static void tile_fused(const auto& /*problem*/) {}
+  static void run_fused(const auto& /*problem*/) {}
+#endif
 
  private:
   const Checks& checks_;

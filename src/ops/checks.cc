@@ -142,6 +142,14 @@ void Checks::dtype(std::string_view name, const ConstView& view, DType expected)
   }
 }
 
+void Checks::dense(std::string_view name, const ConstView& view) const {
+  ConstView expected = view;
+  expected.strides = dense_strides(view.shape);
+  if (!is_empty(view) && !same_elements(view, expected)) {
+    fail(name, " has strides ", view.strides, "; expected ", expected.strides);
+  }
+}
+
 void Checks::per_row(std::string_view name, const ConstView& view, const Dims& rows) const {
   if (!view.shape.empty() && !std::ranges::equal(view.shape, rows, fits)) {
     fail(name, " has shape ", view.shape, "; expected ", rows,

@@ -50,6 +50,7 @@ class Checks {
 
   void shape(std::string_view name, const ConstView& view, const Dims& expected) const;
   void dtype(std::string_view name, const ConstView& view, DType expected) const;
+  void dense(std::string_view name, const ConstView& view) const;
   void per_row(std::string_view name, const ConstView& view, const Dims& rows) const;
   void broadcasts(std::string_view name, const ConstView& view, const Dims& shape) const;
   void no_dropout(const Dropout& dropout) const;

@@ -8,21 +8,46 @@
 #include "ops/sums.h"
 
 namespace softfuse {
+namespace {
+
+constexpr int64_t kLineBytes = 128;
+
+}  // namespace
 
 View scratch_view(const Dims& shape, DType dtype, Device device) {
+  constexpr int64_t kManyLines = 8;
+  if (shape.empty()) return {Arena::nowhere(), dtype, {}, {}, device};
   Dims padded = shape;
   int64_t& length = padded[shape.size() - 1];
-  length = round_up(length, int64_t{Arena::kAlignment} / size_of(dtype));
+  const bool is_long = length * size_of(dtype) >= kManyLines * kLineBytes;
+  length = round_up(length, (is_long ? kLineBytes : int64_t{Arena::kAlignment}) / size_of(dtype));
   return {Arena::nowhere(), dtype, shape, dense_strides(padded), device};
 }
 
 void give_memory(Arena& arena, View& scratch) {
-  const int64_t elements = is_empty(scratch) ? 0 : scratch.shape[0] * scratch.strides[0];
-  scratch.data = arena.take<std::byte>(elements * size_of(scratch.dtype));
+  int64_t elements = is_empty(scratch) ? 0 : 1;
+  if (!scratch.shape.empty()) {
+    const std::size_t last = scratch.shape.size() - 1;
+    // A lone row is padded like any other.
+    elements *=
+        last == 0 ? round_up(scratch.shape[0], kLineBytes) : scratch.shape[0] * scratch.strides[0];
+  }
+  scratch.data = arena.take<std::byte>(elements * size_of(scratch.dtype), kLineBytes);
+}
+
+View take_array(Arena& arena, const Dims& shape, DType dtype, Device device) {
+  View array = scratch_view(shape, dtype, device);
+  give_memory(arena, array);
+  return array;
+}
+
+void follow(Matrix& operand, const View& scratch) {
+  operand.data = static_cast<std::byte*>(scratch.data);
+  operand.end = is_empty(scratch) ? nullptr : end_of(scratch);
 }
 
 void copy(const Backend& backend, Arena& arena, const ConstView& source, const ConstView& target,
-          bool only_finite) {
+          const Blend& blend, bool only_finite) {
   constexpr int64_t kFewestPerPart = 16;
   if (is_empty(target)) return;
   const std::size_t rank = source.shape.size();
@@ -36,6 +61,7 @@ void copy(const Backend& backend, Arena& arena, const ConstView& source, const C
   CopyTask task{.kept = checked_extent(backend.checks(), "an array has", kept),
                 .summed = checked_extent(backend.checks(), "a gradient is summed along", summed),
                 .summed_source = summed.strides(0),
+                .blend = blend,
                 .only_finite = only_finite,
                 .width = wanted.run_size};
   const auto over_kept = [&](const ConstView& view, const Strides& strides) {
@@ -55,6 +81,16 @@ void copy(const Backend& backend, Arena& arena, const ConstView& source, const C
   task.partials = sum.terms();
   backend.run_task(task);
   sum.run(backend);
+}
+
+// As the sum of no terms.
+void set_to_zero(const Backend& backend, Arena& arena, const ConstView& target) {
+  ConstView none{target.data, target.dtype, {0}, {0}, target.device};
+  for (const int64_t size : target.shape) {
+    none.shape.push_back(size);
+    none.strides.push_back(0);
+  }
+  copy(backend, arena, none, target);
 }
 
 }  // namespace softfuse

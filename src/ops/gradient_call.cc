@@ -24,8 +24,9 @@ void refuse_layer_gradients(SourceCall& call, const Gradients& gradients) {
 }
 
 GradientCall::GradientCall(std::string_view operation, Forward forward, std::string_view x_name,
-                           const ConstView& x, const Axes& dim, const ScoreOptions& score)
-    : source_(operation, x_name, x, dim, score, problem_) {
+                           const ConstView& x, const Axes& dim, const ScoreOptions& score,
+                           const std::optional<TileOrigin>& tile)
+    : source_(operation, x_name, x, dim, score, problem_, tile) {
   problem_.forward = forward;
 }
 

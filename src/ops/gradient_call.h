@@ -20,7 +20,8 @@ void refuse_layer_gradients(SourceCall& call, const Gradients& gradients);
 class GradientCall {
  public:
   GradientCall(std::string_view operation, Forward forward, std::string_view x_name,
-               const ConstView& x, const Axes& dim, const ScoreOptions& score);
+               const ConstView& x, const Axes& dim, const ScoreOptions& score,
+               const std::optional<TileOrigin>& tile = {});
 
   // For the operation to bind its own inputs to.
   [[nodiscard]] GradientProblem& problem() { return problem_; }

@@ -7,14 +7,6 @@
 namespace softfuse {
 namespace {
 
-// Stands for the logits, which are never in memory.
-ConstView absent_logits(std::string_view operation, const LinearInputs& inputs) {
-  return {.data = Arena::nowhere(),
-          .dtype = inputs.x.dtype,
-          .shape = logit_shape(operation, inputs),
-          .device = inputs.x.device};
-}
-
 void normalise(std::string_view name, Sink sink, const LinearInputs& inputs, const View& out,
                const LinearOptions& options, const Context& context) {
   LinearProblem problem;

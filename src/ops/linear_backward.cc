@@ -7,54 +7,11 @@
 #include "ops/gradient_call.h"
 #include "ops/linear_call.h"
 #include "ops/overlap.h"
+#include "ops/products.h"
 #include "ops/topk_call.h"
 
 namespace softfuse {
 namespace {
-
-// The problem has its arrays.
-void multiply(const Backend& backend, Arena& arena, ProductProblem& problem) {
-  Logits& logits = problem.logits;
-  if (logits.height() == 0 || logits.classes() == 0) return;
-  problem.entries = {.count = logits.classes(), .size = {logits.classes()}};
-  problem.wide |= logits.x.dtype == DType::kFloat64 || problem.out.dtype == DType::kFloat64;
-  logits.parts = 1;
-  logits.set_tiling(backend.tiling(problem));
-
-  // A small result of a long sum is split along that.
-  const Arena::Loan loan(arena);
-  const int64_t elements = logits.height() * logits.classes();
-  if (problem.rows.rank == 1) {
-    logits.parts =
-        logits.tiling.parts_for(logits.items(), logits.steps(), elements * int64_t{sizeof(double)});
-  }
-  if (logits.parts == 1) {
-    backend.run_in(arena, problem);
-    return;
-  }
-  Operand out = problem.out;
-  out.strides = {{problem.out.entries.step[0], problem.out.strides.step[0]}};
-  Summation sum({.rank = 2, .count = elements, .size = {logits.classes(), logits.height()}},
-                logits.parts, out);
-  sum.place(arena);
-  problem.terms = sum.terms();
-  backend.run_in(arena, problem);
-  sum.run(backend);
-}
-
-// Moves an operand that was bound to a scratch_view() to where that now is.
-void follow(Matrix& operand, const View& scratch) {
-  operand.data = static_cast<std::byte*>(scratch.data);
-  operand.end = is_empty(scratch) ? nullptr : end_of(scratch);
-}
-
-// Beside a heavy entry, the logits' gradient is what is left of terms that cancel. Over many rows
-// their rounding evens out; a few get float64 for the logits and that step.
-bool has_few_float_rows(const ConstView& x) {
-  constexpr int64_t kManyRows = 32;
-  return x.dtype == DType::kFloat32 &&
-         element_count(x.shape) / kManyRows < x.shape[x.shape.size() - 1];
-}
 
 class BackwardCall {
  public:
@@ -119,8 +76,8 @@ class BackwardCall {
       if (of_residual != nullptr) copy(backend, arena, of_logits_, *of_residual);
       if (of_x == nullptr && of_weight == nullptr) return;
       const View factor = in_operand_type(backend, arena);
-      if (of_x != nullptr) multiply_into(backend, arena, *of_x, factor, layer_.weight(), false);
-      if (of_weight != nullptr) multiply_into(backend, arena, *of_weight, factor, layer_.x(), true);
+      if (of_x != nullptr) pass_back(backend, arena, *of_x, factor, layer_.weight(), false);
+      if (of_weight != nullptr) pass_back(backend, arena, *of_weight, factor, layer_.x(), true);
     });
   }
 
@@ -166,31 +123,21 @@ class BackwardCall {
 
   View in_operand_type(const Backend& backend, Arena& arena) const {
     if (of_logits_.dtype == inputs_.x.dtype) return of_logits_;
-    View narrow = scratch_view(of_logits_.shape, inputs_.x.dtype, of_logits_.device);
-    give_memory(arena, narrow);
+    View narrow = take_array(arena, of_logits_.shape, inputs_.x.dtype, of_logits_.device);
     copy(backend, arena, of_logits_, narrow);
     return narrow;
   }
 
   // out = the logits' gradient, or its transpose, times `array`.
-  void multiply_into(const Backend& backend, Arena& arena, const ConstView& out,
-                     const ConstView& of_logits, const ConstView& array, bool transposes) {
+  void pass_back(const Backend& backend, Arena& arena, const ConstView& out,
+                 const ConstView& of_logits, const ConstView& array, bool transposes) {
     const Arena::Loan loan(arena);
-    const Patch left = as_factor(backend, arena, of_logits, 0);
-    ProductProblem problem{
-        .logits = {.x = transposes ? left.transposed() : left, .tf32 = remaking_.logits.tf32}};
+    const Patch whole = as_factor(backend, arena, of_logits, 0);
+    const Patch left = transposes ? whole.transposed() : whole;
     // A hidden score's gradient is 0, which would not silence a NaN in the row or class that made
     // it. Where such a score is visible, its gradient has the NaN already.
-    const bool only_finite = rows_.problem().masking.given;
-    problem.logits.weight =
-        as_factor(backend, arena, array, problem.logits.height(), only_finite).transposed();
-
-    const std::size_t last = out.shape.size() - 1;
-    AxisList rows(1, Order::kLogical);
-    for (std::size_t axis = 0; axis < last; ++axis) rows.add(out.shape[axis], {out.strides[axis]});
-    problem.rows = checked_extent(backend.checks(), "a gradient has", rows);
-    problem.out = {{operand_of(out).data, out.dtype, rows.strides(0)}, {{out.strides[last]}}};
-    multiply(backend, arena, problem);
+    const Patch right = as_factor(backend, arena, array, left.rows, rows_.problem().masking.given);
+    multiply_into(backend, arena, product_of(left, right, remaking_.logits.tf32), out);
   }
 
   const LinearInputs& inputs_;

@@ -1,35 +1,8 @@
 #include "ops/linear_call.h"
 
-#include "ops/copies.h"
-#include "ops/overlap.h"
+#include "ops/products.h"
 
 namespace softfuse {
-namespace {
-
-std::optional<Patch> as_matrix(const ConstView& array) {
-  const std::size_t last = array.shape.size() - 1;
-  AxisList rows(1, Order::kLogical);
-  for (std::size_t axis = 0; axis < last; ++axis)
-    rows.add(array.shape[axis], {array.strides[axis]});
-  rows.simplify();
-  if (rows.rank() > 1) return std::nullopt;
-  Patch matrix{operand_of(array).data,  array.dtype,        rows.extent().count, array.shape[last],
-               rows.strides(0).step[0], array.strides[last]};
-  // Steps that are never taken get the values that kernels like best.
-  if (matrix.columns <= 1) matrix.column_step = 1;
-  if (matrix.rows <= 1) matrix.row_step = round_up(matrix.columns, Arena::kAlignment);
-  return matrix;
-}
-
-ConstView as_view(const Patch& matrix, Device device) {
-  return {matrix.data,
-          matrix.dtype,
-          {matrix.rows, matrix.columns},
-          {matrix.row_step, matrix.column_step},
-          device};
-}
-
-}  // namespace
 
 Dims logit_shape(std::string_view operation, const LinearInputs& inputs) {
   const Checks checks(operation, inputs.x.device);
@@ -47,19 +20,19 @@ Dims logit_shape(std::string_view operation, const LinearInputs& inputs) {
   return shape;
 }
 
-Patch as_factor(const Backend& backend, Arena& arena, const ConstView& array, int64_t uses,
-                bool only_finite) {
-  const std::optional<Patch> matrix = as_matrix(array);
-  if (matrix && (is_empty(array) || !(only_finite || backend.prefers_copy(*matrix, uses)))) {
-    return *matrix;
-  }
-  const bool transposes = matrix && matrix->is_transposed();
-  const ConstView source = transposes ? as_view(matrix->transposed(), array.device) : array;
-  View target = scratch_view(source.shape, source.dtype, source.device);
-  give_memory(arena, target);
-  copy(backend, arena, source, target, only_finite);
-  const Patch result = as_matrix(target).value_or(Patch{});
-  return transposes ? result.transposed() : result;
+ConstView absent_logits(std::string_view operation, const LinearInputs& inputs) {
+  return {.data = Arena::nowhere(),
+          .dtype = inputs.x.dtype,
+          .shape = logit_shape(operation, inputs),
+          .device = inputs.x.device};
+}
+
+// Beside a heavy entry, the logits' gradient is what is left of terms that cancel. Over many rows
+// their rounding evens out.
+bool has_few_float_rows(const ConstView& x) {
+  constexpr int64_t kManyRows = 32;
+  return x.dtype == DType::kFloat32 &&
+         element_count(x.shape) / kManyRows < x.shape[x.shape.size() - 1];
 }
 
 LinearCall::LinearCall(SourceCall& source, const LinearInputs& inputs, bool tf32, Logits& logits)

@@ -10,10 +10,11 @@ namespace softfuse {
 // Checks the shapes of x and the weight, and gives that of the logits.
 Dims logit_shape(std::string_view operation, const LinearInputs& inputs);
 
-// An array as a matrix of its last axis and all the others. It is a copy in `arena` if no such
-// matrix exists, if that is faster for so many `uses` of each element, or with `only_finite`.
-Patch as_factor(const Backend& backend, Arena& arena, const ConstView& array, int64_t uses,
-                bool only_finite = false);
+// Stands for the logits, which are never in memory.
+ConstView absent_logits(std::string_view operation, const LinearInputs& inputs);
+
+// Whether x has so few rows that their logits are made in float64 for a backward pass.
+bool has_few_float_rows(const ConstView& x);
 
 class LinearCall {
  public:

@@ -21,6 +21,11 @@ void normalise_backward(std::string_view name, Forward forward, bool from_output
   }
   source.bind_dropout(options.dropout);
   if (options.state) source.bind_state(problem.state, *options.state);
+  if (options.grad_state_sum) {
+    if (!options.state)
+      source.checks().fail("grad_state_sum is set; expected it only with a state");
+    source.bind_per_row(problem.row_upstream, "grad_state_sum", *options.grad_state_sum);
+  }
   source.checks().shape("grad_out", grad_out, x.shape);
   source.layout().bind(problem.upstream, source.input("grad_out", grad_out));
   call.bind_gradients(gradients, options.state ? &options.state->sum : nullptr);

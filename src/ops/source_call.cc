@@ -10,15 +10,18 @@
 namespace softfuse {
 
 SourceCall::SourceCall(std::string_view operation, std::string_view x_name, const ConstView& x,
-                       const Axes& dim, const ScoreOptions& score, ScoreSource& problem)
+                       const Axes& dim, const ScoreOptions& score, ScoreSource& problem,
+                       const std::optional<TileOrigin>& tile)
     : checks_(operation, x.device),
       score_(score),
       problem_(problem),
+      tile_(tile),
       layout_(checks_, x.shape, dim) {
   layout_.bind(problem.x, input(x_name, x));
   if (const auto* array = std::get_if<ConstView>(&score.temperature)) {
     bind_per_row(problem.temperature, "temperature", *array);
     temperature_ = &arrays_[count_ - 1].view;
+    keep_narrow();
   }
   bind_masking();
 }
@@ -34,6 +37,7 @@ const ConstView& SourceCall::input(std::string_view name, const ConstView& view,
 }
 
 const ConstView& SourceCall::output(std::string_view name, const View& view, Kind kind) {
+  if (tile_) return input(name, view, kind);
   const ConstView result = checks_.output(name, view, kind);
   for (const Array& other : std::span(arrays_).first(count_)) {
     if (result.data == Arena::nowhere() || other.view.data == Arena::nowhere()) continue;
@@ -114,7 +118,8 @@ void SourceCall::set_band() {
   if (!layout_.reduced()[rank - 1] || layout_.row_shape().size() != rank - 1) {
     checks_.fail(name, " is given, but dim is not the last axis; expected rows of keys");
   }
-  masking.queries = shape[rank - 2];
+  const TileOrigin origin = tile_.value_or(TileOrigin{.queries = shape[rank - 2]});
+  masking.queries = origin.queries;
   if (score_.causal <= Causal::kSquare && masking.queries != masking.total) {
     checks_.fail(
         name, " is given for ", masking.queries, " queries and ", masking.total,
@@ -130,6 +135,8 @@ void SourceCall::set_band() {
   masking.left = side("left", window.left);
   masking.right = side("right", window.right);
   if (score_.causal != Causal::kNone) masking.right = 0;
+  masking.left -= origin.first_query;
+  masking.right += origin.first_query;
   masking.lower_right = score_.causal == Causal::kLowerRight;
   layout_.bind_index(masking.query, rank - 2);
 }
@@ -171,10 +178,9 @@ void SourceCall::finish(Order rows, bool wide_result) {
   problem_.wide_scorer = scorers.wide;
   problem_.wide_scores =
       float64 || scorers.needs_wide || problem_.masking.mask.dtype == DType::kFloat64;
-  // A temperature is the one array that float arithmetic can take in float64.
   problem_.wide = problem_.wide_scores ||
-                  std::ranges::any_of(std::span(arrays_).first(count_), [&](const Array& array) {
-                    return array.view.dtype == DType::kFloat64 && &array.view != temperature_;
+                  std::ranges::any_of(std::span(arrays_).first(count_), [](const Array& array) {
+                    return array.view.dtype == DType::kFloat64 && array.may_widen;
                   });
 }
 

@@ -13,12 +13,19 @@
 
 namespace softfuse {
 
+// Where a tile lies among the queries of a call that has been checked as a whole.
+struct TileOrigin {
+  int64_t first_query = 0;
+  int64_t queries = 0;
+};
+
 // Checks each array as it is bound to an operand of the problem. Inputs come first, so that every
 // output is known to overlap none of them, nor another output.
 class SourceCall {
  public:
   SourceCall(std::string_view operation, std::string_view x_name, const ConstView& x,
-             const Axes& dim, const ScoreOptions& score, ScoreSource& problem);
+             const Axes& dim, const ScoreOptions& score, ScoreSource& problem,
+             const std::optional<TileOrigin>& tile = {});
   SourceCall(const SourceCall&) = delete;
   SourceCall& operator=(const SourceCall&) = delete;
 
@@ -33,6 +40,9 @@ class SourceCall {
   const ConstView& output(std::string_view name, const View& view, Kind kind = Kind::kFloat);
   // An output that may also be x itself.
   const ConstView& output_or_x(std::string_view name, const View& view);
+
+  // The last of them may be float64 without making the arithmetic so.
+  void keep_narrow() { arrays_[count_ - 1].may_widen = false; }
 
   void bind_per_row(Operand& operand, std::string_view name, const ConstView& view,
                     Kind kind = Kind::kFloat);
@@ -53,6 +63,7 @@ class SourceCall {
     Array() {}  // NOLINT(modernize-use-equals-default): a defaulted one would zero the view.
 
     std::string_view name;
+    bool may_widen = true;
     union {
       ConstView view;
     };
@@ -65,6 +76,7 @@ class SourceCall {
   Checks checks_;
   const ScoreOptions& score_;
   ScoreSource& problem_;
+  std::optional<TileOrigin> tile_;
   std::size_t count_ = 0;
   std::array<Array, AxisList::kMostArrays> arrays_;
   RowLayout layout_;

@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, settings
 
 import softfuse as sf
 from backends import CPU_NAMES, CUDA_NAMES, CpuBackend, CudaBackend, require_gpu
-from softfuse import _native
+from softfuse import _kernels, _linear_losses, _native
 
 settings.register_profile(
     "seeded",
@@ -58,6 +58,26 @@ def best_device(request):
     if request.param == "cuda":
         require_gpu()
     return pytest.importorskip("torch").device(request.param)
+
+
+_KEPT = {
+    "nothing": 0,
+    "logits": _kernels.KEEPS_LOGITS,
+    "gradients": _kernels.KEEPS_X | _kernels.KEEPS_WEIGHT | _kernels.KEEPS_BIAS,
+}
+
+
+@pytest.fixture(params=_KEPT)
+def keep(request, monkeypatch):
+    """What a linear loss keeps, which otherwise follows from sizes far larger than a test's."""
+
+    def choose(adapter, layer, scores, limit):
+        kept = _KEPT[request.param]
+        if kept == _kernels.KEEPS_LOGITS and _kernels.is_float16(layer.x):
+            pytest.skip("float16 never keeps its logits' gradient")
+        return kept if layer.bias is not None else kept & ~_kernels.KEEPS_BIAS
+
+    monkeypatch.setattr(_linear_losses, "_choose_kept", choose)
 
 
 @pytest.fixture(autouse=True)

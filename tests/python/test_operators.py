@@ -39,6 +39,10 @@ def everything(x, mask, temperature, target, lengths):
         sf.linear_softmax(x, weight, mask, residual=x, dropout=0.3, seed=5, **options),
         sf.linear_log_softmax(x, weight.detach(), residual=mask, lengths=lengths).exp(),
         sf.linear_softmax_topk(x, weight, 2, mask, renormalize=True, **options).values,
+        sf.linear_cross_entropy(x, weight, target, mask, z_loss=0.1),
+        sf.linear_cross_entropy(x, weight.detach(), target, mask, reduction="sum", lengths=keys),
+        sf.linear_cross_entropy(x, weight, target, reduction="none", **options),
+        sum(sf.linear_token_logprobs(x, weight, target, entropy=True, max_workspace=2**24)),
         merged + merged_state.logsumexp[..., None],
         sf.softmax_matmul(x, mask[:, None].expand(2, 1, keys, 3), dropout=0.3, seed=5, mask=mask),
         sf.softmax_matmul(x, x.mT, **options),
@@ -84,7 +88,7 @@ class Recorder(TorchDispatchMode):
 def test_opcheck_of_every_operator(best_device):
     with Recorder() as recorder:
         with_gradients(everything, inputs(best_device, 2, 3, 6))
-    assert len({operator for operator, _ in recorder.calls}) == 28
+    assert len({operator for operator, _ in recorder.calls}) == 32
     for operator, arguments in recorder.calls:
         differentiates = "backward" not in operator.name()
         leaves = [

@@ -2,6 +2,7 @@
 error sets the bound for losses and gradients."""
 
 import numpy as np
+import pytest
 import torch
 
 import softfuse as sf
@@ -135,6 +136,28 @@ def linear_log_softmax(x, weight, bias=None, *, residual=None, **options):
 
 def linear_softmax_topk(x, weight, k, bias=None, *, residual=None, **options):
     return softmax_topk(logits(x, weight, bias, residual), k, **options)
+
+
+def linear_cross_entropy(x, weight, target, bias=None, *, max_workspace=None, **options):
+    return cross_entropy(logits(x, weight, bias), target, **options)
+
+
+def linear_token_logprobs(x, weight, target, bias=None, *, max_workspace=None, **options):
+    return token_logprobs(logits(x, weight, bias), target, **options)
+
+
+def head(device, dtype, rows, features, classes):
+    """x, a weight, targets of which every seventh is ignored, and a bias."""
+    x, weight, bias = layer(device, dtype, rows, features, classes)
+    target = torch.randint(classes, x.shape[:-1], generator=torch.Generator().manual_seed(4))
+    target.view(-1)[1::7] = -100
+    return x, weight, target.to(device), bias
+
+
+def least_workspace(function, *arguments, **options):
+    with pytest.raises(ValueError, match="max_workspace is 0; expected at least") as refusal:
+        function(*arguments, max_workspace=0, **options)
+    return int(str(refusal.value).split()[-2])
 
 
 def assert_accurate(operation, x, *arguments, **options):

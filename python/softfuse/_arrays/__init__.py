@@ -4,10 +4,11 @@ import sys
 from importlib import import_module
 
 from softfuse._arguments import wrong_type
-from softfuse._arrays.base import SHORTCUTS, Adapter, Array, ArrayT, Numbers, is_numbers
+from softfuse._arrays.base import SHORTCUTS, Adapted, Adapter, Array, ArrayT, Numbers, is_numbers
 
 __all__ = [
     "SHORTCUTS",
+    "Adapted",
     "Adapter",
     "Array",
     "ArrayT",
@@ -28,6 +29,8 @@ def adapter_for(operation: str, name: str, value: object) -> Adapter:
         return _torch
     adapter = _adapters.get(type(value))
     if adapter is None:
+        if isinstance(value, Adapted):
+            return value.adapter
         framework = _framework_of(value)
         if framework is None:
             raise wrong_type(operation, name, value, "a NumPy, PyTorch or CuPy array, or a list")

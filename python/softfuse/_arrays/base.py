@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import tvm_ffi
@@ -123,6 +123,10 @@ class Adapter(ABC):
         """The operands under the framework's mode, and the type of their softmax, if another."""
         return x, weight, None
 
+    def needs_gradient(self, array: Any) -> bool:
+        """Whether a backward pass may ask for that of an array, or of None."""
+        return False
+
     def refuse_gradient(self, operation: str, name: str, array: Any, why: str) -> None:
         """An error if the array needs a gradient."""
         return
@@ -233,6 +237,13 @@ class Adapter(ABC):
             for each in (*results, *arguments)
         ]
         FUNCTIONS[kernel](self.stream(like), self.allocator, *exported)
+
+
+class Adapted(NamedTuple):
+    """An operation's first array, where its type alone would not lead to the right adapter."""
+
+    array: Any
+    adapter: Adapter
 
 
 def reduced_type(x: Any) -> str:

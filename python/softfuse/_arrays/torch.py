@@ -89,8 +89,11 @@ class TorchAdapter(Adapter):
             return accepted
         return torch.full((), accepted, dtype=torch.int64, device=like.device)
 
+    def needs_gradient(self, array: Any) -> bool:
+        return array is not None and array.requires_grad and torch.is_grad_enabled()
+
     def refuse_gradient(self, operation: str, name: str, array: Any, why: str) -> None:
-        if array.requires_grad and torch.is_grad_enabled():
+        if self.needs_gradient(array):
             raise ValueError(
                 f"{operation}: {name} needs a gradient, which {why}; "
                 "expected a detached tensor, or a call under torch.no_grad()"
@@ -138,10 +141,18 @@ class TorchAdapter(Adapter):
         return x.to(dtype), weight.to(dtype), _FLOATS[result]
 
     def call(self, operation: str, *arguments: Any) -> Sequence[Any]:
-        watched = is_watched(arguments)
-        if watched or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-            return self.operators.call(operation, arguments, watched)
+        if is_watched(arguments):
+            return self.call_watched(operation, arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return self.operators.call(operation, arguments, watched=False)
         return super().call(operation, *arguments)
+
+    def call_watched(self, operation: str, arguments: Sequence[Any]) -> Sequence[Any]:
+        if has_dtensor(arguments):
+            from softfuse.distributed import _dtensors
+
+            return _dtensors.call(operation, arguments)
+        return self.operators.call(operation, arguments, watched=True)
 
     def call_into(self, operation: str, out: Any, *arguments: Any) -> Sequence[Any]:
         for argument in arguments:
@@ -152,7 +163,7 @@ class TorchAdapter(Adapter):
             # Autograd can then notice that a tensor it saved has been overwritten.
             torch.autograd.graph.increment_version(out)
             return results
-        first, *others = self.operators.call(operation, arguments, watched=True)
+        first, *others = self.call_watched(operation, arguments)
         if out.shape != first.shape:
             shapes = tuple(out.shape), tuple(first.shape)
             raise ValueError(f"{operation}: out has shape {shapes[0]}; expected {shapes[1]}")
@@ -181,6 +192,11 @@ class TorchAdapter(Adapter):
     def export(self, array: Any) -> Any:
         # DLPack would drop the sign that such a view has yet to apply.
         return array.resolve_neg() if array.is_neg() else array
+
+
+def has_dtensor(arguments: Sequence[Any]) -> bool:
+    """By name, since importing the class takes a second."""
+    return "DTensor" in [type(each).__name__ for each in arguments if isinstance(each, Tensor)]
 
 
 def _on_huge_pages(fresh: Tensor) -> Tensor:

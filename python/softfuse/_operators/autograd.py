@@ -27,6 +27,8 @@ _FLOWS = {
     "linear_softmax": _Flow((0,), (0,)),
     "linear_log_softmax": _Flow((0,), (0,)),
     "linear_softmax_topk": _Flow((0,), (1,)),
+    "linear_cross_entropy": _Flow((0,), (1, 2, 3, 4, 5, 6)),
+    "linear_token_logprobs": _Flow((0, 1), (2,)),
     "merge_outputs": _Flow((0, 2), (0, 1, 2)),
     "merge_states": _Flow((1,), (0, 1)),
     "state_logsumexp": _Flow((0,), ()),

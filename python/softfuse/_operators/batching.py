@@ -87,7 +87,7 @@ def _with_batch_axis(given: SimpleNamespace, stacked: dict[str, Any]) -> dict[st
         for field, each in stacked.items()
     }
     axes = [rank - 1]
-    if hasattr(given, "reduction"):
+    if hasattr(given, "reduction") and hasattr(given, "dim"):
         axes = reduced_axes(rank, -1 if given.dim is None else given.dim)
         changed["dim"] = axes[0] + 1
     elif hasattr(given, "dim"):

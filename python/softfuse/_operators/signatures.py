@@ -15,11 +15,17 @@ _NORMALISE = (
     f"Tensor? seed, {_SCORES}"
 )
 _REDUCE = f"Tensor x, int[]? dim, {_SCORES}"
-_LOSS = (
-    "Tensor x, Tensor target, int? dim, Tensor? class_weight, SymInt ignore_index, int reduction, "
-    f"float label_smoothing, float z_loss, {_SCORES}"
+_OF_LOSS = (
+    "Tensor? class_weight, SymInt ignore_index, int reduction, float label_smoothing, "
+    f"float z_loss, {_SCORES}"
 )
-_TOKENS = f"Tensor x, Tensor target, SymInt ignore_index, bool entropy, {_SCORES}"
+_OF_TOKENS = f"SymInt ignore_index, bool entropy, {_SCORES}"
+_LOSS = f"Tensor x, Tensor target, int? dim, {_OF_LOSS}"
+_TOKENS = f"Tensor x, Tensor target, {_OF_TOKENS}"
+_HEAD = "Tensor x, Tensor weight, Tensor? bias, Tensor target, SymInt? max_workspace, bool tf32"
+_INTO_LOSS = "Tensor grad, Tensor saved, Tensor denominator"
+_INTO_TOKENS = "Tensor grad, Tensor? grad_entropy, Tensor saved"
+_KEPT = "Tensor kept_logits, Tensor kept_x, Tensor kept_weight, Tensor kept_bias"
 _TOP_K = f"Tensor x, SymInt k, bool log, bool renormalize, {_SCORES}"
 _MATMUL = (
     f"Tensor x, Tensor v, bool return_state, bool tf32, float dropout, Tensor? seed, {_SCORES}"
@@ -84,18 +90,24 @@ SIGNATURES = {
         *_over_rows("log_softmax", _NORMALISE, 1, "Tensor grad, bool from_output", "state_sum"),
         *_over_rows("logsumexp", _REDUCE, 3, "Tensor grad, Tensor max, Tensor sum"),
         *_over_rows("softmax_state", _REDUCE, 2, "Tensor grad, Tensor max, Tensor sum"),
-        *_over_rows(
-            "cross_entropy", _LOSS, 3, "Tensor grad, Tensor saved, Tensor denominator", "target"
-        ),
-        *_over_rows(
-            "token_logprobs", _TOKENS, 3, "Tensor grad, Tensor? grad_entropy, Tensor saved"
-        ),
+        *_over_rows("cross_entropy", _LOSS, 3, _INTO_LOSS, "target"),
+        *_over_rows("token_logprobs", _TOKENS, 3, _INTO_TOKENS),
         *_over_rows("softmax_topk", _TOP_K, 2, "Tensor grad, Tensor indices"),
         *_over_rows("softmax_matmul", _MATMUL, 3, _INTO_PART, "v"),
         *_over_rows("linear_softmax", _LINEAR, 1, "Tensor grad, Tensor out", *_OF_LAYER),
         *_over_rows("linear_log_softmax", _LINEAR, 1, "Tensor grad, Tensor out", *_OF_LAYER),
         *_over_rows(
             "linear_softmax_topk", _LINEAR_TOP_K, 2, "Tensor grad, Tensor indices", *_OF_LAYER
+        ),
+        *_over_rows(
+            "linear_cross_entropy",
+            f"{_HEAD}, int keeps, {_OF_LOSS}",
+            7,
+            f"{_INTO_LOSS}, {_KEPT}",
+            *_OF_LAYER[:2],
+        ),
+        *_over_rows(
+            "linear_token_logprobs", f"{_HEAD}, {_OF_TOKENS}", 3, _INTO_TOKENS, *_OF_LAYER[:2]
         ),
         # The parts of a merge are stacked along a first axis.
         Signature("merge_outputs", _PART, 3),

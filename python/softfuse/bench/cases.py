@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
@@ -13,9 +13,10 @@ ROW_OPERATIONS = ("softmax", "log_softmax", "logsumexp", "softmax_state")
 BACKWARD = ("softmax_backward", "log_softmax_backward")
 LOSSES = ("cross_entropy", "token_logprobs")
 PRODUCTS = ("softmax_matmul", "softmax_matmul_step")
-LINEAR = ("linear_softmax", "linear_log_softmax", "linear_softmax_topk")
+HEADS = ("linear_cross_entropy", "linear_token_logprobs")
+LINEAR = ("linear_softmax", "linear_log_softmax", "linear_softmax_topk", *HEADS)
 TOP_K = ("softmax_topk", "linear_softmax_topk")
-STEPS = (*LOSSES, "softmax_matmul_step")  # Forward and backward together.
+STEPS = (*LOSSES, "softmax_matmul_step", "linear_cross_entropy")  # Forward and backward together.
 WITH_OPTIONS = ("softmax", *PRODUCTS)
 OPERATIONS = (*ROW_OPERATIONS, *BACKWARD, *LOSSES, "softmax_topk", *PRODUCTS, *LINEAR)
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -42,6 +43,8 @@ _ATTENTION: list[dict[str, Any]] = [
 _GPU_CLASSIFIERS = [(2**20, 128, 10), (2**18, 256, 128), (65_536, 768, 1000), (16_384, 4096, 256)]
 _GPU_DECODING = [(1, 4096, 128_256), (32, 4096, 128_256)]
 _CPU_CLASSIFIERS = [(65_536, 64, 10), (4096, 512, 1000)]
+_GPU_HEADS = [(8192, 768, 50_257), (8192, 4096, 128_256)]
+_CPU_HEADS = [(2048, 768, 50_257)]
 _CPU_DECODING = [(1, 768, 50_257), (64, 768, 50_257)]
 
 # Roughly the flops that a machine does while it moves a byte. The GPU's are an H100's.
@@ -70,6 +73,7 @@ class Case:
     # Of a linear layer, whose logits have `shape`.
     features: int = DEFAULT_FEATURES
     transposed: bool = False  # The weight is stored as (features, classes).
+    max_workspace: int | None = None  # Of a linear loss.
 
     @property
     def is_product(self) -> bool:
@@ -78,6 +82,10 @@ class Case:
     @property
     def is_linear(self) -> bool:
         return self.operation in LINEAR
+
+    @property
+    def is_head(self) -> bool:
+        return self.operation in HEADS
 
     @property
     def reduces(self) -> bool:
@@ -110,10 +118,13 @@ class Case:
 
     @property
     def layer_flops(self) -> int:
-        return 2 * math.prod(self.shape) * self.features
+        return 2 * math.prod(self.shape) * self.features * (3 if self.operation in STEPS else 1)
 
     @property
     def layer_result_bytes(self) -> int:
+        if self.is_head:  # The gradients, or two numbers for each row.
+            is_step = self.operation in STEPS
+            return sum(self.operand_bytes) if is_step else 8 * math.prod(self.shape[:-1])
         if self.operation not in TOP_K:
             return self.bytes_of(self.shape)
         value_and_index = max(np.dtype(self.dtype).itemsize, 4) + 8
@@ -169,6 +180,7 @@ class Case:
             f"d={self.width:,}": self.is_product,
             "transposed": self.transposed,
             "tf32": self.tf32,
+            f"in {(self.max_workspace or 0) / 2**20:,g} MiB": self.max_workspace,
             "scaled": self.scale != 1,
             "causal": self.causal,
             f"{self.mask} mask": self.mask,
@@ -202,6 +214,9 @@ def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
         cases = _products(operation, dtype, on_gpu)
         yield from cases[:1] if operation in STEPS else cases
         return
+    if operation in HEADS:
+        yield from _heads(operation, dtype, on_gpu)
+        return
     if operation in LINEAR:
         yield from _layers(operation, dtype, on_gpu)
         return
@@ -233,6 +248,17 @@ def _layers(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
         yield from (case((4096, 768, 50_257), transposed) for transposed in (False, True))
         if np.dtype(dtype).itemsize == 2:
             yield case((4096, 4096, 128_256))
+
+
+def _heads(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
+    case = functools.partial(of_layer, operation, dtype)
+    if not on_gpu or np.dtype(dtype).itemsize > 2:
+        yield case((_GPU_HEADS if on_gpu else _CPU_HEADS)[0])
+        return
+    yield from map(case, _GPU_HEADS)
+    if operation in STEPS:
+        yield replace(case(_GPU_HEADS[-1]), max_workspace=256 * 2**20)
+        yield case((32_768, 4096, 128_256))
 
 
 def _products(operation: str, dtype: str, on_gpu: bool) -> list[Case]:

@@ -136,5 +136,6 @@ PEERS: dict[str, Callable[[Workload], Call | None]] = {
     "quack": _quack,
     "onnxruntime": _onnx_runtime,
     "scipy": _scipy,
+    "chunked": lambda _: None,  # PyTorch's own linear_cross_entropy.
     "product": lambda _: None,  # The matrix product alone, of which a row operation has none.
 }

@@ -23,7 +23,7 @@ from softfuse.bench.workloads import Call, Workload, as_tensor
 
 _CHECKED_ROWS = 32
 _ENTRIES_AT_ONCE = 2**24
-_TF32_FLOOR = 8 * TF32_EPSILON  # A logit's absolute error is its probability's relative one.
+TF32_FLOOR = 8 * TF32_EPSILON  # A logit's absolute error is its probability's relative one.
 
 
 class Linear(TorchTrial):
@@ -82,7 +82,7 @@ class Linear(TorchTrial):
 
     def is_accurate(self, call: Call, error: float) -> bool:
         """Within a few epsilons, or else twice the unfused steps' error."""
-        floor = _TF32_FLOOR if self.case.tf32 else product_error_floor(self.x.dtype)
+        floor = TF32_FLOOR if self.case.tf32 else product_error_floor(self.x.dtype)
         unfused = self.at_precision(self.calling(self.steps))
         return error <= floor or error <= 2 * self.error_of(unfused)
 

@@ -22,6 +22,7 @@ class Result:
     excluded: dict[str, str] = field(default_factory=dict)  # Why a peer was not timed.
     scratch_bytes: int | None = None  # Of softfuse, for a product on a GPU.
     peer_scratch_bytes: dict[str, int] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # Of a linear loss's contenders.
 
     @property
     def gigabytes_per_second(self) -> float:
@@ -68,7 +69,10 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
                 calls[name] = call
             else:
                 result.excluded[name] = "wrong result"
-    if case.is_product or case.is_linear:
+    if case.is_head:
+        whole = [name for name in calls if name not in ("limit", "product")]
+        result.peak_bytes = {name: work.peak_bytes(calls[name]) for name in whole}
+    elif case.is_product or case.is_linear:
         result.scratch_bytes = work.scratch_bytes(calls["softfuse"])
         for name in _TORCH_PEERS:
             if name in calls and (size := work.scratch_bytes(calls[name])) is not None:
@@ -82,8 +86,10 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
 def _trial_for(work: Workload) -> Trial:
     if not work.case.needs_torch:
         return RowTrial(work)
-    from softfuse.bench import linear_trials, product_trials, torch_trials
+    from softfuse.bench import head_trials, linear_trials, product_trials, torch_trials
 
+    if work.case.is_head:
+        return head_trials.trial_for(work)
     if work.case.is_linear:
         return linear_trials.trial_for(work)
     return product_trials.trial_for(work) if work.case.is_product else torch_trials.trial_for(work)

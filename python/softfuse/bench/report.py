@@ -58,8 +58,11 @@ def table(results: Sequence[Result]) -> Table:
 def _scratch(result: Result) -> dict[str, str]:
     """By heading."""
     sizes = {"scratch": result.scratch_bytes, **result.peer_scratch_bytes}
-    return {
+    cells = {
         f"{name} KiB": f"{size / 1024:,.0f}" for name, size in sizes.items() if size is not None
+    }
+    return cells | {
+        f"{name} MiB": f"{size / 2**20:,.0f}" for name, size in result.peak_bytes.items()
     }
 
 
@@ -76,6 +79,7 @@ def to_json(machine: str, results: Sequence[Result]) -> str:
             "gigabytes_per_second": result.gigabytes_per_second,
             "scratch_bytes": result.scratch_bytes,
             "peer_scratch_bytes": result.peer_scratch_bytes,
+            "peak_bytes": result.peak_bytes,
             "bound_by_arithmetic": result.is_bound_by_arithmetic,
             "speedup_over": result.speedups,
             "errors": {

@@ -1,6 +1,7 @@
 """A case's arrays on a device, the machine's limit for it, and how calls are timed there."""
 
 import gc
+import itertools
 import statistics
 import time
 from abc import ABC, abstractmethod
@@ -99,6 +100,10 @@ class Workload(ABC):
         return None
 
     @abstractmethod
+    def peak_bytes(self, call: Call) -> int:
+        """The peak of what a PyTorch call allocates, its results included."""
+
+    @abstractmethod
     def timer(self, call: Call) -> Timer:
         """Prepares a call, and returns what measures its seconds once."""
 
@@ -127,6 +132,8 @@ class CpuWorkload(Workload):
         self._create_inputs()
         if case.is_product:
             self.out = None if case.operation in STEPS else np.ones(case.product_shape, case.dtype)
+        elif case.is_head:
+            self.out, self.rounds = None, 5  # A call takes seconds.
         elif case.is_linear:
             self.out = None if case.operation in TOP_K else np.ones(case.shape, case.dtype)
         else:
@@ -142,6 +149,15 @@ class CpuWorkload(Workload):
     def _randomise(self, array: Any, spread: float = _SPREAD) -> Any:
         array[...] = spread * self._generator.standard_normal(array.shape, np.float32)
         return array
+
+    def peak_bytes(self, call: Call) -> int:
+        import torch
+
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            call(self.inputs[0])
+        events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
+        changes = (each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
+        return int(max(itertools.accumulate(changes), default=0))
 
     def limit(self) -> Call:
         # As integers, which NumPy handles at full speed; but only PyTorch's passes are threaded.
@@ -181,6 +197,7 @@ class GpuWorkload(Workload):
     _ROTATION_IN_L2S = 3
     _MOST_INPUTS = 512
     _FEWEST_CALLS = 4  # Per graph, to hide the start of a replay.
+    _ENOUGH_FLOPS = 2**45  # For that, in fewer calls.
     _HOST_CALLS = 500
 
     def __init__(self, case: Case, device: Device, threads: int) -> None:
@@ -210,11 +227,20 @@ class GpuWorkload(Workload):
         return array.normal_(std=spread)
 
     def scratch_bytes(self, call: Call) -> int:
+        peak, after = self._memory_of(call)
+        return peak - after
+
+    def peak_bytes(self, call: Call) -> int:
+        return self._memory_of(call)[0]
+
+    def _memory_of(self, call: Call) -> tuple[int, int]:
+        """What it adds at its peak, and with its results."""
         cuda = self._torch.cuda
         gc.collect()  # Whatever is freed during the call would count as its scratch.
         cuda.reset_peak_memory_stats()
+        before = cuda.memory_allocated()
         _results = call(self.inputs[0])
-        return int(cuda.max_memory_allocated() - cuda.memory_allocated())
+        return cuda.max_memory_allocated() - before, cuda.memory_allocated() - before
 
     def limit(self) -> Call:
         if self.case.reduces:
@@ -224,7 +250,10 @@ class GpuWorkload(Workload):
     def timer(self, call: Call) -> Timer:
         if self.case.host_time:
             return self._host_timer(call)
-        inputs = self.inputs * -(-self._FEWEST_CALLS // len(self.inputs))
+        calls = self._FEWEST_CALLS
+        if self.case.is_head:
+            calls = min(calls, -(-self._ENOUGH_FLOPS // self.case.layer_flops))
+        inputs = self.inputs * -(-calls // len(self.inputs))
 
         def run_all() -> None:
             for x in inputs:

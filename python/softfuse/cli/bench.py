@@ -22,6 +22,7 @@ from softfuse.bench.cases import (
     DEFAULT_FEATURES,
     DEFAULT_WIDTH,
     DTYPES,
+    HEADS,
     LINEAR,
     MASKS,
     OPERATIONS,
@@ -71,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"where each --shape or --length is a layer's logits' (default: {DEFAULT_FEATURES})",
     )
     add("--transposed", action="store_true", help="store a layer's weight as (features, classes)")
+    add("--max-workspace", type=_positive, metavar="MIB", help="for softfuse's linear losses")
     add("--tf32", action="store_true", help="lets every contender's float32 products use TF32")
     add("--scale", type=float, default=1.0, help="for softmax or a product, of a given size")
     add("--causal", action="store_true", help="likewise")
@@ -145,6 +147,8 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _default_operations(arguments: argparse.Namespace) -> list[str]:
     """All that the flags and the shapes apply to."""
+    if arguments.max_workspace:
+        return list(HEADS)
     if arguments.layer or arguments.features or arguments.transposed:
         return list(LINEAR)
     has_options = Case("softmax", "", (), **_options(arguments)).has_options
@@ -223,6 +227,8 @@ def _check_layers(arguments: argparse.Namespace) -> None:
         raise CommandError(
             f"--layer, --features and --transposed are for {', '.join(LINEAR)}; got {others[0]}"
         )
+    if arguments.max_workspace and not {*arguments.operations} <= {*HEADS}:
+        raise CommandError(f"--max-workspace needs the operation {' or '.join(HEADS)}")
     if arguments.features and not (arguments.shape or arguments.length):
         raise CommandError("--features needs a --shape or --length")
     for sizes in arguments.layer:
@@ -244,7 +250,10 @@ def _cases(
                 yield dataclasses.replace(case, width=width, tf32=tf32)
         elif case.is_linear:
             transposed = case.transposed or arguments.transposed
-            yield dataclasses.replace(case, transposed=transposed, tf32=tf32)
+            limit = (
+                arguments.max_workspace * 2**20 if arguments.max_workspace else case.max_workspace
+            )
+            yield dataclasses.replace(case, transposed=transposed, tf32=tf32, max_workspace=limit)
         else:
             yield case
 

@@ -7,7 +7,7 @@
 namespace softfuse::cuda {
 namespace {
 
-template <class T, bool kPlain>
+template <class T, class Out, bool kPlain>
 __global__ __maxnreg__(64) void from_state_kernel(int64_t first_block,
                                                   const __grid_constant__ GradientProblem problem,
                                                   const __grid_constant__ VectorPlan plan) {
@@ -25,7 +25,7 @@ __global__ __maxnreg__(64) void from_state_kernel(int64_t first_block,
   }
   GradientProblem::Row<float> row{problem.row<float>(index), 0, 0, {}};
   if (kPlain) row.scorer = {};
-  const Segment<T> segment(problem, plan, index, group - index * plan.segments, row.visible);
+  const Segment<T, Out> segment(problem, plan, index, group - index * plan.segments, row.visible);
   Vector<T> x[kLaneVectors];
   segment.fetch(problem.x, row.x_offset, x);
   const Coefficients<float> coefficients = problem.kept<float>(index);
@@ -43,11 +43,15 @@ __global__ __maxnreg__(64) void from_state_kernel(int64_t first_block,
 }  // namespace
 
 void launch_from_state(const Queue& queue, const GradientProblem& problem, const VectorPlan& plan) {
-  visit_narrow_dtype(problem.x.dtype, [&]<class T>(T /*element*/) {
-    launch(problem.has_score_options() ? from_state_kernel<T, false> : from_state_kernel<T, true>,
-           queue, {.blocks = plan.blocks, .threads = plan.threads, .dependent = true}, problem,
-           plan);
+  const auto kernel_for = [&]<class T, class Out>(T /*element*/, Out /*of_gradient*/) {
+    return problem.has_score_options() ? from_state_kernel<T, Out, false>
+                                       : from_state_kernel<T, Out, true>;
+  };
+  const auto kernel = visit_narrow_dtype(problem.x_gradient.dtype, [&](auto out) {
+    return problem.x.dtype == DType::kFloat32 ? kernel_for(float{}, out) : kernel_for(out, out);
   });
+  launch(kernel, queue, {.blocks = plan.blocks, .threads = plan.threads, .dependent = true},
+         problem, plan);
 }
 
 }  // namespace softfuse::cuda

@@ -19,12 +19,19 @@ void launch_linear(const Queue& queue, const ChoiceProblem& problem, const Linea
 void launch_linear(const Queue& queue, const ProductProblem& problem, const LinearPlan& plan);
 void launch_correction(const Queue& queue, const LinearProblem& problem);
 
+void launch_target_columns(const Queue& queue, const LinearLossProblem& problem);
+void launch_leaf_merge(const Queue& queue, const LinearLossProblem& problem);
+void launch_gradient_of_weights(const Queue& queue, const LinearGradientProblem& problem);
+
 namespace sm90 {
 
 void launch_linear(const Queue& queue, const LinearProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const LinearTopKProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const ChoiceProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const ProductProblem& problem, const LinearPlan& plan);
+void launch_linear(const Queue& queue, const LinearLossProblem& problem, const LinearPlan& plan);
+void launch_linear(const Queue& queue, const LinearGradientProblem& problem,
+                   const LinearPlan& plan);
 
 }  // namespace sm90
 }  // namespace softfuse::cuda

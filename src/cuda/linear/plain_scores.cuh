@@ -44,10 +44,6 @@ class PlainScores {
     }
   }
 
-  __device__ static int column_of(int slot) {
-    return slot / 2 * 8 + 2 * place_in_quad() + slot % 2;
-  }
-
   // Calls `visit(value, half, slot)`.
   template <class Visit>
   __device__ __forceinline__ void for_each(const Visit& visit) const {
@@ -58,6 +54,13 @@ class PlainScores {
   // The states of the two rows. A weight is exp(score - max).
   template <Leave kLeave>
   __device__ __forceinline__ void measure(State<float>* states) const {
+    measure<kLeave>(states,
+                    [](float /*log_weight*/, float /*weight*/, int /*half*/, int /*slot*/) {});
+  }
+
+  // The same, with a call of `visit(log_weight, weight, half, slot)` for each score.
+  template <Leave kLeave, class Visit>
+  __device__ __forceinline__ void measure(State<float>* states, const Visit& visit) const {
     const LaneScope quad(kQuad);
     states[0].max = quad.max(maxima_[0]);
     states[1].max = quad.max(maxima_[1]);
@@ -67,6 +70,7 @@ class PlainScores {
       const float weight = exp_below(value, shift);
       float& chain = chains[half][slot % kChains];
       chain = slot < kChains ? weight : chain + weight;
+      visit(value - shift, weight, half, slot);
       if (kLeave != Leave::kScores) value = kLeave == Leave::kWeights ? weight : value - shift;
     });
     states[0].sum = quad.sum(pairwise_sum<kChains>(chains[0]));

@@ -170,7 +170,7 @@ __device__ __forceinline__ void multiply_few_features(Sums<float, kPanel<float>>
           for (int slot = 0; slot < kPanel<float> / kQuad; ++slot) {
             if (slot / 2 * 8 >= weight.padded_rows()) break;
             float weights[kWidth];
-            weight.read(weight_memory, PlainScores<kPanel<float>>::column_of(slot), at, weights);
+            weight.read(weight_memory, column_of(slot), at, weights);
 #pragma unroll
             for (int i = 0; i < 2 * kWidth; ++i) {
               float& sum = sums.at(i % 2, slot);

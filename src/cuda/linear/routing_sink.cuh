@@ -23,7 +23,7 @@ class RoutingSink {
     scores.template measure<Leave::kScores>(states);
     Key keys[2][kSlots];
     scores.for_each([&](float score, int half, int slot) {
-      const bool is_there = Scores::column_of(slot) < tile_.width();
+      const bool is_there = column_of(slot) < tile_.width();
       keys[half][slot] = is_there ? Rank<float>::of(score, 1) : Rank<float>::kAbsent;
     });
 
@@ -68,7 +68,7 @@ class RoutingSink {
     int first = kSlots;
 #pragma unroll
     for (int slot = kSlots - 1; slot >= 0; --slot) first = keys[slot] == best ? slot : first;
-    const int own = Scores::column_of(first);
+    const int own = column_of(first);
     const int column = quad.reduce<0>(own, [](int a, int b) { return min(a, b); });
     const int taken = own == column ? first : kSlots;
 #pragma unroll

@@ -38,9 +38,7 @@ class PlainSink {
   __device__ __forceinline__ PlainSink(const Problem& problem, const Tile& tile)
       : problem_(problem),
         tile_(tile),
-        target_(as_patch(problem.out, problem.logits)
-                    .rows_from(tile.rows.first + tile.warps_first(), tile.warps_height())
-                    .columns_from(tile.classes.first, tile.width())) {}
+        target_(tile.warps_part(as_patch(problem.out, problem.logits))) {}
 
   template <class Link>
   __device__ __forceinline__ void take(Sums<float, kColumns>& sums, Link& link) const {

@@ -29,6 +29,11 @@ struct Tile : LinearItem {
   [[nodiscard]] __device__ int warps_height() const {
     return min(height() - warps_first(), kWarpRows);
   }
+  // What this warp has of a matrix in the shape of all logits.
+  [[nodiscard]] __device__ Patch warps_part(const Patch& whole) const {
+    return whole.rows_from(rows.first + warps_first(), warps_height())
+        .columns_from(classes.first, width());
+  }
 };
 
 // One of those on plain_scores.cuh.
@@ -72,7 +77,7 @@ class SharedLogits {
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += 2) {
       const int row = tile_.warps_first() + row_in_warp(i / 2 % 2);
-      write<2>(row, i / 4 * 8 + 2 * place_in_quad(), sums.values + i);
+      write<2>(row, column_of(i / 4 * 2), sums.values + i);
     }
     __syncwarp();
   }

@@ -45,6 +45,7 @@ __device__ inline bool all_in_warp(bool holds) {
 
 __device__ inline int place_in_quad() { return lane_index() % kQuad; }
 __device__ inline int row_in_warp(int half) { return lane_index() / kQuad + 8 * half; }
+__device__ inline int column_of(int slot) { return slot / 2 * 8 + 2 * place_in_quad() + slot % 2; }
 
 // A matrix in shared memory.
 template <class T, int kColumns>
@@ -154,7 +155,7 @@ struct Right {
 
   // What meets a slot of the left operand, for this thread's column among 8.
   [[nodiscard]] __device__ T element(int slot, int first_column) const {
-    const int depth = slot / 2 * 8 + 2 * place_in_quad() + slot % 2;
+    const int depth = column_of(slot);
     const int column = first_column + lane_index() / kQuad;
     return tile.template element<kTransposed>(depth, column);
   }

@@ -76,8 +76,7 @@ __device__ __forceinline__ void store_sums(const Patch& target, Sums<Real, kColu
 #pragma unroll
     for (int i = 0; i < 2 * kRunSize; ++i) {
       const int slot = i % kRunSize;
-      const int column = kInterleaved ? kRunSize * place_in_quad() + slot
-                                      : slot / 2 * 8 + 2 * place_in_quad() + slot % 2;
+      const int column = kInterleaved ? kRunSize * place_in_quad() + slot : column_of(slot);
       *tile.at(row_in_warp(i / kRunSize), column) = sums.at(i / kRunSize, first / kQuad + slot);
     }
     __syncwarp();
@@ -101,7 +100,7 @@ __device__ __forceinline__ void store_rows(const Patch& target, Sums<float, kCol
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < kColumns / 2; ++i) {
-    if (const int column = i / 4 * 8 + 2 * place_in_quad() + i % 2; column < columns)
+    if (const int column = column_of(i / 4 * 2 + i % 2); column < columns)
       joined[row_in_warp(i / 2 % 2) * columns + column] = sums.values[i];
   }
   __syncwarp();

@@ -1,0 +1,39 @@
+// The gradient of a loss for a row's logits, where its scores are plain: GradientProblem's sum,
+// with the scores' slope taken into its coefficients.
+#pragma once
+
+#include "core/linear_loss.h"
+
+namespace softfuse::cuda {
+
+class PlainGradient {
+ public:
+  __device__ __forceinline__ PlainGradient(const GradientProblem& problem, int64_t row)
+      : with_(problem.kept<float>(row)) {
+    const float slope = problem.narrow_scorer.linear_slope();
+    with_.weight *= with_.inverse_sum * slope;
+    with_.gap *= with_.inverse_sum * slope;
+    with_.uniform *= slope;
+    with_.hit *= slope;
+  }
+
+  [[nodiscard]] __device__ bool is_silent() const { return with_.silent; }
+  [[nodiscard]] __device__ int target() const { return static_cast<int>(with_.target); }
+  [[nodiscard]] __device__ float hit() const { return with_.hit; }
+  [[nodiscard]] __device__ float weight_of(float score) const {
+    return exp_below(score, with_.max);
+  }
+
+  // Each of these leaves out the hit.
+  [[nodiscard]] __device__ float from_weight(float weight) const {
+    return fmaf(weight, with_.weight, with_.uniform);
+  }
+  [[nodiscard]] __device__ float with_entropy(float score) const {
+    return weighted(weight_of(score), fmaf(with_.gap, with_.max - score, with_.weight));
+  }
+
+ private:
+  Coefficients<float> with_;
+};
+
+}  // namespace softfuse::cuda
