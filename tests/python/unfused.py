@@ -160,7 +160,7 @@ def least_workspace(function, *arguments, **options):
     return int(str(refusal.value).split()[-2])
 
 
-def assert_accurate(operation, x, *arguments, **options):
+def assert_accurate(operation, x, *arguments, ours=None, **options):
     """Results and gradients, within twice the unfused steps' error or a few epsilons."""
     chosen, given_type = {}, x.dtype
     if operation.endswith("topk"):
@@ -189,7 +189,7 @@ def assert_accurate(operation, x, *arguments, **options):
         ]
         return [*results, *torch.autograd.grad(results, leaves, upstream)]
 
-    ours = evaluate(getattr(sf, operation), None, {})
+    results = evaluate(ours or getattr(sf, operation), None, {})
     exact = evaluate(globals()[operation], torch.float64, chosen)
     peers = evaluate(globals()[operation], None, chosen)
     # With score options, the bound is for scores within 4 eps of the exact ones, such as these.
@@ -199,7 +199,7 @@ def assert_accurate(operation, x, *arguments, **options):
             signs = randn(x.shape, x.device, torch.float64, seed=seed, grad=False).sign()
             moved = x.double() * (1 + 4 * torch.finfo(x.dtype).eps * signs)
             nearby.append(evaluate(globals()[operation], torch.float64, chosen, moved))
-    for index, (own, expected, peer) in enumerate(zip(ours, exact, peers, strict=True)):
+    for index, (own, expected, peer) in enumerate(zip(results, exact, peers, strict=True)):
         assert own.shape == expected.shape
         finite = expected.isfinite()
         torch.testing.assert_close(own[~finite].double(), expected[~finite], equal_nan=True)

@@ -13,6 +13,14 @@ __device__ inline int64_t row_or_any(const Tile& tile, int half) {
   return row < tile.height() ? tile.rows.first + row : 0;
 }
 
+// Few language models have a bias, and then only their last tile needs the staged one.
+template <int kColumns, class Problem>
+__device__ __forceinline__ PlainScores<kColumns> scores_of(const Problem& problem, const Tile& tile,
+                                                           Sums<float, kColumns>& sums) {
+  const bool adds = problem.logits.bias.present() || !all_in_warp(tile.width() == kColumns);
+  return {sums, tile.bias, problem.narrow_scorer, adds};
+}
+
 // Calls `visit(value, half)` for the entry at each row's column, in the thread that has it. Few
 // tiles have any.
 template <int kColumns, class Visit>
@@ -40,7 +48,7 @@ class LossSink {
   template <class Link>
   __device__ __forceinline__ void take(Sums<float, kColumns>& sums, Link& link) const {
     if (same_in_warp(tile_.warps_height()) <= 0) return;
-    const PlainScores<kColumns> scores(sums, tile_.bias, problem_.narrow_scorer);
+    const auto scores = scores_of(problem_, tile_, sums);
     keep_target_scores(scores);
 
     State<float> states[2];
@@ -49,7 +57,7 @@ class LossSink {
       scores.template measure<Leave::kScores>(
           states, [&](float log_weight, float weight, int half, int slot) {
             float& chain = gaps[half][slot % kChains];
-            chain = fmaf(weight, fminf(-log_weight, FLT_MAX), chain);
+            chain = fmaf(weight, finite_gap(log_weight), chain);
           });
     } else if (problem_.targets.smoothing > 0) {
       scores.template measure<Leave::kWeights>(
@@ -64,7 +72,7 @@ class LossSink {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = LaneScope(kQuad).sum(pairwise_sum<kChains>(gaps[half]));
-      if (place_in_quad() == half && has_row(half)) {
+      if (place_in_quad() == 0 && has_row(half)) {
         left.leaves[row_or_any(tile_, half) * left.per_row + tile_.leaf] = {states[half].max,
                                                                             states[half].sum, sum};
       }
@@ -117,7 +125,7 @@ class GradientSink {
   template <class Link>
   __device__ __forceinline__ void take(Sums<float, kColumns>& sums, Link& link) const {
     if (same_in_warp(tile_.warps_height()) <= 0) return;
-    const PlainScores<kColumns> scores(sums, tile_.bias, problem_.narrow_scorer);
+    const auto scores = scores_of(problem_, tile_, sums);
     if (problem_.entropy_upstream.present()) {
       scores.for_each(
           [&](float& value, int half, int /*slot*/) { value = rows_[half].with_entropy(value); });

@@ -6,6 +6,9 @@
 
 namespace softfuse::cuda {
 
+// max - score, as a factor of its weight. That is 0 well before this limit, and 0 * inf is NaN.
+__device__ inline float finite_gap(float log_weight) { return fminf(-log_weight, 128); }
+
 class PlainGradient {
  public:
   __device__ __forceinline__ PlainGradient(const GradientProblem& problem, int64_t row)
@@ -29,7 +32,7 @@ class PlainGradient {
     return fmaf(weight, with_.weight, with_.uniform);
   }
   [[nodiscard]] __device__ float with_entropy(float score) const {
-    return weighted(weight_of(score), fmaf(with_.gap, with_.max - score, with_.weight));
+    return weight_of(score) * fmaf(with_.gap, finite_gap(score - with_.max), with_.weight);
   }
 
  private:

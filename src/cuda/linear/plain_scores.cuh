@@ -29,13 +29,15 @@ template <int kColumns>
 class PlainScores {
  public:
   __device__ __forceinline__ PlainScores(Sums<float, kColumns>& sums, const float* bias,
-                                         const Scorer<float>& scorer)
+                                         const Scorer<float>& scorer, bool adds_bias = true)
       : sums_(sums) {
-    float pair[2];
-    for_each([&](float& value, int half, int slot) {
-      if (half == 0 && slot % 2 == 0) load_aligned<2>(bias + column_of(slot), pair);
-      value += pair[slot % 2];
-    });
+    if (adds_bias) {
+      float pair[2];
+      for_each([&](float& value, int half, int slot) {
+        if (half == 0 && slot % 2 == 0) load_aligned<2>(bias + column_of(slot), pair);
+        value += pair[slot % 2];
+      });
+    }
     find_maxima();  // Before the branch, so that it overlaps the additions.
     if (scorer.changes()) {
       scorer.scale_all(sums.values, kColumns / 2);

@@ -1,0 +1,298 @@
+"""Slices of the classes on several processes give the results and gradients of one."""
+
+from unittest import mock
+
+import pytest
+
+import softfuse as sf
+from backends import require_gpu
+
+torch = pytest.importorskip("torch")
+
+from torch import distributed as dist  # noqa: E402
+from torch.distributed.tensor import (  # noqa: E402
+    DTensor,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
+
+import unfused  # noqa: E402
+from ranks import Ranks  # noqa: E402
+from test_linear_contract import special_rows  # noqa: E402
+from unfused import head, least_workspace, randn  # noqa: E402
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+ROWS, CLASSES = (2, 35), 601
+
+
+@pytest.fixture(scope="module", params=["cpu-2", "cpu-3", "cuda-1"])
+def ranks(request, tmp_path_factory):
+    device, size = request.param.split("-")
+    if device == "cuda":
+        require_gpu()
+    group = Ranks(int(size), "nccl" if device == "cuda" else "gloo", tmp_path_factory.mktemp("ranks"))
+    yield group
+    group.close()
+
+
+def own_classes(kind, classes=CLASSES):
+    ends = {
+        "uneven": [[classes], [1, classes], [classes // 2, classes // 2 + 7, classes]],
+        "empty": [[classes], [0, classes], [200, 200, classes]],
+    }[kind][dist.get_world_size() - 1]
+    return slice([0, *ends][dist.get_rank()], ends[dist.get_rank()])
+
+
+class Part(torch.autograd.Function):
+    """A rank's slice of a whole array, whose gradient is put together from all ranks."""
+
+    @staticmethod
+    def forward(ctx, whole, axis, own):
+        ctx.shape, ctx.index = whole.shape, (*[slice(None)] * (axis % whole.ndim), own)
+        return whole[ctx.index].clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return joined(gradient, ctx.shape, ctx.index), None, None
+
+
+class Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, part, shape, axis, own):
+        ctx.index = (*[slice(None)] * (axis % part.ndim), own)
+        return joined(part, shape, ctx.index)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient[ctx.index], None, None, None
+
+
+def joined(part, shape, index):
+    whole = part.new_zeros(shape, dtype=torch.float64)
+    whole[index] = part
+    dist.all_reduce(whole)
+    return whole.to(part.dtype)
+
+
+def on_slices(name, own):
+    """The distributed operation, as a function of whole arrays."""
+
+    def cut(array, axis):
+        return None if array is None else Part.apply(array, axis, own)
+
+    def function(x, *arguments, **options):
+        dim = options.get("dim", -1)
+        if "mask" in options:
+            options["mask"] = cut(options["mask"], -1)
+        if name.startswith("linear"):
+            weight, target, bias = arguments
+            inputs = x, cut(weight, 0), target, cut(bias, 0)
+        else:
+            inputs = cut(x, dim), *[cut(t, dim) if t.is_floating_point() else t for t in arguments]
+        result = getattr(sf.distributed, name)(*inputs, **options)
+        return Whole.apply(result, x.shape, dim, own) if name.endswith("softmax") else result
+
+    return function
+
+
+def check(name, own, *arguments, **options):
+    unfused.assert_accurate(name, *arguments, ours=on_slices(name, own), **options)
+
+
+def score_options(device, dtype):
+    temperature = (randn(ROWS, device, seed=3, grad=False).abs() + 0.5).requires_grad_()
+    return [
+        {},
+        {"scale": -0.5, "softcap": 3.0, "temperature": temperature},
+        {"mask": randn(CLASSES, device, dtype, seed=2)},
+    ]
+
+
+def rows_match(device, dtype, kind):
+    x, own = randn((*ROWS, CLASSES), device, dtype), own_classes(kind)
+    lengths = torch.tensor([[0], [400]], device=device)
+    hiding = [{"causal": "lower_right", "window": (300, 0)}, {"lengths": lengths}]
+    for options in score_options(device, dtype) + hiding:
+        for name in ("softmax", "log_softmax", "logsumexp"):
+            check(name, own, x, **options)
+    check("softmax", own, x, dropout=0.25, seed=3)
+    check("log_softmax", own, x.transpose(1, 2), dim=1)
+
+
+def losses_match(device, dtype, kind):
+    x, weight, target, bias = head(device, dtype, ROWS, 24, CLASSES)
+    logits, own = randn((*ROWS, CLASSES), device, dtype), own_classes(kind)
+    weights = randn(CLASSES, device, seed=6, grad=False).abs()
+    for options in score_options(device, dtype):
+        check("token_logprobs", own, logits, target, entropy=True, **options)
+        check("linear_token_logprobs", own, x, weight, target, bias, entropy=True, **options)
+        for loss in [
+            {},
+            {"class_weight": weights, "label_smoothing": 0.1, "z_loss": 0.01},
+            {"reduction": "none", "label_smoothing": 0.2},
+        ]:
+            check("cross_entropy", own, logits, target, dim=-1, **loss, **options)
+            check("linear_cross_entropy", own, x, weight, target, bias, **loss, **options)
+    check("token_logprobs", own, logits, target)
+    soft = logits.detach().roll(1, -1).softmax(-1).requires_grad_()
+    check("cross_entropy", own, logits, soft, dim=-1, class_weight=weights)
+
+
+@pytest.mark.parametrize("kind", ["uneven", "empty"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("part", [rows_match, losses_match])
+def test_results_and_gradients_are_those_of_one_process(ranks, part, dtype, kind):
+    ranks.run(part, dtype, kind)
+
+
+def special_values_match(device):
+    x, own = torch.from_numpy(special_rows(9, CLASSES)).to(device), own_classes("empty")
+    x[7, 0], x[7, -1] = torch.nan, torch.inf  # On different ranks.
+    target = torch.arange(9, device=device) * 70
+    for options in [{}, {"lengths": CLASSES}]:
+        for name, arguments, more in [
+            *[(name, (), {}) for name in ("softmax", "log_softmax", "logsumexp")],
+            ("cross_entropy", (target,), {"reduction": "none", "label_smoothing": 0.1}),
+            ("token_logprobs", (target,), {"entropy": True}),
+        ]:
+            result = on_slices(name, own)(x, *arguments, **more, **options)
+            expected = getattr(sf, name)(x, *arguments, **more, **options)
+            torch.testing.assert_close(result, expected, equal_nan=True)
+    assert sf.distributed.logsumexp(x[:0, own]).shape == (0,)
+
+
+def other_arguments_work(device):
+    x, own = randn((5, CLASSES), device, grad=False), own_classes("uneven")
+    part, expected = x[:, own].clone(), sf.softmax(x)[:, own]
+    state = sf.softmax_state(x)
+    torch.testing.assert_close(sf.distributed.softmax(part, state=state), expected)
+    wide = sf.distributed.softmax(part, axis=1, dtype=torch.float64)
+    torch.testing.assert_close(wide, x.double().softmax(-1)[:, own], rtol=1e-13, atol=0)
+    assert sf.distributed.logsumexp(part, keepdim=True).shape == (5, 1)
+    compiled = torch.compile(lambda y: sf.distributed.softmax(y) * 1, backend="eager")
+    torch.testing.assert_close(compiled(part), expected)
+    target, weights = x.argmin(-1), x[0].abs()
+    loss = sf.distributed.cross_entropy(part, target, class_weight=weights[own])
+    torch.testing.assert_close(loss, sf.cross_entropy(x, target, class_weight=weights))
+    assert sf.distributed.softmax(part, out=part) is part
+    torch.testing.assert_close(part, expected)
+
+    group = dist.new_group([0])
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(sf.distributed.logsumexp(x, group=group), sf.logsumexp(x))
+    else:
+        with pytest.raises(ValueError, match="logsumexp: this rank is not in group"):
+            sf.distributed.logsumexp(x, group=group)
+
+
+def a_small_workspace_serves(device):
+    x, weight, target, bias = head(device, torch.bfloat16, 500, 40, 1200)
+    function = on_slices("linear_cross_entropy", own_classes("uneven", 1200))
+    least = torch.tensor(least_workspace(function, x, weight, target, bias), device=device)
+    dist.all_reduce(least, dist.ReduceOp.MAX)
+    unfused.assert_accurate(
+        "linear_cross_entropy", x, weight, target, bias, ours=function, max_workspace=int(least)
+    )
+
+
+def few_numbers_are_exchanged(device):
+    rows, own = 60, own_classes("uneven", 5000)
+    logits = randn((rows, 5000), device)[:, own]
+    sent = []
+
+    def counting(name):
+        collective = getattr(dist, name)
+
+        def counted(*arguments, **options):
+            sent.append(arguments[-1 if name == "all_reduce" else 1].nbytes)
+            return collective(*arguments, **options)
+
+        return mock.patch.object(dist, name, counted)
+
+    piece, size = (own.start, 5000), dist.get_world_size()
+    with counting("all_to_all_single"), counting("all_gather"), counting("all_reduce"):
+        target = torch.arange(rows, device=device)
+        sf.distributed.cross_entropy(logits, target, piece=piece).backward(retain_graph=True)
+        assert sent == [64 * rows, 64 * rows // size]
+        sf.distributed.softmax(logits, piece=piece).sum().backward()
+        assert sent[2:] == [8 * rows, 8 * rows // size, 4 * rows]
+
+
+def mistakes_are_refused_on_every_rank(device):
+    x = randn((4, 9), device)
+    with pytest.raises(TypeError, match="softmax: x is of type list; expected a PyTorch tensor"):
+        sf.distributed.softmax([1.0])
+    with pytest.raises(ValueError, match="piece is"):
+        sf.distributed.softmax(x, piece=(0, 3))
+    total = 9 * dist.get_world_size()
+    if device.type == "cpu":
+        with pytest.raises(IndexError, match=f"target holds 99; expected one of the {total} classes"):
+            sf.distributed.cross_entropy(x, [0, 1, 2, 99])
+        with pytest.raises(ValueError, match=r"the ranks have \[1, 2.*\] rows; expected the same"):
+            sf.distributed.softmax(x[: dist.get_rank() + 1])
+    else:
+        losses = sf.distributed.cross_entropy(x, [0, 1, 2, 99], reduction="none")
+        assert losses.isnan().tolist() == [False, False, False, True]
+
+
+def dtensors_match(device):
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+
+    def sharded(name, module, axis, position):
+        def function(*arguments, **options):
+            arguments = list(arguments)
+            whole = DTensor.from_local(arguments[position], mesh, [Replicate()])
+            arguments[position] = whole.redistribute(mesh, [Shard(axis)])
+            results = getattr(module, name)(*arguments, **options)
+            if isinstance(results, tuple):
+                return tuple(each.full_tensor() for each in results)
+            assert results.placements == (Shard(axis) if name.endswith("softmax") else Replicate(),)
+            return results.full_tensor()
+
+        return function
+
+    for classes in (2, 301):  # The first leaves a third rank none.
+        x, weight, target, bias = head(device, torch.float32, 40, 8, classes)
+        logits, mask = randn((40, classes), device), randn(classes, device, seed=2)
+        for name, axis, position, arguments, options in [
+            ("softmax", 1, 0, [logits], {"mask": mask}),
+            ("log_softmax", 0, 0, [logits.T], {"dim": 0}),
+            ("logsumexp", 1, 0, [logits], {"mask": randn((40, 1), device, seed=3)}),
+            ("cross_entropy", 1, 0, [logits, target], {"class_weight": mask.detach().abs()}),
+            ("token_logprobs", 1, 0, [logits, target], {"entropy": True}),
+            ("linear_cross_entropy", 0, 1, [x, weight, target, bias], {"label_smoothing": 0.1}),
+            ("linear_token_logprobs", 0, 1, [x, weight, target, None], {"mask": mask}),
+        ]:
+            for module in (sf, sf.distributed):
+                function = sharded(name, module, axis, position)
+                unfused.assert_accurate(name, *arguments, ours=function, **options)
+
+    by_rows, by_classes = (distribute_tensor(logits.detach(), mesh, [Shard(i)]) for i in (0, 1))
+    with pytest.raises(ValueError, match=r"softmax: x has the placements \(Shard\(dim=0\),\)"):
+        sf.softmax(by_rows)
+    with pytest.raises(TypeError, match="softmax_topk: got a DTensor"):
+        sf.softmax_topk(by_classes, 1)
+    with pytest.raises(ValueError, match="got a group and a DTensor"):
+        sf.distributed.softmax(by_classes, group=mesh.get_group())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        special_values_match,
+        other_arguments_work,
+        a_small_workspace_serves,
+        few_numbers_are_exchanged,
+        mistakes_are_refused_on_every_rank,
+        dtensors_match,
+    ],
+)
+def test_on_every_rank(ranks, function):
+    ranks.run(function)
+
+
+def test_a_call_without_a_group():
+    with pytest.raises(ValueError, match="softmax: there is no process group"):
+        sf.distributed.softmax(torch.zeros(3))
