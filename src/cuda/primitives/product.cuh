@@ -273,9 +273,15 @@ __device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft<kRa
       }
     }
   }
-  // The rest of an infinity is NaN, which fmaxf replaces.
+  // Rounding toward zero has still taken about 2^-23 of each sum, which a mean of many losses would
+  // show. This is the most that can be given back without moving a sum that was exact.
+  constexpr float kLost = 0x1.fp-25F;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) sums[i] += kExact ? large[i] + fmaxf(small[i], -FLT_MAX) : large[i];
+  for (int i = 0; i < 8; ++i) {
+    float rest = fmaxf(small[i], -FLT_MAX);  // That of an infinity is NaN.
+    if (kRange == Range::kAny) rest = fmaf(large[i], kLost, rest);
+    sums[i] += kExact ? large[i] + rest : large[i];
+  }
 }
 
 // sums += left * right, as far as `columns`, a multiple of 16.
