@@ -91,6 +91,7 @@ target_link_libraries(softfuse_objects PRIVATE softfuse_highway OpenMP::OpenMP_C
 if(SOFTFUSE_WITH_CUDA)
   target_sources(softfuse_objects PRIVATE
     src/cuda/blas.cc
+    src/cuda/copy.cu
     src/cuda/device.cc
     src/cuda/gradient/from_output.cu
     src/cuda/gradient/from_state.cu

@@ -31,6 +31,11 @@ struct CopyTask {
     return (clamped(kept.size[0], 0, width) + 16) * (summed.count / parts + 1);
   }
 
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real filtered(Real value) const {
+    return only_finite && !(std::fabs(value) < kInfinity<Real>) ? 0 : value;
+  }
+
   SOFTFUSE_EITHER_SIDE
   template <class Run>
   SOFTFUSE_INLINE void solve(int64_t item) const {
@@ -57,9 +62,7 @@ struct CopyTask {
     if (summed.count == 1) {
       run.load(source, origin, values);
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count() && only_finite; ++i) {
-        values[i] = std::fabs(values[i]) < kInfinity<Real> ? values[i] : 0;
-      }
+      for (int i = 0; i < run.count() && only_finite; ++i) values[i] = filtered(values[i]);
       blend.apply(run, target, place, part, values);
       run.store(target, place, values);
       return;

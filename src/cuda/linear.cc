@@ -1,4 +1,6 @@
 // The linear operations and plain products: plans a problem and starts its kernels.
+#include <array>
+
 #include "cuda/blas.h"
 #include "cuda/linear/kernels.h"
 
@@ -20,6 +22,31 @@ bool routes(const Queue& queue, const LinearTopKProblem& problem) {
 
 bool goes_to_blas(const ProductProblem& problem) {
   return is_library_product(problem) && has_blas();
+}
+
+// cuBLAS is 5 to 40 times slower unless each operand's contiguous lines are whole vectors, however
+// far apart they start. So what lies past the last whole one is a product of its own.
+std::array<Span, 2> ragged_and_whole(int64_t size, bool is_contiguous) {
+  const int64_t whole = is_contiguous ? size / kRunSize * kRunSize : size;
+  return {Span{whole, size}, Span{0, whole}};
+}
+
+void multiply_in_blas(const Queue& queue, const ProductProblem& problem, std::byte* workspace) {
+  const Patch& left = problem.logits.x;
+  const Patch right = problem.logits.weight.transposed();
+  const Patch out = as_patch(problem.out, problem.logits);
+  for (const Span rows : ragged_and_whole(out.rows, left.is_transposed())) {
+    for (const Span columns : ragged_and_whole(out.columns, true)) {
+      Blend blend = problem.blend;
+      for (const Span terms :
+           ragged_and_whole(left.columns, !left.is_transposed() || right.is_transposed())) {
+        if (std::min({rows.size(), columns.size(), terms.size()}) == 0) continue;
+        multiply(queue, {left.cut(rows, terms), 0}, {right.cut(terms, columns), 0},
+                 {out.cut(rows, columns), 0}, 1, workspace, blend, problem.in_order);
+        blend.adds = true;
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -70,9 +97,8 @@ std::size_t workspace_size(const Queue& /*queue*/, const ProductProblem& problem
 }
 
 void run(const Queue& queue, const ProductProblem& problem, std::byte* workspace) {
-  if (const Logits& logits = problem.logits; goes_to_blas(problem)) {
-    multiply(queue, {logits.x, 0}, {logits.weight.transposed(), 0},
-             {as_patch(problem.out, logits), 0}, 1, workspace, problem.blend, problem.in_order);
+  if (goes_to_blas(problem)) {
+    multiply_in_blas(queue, problem, workspace);
   } else {
     launch_planned(queue, problem);
   }

@@ -4,6 +4,7 @@
 #include "core/matmul_gradient.h"
 #include "core/output_tasks.h"
 #include "cuda/backend.h"
+#include "cuda/copy.h"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/run.cuh"
 
@@ -28,6 +29,9 @@ TaskShape task_shape(const Queue& queue) {
 
 template <class Task>
 void run_task(const Queue& queue, const Task& task) {
+  if constexpr (std::is_same_v<Task, CopyTask>) {
+    if (try_launch_copy(queue, task)) return;
+  }
   const Grid grid{
       .blocks = ceil_div(task.count(), kThreads), .threads = kThreads, .dependent = true};
   launch(task_kernel<Task>, queue, grid, task);
