@@ -59,6 +59,16 @@ class ArrayTest : public BackendTest {
               (size_of(dtype()) == 2 ? 2e-2 : 1e-5) * std::sqrt(norm) + underflow);
   }
 
+  template <class Call>
+  void in_exact_workspace(const Call& call) {
+    Context own = context();
+    const auto bytes = static_cast<int64_t>(workspace_size(call, own));
+    if (bytes > 0)
+      own.workspace = {static_cast<std::byte*>(empty({bytes}, DType::kBool).data),
+                       static_cast<std::size_t>(bytes)};
+    call(own);
+  }
+
   void free_arrays() { buffers_.clear(); }
   static Context context() { return {.threads = 3}; }
 

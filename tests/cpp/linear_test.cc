@@ -114,16 +114,6 @@ class LinearTest : public ArrayTest {
     expect_near(chosen.values, best);
     expect_near(chosen.values, named);
   }
-
-  template <class Call>
-  void in_exact_workspace(const Call& call) {
-    Context own = context();
-    const auto bytes = static_cast<int64_t>(workspace_size(call, own));
-    if (bytes > 0)
-      own.workspace = {static_cast<std::byte*>(empty({bytes}, DType::kBool).data),
-                       static_cast<std::size_t>(bytes)};
-    call(own);
-  }
 };
 
 TEST_P(LinearTest, OddSizes) {

@@ -1,5 +1,10 @@
 """Slices of the classes on several processes give the results and gradients of one."""
 
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -32,7 +37,9 @@ def ranks(request, tmp_path_factory):
     device, size = request.param.split("-")
     if device == "cuda":
         require_gpu()
-    group = Ranks(int(size), "nccl" if device == "cuda" else "gloo", tmp_path_factory.mktemp("ranks"))
+    group = Ranks(
+        int(size), "nccl" if device == "cuda" else "gloo", tmp_path_factory.mktemp("ranks")
+    )
     yield group
     group.close()
 
@@ -228,7 +235,9 @@ def mistakes_are_refused_on_every_rank(device):
         sf.distributed.softmax(x, piece=(0, 3))
     total = 9 * dist.get_world_size()
     if device.type == "cpu":
-        with pytest.raises(IndexError, match=f"target holds 99; expected one of the {total} classes"):
+        with pytest.raises(
+            IndexError, match=f"target holds 99; expected one of the {total} classes"
+        ):
             sf.distributed.cross_entropy(x, [0, 1, 2, 99])
         with pytest.raises(ValueError, match=r"the ranks have \[1, 2.*\] rows; expected the same"):
             sf.distributed.softmax(x[: dist.get_rank() + 1])
@@ -291,6 +300,26 @@ def dtensors_match(device):
 )
 def test_on_every_rank(ranks, function):
     ranks.run(function)
+
+
+def test_the_example_under_torchrun():
+    example = Path(__file__).parents[2] / "examples" / "sharded_head.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    loopback = [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    output = subprocess.check_output([*launcher, *loopback, example], env=settings, text=True)
+    sharded, whole = torch.tensor(
+        [list(map(float, pair)) for pair in re.findall(r"sharded (.*), unsharded (.*)", output)]
+    ).T
+    assert sharded[-1] < 0.5 * sharded[0]
+    torch.testing.assert_close(sharded, whole, rtol=1e-3, atol=1e-4)
 
 
 def test_a_call_without_a_group():

@@ -14,8 +14,20 @@ from reference import BFLOAT16, Reference, exact
 from softfuse.bench.workloads import as_tensor
 from softfuse.cli import main
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "gpt2.py"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 FLOATS = [np.dtype(np.float32), BFLOAT16, np.dtype(np.float16)]
+
+
+def run_example(name, *arguments):
+    if not find_spec("transformers"):
+        pytest.skip("the example needs Transformers")
+    result = subprocess.run(
+        [sys.executable, EXAMPLES / name, *arguments], capture_output=True, text=True, check=False
+    )
+    if result.returncode != 0 and "OSError" in result.stderr and "huggingface.co" in result.stderr:
+        pytest.skip("GPT-2 could not be downloaded")
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
 
 
 @pytest.fixture(scope="module")
@@ -23,16 +35,8 @@ def directory(tmp_path_factory):
     # A machine without a network can be given the example's output from another.
     if saved := os.environ.get("SOFTFUSE_TEST_GPT2"):
         return Path(saved)
-    if not find_spec("transformers"):
-        pytest.skip("the example needs Transformers")
     directory = tmp_path_factory.mktemp("gpt2")
-    result = subprocess.run(
-        [sys.executable, EXAMPLE, directory], capture_output=True, text=True, check=False
-    )
-    if result.returncode != 0 and "OSError" in result.stderr and "huggingface.co" in result.stderr:
-        pytest.skip("GPT-2 could not be downloaded")
-    assert result.returncode == 0, result.stderr
-    for line in result.stdout.splitlines()[-2:]:
+    for line in run_example("gpt2.py", directory)[-2:]:
         assert "difference from the model's attention" in line
         assert float(line.rpartition(": ")[2]) < 1e-5
     return directory
@@ -111,3 +115,20 @@ def test_gpt2_head(backend, head):
     out = backend.call("linear_softmax", x, weight)
     assert (out.shape, out.dtype) == (expected.shape, x.dtype)
     assert_meets_the_bound(out, logits.softmax(-1).numpy(), expected)
+
+
+def test_gpt2_loss_and_gradients(best_device, head):
+    torch = pytest.importorskip("torch")
+    from unfused import assert_accurate
+
+    x, weight = (as_tensor(each).to(best_device).requires_grad_() for each in head[:2])
+    likely = head[2].topk(3).indices
+    target = likely[torch.arange(len(x)), torch.arange(len(x)) % 3].to(best_device)
+    assert_accurate("linear_cross_entropy", x, weight, target)
+
+
+def test_gpt2s_loss_curve_follows_the_unfused_one(best_device):
+    lines = run_example("finetune_gpt2.py", "--steps", "5", "--device", best_device.type)
+    _, fused, unfused = np.loadtxt(lines[-5:]).T
+    assert fused[-1] < 0.9 * fused[0]
+    np.testing.assert_allclose(fused, unfused, rtol=1e-4)

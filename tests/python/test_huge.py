@@ -67,6 +67,16 @@ def test_a_linear_layer_past_32_bits(zeros):
     assert sf.linear_softmax_topk(small, large, 1).indices.tolist() == [[0], [2_099_999]]
 
 
+def test_a_linear_loss_past_32_bits(zeros):
+    large, small = zeros((2_100_000, 1024), "float16"), zeros((2, 1024), "float16")
+    large[-1, -1] = small[-1, -1] = 16
+    target = zeros(2_100_000, "int64")
+    logprobs = sf.linear_token_logprobs(large, small, target)
+    assert logprobs[-2:].tolist() == pytest.approx([-np.log(2), -256])
+    logprobs = sf.linear_token_logprobs(small, large, target[:2] + 2_099_999)
+    assert logprobs.tolist() == pytest.approx([-np.log(2_100_000), 0])
+
+
 def test_one_row_of_the_largest_32_bit_length(zeros):
     x = zeros(2**31 - 1, "float32")
     assert float(sf.logsumexp(x)) == pytest.approx(np.log(2**31 - 1), rel=2e-7)

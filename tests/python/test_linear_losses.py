@@ -120,6 +120,15 @@ def test_blocks_that_take_many_tiles(cuda, dtype, keep):
     check("linear_token_logprobs", *arguments[:3], entropy=True)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_products_with_ragged_edges(cuda, transposed, keep):
+    for size in [(301, 264, 1001), (304, 259, 1005)]:
+        x, weight, target, _ = head("cuda", torch.bfloat16, *size)
+        weight = weight.T.contiguous().T if transposed else weight
+        check("linear_cross_entropy", x, weight, target)
+        check("linear_cross_entropy", x.T.contiguous().T, weight, target, softcap=20.0)
+
+
 def test_gradcheck(best_device):
     x, weight, target, bias = head(best_device, torch.float64, (2, 3), 4, 5)
     mask, temperature = randn(5, best_device, x.dtype), (x.detach()[..., 0].abs() + 1)
