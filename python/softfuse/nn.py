@@ -109,8 +109,8 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         }
         layer: Any = self.linear
         if self.out_features or target.is_floating_point():
-            logits = torch.nn.functional.linear(input, layer.weight, layer.bias)
-            logits = logits.unflatten(-1, (self.num_classes, *self.out_features))
+            flat = torch.nn.functional.linear(input, layer.weight, layer.bias)
+            logits: torch.Tensor = flat.unflatten(-1, (self.num_classes, *self.out_features))
             return softfuse.cross_entropy(logits, target, dim=input.ndim - 1, **{**own, **options})
         own["max_workspace"] = self.max_workspace
         return softfuse.linear_cross_entropy(

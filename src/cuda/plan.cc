@@ -192,8 +192,8 @@ class SlicePlanner {
       most_threads = slice.keeps_scores ? kMaxScoredClusterThreads : kMaxGeneralClusterThreads;
     }
     slice.warps = std::min(ceil_div(slice_segments, per_warp), most_threads / kWarpSize);
-    // The row's leaves, and two words for the kernel's own exchange.
-    const int states = std::min(slice.leaves, kFanIn) + 2;
+    // The row's leaves, and a few words for the kernel's own exchange.
+    const int states = std::min(slice.leaves, kFanIn) + std::max(slice.stages, 2);
     const bool exchanges_in_memory =
         (cooperative || kernel == Kernel::kStreamed) && !problem_.state_given();
     return {.kernel = kernel,

@@ -13,7 +13,7 @@ from softfuse._operators.signatures import SIGNATURES
 from softfuse.distributed import _slices
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_slices.outside_graphs
 def call(name: str, arguments: Sequence[Any]) -> Sequence[Any]:
     """A plain tensor among the arguments counts as whole, and the same on every rank."""
     if name not in distributed.__all__:

@@ -1,9 +1,9 @@
 """A kernel and its backward pass on one rank's slice, with the exchanges between their steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ _NORMALISE = ("softmax", "log_softmax")
 _MEASURE, _FINISH = range(2)  # Shard::Step in losses.h...
 _TOTALS_PER_ROW = 8  # ...and kTotalsPerRow.
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+outside_graphs: Callable[[_Function], _Function] = torch.compiler.disable
+
 
 def class_dim(name: str, given: SimpleNamespace) -> Any:
     """That of x, whose last axis stands for a layer's classes."""
@@ -28,7 +31,7 @@ def class_dim(name: str, given: SimpleNamespace) -> Any:
     return -1 if dim is None and name == "cross_entropy" else dim
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@outside_graphs
 def call(name: str, arguments: Sequence[Any], group: Group, out: Any = None) -> Sequence[Any]:
     """With the arguments of the kernel of that name."""
     _exchange.require_member(name, group)

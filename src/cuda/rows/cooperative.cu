@@ -27,7 +27,7 @@ __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ 
   const int warp = warp_index();
   const bool is_messenger = warp == plan.warps;
   State<float>* leaves = slice_of(0, 0).leaves();
-  State<float>* row_states = leaves + plan.leaves;  // For even and odd turns.
+  State<float>* row_states = leaves + plan.leaves;  // One for each stage.
 
   int stage = 1;  // Of the slice to write.
 #pragma unroll 1
@@ -36,7 +36,7 @@ __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ 
       if (is_turn(turn)) {
         const State<float> state = receive(mailboxes + slice_of(turn, 0).row() * plan.leaves,
                                            plan.leaves, plan.patience, leaves);
-        if (lane_index() == 0) row_states[turn & 1] = state;
+        if (lane_index() == 0) row_states[stage] = state;
       }
     } else {
       __syncwarp();
@@ -52,7 +52,7 @@ __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ 
       }
     }
     __syncthreads();
-    if (!is_messenger && is_turn(turn)) slice_of(turn, stage).normalise(row_states[turn & 1]);
+    if (!is_messenger && is_turn(turn)) slice_of(turn, stage).normalise(row_states[stage]);
     if (++stage == plan.stages) stage = 0;
   }
 }
