@@ -74,7 +74,8 @@ def test_demo_needs_no_torch():
         from softfuse.cli import main
         sys.exit(main(["demo", "--device", "cpu"]))
     """
-    assert "softmax_matmul" in subprocess.check_output([sys.executable, "-c", program], text=True)
+    words = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {"softmax_matmul", "linear_cross_entropy", "linear_token_logprobs"} <= {*words}
 
 
 def test_bench_checks_and_times_each_operation(capsys, device):

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,14 @@ BLOCK_BYTES = 64 << 20
 MOST_RUNS_PER_BLOCK = 1 << 14
 
 Index: TypeAlias = tuple[slice, ...]
+
+
+class Block(NamedTuple):
+    """Some whole rows on a device, as the arguments of a call."""
+
+    rows: Index  # Their place in an array that has one value per row.
+    operands: tuple[Any, ...]
+    options: dict[str, Any]
 
 
 def capacity(itemsize: int) -> int:

@@ -106,17 +106,23 @@ def _on_a_layer(device: Device, shape: tuple[int, int]) -> Iterator[_Comparison]
     rows, *layer = (generator.standard_normal(each, np.float32) for each in cases[0].layer_shapes)
     rows *= 4 / _FEATURES**0.5
     x, weight, bias = map(device.upload, (rows, *layer))
+    target = device.upload(np.zeros(shape[0], np.int64))
     fused: dict[str, Callable[[Any], Any]] = {
         "linear_softmax": lambda x: softfuse.linear_softmax(x, weight, bias),
         "linear_log_softmax": lambda x: softfuse.linear_log_softmax(x, weight, bias),
         "linear_softmax_topk": lambda x: softfuse.linear_softmax_topk(x, weight, DEMO_K, bias)[0],
+        "linear_cross_entropy": lambda x: softfuse.linear_cross_entropy(
+            x, weight, target, bias, reduction="none"
+        ),
+        "linear_token_logprobs": lambda x: softfuse.linear_token_logprobs(x, weight, target, bias),
     }
     for case in cases:
         operation = case.operation
         steps = functools.partial(naive, operation, device.namespace, v=(weight, bias))
         traffic = sum(case.operand_bytes) + logit_passes(operation) * case.input_bytes
         error_of = functools.partial(relative_error, operation, rows[:_CHECKED_ROWS], v=layer)
-        way = _Way(fused[operation], case.moved_bytes)
+        # A benchmark's loss also writes gradients, but this is the forward pass alone.
+        way = _Way(fused[operation], sum(case.operand_bytes) if case.is_head else case.moved_bytes)
         yield _Comparison(operation, x, _Way(steps, traffic), way, error_of)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from softfuse._errors import CommandError
-from softfuse.cli import outputs, run_linear, run_products, run_rows, score_flags
+from softfuse.cli import outputs, run_linear, run_losses, run_products, run_rows, score_flags
 from softfuse.cli.array_types import FLOATS
 from softfuse.cli.locations import Location
 from softfuse.cli.write_arrays import check_output
@@ -30,24 +30,24 @@ _ONE = _Inputs((1,), "one input")
 _WITH_TARGET = _Inputs((2,), "two inputs, logits and a target")
 _WITH_VALUES = _Inputs((2,), "two inputs, A and V")
 _LAYER = _Inputs((2, 3), "two or three inputs, X, WEIGHT and perhaps BIAS")
+_LAYER_WITH_TARGET = _Inputs((3, 4), "three or four inputs, X, WEIGHT, TARGET and perhaps BIAS")
 _ANY = _Inputs(None)
 _SCORE_FLAGS = score_flags.NAMES
 _ROW_FLAGS = ("dim", *_SCORE_FLAGS)
 _TOPK_FLAGS = ("k", "log", "renormalize")
 _LAYER_FLAGS = (*_SCORE_FLAGS, "residual", "transposed", "tf32")
+_LOSS_FLAGS = (*run_losses.LOSS_FLAGS, "class_weight")
+_TOKEN_FLAGS = ("ignore_index", "entropy")
+_LINEAR_LOSS_FLAGS = (*_SCORE_FLAGS, "transposed", "tf32", "max_workspace")
 _OPERATIONS = {
     "softmax": _Operation(run_rows.on_rows, _ONE, (*_ROW_FLAGS, "state", "dtype")),
     "log_softmax": _Operation(run_rows.on_rows, _ONE, (*_ROW_FLAGS, "state", "dtype")),
     "logsumexp": _Operation(run_rows.on_rows, _ONE, (*_ROW_FLAGS, "keepdim")),
     "softmax_state": _Operation(run_rows.on_rows, _ONE, _ROW_FLAGS),
     "merge_states": _Operation(run_rows.merge_states, _ANY),
-    "softmax_topk": _Operation(run_rows.on_whole_rows, _ONE, (*_SCORE_FLAGS, *_TOPK_FLAGS)),
-    "cross_entropy": _Operation(
-        run_rows.on_whole_rows, _WITH_TARGET, (*_ROW_FLAGS, *run_rows.LOSS_FLAGS, "class_weight")
-    ),
-    "token_logprobs": _Operation(
-        run_rows.on_whole_rows, _WITH_TARGET, (*_SCORE_FLAGS, "ignore_index", "entropy")
-    ),
+    "softmax_topk": _Operation(run_rows.softmax_topk, _ONE, (*_SCORE_FLAGS, *_TOPK_FLAGS)),
+    "cross_entropy": _Operation(run_rows.loss, _WITH_TARGET, (*_ROW_FLAGS, *_LOSS_FLAGS)),
+    "token_logprobs": _Operation(run_rows.loss, _WITH_TARGET, (*_SCORE_FLAGS, *_TOKEN_FLAGS)),
     "softmax_matmul": _Operation(
         run_products.softmax_matmul, _WITH_VALUES, (*_SCORE_FLAGS, "tf32", "return_state")
     ),
@@ -55,6 +55,12 @@ _OPERATIONS = {
     "linear_softmax": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, "dtype")),
     "linear_log_softmax": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, "dtype")),
     "linear_softmax_topk": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, *_TOPK_FLAGS)),
+    "linear_cross_entropy": _Operation(
+        run_linear.loss, _LAYER_WITH_TARGET, (*_LINEAR_LOSS_FLAGS, *_LOSS_FLAGS)
+    ),
+    "linear_token_logprobs": _Operation(
+        run_linear.loss, _LAYER_WITH_TARGET, (*_LINEAR_LOSS_FLAGS, *_TOKEN_FLAGS)
+    ),
 }
 
 
@@ -83,6 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--residual", metavar="FILE", type=Location.parse, help="added to a linear layer's logits")
     add("--transposed", action="store_true", default=None, help="WEIGHT is (features, classes)")
     add("--tf32", action="store_true", default=None, help="lets a float32 product use TF32")
+    add("--max-workspace", metavar="MIB", type=int, help="bounds a linear loss's scratch memory")
     add("--return-state", action="store_true", default=None, help="also give each row's state")
 
 

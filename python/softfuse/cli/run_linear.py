@@ -6,6 +6,7 @@ from typing import Any
 
 from softfuse._devices import Device, open_device
 from softfuse._errors import CommandError
+from softfuse.cli import losses, run_losses
 from softfuse.cli.array_types import Array, require_one_type
 from softfuse.cli.layers import Layer, upload_floats
 from softfuse.cli.locations import Location
@@ -16,36 +17,60 @@ from softfuse.cli.write_arrays import Layout
 
 
 def on_layer(arguments: argparse.Namespace) -> None:
+    x, weight = _read_operands(arguments)
+    shape = (*x.shape[:-1], len(weight))
+    is_topk = arguments.operation == "linear_softmax_topk"
+    if is_topk:
+        layouts = topk_layouts(arguments, shape, x.dtype)
+    else:
+        layouts = [Layout(shape, probability_type(arguments, x.dtype))]
+    layer = _open_layer(arguments, x, weight, *arguments.inputs[2:])
+    options: dict[str, Any] = {"tf32": bool(arguments.tf32)}
+    if is_topk:
+        options |= {name: getattr(arguments, name) for name in ("k", "log", "renormalize")}
+    else:
+        options["dtype"] = layer.device.dtype(layouts[0].dtype)
+    with create_output(arguments, *layouts) as outs:
+        layer.write(arguments.operation, outs, options)
+
+
+def loss(arguments: argparse.Namespace) -> None:
+    options: dict[str, Any] = {"tf32": bool(arguments.tf32)}
+    if (mebibytes := arguments.max_workspace) is not None:
+        if mebibytes <= 0:
+            raise CommandError(f"--max-workspace is {mebibytes}; expected a positive number of MiB")
+        options["max_workspace"] = mebibytes << 20
+    x, weight = _read_operands(arguments)
+    shape, axis = (*x.shape[:-1], len(weight)), x.ndim - 1
+    target = run_losses.read_target(arguments, arguments.inputs[2], shape, axis)
+    layer = _open_layer(arguments, x, weight, *arguments.inputs[3:])
+    logits = losses.Logits(layer.device, shape, axis, layer.loss_blocks(arguments.operation))
+    run_losses.write(arguments, logits, target, x.dtype, options)
+
+
+def _open_layer(
+    arguments: argparse.Namespace, x: Array, weight: Array, bias_location: Location | None = None
+) -> Layer:
+    """Checks the other files before it uploads the weight, which may take long."""
     scratch = arguments.output.path.parent
-    x, weight = _read_operands(arguments.inputs[:2], bool(arguments.transposed), scratch)
     shape = (*x.shape[:-1], len(weight))
     bias = residual = None
-    if len(arguments.inputs) > 2:
-        bias = _read_bias(arguments.inputs[2], len(weight), scratch)
+    if bias_location is not None:
+        bias = _read_bias(bias_location, len(weight), scratch)
     if location := arguments.residual:
         residual = broadcast(read_array(location, scratch), shape, f"--residual {location}")
     score = ScoreFlags(arguments, shape, (len(shape) - 1,), scratch)
 
     device = open_device(arguments.device)
-    options: dict[str, Any] = {"tf32": bool(arguments.tf32)}
-    if arguments.operation == "linear_softmax_topk":
-        layouts = topk_layouts(arguments, shape, x.dtype)
-        options |= {name: getattr(arguments, name) for name in ("k", "log", "renormalize")}
-    else:
-        layouts = [Layout(shape, probability_type(arguments, x.dtype))]
-        options["dtype"] = device.dtype(layouts[0].dtype)
-
     weight = _upload_weight(device, weight, arguments.inputs[1])
     bias = None if bias is None else upload_floats(device, bias)
-    with create_output(arguments, *layouts) as outs:
-        Layer(device, x, weight, bias, residual, score).write(arguments.operation, outs, options)
+    return Layer(device, x, weight, bias, residual, score)
 
 
-def _read_operands(
-    locations: list[Location], transposed: bool, scratch: Path
-) -> tuple[Array, Array]:
+def _read_operands(arguments: argparse.Namespace) -> tuple[Array, Array]:
     """x, and the weight as (classes, features)."""
-    x, stored = (read_array(location, scratch) for location in locations)
+    locations, transposed = arguments.inputs[:2], arguments.transposed
+    x, stored = (read_array(location, arguments.output.path.parent) for location in locations)
     require_one_type(*zip(locations, (x, stored), strict=True))
     weight = stored.T if transposed else stored
     fits = [x.shape[-1:] == (size,) for size in weight.shape]

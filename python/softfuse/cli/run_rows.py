@@ -1,19 +1,16 @@
 """Reads and checks the files of the operations over rows, and lays out their results."""
 
 import argparse
-from typing import Any
 
 import numpy as np
 
 from softfuse._devices import open_device
 from softfuse._errors import CommandError
-from softfuse.cli import blockwise, score_flags, whole_rows
+from softfuse.cli import blockwise, losses, run_losses, score_flags, whole_rows
 from softfuse.cli.array_types import Array, reduced_type
 from softfuse.cli.outputs import create_output, probability_type, topk_layouts
 from softfuse.cli.read_arrays import read_array, read_state
 from softfuse.cli.write_arrays import Layout
-
-LOSS_FLAGS = ("ignore_index", "reduction", "label_smoothing", "z_loss")
 
 
 def on_rows(arguments: argparse.Namespace) -> None:
@@ -37,35 +34,26 @@ def on_rows(arguments: argparse.Namespace) -> None:
             rows.normalise(arguments.operation, outs[0], state)
 
 
-def on_whole_rows(arguments: argparse.Namespace) -> None:
-    """Top-k and the losses."""
-    rows = _read_rows(arguments)
-    operation, x, scratch = arguments.operation, rows.x, arguments.output.path.parent
-    if len(rows.axes) != 1:
-        raise CommandError(f"{operation} needs rows along one axis; the input has shape {x.shape}")
-    dtype = reduced_type(x.dtype)
-    options: dict[str, Any] = {
-        name: value
-        for name in (*LOSS_FLAGS, "k", "log", "renormalize", "entropy")
-        if (value := getattr(arguments, name)) is not None
-    }
-    if operation == "softmax_topk":
-        with create_output(arguments, *topk_layouts(arguments, x.shape, x.dtype)) as outs:
-            whole_rows.softmax_topk(rows, outs, options)
-        return
+def softmax_topk(arguments: argparse.Namespace) -> None:
+    rows = _read_whole_rows(arguments)
+    options = {name: getattr(arguments, name) for name in ("k", "log", "renormalize")}
+    with create_output(arguments, *topk_layouts(arguments, rows.x.shape, rows.x.dtype)) as outs:
+        whole_rows.softmax_topk(rows, outs, options)
 
-    target = _read_target(arguments, rows)
-    if operation == "token_logprobs":
-        with create_output(arguments, Layout(rows.row_shape, dtype)) as outs:
-            whole_rows.token_logprobs(rows, target, outs, options)
-        return
-    if x.ndim > 2 and arguments.dim is None:
-        raise CommandError(f"the logits have shape {x.shape}; expected --dim, the classes' axis")
-    weights = arguments.class_weight and read_array(arguments.class_weight, scratch)
-    with create_output(
-        arguments, Layout(rows.row_shape if arguments.reduction == "none" else (), dtype)
-    ) as [out]:
-        whole_rows.cross_entropy(rows, target, weights, out, options)
+
+def loss(arguments: argparse.Namespace) -> None:
+    rows = _read_whole_rows(arguments)
+    operation, x, [axis] = arguments.operation, rows.x, rows.axes
+    target = run_losses.read_target(arguments, arguments.inputs[1], x.shape, axis)
+    options = {}
+    if operation == "cross_entropy":
+        if x.ndim > 2 and arguments.dim is None:
+            raise CommandError(
+                f"the logits have shape {x.shape}; expected --dim, the classes' axis"
+            )
+        options["dim"] = axis
+    logits = losses.Logits(rows.device, x.shape, axis, whole_rows.blocks(rows, operation))
+    run_losses.write(arguments, logits, target, x.dtype, options)
 
 
 def merge_states(arguments: argparse.Namespace) -> None:
@@ -91,22 +79,13 @@ def _read_rows(arguments: argparse.Namespace) -> blockwise.Rows:
     return blockwise.Rows(open_device(arguments.device), x, axes, score)
 
 
-def _read_target(arguments: argparse.Namespace, rows: blockwise.Rows) -> Array:
-    location = arguments.inputs[1]
-    target = read_array(location, arguments.output.path.parent)
-    takes_probabilities = arguments.operation == "cross_entropy"
-    if target.dtype.kind in "iu":
-        is_right = target.shape == rows.row_shape
-    else:
-        is_right = takes_probabilities and target.dtype != bool and target.shape == rows.x.shape
-    if not is_right:
+def _read_whole_rows(arguments: argparse.Namespace) -> blockwise.Rows:
+    rows = _read_rows(arguments)
+    if len(rows.axes) != 1:
         raise CommandError(
-            f"{location} holds {target.dtype} of shape {target.shape}; "
-            f"expected integers of shape {rows.row_shape}"
-            + f", or probabilities of shape {rows.x.shape}"
-            * takes_probabilities
+            f"{arguments.operation} needs rows along one axis; the input has shape {rows.x.shape}"
         )
-    return target
+    return rows
 
 
 def _axes(text: str | None, shape: tuple[int, ...]) -> tuple[int, ...]:
