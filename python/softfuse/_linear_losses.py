@@ -132,8 +132,10 @@ def _choose_kept(adapter: Adapter, layer: Layer, scores: Scores, limit: int | No
     This is decided here, from shapes alone, because torch.compile must know the results' sizes.
     """
     x, weight, bias, _ = layer
-    of_x, of_weight, of_bias = [adapter.needs_gradient(each) for each in (x, weight, bias)]
-    of_scores = adapter.needs_gradient(scores.mask) or adapter.needs_gradient(scores.temperatures)
+    of_x, of_weight, of_bias = [adapter.expects_gradient(each) for each in (x, weight, bias)]
+    of_scores = adapter.expects_gradient(scores.mask) or adapter.expects_gradient(
+        scores.temperatures
+    )
     if of_scores or not (of_x or of_weight or of_bias):
         return 0
     rows, (classes, features) = math.prod(x.shape[:-1]), weight.shape

@@ -109,6 +109,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         }
         layer: Any = self.linear
         if self.out_features or target.is_floating_point():
+            options = {key: options[key] for key in options if key not in ("max_workspace", "tf32")}
             flat = torch.nn.functional.linear(input, layer.weight, layer.bias)
             logits: torch.Tensor = flat.unflatten(-1, (self.num_classes, *self.out_features))
             return softfuse.cross_entropy(logits, target, dim=input.ndim - 1, **{**own, **options})

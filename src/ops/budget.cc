@@ -4,6 +4,7 @@ namespace softfuse {
 
 Budget::Budget(Backend& backend, const std::optional<std::size_t>& max_workspace, std::size_t held)
     : backend_(backend),
+      is_given_(max_workspace.has_value()),
       total_(max_workspace.value_or(default_max_workspace(backend.checks().device()))),
       held_(held),
       threads_(backend.checks().device().kind == Device::Kind::kCpu ? backend.threads() : 1) {}
@@ -19,7 +20,8 @@ std::size_t Budget::least_for(const Steps& steps) const {
 
 void Budget::require(std::size_t least) const {
   if (total_ >= least) return;
-  backend_.checks().fail("max_workspace is ", total_, "; expected at least ", least, " bytes");
+  backend_.checks().fail("max_workspace is ", total_, is_given_ ? "" : " by default",
+                         "; expected at least ", least, " bytes");
 }
 
 // Tiles are chosen for one thread, so that no result depends on the team. That then gets what is

@@ -26,6 +26,7 @@ class Budget {
   [[nodiscard]] std::size_t need(const Steps& steps, const Attempt& attempt, int threads) const;
 
   Backend& backend_;
+  bool is_given_;
   std::size_t total_;
   std::size_t held_;
   int threads_;

@@ -159,6 +159,20 @@ def test_bench_times_a_layer_beside_its_peers(capsys, device):
         assert result["errors"]["eager"] < 1e-5
 
 
+def test_bench_gives_a_linear_losses_memory(capsys, device):
+    pytest.importorskip("torch")
+    common = ["--device", device, "--dtype", "float32", "--layer", "1000x16x3000"]
+    results = bench(capsys, *common, "--max-workspace", "2", "--peers", "eager", "chunked")
+    assert tuple(result["operation"] for result in results) == cases.HEADS
+    for result in results:
+        logits, gradients = 1000 * 3000 * 4, 4000 * 16 * 4
+        assert result["peak_bytes"]["eager"] >= 2 * logits
+        assert 0 < result["peak_bytes"]["softfuse"] <= 2 * 2**20 + gradients + 4096
+    assert "chunked" in results[0]["seconds"] or results[0]["excluded"] == {
+        "chunked": "not installed"
+    }
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_timed_layer_has_the_stated_layout_and_spread(transposed):
     case = cases.of_layer("linear_softmax", "float32", (50, 100, 300), transposed)

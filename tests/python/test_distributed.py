@@ -197,10 +197,22 @@ def other_arguments_work(device):
 def a_small_workspace_serves(device):
     x, weight, target, bias = head(device, torch.bfloat16, 500, 40, 1200)
     function = on_slices("linear_cross_entropy", own_classes("uneven", 1200))
-    least = torch.tensor(least_workspace(function, x, weight, target, bias), device=device)
-    dist.all_reduce(least, dist.ReduceOp.MAX)
+    least = least_workspace(function, x, weight, target, bias)
     unfused.assert_accurate(
-        "linear_cross_entropy", x, weight, target, bias, ours=function, max_workspace=int(least)
+        "linear_cross_entropy", x, weight, target, bias, ours=function, max_workspace=least
+    )
+
+
+def a_given_state_has_its_whole_gradient(device):
+    x, own = randn((5, CLASSES), device), own_classes("uneven")
+    state = sf.softmax_state(x.detach())
+    state.sum.requires_grad_()
+    check(
+        "softmax",
+        own,
+        x,
+        state=state,
+        temperature=torch.tensor(2.0, device=device).requires_grad_(),
     )
 
 
@@ -233,6 +245,14 @@ def mistakes_are_refused_on_every_rank(device):
         sf.distributed.softmax([1.0])
     with pytest.raises(ValueError, match="piece is"):
         sf.distributed.softmax(x, piece=(0, 3))
+    with pytest.raises(ValueError, match=r"mask has shape \(5,\)"):
+        sf.distributed.softmax(x, mask=x[0, : 5 if dist.get_rank() == 0 else 9])
+    with pytest.raises(NotImplementedError, match=r"do not work under torch\.func"):
+        torch.vmap(sf.distributed.softmax)(x)
+    loss = sf.distributed.logsumexp(x).sum()
+    [gradient] = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(NotImplementedError, match=r"logsumexp: .* no second derivative"):
+        (loss + gradient.square().sum()).backward()
     total = 9 * dist.get_world_size()
     if device.type == "cpu":
         with pytest.raises(
@@ -293,6 +313,7 @@ def dtensors_match(device):
         special_values_match,
         other_arguments_work,
         a_small_workspace_serves,
+        a_given_state_has_its_whole_gradient,
         few_numbers_are_exchanged,
         mistakes_are_refused_on_every_rank,
         dtensors_match,

@@ -246,7 +246,7 @@ def test_the_module_is_pytorchs(best_device, out_features, soft):
     logits = module.linear(x).unflatten(1, (7, *out_features))
     target = logits.detach().softmax(1) if soft else logits.argmin(1)
     expected = torch.nn.functional.cross_entropy(logits, target, **options)
-    torch.testing.assert_close(module(x, target), expected)
+    torch.testing.assert_close(module(x, target, max_workspace=2**24), expected)
     if hasattr(torch.nn, "LinearCrossEntropyLoss"):
         theirs = torch.nn.LinearCrossEntropyLoss(5, 7, **sizes, **options)
         theirs.load_state_dict(module.state_dict())
@@ -265,3 +265,20 @@ def test_the_module_shares_a_layer(best_device):
         sf.nn.LinearCrossEntropyLoss.from_linear(linear, max_workspace=1)(x, target)
     with pytest.raises(ValueError, match=r"weight has shape \(2,\); expected \(300,\)"):
         sf.nn.LinearCrossEntropyLoss(16, 300, weight=torch.ones(2))
+
+
+def test_the_module_exports_for_any_token_count():
+    module = sf.nn.LinearCrossEntropyLoss(8, 70)
+    tokens = {0: torch.export.Dim("tokens")}
+    x, _, target, _ = head("cpu", torch.float32, 300, 8, 70)
+    program = torch.export.export(module, (x[:5], target[:5]), dynamic_shapes=(tokens, tokens))
+    torch.testing.assert_close(program.module()(x, target), module(x, target))
+
+
+def test_too_many_rows_for_the_default_workspace():
+    rows = 9_000_000
+    x, target = np.broadcast_to(0.0, (rows, 1)), np.broadcast_to(0, rows)
+    with pytest.raises(
+        ValueError, match="max_workspace is 134217728 by default; expected at least"
+    ):
+        sf.linear_cross_entropy(x, np.zeros((2, 1)), target)

@@ -123,8 +123,8 @@ class Adapter(ABC):
         """The operands under the framework's mode, and the type of their softmax, if another."""
         return x, weight, None
 
-    def needs_gradient(self, array: Any) -> bool:
-        """Whether a backward pass may ask for that of an array, or of None."""
+    def expects_gradient(self, array: Any) -> bool:
+        """Whether it pays to prepare for that of an array, which may be None."""
         return False
 
     def refuse_gradient(self, operation: str, name: str, array: Any, why: str) -> None:

@@ -89,11 +89,13 @@ class TorchAdapter(Adapter):
             return accepted
         return torch.full((), accepted, dtype=torch.int64, device=like.device)
 
-    def needs_gradient(self, array: Any) -> bool:
-        return array is not None and array.requires_grad and torch.is_grad_enabled()
+    def expects_gradient(self, array: Any) -> bool:
+        # An exported program serves every size, so nothing in it may depend on what fits.
+        is_recorded = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+        return array is not None and array.requires_grad and is_recorded
 
     def refuse_gradient(self, operation: str, name: str, array: Any, why: str) -> None:
-        if self.needs_gradient(array):
+        if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{operation}: {name} needs a gradient, which {why}; "
                 "expected a detached tensor, or a call under torch.no_grad()"
