@@ -34,16 +34,10 @@ struct TaskShape {
 }  // namespace softfuse
 
 // Every task, for a backend's explicit instantiations.
-#define SOFTFUSE_FOR_EACH_TASK(X)                                                       \
-  X(MergeTask)                                                                          \
-  X(StateGradientTask)                                                                  \
-  X(SumTask)                                                                            \
-  X(LossProblem)                                                                        \
-  X(GradientProblem)                                                                    \
-  X(MaskGradientTask)                                                                   \
-  X(ChosenScoresTask)                                                                   \
-  X(RowTermsTask)                                                                       \
-  X(MergeOutputsTask)                                                                   \
-  X(OutputGradientTask)                                                                 \
-  X(CopyTask) X(FillTask) X(ScatterTask) X(MergeTotalsTask) X(BoundTask) X(StretchTask) \
-      X(UpstreamTask)
+// clang-format off
+#define SOFTFUSE_FOR_EACH_TASK(X)                                                                 \
+  X(MergeTask) X(StateGradientTask) X(SumTask) X(LossProblem) X(GradientProblem)                  \
+  X(MaskGradientTask) X(ChosenScoresTask) X(RowTermsTask) X(MergeOutputsTask)                     \
+  X(OutputGradientTask) X(CopyTask) X(FillTask) X(ScatterTask) X(MergeTotalsTask) X(BoundTask)    \
+  X(StretchTask) X(UpstreamTask)
+// clang-format on

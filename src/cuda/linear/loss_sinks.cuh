@@ -108,7 +108,7 @@ class LossSink {
 
   const Problem& problem_;
   const Tile& tile_;
-  int targets_[2];
+  int targets_[2];  // NOLINT(modernize-use-default-member-init): from an argument.
 };
 
 template <class T, int kColumns>
@@ -148,7 +148,7 @@ class GradientSink {
  private:
   const Problem& problem_;
   const Tile& tile_;
-  PlainGradient rows_[2];
+  PlainGradient rows_[2];  // NOLINT(modernize-use-default-member-init): from an argument.
 };
 
 }  // namespace softfuse::cuda
