@@ -200,7 +200,7 @@ struct LossProblem : ScoreSource {
                   weighted(mass, log_sum) + weighted(targets.z_loss, logsumexp * logsumexp);
     double mean_gap = empty ? 0 : sums[Sums::kWeightGap] / sums[Sums::kWeight];
     if (std::isnan(target.weight) || std::isnan(log_sum)) loss = mean_gap = kNaN<double>;
-    if (target.ignored) loss = 0;
+    if (target.ignored) loss = mean_gap = 0;
 
     if (out.present()) {
       out.write(rows, row, tokens ? 0 - loss : loss);

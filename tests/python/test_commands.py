@@ -238,7 +238,7 @@ def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
         (["softmax_matmul", "--width", "8"], "--width needs a --shape"),
         (["softmax", "--tf32"], "--tf32 needs one of the operations softmax_matmul"),
         (["linear_softmax", "--width", "8"], "--width needs the operation softmax_matmul"),
-        (["softmax", "--transposed"], "linear_softmax_topk; got softmax"),
+        (["softmax", "--transposed"], "linear_token_logprobs; got softmax"),
         (["--features", "8"], "--features needs a --shape"),
         (["--layer", "4x8"], "--layer is 4x8; expected ROWSxFEATURESxCLASSES"),
         (["linear_softmax", "--shape", "4x4", "--dim", "0"], "is timed along -1"),
