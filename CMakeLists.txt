@@ -31,6 +31,8 @@ include(cmake/Cuda.cmake)
 
 # The library's code, which the C++ package, the Python module and the tests each link.
 add_library(softfuse_objects OBJECT
+  src/cpu/attention.cc
+  src/cpu/attention_backward.cc
   src/cpu/column_tiles.cc
   src/cpu/isa.cc
   src/cpu/linear.cc
@@ -44,14 +46,19 @@ add_library(softfuse_objects OBJECT
   src/cpu/sweep.cc
   src/cpu/tasks.cc
   src/cpu/topk.cc
+  src/cuda/attention_plan.cc
   src/cuda/linear_plan.cc
   src/cuda/matmul_plan.cc
   src/cuda/plan.cc
   src/cuda/sweep_plan.cc
+  src/ops/attention.cc
+  src/ops/attention_backward.cc
+  src/ops/attention_call.cc
   src/ops/backend.cc
   src/ops/budget.cc
   src/ops/checks.cc
   src/ops/copies.cc
+  src/ops/folded_product.cc
   src/ops/gradient_call.cc
   src/ops/linear.cc
   src/ops/linear_backward.cc
@@ -90,6 +97,9 @@ target_link_libraries(softfuse_objects PRIVATE softfuse_highway OpenMP::OpenMP_C
 
 if(SOFTFUSE_WITH_CUDA)
   target_sources(softfuse_objects PRIVATE
+    src/cuda/attention.cc
+    src/cuda/attention/backward.cu
+    src/cuda/attention/forward.cu
     src/cuda/blas.cc
     src/cuda/copy.cu
     src/cuda/device.cc
@@ -113,6 +123,9 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/rows/short.cu
     src/cuda/rows/streamed.cu
     src/cuda/rows/strided.cu
+    src/cuda/sm90/attention/forward.cu
+    src/cuda/sm90/attention/key_gradient.cu
+    src/cuda/sm90/attention/query_gradient.cu
     src/cuda/sm90/cluster_rows.cu
     src/cuda/sm90/linear.cu
     src/cuda/sm90/linear_loss.cu

@@ -4,6 +4,7 @@ from importlib import import_module
 from types import ModuleType
 
 from softfuse import _arrays, _native
+from softfuse._attention import attention
 from softfuse._linear import linear_log_softmax, linear_softmax, linear_softmax_topk
 from softfuse._linear_losses import linear_cross_entropy, linear_token_logprobs
 from softfuse._losses import cross_entropy, token_logprobs
@@ -20,6 +21,7 @@ __all__ = [
     "ScoreOptions",
     "SoftmaxState",
     "TopK",
+    "attention",
     "cross_entropy",
     "get_num_threads",
     "linear_cross_entropy",

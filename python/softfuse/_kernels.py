@@ -66,14 +66,29 @@ def _merge_outputs(saves: bool, *parts: Any) -> Results:
     return [Result(shape, None), *[Result(shape[:-1], state_type(parts))] * 2]
 
 
+def _product(operands: Sequence[Any], has_state: bool) -> Results:
+    """With the rows of the first operand and the columns of the last.
+
+    Shapes that do not fit are for the library to refuse.
+    """
+    rank = max(each.ndim for each in operands)
+    batch = [1] * (rank - 2)
+    for each in operands:
+        sizes = [1] * (rank - each.ndim) + list(each.shape[:-2])
+        batch = [other if own == 1 else own for own, other in zip(batch, sizes, strict=False)]
+    rows = [*batch, *operands[0].shape[-2:-1]]
+    state = Result(rows) if has_state else None
+    return [Result([*rows, *operands[-1].shape[-1:]], None), state, state]
+
+
 def _softmax_matmul(saves: bool, a: Any, v: Any, return_state: bool, *_: Any) -> Results:
-    # Shapes that do not fit are for the library to refuse.
-    rank = max(a.ndim, v.ndim)
-    batches = ([1] * (rank - each.ndim) + list(each.shape[:-2]) for each in (a, v))
-    batch = [other if own == 1 else own for own, other in zip(*batches, strict=False)]
-    rows = [*batch, *a.shape[-2:-1]]
-    state = Result(rows) if saves or return_state else None
-    return [Result([*rows, *v.shape[-1:]], None), state, state]
+    return _product([a, v], saves or return_state)
+
+
+def _attention(
+    saves: bool, q: Any, k: Any, v: Any, sinks: Any, scale: Any, return_state: bool, *_: Any
+) -> Results:
+    return _product([q, k, v], saves or return_state)
 
 
 def _cross_entropy(
@@ -182,6 +197,7 @@ RESULTS: dict[str, Callable[..., Results]] = {
     "token_logprobs": _token_logprobs,
     "softmax_topk": _softmax_topk,
     "softmax_matmul": _softmax_matmul,
+    "attention": _attention,
     "merge_outputs": _merge_outputs,
     "linear_softmax": _linear,
     "linear_log_softmax": _linear,

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "bindings/attention.h"
 #include "bindings/losses.h"
 #include "bindings/operations.h"
 
@@ -76,6 +77,8 @@ ffi::Map<ffi::String, ffi::Function> functions() {
   add_operation("softmax_topk_backward", topk_backward);
   add_operation("softmax_matmul", matmul);
   add_operation("softmax_matmul_backward", matmul_backward);
+  add_operation("attention", attend);
+  add_operation("attention_backward", attend_backward);
   add_operation("merge_outputs", merge_parts);
   add_operation("merge_outputs_backward", merge_parts_backward);
   add_operation("linear_softmax", linear<linear_softmax>);

@@ -39,6 +39,18 @@ struct Masking {
     first = clamped(first - start, 0, length);
     return {.first = first, .last = clamped(last - start, first, length)};
   }
+
+  // At least the queries that see any of these entries, if all have the `lengths` of `row`.
+  [[nodiscard]] SOFTFUSE_INLINE Span queries_seeing(const Extent& rows, int64_t row,
+                                                    Span entries) const {
+    int64_t last = total;
+    if (lengths.present()) last = clamped(lengths.integer_at(lengths.offset(rows, row)), 0, total);
+    if (start + entries.first >= last) return {};
+    if (!banded) return {.first = 0, .last = kOpen};
+    const int64_t to_diagonal = start - (lower_right ? last - queries : 0);
+    return {.first = entries.first + to_diagonal - right,
+            .last = entries.last + to_diagonal + left};
+  }
 };
 
 }  // namespace softfuse

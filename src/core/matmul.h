@@ -38,6 +38,13 @@ struct RunningState {
     return decay;
   }
 
+  // The same for a score that has no value. Of threads that share a row, one `counts` it.
+  SOFTFUSE_INLINE Real admit_sink(Real score, bool counts = true) {
+    const Real decay = admit(score);
+    if (counts) add(exp_below(score, shift()));
+    return decay;
+  }
+
   [[nodiscard]] SOFTFUSE_INLINE Real shift() const { return shift_for(reference); }
 
   [[nodiscard]] SOFTFUSE_INLINE State<Real> state() const {

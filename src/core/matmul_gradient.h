@@ -34,6 +34,26 @@ struct MatmulGradientSource : MatmulSource {
     return static_cast<RowTerms<Real>*>(row_terms)[row];
   }
 
+  // Turns a run's scores into probabilities, without dropout's scale.
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void weigh(int64_t row, const RowTerms<Real> with, const Run& run,
+                             Real* values) const {
+    if (std::isnan(with.inverse_sum)) {
+      // A row of NaN must not reach the values that it does not see.
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < run.count(); ++i)
+        values[i] = values[i] == -kInfinity<Real> ? 0 : kNaN<Real>;
+      return;
+    }
+    run.exp(values, with.max, values);
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < run.count(); ++i) values[i] *= with.inverse_sum;
+    if constexpr (!Run::kOnlyX) {
+      if (dropout.active) drop_unscaled(dropout_of(row), run, values);
+    }
+  }
+
   // Takes what score() made of a run, and u before dropout in `gradients`.
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run>
@@ -188,26 +208,6 @@ struct ValueGradientProblem : MatmulGradientSource {
   [[nodiscard]] SOFTFUSE_INLINE ScoreTile tile(const FoldItem& item, int64_t visit) const {
     const Span of_rows = tile_span(take_digit(visit, row_tiles), tiling.rows);
     return {.matrix = fold.matrix(item.kept, visit), .rows = of_rows, .keys = item.rows};
-  }
-
-  // Turns a run's scores into probabilities, without dropout's scale.
-  SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void weigh(int64_t row, const RowTerms<Real> with, const Run& run,
-                             Real* values) const {
-    if (std::isnan(with.inverse_sum)) {
-      // A row of NaN must not reach the values that it does not see.
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i)
-        values[i] = values[i] == -kInfinity<Real> ? 0 : kNaN<Real>;
-      return;
-    }
-    run.exp(values, with.max, values);
-    SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count(); ++i) values[i] *= with.inverse_sum;
-    if constexpr (!Run::kOnlyX) {
-      if (dropout.active) drop_unscaled(dropout_of(row), run, values);
-    }
   }
 };
 

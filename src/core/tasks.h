@@ -19,6 +19,8 @@ struct MatmulSource;
 struct MatmulProblem;
 struct ScoreGradientProblem;
 struct ValueGradientProblem;
+struct AttentionProblem;
+struct AttentionGradientProblem;
 struct LinearProblem;
 struct LinearTopKProblem;
 struct ProductProblem;
@@ -39,5 +41,5 @@ struct TaskShape {
   X(MergeTask) X(StateGradientTask) X(SumTask) X(LossProblem) X(GradientProblem)                  \
   X(MaskGradientTask) X(ChosenScoresTask) X(RowTermsTask) X(MergeOutputsTask)                     \
   X(OutputGradientTask) X(CopyTask) X(FillTask) X(ScatterTask) X(MergeTotalsTask) X(BoundTask)    \
-  X(StretchTask) X(UpstreamTask)
+  X(StretchTask) X(UpstreamTask) X(SinkTask)
 // clang-format on

@@ -32,6 +32,13 @@ void run(int threads, const ScoreGradientProblem& problem, std::byte* workspace)
 std::size_t workspace_size(int threads, const ValueGradientProblem& problem);
 void run(int threads, const ValueGradientProblem& problem, std::byte* workspace);
 
+Tiling tiling(int threads, const AttentionProblem& problem);
+std::size_t workspace_size(int threads, const AttentionProblem& problem);
+void run(int threads, const AttentionProblem& problem, std::byte* workspace);
+Tiling tiling(int threads, const AttentionGradientProblem& problem);
+std::size_t workspace_size(int threads, const AttentionGradientProblem& problem);
+void run(int threads, const AttentionGradientProblem& problem, std::byte* workspace);
+
 // Its tiles are copied in any case.
 inline bool prefers_copy(int /*threads*/, const Patch& /*factor*/, int64_t /*uses*/) {
   return false;

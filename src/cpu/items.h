@@ -14,6 +14,8 @@ namespace softfuse::cpu {
 inline constexpr int kProductRows = 192;
 inline constexpr int kProductKeys = 256;
 inline constexpr int kProductColumns = 512;
+inline constexpr int kAttentionRows = 384;
+inline constexpr int kBandRows = 24;  // Of those, whose scores are made at once.
 
 // A problem's tiles are no larger than this, and so need no more memory.
 struct TileSizes {
@@ -31,12 +33,28 @@ struct TileSizes {
   [[nodiscard]] int64_t bytes(int64_t height, int64_t width) const {
     return height * tile_row_bytes(width, element_bytes);
   }
+  // A Strip also has a row for each lane of a vector.
+  [[nodiscard]] int64_t strip_bytes(int64_t depth, int64_t width) const {
+    return bytes(depth, width) + bytes(kCacheLine / element_bytes, depth);
+  }
 };
 
 // A few rows below an element of `a`. The hardware does not foresee a tile's jumps from row to row.
 inline std::uintptr_t address_below(const MatmulSource& problem, int64_t offset) {
   constexpr int kRowsAhead = 4;
   return address_of(problem.x, offset + kRowsAhead * problem.a.first.row_step);
+}
+
+// Calls `visit(tile)` for each of an item's tiles that has a visible entry, cut to the scores.
+template <class Problem, class Visit>
+void for_each_tile(const Problem& problem, const FoldItem& item, const Visit& visit) {
+  for (int64_t at = item.visits.first; at < item.visits.last; ++at) {
+    ScoreTile tile = problem.tile(item, at);
+    const Span seen = overlap(tile.keys, problem.keys_of(tile.matrix, tile.rows));
+    tile.rows = overlap(tile.rows, {0, problem.height()});
+    tile.keys.last = seen.last;
+    if (seen.size() > 0) visit(tile);
+  }
 }
 
 // `work` counts in entries of a softmax.
@@ -76,5 +94,8 @@ void solve_items(int threads, const Problem& problem, std::byte* workspace, int6
   share_items(team_for(threads, problem), problem.items(), workspace, thread_bytes,
               [&](int64_t item, std::byte* scratch) { solve(problem, item, scratch); });
 }
+
+// Finishes the rows whose keys were split among items, if any were.
+void merge_parts(int threads, const MatmulProblem& problem);
 
 }  // namespace softfuse::cpu

@@ -30,8 +30,8 @@ HWY_INLINE void multiply_rows(Tile<Real> result, Left<Real> left, const Tile<Rea
   for (int64_t done = 0; done < source.rows; done += chain, left.data += chain * left.depth_step) {
     const int64_t depth = std::min(source.rows - done, chain);
     if (rows >= kBlockRows && source.columns > kStripColumns<Real> - kLanes<Real>) {
-      multiply_block<kBlockRows, kBlockVectors>(result.data, result.pitch, left, strip[done],
-                                                strip.pitch, depth);
+      multiply_block<true, kBlockRows, kBlockVectors>(result.data, result.pitch, left, strip[done],
+                                                      strip.pitch, depth);
     } else {
       multiply_add(result, left, strip.from(done, 0), std::min<int64_t>(rows, kBlockRows),
                    source.columns, depth);

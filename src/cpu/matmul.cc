@@ -7,8 +7,8 @@
 #define HWY_TARGET_INCLUDE "cpu/matmul.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
+#include "cpu/running_row-inl.h"
 #include "cpu/simd/product-inl.h"
-#include "cpu/simd/run-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -16,21 +16,13 @@ namespace {
 
 // Makes one row's weights for a tile of keys, and returns the decay of its accumulator.
 template <class Real>
-HWY_NOINLINE Real weigh(const MatmulProblem& problem, const SourceRow<Real>& row, Span keys,
-                        RunningState<Real>& running, Real* weights) {
-  const auto count = static_cast<int>(keys.size());
-  const Run run(problem.entries, keys.first, count);
+HWY_NOINLINE Real read_and_weigh(const MatmulProblem& problem, const SourceRow<Real>& row,
+                                 Span keys, RunningState<Real>& running, Real* weights) {
+  const Run run(problem.entries, keys.first, static_cast<int>(keys.size()));
   alignas(kCacheLine) Real scores[kProductKeys];
   problem.read(row, run, scores);
-  const Real decay = running.admit(run.max(scores));
-
-  const std::uintptr_t ahead = address_below(problem, row.x_offset + keys.first);
-  Prefetcher prefetcher(ahead, ahead);
-  const State<Real> tile = reduce_leaf<Real>(scores, count, running.reference, weights, prefetcher);
-  running.add(total(tile.sum));
-  if (std::isnan(total(tile.sum))) running.max = max_or_nan(running.max, tile.max);
-  if (problem.dropout.active) drop_unscaled(problem.dropout_of(row.index), run, weights);
-  return decay;
+  return weigh(problem, row, run, scores, running, weights,
+               address_below(problem, row.x_offset + keys.first));
 }
 
 template <class Real>
@@ -55,7 +47,7 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
   for (int64_t first = own.first; first < own.last; first += kProductKeys) {
     const Span keys = overlap(own, {first, first + kProductKeys});
     for (int64_t i = 0; i < target.rows; ++i) {
-      const Real decay = weigh(problem, rows[i], keys, running[i], weights[i]);
+      const Real decay = read_and_weigh(problem, rows[i], keys, running[i], weights[i]);
       if (decay != 1) sums.scale_row(i, target.columns, decay);
     }
     values.load(v.cut(keys, item.columns));
@@ -109,6 +101,10 @@ std::size_t workspace_size(int threads, const MatmulProblem& problem) {
 
 void run(int threads, const MatmulProblem& problem, std::byte* workspace) {
   solve_items(threads, problem, workspace, thread_bytes(problem), SOFTFUSE_DISPATCH(solve));
+  merge_parts(threads, problem);
+}
+
+void merge_parts(int threads, const MatmulProblem& problem) {
   if (problem.parts == 1) return;
   auto* merge = SOFTFUSE_DISPATCH(merge_items);
   parallel_for(problem.merge_items(kRunSize),

@@ -14,18 +14,6 @@ HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
-// Calls `visit(tile)` for each of an item's tiles that has a visible entry, cut to the scores.
-template <class Problem, class Visit>
-HWY_INLINE void for_each_tile(const Problem& problem, const FoldItem& item, const Visit& visit) {
-  for (int64_t at = item.visits.first; at < item.visits.last; ++at) {
-    ScoreTile tile = problem.tile(item, at);
-    const Span seen = overlap(tile.keys, problem.keys_of(tile.matrix, tile.rows));
-    tile.rows = overlap(tile.rows, {0, problem.height()});
-    tile.keys.last = seen.last;
-    if (seen.size() > 0) visit(tile);
-  }
-}
-
 // A row's run of a tile. Its exp() fetches a row further down.
 template <class Real>
 HWY_INLINE Run run_of(const MatmulSource& problem, const SourceRow<Real>& row, Span keys) {

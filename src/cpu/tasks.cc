@@ -1,7 +1,7 @@
 // Shares the items of a task among threads.
 #include "core/array_tasks.h"
+#include "core/attention.h"
 #include "core/linear_loss.h"
-#include "core/matmul_gradient.h"
 #include "core/output_tasks.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"

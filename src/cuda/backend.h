@@ -59,6 +59,14 @@ void run(const Queue& queue, const ScoreGradientProblem& problem, std::byte* wor
 Tiling tiling(const Queue& queue, const ValueGradientProblem& problem);
 void run(const Queue& queue, const ValueGradientProblem& problem, std::byte* workspace);
 
+Tiling tiling(const Queue& queue, const AttentionProblem& problem);
+inline std::size_t workspace_size(const Queue& /*queue*/, const AttentionProblem& /*problem*/) {
+  return 0;
+}
+void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspace);
+Tiling tiling(const Queue& queue, const AttentionGradientProblem& problem);
+void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte* workspace);
+
 // Whether an aligned copy pays for an operand of a product, each of whose elements has so many
 // uses.
 bool prefers_copy(const Queue& queue, const Patch& factor, int64_t uses);

@@ -8,21 +8,9 @@ namespace {
 constexpr ProductTuning kTuning;
 constexpr int kReservedSharedBytes = kKiB;  // By the system, for each block.
 
-MatmulPlan portable_plan(const MatmulSource& problem, bool plain) {
-  return {
-      .tiling = {}, .operands = problem.wide ? DType::kFloat64 : problem.x.dtype, .plain = plain};
-}
-
 // At least two, and an even number, for RawTile::stage.
 int warps_for(const MatmulSource& problem, TileShape shape) {
   return std::max(2 * at_most(ceil_div(problem.height(), 2 * kWarpRows), shape.warps() / 2), 2);
-}
-
-int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLimits& limits) {
-  const int by_registers = shape.blocks() * shape.warps() * kWarpSize / plan.threads;
-  const int by_memory =
-      limits.shared_per_multiprocessor / (plan.shared_bytes + kReservedSharedBytes);
-  return int64_t{limits.multiprocessors} * std::clamp(by_memory, 1, by_registers);
 }
 
 // The copy engine and cuBLAS count in 32 bits.
@@ -77,6 +65,18 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
 }
 
 }  // namespace
+
+MatmulPlan portable_plan(const MatmulSource& problem, bool plain) {
+  return {
+      .tiling = {}, .operands = problem.wide ? DType::kFloat64 : problem.x.dtype, .plain = plain};
+}
+
+int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLimits& limits) {
+  const int by_registers = shape.blocks() * shape.warps() * kWarpSize / plan.threads;
+  const int by_memory =
+      limits.shared_per_multiprocessor / (plan.shared_bytes + kReservedSharedBytes);
+  return int64_t{limits.multiprocessors} * std::clamp(by_memory, 1, by_registers);
+}
 
 bool has_aligned_rows(const Stack& stack, const Extent& batch) {
   const Patch& matrix = stack.first;

@@ -102,7 +102,12 @@ struct MatmulPlan {
   bool persistent = false;     // A block takes item after item, and loads ahead across them.
   bool evicts_scores = false;  // First from L2, which measures faster for 16-bit types.
   bool packs_values = false;
+  bool takes_turns = false;
 };
+
+// Without a shape yet.
+MatmulPlan portable_plan(const MatmulSource& problem, bool plain);
+int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLimits& limits);
 
 // Rows of unit stride that start at aligned addresses.
 bool has_aligned_rows(const Stack& stack, const Extent& batch);

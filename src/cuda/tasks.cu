@@ -1,7 +1,7 @@
 // Tasks: a thread for each item.
 #include "core/array_tasks.h"
+#include "core/attention.h"
 #include "core/linear_loss.h"
-#include "core/matmul_gradient.h"
 #include "core/output_tasks.h"
 #include "cuda/backend.h"
 #include "cuda/copy.h"

@@ -9,8 +9,8 @@ if(NOT GTest_FOUND)
 endif()
 
 add_executable(softfuse_tests
-  api_test.cc kernels_test.cc linear_loss_test.cc linear_plan_test.cc linear_test.cc
-  logit_tiles_test.cc matmul_test.cc plan_test.cc training_test.cc)
+  api_test.cc attention_plan_test.cc attention_test.cc kernels_test.cc linear_loss_test.cc
+  linear_plan_test.cc linear_test.cc logit_tiles_test.cc matmul_test.cc plan_test.cc training_test.cc)
 target_link_libraries(softfuse_tests PRIVATE softfuse_objects GTest::gtest_main)
 
 include(GoogleTest)

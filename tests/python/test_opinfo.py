@@ -13,11 +13,23 @@ def cross_entropy(x, target, weight=None, **options):
     return sf.cross_entropy(x, target, dim=dim, class_weight=weight, **options)
 
 
+def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, enable_gqa=False):
+    return sf.attention(q, k, v, mask=attn_mask, causal=is_causal and "upper_left")
+
+
+def without_dropout(sample):
+    """Each library has its own generator."""
+    if "dropout_p" in sample.kwargs:
+        sample.kwargs["dropout_p"] = 0.0
+    return sample
+
+
 OURS = {
     "softmax": lambda x, dim, dtype=None: sf.softmax(x, dim, dtype=dtype),
     "log_softmax": lambda x, dim, dtype=None: sf.log_softmax(x, dim, dtype=dtype),
     "logsumexp": lambda x, dim, keepdim=False: sf.logsumexp(x, dim, keepdim=keepdim),
     "nn.functional.cross_entropy": cross_entropy,
+    "nn.functional.scaled_dot_product_attention": attention,
 }
 
 
@@ -36,7 +48,7 @@ def test_results_and_gradients(best_device, name, dtype):
         from torch.testing._internal.common_methods_invocations import op_db
 
     samples = [
-        (info, sample)
+        (info, without_dropout(sample))
         for info in op_db
         if info.name == name
         for sample in info.sample_inputs(best_device, dtype, requires_grad=True)

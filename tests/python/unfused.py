@@ -69,6 +69,39 @@ def softmax_matmul(a, v, **options):
     return softmax(a.expand(*batch, *a.shape[-2:]), **options) @ v
 
 
+def attention(q, k, v, *, sinks=None, scale=None, dropout=0.0, seed=None, state=False, **options):
+    """With `state`, also logsumexp."""
+    heads = max(each.shape[-3] if each.ndim > 2 else 1 for each in (q, k, v))
+    k, v = (
+        each.repeat_interleave(heads // each.shape[-3], -3) if each.ndim > 2 else each
+        for each in (k, v)
+    )
+    raw = q @ k.mT
+    raw = raw.expand(*torch.broadcast_shapes(raw.shape[:-2], v.shape[:-2]), *raw.shape[-2:])
+    options["scale"] = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    if sinks is None:
+        weights = softmax(raw, **options)
+        total = logsumexp(raw, **options) if state else None
+    else:
+        s = scores(raw, **options)[0]
+        s = torch.cat([s, sinks.to(s).view(-1, 1, 1).expand(*s.shape[:-1], 1)], -1)
+        weights, total = s.softmax(-1)[..., :-1], s.logsumexp(-1)
+    if dropout:
+        kept = kept_by_dropout(raw.shape, -1, dropout, seed, options.get("piece", (0,))[0])
+        weights = weights * torch.from_numpy(kept).to(q.device) / (1 - dropout)
+    return (weights @ v, total) if state else weights @ v
+
+
+def heads(device, dtype, m, n, size, width=None, q_heads=(2,), key_heads=None):
+    """q, k and v, whose scores have a spread of about 2."""
+    key_heads = q_heads if key_heads is None else key_heads
+    return (
+        randn((*q_heads, m, size), device, dtype),
+        randn((*key_heads, n, size), device, dtype, seed=6, spread=1),
+        randn((*key_heads, n, size if width is None else width), device, dtype, seed=1),
+    )
+
+
 def logsumexp(x, dim=-1, **options):
     return _logs(x, dim, **options)[2]
 

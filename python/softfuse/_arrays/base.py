@@ -119,6 +119,10 @@ class Adapter(ABC):
         """The operands under the framework's mode, and the type to cast their result to, if any."""
         return a, v, None
 
+    def autocast_operands(self, *operands: Any) -> Sequence[Any]:
+        """Attention's, under the framework's mode."""
+        return operands
+
     def autocast_layer(self, x: Any, weight: Any, residual: Any) -> tuple[Any, Any, str | None]:
         """The operands under the framework's mode, and the type of their softmax, if another."""
         return x, weight, None

@@ -131,6 +131,13 @@ class TorchAdapter(Adapter):
         # PyTorch rounds the probabilities to that type, but never the scores.
         return (a, v.to(dtype), None) if a.dtype == dtype else (a.float(), v.float(), dtype)
 
+    def autocast_operands(self, *operands: Any) -> Sequence[Any]:
+        kind = "cuda" if operands[0].is_cuda else "cpu"
+        if not torch.is_autocast_enabled(kind):
+            return operands
+        dtype = torch.get_autocast_dtype(kind)
+        return [each if each.dtype == torch.float64 else each.to(dtype) for each in operands]
+
     def autocast_layer(self, x: Any, weight: Any, residual: Any) -> tuple[Any, Any, str | None]:
         kind = "cuda" if x.is_cuda else "cpu"
         if not torch.is_autocast_enabled(kind) or torch.float64 in (x.dtype, weight.dtype):

@@ -24,6 +24,7 @@ _FLOWS = {
     "token_logprobs": _Flow((0, 1), (2,)),
     "softmax_topk": _Flow((0,), (1,)),
     "softmax_matmul": _Flow((0, 2), (0, 1, 2)),
+    "attention": _Flow((0, 2), (0, 1, 2)),
     "linear_softmax": _Flow((0,), (0,)),
     "linear_log_softmax": _Flow((0,), (0,)),
     "linear_softmax_topk": _Flow((0,), (1,)),

@@ -11,6 +11,7 @@ from softfuse._operators.signatures import Signature
 
 _PER_ROW = ("lengths", "temperatures", "state_max", "state_sum")
 _MERGED = ("part", "state_max", "state_sum")
+_OPERANDS = ("x", "k", "v")
 _SHARED = ("class_weight", "denominator", "weight", "bias")
 
 
@@ -67,10 +68,15 @@ def _is_one_call(given: SimpleNamespace, stacked: dict[str, Any], dims: dict[str
         or (is_loss and (dims["class_weight"] is not None or (dim is None and rank > 2)))
         or rank < (2 if given.causal or given.window is not None else 1)
         or ("weight" in stacked and not _shares_layer(given, dims))
-        or ("v" in stacked and min(rank, stacked["v"].ndim - 1) < 2)
+        or ("v" in stacked and min(_ranks_of_operands(stacked)) < 2)
+        or "sinks" in stacked
         or not all(-rank <= axis < rank for axis in listed)
         or len(listed) != len(reduced_axes(rank, listed))
     )
+
+
+def _ranks_of_operands(stacked: dict[str, Any]) -> list[int]:
+    return [stacked[field].ndim - 1 for field in _OPERANDS if field in stacked]
 
 
 def _shares_layer(given: SimpleNamespace, dims: dict[str, Any]) -> bool:
@@ -81,7 +87,7 @@ def _shares_layer(given: SimpleNamespace, dims: dict[str, Any]) -> bool:
 
 
 def _with_batch_axis(given: SimpleNamespace, stacked: dict[str, Any]) -> dict[str, Any]:
-    rank = max(stacked[field].ndim for field in ("x", "v") if field in stacked) - 1
+    rank = max(_ranks_of_operands(stacked))
     changed = {
         field: getattr(given, field) if field in _SHARED else each
         for field, each in stacked.items()
@@ -95,7 +101,7 @@ def _with_batch_axis(given: SimpleNamespace, stacked: dict[str, Any]) -> dict[st
         changed["dim"] = [axis + 1 for axis in axes]
 
     for field, each in stacked.items():
-        if field in ("x", "v", "mask", "residual"):
+        if field in (*_OPERANDS, "mask", "residual"):
             changed[field] = each[(slice(None), *[None] * (rank + 1 - each.ndim))]
         elif field in _PER_ROW and each.ndim == 1:
             changed[field] = each[(slice(None), *[None] * (rank - len(axes)))]

@@ -27,9 +27,9 @@ _INTO_LOSS = "Tensor grad, Tensor saved, Tensor denominator"
 _INTO_TOKENS = "Tensor grad, Tensor? grad_entropy, Tensor saved"
 _KEPT = "Tensor kept_logits, Tensor kept_x, Tensor kept_weight, Tensor kept_bias"
 _TOP_K = f"Tensor x, SymInt k, bool log, bool renormalize, {_SCORES}"
-_MATMUL = (
-    f"Tensor x, Tensor v, bool return_state, bool tf32, float dropout, Tensor? seed, {_SCORES}"
-)
+_OF_PRODUCT = f"bool return_state, bool tf32, float dropout, Tensor? seed, {_SCORES}"
+_MATMUL = f"Tensor x, Tensor v, {_OF_PRODUCT}"
+_ATTENTION = f"Tensor x, Tensor k, Tensor v, Tensor? sinks, float? own_scale, {_OF_PRODUCT}"
 _LAYER = "Tensor x, Tensor weight, Tensor? bias, Tensor? residual"
 _LINEAR = f"{_LAYER}, str? dtype, bool tf32, float dropout, Tensor? seed, {_SCORES}"
 _LINEAR_TOP_K = f"{_LAYER}, SymInt k, bool log, bool renormalize, bool tf32, {_SCORES}"
@@ -94,6 +94,7 @@ SIGNATURES = {
         *_over_rows("token_logprobs", _TOKENS, 3, _INTO_TOKENS),
         *_over_rows("softmax_topk", _TOP_K, 2, "Tensor grad, Tensor indices"),
         *_over_rows("softmax_matmul", _MATMUL, 3, _INTO_PART, "v"),
+        *_over_rows("attention", _ATTENTION, 3, _INTO_PART, "k", "v", "sinks"),
         *_over_rows("linear_softmax", _LINEAR, 1, "Tensor grad, Tensor out", *_OF_LAYER),
         *_over_rows("linear_log_softmax", _LINEAR, 1, "Tensor grad, Tensor out", *_OF_LAYER),
         *_over_rows(

@@ -90,7 +90,7 @@ inline constexpr int kBlockRows = 6;
 inline constexpr int kBlockVectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 
 // Sums start from 0 and join the result once, which keeps the chains of additions short.
-template <int kRows, int kVectors, class Real>
+template <bool kAdds, int kRows, int kVectors, class Real>
 HWY_NOINLINE void multiply_block(Real* result, std::ptrdiff_t result_pitch, Left<Real> left,
                                  const Real* right, std::ptrdiff_t right_pitch, int64_t depth) {
   const hn::ScalableTag<Real> d;
@@ -116,19 +116,19 @@ HWY_NOINLINE void multiply_block(Real* result, std::ptrdiff_t result_pitch, Left
   HWY_UNROLL(32)
   for (int i = 0; i < kRows * kVectors; ++i) {
     Real* at = result + i / kVectors * result_pitch + i % kVectors * kLanes<Real>;
-    hn::StoreU(hn::Add(hn::LoadU(d, at), sums[i]), d, at);
+    hn::StoreU(kAdds ? hn::Add(hn::LoadU(d, at), sums[i]) : sums[i], d, at);
   }
 }
 
 // A strip of the right operand stays in the first-level cache while the rows pass by.
-template <int kVectors, class Real>
+template <bool kAdds, int kVectors, class Real>
 HWY_INLINE void multiply_strip(const Tile<Real>& result, Left<Real> left, const Tile<Real>& right,
                                int64_t rows, int64_t column, int64_t depth) {
   int64_t row = 0;
   const auto take = [&]<int kRows>(std::integral_constant<int, kRows>) HWY_ATTR {
     for (; row + kRows <= rows; row += kRows, left.data += kRows * left.row_step) {
-      multiply_block<kRows, kVectors>(result[row] + column, result.pitch, left, right.data + column,
-                                      right.pitch, depth);
+      multiply_block<kAdds, kRows, kVectors>(result[row] + column, result.pitch, left,
+                                             right.data + column, right.pitch, depth);
     }
   };
   take(std::integral_constant<int, kBlockRows>());
@@ -137,17 +137,24 @@ HWY_INLINE void multiply_strip(const Tile<Real>& result, Left<Real> left, const 
 }
 
 // result += left * right, as far as a whole vector past `columns`.
-template <class Real>
+template <bool kAdds = true, class Real>
 HWY_NOINLINE void multiply_add(const Tile<Real>& result, Left<Real> left, const Tile<Real>& right,
                                int64_t rows, int64_t columns, int64_t depth) {
   int64_t column = 0;
   for (; column + (kBlockVectors - 1) * kLanes<Real> < columns;
        column += kBlockVectors * kLanes<Real>) {
-    multiply_strip<kBlockVectors>(result, left, right, rows, column, depth);
+    multiply_strip<kAdds, kBlockVectors>(result, left, right, rows, column, depth);
   }
   for (; column < columns; column += kLanes<Real>) {
-    multiply_strip<1>(result, left, right, rows, column, depth);
+    multiply_strip<kAdds, 1>(result, left, right, rows, column, depth);
   }
+}
+
+// result = left * right, likewise.
+template <class Real>
+HWY_INLINE void multiply(const Tile<Real>& result, Left<Real> left, const Tile<Real>& right,
+                         int64_t rows, int64_t columns, int64_t depth) {
+  multiply_add<false>(result, left, right, rows, columns, depth);
 }
 
 }  // namespace softfuse::cpu::HWY_NAMESPACE

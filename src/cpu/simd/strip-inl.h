@@ -57,8 +57,8 @@ HWY_INLINE void transpose_block(const Real* source, std::ptrdiff_t step, Real* t
 template <class Real>
 class Strip {
  public:
-  Strip(std::byte*& scratch, int64_t depth)
-      : tile_(scratch, depth, kStripColumns<Real>), spare_(scratch, kLanes<Real>, depth) {}
+  Strip(std::byte*& scratch, int64_t depth, int64_t columns = kStripColumns<Real>)
+      : tile_(scratch, depth, columns), spare_(scratch, kLanes<Real>, depth) {}
 
   [[nodiscard]] const Tile<Real>& tile() const { return tile_; }
 

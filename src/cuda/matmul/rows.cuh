@@ -107,11 +107,9 @@ class ThreadRows {
                                                 const Real* scores, const Real* slopes,
                                                 Sums<Real, kDepth<T>>& gradients) const {
     Real own[Run::kSize];
-#pragma unroll
-    for (int i = 0; i < Run::kSize; ++i) own[i] = gradients.at(half, i);
+    gradients.get_row(half, own);
     problem.differentiate(of, rows_[half], terms, run(half, first), scores, slopes, own);
-#pragma unroll
-    for (int i = 0; i < Run::kSize; ++i) gradients.at(half, i) = own[i];
+    gradients.set_row(half, own);
   }
 
   // Starts to fetch the mask of later keys.
@@ -132,6 +130,31 @@ class ThreadRows {
   SourceRow<Real> rows_[2];
   bool exists_[2];
 };
+
+// Puts a thread's slots of a row where their keys belong in a tile.
+template <class T, int kColumns>
+__device__ __forceinline__ void write_slots(SharedTile<T, kColumns> tile, int row, int first_key,
+                                            const Arithmetic<T>* values) {
+  T* own = tile.at(row, first_key + kRunSize * place_in_quad());
+#pragma unroll
+  for (int i = 0; i < kRowSlots<T>; i += std::is_same_v<T, double> ? 1 : kRunSize) {
+    if constexpr (std::is_same_v<T, double>) {
+      own[i] = values[i];
+    } else {
+      store_aligned<kRunSize>(own + kQuad * i, values + i);
+    }
+  }
+}
+
+template <class Real, int kKeys>
+__device__ __forceinline__ void add_keys_into_first(Sums<Real, kKeys>& sums) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Real own[kKeys / kQuad];
+    sums.get_row(half, own);
+    sums.at(half, 0) = LaneScope(kQuad).sum(pairwise_sum<kKeys / kQuad>(own));
+  }
+}
 
 // The keys that any of the rows see. Every warp finds them for itself.
 __device__ inline Span keys_in_warp(const MatmulSource& problem, int64_t matrix, Span rows) {

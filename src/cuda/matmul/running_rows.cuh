@@ -18,6 +18,25 @@ __device__ __forceinline__ Word larger_word(Word a, Word b) {
   return a;
 }
 
+// Writes a warp's rows, which begin `first` into the item's. `whole_row(half)` gives their states.
+template <class T, class Real, int kColumns, class WholeRow>
+__device__ __forceinline__ void finish_rows(const MatmulProblem& problem, const MatmulItem& item,
+                                            int first, Sums<Real, kColumns>& sums, std::byte* spare,
+                                            const WholeRow& whole_row) {
+  const Patch target = problem.target<Real>(item).cut({first, first + kWarpRows}, {0, kColumns});
+  if (target.rows == 0) return;
+  // Lanes 0 and 1 of a quad each finish one of its rows.
+  const int own = place_in_quad() % 2;
+  RunningState<Real> whole = whole_row(0);
+  if (const RunningState<Real> second = whole_row(1); own == 1) whole = second;
+  const bool leads = place_in_quad() < 2 && row_in_warp(own) < target.rows;
+  const Real factor =
+      problem.finish(item, item.rows.first + first + row_in_warp(own), whole, leads);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) sums.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
+  store_sums<T, false>(target, sums, spare);
+}
+
 // A thread's state has its row's reference, and the max and the sum of its own slots.
 template <class T, bool kPlain, int kWidth = kRunSize>
 class RunningRows {
@@ -88,25 +107,18 @@ class RunningRows {
     return decay;
   }
 
+  [[nodiscard]] __device__ int64_t index(int half) const { return rows_[half].index; }
+
+  __device__ __forceinline__ Real admit_sink(int half, Real score) {
+    return running_[half].admit_sink(score, place_in_quad() == 0);
+  }
+
   __device__ __forceinline__ void prefetch_mask(Key first) const { rows_.prefetch_mask(first); }
 
-  // Writes the warp's rows, which begin `first` into the item's.
   template <int kColumns>
   __device__ __forceinline__ void finish(const MatmulItem& item, int first,
                                          Sums<Real, kColumns>& sums, std::byte* spare) {
-    const Patch target = problem_.target<Real>(item).cut({first, first + kWarpRows}, {0, kColumns});
-    if (target.rows == 0) return;
-    // Lanes 0 and 1 of a quad each finish one of its rows.
-    const int own = place_in_quad() % 2;
-    RunningState<Real> whole = whole_row(0);
-    if (const RunningState<Real> second = whole_row(1); own == 1) whole = second;
-    const bool leads = place_in_quad() < 2 && row_in_warp(own) < target.rows;
-    const Real factor =
-        problem_.finish(item, item.rows.first + first + row_in_warp(own), whole, leads);
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      sums.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
-    store_sums<T, false>(target, sums, spare);
+    finish_rows<T>(problem_, item, first, sums, spare, [&](int half) { return whole_row(half); });
   }
 
  private:

@@ -170,13 +170,7 @@ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void score_gr
   TileSums<T> total;
 #pragma unroll
   for (int i = 0; i < kSums; ++i) total.values[i] = waiting[i * blockDim.x];
-#pragma unroll
-  for (int half = 0; half < 2 && problem.sums_keys; ++half) {
-    Arithmetic<T> own[kRowSlots<T>];
-#pragma unroll
-    for (int i = 0; i < kRowSlots<T>; ++i) own[i] = total.at(half, i);
-    total.at(half, 0) = LaneScope(kQuad).sum(pairwise_sum<kRowSlots<T>>(own));
-  }
+  if (problem.sums_keys) add_keys_into_first(total);
   store_sums<T, true>(target, total,
                       SharedTile<T, kDepth<T>>::in(dynamic_shared_memory()).end(first_row));
 }

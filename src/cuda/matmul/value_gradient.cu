@@ -24,20 +24,6 @@ __device__ __forceinline__ Span seeing_rows(const MatmulSource& problem, const S
   return overlap(rows, {0, problem.height()});
 }
 
-template <class T, int kColumns>
-__device__ __forceinline__ void write_slots(SharedTile<T, kColumns> tile, int row, int first_key,
-                                            const Arithmetic<T>* values) {
-  T* own = tile.at(row, first_key + kRunSize * place_in_quad());
-#pragma unroll
-  for (int i = 0; i < kRowSlots<T>; i += std::is_same_v<T, double> ? 1 : kRunSize) {
-    if constexpr (std::is_same_v<T, double>) {
-      own[i] = values[i];
-    } else {
-      store_aligned<kRunSize>(own + kQuad * i, values + i);
-    }
-  }
-}
-
 // MatmulGradientSource::differentiate for a row that hides nothing and whose scale cannot overflow,
 // in half the instructions. Keys past the end may be anything: they reach no result.
 template <class T>

@@ -75,6 +75,24 @@ struct Sums {
 
   __device__ Real& at(int half, int slot) { return values[slot / 2 * 4 + 2 * half + slot % 2]; }
 
+  __device__ __forceinline__ void get_row(int half, Real* row) {
+#pragma unroll
+    for (int i = 0; i < kColumns / kQuad; ++i) row[i] = at(half, i);
+  }
+
+  __device__ __forceinline__ void set_row(int half, const Real* row) {
+#pragma unroll
+    for (int i = 0; i < kColumns / kQuad; ++i) at(half, i) = row[i];
+  }
+
+  // Each becomes `function(half, slot, value)`.
+  template <class Function>
+  __device__ __forceinline__ void map(const Function& function) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i)
+      values[i] = function(i / 2 % 2, i / 4 * 2 + i % 2, values[i]);
+  }
+
   __device__ __forceinline__ void scale_row(int half, Real factor) {
 #pragma unroll
     for (int i = 0; i < kColumns / kQuad; ++i) at(half, i) *= factor;

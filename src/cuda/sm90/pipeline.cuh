@@ -75,6 +75,14 @@ class Ring {
     return Barrier::test_wait(&barriers_.filled[stage_], lap_, 1);
   }
 
+  // Waits for the next stage, moves on, and returns it.
+  __device__ int take() {
+    const int own = stage_;
+    await_filled();
+    advance();
+    return own;
+  }
+
   // A warp has done with a stage; with none, if that is negative.
   __device__ void release(int stage) const {
     __syncwarp();

@@ -48,9 +48,10 @@ struct Boxes {
   // From the terms of one product to those of the next.
   static constexpr int kStep = kMajor == gmma::Major::K ? 2 : 2 * kSwizzleBytes / kVectorBytes;
 
-  __device__ __forceinline__ static std::uint64_t at(const std::byte* first) {
+  __device__ __forceinline__ static std::uint64_t at(const std::byte* first,
+                                                     int box_bytes = kBoxBytes) {
     cute::GmmaDescriptor layout;
-    layout.bitfield.leading_byte_offset_ = kMajor == gmma::Major::K ? 1 : kBoxBytes / kVectorBytes;
+    layout.bitfield.leading_byte_offset_ = kMajor == gmma::Major::K ? 1 : box_bytes / kVectorBytes;
     layout.bitfield.stride_byte_offset_ = kSwizzleBytes / kVectorBytes;
     layout.bitfield.layout_type_ = static_cast<std::uint8_t>(gmma::LayoutType::B128);
     constexpr unsigned kOwnBlock = 0x3ffff;  // Higher bits name a block of the cluster.
@@ -62,7 +63,7 @@ struct Boxes {
 template <int kColumns>
 __device__ __forceinline__ void pin(Sums<float, kColumns>& sums) {
 #pragma unroll
-  for (float& sum : sums.values) cute::warpgroup_fence_operand(sum);
+  for (int i = 0; i < kColumns / 2; ++i) cute::warpgroup_fence_operand(sums.values[i]);
 }
 
 template <class T, int kColumns>
@@ -84,6 +85,20 @@ constexpr __device__ auto instruction_for() {
                               gmma::MMA_64x256x16_F32BF16BF16_RS<kLeft, kRight>>{};
   }
 }
+
+// For 16-bit operands that are both in shared memory.
+template <class T, int kColumns, gmma::Major kRight, gmma::Major kLeft = gmma::Major::K>
+using SharedInstruction = std::tuple_element_t<
+    std::countr_zero(kColumns / 32U),
+    std::conditional_t<std::is_same_v<T, Float16>,
+                       std::tuple<gmma::MMA_64x32x16_F32F16F16_SS<kLeft, kRight>,
+                                  gmma::MMA_64x64x16_F32F16F16_SS<kLeft, kRight>,
+                                  gmma::MMA_64x128x16_F32F16F16_SS<kLeft, kRight>,
+                                  gmma::MMA_64x256x16_F32F16F16_SS<kLeft, kRight>>,
+                       std::tuple<gmma::MMA_64x32x16_F32BF16BF16_SS<kLeft, kRight>,
+                                  gmma::MMA_64x64x16_F32BF16BF16_SS<kLeft, kRight>,
+                                  gmma::MMA_64x128x16_F32BF16BF16_SS<kLeft, kRight>,
+                                  gmma::MMA_64x256x16_F32BF16BF16_SS<kLeft, kRight>>>>;
 
 // Sums of products that run while the warpgroup works on. The left operands are in registers, and
 // not negative.
@@ -200,19 +215,8 @@ class SharedProduct {
   template <gmma::Major kRight, std::size_t... kSums>
   __device__ __forceinline__ void issue(std::uint64_t left, std::uint64_t right,
                                         std::index_sequence<kSums...> /*all*/) {
-    constexpr gmma::Major kLeft = gmma::Major::K;
-    using ByWidth =
-        std::conditional_t<std::is_same_v<T, Float16>,
-                           std::tuple<gmma::MMA_64x32x16_F32F16F16_SS<kLeft, kRight>,
-                                      gmma::MMA_64x64x16_F32F16F16_SS<kLeft, kRight>,
-                                      gmma::MMA_64x128x16_F32F16F16_SS<kLeft, kRight>,
-                                      gmma::MMA_64x256x16_F32F16F16_SS<kLeft, kRight>>,
-                           std::tuple<gmma::MMA_64x32x16_F32BF16BF16_SS<kLeft, kRight>,
-                                      gmma::MMA_64x64x16_F32BF16BF16_SS<kLeft, kRight>,
-                                      gmma::MMA_64x128x16_F32BF16BF16_SS<kLeft, kRight>,
-                                      gmma::MMA_64x256x16_F32BF16BF16_SS<kLeft, kRight>>>;
-    std::tuple_element_t<std::countr_zero(kColumns / 32U), ByWidth>::fma(
-        left, right, sums_.values[kSums]..., gmma::ScaleOut::One);
+    SharedInstruction<T, kColumns, kRight>::fma(left, right, sums_.values[kSums]...,
+                                                gmma::ScaleOut::One);
   }
 
   Sums<float, kColumns> sums_;

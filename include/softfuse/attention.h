@@ -1,0 +1,57 @@
+// softmax(q times k transposed) times v, without an array of scores.
+#pragma once
+
+#include <optional>
+
+#include "softfuse/export.h"
+#include "softfuse/matmul.h"
+#include "softfuse/runtime.h"
+#include "softfuse/scores.h"
+#include "softfuse/view.h"
+
+namespace softfuse {
+
+// The three operands share a type, and their leading axes broadcast. A group of neighbouring query
+// heads may share each key head. The scores are (..., heads, queries, keys).
+struct AttentionInputs {
+  ConstView q{};  // (..., heads, queries, size)
+  ConstView k{};  // (..., key heads, keys, size)
+  ConstView v{};  // (..., key heads, keys, value size)
+  // (heads,): one more score in each row, which has no value and which no option changes.
+  std::optional<ConstView> sinks{};
+};
+
+struct AttentionOptions {
+  std::optional<double> scale{};  // By default 1 / sqrt(size). `score.scale` stays at 1.
+  ScoreOptions score{};
+  Dropout dropout{};
+  bool tf32 = false;  // As in MatmulOptions.
+};
+
+// As in Gradients.
+struct AttentionGradients {
+  std::optional<View> q{};
+  std::optional<View> k{};
+  std::optional<View> v{};
+  std::optional<View> sinks{};
+  std::optional<View> mask{};
+  std::optional<View> temperature{};
+};
+
+// `out` is (..., heads, queries, value size), of any type. On CUDA, the size of the workspace also
+// depends on which arrays are aligned to 16 bytes.
+SOFTFUSE_API void attention(const AttentionInputs& inputs, const View& out,
+                            const AttentionOptions& options = {}, const Context& context = {});
+// Also gives the state, which counts the sinks, for merge_outputs or a backward pass.
+SOFTFUSE_API void attention_and_state(const AttentionInputs& inputs, const PartView& result,
+                                      const AttentionOptions& options = {},
+                                      const Context& context = {});
+
+// `upstream.out` has the type of q.
+SOFTFUSE_API void attention_backward(const AttentionInputs& inputs, const ConstPartView& result,
+                                     const PartUpstream& upstream,
+                                     const AttentionGradients& gradients,
+                                     const AttentionOptions& options = {},
+                                     const Context& context = {});
+
+}  // namespace softfuse

@@ -1,0 +1,35 @@
+// attention and its backward pass: plans a problem and starts its kernel.
+#include "cuda/attention/kernels.h"
+#include "cuda/matmul/kernels.h"
+
+namespace softfuse::cuda {
+
+Tiling tiling(const Queue& queue, const AttentionProblem& problem) {
+  return plan_attention(problem, queue.limits()).tiling;
+}
+
+Tiling tiling(const Queue& queue, const AttentionGradientProblem& problem) {
+  return plan_attention(problem, queue.limits()).tiling;
+}
+
+void run(const Queue& queue, const AttentionProblem& problem, std::byte* /*workspace*/) {
+  if (const MatmulPlan plan = plan_attention(problem, queue.limits()); plan.hopper) {
+    sm90::launch_attention(queue, problem, plan);
+  } else {
+    launch_attention(queue, problem, plan);
+  }
+  if (problem.parts > 1) launch_merge(queue, problem);
+}
+
+void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte* /*workspace*/) {
+  const MatmulPlan plan = plan_attention(problem, queue.limits());
+  if (!plan.hopper) {
+    launch_attention(queue, problem, plan);
+  } else if (problem.walks_rows()) {
+    sm90::launch_key_gradient(queue, problem, plan);
+  } else {
+    sm90::launch_query_gradient(queue, problem, plan);
+  }
+}
+
+}  // namespace softfuse::cuda

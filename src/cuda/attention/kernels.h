@@ -1,0 +1,22 @@
+// The launchers of attention's kernels.
+#pragma once
+
+#include "cuda/attention_plan.h"
+#include "cuda/backend.h"
+
+namespace softfuse::cuda {
+
+void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan);
+void launch_attention(const Queue& queue, const AttentionGradientProblem& problem,
+                      const MatmulPlan& plan);
+
+namespace sm90 {
+
+void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan);
+void launch_query_gradient(const Queue& queue, const AttentionGradientProblem& problem,
+                           const MatmulPlan& plan);
+void launch_key_gradient(const Queue& queue, const AttentionGradientProblem& problem,
+                         const MatmulPlan& plan);
+
+}  // namespace sm90
+}  // namespace softfuse::cuda

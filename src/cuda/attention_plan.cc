@@ -1,0 +1,105 @@
+#include "cuda/attention_plan.h"
+
+#include <algorithm>
+
+namespace softfuse::cuda {
+namespace {
+
+using sm90::kBox;
+
+// What all of Hopper's kernels need. A scale of at most 1 cannot overflow, and keeps the order of
+// the raw scores.
+template <class Problem>
+bool suits_hopper(const Attending<Problem>& problem, const DeviceLimits& limits, int widest) {
+  const Scorer<float>& scorer = problem.narrow_scorer;
+  const auto fits = [&](const Stack& stack) {
+    const Patch& matrix = stack.first;
+    return matrix.columns > 0 && matrix.columns <= widest &&
+           matrix.rows < MatmulSource::kPlainLength && has_aligned_rows(stack, problem.batch);
+  };
+  return limits.largest_cluster > 1 && !problem.wide && size_of(problem.x.dtype) == 2 &&
+         scorer.scale > 0 && scorer.scale <= 1 && !scorer.cools() &&
+         !problem.temperature.present() && !problem.dropout.active && problem.rows.count > 0 &&
+         problem.length() > kBox && problem.batch.rank <= sm90::kMostBatchAxes &&
+         problem.batch.count < MatmulSource::kPlainLength && fits(problem.q) && fits(problem.k) &&
+         fits(problem.v);
+}
+
+// The hardware's tanh has 11 bits, so a larger cap would let a score be off by much.
+bool has_hopper_options(const AttentionProblem& problem) {
+  constexpr float kLargestCap = 128;
+  const Matrix& mask = problem.masking.mask;
+  return problem.narrow_scorer.softcap <= kLargestCap &&
+         (!mask.present() || (mask.dtype == DType::kBool && problem.is_contiguous(mask)));
+}
+
+// A block has `kept_tiles` of kBox rows for each warpgroup, beside its stages.
+template <class Problem>
+MatmulPlan hopper_plan(const Attending<Problem>& problem, const DeviceLimits& limits,
+                       int warpgroups, int kept_tiles) {
+  const int64_t widest = std::max({problem.depth(), problem.width(), int64_t{kBox}});
+  const int size = power_of_two_above(widest);
+  MatmulPlan plan{
+      .tiling = {warpgroups * kBox, sm90::attention_keys(size), size, limits.multiprocessors},
+      .operands = problem.x.dtype,
+      .plain = problem.is_plain(),
+      .threads = (warpgroups + 1) * sm90::kWarpgroup,
+      .hopper = true};
+  plan.stage_bytes = 2 * plan.tiling.keys * size;
+  plan.shared_bytes =
+      warpgroups * kBox * (2 * kept_tiles * size + kSpareBytes / kWarpRows) + sm90::kSwizzleBytes;
+  return plan;
+}
+
+void add_stages(MatmulPlan& plan, int stages) {
+  plan.stages = stages;
+  plan.shared_bytes += stages * plan.stage_bytes;
+}
+
+}  // namespace
+
+MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits) {
+  if (suits_hopper(problem, limits, 4 * kBox) && has_hopper_options(problem)) {
+    MatmulPlan plan = hopper_plan(problem, limits, problem.height() > kBox ? 2 : 1, 1);
+    const int room = limits.shared_per_block - plan.shared_bytes - sm90::kSwizzleBytes;
+    add_stages(plan, std::min(room / plan.stage_bytes, sm90::kMostStages));
+    // Items whose lengths are known only on the device are left to its own scheduler.
+    plan.takes_turns = std::getenv("SF_NO_TURNS") == nullptr;
+    plan.persistent = !problem.masking.lengths.present();
+    return plan;
+  }
+  MatmulPlan plan = portable_plan(problem, problem.is_plain());
+  const TileShape shape{size_of(plan.operands), false};
+  const int rows = shape.warps() * kWarpRows;
+  plan.threads = shape.warps() * kWarpSize;
+  plan.shared_bytes = shape.bytes(rows + 2 * shape.depth(), shape.panel());
+  plan.tiling = {rows, shape.depth(), shape.panel(), resident_blocks(plan, shape, limits)};
+  return plan;
+}
+
+MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits) {
+  const bool takes_both = problem.side == Side::kKeysAndValues;
+  const bool has_own_queries = problem.side == Side::kQueries && problem.fold.summed.count == 1;
+  if ((takes_both || has_own_queries) && problem.is_plain() &&
+      suits_hopper(problem, limits, 2 * kBox) &&
+      has_aligned_rows(problem.upstream, problem.batch)) {
+    MatmulPlan plan = hopper_plan(problem, limits, 2, 2);
+    add_stages(plan, sm90::kGradientStages);
+    if (takes_both) {
+      plan.tiling.rows = kBox;
+      plan.tiling.takes_both = true;
+      plan.shared_bytes += plan.stages * sm90::kRowNoteBytes;
+    }
+    return plan;
+  }
+  // Square tiles, so that a warp has 16 rows for one product and 16 keys for the next.
+  MatmulPlan plan = portable_plan(problem, problem.is_plain() && problem.side != Side::kScores);
+  const TileShape shape{size_of(plan.operands), false};
+  const int side = shape.depth();
+  plan.threads = side / kWarpRows * kWarpSize;
+  plan.shared_bytes = shape.bytes(4 * side, shape.panel()) + shape.bytes(side, side);
+  plan.tiling = {side, side, shape.panel(), resident_blocks(plan, shape, limits)};
+  return plan;
+}
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,244 @@
+// The tiles of Hopper's attention kernels, and a warpgroup's two kinds of product over them.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <numbers>
+
+#include "cuda/attention/kernels.h"
+#include "cuda/matmul/rows.cuh"
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/product.cuh"
+
+namespace softfuse::cuda::sm90 {
+
+inline constexpr int kFillerRegisters = 40;
+inline constexpr int kDrainerRegisters = 232;
+inline constexpr int kWarpsInGroup = kWarpgroup / kWarpSize;
+
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+// Up to here, a weight may take a single multiply-add before its exp: the rounding of that one's
+// operands moves it by under 2^-14.
+inline constexpr float kModerateScore = 256;
+
+__device__ inline float two_to_the(float power) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+}
+
+__device__ inline std::byte* memory_for_boxes() {
+  std::byte* memory = dynamic_shared_memory();
+  return held_in_register(memory + -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes);
+}
+
+// Swizzled, with a box for each kBox columns.
+template <int kRows, int kSize>
+struct BoxTile {
+  static constexpr int kEachBoxBytes = kRows * kBoxRowBytes;
+  static constexpr int kBytes = kSize / kBox * kEachBoxBytes;
+
+  std::byte* data;
+
+  __device__ static BoxTile in(std::byte* memory, int place) { return {memory + place * kBytes}; }
+
+  // For one thread.
+  __device__ __forceinline__ void copy(const BoxSource& source, int row,
+                                       std::uint64_t* barrier) const {
+#pragma unroll
+    for (int box = 0; box < kSize / kBox; ++box) {
+      source.copy(data + box * kEachBoxBytes, row, box * kBox, barrier, 1);
+    }
+  }
+
+  // A warp's own copy, with zeros for the rows that `source` lacks or that it does not `keep`. A
+  // weight of 0 would not silence their NaN.
+  template <class Keeps>
+  __device__ __forceinline__ void copy_only(const Patch& source, const Keeps& keeps) const {
+    constexpr int kVectors = kSize / kBox * kLineVectors;
+    const int vector = lane_index() % kVectors;
+    const int bytes =
+        clamped(2 * static_cast<int>(source.columns) - vector * kVectorBytes, 0, kVectorBytes);
+    const unsigned box = cute::cast_smem_ptr_to_uint(data) + vector / kLineVectors * kEachBoxBytes;
+#pragma unroll 1
+    for (int row = lane_index() / kVectors; row < kRows; row += kWarpSize / kVectors) {
+      const unsigned target = box + row * kBoxRowBytes + (vector ^ row) % 8 * kVectorBytes;
+      const int own = row < static_cast<int>(source.rows) && keeps(row) ? bytes : 0;
+      const std::byte* from = source.data + 2 * row * source.row_step + vector * kVectorBytes;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(from),
+                   "r"(own));
+    }
+    commit_staged();
+    await_staged();
+    cutlass::arch::fence_view_async_shared();
+    __syncwarp();
+  }
+};
+
+// One matrix of k or v, whose tiles a warp feeds to a ring.
+template <class T, class Tile>
+class KeyStream {
+ public:
+  __device__ __forceinline__ KeyStream(const CUtensorMap& map, const Stack& stack,
+                                       const Extent& batch, int64_t matrix)
+      : boxes_(map, stack, batch, matrix),
+        stack_(stack),
+        batch_(batch),
+        matrix_(static_cast<int>(matrix)) {}
+
+  // With `only_before`, later keys arrive as zeros.
+  __device__ __forceinline__ void feed(Ring& ring, std::byte* stages, int key,
+                                       int only_before = 0) const {
+    const Tile tile = Tile::in(stages, ring.stage());
+    ring.await_drained();
+    if (only_before > 0) {
+      const Patch keys = operand<T>(stack_, batch_, matrix_).rows_from(key, only_before - key);
+      tile.copy_only(keys, [](int /*row*/) { return true; });
+      if (lane_index() == 0) ring.expect(0);
+    } else if (lane_index() == 0) {
+      tile.copy(boxes_, key, ring.expect(Tile::kBytes));
+    }
+    __syncwarp();
+    ring.advance();
+  }
+
+ private:
+  BoxSource boxes_;
+  const Stack& stack_;
+  const Extent& batch_;
+  int matrix_;
+};
+
+// For KeyStream::feed(): keys past every row's length may be anything.
+__device__ inline int end_within(const MatmulSource& problem, int tile_end, int last) {
+  return tile_end > last && problem.masking.lengths.present() ? last : 0;
+}
+
+// Starts sums = left times right transposed.
+template <class T, int kRows, int kSize>
+__device__ __forceinline__ void start_dots(Sums<float, kRows>& sums, BoxTile<kBox, kSize> left,
+                                           BoxTile<kRows, kSize> right) {
+  using Layout = Boxes<gmma::Major::K>;
+  const std::uint64_t lefts = Layout::at(left.data);
+  const std::uint64_t rights = Layout::at(right.data);
+  const auto issue = [&]<std::size_t... kSums>(int i, std::index_sequence<kSums...> /*all*/) {
+    const auto step = [&](int box_bytes) {
+      return i / 4 * (box_bytes / kVectorBytes) + i % 4 * Layout::kStep;
+    };
+    SharedInstruction<T, kRows, gmma::Major::K>::fma(
+        lefts + step(left.kEachBoxBytes), rights + step(right.kEachBoxBytes), sums.values[kSums]...,
+        i == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
+  };
+  pin(sums);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int i = 0; i < kSize / 16; ++i) issue(i, std::make_index_sequence<kRows / 2>());
+  cute::warpgroup_commit_batch();
+}
+
+// The sums of one product, rounded to be the left operand of the next.
+template <class T, int kTerms>
+struct Weights {
+  std::uint32_t words[kTerms / 4];
+
+  __device__ __forceinline__ explicit Weights(const Sums<float, kTerms>& sums) {
+#pragma unroll
+    for (int i = 0; i < kTerms / 4; ++i) words[i] = Left<T>::word_of(sums.values + 2 * i);
+  }
+
+  // Starts sums += these times right.
+  template <int kSize>
+  __device__ __forceinline__ void start_adding(Sums<float, kSize>& sums,
+                                               BoxTile<kTerms, kSize> right) {
+    using Layout = Boxes<gmma::Major::MN>;
+    using Mma = decltype(instruction_for<T, kSize>());
+    const std::uint64_t rights = Layout::at(right.data, right.kEachBoxBytes);
+    const auto issue = [&]<std::size_t... kSums>(int i, std::index_sequence<kSums...> /*all*/) {
+      const std::uint32_t* own = words + 4 * i;
+      Mma::fma(own[0], own[1], own[2], own[3], rights + i * Layout::kStep, sums.values[kSums]...);
+    };
+#pragma unroll
+    for (int i = 0; i < kTerms / 4; ++i) cute::warpgroup_fence_operand(words[i]);
+    pin(sums);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kTerms / 16; ++i) issue(i, std::make_index_sequence<kSize / 2>());
+    cute::warpgroup_commit_batch();
+  }
+};
+
+// Waits for all products but the kNewest, and with that for `sums`.
+template <int kNewest, int kColumns>
+__device__ __forceinline__ void await_product(Sums<float, kColumns>& sums) {
+  cute::warpgroup_wait<kNewest>();
+  pin(sums);
+}
+
+// The keys that a thread's two rows see. A row past the end of its matrix is the last one.
+class SeenKeys {
+ public:
+  __device__ __forceinline__ SeenKeys(const MatmulSource& problem, int64_t matrix,
+                                      int64_t warps_first) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Span visible = problem.masking.visible(
+          problem.rows, row_index(problem, matrix, warps_first, half), problem.length());
+      first_[half] = static_cast<int>(visible.first);
+      last_[half] = static_cast<int>(visible.last);
+    }
+    common_first_ = __reduce_max_sync(~0U, max(first_[0], first_[1]));
+    common_last_ = __reduce_min_sync(~0U, min(last_[0], last_[1]));
+  }
+
+  __device__ static int64_t row_index(const MatmulSource& problem, int64_t matrix,
+                                      int64_t warps_first, int half) {
+    const int64_t row = clamped(warps_first + row_in_warp(half), 0, problem.height() - 1);
+    return matrix * problem.height() + row;
+  }
+
+  // The same for the whole warp.
+  [[nodiscard]] __device__ bool has_all(int first, int count) const {
+    return first >= common_first_ && first + count <= common_last_;
+  }
+
+  template <int kKeys>
+  __device__ __forceinline__ void hide_others(Sums<float, kKeys>& values, int first,
+                                              float with) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int begin = first_[half] - first - column_of(0);
+      const auto count = static_cast<unsigned>(last_[half] - first_[half]);
+#pragma unroll
+      for (int i = 0; i < kKeys / kQuad; ++i) {
+        const unsigned place = i / 2 * 8 + i % 2 - begin;  // Wraps around before the span.
+        values.at(half, i) = place < count ? values.at(half, i) : with;
+      }
+    }
+  }
+
+ private:
+  int first_[2];
+  int last_[2];
+  int common_first_;
+  int common_last_;
+};
+
+// `kernel_for(T{}, size)` gives the kernel, for a size of 64 or 128 or else kLargest.
+template <int kLargest, class Maps, class Problem, class KernelFor>
+void launch_sized(const Queue& queue, const Maps& maps, const Problem& problem,
+                  const MatmulPlan& plan, const KernelFor& kernel_for) {
+  const auto of_type = [&](auto element) {
+    const int size = plan.tiling.columns;
+    if (size == kBox) return kernel_for(element, std::integral_constant<int, kBox>());
+    if (size == 2 * kBox) return kernel_for(element, std::integral_constant<int, 2 * kBox>());
+    return kernel_for(element, std::integral_constant<int, kLargest>());
+  };
+  const int64_t items = problem.items();
+  const Grid grid{.blocks = plan.persistent ? std::min(items, plan.tiling.slots) : items,
+                  .threads = plan.threads,
+                  .shared_bytes = plan.shared_bytes,
+                  .static_shared_bytes = kSwizzleBytes};
+  launch(plan.operands == DType::kFloat16 ? of_type(Float16{}) : of_type(BFloat16{}), queue, grid,
+         maps, problem, plan);
+}
+
+}  // namespace softfuse::cuda::sm90
