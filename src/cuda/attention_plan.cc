@@ -65,7 +65,7 @@ MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& l
     add_stages(plan, std::min(room / plan.stage_bytes, sm90::kMostStages));
     // Items whose lengths are known only on the device are left to its own scheduler.
     plan.takes_turns = std::getenv("SF_NO_TURNS") == nullptr;
-    plan.persistent = !problem.masking.lengths.present();
+    plan.persistent = !problem.masking.lengths.present() && std::getenv("SF_NO_PERSIST") == nullptr;
     return plan;
   }
   MatmulPlan plan = portable_plan(problem, problem.is_plain());

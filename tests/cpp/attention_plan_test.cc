@@ -1,0 +1,64 @@
+// Which CUDA kernel attention gets. None of this needs a GPU.
+#include "cuda/attention_plan.h"
+
+#include <gtest/gtest.h>
+
+#include "devices.h"
+
+namespace softfuse::cuda {
+namespace {
+
+// Of one head, with dense operands that have no data.
+template <class Problem = AttentionProblem>
+Problem head(int64_t queries, int64_t keys, int64_t size, DType dtype = DType::kBFloat16) {
+  const RowProblem dense = RowProblem::dense(dtype, queries, keys);
+  const auto matrix = [&](int64_t rows, int64_t columns) {
+    return Patch{.dtype = dtype, .rows = rows, .columns = columns, .row_step = columns};
+  };
+  Problem problem;
+  static_cast<ScoreSource&>(problem) = dense;
+  problem.a.first = matrix(queries, keys);
+  problem.q.first = matrix(queries, size);
+  problem.k.first = problem.v.first = matrix(keys, size);
+  if constexpr (requires { problem.upstream; }) problem.upstream = problem.q;
+  return problem;
+}
+
+TEST(AttentionPlan, HopperTakesAlignedOperandsOf16Bits) {
+  EXPECT_TRUE(plan_attention(head(4096, 4096, 128), kH100).hopper);
+  EXPECT_TRUE(plan_attention(head(1, 4096, 256), kH100).hopper);
+  EXPECT_FALSE(plan_attention(head(4096, 4096, 128), kA100).hopper);
+  EXPECT_FALSE(plan_attention(head(4096, 4096, 100), kH100).hopper);
+  EXPECT_FALSE(plan_attention(head(4096, 4096, 264), kH100).hopper);
+  EXPECT_FALSE(plan_attention(head(4096, 4096, 128, DType::kFloat32), kH100).hopper);
+}
+
+TEST(AttentionPlan, OnlyHopperMakesBothGradientsInOneWalk) {
+  auto problem = head<AttentionGradientProblem>(4096, 4096, 128);
+  problem.side = Side::kKeysAndValues;
+  EXPECT_TRUE(plan_attention(problem, kH100).tiling.takes_both);
+  EXPECT_FALSE(plan_attention(problem, kA100).tiling.takes_both);
+}
+
+TEST(AttentionPlan, EverySizeFitsEveryDevice) {
+  for (int trial = 0; trial < 4 * 320; ++trial) {
+    const auto dtype = static_cast<DType>(trial % 4);
+    const int64_t size = trial / 4 + 1;
+    for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+      const auto fits = [&](const auto& problem) {
+        const MatmulPlan plan = plan_attention(problem, device);
+        return plan.shared_bytes + (plan.hopper ? kKiB : 0) <= device.shared_per_block &&
+               plan.stages >= 2 && plan.tiling.slots > 0;
+      };
+      ASSERT_TRUE(fits(head(1, 1000, size, dtype)) && fits(head(1000, 1000, size, dtype))) << trial;
+      auto backward = head<AttentionGradientProblem>(1000, 1000, size, dtype);
+      for (const Side side : {Side::kScores, Side::kQueries, Side::kKeys, Side::kKeysAndValues}) {
+        backward.side = side;
+        ASSERT_TRUE(fits(backward)) << trial;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace softfuse::cuda

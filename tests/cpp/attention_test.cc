@@ -1,0 +1,126 @@
+// The kernels of attention, for the sanitizers: see kernels_test.cc.
+#include "expected_product.h"
+
+namespace softfuse::testing {
+namespace {
+
+// Every head shares the one key head.
+struct Sizes {
+  int64_t heads;
+  int64_t m;
+  int64_t n;
+  int64_t size;
+  int64_t width;
+};
+
+enum class Form : std::uint8_t { kCausal, kLengths, kKeep, kAdded };
+
+class AttentionTest : public ArrayTest {
+ protected:
+  void check(const Sizes& sizes) {
+    for (const Form form : {Form::kCausal, Form::kLengths, Form::kKeep, Form::kAdded}) {
+      const Dims named{sizes.m, sizes.n, sizes.size, static_cast<int>(form)};
+      SCOPED_TRACE(::testing::PrintToString(named));
+      free_arrays();
+      check_form(sizes, form);
+    }
+  }
+
+ private:
+  static constexpr double kScale = 1.0 / 64;
+
+  Numbers all_of(const View& array) { return tail(array, element_count(array.shape)); }
+
+  // Sets the form's options, and returns what they add to one head's scores.
+  Numbers choose(const Sizes& sizes, Form form, ScoreOptions& score) {
+    const auto [heads, m, n, size, width] = sizes;
+    if (form == Form::kAdded) {
+      const View mask = random({m, n});
+      score.mask = mask;
+      return all_of(mask);
+    }
+    const int64_t length = n / 2 + 1;
+    std::vector<std::byte> keep(m * n);
+    Numbers added(m * n);
+    for (int64_t at = 0; at < m * n; ++at) {
+      bool is_kept = at % 3 != 0;
+      if (form == Form::kCausal) is_kept = at % n <= at / n;
+      if (form == Form::kLengths) is_kept = at % n < length;
+      keep[at] = static_cast<std::byte>(is_kept);
+      added[at] = is_kept ? 0 : -kInfinity<double>;
+    }
+    if (form == Form::kCausal) score.causal = Causal::kUpperLeft;
+    if (form == Form::kKeep) score.mask = upload(keep, {m, n}, DType::kBool);
+    if (form == Form::kLengths) {
+      View lengths = integers({length});
+      lengths.shape = {1, 1};
+      score.lengths = lengths;
+    }
+    return added;
+  }
+
+  void check_form(const Sizes& sizes, Form form) {
+    const auto [heads, m, n, size, width] = sizes;
+    const View q = random({heads, m, size});
+    const View k = random({1, n, size});
+    const View v = random({1, n, width});
+    const View upstream = random({heads, m, width});
+    AttentionOptions options{.scale = kScale};
+    const Numbers added = choose(sizes, form, options.score);
+
+    const auto per_row = [&] { return empty({heads, m}, reduced_dtype(dtype())); };
+    const PartView part{empty(upstream.shape), {per_row(), per_row()}};
+    const View of_q = empty(q.shape);
+    const View of_k = empty(k.shape);
+    const View of_v = empty(v.shape);
+    AttentionGradients gradients{.q = of_q, .k = of_k, .v = of_v};
+    if (form == Form::kAdded) gradients.mask = empty({m, n});
+    const AttentionInputs inputs{.q = q, .k = k, .v = v};
+    in_exact_workspace(
+        [&](const Context& own) { attention_and_state(inputs, part, options, own); });
+    in_exact_workspace([&](const Context& own) {
+      attention_backward(inputs, part, {.out = upstream}, gradients, options, own);
+    });
+
+    const Numbers queries = all_of(q);
+    const Numbers keys = all_of(k);
+    Numbers scores(heads * m * n);
+    for (int64_t at = 0; at < std::ssize(scores); ++at) {
+      const double* query = &queries[at / n * size];
+      const double dot = std::inner_product(query, query + size, &keys[at % n * size], 0.0);
+      scores[at] = kScale * dot + added[at % (m * n)];
+    }
+    const ExpectedProduct expected(n, scores, all_of(v), all_of(upstream));
+    Numbers of_queries(queries.size());
+    Numbers of_keys(keys.size());
+    for (int64_t at = 0; at < std::ssize(scores); ++at) {
+      const double of_dot = kScale * expected.of_scores[at];
+      for (int64_t i = 0; i < size; ++i) {
+        of_queries[at / n * size + i] += of_dot * keys[at % n * size + i];
+        of_keys[at % n * size + i] += of_dot * queries[at / n * size + i];
+      }
+    }
+    expect_near(part.out, expected.out);
+    expect_near(of_q, of_queries);
+    expect_near(of_k, of_keys);
+    expect_near(of_v, expected.of_v);
+  }
+};
+
+TEST_P(AttentionTest, OddSizes) {
+  check({2, 33, 77, 5, 7});
+  check({1, 65, 70, 137, 131});
+}
+
+TEST_P(AttentionTest, AlignedSizes) {
+  check({2, 136, 300, 64, 56});
+  check({1, 130, 264, 128, 128});
+  check({1, 40, 136, 256, 8});
+}
+
+TEST_P(AttentionTest, FewLongRows) { check({3, 2, 4104, 8, 8}); }
+
+INSTANTIATE_TEST_SUITE_P(Backends, AttentionTest, every_backend_and_type(), name_of);
+
+}  // namespace
+}  // namespace softfuse::testing

@@ -1,8 +1,5 @@
 // The kernels of softmax_matmul and merge_outputs, for the sanitizers: see kernels_test.cc.
-#include <cmath>
-#include <numeric>
-
-#include "arrays.h"
+#include "expected_product.h"
 
 namespace softfuse::testing {
 namespace {
@@ -54,9 +51,11 @@ class MatmulTest : public ArrayTest {
     const PartView part = empty_part(sizes);
     softmax_matmul_and_state(a, v, part, options, context());
     softmax_matmul_backward(a, v, part, {.out = upstream}, gradients, options, context());
-    const Expected expected(sizes, tail(a, m * n), added, tail(v, n * d), tail(upstream, m * d));
+    Numbers scores = tail(a, m * n);
+    for (int64_t at = 0; at < m * n; ++at) scores[at] += added[at % n];
+    const ExpectedProduct expected(n, scores, tail(v, n * d), tail(upstream, m * d));
     expect_near(part.out, expected.out);
-    expect_near(of_a, expected.of_a);
+    expect_near(of_a, expected.of_scores);
     expect_near(of_v, expected.of_v);
     if (form == Form::kPlain) check_merge(sizes, part, upstream);
   }
@@ -78,35 +77,6 @@ class MatmulTest : public ArrayTest {
     const auto per_row = [&] { return empty({sizes.batch, sizes.m}, reduced_dtype(dtype())); };
     return {empty({sizes.batch, sizes.m, sizes.d}), {per_row(), per_row()}};
   }
-
-  struct Expected {
-    Numbers out;
-    Numbers of_a;
-    Numbers of_v;
-
-    Expected(const Sizes& sizes, const Numbers& a, const Numbers& added, const Numbers& v,
-             const Numbers& upstream)
-        : out(upstream.size()), of_a(a.size()), of_v(v.size()) {
-      const auto [batch, m, n, d] = sizes;
-      Numbers weights(n);
-      Numbers from(n);
-      for (int64_t i = 0; i < m; ++i) {
-        for (int64_t j = 0; j < n; ++j) weights[j] = std::exp(a[i * n + j] + added[j]);
-        const double sum = std::reduce(weights.begin(), weights.end());
-        for (int64_t j = 0; j < n; ++j) {
-          weights[j] /= sum;
-          from[j] = 0;
-          for (int64_t k = 0; k < d; ++k) {
-            out[i * d + k] += weights[j] * v[j * d + k];
-            of_v[j * d + k] += weights[j] * upstream[i * d + k];
-            from[j] += upstream[i * d + k] * v[j * d + k];
-          }
-        }
-        const double dot = std::inner_product(from.begin(), from.end(), weights.begin(), 0.0);
-        for (int64_t j = 0; j < n; ++j) of_a[i * n + j] = weights[j] * (from[j] - dot);
-      }
-    }
-  };
 };
 
 TEST_P(MatmulTest, OddSizes) {

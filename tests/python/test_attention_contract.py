@@ -224,7 +224,12 @@ Q, K = np.zeros((2, 6, 3, 4), np.float32), np.zeros((2, 2, 5, 4), np.float32)
         ((Q, K, K), {"scale": "1"}, TypeError, "scale is of type str"),
         ((Q, K, K), {"out": Q}, ValueError, "out overlaps q"),
         ((Q, K, K), {"out": K.copy()}, ValueError, r"out has shape .*expected \(2, 6, 3, 4\)"),
-        ((Q, K, K), {"mask": np.ones((2, 3, 5), bool)}, ValueError, r"broadcasts to \(2, 6, 3, 5\)"),
+        (
+            (Q, K, K),
+            {"mask": np.ones((2, 3, 5), bool)},
+            ValueError,
+            r"broadcasts to \(2, 6, 3, 5\)",
+        ),
         ((Q, K, K), {"lengths": [1, 2]}, ValueError, r"lengths has shape \(2,\); .*\(2, 6, 3\)"),
         ((Q, K, K), {"causal": True}, ValueError, "upper_left"),
         ((Q, K, K), {"dropout": 0.1}, ValueError, "there is no seed"),

@@ -1,5 +1,6 @@
 """`softfuse demo`, `bench` and `info`."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -59,7 +60,7 @@ def test_demo(capsys, device):
         for steps, fused in itertools.pairwise(rows)
         if fused[:1] == ["fused"]
     }
-    for product in ("softmax_matmul", *cases.LINEAR):
+    for product in ("softmax_matmul", "attention", *cases.LINEAR):
         unfused, fused = errors.pop(product)
         assert unfused < 1e-5
         assert fused < max(2 * unfused, 1e-6)
@@ -104,12 +105,13 @@ def test_bench_times_a_product_beside_its_peers(capsys, device):
     assert set(step["errors"]) == {"softfuse", "eager", "compile"}
     assert step["tf32"]
 
-    results = bench(capsys, *common, "--width", "1", "24", "--peers", "eager", "product")
+    results = bench(capsys, *common, "--width", "1", "24", "--peers", "eager", "product", "sdpa")
     assert [(result["operation"], result["width"]) for result in results] == [
-        (operation, width) for operation in cases.PRODUCTS for width in (1, 24)
+        (operation, width) for operation in cases.WITH_VALUES for width in (1, 24)
     ]
     for result in results:
-        assert set(result["seconds"]) == {"softfuse", "limit", "eager", "product"}
+        fused = "sdpa" if result["operation"] in cases.ATTENTION else "product"
+        assert set(result["seconds"]) == {"softfuse", "limit", "eager", fused}
         assert result["errors"]["eager"] < 1e-5
         assert result["scratch_bytes"] is None if device == "cpu" else result["scratch_bytes"] >= 0
 
@@ -136,6 +138,40 @@ def test_bench_finds_a_wrong_product_or_gradient(capsys, monkeypatch, device, wr
     monkeypatch.setattr(sf, "softmax_matmul", slightly_wrong)
     assert main(["bench", "softmax_matmul_step", "--device", device, *SMALL_PRODUCT]) == 1
     assert "softmax_matmul_step of 3 × 40 × 70, d=64 is wrong" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--causal --key-heads 2", "--causal --window 9 --mask boolean", "--scale 2 --softcap 5"],
+)
+def test_bench_times_attention_beside_its_peers(capsys, device, flags):
+    pytest.importorskip("torch")
+    common = ["--device", device, "--dtype", "float32", "--shape", "2x4x40x40"]
+    results = bench(capsys, *cases.ATTENTION, *common, *flags.split(), "--peers", "eager", "sdpa")
+    for result in results:
+        assert set(result["errors"]) == {"softfuse", "eager", *["sdpa"] * ("softcap" not in flags)}
+        assert max(result["errors"].values()) < 1e-5
+
+
+def test_attention_counts_shared_keys_once_and_only_visible_scores():
+    case = cases.Case("attention", "float32", (2, 6, 5, 5), width=8, key_heads=2)
+    assert case.moved_bytes == 2 * (2 * 6 + 2 * 2) * 5 * 8 * 4
+    banded = dataclasses.replace(case, causal=True, window=1)
+    assert (case.flops, banded.flops) == (12 * 25 * 4 * 8, 12 * 9 * 4 * 8)
+
+
+@pytest.mark.parametrize("wrong", range(3))
+def test_bench_finds_a_wrong_gradient_of_attention(capsys, monkeypatch, device, wrong):
+    pytest.importorskip("torch")
+    right = sf.attention
+
+    def slightly_wrong(*operands, **options):
+        operands[wrong].register_hook(lambda gradient: gradient * 1.0001)
+        return right(*operands, **options)
+
+    monkeypatch.setattr(sf, "attention", slightly_wrong)
+    assert main(["bench", "attention_step", "--device", device, *SMALL_PRODUCT]) == 1
+    assert "attention_step of 3 × 40 × 70, d=64 is wrong" in capsys.readouterr().err
 
 
 def test_bench_times_a_layer_beside_its_peers(capsys, device):
@@ -242,6 +278,9 @@ def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
         (["--features", "8"], "--features needs a --shape"),
         (["--layer", "4x8"], "--layer is 4x8; expected ROWSxFEATURESxCLASSES"),
         (["linear_softmax", "--shape", "4x4", "--dim", "0"], "is timed along -1"),
+        (["--shape", "4x5", "--causal", "--window", "2"], "whose last two sizes are equal"),
+        (["--shape", "4x5x5", "--key-heads", "3"], "expected a divisor of the heads"),
+        (["softmax", "--key-heads", "3"], "--key-heads needs the operation attention"),
         (["--json", "missing/out.json"], "there is no directory missing"),
         (["--device", "tpu"], "the device is 'tpu'"),
     ],

@@ -1,4 +1,4 @@
-"""Slices of the classes on several processes give the results and gradients of one."""
+"""Slices of the classes or keys on several processes give the results and gradients of one."""
 
 import os
 import re
@@ -26,7 +26,7 @@ from torch.distributed.tensor import (  # noqa: E402
 import unfused  # noqa: E402
 from ranks import Ranks  # noqa: E402
 from test_linear_contract import special_rows  # noqa: E402
-from unfused import head, least_workspace, randn  # noqa: E402
+from unfused import head, heads, least_workspace, randn  # noqa: E402
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 ROWS, CLASSES = (2, 35), 601
@@ -266,6 +266,51 @@ def mistakes_are_refused_on_every_rank(device):
         assert losses.isnan().tolist() == [False, False, False, True]
 
 
+def keys_match(device, dtype, kind):
+    own = own_classes(kind)
+    q, k, v = (each.detach() for each in heads(device, dtype, 35, CLASSES, 16, 9, (2, 4), (2, 2)))
+    keep = randn((35, CLASSES), device, seed=2, grad=False) > 0
+    sinks = randn(4, device, seed=9, grad=False) + 5
+    for options in [
+        {},
+        {"sinks": sinks, "softcap": 3.0, "dropout": 0.25, "seed": 3},
+        {"causal": "lower_right", "window": (300, 0)},
+        {"mask": keep, "lengths": torch.tensor([[[0]], [[400]]], device=device)},
+    ]:
+        sliced = options | {"mask": keep[:, own]} if "mask" in options else options
+        out, state = sf.distributed.attention(
+            q, k[..., own, :], v[..., own, :], return_state=True, **sliced
+        )
+        exact, total = unfused.attention(q.double(), k.double(), v.double(), state=True, **options)
+        assert out.dtype == dtype
+        peer_error = (unfused.attention(q, k, v, **options) - exact).norm()
+        floor = torch.finfo(dtype).eps * {2: 2, 4: 8, 8: 64}[dtype.itemsize] * exact.norm()
+        assert (out - exact).norm() <= max(2 * peer_error, floor)
+        torch.testing.assert_close(state.logsumexp, total.to(state.max.dtype))
+
+
+@pytest.mark.parametrize("kind", ["uneven", "empty"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_attention(ranks, dtype, kind):
+    ranks.run(keys_match, dtype, kind)
+
+
+def keys_have_special_rows_and_refusals(device):
+    q, k, v = (each.detach() for each in heads(device, torch.float32, 3, 5, 4, None, ()))
+    q[:, 0], k[:, 0] = 1, -torch.inf
+    assert sf.distributed.attention(q, k, v).isnan().all()
+    out = torch.ones_like(q, dtype=torch.float64)
+    assert sf.distributed.attention(q, k, v, lengths=9, out=out) is out
+    assert not out.any()
+    assert not sf.distributed.attention(q, k[:0], v[:0]).any()
+    with pytest.raises(ValueError, match=r"attention: out has shape \(5, 4\); expected \(3, 4\)"):
+        sf.distributed.attention(q, k, v, out=torch.empty_like(v))
+    with pytest.raises(ValueError, match=r"attention: v has shape \(4, 4\)"):
+        sf.distributed.attention(q, k, v[: 4 if dist.get_rank() == 0 else 5])
+    with pytest.raises(ValueError, match="attention: an input needs a gradient"):
+        sf.distributed.attention(q.requires_grad_(), k, v)
+
+
 def dtensors_match(device):
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
 
@@ -316,6 +361,7 @@ def dtensors_match(device):
         a_given_state_has_its_whole_gradient,
         few_numbers_are_exchanged,
         mistakes_are_refused_on_every_rank,
+        keys_have_special_rows_and_refusals,
         dtensors_match,
     ],
 )

@@ -46,7 +46,9 @@ def everything(x, mask, temperature, target, lengths):
         merged + merged_state.logsumexp[..., None],
         sf.softmax_matmul(x, mask[:, None].expand(2, 1, keys, 3), dropout=0.3, seed=5, mask=mask),
         sf.softmax_matmul(x, x.mT, **options),
-        sf.attention(x, x.sin(), x, sinks=x[:, 0, 0], causal=True, mask=mask[0], dropout=0.3, seed=5),
+        sf.attention(
+            x, x.sin(), x, sinks=x[:, 0, 0], causal=True, mask=mask[0], dropout=0.3, seed=5
+        ),
         sf.attention(x, x[:1], x[0], scale=0.5, temperature=temperature, softcap=4.0),
         sf.softmax(x),
         sf.softmax(x, causal="lower_right", window=(keys // 2, None), mask=mask),

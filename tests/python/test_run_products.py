@@ -1,4 +1,4 @@
-"""`softfuse run softmax_matmul` and `merge_outputs`, at any block size."""
+"""`softfuse run softmax_matmul`, `attention` and `merge_outputs`, at any block size."""
 
 import tracemalloc
 from pathlib import Path
@@ -14,6 +14,8 @@ from reference import BFLOAT16, DTYPES, Reference, exact
 from softfuse.cli import blocks, main, read_arrays
 
 A, V = normal((2, 1, 5, 9), spread=2), normal((3, 9, 4), seed=1)
+Q, K = normal((2, 6, 5, 3), spread=1, seed=4), normal((2, 3, 9, 3), spread=1, seed=5)
+SINKS = normal(6, spread=1, seed=6)
 OPTIONS = {
     "keep": normal((5, 9), seed=2) > -3,
     "bias": normal(9, np.float16, spread=1, seed=3),
@@ -25,7 +27,7 @@ OPTIONS = {
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    np.savez("in.npz", a=A, v=V, **OPTIONS)
+    np.savez("in.npz", a=A, v=V, q=Q, k=K, sinks=SINKS, **OPTIONS)
 
 
 def words(command):
@@ -156,6 +158,38 @@ class TestValues:
         check(arrays, a, v, causal="upper_left")
 
 
+@pytest.mark.usefixtures("_any_block_size")
+class TestAttention:
+    @pytest.mark.parametrize(
+        ("flags", "options"),
+        [
+            ("", {}),
+            ("--sinks @sinks --scale 2 --softcap 3", {"sinks": SINKS, "scale": 2, "softcap": 3}),
+            (
+                "--mask @keep --causal lower_right --window 2,",
+                {"mask": OPTIONS["keep"], "causal": "lower_right", "window": (2, None)},
+            ),
+        ],
+    )
+    def test_grouped_heads(self, run, flags, options):
+        arrays = run(f"attention @q @k @v --return-state {flags}")
+        out, state = sf.attention(*map(exact, (Q, K, V)), return_state=True, **options)
+        for name, expected in {"out": out, "max": state.max, "sum": state.sum}.items():
+            assert arrays[name].dtype == np.float32
+            np.testing.assert_allclose(arrays[name], expected, rtol=2e-6, atol=4e-6)
+
+    @pytest.mark.parametrize(
+        ("of_q", "of_k", "of_v"),
+        [((), (), ()), ((1,), (3,), ()), ((), (2, 1), (3,)), ((4,), (), (2,)), ((0,), (0,), (1,))],
+    )
+    def test_leading_axes(self, run, of_q, of_k, of_v):
+        shapes = (*of_q, 5, 3), (*of_k, 9, 3), (*of_v, 9, 4)
+        q, k, v = (normal(shape, np.float64, seed=seed) for seed, shape in enumerate(shapes))
+        np.savez("in.npz", q=q, k=k, v=v)
+        found = run("attention @q @k @v")["attention"]
+        np.testing.assert_allclose(found, sf.attention(q, k, v), rtol=0, atol=1e-12, strict=True)
+
+
 def test_tf32_is_passed_on(run, monkeypatch):
     softmax_matmul, seen = sf.softmax_matmul, []
 
@@ -214,6 +248,13 @@ def test_memory_is_bounded(monkeypatch, sizes):
         ("softmax_matmul @a @v --softcap -1", "softcap"),
         ("softmax_matmul @a @v --return-state -o out.npy", "three arrays, out, max and sum"),
         ("softmax @a --tf32", "--tf32 does not apply to softmax; it is for softmax_matmul"),
+        ("attention @q @k", "takes three inputs, Q, K and V; got 2"),
+        ("attention @q @k half.npy", "half.npy holds float16"),
+        ("attention @q @v @v", "expected (..., queries, size), (..., keys, size)"),
+        ("attention pair.npy @v @v", "expected (..., queries, size), (..., keys, size)"),
+        ("attention @q @k odd.npy", "or key heads that divide the heads"),
+        ("attention @q @k @v --sinks @bias", "has shape (9,); expected (6,), one per head"),
+        ("softmax_matmul @a @v --sinks @sinks", "--sinks does not apply to softmax_matmul"),
         ("merge_outputs in.npz", "has no array 'out'"),
         ("merge_outputs parts.npz:good parts.npz:half", "parts.npz:half holds float16"),
         ("merge_outputs parts.npz:good parts.npz:narrow", "shape (9, 2); expected (9, 4)"),
@@ -225,6 +266,7 @@ def test_memory_is_bounded(monkeypatch, sizes):
 def test_mistakes_get_one_line_and_no_output(capsys, command, message):
     np.save("half.npy", V.astype(np.float16))
     np.save("pair.npy", A[:, 0])
+    np.save("odd.npy", V[:2])
     good = V[0]
     outs = {"good": good, "half": good.astype(np.float16), "narrow": good[:, :2]}
     outs |= {"short": good[:2], "lone": good[0, 0]}

@@ -1,10 +1,7 @@
 """What is timed."""
 
-import functools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
@@ -13,12 +10,15 @@ ROW_OPERATIONS = ("softmax", "log_softmax", "logsumexp", "softmax_state")
 BACKWARD = ("softmax_backward", "log_softmax_backward")
 LOSSES = ("cross_entropy", "token_logprobs")
 PRODUCTS = ("softmax_matmul", "softmax_matmul_step")
+ATTENTION = ("attention", "attention_step")
 HEADS = ("linear_cross_entropy", "linear_token_logprobs")
 LINEAR = ("linear_softmax", "linear_log_softmax", "linear_softmax_topk", *HEADS)
 TOP_K = ("softmax_topk", "linear_softmax_topk")
-STEPS = (*LOSSES, "softmax_matmul_step", "linear_cross_entropy")  # Forward and backward together.
-WITH_OPTIONS = ("softmax", *PRODUCTS)
-OPERATIONS = (*ROW_OPERATIONS, *BACKWARD, *LOSSES, "softmax_topk", *PRODUCTS, *LINEAR)
+# Forward and backward together.
+STEPS = (*LOSSES, "softmax_matmul_step", "attention_step", "linear_cross_entropy")
+WITH_VALUES = (*PRODUCTS, *ATTENTION)
+WITH_OPTIONS = ("softmax", *WITH_VALUES)
+OPERATIONS = (*ROW_OPERATIONS, *BACKWARD, *LOSSES, "softmax_topk", *WITH_VALUES, *LINEAR)
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 MASKS = ("boolean", "additive")
 DEFAULT_WIDTH = 64
@@ -28,24 +28,7 @@ DEFAULT_FEATURES = 256
 _PASSES = {"softmax": 2, "log_softmax": 2} | dict.fromkeys((*BACKWARD, *STEPS), 3)
 
 _GPU_BYTES = 2**29
-_GPU_LENGTHS = [2, 3, 10, 17, 31, 32, 33, 64, 128, 197, 256, 513, 1024, 1025, 2048, 3001, 4096]
-_GPU_LENGTHS += [8192, 12_345, 16_384, 32_768, 50_257, 65_536, 100_003, 128_256, 151_936, 262_144]
-_GPU_LENGTHS += [2**19, 1_000_003, 2**21, 2**22, 2**24]
-_FEW_ROWS = [(1, 128_256), (8, 151_936), (64, 128_256)]
-_CPU_LENGTHS = [128, 197, 1024, 4096, 50_257, 262_144, 2**20, 2**24]
 _CPU_ENTRIES = 2**23
-_ATTENTION: list[dict[str, Any]] = [
-    {"causal": True},
-    *({"mask": kind} for kind in MASKS),
-    {"dropout": 0.1},
-]
-# Rows, features and classes.
-_GPU_CLASSIFIERS = [(2**20, 128, 10), (2**18, 256, 128), (65_536, 768, 1000), (16_384, 4096, 256)]
-_GPU_DECODING = [(1, 4096, 128_256), (32, 4096, 128_256)]
-_CPU_CLASSIFIERS = [(65_536, 64, 10), (4096, 512, 1000)]
-_GPU_HEADS = [(8192, 768, 50_257), (8192, 4096, 128_256)]
-_CPU_HEADS = [(2048, 768, 50_257)]
-_CPU_DECODING = [(1, 768, 50_257), (64, 768, 50_257)]
 
 # Roughly the flops that a machine does while it moves a byte. The GPU's are an H100's.
 _TENSOR_CORE_BALANCE = 256
@@ -63,12 +46,15 @@ class Case:
     host_time: bool = False  # Time the Python call, not the work that it queues.
     # Options of the scores. A mask covers the last two axes, and is shared along the others.
     scale: float = 1.0
+    softcap: float | None = None
     causal: bool = False
+    window: int | None = None  # Keys before the diagonal.
     mask: str | None = None
     dropout: float = 0.0
     k: int = 50  # Of top-k.
-    # Of a product, whose `a` has `shape`.
+    # Of a product, whose scores have `shape`.
     width: int = DEFAULT_WIDTH
+    key_heads: int | None = None  # Of attention, if fewer than its heads.
     tf32: bool = False
     # Of a linear layer, whose logits have `shape`.
     features: int = DEFAULT_FEATURES
@@ -77,7 +63,11 @@ class Case:
 
     @property
     def is_product(self) -> bool:
-        return self.operation in PRODUCTS
+        return self.operation in WITH_VALUES
+
+    @property
+    def is_attention(self) -> bool:
+        return self.operation in ATTENTION
 
     @property
     def is_linear(self) -> bool:
@@ -93,7 +83,7 @@ class Case:
 
     @property
     def has_options(self) -> bool:
-        return bool(self.scale != 1 or self.causal or self.mask or self.dropout)
+        return any((self.scale != 1, self.softcap, self.causal, self.mask, self.dropout))
 
     @property
     def needs_torch(self) -> bool:
@@ -105,11 +95,17 @@ class Case:
 
     @property
     def v_shape(self) -> tuple[int, ...]:
-        return (*self.shape[:-2], self.length, self.width)
+        batch = (*self.shape[:-3], self.key_heads) if self.key_heads else self.shape[:-2]
+        return (*batch, self.length, self.width)
 
     @property
     def product_shape(self) -> tuple[int, ...]:
         return (*self.shape[:-1], self.width)
+
+    @property
+    def head_shapes(self) -> list[tuple[int, ...]]:
+        """Of attention's q, k and v."""
+        return [self.product_shape, self.v_shape, self.v_shape]
 
     @property
     def layer_shapes(self) -> list[tuple[int, ...]]:
@@ -117,8 +113,20 @@ class Case:
         return [(*self.shape[:-1], self.features), (self.length, self.features), (self.length,)]
 
     @property
-    def layer_flops(self) -> int:
-        return 2 * math.prod(self.shape) * self.features * (3 if self.operation in STEPS else 1)
+    def counts_flops(self) -> bool:
+        return self.is_linear or self.is_attention
+
+    @property
+    def flops(self) -> int:
+        """Of the products that cannot be avoided. Attention's step makes its scores twice."""
+        is_step = self.operation in STEPS
+        if not self.is_attention:
+            return 2 * math.prod(self.shape) * self.features * (3 if is_step else 1)
+        visible = math.prod(self.shape[-2:])
+        if self.causal:
+            most = self.length if self.window is None else self.window + 1
+            visible = int(np.arange(1, self.shape[-2] + 1).clip(max=most).sum())
+        return 2 * math.prod(self.shape[:-2]) * visible * self.width * (7 if is_step else 2)
 
     @property
     def layer_result_bytes(self) -> int:
@@ -139,8 +147,9 @@ class Case:
 
     @property
     def operand_bytes(self) -> list[int]:
-        if self.is_linear:
-            return [self.bytes_of(shape) for shape in self.layer_shapes]
+        if self.counts_flops:
+            shapes = self.layer_shapes if self.is_linear else self.head_shapes
+            return [self.bytes_of(shape) for shape in shapes]
         return [self.input_bytes, *[self.bytes_of(self.v_shape)] * self.is_product]
 
     @property
@@ -165,24 +174,27 @@ class Case:
         return max(self.operand_bytes) * _PASSES.get(self.operation, 1)
 
     def is_bound_by_arithmetic(self, on_gpu: bool) -> bool:
-        """Whether a linear layer's product alone must take longer than its memory traffic."""
+        """Whether its products alone must take longer than its memory traffic."""
         balance = _GPU_BALANCE if on_gpu else _CPU_BALANCE
         if on_gpu and np.dtype(self.dtype).itemsize == 2:
             balance = _TENSOR_CORE_BALANCE
         elif on_gpu and self.tf32:
             balance = _TENSOR_CORE_BALANCE // 2
-        return self.is_linear and self.layer_flops > balance * self.moved_bytes
+        return self.counts_flops and self.flops > balance * self.moved_bytes
 
     @property
     def label(self) -> str:
         notes = {
             f"dim={self.dim}": self.dim != -1,
             f"d={self.width:,}": self.is_product,
+            f"{self.key_heads} key heads": self.key_heads,
             "transposed": self.transposed,
             "tf32": self.tf32,
             f"in {(self.max_workspace or 0) / 2**20:,g} MiB": self.max_workspace,
             "scaled": self.scale != 1,
+            f"softcap {self.softcap or 0:g}": self.softcap,
             "causal": self.causal,
+            f"window {self.window or 0:,}": self.window,
             f"{self.mask} mask": self.mask,
             f"dropout {self.dropout}": self.dropout,
             f"k={self.k}": self.operation in TOP_K,
@@ -207,70 +219,3 @@ def of_layer(operation: str, dtype: str, sizes: tuple[int, ...], transposed: boo
     """`sizes` are those of x, and then the number of classes."""
     *rows, features, classes = sizes
     return Case(operation, dtype, (*rows, classes), features=features, transposed=transposed)
-
-
-def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
-    if operation in PRODUCTS:
-        cases = _products(operation, dtype, on_gpu)
-        yield from cases[:1] if operation in STEPS else cases
-        return
-    if operation in HEADS:
-        yield from _heads(operation, dtype, on_gpu)
-        return
-    if operation in LINEAR:
-        yield from _layers(operation, dtype, on_gpu)
-        return
-    if operation in LOSSES:
-        shapes = [(8192, 50_257), (8192, 128_256)] if on_gpu else [(512, 50_257)]
-        yield from (Case(operation, dtype, shape) for shape in shapes)
-        return
-    if operation == "softmax_topk":
-        yield from (Case(operation, dtype, shape) for shape in _FEW_ROWS)
-        return
-    lengths = _GPU_LENGTHS if on_gpu else _CPU_LENGTHS
-    if operation in BACKWARD:
-        lengths = [length for length in lengths if 128 <= length <= 128_256]
-    yield from (of_length(operation, dtype, length, on_gpu) for length in lengths)
-    if on_gpu and operation == "softmax":
-        yield Case(operation, dtype, (16, 150, 256, 256), dim=1)
-        yield from (Case(operation, dtype, shape) for shape in _FEW_ROWS)
-        for options in _ATTENTION:
-            yield Case(operation, dtype, (16, 4096, 4096), scale=0.125, **options)
-        yield Case(operation, dtype, (32, 1024), host_time=True)
-
-
-def _layers(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
-    case = functools.partial(of_layer, operation, dtype)
-    if operation not in TOP_K:
-        yield from map(case, _GPU_CLASSIFIERS if on_gpu else _CPU_CLASSIFIERS)
-    yield from map(case, _GPU_DECODING if on_gpu else _CPU_DECODING)
-    if on_gpu and operation not in TOP_K:
-        yield from (case((4096, 768, 50_257), transposed) for transposed in (False, True))
-        if np.dtype(dtype).itemsize == 2:
-            yield case((4096, 4096, 128_256))
-
-
-def _heads(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
-    case = functools.partial(of_layer, operation, dtype)
-    if not on_gpu or np.dtype(dtype).itemsize > 2:
-        yield case((_GPU_HEADS if on_gpu else _CPU_HEADS)[0])
-        return
-    yield from map(case, _GPU_HEADS)
-    if operation in STEPS:
-        yield replace(case(_GPU_HEADS[-1]), max_workspace=256 * 2**20)
-        yield case((32_768, 4096, 128_256))
-
-
-def _products(operation: str, dtype: str, on_gpu: bool) -> list[Case]:
-    case = functools.partial(Case, operation, dtype)
-    if not on_gpu:
-        return [case((4096, 4096), width=width) for width in (64, 128)]
-    square = case((4096, 4096), width=4096)
-    if np.dtype(dtype).itemsize > 2:
-        return [case((8, 4096, 4096), width=64), square]
-    heads = [
-        case((16, 4096, 4096), width=width, causal=causal)
-        for causal in (False, True)
-        for width in (64, 128)
-    ]
-    return [*heads, case((96, 1001, 1001), width=80), square, case((32, 1, 131_072), width=128)]

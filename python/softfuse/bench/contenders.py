@@ -136,6 +136,11 @@ PEERS: dict[str, Callable[[Workload], Call | None]] = {
     "quack": _quack,
     "onnxruntime": _onnx_runtime,
     "scipy": _scipy,
+    # No row operation has these.
     "chunked": lambda _: None,  # PyTorch's own linear_cross_entropy.
-    "product": lambda _: None,  # The matrix product alone, of which a row operation has none.
+    "product": lambda _: None,  # The matrix product alone.
+    "sdpa": lambda _: None,  # scaled_dot_product_attention, with the backend of its choice...
+    "flash": lambda _: None,  # ...or with this one...
+    "cudnn": lambda _: None,  # ...or this.
+    "flex": lambda _: None,  # FlexAttention, compiled.
 }

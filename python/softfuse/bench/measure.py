@@ -86,8 +86,16 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
 def _trial_for(work: Workload) -> Trial:
     if not work.case.needs_torch:
         return RowTrial(work)
-    from softfuse.bench import head_trials, linear_trials, product_trials, torch_trials
+    from softfuse.bench import (
+        attention_trials,
+        head_trials,
+        linear_trials,
+        product_trials,
+        torch_trials,
+    )
 
+    if work.case.is_attention:
+        return attention_trials.trial_for(work)
     if work.case.is_head:
         return head_trials.trial_for(work)
     if work.case.is_linear:

@@ -27,11 +27,15 @@ def logit_passes(operation: str) -> int:
 def naive(operation: str, xp: Any, x: Any, dim: int = -1, v: Any = None) -> Any:
     """`xp` is the module of the array's framework, and `v` a product's second operand.
 
-    A linear operation's `v` is its weight and bias. The losses take class 0 for every target.
+    A linear operation's `v` is its weight and bias, and attention's is its keys and values. The
+    losses take class 0 for every target.
     """
     if operation.startswith("linear_"):
         weight, bias = v
         return naive(operation.removeprefix("linear_"), xp, x @ weight.T + bias)
+    if operation == "attention":
+        keys, values = v
+        return naive("softmax_matmul", xp, (x * x.shape[-1] ** -0.5) @ keys.T, v=values)
     if operation == "softmax_matmul":
         return naive("softmax", xp, x) @ v
     if operation in ("cross_entropy", "token_logprobs"):

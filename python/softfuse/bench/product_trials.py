@@ -1,7 +1,8 @@
 """softmax_matmul and its training step, beside the same steps in PyTorch and the product alone."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,15 @@ _DROPOUT_SEED = 2
 
 
 class Product(ScoredTrial):
-    """Every call gives a tuple: the result, and in a step the gradients of `a` and `v`."""
+    """Every call gives a tuple: the result, and in a step the operands' gradients."""
 
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        self.v: Tensor = as_tensor(work.inputs[0][1])
+        self.v: Tensor = as_tensor(work.inputs[0][-1])
         self.out: Tensor | None = as_tensor(work.out)
-        self.matrices = spread(_CHECKED_MATRICES, len(_matrices(self.x))).tolist()
+        is_step = self.case.operation in STEPS
+        self.upstream = self.x.new_empty(self.case.product_shape).normal_() if is_step else None
+        self.matrices = spread(_CHECKED_MATRICES, math.prod(self.case.shape[:-2])).tolist()
         self.queries = self._indices(spread(_CHECKED_ROWS, self.case.shape[-2]))
         self.kept = self._kept_by_softfuse() if self.case.dropout else None
 
@@ -41,8 +44,12 @@ class Product(ScoredTrial):
         options = self.options | {"tf32": self.case.tf32, "out": self.out}
         return self.calling(functools.partial(sf.softmax_matmul, **options))
 
+    def factors(self, *operands: Tensor) -> Sequence[Tensor]:
+        """What the scores are made from, and what their softmax multiplies."""
+        return operands
+
     def steps(self, *arguments: Any) -> Any:
-        a, v = arguments
+        a, v = self.factors(*arguments)
         return self.dropped(torch.softmax(self.scores(a), -1)) @ v
 
     def peer(self, name: str) -> Call | None:
@@ -57,10 +64,12 @@ class Product(ScoredTrial):
     def calling(self, function: Callable[..., Any]) -> Call:
         return lambda operands: self.results_of(function, *map(as_tensor, operands))
 
-    def results_of(
-        self, function: Callable[..., Tensor], a: Tensor, v: Tensor
-    ) -> tuple[Tensor, ...]:
-        return (function(a, v),)
+    def results_of(self, function: Callable[..., Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
+        if self.upstream is None:
+            return (function(*operands),)
+        leaves = [each.detach().requires_grad_() for each in operands]
+        out = function(*leaves)
+        return out.detach(), *torch.autograd.grad(out, leaves, self.upstream)
 
     def limit(self) -> Call:
         larger = int(np.argmax(self.case.operand_bytes))
@@ -80,27 +89,30 @@ class Product(ScoredTrial):
         if error <= floor:
             return True
         # On the whole operands, since the order of a product's sums depends on its shape.
-        unfused = self.at_precision(
-            self.calling(lambda a, v: self._dropped_alike(self.scores(a).softmax(-1)) @ v)
-        )
+        unfused = self.at_precision(self.calling(self._steps_dropping_alike))
         return bool((self._errors(call) <= np.fmax(2 * self._errors(unfused), floor)).all())
 
     def sample(self, results: tuple[Tensor, ...], matrix: int) -> list[Tensor]:
         """The checked rows of one matrix of each result."""
-        return [_matrices(results[0])[matrix, self.queries]]
+        return [matrices_of(results[0])[matrix, self.queries]]
 
     def exact_sample(self, matrix: int) -> list[Tensor]:
         return [self.exact_rows(matrix)[1]]
 
     def exact_rows(self, matrix: int) -> tuple[Tensor, Tensor]:
         """The checked rows of `a`, and their results, which are differentiable."""
-        rows = _matrices(self.x)[matrix, self.queries].double().requires_grad_()
+        rows = matrices_of(self.x)[matrix, self.queries].double().requires_grad_()
         weights = self.weights(rows, matrix, self.queries)
-        return rows, weights @ _matrices(self.v)[matrix].double()
+        return rows, weights @ matrices_of(self.v)[matrix].double()
 
     def weights(self, rows: Tensor, matrix: int, queries: Tensor) -> Tensor:
         """What multiplies `v` in those rows of a matrix."""
         return self._dropped_alike(self.scores_of_rows(rows, queries).softmax(-1), matrix, queries)
+
+    def every_query(self) -> Sequence[Tensor]:
+        """In chunks whose scores are small."""
+        queries = self._indices(np.arange(self.case.shape[-2]))
+        return queries.tensor_split(-(-len(queries) * self.case.length // _ENTRIES_AT_ONCE))
 
     @functools.cached_property
     def _expected(self) -> list[Tensor]:
@@ -128,8 +140,12 @@ class Product(ScoredTrial):
         """With softfuse's dropout. `place` is a matrix and its rows, if these are not all."""
         if self.kept is None:
             return probabilities
-        kept = _matrices(self.kept)[place] if place else self.kept
+        kept = matrices_of(self.kept)[place] if place else self.kept
         return probabilities * kept / (1 - self.case.dropout)
+
+    def _steps_dropping_alike(self, *operands: Tensor) -> Tensor:
+        a, v = self.factors(*operands)
+        return self._dropped_alike(self.scores(a).softmax(-1)) @ v
 
     def _steps_into(self, probabilities: Tensor, a: Tensor, v: Tensor) -> Tensor:
         torch.softmax(self.scores(a), -1, out=probabilities)
@@ -139,39 +155,31 @@ class Product(ScoredTrial):
 class ProductStep(Product):
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        self.upstream = self.x.new_empty(self.case.product_shape).normal_()
         # The rows of v's gradient that are checked. The heaviest keys decide the whole's norm.
         weights = [
-            self.weights(_matrices(self.x)[matrix, self.queries].double(), matrix, self.queries)
+            self.weights(matrices_of(self.x)[matrix, self.queries].double(), matrix, self.queries)
             for matrix in self.matrices
         ]
         evenly = self._indices(spread(_CHECKED_ROWS, self.case.length))
         self.keys = torch.cat([evenly, *(rows.argmax(-1) for rows in weights)]).unique()
 
-    def results_of(
-        self, function: Callable[..., Tensor], a: Tensor, v: Tensor
-    ) -> tuple[Tensor, ...]:
-        leaves = a.detach().requires_grad_(), v.detach().requires_grad_()
-        out = function(*leaves)
-        return out.detach(), *torch.autograd.grad(out, leaves, self.upstream)
-
     def sample(self, results: tuple[Tensor, ...], matrix: int) -> list[Tensor]:
         places = self.queries, self.queries, self.keys
-        return [_matrices(each)[matrix, rows] for each, rows in zip(results, places, strict=True)]
+        return [matrices_of(each)[matrix, rows] for each, rows in zip(results, places, strict=True)]
 
     def exact_sample(self, matrix: int) -> list[Tensor]:
-        a, upstream = _matrices(self.x)[matrix], _matrices(self.upstream)[matrix]
+        assert self.upstream is not None
+        a, upstream = matrices_of(self.x)[matrix], matrices_of(self.upstream)[matrix]
         rows, out = self.exact_rows(matrix)
         [a_gradient] = torch.autograd.grad(out, rows, upstream[self.queries].double())
         v_gradient = out.new_zeros(len(self.keys), self.case.width)
-        every_query = self._indices(np.arange(len(a)))
-        for queries in every_query.split(max(_ENTRIES_AT_ONCE // self.case.length, 1)):
+        for queries in self.every_query():
             weights = self.weights(a[queries].double(), matrix, queries)
             v_gradient += weights[:, self.keys].T @ upstream[queries].double()
         return [out, a_gradient, v_gradient]
 
 
-def _matrices(array: Tensor) -> Tensor:
+def matrices_of(array: Tensor) -> Tensor:
     return array.reshape(-1, *array.shape[-2:])
 
 

@@ -23,7 +23,7 @@ def table(results: Sequence[Result]) -> Table:
     """For results of one operation, type and thread count."""
     peers = [name for name in (*PEERS, BEST_OF_TORCH) if any(name in r.speedups for r in results)]
     grid = Table("shape", title=title_of(results[0]), box=box.SIMPLE_HEAD, pad_edge=False)
-    rates = ["GB/s", *["TFLOP/s"] * results[0].case.is_linear]
+    rates = ["GB/s", *["TFLOP/s"] * results[0].case.counts_flops]
     scratch = list(dict.fromkeys(heading for result in results for heading in _scratch(result)))
     for heading in ("µs", *rates, "of limit", *peers, *scratch):
         grid.add_column(heading, justify="right")
@@ -41,7 +41,7 @@ def table(results: Sequence[Result]) -> Table:
         cells = _scratch(result)
         if not case.host_time:
             cells["GB/s"] = f"{result.gigabytes_per_second:,.1f}"
-            cells["TFLOP/s"] = f"{case.layer_flops / seconds / 1e12:.3g}"
+            cells["TFLOP/s"] = f"{case.flops / seconds / 1e12:.3g}"
         grid.add_row(
             case.label,
             f"{seconds * 1e6:,.1f}",
@@ -102,7 +102,7 @@ def plot(machine: str, groups: Sequence[Sequence[Result]], path: Path) -> None:
     figure.suptitle(machine)
     for index, group in enumerate(groups, 1):
         panel = figure.add_subplot(rows, columns, index, title=title_of(group[0]))
-        (_draw_speedups if group[0].case.is_linear else _draw_shares)(panel, group)
+        (_draw_speedups if group[0].case.counts_flops else _draw_shares)(panel, group)
     figure.savefig(path, dpi=90)
 
 
@@ -139,7 +139,7 @@ def _draw_shares(panel: Any, group: Sequence[Result]) -> None:
 
 
 def _draw_speedups(panel: Any, group: Sequence[Result]) -> None:
-    """Bars for each case, since layers differ in more than one size."""
+    """Bars for each case, since layers and heads differ in more than one size."""
     peers = [name for name in PEERS if any(name in result.seconds for result in group)]
     thickness = 0.8 / max(len(peers), 1)
     for place, name in enumerate(peers):

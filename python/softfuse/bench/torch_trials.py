@@ -80,7 +80,7 @@ def memory_passes_of_step(x: Tensor) -> Any:
 
 
 class ScoredTrial(TorchTrial):
-    """With the case's scale, mask, causality and dropout."""
+    """With the case's score options and dropout."""
 
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
@@ -89,6 +89,8 @@ class ScoredTrial(TorchTrial):
             values = torch.randn(self.case.shape[-2:], device=self.x.device)
             hides = values < -1
             hides[..., 0] = False
+            if self.case.window:  # Every row sees something.
+                hides.fill_diagonal_(False)
             added = values.masked_fill(hides, -math.inf).to(self.x.dtype)
             self.mask = ~hides if self.case.mask == "boolean" else added
 
@@ -96,8 +98,14 @@ class ScoredTrial(TorchTrial):
     def options(self) -> dict[str, Any]:
         """As softfuse takes them."""
         case = self.case
-        causal = case.causal and "upper_left"
-        return {"scale": case.scale, "mask": self.mask, "causal": causal, "dropout": case.dropout}
+        return {
+            "scale": case.scale,
+            "softcap": case.softcap,
+            "mask": self.mask,
+            "causal": case.causal and "upper_left",
+            "window": case.window and (case.window, 0),
+            "dropout": case.dropout,
+        }
 
     def scores(self, x: Tensor) -> Tensor:
         queries = torch.arange(x.shape[-2], device=x.device)[:, None] if self.case.causal else None
@@ -112,12 +120,21 @@ class ScoredTrial(TorchTrial):
         rate = self.case.dropout
         return functional.dropout(probabilities, rate) if rate else probabilities
 
+    def capped(self, scores: Tensor) -> Tensor:
+        cap = self.case.softcap
+        return cap * torch.tanh(scores / cap) if cap else scores
+
+    def is_in_band(self, queries: Tensor, keys: Tensor) -> Tensor:
+        window = self.case.window
+        return (keys <= queries) & (queries - keys <= window) if window else keys <= queries
+
     def _scores(self, x: Tensor, mask: Tensor | None, queries: Tensor | None) -> Tensor:
-        scores = x if self.case.scale == 1 else x * self.case.scale
+        scores = self.capped(x if self.case.scale == 1 else x * self.case.scale)
         if mask is not None:
             scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
         if queries is not None:
-            scores = scores.where(torch.arange(x.shape[-1], device=x.device) <= queries, -math.inf)
+            keys = torch.arange(x.shape[-1], device=x.device)
+            scores = scores.where(self.is_in_band(queries, keys), -math.inf)
         return scores
 
 

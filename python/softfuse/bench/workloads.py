@@ -46,10 +46,11 @@ class Workload(ABC):
         return self.device.name != "cpu"
 
     def _create_inputs(self) -> None:
-        if self.case.is_linear:
+        if self.case.is_linear or self.case.is_attention:
             # They rotate together, so the larger operand drives the smaller out of the cache.
             turns = range(self._turns(sum(self.case.operand_bytes)))
-            self.inputs = [self._random_layer() for _ in turns]
+            create = self._random_layer if self.case.is_linear else self._random_heads
+            self.inputs = [create() for _ in turns]
             self.x = self.inputs[0][0]
             return
         self.inputs = arrays = self._random_arrays(self.case.shape)
@@ -74,6 +75,11 @@ class Workload(ABC):
             stored.T if transposed else stored,
             self._randomise(self._empty(bias), 1.0),
         )
+
+    def _random_heads(self) -> tuple[Any, Any, Any]:
+        """q, k and v, whose scores have the usual spread."""
+        q, k, v = map(self._empty, self.case.head_shapes)
+        return self._randomise(q), self._randomise(k, 1.0), self._randomise(v)
 
     def _turns(self, size: int) -> int:
         """How many operands of that many bytes the calls rotate through."""
@@ -251,8 +257,8 @@ class GpuWorkload(Workload):
         if self.case.host_time:
             return self._host_timer(call)
         calls = self._FEWEST_CALLS
-        if self.case.is_head:
-            calls = min(calls, -(-self._ENOUGH_FLOPS // self.case.layer_flops))
+        if self.case.is_head or self.case.is_attention:
+            calls = min(calls, -(-self._ENOUGH_FLOPS // self.case.flops))
         inputs = self.inputs * -(-calls // len(self.inputs))
 
         def run_all() -> None:

@@ -7,8 +7,7 @@ import argparse
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,23 +21,18 @@ from softfuse.bench.cases import (
     DEFAULT_FEATURES,
     DEFAULT_WIDTH,
     DTYPES,
-    HEADS,
-    LINEAR,
     MASKS,
     OPERATIONS,
-    PRODUCTS,
-    ROW_OPERATIONS,
-    WITH_OPTIONS,
     Case,
-    default_cases,
     of_layer,
     of_length,
 )
 from softfuse.bench.contenders import PEERS
+from softfuse.bench.defaults import default_cases
 from softfuse.bench.measure import measure
+from softfuse.cli import bench_flags
 
 _WIDTH_OF_A_LOG = 160
-_ALONG_THE_LAST = ("token_logprobs", "softmax_topk", *PRODUCTS, *LINEAR)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_positive,
         metavar="D",
-        help=f"v's last size, where each --shape or --length is a's (default: {DEFAULT_WIDTH})",
+        help=f"v's last size, where each --shape is the scores' (default: {DEFAULT_WIDTH})",
     )
+    add("--key-heads", type=_positive, help="for attention, where fewer than a --shape's heads")
     add(
         "--layer",
         nargs="+",
@@ -75,7 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-workspace", type=_positive, metavar="MIB", help="for softfuse's linear losses")
     add("--tf32", action="store_true", help="lets every contender's float32 products use TF32")
     add("--scale", type=float, default=1.0, help="for softmax or a product, of a given size")
+    add("--softcap", type=_positive, help="likewise")
     add("--causal", action="store_true", help="likewise")
+    add("--window", type=_positive, metavar="KEYS", help="with --causal: those before the diagonal")
     add("--mask", choices=MASKS, help="likewise; over the last two axes, shared along the others")
     add("--dropout", type=float, default=0.0, help="likewise")
     add("-k", "--k", type=_positive, default=50, help="for top-k (default: 50)")
@@ -101,8 +98,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     if not arguments.operations:
-        arguments.operations = _default_operations(arguments)
-    _check(arguments)
+        arguments.operations = bench_flags.default_operations(arguments)
+    bench_flags.check(arguments)
     device = open_device(arguments.device)
     if isinstance(device, CupyGpu):
         raise CommandError(
@@ -141,113 +138,19 @@ def execute(arguments: argparse.Namespace) -> None:
         report.plot(machine, groups, arguments.plot)
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("scale", "causal", "mask", "dropout", "k")}
-
-
-def _default_operations(arguments: argparse.Namespace) -> list[str]:
-    """All that the flags and the shapes apply to."""
-    if arguments.max_workspace:
-        return list(HEADS)
-    if arguments.layer or arguments.features or arguments.transposed:
-        return list(LINEAR)
-    has_options = Case("softmax", "", (), **_options(arguments)).has_options
-    if arguments.width or arguments.tf32:
-        return [*PRODUCTS, *(() if arguments.width or has_options else LINEAR)]
-    names: Sequence[str] = OPERATIONS if find_spec("torch") else ROW_OPERATIONS
-    if has_options:
-        names = WITH_OPTIONS
-    if any(len(shape) < 2 for shape in arguments.shape):
-        names = [name for name in names if name not in PRODUCTS]
-    return [name for name in names if arguments.dim == -1 or name not in _ALONG_THE_LAST]
-
-
-def _check(arguments: argparse.Namespace) -> None:
-    """Finds mistakes before minutes have been spent."""
-    for operation in set(arguments.operations) - set(OPERATIONS):
-        raise CommandError(
-            f"the operation is {operation!r}; expected one of {', '.join(OPERATIONS)}"
-        )
-    if not arguments.shape and (arguments.in_place or arguments.host_time or arguments.dim != -1):
-        raise CommandError("--dim, --in-place and --host-time need a --shape")
-    for shape in arguments.shape:
-        if not -len(shape) <= arguments.dim < len(shape):
-            raise CommandError(f"--dim is {arguments.dim}; expected an axis of {shape}")
-    if arguments.in_place and not {*arguments.operations} <= {
-        "softmax",
-        "log_softmax",
-    }:
-        raise CommandError("--in-place needs the operation softmax or log_softmax")
-    _check_options(arguments)
-    _check_products(arguments)
-    _check_layers(arguments)
-    if arguments.plot and not find_spec("matplotlib"):
-        raise CommandError("--plot needs matplotlib; install it")
-    for path in (arguments.json, arguments.plot):
-        if path and not path.parent.is_dir():
-            raise CommandError(f"cannot write {path}: there is no directory {path.parent}")
-
-
-def _check_options(arguments: argparse.Namespace) -> None:
-    for operation in arguments.operations:
-        case = Case(operation, "", (), **_options(arguments))
-        if case.has_options and (
-            operation not in WITH_OPTIONS or not (arguments.shape or arguments.length)
-        ):
-            raise CommandError(
-                "--scale, --causal, --mask and --dropout need softmax or softmax_matmul, "
-                "and a --shape or --length"
-            )
-        if case.has_options and (arguments.in_place or not 0 <= case.dropout < 1):
-            raise CommandError(
-                "the options of softmax need a --dropout from 0 to under 1, and no --in-place"
-            )
-        if (case.has_options or operation in _ALONG_THE_LAST) and arguments.dim != -1:
-            raise CommandError(f"--dim is {arguments.dim}; this {operation} is timed along -1")
-        if case.needs_torch and not find_spec("torch"):
-            raise CommandError(f"timing this {operation} needs PyTorch; install it")
-
-
-def _check_products(arguments: argparse.Namespace) -> None:
-    products = [operation for operation in arguments.operations if operation in PRODUCTS]
-    if arguments.width and not products:
-        raise CommandError(f"--width needs the operation {' or '.join(PRODUCTS)}")
-    if arguments.tf32 and not {*arguments.operations} & {*PRODUCTS, *LINEAR}:
-        raise CommandError(f"--tf32 needs one of the operations {', '.join(PRODUCTS + LINEAR)}")
-    if arguments.width and not (arguments.shape or arguments.length):
-        raise CommandError("--width needs a --shape or --length")
-    for shape in arguments.shape:
-        if products and len(shape) < 2:
-            raise CommandError(f"--shape is {shape[0]}; {products[0]} expects two axes or more")
-
-
-def _check_layers(arguments: argparse.Namespace) -> None:
-    others = [operation for operation in arguments.operations if operation not in LINEAR]
-    if (arguments.layer or arguments.features or arguments.transposed) and others:
-        raise CommandError(
-            f"--layer, --features and --transposed are for {', '.join(LINEAR)}; got {others[0]}"
-        )
-    if arguments.max_workspace and not {*arguments.operations} <= {*HEADS}:
-        raise CommandError(f"--max-workspace needs the operation {' or '.join(HEADS)}")
-    if arguments.features and not (arguments.shape or arguments.length):
-        raise CommandError("--features needs a --shape or --length")
-    for sizes in arguments.layer:
-        if len(sizes) < 3:
-            raise CommandError(
-                f"--layer is {'x'.join(map(str, sizes))}; expected ROWSxFEATURESxCLASSES"
-            )
-
-
 def _cases(
     arguments: argparse.Namespace, operation: str, dtype: str, on_gpu: bool
 ) -> Iterator[Case]:
     for plain in _plain_cases(arguments, operation, dtype, on_gpu):
-        options: dict[str, Any] = _options(arguments) | {"k": min(arguments.k, plain.length)}
+        options: dict[str, Any] = bench_flags.options(arguments) | {
+            "k": min(arguments.k, plain.length)
+        }
         case = plain if plain.has_options else dataclasses.replace(plain, **options)
         tf32 = arguments.tf32 and dtype == "float32"
         if case.is_product:
+            key_heads = arguments.key_heads or case.key_heads
             for width in arguments.width or [case.width]:
-                yield dataclasses.replace(case, width=width, tf32=tf32)
+                yield dataclasses.replace(case, width=width, key_heads=key_heads, tf32=tf32)
         elif case.is_linear:
             transposed = case.transposed or arguments.transposed
             limit = (

@@ -46,7 +46,9 @@ def execute(arguments: argparse.Namespace) -> None:
     table = Table("operation", "as", box=box.SIMPLE_HEAD)
     for heading in ("error", "time", "traffic", "speedup"):
         table.add_column(heading, justify="right")
-    comparisons = itertools.chain(_on_scores(device, shape), _on_a_layer(device, shape))
+    comparisons = itertools.chain(
+        _on_scores(device, shape), _on_a_layer(device, shape), _on_a_head(device, shape)
+    )
     for operation, x, steps, fused, error_of in comparisons:
         seconds = {}
         for way, (call, traffic) in {"steps": steps, "fused": fused}.items():
@@ -70,6 +72,7 @@ def execute(arguments: argparse.Namespace) -> None:
     )
     console.print(f"softmax_matmul multiplies by a {_VOCABULARY:,} × {DEFAULT_WIDTH} matrix.")
     console.print(f"The linear operations make their logits from {_FEATURES} features and a bias.")
+    console.print(f"attention makes its scores from queries and keys of size {DEFAULT_WIDTH}.")
     console.print("Error is the relative norm against float64. Traffic is modelled, not measured.")
 
 
@@ -124,6 +127,20 @@ def _on_a_layer(device: Device, shape: tuple[int, int]) -> Iterator[_Comparison]
         # A benchmark's loss also writes gradients, but this is the forward pass alone.
         way = _Way(fused[operation], sum(case.operand_bytes) if case.is_head else case.moved_bytes)
         yield _Comparison(operation, x, _Way(steps, traffic), way, error_of)
+
+
+def _on_a_head(device: Device, shape: tuple[int, int]) -> Iterator[_Comparison]:
+    generator = np.random.default_rng(2)
+    case = Case("attention", "float32", shape)
+    queries, *others = (generator.standard_normal(each, np.float32) for each in case.head_shapes)
+    queries *= 4
+    q, k, v = map(device.upload, (queries, *others))
+    steps = functools.partial(naive, case.operation, device.namespace, v=(k, v))
+    # The first product writes the scores.
+    unfused = _Way(steps, case.moved_bytes + (1 + PASSES["softmax_matmul"]) * case.input_bytes)
+    fused = _Way(lambda q: softfuse.attention(q, k, v), case.moved_bytes)
+    error_of = functools.partial(relative_error, case.operation, queries[:_CHECKED_ROWS], v=others)
+    yield _Comparison(case.operation, q, unfused, fused, error_of)
 
 
 def _first_rows(result: Any, device: Device) -> Any:

@@ -46,6 +46,7 @@ def protect_other_arrays(arguments: argparse.Namespace) -> None:
         arguments.lengths,
         arguments.class_weight,
         arguments.residual,
+        arguments.sinks,
     ]
     is_read = any(
         isinstance(each, Location) and each.path.exists() and each.path.samefile(path)

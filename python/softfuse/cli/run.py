@@ -29,11 +29,13 @@ class _Operation(NamedTuple):
 _ONE = _Inputs((1,), "one input")
 _WITH_TARGET = _Inputs((2,), "two inputs, logits and a target")
 _WITH_VALUES = _Inputs((2,), "two inputs, A and V")
+_HEADS = _Inputs((3,), "three inputs, Q, K and V")
 _LAYER = _Inputs((2, 3), "two or three inputs, X, WEIGHT and perhaps BIAS")
 _LAYER_WITH_TARGET = _Inputs((3, 4), "three or four inputs, X, WEIGHT, TARGET and perhaps BIAS")
 _ANY = _Inputs(None)
 _SCORE_FLAGS = score_flags.NAMES
 _ROW_FLAGS = ("dim", *_SCORE_FLAGS)
+_PRODUCT_FLAGS = (*_SCORE_FLAGS, "tf32", "return_state")
 _TOPK_FLAGS = ("k", "log", "renormalize")
 _LAYER_FLAGS = (*_SCORE_FLAGS, "residual", "transposed", "tf32")
 _LOSS_FLAGS = (*run_losses.LOSS_FLAGS, "class_weight")
@@ -48,9 +50,8 @@ _OPERATIONS = {
     "softmax_topk": _Operation(run_rows.softmax_topk, _ONE, (*_SCORE_FLAGS, *_TOPK_FLAGS)),
     "cross_entropy": _Operation(run_rows.loss, _WITH_TARGET, (*_ROW_FLAGS, *_LOSS_FLAGS)),
     "token_logprobs": _Operation(run_rows.loss, _WITH_TARGET, (*_SCORE_FLAGS, *_TOKEN_FLAGS)),
-    "softmax_matmul": _Operation(
-        run_products.softmax_matmul, _WITH_VALUES, (*_SCORE_FLAGS, "tf32", "return_state")
-    ),
+    "softmax_matmul": _Operation(run_products.softmax_matmul, _WITH_VALUES, _PRODUCT_FLAGS),
+    "attention": _Operation(run_products.attention, _HEADS, (*_PRODUCT_FLAGS, "sinks")),
     "merge_outputs": _Operation(run_products.merge_outputs, _ANY),
     "linear_softmax": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, "dtype")),
     "linear_log_softmax": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, "dtype")),
@@ -87,6 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--z-loss", type=float, help="the weight of logsumexp squared")
     add("--class-weight", metavar="FILE", type=Location.parse, help="one for each class")
     add("--residual", metavar="FILE", type=Location.parse, help="added to a linear layer's logits")
+    add("--sinks", metavar="FILE", type=Location.parse, help="one more score for each head")
     add("--transposed", action="store_true", default=None, help="WEIGHT is (features, classes)")
     add("--tf32", action="store_true", default=None, help="lets a float32 product use TF32")
     add("--max-workspace", metavar="MIB", type=int, help="bounds a linear loss's scratch memory")

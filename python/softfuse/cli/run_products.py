@@ -1,4 +1,4 @@
-"""Reads and checks the files of softmax_matmul and merge_outputs, and lays out their results."""
+"""Reads and checks the files of the fused products and their merge, and lays out the results."""
 
 import argparse
 from pathlib import Path
@@ -20,10 +20,28 @@ def softmax_matmul(arguments: argparse.Namespace) -> None:
     scratch = arguments.output.path.parent
     a, v = _read_operands(arguments.inputs, scratch)
     score = ScoreFlags(arguments, a.shape, (a.ndim - 1,), scratch)
-    product = products.Product(open_device(arguments.device), a, v, score, bool(arguments.tf32))
-    dtype = storable_type(float_type(a.dtype), arguments.output)
-    out = Layout((*a.shape[:-1], v.shape[-1]), dtype)
-    with create_output(arguments, out, Layout(a.shape[:-1], reduced_type(a.dtype))) as outs:
+    device, tf32 = open_device(arguments.device), bool(arguments.tf32)
+    _write(arguments, products.SoftmaxMatmul(device, a.shape, score, tf32, (a, v)))
+
+
+def attention(arguments: argparse.Namespace) -> None:
+    scratch = arguments.output.path.parent
+    q, k, _ = operands = _read_heads(arguments.inputs, scratch)
+    shape = (*q.shape[:-1], k.shape[-2])
+    score = ScoreFlags(arguments, shape, (q.ndim - 1,), scratch)
+    sinks = None if arguments.sinks is None else read_array(arguments.sinks, scratch)
+    if sinks is not None and sinks.shape != (heads := shape[-3:-2] or (1,)):
+        raise CommandError(
+            f"--sinks {arguments.sinks} has shape {sinks.shape}; expected {heads}, one per head"
+        )
+    device, tf32 = open_device(arguments.device), bool(arguments.tf32)
+    _write(arguments, products.Attention(device, shape, score, tf32, operands, sinks))
+
+
+def _write(arguments: argparse.Namespace, product: products.Product) -> None:
+    rows, v = product.shape[:-1], product.operands[-1]
+    out = Layout((*rows, v.shape[-1]), storable_type(float_type(v.dtype), arguments.output))
+    with create_output(arguments, out, Layout(rows, reduced_type(v.dtype))) as outs:
         product.write(outs)
 
 
@@ -57,6 +75,33 @@ def _read_operands(locations: list[Location], scratch: Path) -> tuple[Array, Arr
     except ValueError:
         raise CommandError(f"{found}; expected leading axes that broadcast") from None
     return np.broadcast_to(a, batch + a.shape[-2:]), np.broadcast_to(v, batch + v.shape[-2:])
+
+
+def _read_heads(locations: list[Location], scratch: Path) -> list[Array]:
+    """q, k and v, with their leading axes broadcast, but for a group's shared key head."""
+    q, k, v = arrays = [read_array(location, scratch) for location in locations]
+    named = list(zip(locations, arrays, strict=True))
+    require_one_type(*named)
+    found = ", ".join(f"{location} has shape {array.shape}" for location, array in named)
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise CommandError(
+            f"{found}; expected (..., queries, size), (..., keys, size) and (..., keys, value size)"
+        )
+    try:
+        of_keys = np.broadcast_shapes(k.shape[:-2], v.shape[:-2])
+        are_grouped = bool(
+            q.ndim > 2 and of_keys and of_keys[-1] and q.shape[-3] % of_keys[-1] == 0
+        )
+        batch = np.broadcast_shapes(q.shape[:-2], (*of_keys[:-1], 1) if are_grouped else of_keys)
+    except ValueError:
+        raise CommandError(
+            f"{found}; expected leading axes that broadcast, or key heads that divide the heads"
+        ) from None
+    batches = [batch, *[(*batch[:-1], of_keys[-1]) if are_grouped else batch] * 2]
+    return [
+        np.broadcast_to(array, leading + array.shape[-2:])
+        for array, leading in zip(arrays, batches, strict=True)
+    ]
 
 
 def _read_part(location: Location, scratch: Path) -> list[Array]:

@@ -20,6 +20,7 @@ from softfuse.distributed._adapter import SliceAdapter
 from softfuse.distributed._exchange import Group
 
 __all__ = [
+    "attention",
     "cross_entropy",
     "linear_cross_entropy",
     "linear_token_logprobs",
@@ -88,3 +89,11 @@ def linear_token_logprobs(
 ) -> Any:
     """As `token_logprobs`, for a layer that is sliced as in `linear_cross_entropy`."""
     return softfuse.linear_token_logprobs(_on(x, group), weight, target, bias, **options)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, **options: Any) -> Any:
+    """`k` and `v` are the rank's slices of the keys. Every rank has `q`, and gets the whole result.
+
+    It has no backward pass, and takes no `DTensor`.
+    """
+    return softfuse.attention(_on(q, group), k, v, **options)

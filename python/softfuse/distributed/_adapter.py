@@ -7,7 +7,7 @@ import torch
 
 from softfuse._arrays import Adapted
 from softfuse._arrays.torch import TorchAdapter, has_dtensor
-from softfuse.distributed import _slices
+from softfuse.distributed import _keys, _slices
 from softfuse.distributed._exchange import Group
 
 
@@ -23,7 +23,7 @@ class SliceAdapter(TorchAdapter):
 
     def call(self, operation: str, *arguments: Any) -> Sequence[Any]:
         if not has_dtensor(arguments):
-            return _slices.call(operation, arguments, self._group)
+            return self._on_slices(operation, arguments)
         if self._group is not None:
             raise ValueError(
                 f"{operation}: got a group and a DTensor; expected none, as its mesh has the group"
@@ -36,4 +36,9 @@ class SliceAdapter(TorchAdapter):
                 self.refuse_gradient(operation, "an input", argument, "out= cannot carry")
         if has_dtensor(arguments):
             return super().call_into(operation, out, *arguments)
-        return _slices.call(operation, arguments, self._group, out)
+        return self._on_slices(operation, arguments, out)
+
+    def _on_slices(self, name: str, arguments: Sequence[Any], out: Any = None) -> Sequence[Any]:
+        if name == "attention":
+            return _keys.call(arguments, self._group, out)
+        return _slices.call(name, arguments, self._group, out)

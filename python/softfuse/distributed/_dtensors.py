@@ -12,14 +12,16 @@ from softfuse._kernels import reduced_axes
 from softfuse._operators.signatures import SIGNATURES
 from softfuse.distributed import _slices
 
+_OVER_CLASSES = [name for name in distributed.__all__ if name != "attention"]
+
 
 @_slices.outside_graphs
 def call(name: str, arguments: Sequence[Any]) -> Sequence[Any]:
     """A plain tensor among the arguments counts as whole, and the same on every rank."""
-    if name not in distributed.__all__:
+    if name not in _OVER_CLASSES:
         raise TypeError(
             f"{name}: got a DTensor; expected plain tensors, since only "
-            f"{', '.join(distributed.__all__)} take one"
+            f"{', '.join(_OVER_CLASSES)} take one"
         )
     given = SIGNATURES[name].bind(arguments)
     if given.piece is not None:

@@ -28,16 +28,16 @@ class Exchange:
         self._ranks = dist.get_world_size(group)
         self._has_waited = False
 
-    def locate(self, rows: int, length: int) -> list[int]:
-        """Where this rank's `length` classes start, and how many all ranks have."""
-        own = torch.tensor([rows, length], device=self._device)
+    def locate(self, shared: int, length: int, of_what: str = "rows") -> list[int]:
+        """Where this rank's slice starts, and the length of all. Ranks must agree on `shared`."""
+        own = torch.tensor([shared, length], device=self._device)
         sizes = own.new_empty(self._ranks, 2)
         dist.all_gather(list(sizes), own, self._group)
         counts, lengths = sizes.T.tolist()
         self._has_waited = True
         if len(set(counts)) > 1:
             raise ValueError(
-                f"{self._operation}: the ranks have {counts} rows; expected the same on each"
+                f"{self._operation}: the ranks have {counts} {of_what}; expected the same on each"
             )
         return [sum(lengths[: dist.get_rank(self._group)]), sum(lengths)]
 

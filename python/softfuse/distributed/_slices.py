@@ -30,11 +30,15 @@ def class_dim(name: str, given: SimpleNamespace) -> Any:
     return -1 if dim is None and name == "cross_entropy" else dim
 
 
+def refuse_transforms(name: str) -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(f"{name}: slices on several ranks do not work under torch.func")
+
+
 @outside_graphs
 def call(name: str, arguments: Sequence[Any], group: Group, out: Any = None) -> Sequence[Any]:
     """With the arguments of the kernel of that name."""
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(f"{name}: slices on several ranks do not work under torch.func")
+    refuse_transforms(name)
     given = SIGNATURES[name].bind(arguments)
     exchange = Exchange(name, group, given.x.device)
     _place_slice(name, given, exchange)

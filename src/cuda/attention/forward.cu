@@ -88,9 +88,9 @@ __global__ __launch_bounds__(
   const MatmulItem again = problem.item(opaque(first_block) + blockIdx.x);
   if (problem.ends_with_sink(again)) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    sums.scale_row(half, rows.admit_sink(half, problem.sink<Real>(rows.index(half))));
-  }
+    for (int half = 0; half < 2; ++half) {
+      sums.scale_row(half, rows.admit_sink(half, problem.sink<Real>(rows.index(half))));
+    }
   }
   rows.finish(again, first_row, sums, queries.end(first_row));
 }

@@ -4,13 +4,6 @@
 #include "cuda/sm90/matmul_stages.cuh"
 
 namespace softfuse::cuda::sm90 {
-namespace {
-
-struct AttentionMaps {
-  CUtensorMap q;
-  CUtensorMap k;
-  CUtensorMap v;
-};
 
 // Two warpgroups start their products in turn, so that one weighs while the other multiplies.
 class Turns {
@@ -34,6 +27,14 @@ class Turns {
 
   int own_;
   bool are_taken_;
+};
+
+namespace {
+
+struct AttentionMaps {
+  CUtensorMap q;
+  CUtensorMap k;
+  CUtensorMap v;
 };
 
 // The ring's stages are followed by a tile of q for each warpgroup, and the warps' spare memory.

@@ -33,7 +33,8 @@ class WeighedRows {
       shifts[half] = running_[half].shift();
     }
     if (!all_in_warp(fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) < kModerateScore)) {
-      values.map([&](int half, int /*slot*/, float value) { return value * factor - shifts[half]; });
+      values.map(
+          [&](int half, int /*slot*/, float value) { return value * factor - shifts[half]; });
       factor = 1;
       shifts[0] = shifts[1] = 0;
     }
@@ -56,11 +57,12 @@ class WeighedRows {
                                          Sums<float, kSize>& sums, std::byte* spare) {
     if (problem_.ends_with_sink(item)) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int64_t row = SeenKeys::row_index(problem_, item.matrix, item.rows.first + first, half);
-      const float sink = problem_.sink<float>(row);
-      sums.scale_row(half, running_[half].admit_sink(sink, place_in_quad() == 0));
-    }
+      for (int half = 0; half < 2; ++half) {
+        const int64_t row =
+            SeenKeys::row_index(problem_, item.matrix, item.rows.first + first, half);
+        const float sink = problem_.sink<float>(row);
+        sums.scale_row(half, running_[half].admit_sink(sink, place_in_quad() == 0));
+      }
     }
     finish_rows<T>(problem_, item, first, sums, spare, [&](int half) {
       RunningState<float> whole = running_[half];

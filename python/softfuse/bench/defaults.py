@@ -1,0 +1,129 @@
+"""The cases that are timed unless others are named."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from softfuse.bench.cases import (
+    ATTENTION,
+    BACKWARD,
+    HEADS,
+    LINEAR,
+    LOSSES,
+    MASKS,
+    PRODUCTS,
+    STEPS,
+    TOP_K,
+    Case,
+    of_layer,
+    of_length,
+)
+
+_GPU_LENGTHS = [2, 3, 10, 17, 31, 32, 33, 64, 128, 197, 256, 513, 1024, 1025, 2048, 3001, 4096]
+_GPU_LENGTHS += [8192, 12_345, 16_384, 32_768, 50_257, 65_536, 100_003, 128_256, 151_936, 262_144]
+_GPU_LENGTHS += [2**19, 1_000_003, 2**21, 2**22, 2**24]
+_FEW_ROWS = [(1, 128_256), (8, 151_936), (64, 128_256)]
+_CPU_LENGTHS = [128, 197, 1024, 4096, 50_257, 262_144, 2**20, 2**24]
+_SCORE_OPTIONS: list[dict[str, Any]] = [
+    {"causal": True},
+    *({"mask": kind} for kind in MASKS),
+    {"dropout": 0.1},
+]
+# Rows, features and classes.
+_GPU_CLASSIFIERS = [(2**20, 128, 10), (2**18, 256, 128), (65_536, 768, 1000), (16_384, 4096, 256)]
+_GPU_DECODING = [(1, 4096, 128_256), (32, 4096, 128_256)]
+_CPU_CLASSIFIERS = [(65_536, 64, 10), (4096, 512, 1000)]
+_GPU_HEADS = [(8192, 768, 50_257), (8192, 4096, 128_256)]
+_CPU_HEADS = [(2048, 768, 50_257)]
+_CPU_DECODING = [(1, 768, 50_257), (64, 768, 50_257)]
+
+
+def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
+    if operation in PRODUCTS:
+        cases = _products(operation, dtype, on_gpu)
+        yield from cases[:1] if operation in STEPS else cases
+        return
+    if operation in ATTENTION:
+        yield from _attention(operation, dtype, on_gpu)
+        return
+    if operation in HEADS:
+        yield from _heads(operation, dtype, on_gpu)
+        return
+    if operation in LINEAR:
+        yield from _layers(operation, dtype, on_gpu)
+        return
+    if operation in LOSSES:
+        shapes = [(8192, 50_257), (8192, 128_256)] if on_gpu else [(512, 50_257)]
+        yield from (Case(operation, dtype, shape) for shape in shapes)
+        return
+    if operation == "softmax_topk":
+        yield from (Case(operation, dtype, shape) for shape in _FEW_ROWS)
+        return
+    lengths = _GPU_LENGTHS if on_gpu else _CPU_LENGTHS
+    if operation in BACKWARD:
+        lengths = [length for length in lengths if 128 <= length <= 128_256]
+    yield from (of_length(operation, dtype, length, on_gpu) for length in lengths)
+    if on_gpu and operation == "softmax":
+        yield Case(operation, dtype, (16, 150, 256, 256), dim=1)
+        yield from (Case(operation, dtype, shape) for shape in _FEW_ROWS)
+        for options in _SCORE_OPTIONS:
+            yield Case(operation, dtype, (16, 4096, 4096), scale=0.125, **options)
+        yield Case(operation, dtype, (32, 1024), host_time=True)
+
+
+def _layers(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
+    case = functools.partial(of_layer, operation, dtype)
+    if operation not in TOP_K:
+        yield from map(case, _GPU_CLASSIFIERS if on_gpu else _CPU_CLASSIFIERS)
+    yield from map(case, _GPU_DECODING if on_gpu else _CPU_DECODING)
+    if on_gpu and operation not in TOP_K:
+        yield from (case((4096, 768, 50_257), transposed) for transposed in (False, True))
+        if np.dtype(dtype).itemsize == 2:
+            yield case((4096, 4096, 128_256))
+
+
+def _heads(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
+    case = functools.partial(of_layer, operation, dtype)
+    if not on_gpu or np.dtype(dtype).itemsize > 2:
+        yield case((_GPU_HEADS if on_gpu else _CPU_HEADS)[0])
+        return
+    yield from map(case, _GPU_HEADS)
+    if operation in STEPS:
+        yield replace(case(_GPU_HEADS[-1]), max_workspace=256 * 2**20)
+        yield case((32_768, 4096, 128_256))
+
+
+def _products(operation: str, dtype: str, on_gpu: bool) -> list[Case]:
+    case = functools.partial(Case, operation, dtype)
+    if not on_gpu:
+        return [case((4096, 4096), width=width) for width in (64, 128)]
+    square = case((4096, 4096), width=4096)
+    if np.dtype(dtype).itemsize > 2:
+        return [case((8, 4096, 4096), width=64), square]
+    heads = [
+        case((16, 4096, 4096), width=width, causal=causal)
+        for causal in (False, True)
+        for width in (64, 128)
+    ]
+    return [*heads, case((96, 1001, 1001), width=80), square, case((32, 1, 131_072), width=128)]
+
+
+def _attention(operation: str, dtype: str, on_gpu: bool) -> list[Case]:
+    case = functools.partial(Case, operation, dtype, width=128)
+    if not on_gpu or np.dtype(dtype).itemsize > 2:
+        return [case((1, 12, 1024, 1024), width=64, causal=causal) for causal in (False, True)]
+    square = case((4, 16, 4096, 4096))
+    if operation in STEPS:
+        return [replace(square, causal=True)]
+    return [
+        square,
+        replace(square, causal=True),
+        case((4, 32, 4096, 4096), width=64, causal=True),
+        replace(square, mask="boolean"),
+        replace(square, causal=True, softcap=30.0, window=1024),
+        *(case((1, 32, 1, 131_072), key_heads=count) for count in (None, 8)),
+        case((1, 8, 131_072, 131_072), causal=True),
+    ]

@@ -1,0 +1,67 @@
+"""Attention over one rank's slice of the keys, and the merge of all ranks' results."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch import distributed as dist
+
+from softfuse._arrays.base import reduced_type
+from softfuse._arrays.torch import ADAPTER
+from softfuse._kernels import RESULTS
+from softfuse._operators.signatures import SIGNATURES
+from softfuse.distributed._exchange import Exchange, Group
+from softfuse.distributed._slices import outside_graphs, refuse_transforms
+
+_NAME = "attention"
+
+
+@outside_graphs
+def call(arguments: Sequence[Any], group: Group, out: Any = None) -> Sequence[Any]:
+    """With the arguments of the kernel."""
+    refuse_transforms(_NAME)
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            ADAPTER.refuse_gradient(
+                _NAME, "an input", argument, "keys on several ranks cannot give"
+            )
+    given = SIGNATURES[_NAME].bind(arguments)
+    q = given.x
+    exchange = Exchange(_NAME, group, q.device)
+    result = RESULTS[_NAME](False, *arguments)[0]
+    assert result is not None
+    assert result.shape is not None
+    *rows, width = shape = tuple(result.shape) or (1,)
+    if given.piece is None:
+        keys = math.prod(given.k.shape[-2:-1])
+        given.piece = exchange.locate(math.prod(shape), keys, "entries in their results")
+    if dist.get_rank(group) > 0:
+        given.sinks = None  # They count once.
+
+    # A rank's result is not rounded to 16 bits.
+    own = ADAPTER.empty(q, [*rows, width + 2], reduced_type(q))
+    with exchange.failing_together():
+        ADAPTER.run(_NAME, q, _unpacked(own), list(vars(given).values()))
+        if out is not None and out.shape != shape:
+            raise ValueError(f"{_NAME}: out has shape {tuple(out.shape)}; expected {shape}")
+    whole, largest, total = _unpacked(exchange.merge_rows(own, _merge))
+
+    hides = given.causal or any(
+        each is not None for each in (given.mask, given.lengths, given.window)
+    )
+    if not hides and given.piece[1] > 0:  # To a merge, a row of -inf is merely empty.
+        whole.masked_fill_(largest.isneginf()[..., None], math.nan)
+    if out is None:
+        out = ADAPTER.empty(q, shape, None)
+    return out.copy_(whole), largest.contiguous(), total.contiguous()
+
+
+def _unpacked(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row is a result, and then its state."""
+    return rows[..., :-2], rows[..., -2], rows[..., -1]
+
+
+def _merge(merged: Tensor, parts: Tensor) -> None:
+    arrays = [each for part in parts for each in _unpacked(part)]
+    ADAPTER.run("merge_outputs", merged, _unpacked(merged), arrays)
