@@ -11,6 +11,7 @@ struct Attending : Problem {
   Stack q{};
   Stack k{};
   Operand sinks{};
+  int64_t queries = 0;  // Of one head. A matrix may have those of several.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t depth() const { return q.first.columns; }
 
@@ -122,6 +123,7 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
 
 // Each row's term of its sink's gradient, or else the sink's term of its residue.
 struct SinkTask : Attending<MatmulGradientSource> {
+  Operand sum_upstream{};
   double* gradient_terms = nullptr;
   double* residues = nullptr;
 
@@ -144,6 +146,9 @@ struct SinkTask : Attending<MatmulGradientSource> {
     const double probability = exp_below<double>(sink<Real>(row), with.max) * with.inverse_sum;
     if (residues != nullptr) {
       residues[row] += weighted(probability, double{with.offset} - with.of_state);
+    } else if (probability == 1 && !std::isfinite(with.offset)) {
+      // A row that sees no key may have any upstream but its state's.
+      gradient_terms[row] = sum_upstream.present() ? sum_upstream.read(rows, row) : 0;
     } else {
       gradient_terms[row] = weighted(probability, double{with.offset});
     }

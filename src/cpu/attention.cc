@@ -10,15 +10,12 @@
 #define HWY_TARGET_INCLUDE "cpu/attention.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
+#include "cpu/dots-inl.h"
 #include "cpu/running_row-inl.h"
-#include "cpu/simd/few_rows-inl.h"
-#include "cpu/simd/strip-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
-
-constexpr int kFewRows = 8;  // They read k and v where those lie.
 
 template <class Real>
 class Item {
@@ -29,7 +26,7 @@ class Item {
         item_(item),
         target_(problem.target<Real>(item)),
         queries_(scratch, sizes.rows, problem.depth()),
-        keys_(scratch, problem.depth(), sizes.keys),
+        dots_(scratch, problem.queries, problem.depth(), sizes.keys),
         values_(scratch, sizes.keys, sizes.columns),
         scores_(scratch, kBandRows, sizes.keys),
         weights_(scratch, kBandRows, sizes.keys),
@@ -71,26 +68,23 @@ class Item {
   void add(Span tile) {
     const Patch k = problem_.k.at(problem_.batch, item_.matrix).cut(tile, {0, problem_.depth()});
     const Patch v = problem_.v.at(problem_.batch, item_.matrix).cut(tile, item_.columns);
-    if (target_.rows <= kFewRows && k.column_step == 1 && v.column_step == 1) {
-      scores_.clear(target_.rows);
-      multiply_few_rows(scores_, queries_, target_.rows, k);
-      weigh_band({0, target_.rows}, tile);
-      multiply_few_rows(sums_, weights_, target_.rows, v.transposed());
-      return;
-    }
-    keys_.load(k.transposed());
-    values_.load(v);
+    const bool reads_in_place = target_.rows <= kFewQueries && v.column_step == 1;
+    dots_.load(k);
+    if (!reads_in_place) values_.load(v);
     for (int64_t first = 0; first < target_.rows; first += kBandRows) {
       const Span band = overlap({0, target_.rows}, {first, first + kBandRows});
-      Span keys = overlap(tile, seen_by(band));
-      if (keys.size() == 0) continue;
-      const int64_t skipped = (keys.first - tile.first) & -kLanes<Real>;
-      keys.first = tile.first + skipped;
-      multiply(scores_, Left<Real>::of(queries_.from(first, 0)), keys_.tile().from(0, skipped),
-               band.size(), keys.size(), problem_.depth());
-      weigh_band(band, keys);
-      multiply_add(sums_.from(first, 0), Left<Real>::of(weights_), values_.from(skipped, 0),
-                   band.size(), target_.columns, keys.size());
+      const Span seen = overlap(tile, seen_by(band));
+      if (seen.size() == 0) continue;
+      const Span own{(seen.first - tile.first) & -kLanes<Real>, seen.last - tile.first};
+      dots_.take(scores_, queries_.from(first, 0), band.size(), own);
+      weigh_band(band, {tile.first + own.first, seen.last});
+      if (reads_in_place) {
+        multiply_few_rows(sums_.from(first, 0), weights_, band.size(),
+                          v.cut(own, {0, v.columns}).transposed());
+      } else {
+        multiply_add(sums_.from(first, 0), Left<Real>::of(weights_), values_.from(own.first, 0),
+                     band.size(), target_.columns, own.size());
+      }
     }
   }
 
@@ -110,7 +104,7 @@ class Item {
   MatmulItem item_;
   Patch target_;
   Tile<Real> queries_;
-  Strip<Real> keys_;
+  Dots<Real> dots_;
   Tile<Real> values_;
   Tile<Real> scores_;
   Tile<Real> weights_;

@@ -8,8 +8,8 @@
 #define HWY_TARGET_INCLUDE "cpu/attention_backward.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
+#include "cpu/dots-inl.h"
 #include "cpu/simd/run-inl.h"
-#include "cpu/simd/strip-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -24,7 +24,7 @@ class Walk {
         queries_(scratch, sizes.rows, problem.depth()),
         upstream_(scratch, sizes.rows, problem.width()),
         keys_(scratch, sizes.keys, problem.depth()),
-        transposed_(scratch, problem.tiling.columns, sizes.keys),
+        dots_(scratch, problem.queries, problem.tiling.columns, sizes.keys),
         weights_(scratch, sizes.rows, sizes.keys),
         gradients_(scratch, sizes.rows, sizes.keys),
         // A sum along an empty axis still has a row or column of zeros.
@@ -60,11 +60,11 @@ class Walk {
     };
     queries_.load(part_of(problem_.q, tile.rows));
     upstream_.load(part_of(problem_.upstream, tile.rows));
-    transposed_.load(part_of(problem_.k, tile.keys).transposed());
-    multiply(weights_, Left<Real>::of(queries_), transposed_.tile(), rows, keys, depth);
+    dots_.load(part_of(problem_.k, tile.keys));
+    dots_.take(weights_, queries_, rows, {0, keys});
     if (problem_.wants_scores()) {
-      transposed_.load(part_of(problem_.v, tile.keys).transposed());
-      multiply(gradients_, Left<Real>::of(upstream_), transposed_.tile(), rows, keys, width);
+      dots_.load(part_of(problem_.v, tile.keys));
+      dots_.take(gradients_, upstream_, rows, {0, keys});
     }
     for (int64_t i = 0; i < rows; ++i) differentiate(tile, i);
 
@@ -104,8 +104,8 @@ class Walk {
   Tile<Real> queries_;
   Tile<Real> upstream_;
   Tile<Real> keys_;
-  Strip<Real> transposed_;  // k, and then v.
-  Tile<Real> weights_;      // Scores, and then probabilities.
+  Dots<Real> dots_;     // With k, and then with v.
+  Tile<Real> weights_;  // Scores, and then probabilities.
   Tile<Real> gradients_;
   Tile<Real> sums_;
   Tile<Real> value_sums_;

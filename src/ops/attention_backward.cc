@@ -68,6 +68,7 @@ class BackwardCall {
     problem.q = task_.q;
     problem.k = task_.k;
     problem.sinks = task_.sinks;
+    problem.queries = task_.queries;
     return problem;
   }
 
@@ -147,6 +148,7 @@ class BackwardCall {
     for (Product& product : products_) product.run(backend, terms.row_terms, scratch);
     if (!sink_sum_) return;
     sinks.residues = nullptr;
+    sinks.sum_upstream = terms.sum_upstream;
     sinks.gradient_terms = sink_sum_->terms();
     backend.run_task(sinks);
     sink_sum_->run(backend);

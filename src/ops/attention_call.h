@@ -12,7 +12,9 @@ class AttentionCall {
   template <class Problem>
   AttentionCall(std::string_view operation, const AttentionInputs& inputs,
                 const AttentionOptions& options, Attending<Problem>& problem)
-      : AttentionCall(operation, inputs, options, problem, {problem.q, problem.k, problem.sinks}) {}
+      : AttentionCall(operation, inputs, options, problem, {problem.q, problem.k, problem.sinks}) {
+    problem.queries = scores_.shape[scores_.shape.size() - 2];
+  }
 
   [[nodiscard]] SourceCall& source() { return source_; }
   [[nodiscard]] const Checks& checks() const { return source_.checks(); }

@@ -61,6 +61,16 @@ def test_a_query_that_sees_nothing_may_hold_anything(device, dtype, sinks):
 
 
 @every_type
+def test_a_sink_alone_in_its_row_has_only_its_states_gradient(device, dtype):
+    sinks = randn(2, device)
+    out, state = sf.attention(
+        *plain(device, dtype, 3, 72, 8), sinks=sinks, lengths=0, return_state=True
+    )
+    upstream = torch.full_like(out, torch.nan), torch.ones_like(state.sum)
+    assert torch.autograd.grad((out, state.logsumexp), sinks, upstream)[0].tolist() == [3, 3]
+
+
+@every_type
 def test_a_query_of_nan_stays_in_its_row_and_its_keys(device, dtype):
     operands = plain(device, dtype, 264, 264, 8, None, ())
     operands[0][4] = torch.nan
@@ -112,6 +122,22 @@ def test_huge_scores(device, size, n):
     out, _, _, of_v = with_gradients([large] * 3, torch.ones_like(large))
     assert out.equal(large)
     assert (of_v == 1).all()
+
+
+@every_type
+@pytest.mark.parametrize(("m", "size"), [(1, 64), (3, 72), (8, 64), (20, 256), (200, 128)])
+def test_both_passes_make_huge_scores_alike(device, dtype, m, size):
+    """One key has all of a row's weight, and a score's last bit would overflow its exponential."""
+    q, k, v = plain(device, dtype, m, 200, size, None, (4,), (1,))
+    q, k = 5000 * q, 5000 * k
+    best = (q.double() @ k.double().mT).argmax(-1)
+    counts = torch.bincount(best.flatten(), minlength=200).to(dtype)
+    for options in ({}, {"mask": torch.ones(200, dtype=torch.bool, device=device)}):
+        out, of_q, of_k, of_v = with_gradients([q, k, v], torch.ones_like(q), **options)
+        assert out.equal(v[0, best])
+        assert of_v[0].equal(counts[:, None].expand(-1, size))
+        assert not of_q.any()
+        assert not of_k.any()
 
 
 def test_accumulators_are_not_16_bit(device):
