@@ -305,6 +305,10 @@ def keys_have_special_rows_and_refusals(device):
     assert not sf.distributed.attention(q, k[:0], v[:0]).any()
     with pytest.raises(ValueError, match=r"attention: out has shape \(5, 4\); expected \(3, 4\)"):
         sf.distributed.attention(q, k, v, out=torch.empty_like(v))
+    with pytest.raises(ValueError, match="attention: out is expanded"):
+        sf.distributed.attention(q, k, v, out=out[0].expand(3, 4))
+    with pytest.raises(ValueError, match=r"attention: sinks has shape \(2,\)"):
+        sf.distributed.attention(q, k, v, sinks=[1.0, 2.0], piece=(5 * dist.get_rank(), 99))
     with pytest.raises(ValueError, match=r"attention: v has shape \(4, 4\)"):
         sf.distributed.attention(q, k, v[: 4 if dist.get_rank() == 0 else 5])
     with pytest.raises(ValueError, match="attention: an input needs a gradient"):

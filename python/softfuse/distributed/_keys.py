@@ -36,15 +36,15 @@ def call(arguments: Sequence[Any], group: Group, out: Any = None) -> Sequence[An
     if given.piece is None:
         keys = math.prod(given.k.shape[-2:-1])
         given.piece = exchange.locate(math.prod(shape), keys, "entries in their results")
-    if dist.get_rank(group) > 0:
-        given.sinks = None  # They count once.
+    if dist.get_rank(group) > 0 and given.sinks is not None and given.sinks.is_floating_point():
+        given.sinks = given.sinks.clone().fill_(-math.inf)  # They count once; all ranks check them.
 
     # A rank's result is not rounded to 16 bits.
     own = ADAPTER.empty(q, [*rows, width + 2], reduced_type(q))
     with exchange.failing_together():
         ADAPTER.run(_NAME, q, _unpacked(own), list(vars(given).values()))
-        if out is not None and out.shape != shape:
-            raise ValueError(f"{_NAME}: out has shape {tuple(out.shape)}; expected {shape}")
+        if out is not None:
+            _check_out(out, shape)
     whole, largest, total = _unpacked(exchange.merge_rows(own, _merge))
 
     hides = given.causal or any(
@@ -55,6 +55,15 @@ def call(arguments: Sequence[Any], group: Group, out: Any = None) -> Sequence[An
     if out is None:
         out = ADAPTER.empty(q, shape, None)
     return out.copy_(whole), largest.contiguous(), total.contiguous()
+
+
+def _check_out(out: Tensor, shape: tuple[int, ...]) -> None:
+    if out.shape != shape:
+        raise ValueError(f"{_NAME}: out has shape {tuple(out.shape)}; expected {shape}")
+    if out.numel() and any(
+        size > 1 and step == 0 for size, step in zip(shape, out.stride(), strict=True)
+    ):
+        raise ValueError(f"{_NAME}: out is expanded; expected memory for each element")
 
 
 def _unpacked(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
