@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import softfuse as sf
 from softfuse.bench.cases import STEPS
 from softfuse.bench.product_trials import Product, matrices_of
-from softfuse.bench.torch_trials import TorchTrial
+from softfuse.bench.torch_trials import TorchTrial, memory_passes_of_step
 from softfuse.bench.workloads import Call, Workload, as_tensor
 
 _BACKENDS = {"sdpa": None, "flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -32,6 +32,15 @@ class Attention(Product):
     def softfuse(self) -> Call:
         options = self.options | {"scale": self.scale, "tf32": self.case.tf32, "out": self.out}
         return self.calling(functools.partial(sf.attention, **options))
+
+    def limit(self) -> Call:
+        """Over a copy of the operands in one array, so that the pass's fixed cost counts once."""
+        passes = memory_passes_of_step if self.case.operation in STEPS else torch.sum
+        joined = {
+            id(operands): torch.cat([as_tensor(each).flatten() for each in operands])
+            for operands in self.work.inputs
+        }
+        return lambda operands: passes(joined[id(operands)])
 
     def factors(self, *operands: Tensor) -> Sequence[Tensor]:
         q, k, v = operands
@@ -108,9 +117,10 @@ class Attention(Product):
 
         blocks = None
         if case.causal or case.mask == "boolean":
-            if math.prod(case.shape[-2:]) > _MOST_STORED_SCORES:
+            queries, keys = case.shape[-2:]
+            if queries * keys > _MOST_STORED_SCORES:
                 return None
-            blocks = create_block_mask(mask_mod, None, None, *case.shape[-2:], self.x.device)
+            blocks = create_block_mask(mask_mod, None, None, queries, keys, device=self.x.device)
         torch.compiler.reset()
         compiled: Any = torch.compile(flex_attention, dynamic=False)
         options = {"block_mask": blocks, "scale": self.scale, "enable_gqa": self.group > 1}

@@ -168,10 +168,11 @@ class Case:
 
     @property
     def limit_bytes(self) -> int:
-        """The share of `moved_bytes` that the limit's pass moves: the largest array's."""
+        """The share of `moved_bytes` that the limit's pass moves."""
         if self.is_linear:
             return max(*self.operand_bytes, self.layer_result_bytes)
-        return max(self.operand_bytes) * _PASSES.get(self.operation, 1)
+        read = sum(self.operand_bytes) if self.is_attention else max(self.operand_bytes)
+        return read * _PASSES.get(self.operation, 1)
 
     def is_bound_by_arithmetic(self, on_gpu: bool) -> bool:
         """Whether its products alone must take longer than its memory traffic."""

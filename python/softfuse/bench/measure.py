@@ -75,8 +75,9 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
     elif case.is_product or case.is_linear:
         result.scratch_bytes = work.scratch_bytes(calls["softfuse"])
         for name in _TORCH_PEERS:
-            if name in calls and (size := work.scratch_bytes(calls[name])) is not None:
-                result.peer_scratch_bytes[name] = size
+            if name in calls and result.scratch_bytes is not None:
+                calls[name](work.inputs[0])  # A later peer may have discarded its compiled code.
+                result.peer_scratch_bytes[name] = work.scratch_bytes(calls[name]) or 0
     result.seconds = work.time_interleaved(calls)
     # What the limit's pass leaves out, such as a mask, counts at the same rate.
     result.seconds["limit"] *= case.moved_bytes / case.limit_bytes
