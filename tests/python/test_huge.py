@@ -53,6 +53,17 @@ def test_a_product_past_32_bits(zeros):
     assert (out[-1] == 1024).all()
 
 
+def test_attention_past_32_bits(zeros):
+    """Rows far apart, as queries and results, and then as keys and values."""
+    large, small = zeros((2100, 2**20), "float16"), zeros((72, 8), "float16")
+    rows, out = large[:, :8], large[:, 8:16]
+    rows[-1] = small[-1] = 9
+    sf.attention(rows, small, small, out=out)
+    assert (out[:-1] == 9 / 72).all()
+    assert (out[-1] == 9).all()
+    assert (sf.attention(small, rows, rows)[-1] == 9).all()
+
+
 def test_a_linear_layer_past_32_bits(zeros):
     x, weight = zeros((2_100_000, 8), "float16"), zeros((1024, 8), "float16")
     x[-1] = weight[-1] = 4

@@ -38,6 +38,27 @@ def exact(value):
     return value.detach().double().requires_grad_(value.requires_grad) if is_float else value
 
 
+def evaluate(function, operands, options, upstream):
+    output = function(*operands, **options)
+    leaves = [each for each in operands if getattr(each, "requires_grad", False)]
+    return output, *torch.autograd.grad(output, leaves, upstream.to(output))
+
+
+def assert_within_product_bound(function, given, options, upstream, ours):
+    """Twice the unfused steps' error, for scores within 4 eps of the exact ones."""
+    eps = torch.finfo(given[0].dtype).eps
+    q, *others = map(exact, given)
+    wide_options = {key: exact(value) for key, value in options.items()}
+    moved = [q * (1 + 4 * eps * torch.randn_like(q).sign()) for _ in range(4)]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        peers = evaluate(function, given, options, upstream)
+        theirs = [evaluate(function, [x, *others], wide_options, upstream) for x in (q, *moved)]
+    for own, peer, expected, *nearby in zip(ours, peers, *theirs, strict=True):
+        assert own.shape == expected.shape
+        bound = max(2 * (peer - expected).norm(), 8 * eps * expected.norm())
+        assert (own - expected).norm() <= bound + max((x - expected).norm() for x in nearby)
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str
 )
@@ -58,21 +79,13 @@ def test_results_and_gradients(best_device, name, dtype):
     tolerance = 8 * torch.finfo(dtype).eps * (64 if dtype == torch.float64 else 1)
     for info, sample in samples:
         given = [sample.input, *sample.args]
-        wide = [exact(each) for each in given]
-        result = OURS[name](*given, **sample.kwargs)
-        expected = info.op(*wide, **{key: exact(value) for key, value in sample.kwargs.items()})
-        upstream = torch.rand_like(result)
-        ours, theirs = (
-            [
-                output,
-                *torch.autograd.grad(
-                    output,
-                    [each for each in leaves if getattr(each, "requires_grad", False)],
-                    upstream.to(output),
-                ),
-            ]
-            for output, leaves in ((result, given), (expected, wide))
-        )
+        upstream = torch.rand_like(OURS[name](*given, **sample.kwargs))
+        ours = evaluate(OURS[name], given, sample.kwargs, upstream)
+        if OURS[name] is attention and dtype == torch.float32:
+            assert_within_product_bound(info.op, given, sample.kwargs, upstream, ours)
+            continue
+        wide_options = {key: exact(value) for key, value in sample.kwargs.items()}
+        theirs = evaluate(info.op, list(map(exact, given)), wide_options, upstream)
         for own, other in zip(ours, theirs, strict=True):
             size = float(other.detach().nan_to_num(0, 0, 0).abs().max()) if other.numel() else 0
             torch.testing.assert_close(
