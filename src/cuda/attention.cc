@@ -12,9 +12,14 @@ Tiling tiling(const Queue& queue, const AttentionGradientProblem& problem) {
   return plan_attention(problem, queue.limits()).tiling;
 }
 
-void run(const Queue& queue, const AttentionProblem& problem, std::byte* /*workspace*/) {
+std::size_t workspace_size(const Queue& queue, const AttentionProblem& problem) {
+  const bool counts = claims_items(problem, plan_attention(problem, queue.limits()));
+  return counts ? sizeof(sm90::ClaimCount) : 0;
+}
+
+void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
   if (const MatmulPlan plan = plan_attention(problem, queue.limits()); plan.hopper) {
-    sm90::launch_attention(queue, problem, plan);
+    sm90::launch_attention(queue, problem, plan, workspace);
   } else {
     launch_attention(queue, problem, plan);
   }

@@ -51,6 +51,15 @@ MatmulPlan hopper_plan(const Attending<Problem>& problem, const DeviceLimits& li
   return plan;
 }
 
+// Short products leave the weighing exposed, and registers for a third warpgroup to hide it.
+int forward_warpgroups(const AttentionProblem& problem) {
+  const int64_t height = problem.height();
+  if (height <= kBox) return 1;
+  const bool is_lean = problem.is_plain() && std::max(problem.depth(), problem.width()) <= kBox;
+  const bool pads_little = 8 * round_up(height, 3 * kBox) <= 9 * round_up(height, 2 * kBox);
+  return is_lean && pads_little ? 3 : 2;
+}
+
 void add_stages(MatmulPlan& plan, int stages) {
   plan.stages = stages;
   plan.shared_bytes += stages * plan.stage_bytes;
@@ -60,12 +69,10 @@ void add_stages(MatmulPlan& plan, int stages) {
 
 MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits) {
   if (suits_hopper(problem, limits, 4 * kBox) && has_hopper_options(problem)) {
-    MatmulPlan plan = hopper_plan(problem, limits, problem.height() > kBox ? 2 : 1, 1);
+    MatmulPlan plan = hopper_plan(problem, limits, forward_warpgroups(problem), 1);
     const int room = limits.shared_per_block - plan.shared_bytes - sm90::kSwizzleBytes;
     add_stages(plan, std::min(room / plan.stage_bytes, sm90::kMostStages));
-    // Items whose lengths are known only on the device are left to its own scheduler.
-    plan.takes_turns = std::getenv("SF_NO_TURNS") == nullptr;
-    plan.persistent = !problem.masking.lengths.present() && std::getenv("SF_NO_PERSIST") == nullptr;
+    plan.persistent = true;
     return plan;
   }
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
@@ -100,6 +107,10 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
   plan.shared_bytes = shape.bytes(4 * side, shape.panel()) + shape.bytes(side, side);
   plan.tiling = {side, side, shape.panel(), resident_blocks(plan, shape, limits)};
   return plan;
+}
+
+bool claims_items(const AttentionProblem& problem, const MatmulPlan& plan) {
+  return plan.persistent && problem.masking.narrows() && problem.items() > plan.tiling.slots;
 }
 
 }  // namespace softfuse::cuda

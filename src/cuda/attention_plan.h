@@ -13,10 +13,15 @@ SOFTFUSE_INLINE constexpr int attention_keys(int size) { return size > 2 * kBox 
 inline constexpr int kGradientStages = 4;  // One for each warp of the filling warpgroup.
 inline constexpr int kRowNoteBytes = 2 * kKiB + kVectorBytes;  // Beside a stage's tiles of rows.
 
+using ClaimCount = unsigned long long;  // As atomicAdd takes it.
+
 }  // namespace sm90
 
 // On Hopper, `tiling.columns` is the head size that the kernel is compiled for.
 MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits);
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits);
+
+// Whether items differ in length, so that a block should claim its next one only when it is ready.
+bool claims_items(const AttentionProblem& problem, const MatmulPlan& plan);
 
 }  // namespace softfuse::cuda

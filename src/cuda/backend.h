@@ -60,9 +60,7 @@ Tiling tiling(const Queue& queue, const ValueGradientProblem& problem);
 void run(const Queue& queue, const ValueGradientProblem& problem, std::byte* workspace);
 
 Tiling tiling(const Queue& queue, const AttentionProblem& problem);
-inline std::size_t workspace_size(const Queue& /*queue*/, const AttentionProblem& /*problem*/) {
-  return 0;
-}
+std::size_t workspace_size(const Queue& queue, const AttentionProblem& problem);
 void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspace);
 Tiling tiling(const Queue& queue, const AttentionGradientProblem& problem);
 void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte* workspace);

@@ -102,7 +102,6 @@ struct MatmulPlan {
   bool persistent = false;     // A block takes item after item, and loads ahead across them.
   bool evicts_scores = false;  // First from L2, which measures faster for 16-bit types.
   bool packs_values = false;
-  bool takes_turns = false;
 };
 
 // Without a shape yet.

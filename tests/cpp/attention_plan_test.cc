@@ -40,6 +40,30 @@ TEST(AttentionPlan, OnlyHopperMakesBothGradientsInOneWalk) {
   EXPECT_FALSE(plan_attention(problem, kA100).tiling.takes_both);
 }
 
+TEST(AttentionPlan, SmallHeadsGetAThirdWarpgroupIfItHasRows) {
+  const auto rows = [](int64_t queries, int64_t size) {
+    return plan_attention(head(queries, 4096, size), kH100).tiling.rows;
+  };
+  EXPECT_EQ(rows(4096, 64), 192);
+  EXPECT_EQ(rows(4096, 72), 128);
+  EXPECT_EQ(rows(256, 64), 128);
+  EXPECT_EQ(rows(64, 64), 64);
+}
+
+TEST(AttentionPlan, BlocksClaimItemsOnlyIfThoseAreManyAndUneven) {
+  const auto claims = [](int64_t queries, bool banded, const DeviceLimits& device) {
+    AttentionProblem problem = head(queries, 4096, 128);
+    problem.masking.banded = banded;
+    const MatmulPlan plan = plan_attention(problem, device);
+    problem.set_tiling(plan.tiling);
+    return claims_items(problem, plan);
+  };
+  EXPECT_TRUE(claims(32'768, true, kH100));
+  EXPECT_FALSE(claims(32'768, false, kH100));
+  EXPECT_FALSE(claims(4096, true, kH100));
+  EXPECT_FALSE(claims(32'768, true, kA100));
+}
+
 TEST(AttentionPlan, EverySizeFitsEveryDevice) {
   for (int trial = 0; trial < 4 * 320; ++trial) {
     const auto dtype = static_cast<DType>(trial % 4);

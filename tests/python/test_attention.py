@@ -27,7 +27,7 @@ def check(q, k, v, **options):
 
 @every_type
 def test_queries_around_every_tile_edge(device, dtype):
-    for m in [1, 2, 7, *around(8, 16, 24, 32, 64, 96, 128, 384)]:
+    for m in [1, 2, 7, *around(8, 16, 24, 32, 64, 96, 128, 192, 384)]:
         check(*heads(device, dtype, m, 136, 24))
         check(*heads(device, dtype, m, 300, 128), causal="lower_right")
 
@@ -103,6 +103,14 @@ def test_a_length_for_each_query(device, dtype):
         check(*heads(device, dtype, 200, 300, 64), lengths=lengths, **options)
 
 
+@pytest.mark.parametrize("size", [8, 72, 136])
+def test_many_tiles_of_which_some_see_nothing(device, size):
+    lengths = torch.arange(100, device=device).remainder(7).sub(2).clamp_min(0)[:, None] * 70
+    operands = heads(device, torch.bfloat16, 260, 280, size, 8, (100,), (100,))
+    check(*operands, lengths=lengths)
+    check(*operands, causal="upper_left", window=(20, 0))
+
+
 @two_types
 @pytest.mark.parametrize(
     ("of_q", "of_k", "of_v"),
@@ -174,8 +182,12 @@ def test_only_some_gradients(device, dtype, wanted):
     check(*(each.requires_grad_(name in wanted) for name, each in operands), causal=True)
 
 
-@every_type
-@pytest.mark.parametrize("offset", [-3000.0, 0.0, 200.0])
+# Far from 0, a float64 reference cancels as badly as a float64 result, and so cannot judge it.
+@pytest.mark.parametrize(
+    ("dtype", "offset"),
+    [*itertools.product(TYPES, [0.0, 200.0]), *itertools.product(TYPES[:-1], [-3000.0])],
+    ids=str,
+)
 def test_scores_that_jump_from_tile_to_tile(device, dtype, offset):
     q, k, v = (each.detach() for each in heads(device, dtype, 260, 648, 16, None, ()))
     steps = randn(18, device, seed=4, spread=6, grad=False).cumsum(-1).repeat_interleave(36)

@@ -89,6 +89,12 @@ def layer_step(x, weight):
     return out, *sf.linear_softmax_topk(x, weight, 5), *torch.autograd.grad(out, leaves, out)
 
 
+def attention_step(q, k):
+    leaves = [each.detach().requires_grad_() for each in (q, k)]
+    out = sf.attention(*leaves, leaves[1], causal=True)
+    return out, *torch.autograd.grad(out, leaves, out)
+
+
 @pytest.mark.parametrize(
     ("step", "shapes"),
     [
@@ -96,6 +102,7 @@ def layer_step(x, weight):
         (product_step, [(1, 1, 40_000), (40_000, 128)]),
         (layer_step, [(512, 256), (1000, 256)]),
         (layer_step, [(1, 256), (40_001, 256)]),
+        (attention_step, [(64, 512, 64), (16, 512, 64)]),
     ],
 )
 def test_a_product_replays_from_a_graph_and_runs_on_other_threads(cuda, step, shapes):
@@ -104,8 +111,9 @@ def test_a_product_replays_from_a_graph_and_runs_on_other_threads(cuda, step, sh
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = step(left, right)
-    left.normal_()
-    graph.replay()
+    for _ in range(2):
+        left.normal_()
+        graph.replay()
     torch.cuda.synchronize()
 
     def agrees(_):

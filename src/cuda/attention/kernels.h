@@ -12,7 +12,8 @@ void launch_attention(const Queue& queue, const AttentionGradientProblem& proble
 
 namespace sm90 {
 
-void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan);
+void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan,
+                      std::byte* workspace);
 void launch_query_gradient(const Queue& queue, const AttentionGradientProblem& problem,
                            const MatmulPlan& plan);
 void launch_key_gradient(const Queue& queue, const AttentionGradientProblem& problem,

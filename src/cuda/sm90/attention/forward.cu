@@ -1,40 +1,17 @@
-// 16-bit attention on Hopper. One warp keeps a ring filled with tiles of k and v. Each of one or
-// two warpgroups has kBox rows, and weighs a tile while the tensor cores take the one before to v.
+// 16-bit attention on Hopper. One warp keeps a ring filled with tiles of k and v. Each of up to
+// three warpgroups has kBox rows, and weighs a tile while the tensor cores take the one before to
+// v.
+#include "cuda/sm90/attention/schedule.cuh"
 #include "cuda/sm90/attention/weighing.cuh"
-#include "cuda/sm90/matmul_stages.cuh"
 
 namespace softfuse::cuda::sm90 {
-
-// Two warpgroups start their products in turn, so that one weighs while the other multiplies.
-class Turns {
- public:
-  __device__ Turns(int warpgroup, bool are_taken) : own_(warpgroup), are_taken_(are_taken) {
-    if (own_ == 1) pass();
-  }
-
-  __device__ void take() const {
-    if (are_taken_) asm volatile("bar.sync %0, 256;" ::"r"(kFirstBarrier + own_) : "memory");
-  }
-  __device__ void pass() const {
-    if (are_taken_) asm volatile("bar.arrive %0, 256;" ::"r"(kFirstBarrier + 1 - own_) : "memory");
-  }
-  __device__ void close() const {
-    if (own_ == 0) take();
-  }
-
- private:
-  static constexpr int kFirstBarrier = 2;
-
-  int own_;
-  bool are_taken_;
-};
-
 namespace {
 
-struct AttentionMaps {
+struct AttentionFeed {
   CUtensorMap q;
   CUtensorMap k;
   CUtensorMap v;
+  ClaimCount* claimed;
 };
 
 // The ring's stages are followed by a tile of q for each warpgroup, and the warps' spare memory.
@@ -45,62 +22,85 @@ struct Attention {
   using Keys = BoxTile<kKeys, kSize>;
 
   const AttentionProblem& problem;
-  const Block& block;
+  const MatmulPlan& plan;
+  std::byte* memory;
   Ring& ring;
   Ring& query_ring;
+  Agenda agenda;
 
-  [[nodiscard]] __device__ int warpgroups() const { return block.rows() / kBox; }
-  [[nodiscard]] __device__ Keys keys_in(int stage) const { return Keys::in(block.memory, stage); }
+  [[nodiscard]] __device__ int warpgroups() const { return plan.tiling.rows / kBox; }
+  [[nodiscard]] __device__ Keys keys_in(int stage) const { return Keys::in(memory, stage); }
   [[nodiscard]] __device__ Queries queries(int warpgroup) const {
-    return Queries::in(keys_in(block.plan.stages).data, warpgroup);
+    return Queries::in(keys_in(plan.stages).data, warpgroup);
   }
 
-  // Each tile of k comes before the previous one of v, as the products take them.
-  __device__ __forceinline__ void fill(const AttentionMaps& maps) const {
-    block.for_each_item<kKeys>([&](const MatmulItem& item, int first, int last) {
-      if (first == last) return;
-      query_ring.await_drained();
-      if (lane_index() == 0) {
-        const BoxSource q(maps.q, problem.q, problem.batch, item.matrix);
-        std::uint64_t* barrier = query_ring.expect(warpgroups() * Queries::kBytes);
+  __device__ __forceinline__ void fill(const AttentionFeed& feed) {
 #pragma unroll 1
-        for (int i = 0; i < warpgroups(); ++i) {
-          queries(i).copy(q, static_cast<int>(item.rows.first) + i * kBox, barrier);
-        }
-      }
-      __syncwarp();
-      query_ring.advance();
-      const KeyStream<T, Keys> k(maps.k, problem.k, problem.batch, item.matrix);
-      const KeyStream<T, Keys> v(maps.v, problem.v, problem.batch, item.matrix);
+    for (int64_t index = blockIdx.x; index < problem.items();
+         index = next_item(index, feed.claimed)) {
+      const Assignment next = Assignment::of(problem, index, kKeys);
+      const KeyStream<T, Keys> k(feed.k, problem.k, problem.batch, next.item.matrix);
+      const KeyStream<T, Keys> v(feed.v, problem.v, problem.batch, next.item.matrix);
+      // Each tile of k comes before the previous one of v, as the products take them.
+      if (next.has_keys()) k.feed(ring, memory, next.first);
+      announce(next, feed.q);
 #pragma unroll 1
-      for (int key = first; key < last + kKeys; key += kKeys) {
-        if (key < last) k.feed(ring, block.memory, key);
-        if (key > first) v.feed(ring, block.memory, key - kKeys, end_within(problem, key, last));
+      for (int key = next.first + kKeys; key < next.last + kKeys; key += kKeys) {
+        if (key < next.last) k.feed(ring, memory, key);
+        v.feed(ring, memory, key - kKeys, end_within(problem, key, next.last));
       }
-    });
+    }
+    announce(Assignment::end(), feed.q);
   }
 
-  __device__ __forceinline__ void drain(int warp) const {
+  __device__ __forceinline__ void drain(int warp) {
     const int first_row = warp * kWarpRows;
-    const Turns turns(warp / kWarpsInGroup, warpgroups() == 2 && block.plan.takes_turns);
-    block.for_each_item<kKeys>([&](const MatmulItem& item, int first, int last) {
-      WeighedRows<kKeys, kPlain> rows(problem, item.matrix, item.rows.first + first_row);
+    const Turns turns(warp / kWarpsInGroup, warpgroups());
+#pragma unroll 1
+    for (;;) {
+      query_ring.take();
+      const Assignment& own = agenda.next();
+      const int first = same_in_warp(own.first);
+      const int last = same_in_warp(own.last);
+      if (Assignment::is_end(last)) break;
+      WeighedRows<kKeys, kPlain> rows(problem, own.item.matrix, own.item.rows.first + first_row);
       Sums<float, kSize> sums;
-      if (first < last) add(queries(warp / kWarpsInGroup), turns, first, last, rows, sums);
+      if (first < last) {
+        add(queries(warp / kWarpsInGroup), turns, first, last, rows, sums);
+      } else {
+        query_ring.release(0);
+      }
       if (problem.parts > 1) let_next_kernel_start();
-      rows.template finish<T>(item, first_row, sums,
+      rows.template finish<T>(own.item, first_row, sums,
                               queries(warpgroups()).data + warp * kSpareBytes);
-    });
+    }
     turns.close();
   }
 
  private:
+  // An assignment arrives with its queries.
+  __device__ __forceinline__ void announce(const Assignment& next, const CUtensorMap& map) {
+    const BoxSource q(map, problem.q, problem.batch, next.item.matrix);
+    const int tiles = next.has_keys() ? warpgroups() : 0;
+    Assignment& place = agenda.next();
+    query_ring.await_drained();
+    if (lane_index() == 0) {
+      place = next;
+      std::uint64_t* barrier = query_ring.expect(tiles * Queries::kBytes);
+#pragma unroll 1
+      for (int i = 0; i < tiles; ++i) {
+        queries(i).copy(q, static_cast<int>(next.item.rows.first) + i * kBox, barrier);
+      }
+    }
+    __syncwarp();
+    query_ring.advance();
+  }
+
   __device__ __forceinline__ void add(Queries own, const Turns& turns, int first, int last,
                                       WeighedRows<kKeys, kPlain>& rows,
                                       Sums<float, kSize>& sums) const {
     Sums<float, kKeys> scores;
     float decays[2];
-    query_ring.take();
     int of_keys = ring.take();
     start_dots<T>(scores, own, keys_in(of_keys));
     rows.prepare(first);
@@ -144,36 +144,52 @@ struct Attention {
   }
 };
 
-template <class T, int kSize, bool kPlain>
-__global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_attention_kernel(
-    int64_t first_block, const __grid_constant__ AttentionMaps maps,
+template <class T, int kSize, bool kPlain, int kMostGroups = 2>
+__global__ __launch_bounds__((kMostGroups + 1) * kWarpgroup, 1) void hopper_attention_kernel(
+    int64_t /*first_block*/, const __grid_constant__ AttentionFeed feed,
     const __grid_constant__ AttentionProblem problem, const __grid_constant__ MatmulPlan plan) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   __shared__ RingBarriers barriers[2];
+  __shared__ Assignment assignments[Agenda::kPlaces];
   RingBarriers* held = held_in_register(barriers);
-  const Block block{problem, plan, first_block + blockIdx.x, memory_for_boxes()};
-  const int draining_warps = block.rows() / kWarpRows;
+  const int draining_warps = plan.tiling.rows / kWarpRows;
   Ring ring(held[0], plan.stages, 0, draining_warps, 1);
   Ring query_ring(held[1], 1, 0, draining_warps, 1);
-  const Attention<T, kSize, kPlain> attention{problem, block, ring, query_ring};
+  Attention<T, kSize, kPlain> attention{problem, plan,       memory_for_boxes(),
+                                        ring,    query_ring, Agenda(held_in_register(assignments))};
 
+  // The filling warp wants more registers than elsewhere, to work out its items. Beside three
+  // warpgroups it has to spill, or their products could not overlap the weighing.
+  constexpr int kOfFiller = kMostGroups == 2 ? 56 : 32;
+  constexpr int kOfDrainer = kMostGroups == 2 ? 224 : 160;
   if (const int warp = warp_index(); warp >= draining_warps) {
-    cutlass::arch::warpgroup_reg_dealloc<kFillerRegisters>();
-    if (warp == draining_warps) attention.fill(maps);
+    cutlass::arch::warpgroup_reg_dealloc<kOfFiller>();
+    if (warp == draining_warps) attention.fill(feed);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kDrainerRegisters>();
+    cutlass::arch::warpgroup_reg_alloc<kOfDrainer>();
     attention.drain(warp);
   }
 #endif
 }
 
+ClaimCount* zeroed_count(const Queue& queue, std::byte* workspace) {
+  check(
+      cudaMemsetAsync(workspace, 0, sizeof(ClaimCount), static_cast<cudaStream_t>(queue.stream())),
+      "clear the workspace");
+  return reinterpret_cast<ClaimCount*>(workspace);
+}
+
 }  // namespace
 
-void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan) {
-  const AttentionMaps maps{.q = tensor_map_of(problem.q, problem.batch, kBox),
-                           .k = tensor_map_of(problem.k, problem.batch, plan.tiling.keys),
-                           .v = tensor_map_of(problem.v, problem.batch, plan.tiling.keys)};
-  launch_sized<4 * kBox>(queue, maps, problem, plan, [&]<class T, class Size>(T, Size) {
+void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan,
+                      std::byte* workspace) {
+  const AttentionFeed feed{
+      .q = tensor_map_of(problem.q, problem.batch, kBox),
+      .k = tensor_map_of(problem.k, problem.batch, plan.tiling.keys),
+      .v = tensor_map_of(problem.v, problem.batch, plan.tiling.keys),
+      .claimed = claims_items(problem, plan) ? zeroed_count(queue, workspace) : nullptr};
+  launch_sized<4 * kBox>(queue, feed, problem, plan, [&]<class T, class Size>(T, Size) {
+    if (plan.tiling.rows == 3 * kBox) return hopper_attention_kernel<T, kBox, true, 3>;
     return plan.plain ? hopper_attention_kernel<T, Size::value, true>
                       : hopper_attention_kernel<T, Size::value, false>;
   });

@@ -6,6 +6,9 @@
 
 namespace softfuse::cuda::sm90 {
 
+inline constexpr int kFillerRegisters = 40;
+inline constexpr int kDrainerRegisters = 232;
+
 inline constexpr int kGradientWarps = 2 * kWarpsInGroup;
 
 struct GradientMaps {

@@ -12,8 +12,6 @@
 
 namespace softfuse::cuda::sm90 {
 
-inline constexpr int kFillerRegisters = 40;
-inline constexpr int kDrainerRegisters = 232;
 inline constexpr int kWarpsInGroup = kWarpgroup / kWarpSize;
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
