@@ -41,7 +41,8 @@ struct RunningState {
   // The same for a score that has no value. Of threads that share a row, one `counts` it.
   SOFTFUSE_INLINE Real admit_sink(Real score, bool counts = true) {
     const Real decay = admit(score);
-    if (counts) add(exp_below(score, shift()));
+    // Even adding 0 could move the sum's last bit, by the excess.
+    if (counts && score != -kInfinity<Real>) add(exp_below(score, shift()));
     return decay;
   }
 

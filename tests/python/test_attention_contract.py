@@ -130,6 +130,7 @@ def test_both_passes_make_huge_scores_alike(device, dtype, m, size):
     """One key has all of a row's weight, and a score's last bit would overflow its exponential."""
     q, k, v = plain(device, dtype, m, 200, size, None, (4,), (1,))
     q, k = 5000 * q, 5000 * k
+    v = v.half().to(dtype)  # A GPU's float32 product keeps 22 bits of an operand.
     best = (q.double() @ k.double().mT).argmax(-1)
     counts = torch.bincount(best.flatten(), minlength=200).to(dtype)
     for options in ({}, {"mask": torch.ones(200, dtype=torch.bool, device=device)}):
