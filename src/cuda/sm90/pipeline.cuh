@@ -30,13 +30,14 @@ class Ring {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
  public:
-  // Every thread of the cluster takes part. Some threads may copy beside the copy engine.
-  __device__ Ring(RingBarriers& barriers, int stages, int copying_threads, int draining_warps,
+  // Every thread of the cluster takes part. Some threads may write beside the copy engine. The
+  // `drainers` are warps, or threads if they call release_own_reads().
+  __device__ Ring(RingBarriers& barriers, int stages, int writing_threads, int drainers,
                   int cluster)
       : barriers_(barriers), stages_(stages), cluster_(cluster) {
     if (const int thread = threadIdx.x; thread < stages) {
-      Barrier::init(&barriers.filled[thread], 1 + copying_threads);
-      Barrier::init(&barriers.drained[thread], draining_warps * cluster);
+      Barrier::init(&barriers.filled[thread], 1 + writing_threads);
+      Barrier::init(&barriers.drained[thread], drainers * cluster);
     }
     cutlass::arch::fence_barrier_init();
     __syncthreads();
@@ -59,10 +60,11 @@ class Ring {
     return &barriers_.filled[stage_];
   }
 
-  // For each of the copying threads, once it has started its share.
+  // For each of the writing threads, once it has started its copies or made its stores.
   __device__ void count_own_copies() const {
     cutlass::arch::cpasync_barrier_arrive_noinc(&barriers_.filled[stage_]);
   }
+  __device__ void count_own_stores() const { Barrier::arrive(&barriers_.filled[stage_]); }
 
   // The fillers' last call: they must stay while copies land and other blocks signal this one.
   __device__ void close() {
@@ -88,6 +90,12 @@ class Ring {
     __syncwarp();
     const bool signals = stage >= 0 && lane_index() < cluster_;
     if (signals) Barrier::arrive(&barriers_.drained[stage], lane_index(), 1);
+  }
+
+  // The same for a stage with notes that threads store and load. With release(), racecheck
+  // reports those loads against the next stores.
+  __device__ void release_own_reads(int stage) const {
+    if (stage >= 0) Barrier::arrive(&barriers_.drained[stage]);
   }
 
  private:

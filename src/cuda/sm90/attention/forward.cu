@@ -68,7 +68,7 @@ struct Attention {
       if (first < last) {
         add(queries(warp / kWarpsInGroup), turns, first, last, rows, sums);
       } else {
-        query_ring.release(0);
+        query_ring.release_own_reads(0);
       }
       if (problem.parts > 1) let_next_kernel_start();
       rows.template finish<T>(own.item, first_row, sums,
@@ -140,7 +140,7 @@ struct Attention {
 
   __device__ void release_keys(int stage, bool are_last) const {
     ring.release(stage);
-    query_ring.release(are_last ? 0 : -1);
+    query_ring.release_own_reads(are_last ? 0 : -1);
   }
 };
 
@@ -154,7 +154,7 @@ __global__ __launch_bounds__((kMostGroups + 1) * kWarpgroup, 1) void hopper_atte
   RingBarriers* held = held_in_register(barriers);
   const int draining_warps = plan.tiling.rows / kWarpRows;
   Ring ring(held[0], plan.stages, 0, draining_warps, 1);
-  Ring query_ring(held[1], 1, 0, draining_warps, 1);
+  Ring query_ring(held[1], 1, 0, draining_warps * kWarpSize, 1);
   Attention<T, kSize, kPlain> attention{problem, plan,       memory_for_boxes(),
                                         ring,    query_ring, Agenda(held_in_register(assignments))};
 

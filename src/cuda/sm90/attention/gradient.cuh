@@ -82,7 +82,8 @@ __device__ __forceinline__ void take_roles(int64_t index, const GradientMaps& ma
                                            const AttentionGradientProblem& problem) {
   __shared__ RingBarriers barriers[2];
   RingBarriers* held = held_in_register(barriers);
-  Ring ring(held[0], kGradientStages, 0, kGradientWarps, 1);
+  constexpr int kLanes = Walk::kHasNotes ? kWarpSize : 1;  // Of each warp, that signal.
+  Ring ring(held[0], kGradientStages, Walk::kHasNotes ? kLanes : 0, kGradientWarps * kLanes, 1);
   Ring kept_ring(held[1], 1, 0, kGradientWarps, 1);
   const Walk walk{problem, index, {memory_for_boxes()}, ring, kept_ring};
   if (const int warp = warp_index(); warp >= kGradientWarps) {

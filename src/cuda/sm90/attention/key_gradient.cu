@@ -19,6 +19,7 @@ static_assert(sizeof(RowNotes) == kRowNoteBytes);
 template <class T, int kSize>
 struct KeyWalk {
   using Tile = BoxTile<kBox, kSize>;
+  static constexpr bool kHasNotes = true;
 
   const AttentionGradientProblem& problem;
   int64_t index;
@@ -70,6 +71,7 @@ struct KeyWalk {
       if (ring.stage() == warp) {
         ring.await_drained();
         copy_rows(maps, matrix, first_row, note_rows(matrix, first_key, first_row));
+        ring.count_own_stores();
       }
       ring.advance();
     });
@@ -182,7 +184,7 @@ struct KeyWalk {
     of_scores.start_adding(of_keys, rows_in(stage, 0));
     await_product<0>(of_keys);
     pin(of_values);
-    ring.release(stage);
+    ring.release_own_reads(stage);
   }
 
   // Two slots share a load.

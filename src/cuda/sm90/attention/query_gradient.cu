@@ -9,6 +9,7 @@ constexpr int kKeys = 2 * kBox;
 template <class T, int kSize>
 struct QueryWalk {
   using Keys = BoxTile<kKeys, kSize>;
+  static constexpr bool kHasNotes = false;
 
   const AttentionGradientProblem& problem;
   int64_t index;
