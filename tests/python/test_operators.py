@@ -34,7 +34,8 @@ def everything(x, mask, temperature, target, lengths):
         for part, piece in pieces
     ]
     merged, merged_state = sf.merge_outputs(parts)
-    weight = mask[:, None] * mask.sin()
+    weight = mask[:, None] * mask.clamp(-1, 1)  # Exact steps, which a compiler cannot change.
+    q = x.reshape(-1, *x.shape[-2:])
     return (
         sf.linear_softmax(x, weight, mask, residual=x, dropout=0.3, seed=5, **options),
         sf.linear_log_softmax(x, weight.detach(), residual=mask, lengths=lengths).exp(),
@@ -47,9 +48,9 @@ def everything(x, mask, temperature, target, lengths):
         sf.softmax_matmul(x, mask[:, None].expand(2, 1, keys, 3), dropout=0.3, seed=5, mask=mask),
         sf.softmax_matmul(x, x.mT, **options),
         sf.attention(
-            x, x.sin(), x, sinks=x[:, 0, 0], causal=True, mask=mask[0], dropout=0.3, seed=5
+            q, q.clamp(-1, 1), q, sinks=q[:, 0, 0], causal=True, mask=mask[0], dropout=0.3, seed=5
         ),
-        sf.attention(x, x[:1], x[0], scale=0.5, temperature=temperature, softcap=4.0),
+        sf.attention(x, q[0], q[-1], scale=0.5, temperature=temperature, softcap=4.0),
         sf.softmax(x),
         sf.softmax(x, causal="lower_right", window=(keys // 2, None), mask=mask),
         sf.softmax(x, dropout=0.3, seed=5, **options),
