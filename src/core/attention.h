@@ -50,6 +50,8 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
   [[nodiscard]] SOFTFUSE_INLINE bool wants_values() const { return side >= Side::kValues; }
   [[nodiscard]] SOFTFUSE_INLINE bool wants_scores() const { return side != Side::kValues; }
 
+  // Backends are templates over a problem, so these extend its base's without being virtual.
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
   [[nodiscard]] SOFTFUSE_INLINE int64_t visits() const {
     if (side == Side::kScores) return ScoreGradientProblem::visits();
     return fold.summed.count * (walks_rows() ? row_tiles : key_tiles);
@@ -85,6 +87,7 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
             .rows = walks_rows() ? other : item.rows,
             .keys = walks_rows() ? item.rows : other};
   }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
   // At least the rows of a matrix that see any of the keys.
   [[nodiscard]] SOFTFUSE_INLINE Span rows_seeing(int64_t matrix, Span keys) const {

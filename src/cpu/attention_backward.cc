@@ -51,9 +51,9 @@ class Walk {
 
  private:
   HWY_NOINLINE void add(const ScoreTile& tile) {
-    const int64_t rows = tile.rows.size();
+    const int64_t queries = tile.rows.size();
     const int64_t keys = tile.keys.size();
-    const int64_t depth = problem_.depth();
+    const int64_t size = problem_.depth();
     const int64_t width = problem_.width();
     const auto part_of = [&](const Stack& stack, Span span) {
       return stack.at(problem_.batch, tile.matrix).cut(span, {0, stack.first.columns});
@@ -61,21 +61,21 @@ class Walk {
     queries_.load(part_of(problem_.q, tile.rows));
     upstream_.load(part_of(problem_.upstream, tile.rows));
     dots_.load(part_of(problem_.k, tile.keys));
-    dots_.take(weights_, queries_, rows, {0, keys});
+    dots_.take(weights_, queries_, queries, {0, keys});
     if (problem_.wants_scores()) {
       dots_.load(part_of(problem_.v, tile.keys));
-      dots_.take(gradients_, upstream_, rows, {0, keys});
+      dots_.take(gradients_, upstream_, queries, {0, keys});
     }
-    for (int64_t i = 0; i < rows; ++i) differentiate(tile, i);
+    for (int64_t i = 0; i < queries; ++i) differentiate(tile, i);
 
     if (problem_.side == Side::kQueries) {
       keys_.load(part_of(problem_.k, tile.keys));
-      multiply_add(sums_, Left<Real>::of(gradients_), keys_, rows, depth, keys);
+      multiply_add(sums_, Left<Real>::of(gradients_), keys_, queries, size, keys);
     } else if (problem_.walks_rows() && problem_.wants_scores()) {
-      multiply_add(sums_, Left<Real>::transposed(gradients_), queries_, keys, depth, rows);
+      multiply_add(sums_, Left<Real>::transposed(gradients_), queries_, keys, size, queries);
     }
     if (problem_.wants_values()) {
-      multiply_add(value_sums_, Left<Real>::transposed(weights_), upstream_, keys, width, rows);
+      multiply_add(value_sums_, Left<Real>::transposed(weights_), upstream_, keys, width, queries);
     }
   }
 

@@ -162,8 +162,9 @@ struct KeyWalk {
       scores.map([&](int half, int slot, float raw) {
         const int2 visible = notes.visible[column_of(slot)];
         const unsigned place = warps_first_key + row_in_warp(half) - visible.x;
+        const unsigned count = visible.y;
         const float probability = probability_of(raw * scale, notes.terms[column_of(slot)]);
-        return place < static_cast<unsigned>(visible.y) ? probability : 0;
+        return place < count ? probability : 0;
       });
     }
     pin(scores);

@@ -60,7 +60,7 @@ class WeighedRows {
       for (int half = 0; half < 2; ++half) {
         const int64_t row =
             SeenKeys::row_index(problem_, item.matrix, item.rows.first + first, half);
-        const float sink = problem_.sink<float>(row);
+        const auto sink = problem_.sink<float>(row);
         sums.scale_row(half, running_[half].admit_sink(sink, place_in_quad() == 0));
       }
     }
