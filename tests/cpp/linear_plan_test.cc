@@ -92,7 +92,9 @@ TEST(LinearPlan, TopKSplitsOnlyFewRows) {
 TEST(LinearPlan, OnlyLargePlainProductsGoToTheLibrary) {
   auto problem = layer<ProductProblem>(4096, 1024, 768);
   EXPECT_TRUE(is_library_product(problem));
-  problem.out.dtype = DType::kFloat32;
+  problem.out.dtype = DType::kFloat32;  // As a loss sums its weight's gradient.
+  EXPECT_TRUE(is_library_product(problem));
+  problem.out.dtype = DType::kFloat64;
   EXPECT_FALSE(is_library_product(problem));
   EXPECT_FALSE(is_library_product(layer<ProductProblem>(4096, 1024, 10)));
   EXPECT_FALSE(is_library_product(layer<ProductProblem>(4096, 1024, 1001)));
