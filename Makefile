@@ -24,11 +24,12 @@ develop: .venv/build.stamp
 	$(EDITABLE) '.[bench]' -Cbuild-dir=build/develop -Ccmake.define.SOFTFUSE_TESTS=ON \
 	  -Ccmake.define.SOFTFUSE_WERROR=$(if $(CI),ON,OFF) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
+# A file stays with one worker, so huge arrays and GPT-2 are held once. Idle threads must not spin.
 test: develop .venv/test.stamp
 	if nvidia-smi --list-gpus >/dev/null 2>&1 && ! $(BIN)/python -c 'import cupy' 2>/dev/null; then \
 	  $(PIP) cupy-cuda$$($(BIN)/python -c 'import torch; print(torch.version.cuda.split(".")[0])')x; fi
 	$(BIN)/ctest --test-dir build/develop --output-on-failure
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 lint: develop .venv/lint.stamp
 	$(SOURCES) '*.h' '*.cc' '*.cuh' '*.cu' | xargs clang-format --dry-run --Werror
