@@ -228,15 +228,9 @@ struct GeneralKeyWalk : KeyWalk<T, kSize, GeneralNotes<kSize>> {
         return shown.has(half, slot) ? score : -kInfinity<float>;
       });
     }
-    if (are_usual) {
-      scores.map([&](int /*half*/, int slot, float score) {
-        return two_to_the(fmaf(score, kLog2E, pair_at(notes.exponents, slot)));
-      });
-    } else {
-      scores.map([&](int /*half*/, int slot, float score) {
-        return score == -kInfinity<float> ? 0 : probability_of(score, notes.terms[column_of(slot)]);
-      });
-    }
+    weigh_tile(
+        scores, are_usual, [&](int /*half*/, int slot) { return pair_at(notes.exponents, slot); },
+        [&](int /*half*/, int slot) { return notes.terms[column_of(slot)]; });
   }
 };
 

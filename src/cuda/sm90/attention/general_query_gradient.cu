@@ -65,7 +65,9 @@ struct GeneralQueryWalk : QueryWalk<T, kSize, false> {
       const Tile slopes = score_tile(problem, scores, extra);
       if (hides) shown.replace_others(scores, -kInfinity<float>);
       if (!seen.has_all(key, kKeys)) seen.hide_others(scores, key, -kInfinity<float>);
-      weigh(rows, scores);
+      weigh_tile(
+          scores, rows.are_usual, [&](int half, int /*slot*/) { return rows.exponents[half]; },
+          [&](int half, int /*slot*/) { return rows.terms[half]; });
       take_slopes(problem, scores, slopes);
       pin(scores);
 
@@ -99,18 +101,6 @@ struct GeneralQueryWalk : QueryWalk<T, kSize, false> {
       added.set_row(half, row);
     }
     return added;
-  }
-
-  __device__ __forceinline__ static void weigh(const OwnTerms& rows, Tile& scores) {
-    if (rows.are_usual) {
-      scores.map([&](int half, int /*slot*/, float score) {
-        return two_to_the(fmaf(score, kLog2E, rows.exponents[half]));
-      });
-    } else {
-      scores.map([&](int half, int /*slot*/, float score) {
-        return score == -kInfinity<float> ? 0 : probability_of(score, rows.terms[half]);
-      });
-    }
   }
 };
 

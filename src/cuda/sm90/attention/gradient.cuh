@@ -65,6 +65,16 @@ struct GradientMemory {
   }
 };
 
+// What a block works with, whichever way it walks.
+template <int kSize>
+struct GradientWalk {
+  const AttentionGradientProblem& problem;
+  int64_t index;
+  GradientMemory<kSize> memory;
+  Ring& ring;
+  Ring& kept_ring;
+};
+
 // Where usual rows see a whole tile, a probability is two_to_the(raw * scale * kLog2E + exponent).
 __device__ inline bool is_usual(const RowTerms<float>& row) {
   return !row.is_silent() && fabsf(row.max) < kModerateScore;
@@ -101,6 +111,21 @@ __device__ __forceinline__ Sums<float, kColumns> score_tile(const ScoreSource& p
   return added;
 }
 
+// Turns scores into probabilities. Each function of (half, slot) describes that score's row.
+template <int kColumns, class ExponentAt, class TermsAt>
+__device__ __forceinline__ void weigh_tile(Sums<float, kColumns>& scores, bool are_usual,
+                                           const ExponentAt& exponent_at, const TermsAt& terms_at) {
+  if (are_usual) {
+    scores.map([&](int half, int slot, float score) {
+      return two_to_the(fmaf(score, kLog2E, exponent_at(half, slot)));
+    });
+  } else {
+    scores.map([&](int half, int slot, float score) {
+      return score == -kInfinity<float> ? 0 : probability_of(score, terms_at(half, slot));
+    });
+  }
+}
+
 template <int kColumns>
 __device__ __forceinline__ void take_slopes(const ScoreSource& problem,
                                             Sums<float, kColumns>& probabilities,
@@ -121,7 +146,7 @@ __device__ __forceinline__ void take_roles(int64_t index, const GradientMaps& ma
   constexpr int kLanes = Walk::kHasNotes ? kWarpSize : 1;  // Of each warp, that signal.
   Ring ring(held[0], Walk::kStages, Walk::kHasNotes ? kLanes : 0, kGradientWarps * kLanes, 1);
   Ring kept_ring(held[1], 1, 0, kGradientWarps, 1);
-  const Walk walk{{problem, index, {memory_for_boxes()}, ring, kept_ring}};
+  const Walk walk{{{problem, index, {memory_for_boxes()}, ring, kept_ring}}};
   if (const int warp = warp_index(); warp >= kGradientWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Walk::kOfFiller>();
     walk.fill(maps, warp - kGradientWarps);

@@ -41,18 +41,14 @@ __device__ __forceinline__ float pair_at(const float* by_row, int slot) {
 
 // `Notes` are what the filling warps find out about a stage's rows.
 template <class T, int kSize, class Notes>
-struct KeyWalk {
+struct KeyWalk : GradientWalk<kSize> {
+  using Base = GradientWalk<kSize>;
+  using Base::index, Base::kept_ring, Base::memory, Base::problem, Base::ring;
   static constexpr int kStages = streamed_tiles(kSize) / 2;
   static constexpr bool kTakesBoth = kSize <= 2 * kBox;
   static constexpr int kOfFiller = Notes::kOfFiller;
   static constexpr bool kHasNotes = true;
   using Rows = BoxTile<kBox, kSize>;
-
-  const AttentionGradientProblem& problem;
-  int64_t index;
-  GradientMemory<kSize> memory;
-  Ring& ring;
-  Ring& kept_ring;
 
   // Of q, or of upstream.
   [[nodiscard]] __device__ Rows rows_in(int stage, int operand) const {

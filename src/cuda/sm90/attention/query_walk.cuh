@@ -7,18 +7,14 @@
 namespace softfuse::cuda::sm90 {
 
 template <class T, int kSize, bool kPlain>
-struct QueryWalk {
+struct QueryWalk : GradientWalk<kSize> {
+  using Base = GradientWalk<kSize>;
+  using Base::index, Base::kept_ring, Base::memory, Base::problem, Base::ring;
   static constexpr int kKeys = gradient_keys(kPlain);
   static constexpr int kStages = streamed_tiles(kSize) * kBox / kKeys;
   static constexpr int kOfFiller = kFillerRegisters;
   static constexpr bool kHasNotes = false;
   using Keys = BoxTile<kKeys, kSize>;
-
-  const AttentionGradientProblem& problem;
-  int64_t index;
-  GradientMemory<kSize> memory;
-  Ring& ring;
-  Ring& kept_ring;
 
   // The item's share of the keys that its rows see. It starts at the edge of a tile.
   [[nodiscard]] __device__ __forceinline__ ScoreTile strip() const {
