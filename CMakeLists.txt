@@ -134,6 +134,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/sm90/linear.cu
     src/cuda/sm90/linear_loss.cu
     src/cuda/sm90/matmul.cu
+    src/cuda/sm90/matmul_gradient.cu
     src/cuda/sm90/packed_values.cu
     src/cuda/sm90/tensor_map.cc
     src/cuda/sweep.cc

@@ -18,6 +18,14 @@ struct alignas(16) RowTerms {
 
   // Its upstream may hold anything, and must not reach the values that it does not see.
   [[nodiscard]] SOFTFUSE_INLINE bool is_silent() const { return !(inverse_sum > 0); }
+
+  // MatmulGradientSource::differentiate in half the instructions, for a row that hides nothing and
+  // whose scale cannot overflow. The raw value becomes its probability, and u its gradient.
+  SOFTFUSE_INLINE void differentiate_plainly(Real scale, Real& raw, Real& u) const {
+    raw = exp_below(raw * scale, max) * inverse_sum;
+    const Real factor = std::fma(u, scale, offset * scale);
+    u = raw * (raw == 1 ? of_state * scale : factor);
+  }
 };
 
 // A row's *residue* is what its scores' gradients add up to beside the state's share: 0, but for

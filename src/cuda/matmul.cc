@@ -58,8 +58,10 @@ void run(const Queue& queue, const ScoreGradientProblem& problem, std::byte* /*w
 void run(const Queue& queue, const ValueGradientProblem& problem, std::byte* workspace) {
   if (const auto panels = panels_for(queue, problem)) {
     launch_panels(queue, problem, *panels, workspace);
+  } else if (const MatmulPlan plan = plan_matmul(problem, queue.limits()); plan.hopper) {
+    sm90::launch_matmul(queue, problem, plan);
   } else {
-    launch_matmul(queue, problem, plan_matmul(problem, queue.limits()));
+    launch_matmul(queue, problem, plan);
   }
 }
 

@@ -91,6 +91,42 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
   return plan;
 }
 
+// Whether one walk can make both gradients, given the registers; see differentiate_plainly.
+bool may_take_both(const ValueGradientProblem& problem) {
+  const Scorer<float>& scorer = problem.narrow_scorer;
+  const bool only_shrinks = scorer.scale > 0 && scorer.scale <= 1 && !scorer.cools();
+  const Stack& of_a = problem.a_gradient;
+  return problem.is_plain() && only_shrinks && size_of(problem.x.dtype) == 2 &&
+         !problem.masking.given && of_a.first.data != nullptr &&
+         of_a.first.dtype == problem.x.dtype && problem.length() % kRunSize == 0 &&
+         has_aligned_rows(of_a, problem.batch);
+}
+
+std::optional<MatmulPlan> hopper_plan(const ValueGradientProblem& problem,
+                                      const DeviceLimits& limits) {
+  using namespace sm90;
+  const auto has_boxes = [&](const Stack& stack) {
+    return stack.first.dtype == problem.x.dtype && has_aligned_rows(stack, problem.batch);
+  };
+  if (limits.largest_cluster == 1 || !may_take_both(problem) || problem.width() > 2 * kBox ||
+      problem.batch.rank > kMostBatchAxes || !has_short_axes(problem) || problem.batch.count == 0 ||
+      problem.height() * problem.length() < kTuning.fewest_hopper_scores || !has_boxes(problem.a) ||
+      !has_boxes(problem.v) || !has_boxes(problem.upstream)) {
+    return std::nullopt;
+  }
+  MatmulPlan plan = portable_plan(problem, true);
+  const int columns = problem.width() <= kBox ? kBox : 2 * kBox;
+  const int others = 2 * columns * kBoxRowBytes + kJointWarps * kSpareBytes + kSwizzleBytes;
+  plan.hopper = true;
+  plan.threads = kJointWarps * kWarpSize + kWarpgroup;
+  plan.stage_bytes = (kJointKeys + columns) * kBoxRowBytes + kBox * int{sizeof(RowTerms<float>)};
+  plan.stages =
+      std::min((limits.shared_per_block - kSwizzleBytes - others) / plan.stage_bytes, kMostStages);
+  plan.shared_bytes = plan.stages * plan.stage_bytes + others;
+  plan.tiling = {kBox, kJointKeys, columns, limits.multiprocessors, true};
+  return plan;
+}
+
 }  // namespace
 
 MatmulPlan portable_plan(const MatmulSource& problem, bool plain) {
@@ -220,20 +256,15 @@ MatmulPlan plan_matmul(const ScoreGradientProblem& problem, const DeviceLimits& 
 }
 
 MatmulPlan plan_matmul(const ValueGradientProblem& problem, const DeviceLimits& limits) {
+  if (const std::optional<MatmulPlan> hopper = hopper_plan(problem, limits)) return *hopper;
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
   const TileShape shape{size_of(plan.operands), plan.plain};
   const int keys = shape.warps() * kWarpRows;
   plan.threads = shape.warps() * kWarpSize;
   const int terms_bytes = problem.wide ? sizeof(RowTerms<double>) : sizeof(RowTerms<float>);
   const int depth = shape.depth();
-  const Stack& of_a = problem.a_gradient;
   // A narrow v leaves registers for a tile of the scores' gradient.
-  const Scorer<float>& scorer = problem.narrow_scorer;
-  const bool only_shrinks = scorer.scale > 0 && scorer.scale <= 1 && !scorer.cools();
-  const bool takes_both = plan.plain && only_shrinks && shape.element_bytes == 2 &&
-                          problem.width() <= depth && !problem.masking.given &&
-                          of_a.first.data != nullptr && of_a.first.dtype == plan.operands &&
-                          problem.length() % kRunSize == 0 && has_aligned_rows(of_a, problem.batch);
+  const bool takes_both = may_take_both(problem) && problem.width() <= depth;
   const int columns = takes_both ? depth : shape.panel();
   plan.stage_bytes = shape.bytes(depth, keys) + shape.bytes(depth, columns) + depth * terms_bytes;
   plan.shared_bytes = shape.bytes(depth, keys) + plan.stages * plan.stage_bytes +

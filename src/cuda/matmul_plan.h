@@ -48,6 +48,10 @@ inline constexpr int kWarpgroup = 4 * kWarpSize;
 inline constexpr int kMostStages = 8;
 inline constexpr int kMostBatchAxes = 3;
 
+// Of the joint backward kernel: a block's keys, and the warps that take them.
+inline constexpr int kJointKeys = 2 * kBox;
+inline constexpr int kJointWarps = kJointKeys / kWarpRows;
+
 enum class Form : std::uint8_t {
   kAligned,
   kShifted,  // 16-bit rows of `a` that start at any address.

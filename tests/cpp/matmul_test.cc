@@ -90,6 +90,9 @@ TEST_P(MatmulTest, AlignedSizes) {
   check({1, 256, 72, 264});
 }
 
+// Enough items that none is split, so that each goes round its stages.
+TEST_P(MatmulTest, TallMatrices) { check({133, 520, 40, 8}); }
+
 TEST_P(MatmulTest, FewLongRowsAndFewKeys) {
   check({1, 2, 4104, 8});
   check({1, 2500, 8, 8});

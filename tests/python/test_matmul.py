@@ -64,6 +64,7 @@ def test_widths_around_every_tile_edge(device, dtype):
         (1, 256, 4096, 256),
         (1, 9000, 16, 8),
         (70, 256, 136, 128),
+        (66, 1100, 136, 72),
     ],
 )
 def test_work_that_is_split_or_takes_turns(device, dtype, batch, m, n, d):

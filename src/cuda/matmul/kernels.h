@@ -25,6 +25,7 @@ namespace sm90 {
 void launch_pack(const Queue& queue, const PackedValues& values);
 void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan,
                    std::byte* workspace);
+void launch_matmul(const Queue& queue, const ValueGradientProblem& problem, const MatmulPlan& plan);
 
 }  // namespace sm90
 }  // namespace softfuse::cuda

@@ -24,8 +24,7 @@ __device__ __forceinline__ Span seeing_rows(const MatmulSource& problem, const S
   return overlap(rows, {0, problem.height()});
 }
 
-// MatmulGradientSource::differentiate for a row that hides nothing and whose scale cannot overflow,
-// in half the instructions. Keys past the end may be anything: they reach no result.
+// Keys past the end may be anything: they reach no result.
 template <class T>
 __device__ __forceinline__ void weigh_and_differentiate(Left<T> raw, int half, float scale,
                                                         const RowTerms<float> with,
@@ -37,10 +36,7 @@ __device__ __forceinline__ void weigh_and_differentiate(Left<T> raw, int half, f
   raw.get_row(half, probabilities);
 #pragma unroll
   for (int i = 0; i < kRowSlots<T>; ++i) {
-    const float probability = exp_below(probabilities[i] * scale, with.max) * with.inverse_sum;
-    const float factor = fmaf(gradients.at(half, i), scale, with.offset * scale);
-    gradients.at(half, i) = probability * (probability == 1 ? with.of_state * scale : factor);
-    probabilities[i] = probability;
+    with.differentiate_plainly(scale, probabilities[i], gradients.at(half, i));
   }
 }
 

@@ -139,6 +139,11 @@ class BoxSource {
     }
   }
 
+  // The other way. What lies past the matrix is left out.
+  __device__ void start_storing(const std::byte* box, int row, int column) const {
+    cute::SM90_TMA_STORE_5D::copy(&map_, box, column, row, at_[0], at_[1], at_[2]);
+  }
+
   // Into L2.
   __device__ void prefetch(int row, int column) const {
     cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_, column, row, at_[0], at_[1], at_[2]);
