@@ -141,6 +141,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/tasks.cu
     src/cuda/topk.cu
     src/cuda/topk_merges.cu
+    src/cuda/topk_short.cu
     src/cuda/transpose.cu)
   target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS} PRIVATE softfuse_cutlass)
 endif()

@@ -151,11 +151,16 @@ void launch_all(const Queue& queue, const TopKProblem& problem, std::byte* works
 }  // namespace
 
 std::size_t workspace_size(const Queue& /*queue*/, const TopKProblem& problem) {
+  if (ShortTopKPlan::of(problem)) return 0;
   return ListLevels(problem, TopKPlan(problem).leaf_length, nullptr).bytes;
 }
 
 void run(const Queue& queue, const TopKProblem& problem, std::byte* workspace) {
-  (problem.wide ? launch_all<double> : launch_all<float>)(queue, problem, workspace);
+  if (const auto plan = ShortTopKPlan::of(problem)) {
+    launch_short_topk(queue, problem, *plan);
+  } else {
+    (problem.wide ? launch_all<double> : launch_all<float>)(queue, problem, workspace);
+  }
 }
 
 }  // namespace softfuse::cuda

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "core/topk.h"
@@ -42,6 +43,24 @@ struct Lists {
   }
   [[nodiscard]] SOFTFUSE_INLINE int64_t start_of(int64_t row, int64_t list) const {
     return (row * per_row + list) * room;
+  }
+};
+
+// Short rows need no lists: some lanes of a warp hold one, and take its best entry k times over.
+inline constexpr int kShortTopKThreads = 128;
+
+struct ShortTopKPlan {
+  int slots;  // Entries per lane.
+  int lanes;
+
+  static std::optional<ShortTopKPlan> of(const TopKProblem& problem) {
+    const int slots = problem.length() <= int64_t{kWarpSize} * kRunSize ? kRunSize : 2 * kRunSize;
+    const int most_turns = slots == kRunSize ? 64 : 16;  // Beyond these, ranking is faster.
+    if (problem.wide || problem.length() > int64_t{kWarpSize} * slots || problem.k > most_turns) {
+      return std::nullopt;
+    }
+    return ShortTopKPlan{slots,
+                         power_of_two_above(at_most(ceil_div(problem.length(), slots), kWarpSize))};
   }
 };
 
@@ -92,6 +111,8 @@ struct ListLevels {
 };
 
 class Queue;
+
+void launch_short_topk(const Queue& queue, const TopKProblem& problem, const ShortTopKPlan& plan);
 
 // From the leaves' lists and states to the results.
 void launch_list_merges(const Queue& queue, const TopKProblem& problem, const ListLevels& lists);

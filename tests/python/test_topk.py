@@ -28,12 +28,22 @@ def test_every_k(backend, dtype, length):
         check(backend, x, k)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("length", [2, 7, 8, 17, 100, 256, 257, 512])
+def test_many_short_rows(backend, dtype, length):
+    x = normal((261, length + 1), dtype)
+    for k in sorted({min(k, length) for k in (2, 7, 16, 64, 65)}):
+        check(backend, x[:, 1:], k)
+        alone = backend.call("softmax_topk", x[77, 1:].copy(), k)[0]
+        assert bits(backend.call("softmax_topk", x[:, 1:], k)[0][77]) == bits(alone)
+
+
 @pytest.mark.parametrize("k", [3, 9000])
 def test_a_row_whose_lists_merge_twice(backend, k):
     check(backend, normal((2, 300_001), BFLOAT16), k)
 
 
-@pytest.mark.parametrize("length", [40, 20_000])
+@pytest.mark.parametrize("length", [40, 300, 20_000])
 def test_sorted_rows_ties_and_hidden_entries(backend, length):
     ramp = np.linspace(-3, 3, length, dtype=np.float32)
     zeros = np.zeros(length, np.float32)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/linear/plain_scores.cuh"
+#include "cuda/primitives/choices.cuh"
 
 namespace softfuse::cuda {
 
@@ -34,7 +35,7 @@ class RoutingSink {
     for (int place = 0; place < problem_.k; ++place) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const Choice best = take_best(keys[half]);
+        const Choice best = take_best(keys[half], kQuad, [](int slot) { return column_of(slot); });
         if (place_in_quad() == 0) choices[place][row_in_warp(half)] = best;
       }
     }
@@ -54,35 +55,12 @@ class RoutingSink {
   using Key = Rank<float>::Key;
   static constexpr int kSlots = kColumns / kQuad;
 
-  struct alignas(8) Choice {
-    Key key;
-    int column;
-  };
-
-  __device__ __forceinline__ static Choice take_best(Key (&keys)[kSlots]) {
-    const LaneScope quad(kQuad);
-    Key best = Rank<float>::kAbsent;
-#pragma unroll
-    for (const Key key : keys) best = max(best, key);
-    best = quad.reduce<0>(best, [](Key a, Key b) { return max(a, b); });
-    int first = kSlots;
-#pragma unroll
-    for (int slot = kSlots - 1; slot >= 0; --slot) first = keys[slot] == best ? slot : first;
-    const int own = column_of(first);
-    const int column = quad.reduce<0>(own, [](int a, int b) { return min(a, b); });
-    const int taken = own == column ? first : kSlots;
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot)
-      keys[slot] = slot == taken ? Rank<float>::kAbsent : keys[slot];
-    return {best, column};
-  }
-
   // Every second result of one of the warp's rows, from `first` on.
   template <class ChoiceAt>
   __device__ __forceinline__ void write(int row, State<float> state, int first,
                                         const ChoiceAt& choice_at) const {
     const auto k = static_cast<int>(problem_.k);
-    const auto score_at = [&](int place) { return Rank<float>::score(choice_at(place).key); };
+    const auto score_at = [&](int place) { return choice_at(place).score(); };
     if (problem_.renormalize)
       state =
           merge<float>(ThreadScope{}, k, [&](int i) { return state_of_score<float>(score_at(i)); });
@@ -90,7 +68,7 @@ class RoutingSink {
 #pragma unroll 1
     for (int place = first; place < k; place += 2) {
       problem_.write(tile_.rows.first + tile_.warps_first() + row, place, score_at(place),
-                     choice_at(place).column, normaliser);
+                     choice_at(place).entry, normaliser);
     }
   }
 
