@@ -195,11 +195,12 @@ bool has_small_logits(const ScoreSource& problem) {
 // A few blocks would walk all of the features, which a plain product shares out.
 bool leaves_device_idle(const ScoreSource& problem, const Logits& logits, const LinearPlan& plan,
                         const DeviceLimits& limits) {
-  constexpr int64_t kManySteps = 40;  // That take longer than two more launches.
+  // That take longer than two more launches. One of float32 is three products, and much splitting.
+  const int64_t many_steps = plan.operands == DType::kFloat32 ? 8 : 40;
   const int64_t blocks = ceil_div(logits.height(), plan.tiling.rows / plan.weight_sharers()) *
                          ceil_div(logits.classes(), plan.columns);
   return problem.rows.rank == 1 && 4 * blocks <= limits.multiprocessors &&
-         logits.features() >= kManySteps * plan.tiling.keys;
+         logits.features() >= many_steps * plan.tiling.keys;
 }
 
 }  // namespace
