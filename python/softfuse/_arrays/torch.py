@@ -15,9 +15,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from softfuse._arrays.base import FLOAT_TYPES, SHORTCUTS, Adapter, is_numbers, reduced_type
-from softfuse._native import Function, prefer_huge_pages
+from softfuse._native import FUNCTIONS, Function, prefer_huge_pages
 from softfuse._operators.torch import Operators
-from softfuse._operators.torch.autograd import is_watched
+from softfuse._operators.torch.autograd import NOT_TENSORS, is_watched
 
 _FLOATS = {
     torch.float16: "float16",
@@ -213,10 +213,20 @@ class TorchAdapter(Adapter):
         return torch.from_numpy(values).to(like.device)
 
     def export(self, array: Any) -> Any:
-        # DLPack would drop the sign that such a view has yet to apply.
-        if array.is_neg():
-            return array.resolve_neg()
-        return array.clone() if _is_misaligned(array) else array
+        return array
+
+    def run(self, kernel: str, like: Any, results: Sequence[Any], arguments: Sequence[Any]) -> None:
+        inputs = [each if type(each) in NOT_TENSORS else _as_input(each) for each in arguments]
+        FUNCTIONS[kernel](None, self.allocator, *results, *inputs)
+
+
+def _as_input(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    # DLPack would drop the sign that such a view has yet to apply.
+    if value.is_neg():
+        return value.resolve_neg()
+    return value.clone() if _is_misaligned(value) else value
 
 
 def has_dtensor(arguments: Sequence[Any]) -> bool:

@@ -31,20 +31,22 @@ def allocate(
         return [*(adapter.empty(out, out.shape[1:], None) for out in outs), *halves]
     if not signature.differentiated:
         return adapter.allocate(arguments[0], RESULTS[name](saves, *arguments))
-    named = signature.bind(arguments)
+    places = signature.places
+    wanted = arguments[0] if "wanted" in places else -1
     gradients: list[Any] = []
     for bit, field in enumerate(signature.differentiated):
-        if field is None or not getattr(named, "wanted", -1) >> bit & 1:
+        if field is None or not wanted >> bit & 1:
             gradients.append(None)
-        elif name == "attention_backward" and field in ("x", "k", "v"):
-            operand = getattr(named, field)
+            continue
+        operand = arguments[places[field]]
+        if name == "attention_backward" and field in ("x", "k", "v"):
             gradients.append(adapter.empty_heads(operand, operand.shape))
+        elif bit > 0 or "weight" in places or "v" in places:
+            gradients.append(adapter.empty_like(operand, None))
         else:
             # Where `x` is the result, `dtype` names the type of the input.
-            dtype = named.dtype if bit == 0 and hasattr(named, "from_output") else None
-            is_of_rows = bit == 0 and not (hasattr(named, "weight") or hasattr(named, "v"))
-            empty = adapter.empty_in_order_of if is_of_rows else adapter.empty_like
-            gradients.append(empty(getattr(named, field), dtype))
+            dtype = arguments[places["dtype"]] if "from_output" in places else None
+            gradients.append(adapter.empty_in_order_of(operand, dtype))
     return gradients
 
 

@@ -58,6 +58,10 @@ class Signature:
         return [each.split()[-1] for each in self.arguments.split(",")]
 
     @cached_property
+    def places(self) -> dict[str | None, int]:
+        return {field: place for place, field in enumerate(self.fields)}
+
+    @cached_property
     def first_tensor(self) -> int:
         return 1 if self.fields[0] == "wanted" else 0
 

@@ -11,7 +11,7 @@ from softfuse._operators.signatures import Signature
 from softfuse._operators.torch import second_order
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_NOT_TENSORS = frozenset((type(None), bool, int, float, str, list, tuple))
+NOT_TENSORS = frozenset((type(None), bool, int, float, str, list, tuple))
 _kernels: dict[str, Callable[..., Any]] = {}
 _eager: dict[str, Any] = {}
 _transformable: dict[str, Any] = {}
@@ -26,14 +26,13 @@ def is_watched(arguments: Sequence[Any]) -> bool:
         or torch._C._is_tracing()
     ):
         return True
-    return not all([_is_plain(each) for each in arguments if type(each) not in _NOT_TENSORS])  # noqa: C419
-
-
-def _is_plain(tensor: object) -> bool:
-    if not isinstance(tensor, torch.Tensor):
-        return True
-    has_data = torch._C._has_storage(tensor) and not (tensor.is_meta or tensor._is_zerotensor())
-    return type(tensor) in _PLAIN and has_data
+    for each in arguments:
+        if type(each) in _PLAIN:
+            if each.is_meta or not torch._C._has_storage(each) or each._is_zerotensor():
+                return True
+        elif type(each) not in NOT_TENSORS and isinstance(each, torch.Tensor):
+            return True
+    return False
 
 
 def call(name: str, *arguments: Any, watched: bool | None = None) -> Sequence[Any]:
@@ -113,13 +112,13 @@ def _keep(signature: Signature, ctx: Any, inputs: Sequence[Any], output: Any) ->
 
     of_temperature = (
         getattr(named, "temperatures", None) is not None
-        and ctx.needs_input_grad[signature.fields.index("temperatures")]
+        and ctx.needs_input_grad[signature.places["temperatures"]]
     )
     kept = gradients.kept_for_backward(signature, named, results, of_temperature)
     ctx.places = [
         place
         for place, each in enumerate(kept)
-        if type(each) not in _NOT_TENSORS and isinstance(each, torch.Tensor)
+        if type(each) not in NOT_TENSORS and isinstance(each, torch.Tensor)
     ]
     ctx.save_for_backward(*[kept[place] for place in ctx.places])
     for place in ctx.places:
@@ -130,23 +129,25 @@ def _keep(signature: Signature, ctx: Any, inputs: Sequence[Any], output: Any) ->
 def _differentiate(signature: Signature, ctx: Any, *grads: Any) -> tuple[Any, ...]:
     name, backward = signature.name, gradients.backward_of(signature)
     upstream = {i: grads[i] for i in ctx.upstream if grads[i] is not None}
-    needs = dict(zip(signature.fields, ctx.needs_input_grad, strict=False))
-    wanted = [field is not None and needs[field] for field in backward.differentiated]
+    needs, places = ctx.needs_input_grad, signature.places
+    wanted = [field is not None and needs[places[field]] for field in backward.differentiated]
+    found: list[Any] = [None] * len(places)
     if not (upstream and any(wanted)):
-        return (None,) * len(signature.fields)
+        return tuple(found)
 
-    kept = list(ctx.others)
-    for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
+    kept, saved = list(ctx.others), ctx.saved_tensors
+    for place, tensor in zip(ctx.places, saved, strict=True):
         kept[place] = tensor
     arguments = gradients.backward_arguments(signature, wanted, upstream, kept, torch.zeros_like)
     results: Sequence[Any]
     if name in gradients.NORMALISE and torch.is_grad_enabled():
         results = second_order.backward(name, backward.bind(arguments), call)
     else:
-        results = call(backward.name, *arguments)
-    found = zip(backward.differentiated, results, wanted, strict=True)
-    by_field = {field: gradient for field, gradient, is_wanted in found if is_wanted}
-    return tuple(by_field.get(field) for field in signature.fields)
+        results = call(backward.name, *arguments, watched=is_watched((*grads, *saved)))
+    for field, gradient, is_wanted in zip(backward.differentiated, results, wanted, strict=True):
+        if is_wanted:
+            found[places[field]] = gradient
+    return tuple(found)
 
 
 def _refuse_second(signature: Signature, ctx: Any, *grads: Any) -> Any:
