@@ -106,6 +106,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/gradient/columns.cu
     src/cuda/gradient/from_output.cu
     src/cuda/gradient/from_state.cu
+    src/cuda/gradient/loss_totals.cu
     src/cuda/gradient/short.cu
     src/cuda/gradient/sweep.cu
     src/cuda/linear.cc

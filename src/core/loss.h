@@ -26,6 +26,7 @@ struct Targets {
   StateOperand state{};
   Operand extra{};
   Operand visible{};
+  bool saved_in_vectors = false;  // Each row's four are floats, side by side and aligned.
 
   struct OfRow {
     int64_t index = -1;  // Among the source's entries, if it is one of them.
@@ -42,6 +43,23 @@ struct Targets {
     if (own < 0 || own >= source.length()) return {.weight = 0};
     if (!class_weight.present()) return {.index = own};
     return {.index = own, .weight = class_weight.number_at(own * class_weight.entries.step[0])};
+  }
+
+  // In one store if it can: on a GPU, four take longer than reading a short row.
+  SOFTFUSE_INLINE void save(const Extent& rows, int64_t row, const double (&numbers)[4]) const {
+    if (saved_in_vectors) {
+      struct alignas(4 * sizeof(float)) Vector {
+        float numbers[4];
+      } vector{};
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < 4; ++i) vector.numbers[i] = static_cast<float>(numbers[i]);
+      *reinterpret_cast<Vector*>(state.max.at<float>(rows, row)) = vector;
+      return;
+    }
+    state.max.write(rows, row, numbers[0]);
+    state.sum.write(rows, row, numbers[1]);
+    extra.write(rows, row, numbers[2]);
+    visible.write(rows, row, numbers[3]);
   }
 
   SOFTFUSE_EITHER_SIDE
@@ -176,7 +194,23 @@ struct LossProblem : ScoreSource {
   template <class Run>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     const Targets::OfRow target = targets.of(*this, row);
-    LossTotals totals = progress.measures ? totals_of<Run>(row, target) : LossTotals{};
+    LossTotals totals;
+    if (progress.measures) {
+      totals = totals_of(row);
+      if (target.index >= 0) add_target(totals, target, score_of_target<Run>(row, target.index));
+    }
+    conclude(row, target, totals);
+  }
+
+  SOFTFUSE_INLINE static void add_target(LossTotals& totals, const Targets::OfRow& target,
+                                         double score) {
+    totals.sums[Sums::kMass] = target.weight;
+    totals.sums[Sums::kMassGap] = weighted(target.weight, shift_for(totals.max) - score);
+  }
+
+  // From the totals of the source's entries, its target's included.
+  SOFTFUSE_INLINE void conclude(int64_t row, const Targets::OfRow& target,
+                                LossTotals totals) const {
     if (progress.continues) totals.merge(progress.totals[row]);
     if (progress.finishes) {
       finish(row, target, totals);
@@ -198,7 +232,8 @@ struct LossProblem : ScoreSource {
     const double logsumexp = totals.max + log_sum;
     double loss = weighted(hard, sums[Sums::kMassGap]) + weighted(soft, sums[Sums::kSpreadGap]) +
                   weighted(mass, log_sum) + weighted(targets.z_loss, logsumexp * logsumexp);
-    double mean_gap = empty ? 0 : sums[Sums::kWeightGap] / sums[Sums::kWeight];
+    double mean_gap = 0;
+    if (entropy.present() && !empty) mean_gap = sums[Sums::kWeightGap] / sums[Sums::kWeight];
     if (std::isnan(target.weight) || std::isnan(log_sum)) loss = mean_gap = kNaN<double>;
     if (target.ignored) loss = mean_gap = 0;
 
@@ -212,10 +247,8 @@ struct LossProblem : ScoreSource {
     }
     if (entropy.present()) entropy.write(rows, row, target.ignored ? 0 : log_sum + mean_gap);
     if (!targets.extra.present()) return;
-    targets.state.max.write(rows, row, totals.max);
-    targets.state.sum.write(rows, row, sums[Sums::kWeight]);
-    targets.extra.write(rows, row, tokens ? mean_gap : mass);
-    targets.visible.write(rows, row, sums[Sums::kVisible]);
+    targets.save(rows, row,
+                 {totals.max, sums[Sums::kWeight], tokens ? mean_gap : mass, sums[Sums::kVisible]});
   }
 
   SOFTFUSE_EITHER_SIDE
@@ -226,22 +259,10 @@ struct LossProblem : ScoreSource {
                 : score_at<Run>(row<float>(index), entry);
   }
 
-  SOFTFUSE_EITHER_SIDE
-  template <class Run>
-  [[nodiscard]] SOFTFUSE_INLINE LossTotals totals_of(int64_t index,
-                                                     const Targets::OfRow& target) const {
-    LossTotals totals;
-    if (leaves.totals != nullptr) {
-      totals = leaves.of_row(index);
-    } else {
-      totals.max = targets.state.max.read(rows, index);
-      totals.sums[Sums::kWeight] = targets.state.sum.read(rows, index);
-    }
-    if (target.index >= 0) {
-      const double score = score_of_target<Run>(index, target.index);
-      totals.sums[Sums::kMass] = target.weight;
-      totals.sums[Sums::kMassGap] = weighted(target.weight, shift_for(totals.max) - score);
-    }
+  [[nodiscard]] SOFTFUSE_INLINE LossTotals totals_of(int64_t index) const {
+    if (leaves.totals != nullptr) return leaves.of_row(index);
+    LossTotals totals{.max = targets.state.max.read(rows, index)};
+    totals.sums[Sums::kWeight] = targets.state.sum.read(rows, index);
     return totals;
   }
 };

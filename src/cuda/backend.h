@@ -96,6 +96,10 @@ TaskShape task_shape(const Queue& queue);
 template <class Task>
 void run_task(const Queue& queue, const Task& task);
 
+// Whether a sweep of Pass::kWhole can stand for a task that finds a few numbers for each row. For
+// short rows, those would be most of the traffic.
+bool absorbs_task(const Queue& queue, const LossProblem& problem);
+bool absorbs_task(const Queue& queue, const GradientProblem& problem);
 // The entries in a leaf of a sweep.
 int64_t leaf_length(const Queue& queue, const LossProblem& problem);
 int64_t leaf_length(const Queue& queue, const GradientProblem& problem);

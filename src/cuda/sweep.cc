@@ -23,38 +23,44 @@ struct Realigned {
   }
 };
 
+template <class Plan>
+int64_t leaf_length_of(const Plan& any) {
+  return std::visit([](const auto& plan) { return plan.leaf_length; }, any);
+}
+
+template <class Problem, class Plan>
+void launch_planned(const Queue& queue, const Problem& problem, const Plan& any, Pass pass) {
+  std::visit([&](const auto& plan) { launch_sweep(queue, problem, plan, pass); }, any);
+}
+
 }  // namespace
 
+bool absorbs_task(const Queue& /*queue*/, const LossProblem& problem) {
+  return absorbs_task(problem);
+}
+
+bool absorbs_task(const Queue& queue, const GradientProblem& problem) {
+  return absorbs_task(problem, queue.limits());
+}
+
 int64_t leaf_length(const Queue& /*queue*/, const LossProblem& problem) {
-  return plan_sweep(problem).leaf_length;
+  return leaf_length_of(plan_loss(problem));
 }
 
 int64_t leaf_length(const Queue& queue, const GradientProblem& problem) {
-  if (const auto realigned = Realigned::of(problem)) return leaf_length(queue, realigned->problem);
-  if (const auto vectors = plan_from_output(problem, queue.limits())) return vectors->leaf_length();
-  const auto columns = plan_columns(problem);
-  return columns ? columns->leaf_length : plan_sweep(problem).leaf_length;
+  const auto realigned = Realigned::of(problem);
+  return leaf_length_of(plan_gradient(realigned ? realigned->problem : problem, queue.limits()));
 }
 
 void sweep(const Queue& queue, const LossProblem& problem, Pass pass) {
-  launch_sweep(queue, problem, pass);
+  launch_planned(queue, problem, plan_loss(problem), pass);
 }
 
-void sweep(const Queue& queue, const GradientProblem& problem, Pass pass) {
-  if (const auto realigned = Realigned::of(problem)) {
-    if (pass != Pass::kApply) launch_transposition(queue, realigned->transposition);
-    sweep(queue, realigned->problem, pass);
-  } else if (const auto tiles = plan_short_rows(problem)) {
-    launch_short_rows(queue, problem, *tiles);
-  } else if (const auto vectors = plan_from_output(problem, queue.limits())) {
-    launch_from_output(queue, problem, *vectors, pass);
-  } else if (const auto elementwise = plan_from_state(problem)) {
-    launch_from_state(queue, problem, *elementwise);
-  } else if (const auto columns = plan_columns(problem)) {
-    launch_columns(queue, problem, *columns, pass);
-  } else {
-    launch_sweep(queue, problem, pass);
-  }
+void sweep(const Queue& queue, const GradientProblem& given, Pass pass) {
+  const auto realigned = Realigned::of(given);
+  if (realigned && pass != Pass::kApply) launch_transposition(queue, realigned->transposition);
+  const GradientProblem& problem = realigned ? realigned->problem : given;
+  launch_planned(queue, problem, plan_gradient(problem, queue.limits()), pass);
 }
 
 }  // namespace softfuse::cuda

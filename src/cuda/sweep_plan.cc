@@ -7,7 +7,7 @@ namespace softfuse::cuda {
 namespace {
 
 // Blocks of many segments, whichever rows they belong to.
-VectorPlan cut_into_segments(const GradientProblem& problem, const Tuning& tuning) {
+VectorPlan cut_into_segments(const ScoreSource& problem, const Tuning& tuning) {
   const int width = kVectorBytes / size_of(problem.x.dtype);
   const int64_t length = problem.length();
   VectorPlan plan{.by_address = length % width != 0, .threads = tuning.vector_threads};
@@ -18,6 +18,7 @@ VectorPlan cut_into_segments(const GradientProblem& problem, const Tuning& tunin
   plan.segment = plan.lanes * kLaneVectors * width - slack;
   plan.segments = ceil_div(length, plan.segment);
   plan.blocks = ceil_div(problem.rows.count * plan.segments, plan.threads / plan.lanes);
+  plan.leaf_length = length;
   return plan;
 }
 
@@ -63,8 +64,6 @@ bool wastes_vectors(const GradientProblem& problem, const Tuning& tuning) {
   return problem.from_output && size_of(problem.x.dtype) == 2 && 16 * length < 9 * slots;
 }
 
-}  // namespace
-
 SweepPlan plan_sweep(const ScoreSource& problem, const Tuning& tuning) {
   constexpr int kMostRuns = 16;  // That a thread adds up one after another.
   const int64_t row_step = std::abs(problem.x.strides.step[0]);
@@ -105,6 +104,7 @@ std::optional<VectorPlan> plan_from_output(const GradientProblem& problem,
     plan.threads = tuning.slice_segments * kWarpSize;
     plan.leaves = ceil_div(plan.segments, tuning.slice_segments);
     plan.blocks = problem.rows.count * plan.leaves;
+    plan.leaf_length = int64_t{tuning.slice_segments} * plan.segment;
     return plan;
   }
   plan.threads = static_cast<int>(warps) * kWarpSize;
@@ -139,13 +139,15 @@ std::optional<ShortRowPlan> plan_short_rows(const GradientProblem& problem, cons
   const int spacing =
       std::clamp(lanes * size_of(problem.x.dtype) / alignment, 1, kTiledThreads / kWarpSize);
   const int rows_per_pass = kTiledThreads / lanes;
-  const int64_t passes = std::min<int64_t>(tuning.gradient_tile_bytes / (rows_per_pass * row_bytes),
-                                           problem.rows.count / rows_per_pass / kFanIn);
+  int64_t passes = std::min<int64_t>(tuning.gradient_tile_bytes / (rows_per_pass * row_bytes),
+                                     problem.rows.count / rows_per_pass / kFanIn);
+  // The rows' coefficients take shared memory too.
+  if (!problem.from_output) passes = std::min<int64_t>(passes, 2 * int64_t{lanes});
   const int rows = rows_per_pass * std::max(static_cast<int>(passes), 1);
   const bool staged = holds_for_every_array(
       problem, [&](const Matrix& array) { return has_dense_rows(problem, array); });
-  return ShortRowPlan{lanes, spacing, rows, staged,
-                      staged ? round_up(rows * row_bytes, kVectorBytes) + kVectorBytes : 0};
+  const int room_bytes = staged ? round_up(rows * row_bytes, kVectorBytes) + kVectorBytes : 0;
+  return ShortRowPlan{lanes, spacing, rows, staged, room_bytes, problem.length()};
 }
 
 std::optional<ColumnPlan> plan_columns(const GradientProblem& problem) {
@@ -168,7 +170,9 @@ std::optional<ColumnPlan> plan_columns(const GradientProblem& problem) {
       });
   const auto parts_for = [&](int width) {
     const int most = kColumnThreads * width / kFewestRows;
-    return power_of_two_above(at_most(ceil_div(problem.length(), column_steps(width)), most));
+    // From the state, a thread needs more entries to pay for the wait for its coefficients.
+    const int entries = column_steps(width) * (problem.from_output ? 1 : 4);
+    return power_of_two_above(at_most(ceil_div(problem.length(), entries), most));
   };
   const bool are_aligned = holds_for_every_array(problem, [](const Matrix& array) {
     return reinterpret_cast<std::uintptr_t>(array.data) % kVectorBytes == 0;
@@ -180,6 +184,71 @@ std::optional<ColumnPlan> plan_columns(const GradientProblem& problem) {
   // It sizes the workspace, so no address counts.
   plan.leaf_length = int64_t{parts_for(has_vectors ? vector : 1)} * kMostPerPart;
   return plan;
+}
+
+bool is_plain(const LossProblem& problem) {
+  const Targets& targets = problem.targets;
+  return !problem.wide && problem.length() > 0 && problem.entries.rank == 1 &&
+         !problem.has_score_options() && targets.are_indices &&
+         (targets.smoothing == 0 || !targets.class_weight.present());
+}
+
+// These numbers fix the order of a row's sums, so only its length and type may count for them.
+TotalsPlan plan_totals(const LossProblem& problem, const Tuning& tuning) {
+  constexpr int kUsualTurns = 4;  // Of a warp, until a row has a whole block.
+  constexpr int kMostTurns = 8;
+  TotalsPlan plan{.vectors = cut_into_segments(problem, tuning)};
+  const int64_t segments = plan.vectors.segments;
+  const int64_t leaves = ceil_div(segments, kMostLossWarps * kMostTurns);
+  plan.leaf_segments = static_cast<int>(ceil_div(segments, leaves));
+  plan.leaf_length = int64_t{plan.leaf_segments} * plan.vectors.segment;
+  plan.warps = std::min(ceil_div(plan.leaf_segments, kUsualTurns), kMostLossWarps);
+  if (plan.warps == 1) plan.rows = kLossThreads / plan.vectors.lanes;
+  return plan;
+}
+
+}  // namespace
+
+LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning) {
+  // A warp's loads of longer contiguous rows would each meet too many cache lines.
+  constexpr int kLongestContiguous = 16;
+  constexpr int kLongestSideBySide = 256;
+  if (!is_plain(problem)) return plan_sweep(problem, tuning);
+  if (problem.length() <= kLongestContiguous) return ThreadPlan{problem.length()};
+  if (problem.is_contiguous(problem.x)) return plan_totals(problem, tuning);
+  if (problem.x.strides.step[0] == 1 && problem.length() <= kLongestSideBySide) {
+    return ThreadPlan{problem.length()};
+  }
+  return plan_sweep(problem, tuning);
+}
+
+GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& device,
+                           const Tuning& tuning) {
+  if (const auto tiles = plan_short_rows(problem, tuning)) return *tiles;
+  if (const auto vectors = plan_from_output(problem, device, tuning)) return *vectors;
+  if (const auto vectors = plan_from_state(problem, tuning)) return *vectors;
+  if (const auto columns = plan_columns(problem)) return *columns;
+  return plan_sweep(problem, tuning);
+}
+
+// Where a state is enough, the row kernels find that of all but the shortest rows faster.
+bool absorbs_task(const LossProblem& problem) {
+  constexpr int kFewClasses = 32;
+  const LossPlan plan = plan_loss(problem);
+  if (const auto* totals = std::get_if<TotalsPlan>(&plan)) {
+    return problem.needs_totals() && totals->vectors.lanes < kWarpSize;
+  }
+  return std::holds_alternative<ThreadPlan>(plan) &&
+         (problem.needs_totals() || problem.length() <= kFewClasses);
+}
+
+bool absorbs_task(const GradientProblem& problem, const DeviceLimits& device) {
+  constexpr int kFewLanes = 2;
+  const GradientPlan plan = plan_gradient(problem, device);
+  if (const auto* vectors = std::get_if<VectorPlan>(&plan)) {
+    return !problem.has_score_options() && vectors->lanes <= kFewLanes;
+  }
+  return !std::holds_alternative<SweepPlan>(plan);
 }
 
 }  // namespace softfuse::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <variant>
 
 #include "core/gradient.h"
 #include "cuda/plan.h"
@@ -18,8 +19,6 @@ struct SweepPlan {
   int64_t leaf_length = 0;
 };
 
-SweepPlan plan_sweep(const ScoreSource& problem, const Tuning& tuning = {});
-
 inline constexpr int kLaneVectors = 4;  // Of each array, in a lane's registers.
 inline constexpr int kMaxVectorThreads = 1024;
 
@@ -33,10 +32,7 @@ struct VectorPlan {
   int64_t leaves = 1;       // Blocks of a row too long for that. They read it twice.
   int threads = 0;
   int64_t blocks = 0;
-
-  [[nodiscard]] int64_t leaf_length() const {
-    return int64_t{threads} / kWarpSize * slices * segment;
-  }
+  int64_t leaf_length = 0;
 };
 
 // The two kernels for calls without options, where short rows do not suit vectors...
@@ -48,6 +44,7 @@ struct ShortRowPlan {
   int rows = 0;         // Per block.
   bool staged = false;  // Each array's rows follow one another, and pass through shared memory.
   int room_bytes = 0;   // For one array's.
+  int64_t leaf_length = 0;
 };
 
 // ...and where they lie side by side in memory.
@@ -64,13 +61,32 @@ struct ColumnPlan {
 // The entries that a thread of that kernel has in flight, of each array.
 SOFTFUSE_INLINE constexpr int column_steps(int width) { return width == 1 ? 16 : 4; }
 
-// Each is nothing if that kernel cannot take the problem.
-std::optional<VectorPlan> plan_from_output(const GradientProblem& problem,
-                                           const DeviceLimits& device, const Tuning& tuning = {});
-std::optional<VectorPlan> plan_from_state(const GradientProblem& problem,
-                                          const Tuning& tuning = {});
-std::optional<ShortRowPlan> plan_short_rows(const GradientProblem& problem,
-                                            const Tuning& tuning = {});
-std::optional<ColumnPlan> plan_columns(const GradientProblem& problem);
+// The two kernels that measure a loss without options. In one, a thread has a whole row...
+inline constexpr int kLossThreads = 128;
+inline constexpr int kMostLossWarps = 8;
+
+struct ThreadPlan {
+  int64_t leaf_length = 0;
+};
+
+// ...and in the other, lanes hold segments of a contiguous row as for a gradient.
+struct TotalsPlan {
+  VectorPlan vectors;  // Without its blocks.
+  int warps = 1;       // That take turns at the segments of a leaf.
+  int rows = 1;        // Per block; several only if there is one such warp.
+  int leaf_segments = 0;
+  int64_t leaf_length = 0;
+};
+
+using LossPlan = std::variant<ThreadPlan, TotalsPlan, SweepPlan>;
+using GradientPlan = std::variant<ShortRowPlan, VectorPlan, ColumnPlan, SweepPlan>;
+
+LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning = {});
+GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& device,
+                           const Tuning& tuning = {});
+
+// See backend.h.
+bool absorbs_task(const LossProblem& problem);
+bool absorbs_task(const GradientProblem& problem, const DeviceLimits& device);
 
 }  // namespace softfuse::cuda

@@ -162,6 +162,10 @@ class Backend {
     return queue_ && cuda::fuses_loss(*queue_, source, targets, logits);
   }
   template <class Problem>
+  [[nodiscard]] bool absorbs_task(const Problem& problem) const {
+    return queue_ && cuda::absorbs_task(*queue_, problem);
+  }
+  template <class Problem>
   void tile_fused(Problem& problem) const {
     if (queue_) problem.logits.set_tiling(cuda::tiling(*queue_, problem));
   }
@@ -173,6 +177,7 @@ class Backend {
   static bool prefers_rows(const auto&... /*arguments*/) { return false; }
   static bool prefers_logits(const auto& /*problem*/) { return false; }
   static bool fuses_loss(const auto&... /*arguments*/) { return false; }
+  static bool absorbs_task(const auto& /*problem*/) { return false; }
   static void tile_fused(const auto& /*problem*/) {}
   static void run_fused(const auto& /*problem*/) {}
 #endif

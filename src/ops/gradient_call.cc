@@ -100,6 +100,7 @@ void GradientCall::plan(const Backend& backend) {
   auto& leaves = problem_.leaves;
   leaves.length = backend.leaf_length(problem_);
   leaves.per_row = std::max<int64_t>(ceil_div(problem_.length(), leaves.length), 1);
+  is_one_pass_ = problem_.needs_totals() ? leaves.per_row == 1 : backend.absorbs_task(problem_);
 
   Dims shape = source_.layout().row_shape();
   if (state_gradient_ != nullptr) state_sum_.emplace(source_.checks(), shape, *state_gradient_);
@@ -116,9 +117,10 @@ void GradientCall::plan(const Backend& backend) {
 void GradientCall::place(Arena& arena) {
   const int64_t rows = problem_.rows.count;
   auto& leaves = problem_.leaves;
-  const bool two_passes = problem_.needs_totals() && leaves.per_row > 1;
-  if (two_passes) leaves.totals = arena.take<Totals<double, GradientSums>>(rows * leaves.per_row);
-  if (two_passes || !problem_.needs_totals() || mask_) {
+  if (!is_one_pass_ && problem_.needs_totals()) {
+    leaves.totals = arena.take<Totals<double, GradientSums>>(rows * leaves.per_row);
+  }
+  if (!is_one_pass_ || mask_) {
     problem_.coefficients = problem_.wide
                                 ? static_cast<void*>(arena.take<Coefficients<double>>(rows))
                                 : arena.take<Coefficients<float>>(rows);
@@ -145,7 +147,7 @@ void GradientCall::launch(const Backend& backend) {
 
 void GradientCall::sweep(const Backend& backend) const {
   if (problem_.chosen.k > 0) backend.run_task(ChosenScoresTask{problem_, problem_.chosen});
-  if (problem_.needs_totals() && problem_.leaves.per_row == 1) {
+  if (is_one_pass_) {
     backend.sweep(problem_, Pass::kWhole);
     return;
   }

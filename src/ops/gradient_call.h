@@ -43,6 +43,7 @@ class GradientCall {
   void sweep(const Backend& backend) const;
 
   GradientProblem problem_;
+  bool is_one_pass_ = false;
   SourceCall source_;
   const ConstView* mask_gradient_ = nullptr;
   const ConstView* temperature_gradient_ = nullptr;

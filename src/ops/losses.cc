@@ -56,8 +56,13 @@ void forward(std::string_view name, const ConstView& logits, int64_t axis, const
     Summation* sum = call.sum();
     if (sum != nullptr) sum->place(arena);
     direct_terms(problem, sum);
-    if (problem.rows.count > 0 && problem.progress.measures) measure(backend, arena, problem);
-    backend.run_task(problem);
+    const bool measures = problem.rows.count > 0 && problem.progress.measures;
+    if (measures && backend.absorbs_task(problem)) {
+      backend.sweep(problem, Pass::kWhole);
+    } else {
+      if (measures) measure(backend, arena, problem);
+      backend.run_task(problem);
+    }
     if (sum != nullptr) sum->run(backend);
   });
 }

@@ -78,8 +78,9 @@ GradientProblem backward_from_output(DType dtype, int64_t rows, int64_t length) 
 
 TEST(Plan, ABackwardPassKeepsItsRowOnChipWhereThatFits) {
   const auto slices = [](int64_t length, const DeviceLimits& device) {
-    const auto plan = plan_from_output(backward_from_output(DType::kBFloat16, 64, length), device);
-    return plan && plan->leaves == 1 ? plan->slices : 0;
+    const auto plan = std::get<VectorPlan>(
+        plan_gradient(backward_from_output(DType::kBFloat16, 64, length), device));
+    return plan.leaves == 1 ? plan.slices : 0;
   };
   EXPECT_EQ(slices(16'384, kH100), 1);
   EXPECT_EQ(slices(128'256, kH100), 16);
@@ -95,11 +96,13 @@ TEST(Plan, BackwardPassesAndTopKCoverTheirRowsAndFitEveryDevice) {
         static_cast<int64_t>(std::exp2(std::uniform_real_distribution(0.0, 20.0)(random)));
     const GradientProblem problem =
         backward_from_output(static_cast<DType>(trial % 4), 100, length);
-    const VectorPlan plan =
-        plan_from_output(problem, kH100).value_or(VectorPlan{.segment = 1, .segments = length});
-    ASSERT_GE(plan.segments * plan.segment, length);
-    ASSERT_LE(plan.threads, kMaxVectorThreads) << length;
-    if (const auto tiles = plan_short_rows(problem)) {
+    const GradientPlan plan = plan_gradient(problem, kH100);
+    if (const auto* vectors = std::get_if<VectorPlan>(&plan)) {
+      ASSERT_GE(vectors->segments * vectors->segment, length);
+      ASSERT_EQ(ceil_div(length, vectors->leaf_length), vectors->leaves);
+      ASSERT_LE(vectors->threads, kMaxVectorThreads) << length;
+    }
+    if (const auto* tiles = std::get_if<ShortRowPlan>(&plan)) {
       ASSERT_LE(tiles->lanes, kWarpSize);
       ASSERT_LE(3 * tiles->room_bytes, 48 * kKiB);
     }

@@ -50,6 +50,19 @@ class TrainingTest : public ArrayTest {
     logsumexp_backward(x, state, upstream, {.x = gradient}, {.dim = dim}, context());
     const double factor = tail(upstream, 1)[0];
     expect_last_row(gradient, [&](int64_t i) { return factor * results[i]; });
+
+    const View target = integers(std::vector<int64_t>(rows, length - 1));
+    const View losses = empty({rows}, reduced);
+    double sum = 0;
+    for (const double score : from) sum += std::exp(score);
+    const double mean = std::reduce(from.begin(), from.end()) / static_cast<double>(length);
+    for (const double smoothing : {0.0, 0.5}) {
+      cross_entropy(x, target, losses,
+                    {.dim = dim, .reduction = Reduction::kNone, .label_smoothing = smoothing},
+                    context());
+      EXPECT_NEAR(tail(losses, 1)[0], std::log(sum) - std::lerp(from.back(), mean, smoothing),
+                  1e-5);
+    }
   }
 
   // The last row is checked.
@@ -181,7 +194,8 @@ class TrainingTest : public ArrayTest {
 };
 
 TEST_P(TrainingTest, ShortRows) {
-  for (const int64_t length : {5, 16, 33, 128, 197, 1024}) check(length < 100 ? 131 : 9, length);
+  for (const int64_t length : {5, 16, 33, 128, 197, 301, 1024})
+    check(length < 100 ? 131 : 9, length);
 }
 
 TEST_P(TrainingTest, LongRows) {
@@ -189,7 +203,8 @@ TEST_P(TrainingTest, LongRows) {
 }
 
 TEST_P(TrainingTest, PlainRows) {
-  for (const int64_t length : {5, 16, 61}) check_plain(131, length, false);
+  for (const int64_t length : {5, 16, 61, 128, 1001}) check_plain(131, length, false);
+  check_plain(2, 70'001, false);
   for (const int64_t rows : {67, 72}) {
     for (const int64_t length : {5, 150, 4100}) check_plain(rows, length, true);
   }

@@ -35,6 +35,15 @@ def test_accuracy_at_every_length(device, dtype, classes):
     assert_accurate("token_logprobs", x, target, entropy=True, temperature=0.7)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("classes", [9, 16, 17, 24, 256, 497, 1009, 4104, 32_257, 66_001])
+def test_entropy_and_smoothing_without_score_options(device, dtype, classes):
+    x = randn((150 if classes < 2000 else 3, classes), device, dtype)
+    target = targets(x.shape[:1], classes, device)
+    assert_accurate("cross_entropy", x, target, label_smoothing=0.1, z_loss=1e-2, reduction="none")
+    assert_accurate("token_logprobs", x, target, entropy=True)
+
+
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.3])
 @pytest.mark.parametrize("soft", [False, True])
@@ -116,12 +125,24 @@ def test_numpy_and_cupy_arrays_and_lists(backend):
     np.testing.assert_allclose(entropy, -(np.exp(logs) * logs).sum(1) * [1, 0, 1, 1], 1e-5)
 
 
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_a_rows_loss_does_not_depend_on_its_batch(backend, smoothing):
-    x = normal((40, 50_257), BFLOAT16)
-    options = {"reduction": "none", "label_smoothing": smoothing}
-    together = backend.call("cross_entropy", x, np.arange(40), **options)
-    assert bits(backend.call("cross_entropy", x[3:4].copy(), [3], **options)) == bits(together[3:4])
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float32], ids=["bfloat16", "float32"])
+@pytest.mark.parametrize("classes", [7, 21, 64, 100, 1024, 3001, 50_257, 70_000])
+def test_a_rows_loss_does_not_depend_on_its_batch_or_address(backend, dtype, classes):
+    def last_results(x):
+        target = np.full(len(x), 3)
+        results = [
+            backend.call("cross_entropy", x, target, reduction="none", label_smoothing=smoothing)
+            for smoothing in (0.0, 0.1)
+        ]
+        results += backend.call("token_logprobs", x, target, entropy=True)
+        return [bits(each[-1:]) for each in results]
+
+    row = normal((1, classes), dtype)
+    alone = last_results(row)
+    for rows in (2, 3, 5, 12):
+        batch = np.ones((rows, classes + 1), dtype)[:, 1:]
+        batch[-1] = row
+        assert last_results(batch) == alone
 
 
 def loss_and_gradient(device, rows, target, **options):
@@ -172,6 +193,19 @@ def test_entropy_of_certain_and_empty_rows(backend):
         "token_logprobs", x, [0, 0, 0], entropy=True, lengths=[3, 3, 0]
     )
     assert (logprobs.tolist(), entropy.tolist()) == ([0, 0, -np.inf], [0, 0, 0])
+
+
+@pytest.mark.parametrize("classes", [12, 100, 3000, 70_000])
+def test_entropy_and_smoothing_of_special_rows(backend, classes):
+    x = np.full((6, classes), -np.inf, np.float32)
+    x[0, -2:], x[1], x[2], x[3], x[4] = 1, -3e38, 0, 0, np.nan
+    x[1, -1], x[2, 5], x[3, 5] = 3e38, np.nan, np.inf
+    target, nans = [classes - 1] * 4 + [-100, 0], [np.nan] * 2
+    logprobs, entropy = backend.call("token_logprobs", x, target, entropy=True)
+    np.testing.assert_allclose(entropy, [math.log(2), 0, *nans, 0, np.nan], 1e-6)
+    np.testing.assert_allclose(logprobs, -entropy, 1e-6)
+    losses = backend.call("cross_entropy", x, target, reduction="none", label_smoothing=0.1)
+    np.testing.assert_array_equal(np.delete(losses, 1), [np.inf, *nans, 0, np.nan])
 
 
 @pytest.mark.parametrize("bad", [1000, 100, -1])

@@ -4,6 +4,7 @@
 #include "cuda/gradient/kernels.h"
 #include "cuda/gradient/plain.cuh"
 #include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/staging.cuh"
 
 namespace softfuse::cuda {
 namespace {
@@ -137,18 +138,23 @@ __global__ __launch_bounds__(kColumnThreads, 4) void column_gradient_kernel(
       return;
     }
   }
+  const Coefficients<float>* found = nullptr;
+  if constexpr (!Formula::kSums) {
+    found =
+        find_coefficients(problem, columns.first_row(), columns.rows(), dynamic_shared_memory());
+  }
   if (!columns.has_rows()) return;
 
   Formula formulas[kWidth];
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
     const int row = columns.own_row() + i;
-    const auto kept = [&] { return problem.kept<float>(columns.first_row() + row); };
     if constexpr (Formula::kSums) {
-      formulas[i] = {pass == Pass::kApply ? kept().weight : -sums[row],
+      const auto kept = [&] { return problem.kept<float>(columns.first_row() + row).weight; };
+      formulas[i] = {pass == Pass::kApply ? kept() : -sums[row],
                      problem.narrow_scorer.linear_slope()};
     } else {
-      formulas[i] = {kept()};
+      formulas[i] = {found[row]};
     }
   }
   columns.for_each([&](int64_t entry, const float* x, const float* upstream, T* gradient) {
@@ -161,8 +167,8 @@ __global__ __launch_bounds__(kColumnThreads, 4) void column_gradient_kernel(
 
 }  // namespace
 
-void launch_columns(const Queue& queue, const GradientProblem& problem, const ColumnPlan& plan,
-                    Pass pass) {
+void launch_sweep(const Queue& queue, const GradientProblem& problem, const ColumnPlan& plan,
+                  Pass pass) {
   const auto kernel = plain_kernel(problem, [&]<class T, class Formula>(T, Formula) {
     if constexpr (Formula::kSums) {
       if (plan.width > 1) return column_gradient_kernel<T, kVector<T>, Formula>;
@@ -172,6 +178,7 @@ void launch_columns(const Queue& queue, const GradientProblem& problem, const Co
   const int64_t lines = problem.rows.count / problem.rows.size[0];
   const Grid grid{.blocks = lines * problem.leaves.per_row * plan.tiles,
                   .threads = kColumnThreads,
+                  .shared_bytes = coefficient_bytes(problem, plan.lanes),
                   .dependent = true};
   launch(kernel, queue, grid, problem, plan, pass);
 }

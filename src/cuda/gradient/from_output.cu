@@ -21,12 +21,17 @@ class Operands {
   __device__ __forceinline__ Operands(const GradientProblem& problem, const VectorPlan& plan,
                                       int64_t row, int64_t segment)
       : problem_(problem),
-        segment_(problem, plan, row, segment,
-                 problem.masking.visible(problem.rows, row, problem.length())) {
-    const int64_t result_offset = problem.x.offset(problem.rows, row);
-    const int64_t upstream_offset = problem.upstream.offset(problem.rows, row);
-    segment_.fetch(problem.x, result_offset, results_);
-    segment_.fetch(problem.upstream, upstream_offset, upstream_);
+        segment_(problem, problem.x_gradient, plan, row, segment,
+                 problem.masking.visible(problem.rows, row, problem.length())),
+        result_offset_(problem.x.offset(problem.rows, row)),
+        upstream_offset_(problem.upstream.offset(problem.rows, row)) {}
+
+  // The sum of a logarithm's upstream needs the results only to tell which are constants.
+  __device__ __forceinline__ void fetch(bool only_to_sum = false) {
+    if (!(only_to_sum && kLogs && !problem_.masking.given)) {
+      segment_.fetch(problem_.x, result_offset_, results_);
+    }
+    segment_.fetch(problem_.upstream, upstream_offset_, upstream_);
   }
 
   // Over the segment: of the upstream gradient, times the probability unless kLogs.
@@ -87,7 +92,9 @@ class Operands {
 
   const GradientProblem& problem_;
   Segment<T, Out> segment_;
-  Vector<T> results_[kLaneVectors];
+  int64_t result_offset_;
+  int64_t upstream_offset_;
+  Vector<T> results_[kLaneVectors] = {};
   Vector<T> upstream_[kLaneVectors];
 };
 
@@ -150,10 +157,13 @@ __global__ __launch_bounds__(kMaxVectorThreads) void from_output_kernel(
     segment = 1;
   }
 
-  await_previous_kernel();
-  let_next_kernel_start();
+  // Without options, finding the addresses reads no array, and overlaps the previous kernel.
+  if (problem.has_score_options()) await_previous_kernel();
   const float slope = slope_of(problem, row);
   Operands<T, Out, kLogs> operands(problem, plan, row, segment);
+  await_previous_kernel();
+  let_next_kernel_start();
+  operands.fetch();
   const RowSum row_sum(plan);
   const float sum = row_sum.of(segment, operands.sum());
   operands.write(problem.state.present() ? 0 : -sum, slope);
@@ -177,6 +187,7 @@ __global__ __maxnreg__(64) void from_output_in_leaves_kernel(
 
   await_previous_kernel();
   Operands<T, Out, kLogs> operands(problem, plan, row, leaf * warp_count() + warp);
+  operands.fetch(pass == Pass::kMeasure);
   const float own = operands.sum();
   if (pass == Pass::kApply) {
     operands.write(problem.kept<float>(row).weight, slope_of(problem, row));

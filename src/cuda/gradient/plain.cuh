@@ -44,6 +44,22 @@ struct FromState {
   }
 };
 
+// The block fills `room` with the coefficients of its rows, a thread taking each.
+__device__ __forceinline__ const Coefficients<float>* find_coefficients(
+    const GradientProblem& problem, int64_t first_row, int rows, std::byte* room) {
+  auto* found = reinterpret_cast<Coefficients<float>*>(room);
+#pragma unroll 1
+  for (int row = static_cast<int>(threadIdx.x); row < rows; row += blockDim.x) {
+    found[row] = problem.from_saved<float>(first_row + row);
+  }
+  __syncthreads();
+  return found;
+}
+
+constexpr int coefficient_bytes(const GradientProblem& problem, int rows) {
+  return problem.from_output ? 0 : rows * int{sizeof(Coefficients<float>)};
+}
+
 // `kernel_for(T{}, Formula{})` gives the kernel that is returned.
 template <class KernelFor>
 auto plain_kernel(const GradientProblem& problem, const KernelFor& kernel_for) {

@@ -64,12 +64,13 @@ class Segment {
   using Run = VectorRun<T, Out>;
   static constexpr int kWidth = kVector<T>;
 
-  // `index` may lie past the row, for lanes that must only join in.
-  __device__ Segment(const GradientProblem& problem, const VectorPlan& plan, int64_t row,
-                     int64_t index, Span visible)
+  // The vectors are aligned in `target_array`, where any stores go. `index` may lie past the row,
+  // for lanes that must only join in.
+  __device__ Segment(const ScoreSource& problem, const Matrix& target_array, const VectorPlan& plan,
+                     int64_t row, int64_t index, Span visible)
       : pitch_(plan.lanes * kWidth) {
     const int64_t start = index * plan.segment;
-    Out* target = in_global_memory(problem.x_gradient.at<Out>(problem.rows, row)) + start;
+    Out* target = in_global_memory(target_array.at<Out>(problem.rows, row)) + start;
     int own = (lane_index() & (plan.lanes - 1)) * kWidth;
     if (plan.by_address)
       own -=

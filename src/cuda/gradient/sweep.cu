@@ -147,8 +147,7 @@ __global__ __launch_bounds__(kSweepThreads,
 }  // namespace
 
 template <class Problem>
-void launch_sweep(const Queue& queue, const Problem& problem, Pass pass) {
-  const SweepPlan plan = plan_sweep(problem);
+void launch_sweep(const Queue& queue, const Problem& problem, const SweepPlan& plan, Pass pass) {
   const Grid grid{.blocks = ceil_div(problem.rows.count, plan.columns) * problem.leaves.per_row,
                   .threads = plan.columns * plan.parts,
                   .dependent = true};
@@ -156,7 +155,7 @@ void launch_sweep(const Queue& queue, const Problem& problem, Pass pass) {
          problem, plan, pass);
 }
 
-template void launch_sweep(const Queue&, const LossProblem&, Pass);
-template void launch_sweep(const Queue&, const GradientProblem&, Pass);
+template void launch_sweep(const Queue&, const LossProblem&, const SweepPlan&, Pass);
+template void launch_sweep(const Queue&, const GradientProblem&, const SweepPlan&, Pass);
 
 }  // namespace softfuse::cuda
