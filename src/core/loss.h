@@ -21,8 +21,8 @@ struct Targets {
   double smoothing = 0;
   double z_loss = 0;
 
-  // Per row: its state; the weight of log(sum) in its loss, or for tokens its mean gap; and the
-  // number of visible classes.
+  // Per row: its state; the weight of log(sum) in its loss, or for an entropy its mean gap; and
+  // the number of visible classes.
   StateOperand state{};
   Operand extra{};
   Operand visible{};

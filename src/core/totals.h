@@ -14,7 +14,7 @@ namespace softfuse {
 enum class Pass : std::uint8_t {
   kMeasure,  // Each leaf's totals go to memory.
   kApply,    // Each leaf's results are written, from its row's coefficients in memory.
-  kWhole,    // Both, and the problem's task between them, for rows of one leaf.
+  kWhole,    // Both, and the problem's task, where no leaf waits for another's totals.
 };
 
 // `Sums` names the kCount sums, and shifts them when the max that they are measured against grows.

@@ -195,7 +195,7 @@ bool has_small_logits(const ScoreSource& problem) {
 // A few blocks would walk all of the features, which a plain product shares out.
 bool leaves_device_idle(const ScoreSource& problem, const Logits& logits, const LinearPlan& plan,
                         const DeviceLimits& limits) {
-  // That take longer than two more launches. One of float32 is three products, and much splitting.
+  // That take longer than two more launches. A float32 step takes several times as long.
   const int64_t many_steps = plan.operands == DType::kFloat32 ? 8 : 40;
   const int64_t blocks = ceil_div(logits.height(), plan.tiling.rows / plan.weight_sharers()) *
                          ceil_div(logits.classes(), plan.columns);

@@ -122,6 +122,7 @@ std::optional<MatmulPlan> hopper_plan(const ValueGradientProblem& problem,
   plan.stage_bytes = (kJointKeys + columns) * kBoxRowBytes + kBox * int{sizeof(RowTerms<float>)};
   plan.stages =
       std::min((limits.shared_per_block - kSwizzleBytes - others) / plan.stage_bytes, kMostStages);
+  if (plan.stages < kWarpgroup / kWarpSize) return std::nullopt;  // See JointWalk::fill.
   plan.shared_bytes = plan.stages * plan.stage_bytes + others;
   plan.tiling = {kBox, kJointKeys, columns, limits.multiprocessors, true};
   return plan;

@@ -56,11 +56,11 @@ void sweep(const Queue& queue, const LossProblem& problem, Pass pass) {
   launch_planned(queue, problem, plan_loss(problem), pass);
 }
 
-void sweep(const Queue& queue, const GradientProblem& given, Pass pass) {
-  const auto realigned = Realigned::of(given);
+void sweep(const Queue& queue, const GradientProblem& problem, Pass pass) {
+  const auto realigned = Realigned::of(problem);
   if (realigned && pass != Pass::kApply) launch_transposition(queue, realigned->transposition);
-  const GradientProblem& problem = realigned ? realigned->problem : given;
-  launch_planned(queue, problem, plan_gradient(problem, queue.limits()), pass);
+  const GradientProblem& ready = realigned ? realigned->problem : problem;
+  launch_planned(queue, ready, plan_gradient(ready, queue.limits()), pass);
 }
 
 }  // namespace softfuse::cuda

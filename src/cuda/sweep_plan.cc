@@ -231,7 +231,7 @@ GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& d
   return plan_sweep(problem, tuning);
 }
 
-// Where a state is enough, the row kernels find that of all but the shortest rows faster.
+// Where a state is enough, the row kernels and a task are faster, but for the shortest rows.
 bool absorbs_task(const LossProblem& problem) {
   constexpr int kFewClasses = 32;
   const LossPlan plan = plan_loss(problem);

@@ -20,7 +20,7 @@ int64_t class_axis(std::string_view operation, const ConstView& logits,
 
 Kind target_kind(const Loss& loss) { return loss.tokens ? Kind::kInteger : Kind::kNumber; }
 
-// Where a state is all that the loss needs, the row kernels find it.
+// For the problem's task. Where a state is all that it needs, the row kernels find that.
 void measure(const Backend& backend, Arena& arena, LossProblem& problem) {
   if (problem.needs_totals()) {
     place_leaves(backend, arena, problem);

@@ -213,6 +213,7 @@ class TorchAdapter(Adapter):
         return torch.from_numpy(values).to(like.device)
 
     def export(self, array: Any) -> Any:
+        """Only for a fresh workspace: `run` looks at inputs alone, which saves host time."""
         return array
 
     def run(self, kernel: str, like: Any, results: Sequence[Any], arguments: Sequence[Any]) -> None:

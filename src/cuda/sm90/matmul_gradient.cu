@@ -87,8 +87,8 @@ struct JointWalk {
     return Rows::in(scores_in(plan.stages).data, warpgroup);
   }
 
-  // A stage is sent off before it is filled again. That takes a warp longer than a tile may, so
-  // four take turns.
+  // A stage is sent off before it is filled again. Waiting for that would hold up the next load, so
+  // four warps take turns. With fewer stages than that, one could mistake a lap for the next.
   __device__ __forceinline__ void fill(const JointMaps& maps, int warp) const {
     const FoldItem item = problem.item(index);
     const auto first_key = static_cast<int>(item.rows.first);
@@ -107,6 +107,9 @@ struct JointWalk {
         send(maps, problem.tile(item, done));
       if (visit < item.visits.last) fetch(maps, problem.tile(item, visit));
     }
+    // It must stay while its copies land.
+    commit_staged();
+    await_staged();
   }
 
   __device__ __forceinline__ void drain(int warp) const {
