@@ -55,8 +55,10 @@ format: .venv/lint.stamp
 	$(SOURCES) '*.h' '*.cc' '*.cuh' '*.cu' | xargs clang-format -i
 	$(BIN)/ruff format
 
-sanitize: .venv/build.stamp
+build/sanitize/build.ninja: CMakePresets.json .venv/build.stamp
 	$(BIN)/cmake --preset sanitize
+
+sanitize: build/sanitize/build.ninja
 	$(BIN)/cmake --build --preset sanitize --target softfuse_tests
 	$(BIN)/ctest --preset sanitize
 

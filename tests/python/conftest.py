@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +20,26 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--thin-older-isas",
+        type=int,
+        default=1,
+        metavar="N",
+        help="run about one test in N on each instruction set but the machine's best",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_dropped(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        is_older = given.get("backend", given.get("cpu")) in CPU_NAMES[:-1]
+        return is_older and zlib.crc32(item.nodeid.encode()) % config.option.thin_older_isas != 0
+
+    config.hook.pytest_deselected(items=list(filter(is_dropped, items)))
+    items[:] = [item for item in items if not is_dropped(item)]
 
 
 def _use(name):
