@@ -110,7 +110,8 @@ HWY_INLINE State<Real> reduce_leaf(const T* scores, int count, Real max, Real* w
       terms = hn::Add(terms, hn::Add(first, term(i + kStep)));
     }
     if (i == paired) break;
-    sum.add(std::exchange(terms, splat(Real{0})));
+    sum.add(terms);
+    terms = splat(Real{0});
   }
   if (i < count) {
     prefetcher.advance<kPair * sizeof(T)>();
