@@ -27,10 +27,14 @@ bool has_contiguous_rows(const GradientProblem& problem) {
          problem.is_contiguous(problem.x) && problem.is_contiguous(problem.x_gradient);
 }
 
+// Smoothing with class weights would read a weight for every entry.
+bool needs_no_array_per_class(const Targets& targets) {
+  return targets.are_indices && (targets.smoothing == 0 || !targets.class_weight.present());
+}
+
 bool reads_only_x(const GradientProblem& problem) {
-  const Targets& targets = problem.targets;
-  return !problem.needs_totals() && !problem.masking.mask.present() && targets.are_indices &&
-         (targets.smoothing == 0 || !targets.class_weight.present());
+  return !problem.needs_totals() && !problem.masking.mask.present() &&
+         needs_no_array_per_class(problem.targets);
 }
 
 // One type, and no option but, for a gradient from the result, a factor that all rows share.
@@ -187,10 +191,8 @@ std::optional<ColumnPlan> plan_columns(const GradientProblem& problem) {
 }
 
 bool is_plain(const LossProblem& problem) {
-  const Targets& targets = problem.targets;
   return !problem.wide && problem.length() > 0 && problem.entries.rank == 1 &&
-         !problem.has_score_options() && targets.are_indices &&
-         (targets.smoothing == 0 || !targets.class_weight.present());
+         !problem.has_score_options() && needs_no_array_per_class(problem.targets);
 }
 
 // These numbers fix the order of a row's sums, so only its length and type may count for them.

@@ -109,10 +109,10 @@ Operand LossCall::bind_saved(const SavedLoss& saved, bool writes, bool with_deno
     column.data = static_cast<const std::byte*>(column.data) +
                   all.strides[row_shape.size()] * size_of(all.dtype);
   }
-  constexpr int64_t kVectorBytes = kSavedPerRow * sizeof(float);
+  constexpr int64_t kSavedRowBytes = kSavedPerRow * sizeof(float);
   targets_.saved_in_vectors =
       all.dtype == DType::kFloat32 && all.strides[row_shape.size()] == 1 &&
-      reinterpret_cast<std::uintptr_t>(all.data) % kVectorBytes == 0 &&
+      reinterpret_cast<std::uintptr_t>(all.data) % kSavedRowBytes == 0 &&
       std::ranges::all_of(column.strides, [](int64_t step) { return step % kSavedPerRow == 0; });
   if (!with_denominator) return {};
   return operand_of(checked("saved.denominator", saved.denominator, {}));

@@ -25,11 +25,11 @@ struct BoxTile {
   __device__ static BoxTile in(std::byte* memory, int place) { return {memory + place * kBytes}; }
 
   // For one thread.
-  __device__ __forceinline__ void copy(const BoxSource& source, int row,
-                                       std::uint64_t* barrier) const {
+  __device__ __forceinline__ void copy(const BoxSource& source, int row, std::uint64_t* barrier,
+                                       int first_column = 0) const {
 #pragma unroll
     for (int box = 0; box < kSize / kBox; ++box) {
-      source.copy(data + box * kEachBoxBytes, row, box * kBox, barrier, 1);
+      source.copy(data + box * kEachBoxBytes, row, first_column + box * kBox, barrier, 1);
     }
   }
 

@@ -3,6 +3,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "cuda/matmul/running_rows.cuh"
+#include "cuda/sm90/grid.cuh"
 #include "cuda/sm90/matmul_stages.cuh"
 
 namespace softfuse::cuda::sm90 {
@@ -122,16 +123,9 @@ void launch_matmul(const Queue& queue, const MatmulProblem& problem, const Matmu
   Maps maps{
       .v = tensor_map_of(v, problem.batch, is_float ? plan.tiling.columns : kBox / plan.cluster)};
   if (plan.form != Form::kShifted) maps.a = tensor_map_of(problem.a, problem.batch, plan.box_rows);
-  const int64_t items =
-      plan.persistent ? std::min(problem.items(), plan.tiling.slots) : problem.items();
-  const Grid grid{.blocks = items * plan.cluster,
-                  .threads = plan.threads,
-                  .shared_bytes = plan.shared_bytes,
-                  .static_shared_bytes = kSwizzleBytes,
-                  .cluster = plan.cluster};
   const auto kernel = visit_narrow_dtype(
       plan.operands, [&]<class T>(T /*element*/) { return kernel_for<T>(plan); });
-  launch(kernel, queue, grid, maps, problem, plan);
+  launch(kernel, queue, swizzled_grid(plan, problem.items()), maps, problem, plan);
 }
 
 }  // namespace softfuse::cuda::sm90

@@ -2,9 +2,9 @@
 // keys of v, and walks down the rows. It reads each tile of a transposed, so that the probabilities
 // are the next product's left operand, and the tile's gradient goes back out from the same place.
 #include "cuda/matmul/kernels.h"
-#include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/results.cuh"
 #include "cuda/sm90/box_tile.cuh"
+#include "cuda/sm90/grid.cuh"
 
 // For other GPUs the kernel is empty, which leaves the walk's members unused.
 #if defined(__NVCC__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
@@ -157,11 +157,8 @@ struct JointWalk {
     const int stage = ring.stage();
     if (lane_index() == 0) {
       std::uint64_t* barrier = ring.expect(Scores::kBytes + Rows::kBytes);
-      const BoxSource a(maps.a, problem.a, problem.batch, tile.matrix);
-      for (int box = 0; box < kJointKeys / kBox; ++box) {
-        a.copy(scores_in(stage).data + box * kBoxBytes, row,
-               static_cast<int>(tile.keys.first) + box * kBox, barrier, 1);
-      }
+      scores_in(stage).copy(BoxSource(maps.a, problem.a, problem.batch, tile.matrix), row, barrier,
+                            static_cast<int>(tile.keys.first));
       upstream_in(stage).copy(
           BoxSource(maps.upstream, problem.upstream, problem.batch, tile.matrix), row, barrier);
     }
@@ -220,12 +217,8 @@ void launch_matmul(const Queue& queue, const ValueGradientProblem& problem,
     return plan.tiling.columns == kBox ? joint_gradient_kernel<T, kBox>
                                        : joint_gradient_kernel<T, 2 * kBox>;
   };
-  const Grid grid{.blocks = problem.items(),
-                  .threads = plan.threads,
-                  .shared_bytes = plan.shared_bytes,
-                  .static_shared_bytes = kSwizzleBytes};
-  launch(plan.operands == DType::kFloat16 ? of_type(Float16{}) : of_type(BFloat16{}), queue, grid,
-         maps, problem, plan);
+  launch(plan.operands == DType::kFloat16 ? of_type(Float16{}) : of_type(BFloat16{}), queue,
+         swizzled_grid(plan, problem.items()), maps, problem, plan);
 }
 
 }  // namespace softfuse::cuda::sm90

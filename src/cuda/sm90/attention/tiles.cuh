@@ -8,6 +8,7 @@
 #include "cuda/attention/kernels.h"
 #include "cuda/matmul/rows.cuh"
 #include "cuda/sm90/box_tile.cuh"
+#include "cuda/sm90/grid.cuh"
 
 namespace softfuse::cuda::sm90 {
 
@@ -119,13 +120,8 @@ void launch_sized(const Queue& queue, const Maps& maps, const Problem& problem,
     if (size == 2 * kBox) return kernel_for(element, std::integral_constant<int, 2 * kBox>());
     return kernel_for(element, std::integral_constant<int, kLargest>());
   };
-  const int64_t items = problem.items();
-  const Grid grid{.blocks = plan.persistent ? std::min(items, plan.tiling.slots) : items,
-                  .threads = plan.threads,
-                  .shared_bytes = plan.shared_bytes,
-                  .static_shared_bytes = kSwizzleBytes};
-  launch(plan.operands == DType::kFloat16 ? of_type(Float16{}) : of_type(BFloat16{}), queue, grid,
-         maps, problem, plan);
+  launch(plan.operands == DType::kFloat16 ? of_type(Float16{}) : of_type(BFloat16{}), queue,
+         swizzled_grid(plan, problem.items()), maps, problem, plan);
 }
 
 }  // namespace softfuse::cuda::sm90
