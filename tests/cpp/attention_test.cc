@@ -121,7 +121,7 @@ TEST_P(AttentionTest, AlignedSizes) {
 
 TEST_P(AttentionTest, FewLongRows) { check({3, 2, 4104, 8, 8}); }
 
-TEST_P(AttentionTest, MoreTilesThanMultiprocessors) { check({75, 129, 66, 8, 8}); }
+TEST_P(AttentionTest, MoreTilesThanMultiprocessors) { check({on_gpu() ? 75 : 7, 129, 66, 8, 8}); }
 
 INSTANTIATE_TEST_SUITE_P(Backends, AttentionTest, every_backend_and_type(), name_of);
 

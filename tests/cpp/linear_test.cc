@@ -128,18 +128,18 @@ TEST_P(LinearTest, FewClasses) {
 
 TEST_P(LinearTest, AboutAThousandClasses) { check({130, 16, 1000}); }
 
-// Enough rows that a block takes several tiles, and stores one during the next.
+// On a GPU, enough rows that a block takes several tiles, and stores one during the next.
 TEST_P(LinearTest, ManyTiles) {
-  constexpr int64_t kRows = 18'000;
+  const int64_t rows = on_gpu() ? 18'000 : 1000;
   constexpr int64_t kFeatures = 8;
   for (const int64_t classes : {72, 67}) {
-    const View x = random({kRows, kFeatures});
+    const View x = random({rows, kFeatures});
     const View weight = random({classes, kFeatures});
-    const View out = empty({kRows, classes});
+    const View out = empty({rows, classes});
     linear_softmax({.x = x, .weight = weight}, out, {.score = {.scale = kScale}}, context());
-    const Expected expected({kRows, kFeatures, classes}, tail(x, kRows * kFeatures),
+    const Expected expected({rows, kFeatures, classes}, tail(x, rows * kFeatures),
                             tail(weight, classes * kFeatures), Numbers(classes),
-                            Numbers(kRows * classes));
+                            Numbers(rows * classes));
     expect_near(out, expected.out);
   }
 }

@@ -90,8 +90,8 @@ TEST_P(MatmulTest, AlignedSizes) {
   check({1, 256, 72, 264});
 }
 
-// Enough items that none is split, so that each goes round its stages.
-TEST_P(MatmulTest, TallMatrices) { check({133, 520, 40, 8}); }
+// On a GPU, enough items that none is split, so that each goes round its stages.
+TEST_P(MatmulTest, TallMatrices) { check({on_gpu() ? 133 : 7, 520, 40, 8}); }
 
 TEST_P(MatmulTest, FewLongRowsAndFewKeys) {
   check({1, 2, 4104, 8});
