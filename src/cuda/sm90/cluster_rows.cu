@@ -5,6 +5,11 @@
 #include "cuda/rows/slices.cuh"
 #include "cuda/sm90/cluster.cuh"
 
+// `largest_cluster` selects all of Hopper's kernels, and the products' are empty for plain sm_90.
+#if defined(__NVCC__) && __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#error "softfuse needs sm_90a in place of sm_90: set CUDAARCHS to, for example, 80;90a-real"
+#endif
+
 namespace softfuse::cuda::sm90 {
 namespace {
 
