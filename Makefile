@@ -13,7 +13,7 @@ SOURCES := git ls-files --cached --others --exclude-standard
 DEVELOP := -Cbuild-dir=build/develop -Ccmake.define.SOFTFUSE_TESTS=ON \
   -Ccmake.define.SOFTFUSE_WERROR=$(if $(CI),ON,OFF) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
-.PHONY: demo develop test dist test-source-installs lint format sanitize sanitize-gpu clean
+.PHONY: demo develop test dist test-source-installs lint format sanitize sanitize-baseline sanitize-gpu clean
 
 # Without a GPU, the CUDA backend is skipped. With one, the demo needs PyTorch or CuPy for its arrays.
 demo: .venv/build.stamp
@@ -55,12 +55,12 @@ format: .venv/lint.stamp
 	$(SOURCES) '*.h' '*.cc' '*.cuh' '*.cu' | xargs clang-format -i
 	$(BIN)/ruff format
 
-build/sanitize/build.ninja: CMakePresets.json .venv/build.stamp
-	$(BIN)/cmake --preset sanitize
+build/%/build.ninja: CMakePresets.json .venv/build.stamp
+	$(BIN)/cmake --preset $*
 
-sanitize: build/sanitize/build.ninja
-	$(BIN)/cmake --build --preset sanitize --target softfuse_tests
-	$(BIN)/ctest --preset sanitize
+sanitize sanitize-baseline: %: build/%/build.ninja
+	$(BIN)/cmake --build --preset $@ --target softfuse_tests
+	$(BIN)/ctest --preset $@
 
 sanitize-gpu: develop
 	for tool in memcheck racecheck; do \
