@@ -7,6 +7,7 @@
 #define SOFTFUSE_CPU_DOTS_INL_H_
 #endif
 
+#include "cpu/items.h"
 #include "cpu/simd/few_rows-inl.h"
 #include "cpu/simd/strip-inl.h"
 
@@ -37,7 +38,7 @@ class Dots {
     }
     // A library's product of few rows has short chains of additions, and so smaller errors to
     // match.
-    const int64_t chain = queries_ < 128 ? 32 : 256;
+    const int64_t chain = queries_ < 128 ? 32 : longest_chain(depth);
     const Tile<Real> right = transposed_.tile().from(0, some.first);
     multiply(dots, Left<Real>::of(left), right, rows, some.size(), std::min(depth, chain));
     for (int64_t done = chain; done < depth; done += chain) {

@@ -17,6 +17,12 @@ inline constexpr int kProductColumns = 512;
 inline constexpr int kAttentionRows = 384;
 inline constexpr int kBandRows = 24;  // Of those, whose scores are made at once.
 
+// How many terms of a score to add up at a time. Its error must stay within twice that of a
+// library, which may add up a small depth in halves.
+constexpr int64_t longest_chain(int64_t depth) {
+  return depth < 2 * kProductKeys ? kProductKeys / 2 : kProductKeys;
+}
+
 // A problem's tiles are no larger than this, and so need no more memory.
 struct TileSizes {
   int64_t rows;

@@ -115,8 +115,9 @@ void fill_tile(const LogitTile& tile, const LinearItem& item, Span classes, std:
   if (tile.streams_weight()) {
     stream_weight(result, x, weight, scratch);
   } else {
-    multiply_in_strips(result, x, weight, logits.height() < kManyRows ? kShortChain : kProductKeys,
-                       scratch);
+    const int64_t chain =
+        logits.height() < kManyRows ? kShortChain : longest_chain(logits.features());
+    multiply_in_strips(result, x, weight, chain, scratch);
   }
   if (item.part > 0) return;
   if (logits.bias.present())

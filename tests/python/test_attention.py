@@ -32,6 +32,13 @@ def test_queries_around_every_tile_edge(device, dtype):
         check(*heads(device, dtype, m, 300, 128), causal="lower_right")
 
 
+@pytest.mark.parametrize("size", [193, 200, 256])
+def test_sizes_that_a_library_adds_up_in_halves(device, size):
+    for seed in range(100, 130, 3):
+        q, k, v = (randn((1, 1, 128, size), device, seed=seed + i, spread=3) for i in range(3))
+        check(q, k, v)
+
+
 @every_type
 def test_keys_around_every_tile_edge(device, dtype):
     for n in [2, 3, *around(16, 32, 64, 128, 256, 512), 1001]:

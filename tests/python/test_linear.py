@@ -59,6 +59,13 @@ def test_a_few_float32_rows_meet_the_bound_for_many_inputs(device, rows, feature
         check(randn((rows, features), device, seed=100 + seed, spread=1), weight, bias)
 
 
+@pytest.mark.parametrize("features", [193, 200, 256])
+def test_features_that_a_library_adds_up_in_halves(device, features):
+    _, weight, bias = layer(device, torch.float32, 64, features, 256)
+    for seed in range(10):
+        check(randn((64, features), device, seed=100 + seed, spread=1.5), weight, bias)
+
+
 @every_type
 def test_features_around_every_tile_edge(device, dtype):
     for features in [1, 2, 3, *around(8, 32, 64, 256, 1024), 136, 600]:
