@@ -12,6 +12,7 @@ import torch
 from torch import distributed as dist
 
 import softfuse as sf
+import softfuse.distributed  # Before the group exists, or PyTorch would never free that.
 
 TOKENS, FEATURES, CLASSES, STEPS = 256, 64, 5003, 10
 

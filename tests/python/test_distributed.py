@@ -30,6 +30,7 @@ from unfused import head, heads, least_workspace, randn  # noqa: E402
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 ROWS, CLASSES = (2, 35), 601
+EXAMPLE = Path(__file__).parents[2] / "examples" / "sharded_head.py"
 
 
 @pytest.fixture(scope="module", params=["cpu-2", "cpu-3", "cuda-1"])
@@ -374,7 +375,6 @@ def test_on_every_rank(ranks, function):
 
 
 def test_the_example_under_torchrun():
-    example = Path(__file__).parents[2] / "examples" / "sharded_head.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     loopback = [
         "--rdzv-backend",
@@ -385,12 +385,32 @@ def test_the_example_under_torchrun():
         "127.0.0.1",
     ]
     settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    output = subprocess.check_output([*launcher, *loopback, example], env=settings, text=True)
+    output = subprocess.check_output([*launcher, *loopback, EXAMPLE], env=settings, text=True)
     sharded, whole = torch.tensor(
         [list(map(float, pair)) for pair in re.findall(r"sharded (.*), unsharded (.*)", output)]
     ).T
     assert sharded[-1] < 0.5 * sharded[0]
     torch.testing.assert_close(sharded, whole, rtol=1e-3, atol=1e-4)
+
+
+def test_the_example_frees_its_group_before_python_exits():
+    program = f"""
+import runpy, weakref
+from torch import distributed as dist
+
+def start(backend, start=dist.init_process_group):
+    global group
+    start(backend, store=dist.HashStore(), rank=0, world_size=1)
+    group = weakref.ref(dist.group.WORLD)
+
+dist.init_process_group = start
+runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
+print(group())
+"""
+    settings = {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", program]
+    output = subprocess.check_output(command, env=os.environ | settings, text=True)
+    assert output.splitlines()[-1] == "None"
 
 
 def test_a_call_without_a_group():
