@@ -71,6 +71,12 @@ int forward_warpgroups(const AttentionProblem& problem) {
   return is_lean && pads_little ? 3 : 2;
 }
 
+template <class Problem>
+int panel_for(const Attending<Problem>& problem, TileShape shape) {
+  const int small = small_head_panel(shape);
+  return std::max(problem.depth(), problem.width()) <= small ? small : shape.panel();
+}
+
 void add_stages(MatmulPlan& plan, int stages) {
   plan.stages = stages;
   plan.shared_bytes += stages * plan.stage_bytes;
@@ -89,9 +95,10 @@ MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& l
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
   const TileShape shape{size_of(plan.operands), false};
   const int rows = shape.warps() * kWarpRows;
+  const int panel = panel_for(problem, shape);
   plan.threads = shape.warps() * kWarpSize;
-  plan.shared_bytes = shape.bytes(rows + 2 * shape.depth(), shape.panel());
-  plan.tiling = {rows, shape.depth(), shape.panel(), resident_blocks(plan, shape, limits)};
+  plan.shared_bytes = shape.bytes(rows + 2 * shape.depth(), panel);
+  plan.tiling = {rows, shape.depth(), panel, resident_blocks(plan, shape, limits)};
   return plan;
 }
 
@@ -121,9 +128,10 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
   MatmulPlan plan = portable_plan(problem, problem.is_plain() && problem.side != Side::kScores);
   const TileShape shape{size_of(plan.operands), false};
   const int side = shape.depth();
+  const int panel = panel_for(problem, shape);
   plan.threads = side / kWarpRows * kWarpSize;
-  plan.shared_bytes = shape.bytes(4 * side, shape.panel()) + shape.bytes(side, side);
-  plan.tiling = {side, side, shape.panel(), resident_blocks(plan, shape, limits)};
+  plan.shared_bytes = shape.bytes(4 * side, panel) + shape.bytes(side, side);
+  plan.tiling = {side, side, panel, resident_blocks(plan, shape, limits)};
   return plan;
 }
 

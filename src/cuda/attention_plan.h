@@ -29,6 +29,11 @@ using ClaimCount = unsigned long long;  // As atomicAdd takes it.
 
 }  // namespace sm90
 
+// Whole panels of floats leave a multiprocessor too few warps, so heads that fit get half of one.
+SOFTFUSE_INLINE constexpr int small_head_panel(TileShape shape) {
+  return shape.element_bytes == 4 ? shape.panel() / 2 : shape.panel();
+}
+
 // On Hopper, `tiling.columns` is the head size that the kernel is compiled for.
 MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits);
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits);

@@ -50,6 +50,17 @@ TEST(AttentionPlan, SmallHeadsGetAThirdWarpgroupIfItHasRows) {
   EXPECT_EQ(rows(64, 64), 64);
 }
 
+TEST(AttentionPlan, SmallHeadsOfFloatsLeaveRoomForMoreBlocks) {
+  const auto tiling = [](int64_t size) {
+    auto problem = head<AttentionGradientProblem>(4096, 4096, size, DType::kFloat32);
+    problem.side = Side::kQueries;
+    return plan_attention(problem, kH100).tiling;
+  };
+  EXPECT_EQ(tiling(64).columns, 64);
+  EXPECT_EQ(tiling(65).columns, 128);
+  EXPECT_GT(tiling(64).slots, tiling(65).slots);
+}
+
 TEST(AttentionPlan, BlocksClaimItemsOnlyIfThoseAreManyAndUneven) {
   const auto claims = [](int64_t queries, bool banded, const DeviceLimits& device) {
     AttentionProblem problem = head(queries, 4096, 128);

@@ -7,8 +7,11 @@ namespace {
 
 template <class T>
 constexpr int kThreads = kDepth<T> / kWarpRows * kWarpSize;
+// Registers must not keep out a block that a small panel has made room for.
+template <class T, int kColumns>
+constexpr int kBlocks = kColumns < kPanel<T> ? 5 : 1;
 
-template <class T, bool kPlain>
+template <class T, bool kPlain, int kColumns>
 class Walk {
  public:
   using Real = Arithmetic<T>;
@@ -42,7 +45,7 @@ class Walk {
       left.set_row(half, row);
       if (problem_.walks_rows()) write_slots(square(), first_row_ + row_in_warp(half), 0, row);
     }
-    Panel<T> right = keys();
+    Panel right = keys();
     if (problem_.walks_rows()) {
       __syncthreads();
       left = Left<T>::template load<true>(square().from(0, first_row_));
@@ -54,7 +57,7 @@ class Walk {
   }
 
   __device__ __forceinline__ void store(const Patch& whole) {
-    const Patch target = whole.cut({first_row_, first_row_ + kWarpRows}, {0, kPanel<T>});
+    const Patch target = whole.cut({first_row_, first_row_ + kWarpRows}, {0, kColumns});
     __syncthreads();
     if (!kPlain && problem_.side == Side::kScores) {
       TileSums total;
@@ -72,12 +75,13 @@ class Walk {
   }
 
  private:
+  using Panel = SharedTile<T, kColumns>;
   using TileSums = Sums<Real, kSide>;
 
-  __device__ static Panel<T> queries() { return Panel<T>::in(dynamic_shared_memory()); }
-  __device__ static Panel<T> upstream() { return queries().from(kSide, 0); }
-  __device__ static Panel<T> keys() { return upstream().from(kSide, 0); }
-  __device__ static Panel<T> values() { return keys().from(kSide, 0); }
+  __device__ static Panel queries() { return Panel::in(dynamic_shared_memory()); }
+  __device__ static Panel upstream() { return queries().from(kSide, 0); }
+  __device__ static Panel keys() { return upstream().from(kSide, 0); }
+  __device__ static Panel values() { return keys().from(kSide, 0); }
   __device__ static auto square() { return SharedTile<T, kSide>::in(values().end(kSide)); }
 
   // The raw scores, and upstream times v transposed. It leaves the item's own panel staged.
@@ -159,24 +163,24 @@ class Walk {
 
   // The row may hold anything, and must not reach the keys that it does not see.
   __device__ __forceinline__ void silence(int row) const {
-    const Panel<T> tile = problem_.wants_values() ? upstream() : queries();
+    const Panel tile = problem_.wants_values() ? upstream() : queries();
 #pragma unroll 1
-    for (int i = place_in_quad(); i < kPanel<T>; i += kQuad) *tile.at(row, i) = {};
+    for (int i = place_in_quad(); i < kColumns; i += kQuad) *tile.at(row, i) = {};
   }
 
   const AttentionGradientProblem& problem_;
   int first_row_;
   int own_panel_;
   ScoreTile staged_{.matrix = -1};
-  Sums<Real, kPanel<T>> sums_;
+  Sums<Real, kColumns> sums_;
 };
 
-template <class T, bool kPlain>
-__global__ __launch_bounds__(kThreads<T>) void attention_gradient_kernel(
+template <class T, bool kPlain, int kColumns>
+__global__ __launch_bounds__(kThreads<T>, kBlocks<T, kColumns>) void attention_gradient_kernel(
     int64_t first_block, const __grid_constant__ AttentionGradientProblem problem,
     const __grid_constant__ MatmulPlan /*plan*/) {
   const FoldItem item = problem.item(first_block + blockIdx.x);
-  Walk<T, kPlain> walk(problem, item.columns);
+  Walk<T, kPlain, kColumns> walk(problem, item.columns);
 #pragma unroll 1
   for (int64_t visit = item.visits.first; visit < item.visits.last; ++visit) {
     walk.add(problem.tile(item, visit));
@@ -189,8 +193,10 @@ __global__ __launch_bounds__(kThreads<T>) void attention_gradient_kernel(
 
 void launch_attention(const Queue& queue, const AttentionGradientProblem& problem,
                       const MatmulPlan& plan) {
-  launch_form(queue, problem, plan, []<class T, class Plain>(T, Plain) {
-    return attention_gradient_kernel<T, Plain::value>;
+  launch_form(queue, problem, plan, [&]<class T, class Plain>(T, Plain) {
+    return plan.tiling.columns < kPanel<T>
+               ? attention_gradient_kernel<T, Plain::value, kSmallPanel<T>>
+               : attention_gradient_kernel<T, Plain::value, kPanel<T>>;
   });
 }
 

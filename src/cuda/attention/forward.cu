@@ -6,14 +6,15 @@
 namespace softfuse::cuda {
 namespace {
 
-template <class T, bool kPlain>
-__global__ __launch_bounds__(
-    kTileThreads<T, false>,
-    kPlain && sizeof(T) == 2
-        ? 3
-        : 2) void attention_kernel(int64_t first_block,
-                                   const __grid_constant__ AttentionProblem problem,
-                                   const __grid_constant__ MatmulPlan /*plan*/) {
+// On a multiprocessor.
+template <class T, bool kPlain, int kColumns>
+constexpr int kBlocks = kPlain && (sizeof(T) == 2 || kColumns < kPanel<T>) ? 3 : 2;
+
+template <class T, bool kPlain, int kColumns>
+__global__
+__launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void attention_kernel(
+    int64_t first_block, const __grid_constant__ AttentionProblem problem,
+    const __grid_constant__ MatmulPlan /*plan*/) {
   using Real = Arithmetic<T>;
   using Rows = RunningRows<T, kPlain>;
   using Key = typename Rows::Key;
@@ -27,14 +28,14 @@ __global__ __launch_bounds__(
   const Patch v =
       operand<T>(problem.v, problem.batch, item.matrix).cut({0, own.last}, item.columns);
   const int panels = panels_of<T>(problem.depth());
-  const auto queries = Panel<T>::in(dynamic_shared_memory());
-  const Panel<T> keys = queries.from(kRows, 0);
-  const Panel<T> values = keys.from(kKeys, 0);
+  const auto queries = SharedTile<T, kColumns>::in(dynamic_shared_memory());
+  const auto keys = queries.from(kRows, 0);
+  const auto values = keys.from(kKeys, 0);
 
   const int first_row = warp_index() * kWarpRows;
   const bool has_rows = item.rows.first + first_row < problem.height();
   Rows rows(problem, item.matrix, item.rows.first + first_row);
-  Sums<Real, kPanel<T>> sums;
+  Sums<Real, kColumns> sums;
 
   const auto begin = static_cast<Key>(own.first);
   const auto end = static_cast<Key>(own.last);
@@ -98,8 +99,10 @@ __global__ __launch_bounds__(
 }  // namespace
 
 void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan) {
-  launch_form(queue, problem, plan,
-              []<class T, class Plain>(T, Plain) { return attention_kernel<T, Plain::value>; });
+  launch_form(queue, problem, plan, [&]<class T, class Plain>(T, Plain) {
+    return plan.tiling.columns < kPanel<T> ? attention_kernel<T, Plain::value, kSmallPanel<T>>
+                                           : attention_kernel<T, Plain::value, kPanel<T>>;
+  });
 }
 
 }  // namespace softfuse::cuda

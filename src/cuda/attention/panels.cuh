@@ -6,8 +6,9 @@
 
 namespace softfuse::cuda {
 
+// A second form of each kernel has panels of only so many columns.
 template <class T>
-using Panel = SharedTile<T, kPanel<T>>;
+inline constexpr int kSmallPanel = small_head_panel({sizeof(T), false});
 
 template <class T>
 __device__ int panels_of(int64_t columns) {
@@ -22,9 +23,9 @@ __device__ int padded_columns(int64_t columns, int panel) {
 }
 
 // The block starts to fill a tile from kRows of a matrix.
-template <int kThreads, int kRows, bool kInterleaves, class T>
-__device__ __forceinline__ void stage_panel(Panel<T> tile, const Patch& matrix, int64_t first_row,
-                                            int panel) {
+template <int kThreads, int kRows, bool kInterleaves, class T, int kColumns>
+__device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile, const Patch& matrix,
+                                            int64_t first_row, int panel) {
   stage_tile<kThreads, kRows, kInterleaves>(
       tile, matrix.cut({first_row, first_row + kRows}, tile_span(panel, kPanel<T>)), kRows,
       padded_columns<T>(matrix.columns, panel));
@@ -32,9 +33,10 @@ __device__ __forceinline__ void stage_panel(Panel<T> tile, const Patch& matrix, 
 
 // sums += a warp's rows times the transpose of `keys`. The forward and backward passes must get the
 // same bits from it, since the last place of a large score decides its weight.
-template <class T>
-__device__ __forceinline__ void add_dots(Sums<Arithmetic<T>, kDepth<T>>& sums, Panel<T> rows,
-                                         Panel<T> keys, int columns, bool tf32) {
+template <class T, int kColumns>
+__device__ __forceinline__ void add_dots(Sums<Arithmetic<T>, kDepth<T>>& sums,
+                                         SharedTile<T, kColumns> rows, SharedTile<T, kColumns> keys,
+                                         int columns, bool tf32) {
 #pragma unroll 1
   for (int at = 0; at < columns; at += kDepth<T>) {
     multiply_add<true, Range::kAny>(sums, Left<T>::template load<false>(rows.from(0, at)),
