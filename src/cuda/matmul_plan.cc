@@ -250,8 +250,9 @@ MatmulPlan plan_matmul(const ScoreGradientProblem& problem, const DeviceLimits& 
   // A strip of tiles shares its setup and its upstream, while that leaves several waves of blocks.
   const int64_t tiles =
       problem.batch.count * ceil_div(problem.height(), rows) * ceil_div(problem.length(), depth);
+  const bool has_sum_for_each_key = problem.sums() && !problem.sums_keys;
   const int strip =
-      problem.sums() ? 1 : std::max(at_most(tiles / (4 * slots), kTuning.strip_tiles), 1);
+      has_sum_for_each_key ? 1 : std::max(at_most(tiles / (4 * slots), kTuning.strip_tiles), 1);
   plan.tiling = {rows, strip * depth, depth, slots};
   return plan;
 }

@@ -93,6 +93,9 @@ TEST_P(MatmulTest, AlignedSizes) {
 // On a GPU, enough items that none is split, so that each goes round its stages.
 TEST_P(MatmulTest, TallMatrices) { check({on_gpu() ? 133 : 7, 520, 40, 8}); }
 
+// On a GPU, enough tiles that a block of floats takes a strip of them.
+TEST_P(MatmulTest, ManyFlatMatrices) { check({on_gpu() ? 1600 : 7, 2, 100, 8}); }
+
 TEST_P(MatmulTest, FewLongRowsAndFewKeys) {
   check({1, 2, 4104, 8});
   check({1, 2500, 8, 8});

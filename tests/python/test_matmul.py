@@ -145,6 +145,17 @@ def test_every_option(device, dtype, m, n, d):
         check(*operands(device, dtype, m, n, d), **options)
 
 
+@every_type
+def test_sums_along_strips_of_keys(cuda, dtype):
+    m, n = 1300, 9001
+    temperature = (randn((2, m), "cuda", seed=3, grad=False).abs() + 0.5).requires_grad_()
+    band = {"causal": "lower_right", "window": (3000, None)}
+    for d, options in [(24, band), (136, {})]:
+        a, v = operands("cuda", dtype, m, n, d)
+        check(a, v, **options)
+        check(a, v, temperature=temperature, **options)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     ("batch", "v_batch"),

@@ -141,9 +141,8 @@ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void score_gr
   const int first_row = warp_index() * kWarpRows;
   const Patch target =
       item.target.cut({first_row, first_row + kWarpRows}, {0, item.target.columns});
-  const auto columns = static_cast<int>(target.columns);
 
-  // A sum over visits has a strip of one tile. It waits in shared memory, to spare registers.
+  // A sum lays all of its tiles over one another. It waits in shared memory, to spare registers.
   const bool sums = !kPlain && problem.sums();
   auto* waiting = reinterpret_cast<Arithmetic<T>*>(Own::end_of(problem, plan)) + threadIdx.x;
   for (int i = 0; i < kSums && sums; ++i) waiting[i * blockDim.x] = 0;
@@ -152,6 +151,7 @@ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void score_gr
   for (int64_t visit = item.visits.first;
        visit < (kPlain ? item.visits.first + 1 : item.visits.last); ++visit) {
     const ScoreTile tile = problem.tile(item, kPlain ? 0 : visit);
+    const auto columns = static_cast<int>(overlap(tile.keys, {0, problem.length()}).size());
     Own strip(problem, plan, tile, first_row);
 #pragma unroll 1
     for (int at = 0; at < columns; at += kDepth<T>) {
