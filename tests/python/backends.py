@@ -29,6 +29,11 @@ def reset_peak_gpu_memory():
     pytest.importorskip("torch").cuda.reset_peak_memory_stats()
 
 
+def gpu_bytes(when):
+    """Asked for at the "peak" or "current": the allocator may hand out a larger cached block."""
+    return pytest.importorskip("torch").cuda.memory_stats()[f"requested_bytes.all.{when}"]
+
+
 def normal(shape, dtype=np.float32, spread=4.0, seed=0):
     generator = np.random.default_rng(seed)
     wide = np.float64 if dtype == np.float64 else np.float32

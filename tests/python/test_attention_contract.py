@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import softfuse as sf
-from backends import bits, reset_peak_gpu_memory
+from backends import bits, gpu_bytes, reset_peak_gpu_memory
 
 torch = pytest.importorskip("torch")
 
@@ -198,9 +198,9 @@ def test_a_long_sequence_needs_little_memory(cuda):
     )
     reset_peak_gpu_memory()
     out = sf.attention(q, k, v, causal=True)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * 2**20
+    assert gpu_bytes("peak") - gpu_bytes("current") < 64 * 2**20
     of_q, *_others = torch.autograd.grad(out, (q, k, v), v.detach())
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * 2**20
+    assert gpu_bytes("peak") - gpu_bytes("current") < 64 * 2**20
     for head, row in [(0, 1), (1, 127), (3, 70_001), (7, n - 1)]:
         query = q[0, head, row : row + 1].detach().double().requires_grad_()
         exact = unfused.attention(query, *(each[0, head, : row + 1].double() for each in (k, v)))

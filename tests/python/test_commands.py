@@ -12,7 +12,7 @@ import pytest
 import softfuse as sf
 from backends import OPERATIONS, require_gpu
 from softfuse import _native
-from softfuse._devices import Device
+from softfuse._devices import Device, open_device
 from softfuse.bench import cases, contenders, sweep, workloads
 from softfuse.cli import main
 
@@ -241,6 +241,16 @@ def test_bench_gives_a_linear_losses_memory(capsys, device):
     assert "chunked" in results[0]["seconds"] or results[0]["excluded"] == {
         "chunked": "not installed"
     }
+
+
+def test_a_gpus_memory_figure_leaves_out_the_rest_of_a_cached_block():
+    require_gpu()
+    torch = pytest.importorskip("torch")
+    work = workloads.GpuWorkload(cases.Case("softmax", "float32", (4, 4)), open_device("cuda"), 1)
+    allocate = functools.partial(torch.empty, dtype=torch.uint8, device="cuda")
+    _first, hole, _last = (allocate(2 * 2**20) for _ in range(3))
+    del hole
+    assert work.peak_bytes(lambda _: allocate(2_000_000)) == 2_000_000
 
 
 @pytest.mark.parametrize("transposed", [False, True])

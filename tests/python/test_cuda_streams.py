@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import softfuse as sf
-from backends import reset_peak_gpu_memory
+from backends import gpu_bytes, reset_peak_gpu_memory
 
 torch = pytest.importorskip("torch")
 
@@ -130,7 +130,7 @@ def test_a_product_keeps_no_probabilities(cuda):
         v = a[:, :64].contiguous()
         reset_peak_gpu_memory()
         results = product_step(a, v)
-        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * 2**20
+        assert gpu_bytes("peak") - gpu_bytes("current") < 64 * 2**20
         del results
 
 

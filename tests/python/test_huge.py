@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import softfuse as sf
-from backends import require_gpu, reset_peak_gpu_memory
+from backends import gpu_bytes, require_gpu, reset_peak_gpu_memory
 from reference import BFLOAT16, Reference
 from softfuse import _native
 
@@ -110,5 +110,5 @@ def test_32_gib_in_place_without_scratch(cuda):
     reset_peak_gpu_memory()
     sf.softmax(x, out=x)
     if _native.cuda_devices()[0][3] == "hopper":
-        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * 2**20
+        assert gpu_bytes("peak") - gpu_bytes("current") < 64 * 2**20
     reference.check_softmax(ends())

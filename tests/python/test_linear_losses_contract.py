@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import softfuse as sf
-from backends import normal, reset_peak_gpu_memory
+from backends import gpu_bytes, normal, reset_peak_gpu_memory
 from reference import DTYPES
 
 torch = pytest.importorskip("torch")
@@ -28,9 +28,9 @@ def step(x, weight, target, bias=None, *, scaled_by=1.0, **options):
 def peak_bytes(device, call):
     if device.type == "cuda":
         reset_peak_gpu_memory()
-        before = torch.cuda.memory_allocated()
+        before = gpu_bytes("current")
         call()
-        return torch.cuda.max_memory_allocated() - before
+        return gpu_bytes("peak") - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]

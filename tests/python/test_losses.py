@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import softfuse as sf
-from backends import bits, normal, reset_peak_gpu_memory
+from backends import bits, gpu_bytes, normal, reset_peak_gpu_memory
 from reference import BFLOAT16
 
 torch = pytest.importorskip("torch")
@@ -248,9 +248,9 @@ def test_only_the_gradient_has_the_size_of_the_logits(cuda):
     target, bias = targets((256,), 50_257, "cuda"), randn(50_257, "cuda")
     for options in ({}, {"label_smoothing": 0.1, "mask": bias, "softcap": 30.0}):
         reset_peak_gpu_memory()
-        before = torch.cuda.memory_allocated()
+        before = gpu_bytes("current")
         torch.autograd.grad(sf.cross_entropy(x, target, **options), [x, bias], allow_unused=True)
-        assert torch.cuda.max_memory_allocated() - before < 1.25 * x.nbytes
+        assert gpu_bytes("peak") - before < 1.25 * x.nbytes
 
 
 @pytest.mark.parametrize(

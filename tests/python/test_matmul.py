@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import softfuse as sf
-from backends import bits, normal, reset_peak_gpu_memory
+from backends import bits, gpu_bytes, normal, reset_peak_gpu_memory
 from reference import DTYPES, Reference, kept_by_dropout
 
 torch = pytest.importorskip("torch")
@@ -82,7 +82,7 @@ def test_a_wide_product_in_panels(cuda, dtype, batch, m, n):
     for values in (v, transposed, v[(0,) * len(batch)]):
         reset_peak_gpu_memory()
         out, state = sf.softmax_matmul(a, values, scale=2.0, return_state=True)
-        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 64 * 2**20
+        assert gpu_bytes("peak") - gpu_bytes("current") <= 64 * 2**20
         exact = (2 * a.float()).softmax(-1) @ values.float()
         assert (out - exact).norm() < 2 * torch.finfo(dtype).eps * exact.norm()
         torch.testing.assert_close(state, sf.softmax_state(a, scale=2.0), rtol=1e-5, atol=0)

@@ -255,9 +255,13 @@ class GpuWorkload(Workload):
         cuda = self._torch.cuda
         gc.collect()  # Whatever is freed during the call would count as its scratch.
         cuda.reset_peak_memory_stats()
-        before = cuda.memory_allocated()
+        # The caching allocator may hand out a larger block, depending on what ran earlier.
+        kind = "requested" if cuda.get_allocator_backend() == "native" else "allocated"
+        current, peak = f"{kind}_bytes.all.current", f"{kind}_bytes.all.peak"
+        before = cuda.memory_stats()[current]
         _results = call(self.inputs[0])
-        return cuda.max_memory_allocated() - before, cuda.memory_allocated() - before
+        after = cuda.memory_stats()
+        return after[peak] - before, after[current] - before
 
     def limit(self) -> Call:
         if self.case.reduces:
