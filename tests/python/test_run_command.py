@@ -61,11 +61,10 @@ def status(command, device="cpu"):
 def run(command, output="out.npz", device="cpu"):
     """What the command wrote: its one array, or its state."""
     assert status(f"{command} -o {output}", device) == 0
-    arrays = load(output)
-    if len(arrays) == 2:
+    arrays, operation = load(output), command.split()[0]
+    if "state" in operation:
         return arrays["max"], arrays["sum"]
-    [array] = arrays.values()
-    return array
+    return arrays[None if None in arrays else operation]
 
 
 def load(name):
@@ -222,7 +221,7 @@ def test_colons_in_paths_and_keys(key, suffix):
     assert status(f"log_softmax a.npz:b/12:30.npy -o {path}") == 0
     assert list(load(path)) == ["log_softmax"]
     assert status(f"log_softmax {path} -o {path}:{key}") == 0
-    assert list(load(path)) == [key]
+    assert set(load(path)) == {"log_softmax", key}
     np.testing.assert_allclose(run(f"softmax {path}:{key}"), Reference(X).softmax, rtol=1e-5)
 
 
@@ -278,7 +277,7 @@ def _good_and_bad_files():
     Path("text.npy").write_text("1,2,3\n")
     Path("blank.npy").touch()
     Path("folder.npy").mkdir()
-    Path("out.npz").write_bytes(b"an earlier result")
+    np.savez("out.npz", earlier=X)
 
 
 @pytest.mark.usefixtures("_good_and_bad_files")
@@ -326,9 +325,6 @@ def _good_and_bad_files():
         ("softmax x.npy -o out.npy:p", "has no key"),
         ("softmax x.npy -o nowhere/out.npy", "no directory nowhere"),
         ("softmax x.npy -o folder.npy", "not a regular file"),
-        ("softmax two.npz:a -o two.npz", "destroy its 'a', 'b'"),
-        ("softmax x.npy -o two.npz:a", "destroy its 'b'"),
-        ("softmax x.npy --temperature two.npz:b -o two.npz", "destroy"),
     ],
 )
 def test_a_failure_is_one_line_and_changes_no_file(capsys, monkeypatch, command, cause):
@@ -355,7 +351,7 @@ def test_a_stopped_write_changes_no_file(
         raise failure
 
     np.save("x.npy", X)
-    Path(output).write_bytes(b"an earlier result")
+    run("log_softmax x.npy", output)
     before = files()
     monkeypatch.setattr(os, step, fail)
     assert status(f"softmax x.npy -o {output}") == expected
@@ -367,7 +363,7 @@ def test_a_killed_run_changes_no_file():
     if not replacing._can_name_later(Path("probe")):
         pytest.skip("this file system has no nameless files")
     np.save("x.npy", X)
-    Path("out.npz").write_bytes(b"an earlier result")
+    np.savez("out.npz", earlier=X)
     before = files()
     program = """if True:
         import os, signal, softfuse.cli
@@ -375,4 +371,7 @@ def test_a_killed_run_changes_no_file():
         softfuse.cli.main("run softmax x.npy -o out.npz --device cpu".split())
     """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
-    assert files() == before
+    [lock] = Path().glob(".softfuse-*.lock")
+    assert files() == before | {lock: b""}
+    run("softmax x.npy")
+    assert files().keys() == before.keys()

@@ -46,6 +46,7 @@ def run(request):
 
     def run(operation, rest, output="out.safetensors"):
         name, _, flags = operation.partition(" ")
+        Path(output).unlink(missing_ok=True)
         assert main(words(f"{name} {rest} {flags} -o {output} --device {request.param}")) == 0
         return load_file(output) if output.endswith(".safetensors") else dict(np.load(output))
 
@@ -243,13 +244,9 @@ def test_a_weight_that_the_device_cannot_hold(capsys, monkeypatch):
         ("linear_softmax_topk @x @w -k 2 -o out.npy", "two arrays, values and indices"),
         ("softmax @x --residual @x", "--residual does not apply to softmax"),
         ("softmax_matmul @x @wt --transposed", "--transposed does not apply to softmax_matmul"),
-        ("linear_softmax @x more.npz:w -o more.npz", "would destroy its 'w', 'b'"),
-        ("linear_softmax @x @w more.npz:b -o more.npz", "would destroy"),
-        ("linear_softmax @x @w --residual more.npz:b -o more.npz", "would destroy"),
     ],
 )
 def test_mistakes_get_one_line_and_no_output(capsys, command, message):
     np.save("half.npy", W.astype(np.float16))
     np.save("lone.npy", np.float32(1))
-    np.savez("more.npz", w=W, b=B)
     assert_refused(capsys, command, message)

@@ -48,6 +48,7 @@ def device_name(request):
 @pytest.fixture
 def run(device_name):
     def run(command):
+        Path("out.safetensors").unlink(missing_ok=True)
         assert main(words(f"{command} -o out.safetensors --device {device_name}")) == 0
         return load_file("out.safetensors")
 
@@ -260,7 +261,6 @@ def test_a_bad_target_in_the_last_block(capsys, monkeypatch, device_name, operat
         ("@x @w @t --residual @b", "--residual does not apply"),
         ("@x @w @t --dim -1", "--dim does not apply"),
         ("@x @w @t --dtype float32", "--dtype does not apply"),
-        ("@x @w @t -o in.npz", "would destroy"),
     ],
 )
 def test_mistakes_get_one_line_and_no_output(capsys, operation, rest, message):

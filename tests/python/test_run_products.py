@@ -40,6 +40,7 @@ def run(request):
         require_gpu()
 
     def run(command, output="out.safetensors"):
+        Path("out.safetensors").unlink(missing_ok=True)
         assert main([*words(command), "-o", output, "--device", request.param]) == 0
         path = output.partition(":")[0]
         return load_file(path) if path.endswith(".safetensors") else dict(np.load(path))
@@ -260,7 +261,6 @@ def test_memory_is_bounded(monkeypatch, sizes):
         ("merge_outputs parts.npz:good parts.npz:narrow", "shape (9, 2); expected (9, 4)"),
         ("merge_outputs parts.npz:short", "has shape (9,); expected (2,)"),
         ("merge_outputs parts.npz:lone", "has a 0-d out"),
-        ("merge_outputs parts.npz:good -o parts.npz", "would destroy"),
     ],
 )
 def test_mistakes_get_one_line_and_no_output(capsys, command, message):

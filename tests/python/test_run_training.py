@@ -1,5 +1,7 @@
 """`softfuse run` with the masking options, the losses and top-k, at any block size."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -33,6 +35,7 @@ def run(request):
 
     def run(command, output="out.safetensors"):
         words = command.replace("@", "in.npz:").split()
+        Path("out.safetensors").unlink(missing_ok=True)
         assert main(["run", *words, "-o", output, "--device", request.param]) == 0
         return load_file(output.partition(":")[0])
 
@@ -85,6 +88,60 @@ def test_cross_entropy(run, reduction, target):
 
 
 @pytest.mark.usefixtures("_any_block_size")
+@pytest.mark.parametrize("dtype", ["f2", ">f4", "f8", "i8"])
+@pytest.mark.parametrize("shape", [(2, 5), (2, 5, 1)], ids=str)
+def test_labels_and_lengths_as_whole_floats_or_a_column(run, dtype, shape):
+    lengths = np.full((2, 5), 7) - np.eye(2, 5, dtype=int)
+    for name, array in {"t": TARGET, "n": lengths}.items():
+        np.save(name, array.astype(dtype).reshape(shape))
+    flags = "--dim -1 --lengths n.npy --class-weight @weights"
+    loss = sf.cross_entropy(X, TARGET, dim=-1, lengths=lengths, class_weight=ARRAYS["weights"])
+    assert_close(run(f"cross_entropy @x t.npy {flags}"), {"cross_entropy": loss})
+    logprobs = sf.token_logprobs(X, TARGET)
+    assert_close(run("token_logprobs @x t.npy"), {"token_logprobs": logprobs})
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 5), (2, 5, 1)], ids=str)
+def test_labels_with_an_axis_for_classes_in_the_middle(run, shape):
+    np.savez("mid.npz", x=X.swapaxes(1, 2), t=TARGET.astype(float).reshape(shape))
+    loss = sf.cross_entropy(X, TARGET, dim=-1)
+    assert_close(run("cross_entropy mid.npz:x mid.npz:t --dim 1"), {"cross_entropy": loss})
+
+
+def test_a_layer_takes_a_column_of_whole_floats(run):
+    x, weight, labels = X[0], X[1], np.array([0, 4, -100, 2, 1])
+    np.savez("layer.npz", x=x, w=weight, t=labels[:, None].astype(np.float32))
+    for name in ("linear_cross_entropy", "linear_token_logprobs"):
+        found = run(f"{name} layer.npz:x layer.npz:w layer.npz:t")
+        assert_close(found, {name: getattr(sf, name)(x, weight, labels)})
+
+
+def test_whole_floats_in_the_shape_of_the_logits_are_probabilities(run):
+    one_hot = np.eye(9, dtype=np.float32)[:5]
+    np.savez("hot.npz", x=X[0], t=one_hot)
+    loss = sf.cross_entropy(X[0], np.arange(5))
+    assert_close(run("cross_entropy hot.npz:x hot.npz:t"), {"cross_entropy": loss})
+
+
+@pytest.mark.parametrize("command", ["token_logprobs x.npy t.npy", "softmax x.npy --lengths t.npy"])
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (1.5, "holds 1.5; expected whole numbers"),
+        (np.nan, "holds nan; expected whole numbers"),
+        (np.inf, "holds inf; expected whole numbers"),
+        (2049, "holds 2048.0, which float16 may have rounded"),
+    ],
+)
+def test_floats_that_are_no_sure_integers(capsys, command, value, message):
+    np.save("x.npy", np.zeros((2, 3000), np.float32))
+    np.save("t.npy", np.array([1, value], np.float16))
+    assert main(["run", *command.split(), "-o", "out.npy"]) == 1
+    assert message in capsys.readouterr().err
+    assert not Path("out.npy").exists()
+
+
+@pytest.mark.usefixtures("_any_block_size")
 def test_token_logprobs(run):
     logprobs, entropy = sf.token_logprobs(X, TARGET, entropy=True)
     assert_close(run("token_logprobs @x @target"), {"token_logprobs": logprobs})
@@ -95,9 +152,9 @@ def test_token_logprobs(run):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("softmax @x --mask @lengths", "holds uint8; expected booleans or floating-point"),
+        ("softmax @x --mask @lengths", "holds uint8; convert it to bool"),
         ("softmax @bias --mask @keep", "expected one that broadcasts to (9,)"),
-        ("softmax @x --lengths @weights", "holds float32; expected integers"),
+        ("softmax @x --lengths @keep", "holds bool; expected integers"),
         ("softmax @x --window 1,1", "5 queries and 9 keys; expected --causal"),
         ("softmax @x --causal upper_left --dim 0", "need rows along the last"),
         ("softmax @x --piece 3,10", "expected room for 9 entries"),

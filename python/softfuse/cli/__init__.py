@@ -34,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except _EXPECTED as error:
-        print(f"softfuse {arguments.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        cause = " ".join(str(error).split()) or type(error).__name__
+        print(f"softfuse {arguments.command}: {cause}", file=sys.stderr)
         return 1
     return 0

@@ -41,6 +41,20 @@ def reduced_type(*stored: DType) -> DType:
     return FLOAT64 if any(float_type(each) == FLOAT64 for each in stored) else FLOAT32
 
 
+def whole_numbers(stored: Array, name: str) -> Array:
+    """Integers, which text files and MATLAB leave as floating-point numbers."""
+    if stored.dtype.kind in "iu":
+        return stored
+    wide = stored.astype(FLOAT64)
+    if (bad := wide[~np.isfinite(wide) | (wide != np.floor(wide))]).size:
+        raise CommandError(f"{name} holds {bad[0]}; expected whole numbers")
+    if (bad := wide[abs(wide) >= 2 ** (ml_dtypes.finfo(float_type(stored.dtype)).nmant + 1)]).size:
+        raise CommandError(
+            f"{name} holds {bad[0]}, which {stored.dtype.name} may have rounded; save integers"
+        )
+    return wide.astype(np.int64)
+
+
 def require_one_type(*named: tuple[Location, Array]) -> None:
     if len({float_type(array.dtype) for _, array in named}) > 1:
         found = " and ".join(f"{location} holds {array.dtype.name}" for location, array in named)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 import softfuse as sf
 from softfuse._devices import Device
 from softfuse.cli.array_types import FLOAT64, Array, DType, float_type, reduced_type
@@ -101,7 +103,7 @@ def merge_states(device: Device, states: Sequence[Sequence[Array]], outs: Sequen
 
 
 def upload_state(device: Device, halves: Sequence[Array], dtype: DType) -> sf.SoftmaxState[Any]:
-    return sf.SoftmaxState(*(device.upload(half.astype(dtype)) for half in halves))
+    return sf.SoftmaxState(*(device.upload(np.array(half, dtype)) for half in halves))
 
 
 def download_wide(device: Device, state: sf.SoftmaxState[Any]) -> sf.SoftmaxState[Any]:

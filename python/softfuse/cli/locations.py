@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 NPY, NPZ, SAFETENSORS = ".npy", ".npz", ".safetensors"
-FORMATS = f"{NPY}, {NPZ} or {SAFETENSORS}"
+TORCH = "torch.save"
 
 _END_OF_PATH = re.compile(r"\.(npy|npz|safetensors)(?=:|$)", re.IGNORECASE)
 
@@ -21,11 +21,15 @@ class Location(NamedTuple):
             cls(Path(text[: match.end()]), text[match.end() + 1 :] or None)
             for match in _END_OF_PATH.finditer(text)
         ]
+        if not readings:  # A torch.save file may have any name.
+            colons = re.finditer(":", text)
+            readings = [cls(Path(text[: at.start()]), text[at.end() :] or None) for at in colons]
+            readings.append(cls(Path(text)))
         if len(readings) > 1:
             existing = [each for each in readings if each.path.is_file()]
             possible = [each for each in readings if each.path.parent.is_dir()]
             return (existing or possible or readings)[-1]
-        return readings[0] if readings else cls(Path(text))
+        return readings[0]
 
     @property
     def format(self) -> str:

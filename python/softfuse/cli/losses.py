@@ -9,7 +9,7 @@ import numpy as np
 import softfuse as sf
 from softfuse._devices import Device
 from softfuse._errors import CommandError
-from softfuse.cli.array_types import Array, float_type
+from softfuse.cli.array_types import Array, float_type, whole_numbers
 from softfuse.cli.blocks import Block, cut
 
 
@@ -51,9 +51,10 @@ def cross_entropy(
     if class_weight is not None:
         class_weight = class_weight.astype(float_type(class_weight.dtype))
         options["class_weight"] = device.upload(class_weight)
+    has_labels = target.shape == logits.row_shape
     losses, weights = [], []
     for rows, operands, own_options in logits.blocks:
-        if target.dtype.kind in "iu":
+        if has_labels:
             own = _indices(logits, cut(target, rows), options)
             counted = own[own != options.get("ignore_index", -100)]
         else:
@@ -63,7 +64,7 @@ def cross_entropy(
             cut(out, rows)[...] = loss
             continue
         losses.append(float(loss))
-        if target.dtype.kind not in "iu":
+        if not has_labels:
             weights.append(math.prod(np.delete(own.shape, axis)))
         else:
             weights.append(
@@ -77,6 +78,7 @@ def cross_entropy(
 def _indices(logits: Logits, target: Array, options: dict[str, Any]) -> Array:
     """Checked here, because a GPU would answer with NaN."""
     classes, ignored = logits.shape[logits.axis], options.get("ignore_index", -100)
+    target = whole_numbers(target, "the target")
     if (bad := target[((target < 0) | (target >= classes)) & (target != ignored)]).size:
         raise CommandError(
             f"the target holds {bad[0]}; expected 0 to {classes - 1}, or the ignore index {ignored}"

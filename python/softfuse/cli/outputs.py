@@ -1,7 +1,7 @@
 """The arrays that `softfuse run` writes: their names and types, and what they may replace."""
 
 import argparse
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -16,8 +16,13 @@ from softfuse.cli.array_types import (
     reduced_type,
 )
 from softfuse.cli.locations import NPY, SAFETENSORS, Location
-from softfuse.cli.read_arrays import read_keys, show_keys
+from softfuse.cli.read_arrays import held_keys, show_keys
 from softfuse.cli.write_arrays import Layout, create_arrays
+
+_STATE = ("max", "sum")
+_PART = ("out", *_STATE)
+_TOPK = ("values", "indices")
+_TOKENS = ("logprobs", "entropy")
 
 
 def check_format(arguments: argparse.Namespace) -> None:
@@ -34,31 +39,22 @@ def check_format(arguments: argparse.Namespace) -> None:
 
 
 def protect_other_arrays(arguments: argparse.Namespace) -> None:
-    """Naming one array of a file, to read or to write it, is no request to drop the others."""
-    path = arguments.output.path
-    if not path.exists():
-        return
-    sources = [
-        *arguments.inputs,
-        arguments.temperature,
-        arguments.state,
-        arguments.mask,
-        arguments.lengths,
-        arguments.class_weight,
-        arguments.residual,
-        arguments.sinks,
-    ]
-    is_read = any(
-        isinstance(each, Location) and each.path.exists() and each.path.samefile(path)
-        for each in sources
-    )
-    keys: list[str] = []
-    if is_read or arguments.output.key is not None:
-        with suppress(CommandError):  # A file that cannot be read has no arrays to lose.
-            keys = read_keys(path)
-    lost = [key for key in keys if key not in _output_keys(arguments)]
-    if lost and len(keys) > 1:
-        raise CommandError(f"writing {path} would destroy its {show_keys(lost)}; name another file")
+    """A result replaces only an earlier one with the same members.
+
+    Any other array of such a name is either the user's own, or would be read with the new ones as
+    if it belonged to them.
+    """
+    output, written = arguments.output, _output_keys(arguments)
+    related = {*written, output.key}
+    for names in (_PART, _TOPK, _TOKENS):
+        if output.key is not None or related.intersection(names):
+            related.update(output.member(name).key for name in names)
+    held = [key for key in held_keys(output) if key in related]
+    if held and {*held} != {*written}:
+        raise CommandError(
+            f"{output.path} holds {show_keys(held)}, which a result of {show_keys(written)} would "
+            f"not replace as a whole; name another key with {output.path}:KEY"
+        )
 
 
 def storable_type(dtype: DType, output: Location) -> DType:
@@ -98,12 +94,12 @@ def create_output(
 def _result_names(arguments: argparse.Namespace) -> tuple[str, ...]:
     """Of an operation that has several."""
     if arguments.operation == "merge_outputs" or arguments.return_state:
-        return "out", "max", "sum"
+        return _PART
     if arguments.operation in ("softmax_state", "merge_states"):
-        return "max", "sum"
+        return _STATE
     if arguments.operation in ("softmax_topk", "linear_softmax_topk"):
-        return "values", "indices"
-    return ("logprobs", "entropy") if arguments.entropy else ()
+        return _TOPK
+    return _TOKENS if arguments.entropy else ()
 
 
 def _output_keys(arguments: argparse.Namespace) -> list[str]:

@@ -1,4 +1,4 @@
-"""Opens the arrays of .npy, .npz and .safetensors files without loading the large ones."""
+"""Opens the arrays of files without loading the large ones."""
 
 import json
 import math
@@ -17,15 +17,19 @@ import numpy as np
 from numpy.lib import format as npy
 
 from softfuse._errors import CommandError
+from softfuse.cli import torch_files
 from softfuse.cli.array_types import FLOATS, SAFETENSORS_TYPES, Array, DType, is_supported
-from softfuse.cli.locations import FORMATS, NPY, NPZ, SAFETENSORS, Location
+from softfuse.cli.locations import NPY, NPZ, SAFETENSORS, TORCH, Location
 
 # Smaller arrays are read: every mapping holds a descriptor, and states may come by the thousand.
 SMALLEST_MAPPED_BYTES = 1 << 20
 
+METADATA = "__metadata__"  # The one entry of a safetensors header that is no array.
+
 _MOST_KEYS_SHOWN = 20
 _ZIP_MAGIC = b"PK"
 _PICKLE_MAGIC = b"\x80"
+_FORMATS = f"a {NPY}, {NPZ}, {SAFETENSORS} or {TORCH} file"
 _EXPECTED_TYPES = f"expected integers, booleans, {', '.join(FLOATS)}"
 
 
@@ -38,10 +42,9 @@ def read_array(location: Location, scratch: Path) -> Array:
             return _read_npz(file, location, scratch)
         if found == SAFETENSORS:
             return _read_safetensors(file, location)
-        if location.key is not None:
-            raise CommandError(
-                f"{path} is a .npy file, whose one array has no key; found no {location.key!r}"
-            )
+        if found == TORCH:
+            return _read_torch(file, location)
+        _choose_key(location, [""])
         return _read_npy(file, os.fstat(file.fileno()).st_size, location)
 
 
@@ -55,13 +58,24 @@ def read_state(location: Location, scratch: Path) -> tuple[Array, Array]:
     return largest, total
 
 
-def read_keys(path: Path) -> list[str]:
-    with _reading(path), path.open("rb") as file:
-        found = _format_of(path, file)
-        if found == NPZ:
-            with zipfile.ZipFile(file) as archive:
-                return _npz_keys(archive)
-        return list(_safetensors_header(file, path)) if found == SAFETENSORS else []
+def held_keys(output: Location) -> list[str]:
+    """Refuses a file that could not be written without loss."""
+    path = output.path
+    if not path.exists() or not (size := path.stat().st_size):
+        return []
+    try:
+        with _reading(path), path.open("rb") as file:
+            if (found := _format_of(path, file)) != output.format:
+                raise CommandError(f"{path} is a {found} file, despite its name")
+            if found == NPZ:
+                with zipfile.ZipFile(file) as archive:
+                    return _npz_keys(archive)
+            if found == SAFETENSORS:
+                return [key for key in safetensors_header(file, path) if key != METADATA]
+            _npy_header(file, size, output)
+            return []
+    except CommandError as error:
+        raise CommandError(f"{error}; remove it, or name another output") from error
 
 
 def show_keys(keys: list[str]) -> str:
@@ -82,40 +96,59 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _format_of(path: Path, file: IO[bytes]) -> str:
-    """NumPy's two formats are told by content, as `numpy.load` tells them."""
-    start = file.read(len(npy.MAGIC_PREFIX))
+    """By content, as `numpy.load` and `torch.load` tell theirs."""
+    start = file.read(32)
     file.seek(0)
     if not start:
         raise CommandError(f"{path} is empty")
-    if Location(path).format == SAFETENSORS:
+    if start[4:8] == bytes(4) and start[8:].lstrip().startswith(b"{"):  # A length, then JSON.
         return SAFETENSORS
-    if npy.MAGIC_PREFIX.startswith(start):
+    if npy.MAGIC_PREFIX.startswith(start[: len(npy.MAGIC_PREFIX)]):
         return NPY
     if start.startswith(_ZIP_MAGIC):
-        return NPZ
+        with zipfile.ZipFile(file) as archive:
+            return TORCH if any(name.endswith("/data.pkl") for name in archive.namelist()) else NPZ
     if start.startswith(_PICKLE_MAGIC):
-        raise CommandError(f"{path} is a pickle, which is never loaded; expected {FORMATS}")
-    raise CommandError(f"{path} is not a {FORMATS} file")
+        raise CommandError(
+            f"{path} is a pickle, which is never loaded; "
+            f"expected {_FORMATS} (from PyTorch 1.6 or later)"
+        )
+    raise CommandError(f"{path} is not {_FORMATS}")
 
 
 def _choose_key(location: Location, keys: list[str]) -> str:
     path, key = location
     if not keys:
-        raise CommandError(f"{path} holds no arrays")
+        raise CommandError(f"{path} holds no arrays; expected {_FORMATS} with at least one")
     if key is None and len(keys) > 1:
         raise CommandError(f"{path} holds {show_keys(keys)}; pick one with {path}:KEY")
     if key is not None and key not in keys:
-        raise CommandError(f"{path} has no array {key!r}; it holds {show_keys(keys)}")
+        held = "its one array has no key" if keys == [""] else f"it holds {show_keys(keys)}"
+        raise CommandError(f"{path} has no array {key!r}; {held}")
     return key or keys[0]
 
 
-def _read_npy(file: IO[bytes], size: int, location: Location, scratch: Path | None = None) -> Array:
+def _npy_header(
+    file: IO[bytes], size: int, location: Location
+) -> tuple[tuple[int, ...], bool, DType]:
     try:
         major, _ = npy.read_magic(file)
         read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
         shape, fortran_order, dtype = read_header(file)
     except (ValueError, SyntaxError, TokenError) as error:
         raise CommandError(f"{location} has a truncated or corrupt .npy header") from error
+    if dtype.hasobject:
+        raise CommandError(f"{location} holds pickled Python objects, which are never loaded")
+    if (rest := size - file.tell() - math.prod(shape) * dtype.itemsize) > 0:
+        raise CommandError(
+            f"{location} has {rest} bytes after its first array, as when arrays are appended; "
+            "expected one array, or several in a .npz file"
+        )
+    return shape, fortran_order, dtype
+
+
+def _read_npy(file: IO[bytes], size: int, location: Location, scratch: Path | None = None) -> Array:
+    shape, fortran_order, dtype = _npy_header(file, size, location)
     _check_type(dtype, location)
     needed, present = math.prod(shape) * dtype.itemsize, size - file.tell()
     if present < needed:
@@ -133,8 +166,6 @@ def _read_npy(file: IO[bytes], size: int, location: Location, scratch: Path | No
 
 
 def _check_type(dtype: DType, location: Location) -> None:
-    if dtype.hasobject:
-        raise CommandError(f"{location} holds pickled Python objects, which are never loaded")
     if dtype == np.dtype("V2"):
         raise CommandError(
             f"{location} holds untyped 2-byte values, which is how NumPy saves bfloat16; "
@@ -156,23 +187,31 @@ def _read_npz(file: IO[bytes], location: Location, scratch: Path) -> Array:
             return _read_npy(member, entry.file_size, Location(location.path, key), scratch)
 
 
-def _safetensors_header(file: IO[bytes], path: Path) -> dict[str, Any]:
+def _read_torch(file: IO[bytes], location: Location) -> Array:
+    # PyTorch would map the bytes of a compressed member as if they were numbers.
+    with zipfile.ZipFile(file) as archive:
+        mmap = all(each.compress_type == zipfile.ZIP_STORED for each in archive.infolist())
+    tensors = torch_files.load_tensors(location.path, mmap)
+    array = torch_files.as_array(tensors[_choose_key(location, list(tensors))], location)
+    _check_type(array.dtype, location)
+    return array
+
+
+def safetensors_header(file: IO[bytes], path: Path) -> dict[str, Any]:
     """Leaves `file` at the start of the data."""
     import safetensors
 
     # The library validates the file, but does not tell the offsets that a mapping needs.
     try:
-        with safetensors.safe_open(path, "numpy") as validated:
-            keys = validated.keys()
+        safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
         raise CommandError(f"{path} is truncated or corrupt: {error}") from error
-    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    return {key: header[key] for key in keys}
+    return dict(json.loads(file.read(int.from_bytes(file.read(8), "little"))))
 
 
 def _read_safetensors(file: IO[bytes], location: Location) -> Array:
-    header = _safetensors_header(file, location.path)
-    entry = header[_choose_key(location, list(header))]
+    header = safetensors_header(file, location.path)
+    entry = header[_choose_key(location, sorted(header.keys() - {METADATA}))]
     if entry["dtype"] not in SAFETENSORS_TYPES:
         raise CommandError(f"{location} has type {entry['dtype']}; {_EXPECTED_TYPES}")
     file.seek(entry["data_offsets"][0], os.SEEK_CUR)

@@ -1,6 +1,7 @@
-"""Apply an operation to .npy, .npz or .safetensors files.
+"""Apply an operation to .npy, .npz, .safetensors or torch.save files.
 
-FILE:KEY picks one array of a file, or names the output's. Files may be larger than memory.
+FILE:KEY picks one array of a file, or names the output's. An output archive keeps its other
+arrays. Files may be larger than memory.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from softfuse._errors import CommandError
 from softfuse.cli import outputs, run_linear, run_losses, run_products, run_rows, score_flags
 from softfuse.cli.array_types import FLOATS
 from softfuse.cli.locations import Location
+from softfuse.cli.locking import locked
 from softfuse.cli.write_arrays import check_output
 
 
@@ -99,8 +101,9 @@ def execute(arguments: argparse.Namespace) -> None:
     _check_request(arguments)
     outputs.check_format(arguments)
     check_output(arguments.output)
-    outputs.protect_other_arrays(arguments)
-    _OPERATIONS[arguments.operation].run(arguments)
+    with locked(arguments.output.path):  # From before the first read, since it may be an input.
+        outputs.protect_other_arrays(arguments)
+        _OPERATIONS[arguments.operation].run(arguments)
 
 
 def _check_request(arguments: argparse.Namespace) -> None:

@@ -22,18 +22,17 @@ def read_target(
     target = read_array(location, arguments.output.path.parent)
     row_shape = shape[:axis] + shape[axis + 1 :]
     takes_probabilities = arguments.operation == "cross_entropy"
-    if target.dtype.kind in "iu":
-        is_right = target.shape == row_shape
-    else:
-        is_right = takes_probabilities and target.dtype != bool and target.shape == shape
-    if not is_right:
+    if takes_probabilities and target.dtype.kind not in "biu" and target.shape == shape:
+        return target
+    columns = (*row_shape, 1), (*shape[:axis], 1, *shape[axis + 1 :])
+    if target.dtype == bool or target.shape not in (row_shape, *columns):
         raise CommandError(
             f"{location} holds {target.dtype} of shape {target.shape}; "
             f"expected integers of shape {row_shape}"
             + f", or probabilities of shape {shape}"
             * takes_probabilities
         )
-    return target
+    return target.reshape(row_shape)
 
 
 def write(

@@ -10,7 +10,7 @@ import numpy as np
 
 from softfuse._devices import Device
 from softfuse._errors import CommandError
-from softfuse.cli.array_types import Array, float_type, reduced_type
+from softfuse.cli.array_types import Array, float_type, reduced_type, whole_numbers
 from softfuse.cli.blocks import Index, cut
 from softfuse.cli.locations import Location
 from softfuse.cli.read_arrays import read_array
@@ -98,15 +98,17 @@ class ScoreFlags:
             self._check_band()
 
     def _checked(self, name: str, array: Array, flag: str) -> Array:
-        is_integer = array.dtype.kind in "iu"
         if name == "mask":
-            if is_integer:
+            if array.dtype.kind in "iu":
                 raise CommandError(
-                    f"{flag} holds {array.dtype}; expected booleans or floating-point numbers"
+                    f"{flag} holds {array.dtype}; convert it to bool, since floating-point "
+                    "numbers are added to the scores, and 0 and 1 would hide nothing"
                 )
             return broadcast(array, self._shape, flag)
-        if name == "lengths" and not is_integer:
-            raise CommandError(f"{flag} holds {array.dtype}; expected integers")
+        if name == "lengths" and array.dtype == bool:
+            raise CommandError(f"{flag} holds bool; expected integers")
+        if array.ndim == len(self._shape) and all(array.shape[axis] == 1 for axis in self._axes):
+            array = array.squeeze(self._axes)
         return per_row(array, tuple(np.delete(self._shape, self._axes).astype(int).tolist()), flag)
 
     def _check_band(self) -> None:
@@ -158,7 +160,7 @@ class ScoreFlags:
         return options if mask is None else options | {"mask": device.upload(np.asarray(mask))}
 
     def _lengths(self, rows: Index) -> Array:
-        stored = cut(self._arrays["lengths"], rows)
+        stored = whole_numbers(cut(self._arrays["lengths"], rows), "--lengths")
         return stored.astype(np.float64).clip(0, self._total).astype(np.int64)
 
     def _visible(self, index: Index, rows: Index) -> Array:

@@ -1,12 +1,13 @@
 """Gives arrays to fill that live on disk, and puts their file in place once it is whole."""
 
+import itertools
 import json
 import math
 import os
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -15,10 +16,12 @@ from numpy.lib import format as npy
 
 from softfuse._errors import CommandError
 from softfuse.cli.array_types import SAFETENSORS_TYPES, Array, DType
-from softfuse.cli.locations import FORMATS, NPY, NPZ, SAFETENSORS, Location
-from softfuse.cli.replacing import replacing
+from softfuse.cli.locations import NPY, NPZ, SAFETENSORS, Location
+from softfuse.cli.read_arrays import METADATA, safetensors_header
+from softfuse.cli.replacing import check_writable, replacing
 
 _SAFETENSORS_ALIGNMENT = 8
+_COPIED_BYTES = 1 << 20
 
 
 class Layout(NamedTuple):
@@ -36,30 +39,35 @@ class Layout(NamedTuple):
 def check_output(output: Location) -> None:
     path = output.path
     if output.format not in (NPY, NPZ, SAFETENSORS):
-        raise CommandError(f"the output is {path}; expected a name that ends in {FORMATS}")
+        raise CommandError(
+            f"the output is {path}; expected a name that ends in {NPY}, {NPZ} or {SAFETENSORS}"
+        )
     if output.format == NPY and output.key is not None:
         raise CommandError(f"the output is {output}, but the one array of a .npy file has no key")
-    if output.format == SAFETENSORS and output.key == "__metadata__":
+    if output.format == SAFETENSORS and output.key == METADATA:
         raise CommandError(f"the output is {output}, but safetensors reserves that key")
-    if not path.parent.is_dir():
-        raise CommandError(f"cannot write {path}: there is no directory {path.parent}")
     if path.exists() and not path.is_file():
         raise CommandError(f"cannot write {path}: it exists and is not a regular file")
+    check_writable(path)
 
 
 @contextmanager
 def create_arrays(output: Location, layouts: dict[str, Layout]) -> Iterator[list[Array]]:
-    """One array for each key. An exception in the body leaves `output` as it was."""
+    """One array for each key. An archive keeps its other members, byte for byte.
+
+    An exception in the body leaves `output` as it was.
+    """
     create = {NPY: _create_npy, NPZ: _create_npz, SAFETENSORS: _create_safetensors}[output.format]
-    try:
-        with replacing(output.path) as file, create(file, layouts) as arrays:
-            yield arrays
-    except OSError as error:
-        raise CommandError(f"cannot write {output.path}: {error.strerror or error}") from error
+    with replacing(output.path) as file, ExitStack() as stack:
+        has_content = output.path.exists() and output.path.stat().st_size
+        old = stack.enter_context(output.path.open("rb")) if has_content else None
+        yield stack.enter_context(create(file, layouts, old))
 
 
 @contextmanager
-def _create_npy(file: IO[bytes], layouts: dict[str, Layout]) -> Iterator[list[Array]]:
+def _create_npy(
+    file: IO[bytes], layouts: dict[str, Layout], _: IO[bytes] | None
+) -> Iterator[list[Array]]:
     [layout] = layouts.values()
     header = {
         "descr": npy.dtype_to_descr(layout.dtype),
@@ -71,37 +79,78 @@ def _create_npy(file: IO[bytes], layouts: dict[str, Layout]) -> Iterator[list[Ar
 
 
 @contextmanager
-def _create_npz(file: IO[bytes], layouts: dict[str, Layout]) -> Iterator[list[Array]]:
+def _create_npz(
+    file: IO[bytes], layouts: dict[str, Layout], old: IO[bytes] | None
+) -> Iterator[list[Array]]:
     # A zip member is written front to back and blocks are not, so they gather in a nameless file.
     with tempfile.TemporaryFile(dir=Path(file.name).parent) as scratch:
         arrays = [_append_array(scratch, layout) for layout in layouts.values()]
         yield arrays
+        names = [key + NPY for key in layouts]
+        members, comment = _copy_zip_members(old, file, names) if old else ([], b"")
         with zipfile.ZipFile(file, "w") as archive:
-            for key, array in zip(layouts, arrays, strict=True):
-                with archive.open(key + NPY, "w", force_zip64=True) as member:
+            for name, array in zip(names, arrays, strict=True):
+                with archive.open(name, "w", force_zip64=True) as member:
                     npy.write_array(member, array, allow_pickle=False)
+            archive.comment = comment
+            archive.filelist += [each for each in members if each.filename not in names]
+            # A replaced member keeps its place, for those who unpack the arrays in order.
+            places = {each.filename: place for place, each in enumerate(members)}
+            archive.filelist.sort(key=lambda each: places.get(each.filename, len(members)))
+
+
+def _copy_zip_members(
+    old: IO[bytes], file: IO[bytes], replaced: list[str]
+) -> tuple[list[zipfile.ZipInfo], bytes]:
+    """Gives the directory and the comment. zipfile itself could only unpack and compress again."""
+    with zipfile.ZipFile(old) as archive:
+        members = archive.infolist()
+    starts = sorted(each.header_offset for each in members)
+    ends = dict(itertools.pairwise([*starts, archive.start_dir]))
+    for member in members:
+        if member.filename not in replaced:
+            start, member.header_offset = member.header_offset, file.tell()
+            _append_bytes(file, old, start, ends[start])
+    return members, archive.comment
 
 
 @contextmanager
-def _create_safetensors(file: IO[bytes], layouts: dict[str, Layout]) -> Iterator[list[Array]]:
-    # The library can only write arrays that are already complete.
-    entries, end = {}, 0
-    # Widest first, which keeps every array aligned.
-    order = sorted(layouts, key=lambda key: -layouts[key].dtype.itemsize)
-    for key in order:
-        layout = layouts[key]
+def _create_safetensors(
+    file: IO[bytes], layouts: dict[str, Layout], old: IO[bytes] | None
+) -> Iterator[list[Array]]:
+    # The library can only write arrays that are complete, in memory, and of the framework's types.
+    header = safetensors_header(old, Path(old.name)) if old else {}
+    base = old.tell() if old else 0
+    for key, layout in layouts.items():
         [type_name] = (name for name, dtype in SAFETENSORS_TYPES.items() if dtype == layout.dtype)
-        entries[key] = {
+        header[key] = {
             "dtype": type_name,
             "shape": layout.shape,
-            "data_offsets": (end, end + layout.nbytes),
+            "data_offsets": (0, layout.nbytes),
         }
-        end += layout.nbytes
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % _SAFETENSORS_ALIGNMENT)
-    file.write(len(header).to_bytes(8, "little") + header)
-    arrays = {key: _append_array(file, layouts[key]._replace(fortran_order=False)) for key in order}
+    spans = {key: range(*entry["data_offsets"]) for key, entry in header.items() if key != METADATA}
+    # A size is a multiple of its type's width, so this order keeps every array aligned.
+    order = sorted(spans, key=lambda key: -math.gcd(len(spans[key]), _SAFETENSORS_ALIGNMENT))
+    end = 0
+    for key in order:
+        header[key]["data_offsets"] = (end, end := end + len(spans[key]))
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _SAFETENSORS_ALIGNMENT)
+    file.write(len(text).to_bytes(8, "little") + text)
+    arrays = {}
+    for key in order:
+        if key in layouts:
+            arrays[key] = _append_array(file, layouts[key]._replace(fortran_order=False))
+        elif old:
+            _append_bytes(file, old, base + spans[key].start, base + spans[key].stop)
     yield [arrays[key] for key in layouts]
+
+
+def _append_bytes(file: IO[bytes], source: IO[bytes], start: int, stop: int) -> None:
+    file.seek(0, os.SEEK_END)
+    source.seek(start)
+    for offset in range(start, stop, _COPIED_BYTES):
+        file.write(source.read(min(_COPIED_BYTES, stop - offset)))
 
 
 def _append_array(file: IO[bytes], layout: Layout) -> Array:
