@@ -1,9 +1,11 @@
 """`softfuse demo`, `bench` and `info`."""
 
 import dataclasses
+import errno
 import functools
 import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -294,6 +296,48 @@ def test_bench_beside_the_cpu_peers(capsys, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(("flag", "name"), [("--json", "old.json"), ("--plot", "old.svg")])
+def test_bench_keeps_an_earlier_file_on_a_full_disk(capsys, monkeypatch, tmp_path, flag, name):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    pytest.importorskip("matplotlib")
+    path = tmp_path / name
+    path.write_text("earlier")
+    arguments = ["bench", *SMALL_CASE, flag, str(path), "--peers"]
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fail)
+        assert main(arguments) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert path.read_text() == "earlier"
+    assert main(arguments) == 0
+    assert {"--json": '"results"', "--plot": "<svg"}[flag] in path.read_text()
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_bench_writes_into_a_pipe():
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as pipe:
+        with os.fdopen(writer, "w"):
+            assert main(["bench", *SMALL_CASE, "--json", f"/dev/fd/{writer}", "--peers"]) == 0
+        assert json.load(pipe)["results"][0]["operation"] == "softmax"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--plot figure", "expected a name that ends in"),
+        ("--plot a.png --json ./a.png", "both name a.png"),
+    ],
+)
+def test_bench_plots_over_no_other_file(capsys, monkeypatch, tmp_path, flags, message):
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    assert main(["bench", *SMALL_CASE, *flags.split()]) == 1
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
 def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
     arguments = [*SMALL_CASE, "--peers", "naive"]
     monkeypatch.setitem(contenders.PEERS, "naive", lambda work: lambda x: work.out)
@@ -328,6 +372,7 @@ def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
         (["--sweep", "--length", "4"], "--sweep has sizes of its own"),
         (["--layout", "sliced"], "--layout needs a --shape"),
         (["--json", "missing/out.json"], "there is no directory missing"),
+        (["--json", "."], "it is a directory"),
         (["--device", "tpu"], "the device is 'tpu'"),
     ],
 )

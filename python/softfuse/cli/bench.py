@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import itertools
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from softfuse.bench.defaults import default_cases
 from softfuse.bench.measure import measure
 from softfuse.bench.sweep import sweep_cases
 from softfuse.cli import bench_flags
+from softfuse.cli.replacing import replacing
 
 _WIDTH_OF_A_LOG = 160
 
@@ -139,9 +141,17 @@ def execute(arguments: argparse.Namespace) -> None:
     if json_to_stdout:
         print(report.to_json(machine, results))
     elif arguments.json:
-        arguments.json.write_text(report.to_json(machine, results))
+        _save(arguments.json, report.to_json(machine, results).encode())
     if arguments.plot:
-        report.plot(machine, groups, arguments.plot)
+        with tempfile.NamedTemporaryFile(suffix=arguments.plot.suffix) as drawn:
+            report.plot(machine, groups, Path(drawn.name))
+            _save(arguments.plot, drawn.read())
+
+
+def _save(path: Path, content: bytes) -> None:
+    is_stream = path.exists() and not path.is_file()
+    with path.open("wb") if is_stream else replacing(path) as file:
+        file.write(content)
 
 
 def _cases(

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from softfuse._errors import CommandError
@@ -17,6 +18,7 @@ from softfuse.bench.cases import (
     WITH_VALUES,
     Case,
 )
+from softfuse.cli.replacing import check_writable
 
 _OPTIONS = ("scale", "softcap", "causal", "window", "mask", "dropout", "k")
 
@@ -69,11 +71,22 @@ def check(arguments: argparse.Namespace) -> None:
     _check_products(arguments)
     _check_layers(arguments)
     _check_attention(arguments)
-    if arguments.plot and not find_spec("matplotlib"):
+    for path in filter(None, (arguments.json, arguments.plot)):
+        check_writable(path)
+    if arguments.plot:
+        _check_plot(arguments.plot, arguments.json)
+
+
+def _check_plot(plot: Path, json: Path | None) -> None:
+    if not find_spec("matplotlib"):
         raise CommandError("--plot needs matplotlib; install it")
-    for path in (arguments.json, arguments.plot):
-        if path and not path.parent.is_dir():
-            raise CommandError(f"cannot write {path}: there is no directory {path.parent}")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    formats = FigureCanvasBase.get_supported_filetypes()
+    if plot.suffix[1:].lower() not in formats:
+        raise CommandError(f"--plot is {plot}; expected a name that ends in .{', .'.join(formats)}")
+    if json and json.resolve() == plot.resolve():
+        raise CommandError(f"--json and --plot both name {plot}; expected two files")
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
