@@ -56,12 +56,19 @@ def real(operation: str, name: str, value: Any) -> float:
         ) from None
 
 
+def one_dim(operation: str, dim: Any, axis: Any) -> Any:
+    """Whichever of its two names was given."""
+    if axis is UNSET:
+        return dim
+    if dim != -1:
+        raise TypeError(f"{operation}: got dim={dim} and axis={axis}; expected one of them")
+    return axis
+
+
 def axes(operation: str, dim: Dim, axis: Dim) -> int | tuple[int, ...] | None:
-    """The reduced axes, from whichever of their two names was given."""
+    """The reduced axes."""
     if axis is not UNSET:
-        if dim != -1:
-            raise TypeError(f"{operation}: got dim={dim} and axis={axis}; expected one of them")
-        dim = axis
+        dim = one_dim(operation, dim, axis)
     if dim is None or (type(dim) is int and abs(dim) <= _LARGEST_INTEGER):
         return dim
     expected = "an integer, a tuple of integers, or None"

@@ -66,7 +66,7 @@ def attention(
         **score: See `ScoreOptions`. Here `scale` defaults to `1 / sqrt(size)`.
     """
     operation = "attention"
-    adapter = adapter_for(operation, "q", q)
+    adapter = adapter_for(operation, "q", q, k, v, sinks, seed, score)
     x, keys, values = adapter.autocast_operands(
         adapter.accept(operation, "q", q),
         adapter.accept_operand(operation, "k", k),

@@ -31,6 +31,8 @@ def reduced_axes(rank: int, dim: Dim) -> list[int]:
 
 
 def reduced_shape(shape: Sequence[Any], dim: Dim, keepdim: bool = False) -> list[Any]:
+    if dim == -1 and not keepdim:  # Saves host time in the usual case.
+        return list(shape[:-1])
     axes = reduced_axes(len(shape), dim)
     kept = [axis for axis in range(len(shape)) if keepdim or axis not in axes]
     return [1 if axis in axes else shape[axis] for axis in kept]

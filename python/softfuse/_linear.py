@@ -77,7 +77,7 @@ def linear_softmax_topk(
 ) -> TopK[ArrayT]:
     """`softmax_topk` of the logits of `linear_softmax`, which are never written."""
     operation = "linear_softmax_topk"
-    adapter = adapter_for(operation, "x", x)
+    adapter = adapter_for(operation, "x", x, weight, bias, residual, score)
     layer, _ = accept_layer(operation, adapter, Layer(x, weight, bias, residual))
     k = accept_k(operation, k, layer.weight.shape[0])
     scores = accept_scores(operation, adapter, layer.x, score)
@@ -117,7 +117,7 @@ def _normalise(
     dropout: object,
     seed: object,
 ) -> ArrayT:
-    adapter = adapter_for(operation, "x", given.x)
+    adapter = adapter_for(operation, "x", *given, seed, score)
     layer, usual = accept_layer(operation, adapter, given)
     options = (
         bool(tf32),

@@ -39,12 +39,13 @@ def linear_cross_entropy(
         target: A class index for each row. It is never shifted.
         bias: `(classes,)`.
         max_workspace: Bounds, in bytes, all memory but the inputs, the results and the returned
-            gradients. The default is 3 GiB on CUDA and 128 MiB on the CPU.
+            gradients. The default is 3 GiB on CUDA and 128 MiB on the CPU, or more if the rows
+            need it.
         tf32: On CUDA, let float32 operands be rounded to 10 bits of fraction.
         **score: See `ScoreOptions`. The other options are those of `cross_entropy`.
     """
     operation = "linear_cross_entropy"
-    adapter = adapter_for(operation, "x", x)
+    adapter = adapter_for(operation, "x", x, weight, target, bias, class_weight, score)
     layer, _ = accept_layer(operation, adapter, Layer(x, weight, bias, None))
     limit = accept_limit(operation, max_workspace)
     options = class_weight, ignore_index, reduction, label_smoothing, z_loss
@@ -103,7 +104,7 @@ def linear_token_logprobs(
 ) -> Any:
     """`token_logprobs` of the logits of `linear_cross_entropy`, in the same bounded memory."""
     operation = "linear_token_logprobs"
-    adapter = adapter_for(operation, "x", x)
+    adapter = adapter_for(operation, "x", x, weight, target, bias, score)
     layer, _ = accept_layer(operation, adapter, Layer(x, weight, bias, None))
     results = adapter.call(
         operation,

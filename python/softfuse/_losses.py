@@ -4,9 +4,10 @@ from typing import Any, Literal, overload
 
 from typing_extensions import Unpack
 
-from softfuse._arguments import integer, real
+from softfuse._arguments import UNSET, integer, real
 from softfuse._arrays import Adapter, Array, ArrayT, Numbers, adapter_for
 from softfuse._kernels import REDUCTIONS
+from softfuse._last_axis import accept_axis, move_to_last
 from softfuse._scores import ScoreOptions, accept_scores
 
 
@@ -37,7 +38,7 @@ def cross_entropy(
         **score: See `ScoreOptions`.
     """
     operation = "cross_entropy"
-    adapter = adapter_for(operation, "logits", logits)
+    adapter = adapter_for(operation, "logits", logits, target, class_weight, score)
     x = adapter.accept(operation, "logits", logits)
     if axis is not None:
         if dim is not None:
@@ -86,8 +87,10 @@ def token_logprobs(
     logits: ArrayT | Numbers,
     target: Array | Numbers,
     *,
+    dim: int = -1,
     ignore_index: int = -100,
     entropy: Literal[False] = False,
+    axis: int = UNSET,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT: ...
 @overload
@@ -95,31 +98,38 @@ def token_logprobs(
     logits: ArrayT | Numbers,
     target: Array | Numbers,
     *,
+    dim: int = -1,
     ignore_index: int = -100,
     entropy: Literal[True],
+    axis: int = UNSET,
     **score: Unpack[ScoreOptions],
 ) -> tuple[ArrayT, ArrayT]: ...
 def token_logprobs(
     logits: ArrayT | Numbers,
     target: Array | Numbers,
     *,
+    dim: int = -1,
     ignore_index: int = -100,
     entropy: bool = False,
+    axis: int = UNSET,
     **score: Unpack[ScoreOptions],
 ) -> Any:
-    """The log-probability of each row's target along the last axis; float32 for 16-bit logits.
+    """The log-probability of each row's target along `dim`, or `axis`; float32 for 16-bit logits.
 
     With `entropy`, a pair whose second is each row's entropy in nats. Ignored rows give 0.
     """
     operation = "token_logprobs"
-    adapter = adapter_for(operation, "logits", logits)
+    adapter = adapter_for(operation, "logits", logits, target, score)
     x = adapter.accept(operation, "logits", logits)
+    scores = accept_scores(operation, adapter, x, score)
+    if (dim := accept_axis(operation, x, dim, axis)) != -1:
+        x, scores = move_to_last(operation, adapter, x, scores, dim)
     results = adapter.call(
         operation,
         x,
         adapter.accept_kind(operation, "target", target, x, "i"),
         integer(operation, "ignore_index", ignore_index, "an integer", 64),
         bool(entropy),
-        *accept_scores(operation, adapter, x, score),
+        *scores,
     )
     return (results[0], results[1]) if entropy else results[0]

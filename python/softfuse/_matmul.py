@@ -6,8 +6,8 @@ from typing import Any, Literal, overload
 from typing_extensions import Unpack
 
 from softfuse._arguments import wrong_type
-from softfuse._arrays import Array, ArrayT, Numbers, adapter_for
-from softfuse._scores import ScoreOptions, accept_dropout, accept_scores
+from softfuse._arrays import Adapter, Array, ArrayT, Numbers, adapter_for
+from softfuse._scores import ScoreOptions, Scores, accept_dropout, accept_scores
 from softfuse._states import SoftmaxState, accept_state
 
 
@@ -49,8 +49,9 @@ def softmax_matmul(
     """`softmax(a) @ v`, from one read of `a` and without an array of probabilities.
 
     Args:
-        a: `(..., m, n)`. The scores are made from it.
-        v: `(..., n, d)`, of the same type. The leading axes of the two broadcast.
+        a: `(..., m, n)` or `(n,)`. The scores are made from it.
+        v: `(..., n, d)` or `(n,)`, of the same type. The leading axes of the two broadcast. As in
+            `matmul`, a vector leaves the result without the axis `m` or `d`.
         dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
         seed: Decides which. Tensors follow PyTorch's generator without one.
         return_state: Give a pair whose second is each row's state, for `merge_outputs`.
@@ -59,25 +60,71 @@ def softmax_matmul(
         **score: See `ScoreOptions`.
     """
     operation = "softmax_matmul"
-    adapter = adapter_for(operation, "a", a)
+    adapter = adapter_for(operation, "a", a, v, seed, score)
     x = adapter.accept(operation, "a", a)
     x, values, dtype = adapter.autocast_product(x, adapter.accept_operand(operation, "v", v))
-    arguments = (
-        x,
-        values,
+    options = (
         bool(return_state),
         bool(tf32) or dtype is not None,
         *accept_dropout(operation, adapter, x, dropout, seed),
-        *accept_scores(operation, adapter, x, score),
     )
-    if out is None:
-        result, *state = adapter.call(operation, *arguments)
-        result = result if dtype is None else result.to(dtype)
-    else:
+    scores = accept_scores(operation, adapter, x, score)
+    if out is not None:
         adapter.accept_out(operation, out)
         adapter.refuse_overlap(operation, out, {"a": (a, x), "v": (v, values)})
-        result, *state = adapter.call_into(operation, out, *arguments)
+
+    if x.ndim == 1 or values.ndim == 1:
+        result, *state = _with_vectors(operation, adapter, x, values, options, scores, out)
+    elif out is None:
+        result, *state = adapter.call(operation, x, values, *options, *scores)
+    else:
+        result, *state = adapter.call_into(operation, out, x, values, *options, *scores)
+    if dtype is not None and out is None:
+        result = result.to(dtype)
     return (result, SoftmaxState(*state)) if return_state else result
+
+
+def _with_vectors(
+    operation: str,
+    adapter: Adapter,
+    a: Any,
+    v: Any,
+    options: tuple[Any, ...],
+    scores: Scores,
+    out: Any,
+) -> list[Any]:
+    """A vector `a` becomes one row and a vector `v` one column, and the results lose those axes."""
+    is_row, is_column = a.ndim == 1, v.ndim == 1
+    if is_row:
+        a, scores = a[None], _of_one_row(operation, scores)
+    if is_column:
+        v = v[:, None]
+    whole = slice(None)
+    if out is None:
+        result, *state = adapter.call(operation, a, v, *options, *scores)
+        result = adapter.as_result(result[..., 0 if is_row else whole, 0 if is_column else whole])
+    else:
+        rank = max(a.ndim, v.ndim) - is_row - is_column
+        if out.ndim != rank:
+            raise ValueError(f"{operation}: out has shape {tuple(out.shape)}; expected {rank} axes")
+        matrix = out[..., None if is_row else whole, None if is_column else whole]
+        result, state = out, [*adapter.call_into(operation, matrix, a, v, *options, *scores)[1:]]
+    return_state = options[0]
+    if is_row and return_state:
+        state = [adapter.as_result(half[..., 0]) for half in state]
+    return [result, *state]
+
+
+def _of_one_row(operation: str, scores: Scores) -> Scores:
+    """From options for scores of `(..., n)`, those for `(..., 1, n)`."""
+    if scores.causal or scores.window is not None:
+        raise ValueError(f"{operation}: a is a vector; expected (..., m, n) with causal or window")
+    mask, *per_row = scores[:3]
+    lengths, temperatures = [
+        each if each is None or each.ndim == 0 else each[..., None] for each in per_row
+    ]
+    mask = mask if mask is None or mask.ndim == 0 else mask[..., None, :]
+    return Scores(mask, lengths, temperatures, *scores[3:])
 
 
 def merge_outputs(
@@ -93,12 +140,18 @@ def merge_outputs(
     for part in listed:
         if not isinstance(part, (tuple, list)) or len(part) != 2:
             raise wrong_type(operation, "a part", part, "a pair (out, state)")
-    adapter = adapter_for(operation, "a part", listed[0][0])
+    adapter = adapter_for(operation, "a part", *[each for part in listed for each in part])
     arguments = []
     for out, state in listed:
         if adapter is not adapter_for(operation, "a part", out):
             adapter.require_own(operation, "a part", out)
         array = adapter.accept(operation, "a part", out)
         arguments += [array, *accept_state(operation, adapter, array, state)]
+    # A product with a vector has one number for each row, as its state has.
+    is_column = any(half.shape == arguments[0].shape for half in arguments[1::3])
+    if is_column:
+        arguments = [each if i % 3 else each[..., None] for i, each in enumerate(arguments)]
     result, *halves = adapter.call(operation, *arguments)
+    if is_column:
+        result = adapter.as_result(result[..., 0])
     return result, SoftmaxState(*halves)

@@ -79,7 +79,7 @@ def logsumexp(
 
     With `keepdim` (or `keepdims`), the reduced axes stay, with size 1.
     """
-    adapter = adapter_for("logsumexp", "x", x)
+    adapter = adapter_for("logsumexp", "x", x, score)
     array = adapter.accept("logsumexp", "x", x)
     dim = axes("logsumexp", dim, axis)
     scores = accept_scores("logsumexp", adapter, array, score)
@@ -94,7 +94,7 @@ def softmax_state(
 ) -> SoftmaxState[ArrayT]:
     """Each row's largest score and its sum of `exp(score - max)`, from one read of `x`."""
     operation = "softmax_state"
-    adapter = adapter_for(operation, "x", x)
+    adapter = adapter_for(operation, "x", x, score)
     array = adapter.accept(operation, "x", x)
     scores = accept_scores(operation, adapter, array, score)
     return SoftmaxState(*adapter.call(operation, array, axes(operation, dim, axis), *scores))
@@ -112,7 +112,7 @@ def _normalise(
     dropout: object,
     seed: object,
 ) -> ArrayT:
-    adapter = adapter_for(operation, "x", given)
+    adapter = adapter_for(operation, "x", given, score, state, seed)
     x = adapter.accept(operation, "x", given)
     dim = axes(operation, dim, axis)
     scores = accept_scores(operation, adapter, x, score)

@@ -46,9 +46,12 @@ class Scores(NamedTuple):
     piece: list[int] | None = None
 
 
+_NO_OPTIONS = Scores()
+
+
 def accept_scores(operation: str, adapter: Adapter, x: Any, score: ScoreOptions) -> Scores:
     if not score:
-        return Scores()
+        return _NO_OPTIONS
     for name in score:
         if name not in _NAMES:
             raise TypeError(

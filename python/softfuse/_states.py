@@ -1,12 +1,16 @@
 """The online state of softmax, and its merge."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Generic
 
+import numpy as np
 from typing_extensions import NamedTuple
 
 from softfuse._arguments import wrong_type
 from softfuse._arrays import Adapter, ArrayT, adapter_for, is_numbers
+
+_SCALARS = (np.float32, np.float64)
 
 
 class SoftmaxState(NamedTuple, Generic[ArrayT]):
@@ -36,7 +40,20 @@ def merge_states(states: Iterable[SoftmaxState[ArrayT]]) -> SoftmaxState[ArrayT]
 
 def accept_state(operation: str, adapter: Adapter, like: Any, state: object) -> tuple[Any, Any]:
     largest, total = _halves(operation, state)
+    if adapter.array_class is np.ndarray:
+        # The state of a single row is NumPy scalars, which unlike numbers have their own type.
+        largest, total = [
+            np.asarray(half) if type(half) in _SCALARS else half for half in (largest, total)
+        ]
     largest, total = adapter.companions(operation, {"state.max": largest, "state.sum": total}, like)
+    # As in SoftmaxState(logsumexp, 1), a number goes with an array of any shape and type.
+    if largest.dtype != total.dtype and any(map(is_numbers, _halves(operation, state))):
+        largest, total = adapter.as_float64(largest), adapter.as_float64(total)
+    if largest.ndim != total.ndim:
+        if total.ndim == 0:
+            total = adapter.namespace.where(largest == -math.inf, 0, total)  # Empty rows.
+        elif largest.ndim == 0:
+            largest = adapter.namespace.broadcast_to(largest, total.shape)
     return largest, total
 
 
@@ -51,7 +68,8 @@ def _accept_all(operation: str, states: list[Any]) -> tuple[Adapter, list[tuple[
     if not states:
         raise ValueError(f"{operation}: states is empty; expected at least one state")
     halves = [half for state in states for half in _halves(operation, state)]
-    first = [*[half for half in halves if not is_numbers(half)], *halves][0]
-    adapter = adapter_for(operation, "state", first)
+    arrays = [half for half in halves if not is_numbers(half)]
+    first = (arrays or [half for half in halves if type(half) in _SCALARS] or halves)[0]
+    adapter = adapter_for(operation, "state", first, *arrays[1:])
     like = adapter.accept(operation, "state", first)
     return adapter, [accept_state(operation, adapter, like, state) for state in states]

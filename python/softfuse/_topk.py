@@ -4,8 +4,9 @@ from typing import Any, Generic
 
 from typing_extensions import NamedTuple, Unpack
 
-from softfuse._arguments import integer
+from softfuse._arguments import UNSET, integer
 from softfuse._arrays import ArrayT, Numbers, adapter_for
+from softfuse._last_axis import accept_axis, move_to_last
 from softfuse._scores import ScoreOptions, accept_scores
 
 
@@ -25,24 +26,33 @@ def accept_k(operation: str, k: object, length: int) -> int:
 def softmax_topk(
     x: ArrayT | Numbers,
     k: int,
+    dim: int = -1,
     *,
     log: bool = False,
     renormalize: bool = False,
+    axis: int = UNSET,
     **score: Unpack[ScoreOptions],
 ) -> TopK[ArrayT]:
-    """The `k` largest probabilities along the last axis, and their indices, from one read of `x`.
+    """The `k` largest probabilities along `dim`, and their indices, from one read of `x`.
 
     Largest first, ties to the lower index, hidden entries last.
 
     Args:
+        dim: One axis, which has size `k` in the results. `axis` is another name for it.
         log: Give log-probabilities.
         renormalize: Make the chosen `k` sum to 1, not the whole row.
     """
     operation = "softmax_topk"
-    adapter = adapter_for(operation, "x", x)
+    adapter = adapter_for(operation, "x", x, score)
     array = adapter.accept(operation, "x", x)
     if array.ndim == 0:
         raise ValueError(f"{operation}: x is 0-d; expected an axis to choose from")
-    k = accept_k(operation, k, array.shape[-1])
+    dim = accept_axis(operation, array, dim, axis)
+    k = accept_k(operation, k, array.shape[dim])
     scores = accept_scores(operation, adapter, array, score)
-    return TopK(*adapter.call(operation, array, k, bool(log), bool(renormalize), *scores))
+    if dim != -1:
+        array, scores = move_to_last(operation, adapter, array, scores, dim)
+    results = adapter.call(operation, array, k, bool(log), bool(renormalize), *scores)
+    if dim != -1:
+        results = [adapter.as_result(adapter.namespace.moveaxis(each, -1, dim)) for each in results]
+    return TopK(*results)

@@ -208,6 +208,9 @@ def a_given_state_has_its_whole_gradient(device):
     x, own = randn((5, CLASSES), device), own_classes("uneven")
     state = sf.softmax_state(x.detach())
     state.sum.requires_grad_()
+    total = state.logsumexp.detach().requires_grad_()
+    part = sf.distributed.softmax(x[:, own], state=sf.SoftmaxState(total, 1))
+    torch.testing.assert_close(torch.autograd.grad(part.sum(), total)[0], -torch.ones_like(total))
     check(
         "softmax",
         own,
@@ -215,6 +218,15 @@ def a_given_state_has_its_whole_gradient(device):
         state=state,
         temperature=torch.tensor(2.0, device=device).requires_grad_(),
     )
+
+
+def tensors_from_inference_mode_serve(device):
+    x, own = randn((5, CLASSES), device), own_classes("uneven")
+    with torch.inference_mode():
+        target, keep = x.argmax(-1), x > 0
+    loss = sf.distributed.cross_entropy(Part.apply(x, 1, own), target, mask=keep[:, own])
+    expected = sf.cross_entropy(x, target, mask=keep)
+    torch.testing.assert_close(*[torch.autograd.grad(each, x) for each in (loss, expected)])
 
 
 def few_numbers_are_exchanged(device):
@@ -364,6 +376,7 @@ def dtensors_match(device):
         other_arguments_work,
         a_small_workspace_serves,
         a_given_state_has_its_whole_gradient,
+        tensors_from_inference_mode_serve,
         few_numbers_are_exchanged,
         mistakes_are_refused_on_every_rank,
         keys_have_special_rows_and_refusals,

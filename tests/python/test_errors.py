@@ -54,6 +54,19 @@ def test_bad_options(backend, operation, options, error, message):
         backend.call(operation, X, **options)
 
 
+@pytest.mark.parametrize("mask", [[1, 0, 1, 1], np.uint8([1, 0, 1, 1]), np.ones(4, int)])
+def test_an_integer_mask_is_told_to_become_bool(backend, mask):
+    with pytest.raises(TypeError, match=r"Convert a 0/1 mask to bool.*0 and 1 hide nothing"):
+        backend.call("softmax", X, mask=mask)
+
+
+def test_a_bad_temperature_leaves_out_as_it_was():
+    x = X.copy()
+    with refused(ValueError, "softmax: temperature"):
+        sf.softmax(x, out=x, temperature=[1, 1, -1])
+    np.testing.assert_array_equal(x, X)
+
+
 def test_a_per_row_array_never_binds_to_the_wrong_axis():
     with refused(ValueError, "temperature has shape (3,); expected (3, 3)"):
         sf.softmax(normal((3, 3, 4)), temperature=ROW)

@@ -222,6 +222,83 @@ def test_numbers_and_numpy_arrays_beside_jax_arrays():
     np.testing.assert_allclose(state.logsumexp, sf.logsumexp(x), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: sf.logsumexp(jnp.array([1.0, 2, 3]), temperature=t),
+        lambda t: sf.logsumexp([1, 2, 3], temperature=t),
+        lambda t: sf.logsumexp(jnp.ones(3), mask=t),
+        lambda t: sf.softmax(np.ones(3), state=sf.SoftmaxState(1, t))[0],
+        lambda t: sf.linear_cross_entropy(jnp.eye(2), jnp.eye(2), [0, 1], temperature=t),
+        sf.logsumexp,
+    ],
+)
+def test_the_gradient_of_a_python_number(function):
+    expected = (function(jnp.float32(2.01)) - function(jnp.float32(1.99))) / 0.02
+    assert_close(jax.jit(jax.grad(function))(2.0), expected, 1e-3)
+    assert_close(jax.grad(function)(2.0), expected, 1e-3)
+    assert_close(jax.vjp(function, 2.0)[1](1.0), expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: sf.linear_softmax(x, w),
+        lambda x, w: sf.linear_log_softmax(x, x, w[0]),
+        lambda x, w: sf.linear_softmax_topk(x, w, 2).values,
+        lambda x, w: sf.linear_cross_entropy(x, w, np.arange(4)),
+        lambda x, w: sf.linear_token_logprobs(x, w, np.arange(4)),
+        lambda x, w: sf.softmax_matmul(x, w),
+        lambda x, w: sf.softmax_matmul(x[0], w[0], temperature=abs(w[1, 1])),
+        lambda x, w: sf.attention(x, x, w),
+        lambda x, w: sf.softmax(x, mask=w),
+        lambda x, w: sf.softmax_topk(x, 2, axis=0, mask=w[0]).values,
+        lambda x, w: sf.cross_entropy(x, abs(w)),
+        lambda x, w: sf.token_logprobs(x, np.arange(4), dim=0, mask=w),
+        lambda x, w: sf.merge_states([sf.softmax_state(x), sf.softmax_state(w)]).logsumexp,
+        lambda x, w: sf.merge_outputs([(x, sf.softmax_state(x)), (w, sf.softmax_state(w))])[0],
+    ],
+)
+def test_numpy_data_beside_jax_weights(function):
+    x, weight = normal((4, 4), spread=1), normal((4, 4), spread=1, seed=1)
+    assert_close(function(x, jnp.asarray(weight)), function(x, weight))
+
+    def gradient(x):
+        return jax.grad(lambda w: (function(x, w) ** 2).sum())(jnp.asarray(weight))
+
+    assert_close(gradient(x.astype(np.float64)), gradient(jnp.asarray(x)))
+
+
+def test_integers_become_the_default_floats():
+    x = np.array([[1, 0, 3]])
+    for is_wide, dtype in [(False, np.float32), (True, np.float64)]:
+        with jax.enable_x64(is_wide):
+            result = sf.softmax(jnp.asarray(x), temperature=jnp.array([2]))
+        assert_close(result, sf.softmax(x / 2).astype(dtype))
+    assert sf.logsumexp(np.array([2**40]), mask=jnp.zeros(1)) == 2.0**40
+
+
+def test_a_logsumexp_as_a_state_has_its_gradient():
+    def merged(first, second):
+        states = [sf.SoftmaxState(first, 1), sf.SoftmaxState(second, 2)]
+        return sf.merge_states(states).logsumexp.sum()
+
+    def plain(first, second):
+        return jnp.logaddexp(first, second + np.log(2)).sum()
+
+    halves = jnp.asarray(normal((2, 5)))
+    assert_close(*(jax.grad(each, (0, 1))(*halves) for each in (merged, plain)))
+
+
+def test_the_default_workspace_serves_millions_of_rows():
+    def loss(x, target):
+        return sf.linear_cross_entropy(x, jnp.ones((3, 2)), target)
+
+    rows = 5_000_000
+    shapes = jax.ShapeDtypeStruct((rows, 2), np.float32), jax.ShapeDtypeStruct((rows,), np.int32)
+    assert jax.jit(jax.grad(loss)).lower(*shapes).out_info.shape == (rows, 2)
+
+
 def test_empty_arrays():
     assert jax.grad(lambda x: sf.softmax(x).sum())(jnp.zeros((0, 4))).shape == (0, 4)
     np.testing.assert_array_equal(sf.logsumexp(jnp.zeros((2, 0))), [-np.inf] * 2)
@@ -238,7 +315,8 @@ def test_empty_arrays():
         (lambda x: sf.softmax(x, out=x), TypeError, "JAX arrays cannot be written"),
         (lambda x: sf.softmax(x, dtype=np.float64), TypeError, "expected jax_enable_x64"),
         (lambda x: sf.softmax(x, dropout=0.5), ValueError, "there is no seed"),
-        (lambda x: sf.softmax(x.astype(int)), TypeError, "softmax: x has type int32"),
+        (lambda x: sf.softmax(x * 1j), TypeError, "softmax: x has type complex64"),
+        (lambda x: sf.softmax(x, mask=x.astype(int)), TypeError, "Convert a 0/1 mask to bool"),
         (lambda x: sf.softmax(x, mask=torch.ones(3)), TypeError, "expected a JAX array"),
         (lambda x: sf.softmax_matmul(x, x), ValueError, "softmax_matmul: v has shape"),
         (jax.jacfwd(sf.softmax), NotImplementedError, "no forward-mode derivatives"),

@@ -107,7 +107,7 @@ OUT, STATE = np.zeros((2, 3), np.float32), sf.SoftmaxState(*np.ones((2, 2), np.f
         (3, TypeError, "parts is of type int"),
         ([OUT], TypeError, "a part is of type numpy.ndarray; expected a pair"),
         ([(OUT, OUT)], TypeError, "state is of type numpy.ndarray"),
-        ([(np.float32(1), (0.0, 1.0))], ValueError, "out is 0-d"),
+        ([(np.float32(1), (np.zeros(2), np.ones(2)))], ValueError, "out is 0-d"),
         ([(OUT, STATE), (OUT[:, :2], STATE)], ValueError, r"a part has shape \(2, 2\); expected"),
         ([(OUT, STATE), (OUT.astype(np.float16), STATE)], TypeError, "a part has type float16"),
         ([(OUT.T, STATE)], ValueError, r"has shape \(2,\); expected \(3,\)"),

@@ -26,6 +26,44 @@ def test_scalars():
     assert sf.softmax(np.float32(2)).dtype == np.float32
 
 
+def test_a_length_past_int64_keeps_the_row():
+    assert sf.softmax([0, 0], lengths=2**63).tolist() == [0.5, 0.5]
+
+
+def test_results_of_rank_0_are_scalars():
+    assert round(sf.logsumexp([1, 2])) == 2
+    x, weight = normal(5), normal((3, 5))
+    state = sf.softmax_state(x)
+    for result in [
+        sf.logsumexp(x),
+        sf.softmax(x[0]),
+        sf.cross_entropy(x, 1),
+        sf.linear_cross_entropy(weight, weight, [0, 1, 2]),
+        sf.softmax_matmul(x, x),
+        *sf.token_logprobs(x, 1, entropy=True),
+        *state,
+        state.logsumexp,
+        *sf.merge_states([sf.SoftmaxState(-np.inf, 0), state]),
+        *sf.merge_outputs([(x, state)])[1],
+    ]:
+        assert type(result) is np.float32
+    assert sf.logsumexp(x, keepdim=True).shape == (1,)
+    out = np.empty((), np.float32)
+    assert sf.softmax(x[0], out=out) is out
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_scalar_results_serve_as_inputs(dtype):
+    x = normal(30, dtype)
+    state = sf.softmax_state(x)
+    as_arrays = sf.SoftmaxState(*map(np.asarray, state))
+    assert bits(sf.softmax(x, state=state)) == bits(sf.softmax(x, state=as_arrays))
+    narrow = sf.softmax_state(np.zeros(2, np.float32))
+    assert sf.merge_states([narrow, sf.softmax_state(np.zeros(2, dtype))]).sum.dtype == dtype
+    assert sf.softmax(np.zeros(1), state=narrow) == 0.5
+    assert sf.softmax(x, temperature=state.sum, mask=state.max).sum() == pytest.approx(1)
+
+
 def test_memory_mapped_input_and_output(tmp_path):
     x = normal((5, 300))
     np.save(tmp_path / "x.npy", x)

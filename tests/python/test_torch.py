@@ -3,6 +3,7 @@
 import pytest
 
 import softfuse as sf
+from softfuse._arrays import SHORTCUTS
 
 torch = pytest.importorskip("torch")
 
@@ -47,6 +48,20 @@ def test_a_gradient_that_cannot_be_computed_is_refused(x):
         torch.testing.assert_close(sf.softmax(weight, out=x), weight.softmax(-1))
 
 
+def test_vmap_hides_no_gradient_of_class_weights(x):
+    def loss(x, weight):
+        return sf.cross_entropy(x, x.argmin(), class_weight=weight, reduction="sum")
+
+    with pytest.raises(ValueError, match="class_weight needs a gradient"):
+        torch.vmap(loss)(x, x.abs().requires_grad_()).sum().backward()
+
+
+def test_a_compiled_call_follows_a_python_temperature(x):
+    compiled = torch.compile(lambda t: sf.softmax(x, temperature=t), backend="aot_eager")
+    for temperature in (0.5, 0.7, 2.0):
+        torch.testing.assert_close(compiled(temperature), (x / temperature).softmax(-1))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_forward_mode_tangent_is_refused(x):
     with torch.autograd.forward_ad.dual_level():
@@ -68,6 +83,66 @@ def test_inference_mode(x):
         torch.testing.assert_close(sf.softmax(y, out=y), x.softmax(-1))
     with pytest.raises(ValueError, match="out was made in inference mode"):
         sf.softmax(x, out=y)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, made: sf.softmax(x, mask=made(x > -1)),
+        lambda x, made: torch.vmap(lambda x, keep: sf.softmax(x, mask=keep))(x, made(x > -1)),
+        lambda x, made: sf.log_softmax(x, temperature=made(x[:, 0].abs())),
+        lambda x, made: sf.softmax(x, dropout=0.5, seed=made(x.argmax())),
+        lambda x, made: sf.logsumexp(x, lengths=made(x.argmax(1) + 1)),
+        lambda x, made: sf.cross_entropy(x, made(x.argmin(1)), class_weight=made(x[0].abs())),
+        lambda x, made: sf.cross_entropy(x, made(x.softmax(-1).flip(0))),
+        lambda x, made: sf.attention(x, x, x, mask=made(x[:, :6] > 0)),
+        lambda x, made: sf.linear_cross_entropy(made(x), x, made(x[:, :6].argmin(1))),
+    ],
+)
+def test_tensors_from_inference_mode_serve_in_training(x, step):
+    made = []
+
+    def in_inference_mode(tensor):
+        with torch.inference_mode():
+            made.append(tensor.clone())
+        return made[-1]
+
+    x.requires_grad_()
+    expected = torch.autograd.grad(step(x, torch.detach).sin().sum(), x)
+    loss = step(x, in_inference_mode).sin().sum()
+    with torch.inference_mode():  # Autograd cannot see this.
+        for each in made:
+            each.zero_()
+    torch.testing.assert_close(torch.autograd.grad(loss, x), expected, rtol=0, atol=0)
+
+
+def test_an_expanded_mask_from_inference_mode_stays_small(x):
+    with torch.inference_mode():
+        mask = (x[0] > 0).expand_as(x)
+    result = sf.softmax(x.requires_grad_(), mask=mask)
+    [saved] = [each for each in result.grad_fn.saved_tensors if each.dtype == torch.bool]
+    assert saved.equal(mask)
+    assert saved.untyped_storage().nbytes() == 50
+
+
+@pytest.mark.parametrize("changed", ["result", "mask", "temperature"])
+@pytest.mark.parametrize("operation", [sf.softmax_matmul, sf.linear_softmax])
+def test_a_change_before_the_backward_pass_is_an_error(x, operation, changed):
+    square = x[:, :6].clone().requires_grad_()
+    given = {"mask": square > 0, "temperature": x.new_tensor(2.0)}
+    result = operation(square, square, **given)
+    given.get(changed, result).fill_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, ValueError, KeyboardInterrupt])
+def test_the_shortcut_swallows_no_failure(x, error):
+    def kernel(*_):
+        raise error
+
+    with pytest.raises(error):
+        SHORTCUTS[torch.Tensor](kernel, x, -1)
 
 
 def test_a_lazily_negated_view_keeps_its_sign(x):

@@ -1,7 +1,10 @@
 """One thin adapter per framework, found from an array's type and imported at first use."""
 
 import sys
+from collections.abc import Iterable
 from importlib import import_module
+
+import numpy as np
 
 from softfuse._arguments import wrong_type
 from softfuse._arrays.base import SHORTCUTS, Adapted, Adapter, Array, ArrayT, Numbers, is_numbers
@@ -23,7 +26,11 @@ _adapters: dict[type, Adapter] = {}
 _torch: Adapter | None = None
 
 
-def adapter_for(operation: str, name: str, value: object) -> Adapter:
+def adapter_for(operation: str, name: str, value: object, *others: object) -> Adapter:
+    """That of `value`, but JAX's for NumPy data beside a JAX array, as in JAX's own functions.
+
+    `others` are the call's further arrays, its state and its dictionary of score options.
+    """
     # torch.compile traces this, and can follow neither an import nor a cache that grows.
     if _torch is not None and isinstance(value, _torch.array_class):
         return _torch
@@ -37,7 +44,26 @@ def adapter_for(operation: str, name: str, value: object) -> Adapter:
                 operation, name, value, "a NumPy, PyTorch, CuPy or JAX array, or a list"
             )
         adapter = _adapters[type(value)] = import_module(f"{__name__}.{framework}").ADAPTER
+    if adapter.array_class is np.ndarray and (jax := sys.modules.get("jax")):
+        leader = _first_of(jax.Array, others)
+        if leader is not None:
+            return adapter_for(operation, name, leader)
     return adapter
+
+
+def _first_of(kind: type, values: Iterable[object]) -> object:
+    for each in values:
+        if each is None or type(each) is np.ndarray:
+            continue
+        if isinstance(each, dict):
+            found = _first_of(kind, each.values()) if each else None
+        elif isinstance(each, tuple):
+            found = _first_of(kind, each[:2])
+        else:
+            found = each if isinstance(each, kind) else None
+        if found is not None:
+            return found
+    return None
 
 
 def load_imported_torch() -> None:

@@ -52,11 +52,22 @@ def from_numbers(operation: str, name: str, value: object) -> NDArray[np.float64
     return array.astype(np.float64, copy=False)
 
 
+def _wrong_kind(found: str, kind: str, kinds: str) -> TypeError:
+    message = f"{found}; expected {' or '.join([_KINDS[each] for each in kinds])}"
+    if kind in ("i", "u") and "b" in kinds:
+        message += (
+            ". Convert a 0/1 mask to bool, as in mask != 0: "
+            "a floating-point mask is added to the scores, so 0 and 1 hide nothing"
+        )
+    return TypeError(message)
+
+
 class Adapter(ABC):
     """A framework's arrays, allocator and current stream."""
 
     array_class: type
     array_name: str
+    namespace: Any  # The module of its array functions.
 
     def __init__(self) -> None:
         self.allocator = tvm_ffi.convert(lambda size, gpu: self.export(self.workspace(size, gpu)))
@@ -80,6 +91,10 @@ class Adapter(ABC):
     @abstractmethod
     def as_index(self, array: Any) -> Any:
         """Integers, as int32 or int64."""
+
+    @abstractmethod
+    def as_float64(self, array: Any) -> Any:
+        """Or in the widest type that the framework's mode has."""
 
     @abstractmethod
     def accept_out(self, operation: str, out: Any) -> None:
@@ -110,6 +125,10 @@ class Adapter(ABC):
     @abstractmethod
     def export(self, array: Any) -> Any:
         """The array as an argument of a native function."""
+
+    def as_result(self, view: Any) -> Any:
+        """A view of a kernel's result, in the form in which this framework gives results."""
+        return view
 
     def stream(self, like: Any) -> int | None:
         """The current stream, unless tvm-ffi learns it from the arrays."""
@@ -145,20 +164,21 @@ class Adapter(ABC):
 
     def accept_kind(self, operation: str, name: str, value: Any, like: Any, kinds: str) -> Any:
         """An array, or numbers to make one from, that must be of one of the `kinds` as it comes."""
-        expected = " or ".join([_KINDS[kind] for kind in kinds])
         if is_numbers(value):
             host = _as_array(operation, name, value)
             kind = host.dtype.kind if host.size else kinds[0]
             if kind == "f" and kind in kinds:
                 return self.companions(operation, {name: value}, like)[0]
             if kind.replace("u", "i") not in kinds:
-                raise TypeError(f"{operation}: {name} holds {host.dtype}; expected {expected}")
+                raise _wrong_kind(f"{operation}: {name} holds {host.dtype}", kind, kinds)
+            if host.dtype == np.uint64:  # Too large must not turn into negative.
+                host = np.asarray(np.minimum(host, 2**63 - 1))
             return self.from_host(host.astype(bool if kind == "b" else np.int64), like)
         self.require_own(operation, name, value)
         array = self.readable(operation, name, value)
         kind = self.kind_of(array)
         if kind not in list(kinds):
-            raise TypeError(f"{operation}: {name} has type {array.dtype}; expected {expected}")
+            raise _wrong_kind(f"{operation}: {name} has type {array.dtype}", kind, kinds)
         return self.as_index(array) if kind == "i" else array
 
     def accept_seed(self, operation: str, seed: object, like: Any) -> Any:
@@ -234,14 +254,21 @@ class Adapter(ABC):
         return results
 
     def allocate(self, x: Any, results: Results) -> list[Any]:
-        def empty(shape: Sequence[int] | None, dtype: str | None, has_heads: bool) -> Any:
+        arrays: list[Any] = []
+        for result in results:
+            if result is None:
+                arrays.append(None)
+                continue
+            shape, dtype, has_heads = result
             if shape is None:
-                return self.empty_like(x, dtype)
-            if has_heads:
-                return self.empty_heads(x, shape)
-            return self.empty(x, shape, reduced_type(x) if dtype == "reduced" else dtype)
-
-        return [result and empty(*result) for result in results]
+                arrays.append(self.empty_like(x, dtype))
+            elif has_heads:
+                arrays.append(self.empty_heads(x, shape))
+            else:
+                arrays.append(
+                    self.empty(x, shape, reduced_type(x) if dtype == "reduced" else dtype)
+                )
+        return arrays
 
     def run(self, kernel: str, like: Any, results: Sequence[Any], arguments: Sequence[Any]) -> None:
         """On the current stream, with this framework's allocator."""

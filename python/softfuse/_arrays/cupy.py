@@ -12,6 +12,7 @@ from softfuse._arrays.numpy import NumpyAdapter
 class CupyAdapter(NumpyAdapter):
     array_class = cupy.ndarray
     array_name = "a CuPy array"
+    namespace = cupy
 
     def readable(self, operation: str, name: str, array: Any) -> Any:
         return array

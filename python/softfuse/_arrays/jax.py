@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from softfuse._arrays.base import FLOAT_TYPES
-from softfuse._arrays.numpy import NumpyAdapter, is_float_type
+from softfuse._arrays.numpy import ADAPTER as _NUMPY
+from softfuse._arrays.numpy import NumpyAdapter, is_float_type, not_real
 from softfuse._operators import calls
 from softfuse._operators.jax import Call
 
@@ -17,6 +17,13 @@ from softfuse._operators.jax import Call
 class JaxAdapter(NumpyAdapter):
     array_class = jax.Array
     array_name = "a JAX array"
+    namespace = jnp
+
+    def accept(self, operation: str, name: str, value: Any) -> Any:
+        if isinstance(value, jax.Array):
+            return self.as_float(operation, name, value)
+        # To floating point first, since JAX's integers may be too narrow.
+        return self.from_host(_NUMPY.accept(operation, name, value), None)
 
     def require_own(self, operation: str, name: str, value: object) -> None:
         if not isinstance(value, np.ndarray):  # JAX's own functions take those too.
@@ -31,9 +38,10 @@ class JaxAdapter(NumpyAdapter):
         return super().kind_of(array) if isinstance(array.dtype, np.dtype) else "other"
 
     def as_float(self, operation: str, name: str, array: Any) -> Any:
-        if self.kind_of(array) != "f":
-            raise TypeError(f"{operation}: {name} has type {array.dtype}; expected {FLOAT_TYPES}")
-        return array
+        kind = self.kind_of(array)
+        if kind == "other":
+            raise not_real(operation, name, array)
+        return array if kind == "f" else self.as_float64(array)
 
     def as_index(self, array: Any) -> Any:
         if array.dtype in (np.int32, np.int64):

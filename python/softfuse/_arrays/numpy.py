@@ -16,9 +16,15 @@ def is_float_type(dtype: np.dtype[Any]) -> bool:
     return dtype in _BUILT_IN_FLOATS or (dtype.name == "bfloat16" and dtype.isnative)
 
 
+def not_real(operation: str, name: str, array: Any) -> TypeError:
+    expected = f"integers, {FLOAT_TYPES}"
+    return TypeError(f"{operation}: {name} has type {array.dtype}; expected {expected}")
+
+
 class NumpyAdapter(Adapter):
     array_class: type = np.ndarray
     array_name = "a NumPy array"
+    namespace: Any = np
 
     def accept(self, operation: str, name: str, value: Any) -> Any:
         return self.as_float(operation, name, self.readable(operation, name, value))
@@ -44,14 +50,15 @@ class NumpyAdapter(Adapter):
     def as_index(self, array: Any) -> Any:
         return array if array.dtype in (np.int32, np.int64) else array.astype(np.int64)
 
+    def as_float64(self, array: Any) -> Any:
+        return array.astype(float)
+
     def as_float(self, operation: str, name: str, array: Any) -> Any:
         if is_float_type(array.dtype):
             return array
         if array.dtype.kind in "biu":
             return array.astype(np.float64)
-        raise TypeError(
-            f"{operation}: {name} has type {array.dtype}; expected integers, {FLOAT_TYPES}"
-        )
+        raise not_real(operation, name, array)
 
     def accept_out(self, operation: str, out: Any) -> None:
         self.require_own(operation, "out", out)
@@ -84,6 +91,16 @@ class NumpyAdapter(Adapter):
 
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         return values
+
+    def as_result(self, view: Any) -> Any:
+        """A scalar at rank 0, as from NumPy's own functions. CuPy and JAX have no scalars."""
+        return view if view.ndim else view[()]
+
+    def call(self, operation: str, *arguments: Any) -> Sequence[Any]:
+        results = Adapter.call(self, operation, *arguments)
+        if results[0].ndim > 1:  # No result has over one axis fewer than the first.
+            return results
+        return [None if each is None else self.as_result(each) for each in results]
 
     def export(self, array: Any) -> Any:
         if array.dtype not in _BUILT_IN_FLOATS and array.dtype.name == "bfloat16":

@@ -34,6 +34,7 @@ _is_jit_tracing = torch._C._is_tracing
 class TorchAdapter(Adapter):
     array_class = torch.Tensor
     array_name = "a PyTorch tensor"
+    namespace = torch
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,6 +66,9 @@ class TorchAdapter(Adapter):
 
     def as_index(self, array: Any) -> Any:
         return array if array.dtype in (torch.int32, torch.int64) else array.long()
+
+    def as_float64(self, array: Any) -> Any:
+        return array.double()
 
     def accept_kind(self, operation: str, name: str, value: Any, like: Any, kinds: str) -> Any:
         if is_compiling() and is_numbers(value):
@@ -212,6 +216,9 @@ class TorchAdapter(Adapter):
             return self.empty(like, (), values.dtype.name).fill_(values.item())
         return torch.from_numpy(values).to(like.device)
 
+    def as_result(self, view: Any) -> Any:
+        return view.contiguous()
+
     def export(self, array: Any) -> Any:
         """Only for a fresh workspace: `run` looks at inputs alone, which saves host time."""
         return array
@@ -281,8 +288,16 @@ def _shortcut(kernel: Function, x: torch.Tensor, dim: object) -> torch.Tensor | 
             kernel(None, _allocator, out, x, dim)
             return out
     except (RuntimeError, BufferError, TypeError, IndexError, ValueError):
-        pass  # A tensor without plain storage or a bad dim, which the full path will serve or name.
+        if not _needs_full_path(x, dim):
+            raise
     return None
+
+
+def _needs_full_path(x: Tensor, dim: Any) -> bool:
+    """To serve the call or name its fault. Asking before a failure would slow every call."""
+    is_dense = (x.is_cpu or x.is_cuda) and x.layout == torch.strided and not x.is_nested
+    is_readable = is_dense and not is_watched([x]) and not _is_misaligned(x)
+    return not (is_readable and type(dim) is int and -x.ndim <= dim < x.ndim)
 
 
 SHORTCUTS[torch.Tensor] = _shortcut

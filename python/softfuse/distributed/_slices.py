@@ -13,6 +13,7 @@ from softfuse._arrays.base import Adapter, reduced_type
 from softfuse._arrays.torch import ADAPTER
 from softfuse._kernels import RESULTS, reduced_axes, reduced_shape
 from softfuse._operators.signatures import SIGNATURES
+from softfuse._operators.torch.autograd import savable
 from softfuse._scores import Scores
 from softfuse.distributed._exchange import Exchange, Group
 
@@ -54,7 +55,7 @@ def call(name: str, arguments: Sequence[Any], group: Group, out: Any = None) -> 
                 given.state_max, given.state_sum = _whole_state(given, exchange)
             return ADAPTER.call_into(name, out, *vars(given).values())
         if has_state:
-            for field in ("state_sum", "temperatures"):
+            for field in ("state_max", "state_sum", "temperatures"):
                 if (array := getattr(given, field)) is not None:
                     setattr(given, field, _OnEveryRank.apply(array, exchange))
             return ADAPTER.call(name, *vars(given).values())
@@ -160,7 +161,8 @@ class _OnSlice(torch.autograd.Function):
         ctx.name, ctx.exchange = name, exchange
         everything = [*kept, *vars(given).values()]
         ctx.others = [None if isinstance(each, Tensor) else each for each in everything]
-        ctx.save_for_backward(*[each if isinstance(each, Tensor) else None for each in everything])
+        tensors = [savable(each) if isinstance(each, Tensor) else None for each in everything]
+        ctx.save_for_backward(*tensors)
         return tuple(results)
 
     @staticmethod

@@ -73,6 +73,11 @@ def _present(results: Sequence[Any]) -> list[Any]:
     return [each for each in results if each is not None]
 
 
+def _as_arrays(values: Sequence[Any]) -> list[Any]:
+    """Outside jit, a Python number that is differentiated reaches the rules as it is."""
+    return [jnp.asarray(each) for each in values]
+
+
 def _whole(array: Any) -> Any:
     """Outside shard_map, every device runs the whole call."""
     sharding = jax.typeof(array).sharding
@@ -155,6 +160,7 @@ def _vmap(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> t
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    arrays = _as_arrays(arrays)
     signature, named = call.signature, call.signature.bind(call.join(arrays))
     if signature.differentiated:
         operation = call.name.removesuffix("_backward")
@@ -169,13 +175,15 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
             f"{call.name}: class_weight needs a gradient, which softfuse does not compute; "
             "expected a constant, or jax.lax.stop_gradient"
         )
-    moving.pop("state_max", None)  # It counts as a constant.
-    if hasattr(named, "keeps") and not call.repeats:
+    if "state_max" in moving:  # A state acts through sum * exp(max) alone.
+        of_sum = (moving.pop("state_max") * named.state_sum).astype(named.state_sum.dtype)
+        moving["state_sum"] = of_sum + moving["state_sum"] if "state_sum" in moving else of_sum
+    if hasattr(named, "keeps") and not call.repeats and named.reduction != 0:
         is_cuda = _expects_cuda()
-        if named.max_workspace is None:
+        named.keeps = choose_kept(named.x, named.weight, moving, named.max_workspace, is_cuda)
+        if named.keeps and named.max_workspace is None:
+            # What is kept fits this limit, though the call may run on a device with a lower one.
             named.max_workspace = _native.default_max_workspace(is_cuda)
-        if named.reduction != 0:
-            named.keeps = choose_kept(named.x, named.weight, moving, named.max_workspace, is_cuda)
 
     arguments = list(vars(named).values())
     results = replace(call, saves=True).run(arguments)
@@ -197,11 +205,11 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, kept: Call, fields: Sequence[str], outputs: Any
 ) -> list[Any]:
-    residuals, tangents = operands[: -len(fields)], operands[-len(fields) :]
+    residuals, tangents = _as_arrays(operands[: -len(fields)]), operands[-len(fields) :]
     pairs = zip(fields, tangents, strict=True)
     linear = {field for field, tangent in pairs if ad.is_undefined_primal(tangent)}
     grads = {
-        place: cotangent
+        place: jnp.asarray(cotangent)
         for (place, _), cotangent in zip(outputs, cotangents, strict=True)
         if type(cotangent) is not ad.Zero
     }

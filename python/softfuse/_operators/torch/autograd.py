@@ -44,11 +44,22 @@ def call(name: str, *arguments: Any, watched: bool | None = None) -> Sequence[An
             results = _kernels[name](*arguments, bare=True)
     elif not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
         # torch.func can differentiate an autograd.Function, but not an operator's own formula.
-        wrapped = [_Whole(each) if isinstance(each, list | tuple) else each for each in arguments]
+        wrapped: list[Any] = [
+            _Whole(each) if isinstance(each, list | tuple) else each for each in arguments
+        ]
+        if torch.is_grad_enabled():
+            wrapped = [each.clone() if _wraps_inference(each) else each for each in wrapped]
         results = _transformable[name].apply(*wrapped)
     else:
         results = getattr(torch.ops.softfuse, name).default(*arguments)
     return results if isinstance(results, tuple) else (results,)
+
+
+def _wraps_inference(argument: object) -> bool:
+    """vmap's wrapper hides that from `savable`."""
+    if not isinstance(argument, torch.Tensor) or argument.is_inference():
+        return False
+    return torch.func.debug_unwrap(argument).is_inference()
 
 
 class _Whole:
@@ -120,10 +131,18 @@ def _keep(signature: Signature, ctx: Any, inputs: Sequence[Any], output: Any) ->
         for place, each in enumerate(kept)
         if type(each) not in NOT_TENSORS and isinstance(each, torch.Tensor)
     ]
-    ctx.save_for_backward(*[kept[place] for place in ctx.places])
+    ctx.save_for_backward(*[savable(kept[place]) for place in ctx.places])
     for place in ctx.places:
         kept[place] = None
     ctx.others = kept
+
+
+def savable(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of one that was made in inference mode, since autograd could not see it change."""
+    if not tensor.is_inference():
+        return tensor
+    unexpanded = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+    return tensor[unexpanded].clone().expand(tensor.shape)
 
 
 def _differentiate(signature: Signature, ctx: Any, *grads: Any) -> tuple[Any, ...]:
@@ -131,6 +150,14 @@ def _differentiate(signature: Signature, ctx: Any, *grads: Any) -> tuple[Any, ..
     upstream = {i: grads[i] for i in ctx.upstream if grads[i] is not None}
     needs, places = ctx.needs_input_grad, signature.places
     wanted = [field is not None and needs[places[field]] for field in backward.differentiated]
+    if "class_weight" in places and needs[places["class_weight"]]:  # vmap hid it from the call.
+        raise ValueError(
+            f"{name}: class_weight needs a gradient, which softfuse does not compute; "
+            "expected a detached tensor"
+        )
+    of_max = "state_max" in places and needs[places["state_max"]]
+    if of_max:
+        wanted[backward.differentiated.index("state_sum")] = True
     found: list[Any] = [None] * len(places)
     if not (upstream and any(wanted)):
         return tuple(found)
@@ -147,6 +174,9 @@ def _differentiate(signature: Signature, ctx: Any, *grads: Any) -> tuple[Any, ..
     for field, gradient, is_wanted in zip(backward.differentiated, results, wanted, strict=True):
         if is_wanted:
             found[places[field]] = gradient
+    if of_max:  # A state acts through sum * exp(max) alone.
+        total = arguments[backward.places["state_sum"]]
+        found[places["state_max"]] = found[places["state_sum"]] * total
     return tuple(found)
 
 
