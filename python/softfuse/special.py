@@ -3,17 +3,18 @@
 Whatever NumPy can make an array of real numbers from is accepted, and NumPy arrays come out.
 """
 
+import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike, NDArray
 
 import softfuse as sf
 from softfuse._arguments import UNSET, axes
 from softfuse._arrays.base import is_numbers, reduced_type
-from softfuse._arrays.numpy import ADAPTER
-from softfuse._kernels import reduced_shape
+from softfuse._arrays.numpy import ADAPTER, is_float_type
+from softfuse._kernels import reduced_axes, reduced_shape
+from softfuse._signed_sums import signed_logsumexp
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]
 
@@ -22,12 +23,12 @@ Axis = int | tuple[int, ...] | None
 
 def softmax(x: ArrayLike, axis: Axis = None) -> Any:
     """`exp(x) / sum(exp(x))` over `axis`, which by default is all of them."""
-    return sf.softmax(_real("softmax", "x", x), axis=axis)[()]
+    return sf.softmax(_scores("softmax", x, axis), axis=axis)
 
 
 def log_softmax(x: ArrayLike, axis: Axis = None) -> Any:
     """The logarithm of `softmax`, computed without underflow."""
-    return sf.log_softmax(_real("log_softmax", "x", x), axis=axis)[()]
+    return sf.log_softmax(_scores("log_softmax", x, axis), axis=axis)
 
 
 def logsumexp(
@@ -45,17 +46,20 @@ def logsumexp(
         return_sign: Give the logarithm of the sum's magnitude, and its sign. Without it, a negative
             sum gives NaN.
     """
+    given = {"a": a} if b is None else {"a": a, "b": b}
+    arrays = [np.atleast_1d(_real("logsumexp", name, value)) for name, value in given.items()]
+    listed = axes("logsumexp", axis, UNSET)
     if b is None:
-        scores = np.atleast_1d(_real("logsumexp", "a", a))
-        result = sf.logsumexp(scores, axis=axis)
+        [scores], dtype = arrays, arrays[0].dtype
+        result = _unweighted(scores, listed)
         sign = _sign_of_positive(result)
     else:
-        scores, weights = _broadcast(a, b)
-        result, sign = _weighted(scores, weights, axis)
-    if not return_sign and b is not None:
-        result = np.where(sign < 0, np.nan, result)
-    shape = reduced_shape(scores.shape, axis, keepdims)
-    result, sign = (each.astype(scores.dtype).reshape(shape)[()] for each in (result, sign))
+        (scores, weights), dtype = _broadcast(*arrays), _common_type(a, b)
+        result, sign = _weighted(scores, weights, listed)
+        if not return_sign:
+            result = np.where(sign < 0, np.nan, result)
+    shape = reduced_shape(scores.shape, listed, keepdims)
+    result, sign = (each.astype(dtype).reshape(shape)[()] for each in (result, sign))
     return (result, sign) if return_sign else result
 
 
@@ -67,53 +71,66 @@ def _real(operation: str, name: str, value: Any) -> NDArray[Any]:
     return accepted
 
 
+def _scores(operation: str, x: Any, axis: Axis) -> NDArray[Any]:
+    """Integers that float64 would round are first taken from their row's largest, exactly."""
+    scores = _real(operation, "x", x)
+    if scores is x or not (abs(scores) >= np.float64(2**53)).any():
+        return scores
+    exact = np.asarray(x)
+    if exact.dtype.kind not in "iu":
+        return scores
+    reduced = reduced_axes(exact.ndim, axes(operation, axis, UNSET))
+    largest = exact.max(tuple(reduced), keepdims=True)
+    below = np.subtract(largest, exact, dtype=np.uint64, casting="unsafe")
+    return np.asarray(-below.astype(np.float64))
+
+
 def _sign_of_positive(logarithm: NDArray[Any]) -> NDArray[Any]:
     return np.where(np.isnan(logarithm), np.nan, logarithm > -np.inf)
 
 
-def _broadcast(a: Any, b: Any) -> list[NDArray[Any]]:
-    """In one shape and type. A Python number, or integers, take the other's floating-point type."""
-    arrays = _real("logsumexp", "a", a), _real("logsumexp", "b", b)
-    types = [
-        array.dtype
-        for array, given in zip(arrays, (a, b), strict=True)
-        if type(given) not in (int, float) and np.asarray(given).dtype.kind not in "biu"
-    ]
-    dtype = np.result_type(*types) if types else np.float64
+def _common_type(a: Any, b: Any) -> np.dtype[Any]:
+    """NumPy's promotion, in which a Python number has no say, and float64 for integers."""
+    given = [each if type(each) in (int, float) else np.asarray(each).dtype for each in (a, b)]
+    dtype = np.result_type(*[0 if type(each) is int else each for each in given]).newbyteorder("=")
+    return dtype if is_float_type(dtype) else np.dtype(np.float64)
+
+
+def _broadcast(a: NDArray[Any], b: NDArray[Any]) -> list[NDArray[Any]]:
     try:
-        shape = np.broadcast_shapes((1,), *(each.shape for each in arrays))
+        shape = np.broadcast_shapes(a.shape, b.shape)
     except ValueError:
         raise ValueError(
-            f"logsumexp: b has shape {arrays[1].shape}; "
-            f"expected one that broadcasts with a's, {arrays[0].shape}"
+            f"logsumexp: b has shape {b.shape}; expected one that broadcasts with a's, {a.shape}"
         ) from None
-    return [np.broadcast_to(each.astype(dtype, copy=False), shape) for each in arrays]
+    wide = np.promote_types(reduced_type(a), reduced_type(b))
+    return [np.broadcast_to(each.astype(wide, copy=False), shape) for each in (a, b)]
+
+
+def _rows(array: NDArray[Any], axis: Axis, chosen: NDArray[Any]) -> NDArray[Any]:
+    """The chosen ones, as a float64 matrix."""
+    reduced = reduced_axes(array.ndim, axis)
+    rows = np.moveaxis(array, reduced, range(-len(reduced), 0))[chosen]
+    return np.asarray(rows.reshape(len(rows), math.prod(rows.shape[1:])), np.float64)
+
+
+def _unweighted(a: NDArray[Any], axis: Axis) -> NDArray[Any]:
+    result = np.asarray(sf.logsumexp(a, axis=axis))
+    # Only the float64 kernel keeps the digits of a result near 0.
+    if a.dtype != np.float64 and (is_small := abs(result) < 1).any():
+        result[is_small] = sf.logsumexp(_rows(a, axis, is_small))
+    return result
 
 
 def _weighted(a: NDArray[Any], b: NDArray[Any], axis: Axis) -> tuple[NDArray[Any], NDArray[Any]]:
     """The logarithm of the sum's magnitude, and its sign."""
-    if np.isfinite(b).all() and not (b < 0).any():
-        with np.errstate(divide="ignore"):
-            result = sf.logsumexp(a, axis=axis, mask=np.log(b, dtype=reduced_type(b)))
-        return result, _sign_of_positive(result)
-
-    # The sum is `sum(exp(a))` times the mean of `b` under `softmax(a)`, in which signs can cancel.
-    counts = b != 0
-    plain = sf.logsumexp(a, axis=axis, mask=counts)
-    listed = axes("logsumexp", axis, UNSET)
-    reduced = normalize_axis_tuple(range(a.ndim) if listed is None else listed, a.ndim)
-    length = int(np.prod([a.shape[each] for each in reduced]))
-
-    def as_rows(array: NDArray[Any]) -> NDArray[Any]:
-        moved = np.moveaxis(array, reduced, range(-len(reduced), 0))
-        return moved.reshape(*plain.shape, 1, length)
-
-    scores, weights = (as_rows(each).astype(plain.dtype, copy=False) for each in (a, b))
-    if (is_infinite := np.isposinf(plain)[..., None, None]).any():
-        # Those entries outweigh all others, and with both signs their sum is NaN.
-        outweighs = np.isposinf(scores)
-        scores = np.where(is_infinite, np.where(outweighs, 0, -np.inf), scores).astype(plain.dtype)
-        weights = np.where(outweighs & (weights != 0), np.copysign(np.inf, weights), weights)
-    mean = sf.softmax_matmul(scores, weights.mT, mask=as_rows(counts))[..., 0, 0]
-    result = sf.SoftmaxState(plain, np.abs(mean)).logsumexp
-    return np.where(np.isnan(mean), np.nan, result), np.sign(mean)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        result = np.asarray(sf.logsumexp(a, axis=axis, mask=np.log(b)))
+    sign = _sign_of_positive(result)
+    # The kernel's error is absolute, and it has no negative or infinite terms.
+    is_plain = ((b >= 0) & (b < np.inf)).all(tuple(reduced_axes(b.ndim, axis)))
+    delicate = ~is_plain | (abs(result) < 1)
+    result[delicate], sign[delicate] = signed_logsumexp(
+        _rows(a, axis, delicate), _rows(b, axis, delicate)
+    )
+    return result, sign

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 
+import mpmath
 import numpy as np
 import pytest
 
@@ -106,6 +107,74 @@ def test_small_terms_survive():
         assert special.logsumexp([0, -40], b=b) == pytest.approx(expected, rel=1e-13, abs=0)
     assert special.logsumexp([1e3, 1e3], b=[1, 2**-30 - 1]) == pytest.approx(1e3 - 30 * np.log(2))
     assert special.logsumexp([0, -800], b=[1e-300, 1e300]) == pytest.approx(np.log(1e300) - 800)
+
+
+def exact(a, b):
+    with mpmath.workdps(1000):
+        total = mpmath.fsum(
+            mpmath.mpf(float(weight)) * mpmath.exp(float(score))
+            for score, weight in zip(a, b, strict=True)
+        )
+        return float(mpmath.log(abs(total))), mpmath.sign(total)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ([0, -40], [1, -1]),
+        ([0, -40], [-1, 1]),
+        ([0, -20], None),
+        ([0, -20], [1, 1]),
+        ([0, 0, -40], [0.5, 0.5, 1]),
+        ([0, 0, -40], [2, -1, -1]),
+        ([0, -40, 0], [1, 1, -1]),
+        ([0, -1e-10], [1, -1]),
+        ([1e-10], [1]),
+        ([1000, 1000, 1, 1, -900], [1, -1, -3, 3, 2]),
+        ([5, 5, 4], [1e30, -1e30, 1]),
+    ],
+)
+def test_cancellation_keeps_the_digits(a, b, dtype):
+    a, weights = np.array(a, dtype), np.array(b or [1] * len(a), dtype)
+    expected, sign = exact(a, weights)
+    # Beside a row that needs no such care.
+    rows = np.stack([a, np.full_like(a, 3)], 1), b and np.stack([weights, abs(weights)], 1)
+    results, signs = special.logsumexp(rows[0], 0, rows[1], return_sign=True)
+    tolerance = 8 * float(np.finfo(dtype).eps)
+    assert results[0] == pytest.approx(expected, rel=tolerance, abs=0)
+    assert results[1] == pytest.approx(3 + np.log(abs(weights).sum()), rel=tolerance)
+    assert signs.tolist() == [sign, 1]
+
+
+def test_signed_weights_of_any_size():
+    for a, b in [([0, 0, 0], [1e308, 1e308, -1]), ([0, -800], [-1e-300, 1e300])]:
+        assert special.logsumexp(a, b=b) == pytest.approx(exact(a, b)[0], rel=1e-14)
+
+
+def test_types_are_promoted_as_in_scipy():
+    result = special.logsumexp(np.int64([2**24 + 1, 0]), b=np.float32([1, 1]))
+    assert (result, result.dtype) == (2**24 + 1, np.float64)
+    types = "?", "i1", "u1", "i2", "i4", "u4", "i8", "f2", "f4", ">f4", "f8"
+    given = [*[np.array([1, 2], each) for each in types], 2, 2.5, np.float32(2), [1, 2], [1.5, 2]]
+    for a, b in itertools.product(given, repeat=2):
+        check("logsumexp", a, b=b)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_integers_that_float64_would_round(name):
+    function, small = getattr(special, name), np.array([[1, 0], [0, 3]])
+    for large in (small + 2**60, small - 2**60, small.astype("u8") + 2**63):
+        np.testing.assert_array_equal(function(large, 1), function(small, 1))
+    np.testing.assert_array_equal(function([2**63 - 1, -(2**63)]), function([0.0, -(2.0**64)]))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_axis_may_be_a_numpy_integer(name):
+    x = normal((3, 4, 5))
+    for axis in (np.int64(1), (np.int32(0), np.int64(-1))):
+        check(name, x, axis)
+    check("logsumexp", x, np.int64(1), x, keepdims=True)
 
 
 @pytest.mark.parametrize(
