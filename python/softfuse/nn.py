@@ -55,7 +55,8 @@ class LinearCrossEntropyLoss(torch.nn.Module):
 
     It has the constructor and the state of PyTorch's module, whose `options` tune PyTorch's own
     chunks and do nothing here. Input is `(..., in_features)`. Its call also takes the keywords of
-    `softfuse.linear_cross_entropy`. `out_features` or soft targets make the logits after all.
+    `softfuse.linear_cross_entropy`. `out_features`, soft targets, or a layer with hooks or its own
+    `forward` make the logits after all.
     """
 
     weight: torch.Tensor | None
@@ -93,7 +94,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, **options: Any) -> "LinearCrossEntropyLoss":
-        """On that layer's parameters, as for a tied head. Its `forward` and hooks do not run."""
+        """On that layer itself, as for a tied head."""
         _require_plain_linear("LinearCrossEntropyLoss", linear, "linear_cross_entropy")
         module = cls(1, linear.out_features, device="meta", **options)
         module.linear = linear
@@ -108,10 +109,11 @@ class LinearCrossEntropyLoss(torch.nn.Module):
             "z_loss": self.z_loss,
         }
         layer: Any = self.linear
-        if self.out_features or target.is_floating_point():
+        if self.out_features or target.is_floating_point() or _does_more(layer):
             options = {key: options[key] for key in options if key not in ("max_workspace", "tf32")}
-            flat = torch.nn.functional.linear(input, layer.weight, layer.bias)
-            logits: torch.Tensor = flat.unflatten(-1, (self.num_classes, *self.out_features))
+            logits: torch.Tensor = layer(input).unflatten(
+                -1, (self.num_classes, *self.out_features)
+            )
             return softfuse.cross_entropy(logits, target, dim=input.ndim - 1, **{**own, **options})
         own["max_workspace"] = self.max_workspace
         return softfuse.linear_cross_entropy(
@@ -120,6 +122,18 @@ class LinearCrossEntropyLoss(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"reduction={self.reduction}, label_smoothing={self.label_smoothing}"
+
+
+def _does_more(layer: torch.nn.Module) -> bool:
+    """Whether a call of it is more than its weight and bias, as with an adapter or a hook."""
+    return bool(
+        type(layer).forward is not torch.nn.Linear.forward
+        or "forward" in layer.__dict__
+        or layer._forward_pre_hooks
+        or layer._forward_hooks
+        or layer._backward_pre_hooks
+        or layer._backward_hooks
+    )
 
 
 def _require_plain_linear(module: str, linear: object, function: str) -> None:
@@ -163,8 +177,13 @@ class LinearSoftmax(torch.nn.Module):
     def from_linear(
         cls, linear: torch.nn.Linear, *, dropout: float = 0.0, log: bool = False
     ) -> "LinearSoftmax":
-        """On the same parameters, not copies. The layer's own `forward` and hooks do not run."""
+        """On the same parameters, not copies."""
         _require_plain_linear("LinearSoftmax", linear, "linear_softmax")
+        if _does_more(linear):
+            raise ValueError(
+                "LinearSoftmax: linear has hooks or its own forward, which would not run; "
+                "expected a plain layer. softfuse.softmax takes any layer's result"
+            )
         module = cls(1, 1, device="meta", dropout=dropout, log=log)
         module._share(linear)
         return module.train(linear.training)

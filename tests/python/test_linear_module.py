@@ -55,6 +55,35 @@ def test_the_module_refuses_what_it_cannot_serve():
             sf.nn.LinearSoftmax.from_linear(linear)
 
 
+class Doubled(torch.nn.Linear):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+def doubling_layer(way, device):
+    linear = (Doubled if way == "subclass" else torch.nn.Linear)(5, 7, device=device)
+    if way == "wrapper":
+        linear.forward = lambda x, plain=linear.forward: 2 * plain(x)
+    elif way == "pre-hook":
+        linear.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    elif way == "hook":
+        linear.register_forward_hook(lambda _, inputs, result: 2 * result)
+    elif way == "backward hook":
+        linear.register_full_backward_hook(lambda _, gradients, __: (2 * gradients[0],))
+    return linear
+
+
+@pytest.mark.parametrize("way", ["subclass", "wrapper", "pre-hook", "hook", "backward hook"])
+def test_what_a_layer_adds_is_run_or_refused(best_device, way):
+    linear, x = doubling_layer(way, best_device), randn((3, 5), best_device)
+    target = torch.arange(3, device=best_device)
+    ours = sf.nn.LinearCrossEntropyLoss.from_linear(linear)(x, target)
+    theirs = torch.nn.functional.cross_entropy(linear(x), target)
+    torch.testing.assert_close(*[(each, torch.autograd.grad(each, x)) for each in (ours, theirs)])
+    with pytest.raises(ValueError, match="linear has hooks or its own forward"):
+        sf.nn.LinearSoftmax.from_linear(linear)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("has_residual", [False, True])
 def test_autocast_gives_pytorchs_types(best_device, dtype, has_residual):
