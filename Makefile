@@ -13,7 +13,7 @@ SOURCES := git ls-files --cached --others --exclude-standard
 DEVELOP := -Cbuild-dir=build/develop -Ccmake.define.SOFTFUSE_TESTS=ON \
   -Ccmake.define.SOFTFUSE_WERROR=$(if $(CI),ON,OFF) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
-.PHONY: demo develop test dist test-source-installs lint format sanitize sanitize-baseline sanitize-gpu clean
+.PHONY: demo develop test test-architectures dist test-source-installs lint format sanitize sanitize-baseline sanitize-gpu clean
 
 # Without a GPU, the CUDA backend is skipped. With one, the demo needs PyTorch or CuPy for its arrays.
 demo: .venv/build.stamp
@@ -31,6 +31,10 @@ test: develop .venv/test.stamp
 	  $(PIP) cupy-cuda$$($(BIN)/python -c 'import torch; print(torch.version.cuda.split(".")[0])')x; fi
 	$(BIN)/ctest --test-dir build/develop --output-on-failure
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+
+# Every architecture of the installed Transformers, or the classes in NAMES, patched against eager.
+test-architectures: develop
+	PYTHONPATH=tests/python HF_HUB_OFFLINE=1 $(BIN)/python -m architectures $(NAMES)
 
 # The wheel comes from that build too.
 dist: develop

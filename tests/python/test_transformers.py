@@ -2,75 +2,28 @@
 
 import copy
 import inspect
-import pickle
 from unittest import mock
 
 import pytest
 
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+import torch
+import transformers
+
 import softfuse as sf
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
-
-from softfuse.transformers import patch, unpatch  # noqa: E402
-
-CLASSES = 203
-SMALL = {
-    "vocab_size": CLASSES,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-# Each has something that the others lack.
-KINDS = {
-    "llama": {},
-    "gpt2": NO_DROPOUT | {"scale_attn_by_inverse_layer_idx": True},
-    "mistral": {"sliding_window": 20},
-    "gemma2": {"sliding_window": 20, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
-    "gpt_oss": {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "cohere": {"logit_scale": 0.3},
-    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.4},
-    "phi": {},
-}
-
-
-def build(kind, device="cpu", dtype=torch.float32, **changes):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SMALL | KINDS.get(kind, {}) | changes)
-    config._experts_implementation = "eager"
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    return model.to(device, dtype).train()
-
-
-def batch(device="cpu", padding=None, length=90):
-    tokens = torch.randint(2, CLASSES, (3, length), generator=torch.Generator().manual_seed(1))
-    if padding is None:
-        return {"input_ids": tokens.to(device), "labels": tokens.to(device)}
-    is_text = torch.arange(length) < torch.tensor([[length], [length - 7], [length // 3]])
-    is_text = is_text.flip(-1) if padding == "left" else is_text
-    # No loss is asked of a position that sees nothing.
-    counts = is_text & is_text.roll(1, -1)
-    given = {"input_ids": tokens, "attention_mask": is_text, "labels": tokens.where(counts, -100)}
-    return {name: each.to(device) for name, each in given.items()}
-
-
-def step(model, given):
-    """The loss, and all gradients as one vector."""
-    model.zero_grad()
-    loss = model(**given).loss
-    loss.backward()
-    gradients = [each.grad.flatten() for each in model.parameters() if each.grad is not None]
-    return loss.detach().double(), torch.cat(gradients).double()
+from language_models import (
+    CLASSES,
+    KINDS,
+    NO_DROPOUT,
+    Watcher,
+    assert_same_step,
+    batch,
+    build,
+    step,
+)
+from softfuse.transformers import patch, unpatch
 
 
 def assert_within_bounds(model, given):
@@ -97,18 +50,6 @@ def assert_same_text(model, prompts, **options):
     assert torch.equal(patch(model).generate(**prompts, **options), expected)
 
 
-class Watcher(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.operators, self.shapes = set(), set()
-
-    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
-        result = operator(*arguments, **keywords or {})
-        self.operators.add(operator.name())
-        self.shapes.add(getattr(result, "shape", None))
-        return result
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("padding", [None, "left", "right"])
 def test_the_loss_and_gradients(best_device, kind, padding):
@@ -120,10 +61,10 @@ def test_the_loss_and_gradients(best_device, kind, padding):
 def test_training_makes_no_logits(kind):
     with Watcher() as watcher:
         output = patch(build(kind))(**batch())
-    assert output.logits is None
+    assert output.logits.shape == (3, 90, CLASSES)
     assert output[0] is output.loss
     assert {"softfuse::attention", "softfuse::linear_cross_entropy"} <= watcher.operators
-    assert (3, 90, CLASSES) not in watcher.shapes
+    assert not watcher.saw_logits()
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "gpt_oss"])
@@ -168,21 +109,6 @@ def test_the_arguments_of_the_loss(training):
     torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-5)
 
 
-def test_logits_are_kept_unless_it_trains_on_labels():
-    model, given = build("llama"), batch()
-    expected = model(**given).logits
-    outputs = [
-        patch(model, loss=False)(**given),
-        patch(model)(given["input_ids"]),
-        model.eval()(**given),
-    ]
-    for output in outputs:
-        torch.testing.assert_close(output.logits, expected, rtol=1e-4, atol=1e-4)
-    loss, logits, *_ = model.train()(**given, return_dict=False)
-    assert logits is None
-    torch.testing.assert_close(loss, outputs[0].loss)
-
-
 class Penalised(transformers.LlamaForCausalLM):
     """It does with its logits what no score option can."""
 
@@ -225,8 +151,9 @@ def test_lora_and_checkpointing(adapted):
     model.gradient_checkpointing_enable()
     expected = step(model, batch())
     assert patch(model) is model
-    torch.testing.assert_close(step(model, batch()), expected, rtol=1e-4, atol=1e-5)
-    assert (model(**batch()).logits is None) == (adapted == "q_proj")
+    with Watcher() as watcher:
+        assert_same_step(model, batch(), expected)
+    assert watcher.saw_logits() == (adapted == "lm_head")
 
 
 def test_trainer_with_accumulation(tmp_path):
@@ -255,16 +182,6 @@ def test_trainer_with_accumulation(tmp_path):
     torch.testing.assert_close(
         trained(patch(build("llama"))), trained(build("llama")), rtol=1e-4, atol=1e-5
     )
-
-
-def test_compile_and_autocast(best_device):
-    model, given = patch(build("gemma2", best_device, use_cache=False)), batch(best_device)
-    with torch.autocast(best_device.type, torch.bfloat16):
-        expected = step(model, given)
-        torch.compiler.reset()
-        compiled = torch.compile(model, backend="aot_eager")
-        torch.testing.assert_close(step(compiled, given), expected, rtol=0.02, atol=0.002)
-        assert compiled(**given).logits is None
 
 
 def test_encoders_and_position_biases(best_device):
@@ -300,31 +217,42 @@ def test_unpatch_leaves_no_trace(tmp_path):
     model.config.architectures = model.config.dtype = before[1]["architectures"]
 
     assert unpatch(unpatch(model)) is model
+    assert type(model) is transformers.LlamaForCausalLM
     assert (set(vars(model)), model.config._attn_implementation) == (before[0], "sdpa")
     assert torch.equal(model(**batch()).logits, expected)
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_is_patched_and_independent(clone):
-    model = patch(build("llama"))
-    other = clone(model)
-    other(**batch()).loss.backward()
-    assert model.lm_head.weight.grad is None
-    assert other(**batch()).logits is None
-    assert unpatch(other)(**batch()).logits is not None
-    assert model.config._attn_implementation == "softfuse"
-
-
-def test_a_model_that_cannot_be_served_is_left_alone():
-    model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=CLASSES)).train()
-    before = dict(vars(model))
-    with pytest.warns(UserWarning, match="BloomForCausalLM does not take its attention from"):
-        assert patch(model) is model
-    assert vars(model) == before
+def test_a_model_that_keeps_its_attention_gets_the_loss():
+    model = build("bloom")
     expected = step(model, batch())
-    results = step(patch(model, attention=False), batch())
-    torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-5)
+    with pytest.warns(
+        UserWarning, match="keeps its own attention, since BloomForCausalLM does not"
+    ):
+        assert patch(model) is model
+    with Watcher() as watcher:
+        assert_same_step(model, batch(), expected)
+    assert model.config._attn_implementation == "eager"
+    assert not watcher.saw_logits()
+
+
+def test_gemma_4_gets_both():
+    model = build("gemma4_text", vocab_size_per_layer_input=CLASSES, hidden_size_per_layer_input=8)
+    model.config.final_logit_softcapping = 3.0
+    expected = step(model, batch())
+    with Watcher() as watcher:
+        own = step(patch(model), batch())
+    assert all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(own, expected, strict=True))
+    assert {"softfuse::attention", "softfuse::linear_cross_entropy"} <= watcher.operators
+    assert not watcher.saw_logits()
+
+
+def test_a_model_that_gets_nothing_is_left_alone():
+    model = build("bloom").transformer
+    before = dict(vars(model))
+    with pytest.warns(UserWarning, match="left as it is, since BloomModel does not take its"):
+        patch(model)
     with pytest.warns(UserWarning, match="BloomModel does not have a causal language model's loss"):
-        patch(model.transformer, attention=False)
+        patch(model, attention=False)
+    assert vars(model) == before
     with pytest.raises(TypeError, match=r"patch: model is of type torch\.Linear"):
         patch(torch.nn.Linear(2, 2))

@@ -1,21 +1,31 @@
-"""The attention implementation "softfuse". It takes the masks that "sdpa" takes."""
+"""The attention function of the implementation "softfuse"."""
 
-import inspect
 import math
-import re
-import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 import softfuse as sf
+from softfuse.transformers import _packing
+from softfuse.transformers._masks import Mask
 
-NAME = "softfuse"
-_TESTS_FOR_SDPA = re.compile(r'_attn_implementation (?:[=!]=|(?:not )?in) [^:\n]*"sdpa"')
+# Models hand their keywords down to attention. These have no bearing on its result.
+_HARMLESS = frozenset(
+    (
+        # The mask says it already, or it is a hint for FlashAttention's kernels.
+        *("sliding_window", "max_length_q", "max_length_k", "deterministic"),
+        # For the loss.
+        *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),
+        # For the outputs.
+        *("return_dict", "use_cache", "output_hidden_states", "output_router_logits"),
+        # For other layers.
+        *("input_ids", "token_type_ids", "mm_token_type_ids", "cache_position", "seq_idx"),
+    )
+)
 
 
 def attend(
@@ -26,86 +36,104 @@ def attend(
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    *,
     is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if others.get("output_attentions"):
+    """For `AttentionInterface`. Every argument is honoured, known to be harmless, or refused."""
+    for name, given in others.items():
+        if given is not None and name not in _HARMLESS:
+            raise TypeError(
+                f"softfuse: {type(module).__name__} got the argument {name!r}, whose effect on "
+                "attention is unknown; leave it out, or use patch(model, attention=False)"
+            )
+    if output_attentions:
         warnings.warn("softfuse never stores attention weights; unpatch() for those", stacklevel=2)
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    score: sf.ScoreOptions = {"softcap": softcap, "mask": _joined(attention_mask, position_bias)}
-    # A mask is left out only for a lone query, or for queries that start at the first key.
-    if is_causal and attention_mask is None and query.shape[-2] > 1:
-        score["causal"] = "upper_left"
-    if scaling is not None:
-        score["scale"] = scaling
-    out = sf.attention(query, key, value, sinks=s_aux, dropout=dropout, **score)
+
+    if attention_mask is None:
+        _refuse_a_guess(module, query, is_causal)
+    shared = attention_mask if isinstance(attention_mask, Mask) else None
+    causal, mask = (False, attention_mask) if shared is None else shared.for_attention()
+
+    find: Callable[[], Tensor | None]
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        find = partial(_packing.from_offsets, module, query, key, cu_seq_lens_q, cu_seq_lens_k)
+        mask = _packed(shared, mask, cu_seq_lens_q, find)
+    elif shared is not None and shared.may_be_packed and position_ids is not None:
+        find = partial(_packing.from_positions, query, position_ids)
+        mask = _packed(shared, mask, position_ids, find)
+    if indices is not None:
+        mask = _joined(mask, _selected(indices, key.shape[-2]))
+
+    options: dict[str, Any] = {
+        "mask": _joined(mask, position_bias),
+        "causal": "upper_left" if causal else False,
+        "softcap": softcap,
+        "scale": scaling,
+        "dropout": dropout if module.training else 0.0,
+    }
+    out = _attend_with_sinks(query, key, value, sinks if s_aux is None else s_aux, options)
     return out.transpose(1, 2).contiguous(), None
 
 
-def _joined(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    if mask is None or bias is None:
-        return bias if mask is None else mask
-    return bias.where(mask, -math.inf) if mask.dtype == torch.bool else bias + mask
+def _refuse_a_guess(module: nn.Module, query: Tensor, is_causal: bool | None) -> None:
+    """Without a mask, SDPA would hide later keys from such a layer, and eager attention not."""
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", False)
+    if is_causal and query.shape[-2] > 1:
+        raise ValueError(
+            f"softfuse: {type(module).__name__} has is_causal=True but got no mask; "
+            "expected one from create_causal_mask, or is_causal=False"
+        )
 
 
-def refusal(model: PreTrainedModel) -> str | None:
-    """Why `attend` would not stand in for the model's own attention."""
-    for part in _parts(model):
-        name = type(part).__name__
-        source = _source_of(type(part))
-        if not part._can_set_attn_implementation():
-            return f"{name} does not take its attention from AttentionInterface"
-        if "ALL_ATTENTION_FUNCTIONS" not in source:
-            continue
-        # Either promises that every step of the attention is among the function's arguments.
-        if not (part._supports_sdpa or part._supports_flex_attn):
-            return f"{name} supports neither SDPA nor FlexAttention, and so has steps of its own"
-        if _TESTS_FOR_SDPA.search(source):
-            return f"{name} prepares its masks only for implementations that it knows by name"
-    return None
+def _packed(
+    shared: Mask | None,
+    mask: Tensor | None,
+    source: Tensor | None,
+    find: Callable[[], Tensor | None],
+) -> Tensor | None:
+    """The layers that share a mask keep one array between them, and wait for the device once."""
+    if shared is None or torch.compiler.is_compiling() or mask is not shared.visible:
+        return _joined(mask, find())
+    if shared.packing is None or shared.packing[0] is not source:
+        shared.packing = source, _joined(mask, find())
+    return shared.packing[1]
 
 
-def install(model: PreTrainedModel) -> list[tuple[Any, str | None]]:
-    """Returns each config with its former implementation."""
-    configs = {id(each): each for part in _parts(model) for each in _nested(part.config)}
-    former = [(config, config._attn_implementation) for config in configs.values()]
-    for part in _parts(model):  # Some releases skip a part with a copy of the config, as T5's.
-        part.set_attn_implementation(NAME)
-    return former
+def _selected(indices: Tensor, keys: int) -> Tensor:
+    """The keys that sparse attention has picked for each query. Other numbers are padding."""
+    slots = indices.long().where((indices >= 0) & (indices < keys), keys)
+    picked = slots.new_zeros((*slots.shape[:-1], keys + 1), dtype=torch.bool)
+    picked = picked.scatter(-1, slots, True)[..., :keys]
+    return picked.unsqueeze(1) if picked.ndim == 3 else picked
 
 
-def uninstall(former: list[tuple[Any, str | None]]) -> None:
-    for config, implementation in former:
-        if config._attn_implementation == NAME:
-            config._attn_implementation_internal = implementation
+def _joined(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Each is boolean or additive."""
+    if first is None or second is None:
+        return second if first is None else first
+    if first.dtype == torch.bool:
+        return first & second if second.dtype == torch.bool else second.where(first, -math.inf)
+    return first.where(second, -math.inf) if second.dtype == torch.bool else first + second
 
 
-def _parts(model: PreTrainedModel) -> list[PreTrainedModel]:
-    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-
-
-def _nested(config: Any) -> Iterator[Any]:
-    yield config
-    for name in config.sub_configs:
-        if (inner := getattr(config, name, None)) is not None:
-            yield from _nested(inner)
-
-
-def _source_of(model_class: type) -> str:
-    """Of the modules of its class and of those that it extends."""
-    sources = []
-    for each in model_class.__mro__:
-        if each is not PreTrainedModel and issubclass(each, PreTrainedModel):
-            try:
-                sources.append(inspect.getsource(sys.modules[each.__module__]))
-            except (KeyError, OSError, TypeError):  # Defined in a notebook, say.
-                continue
-    return "".join(sources)
-
-
-AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+def _attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    if sinks is None or sinks.ndim == 1:
+        out: Tensor = sf.attention(query, key, value, sinks=sinks, **options)
+        return out
+    # A sink for each query, (batch, heads, queries, 1), takes its share of the row afterwards.
+    out, state = sf.attention(query, key, value, return_state=True, **options)
+    logsumexp = state.max + state.sum.clamp_min(torch.finfo(state.sum.dtype).tiny).log()
+    return (out * torch.sigmoid(logsumexp.unsqueeze(-1) - sinks)).to(out.dtype)

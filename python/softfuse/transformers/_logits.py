@@ -1,119 +1,183 @@
-"""An output layer's logits that have not been made, and need not be if only the loss wants them."""
+"""An output layer's logits, which need not be made if only the loss wants them."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 import softfuse as sf
+from softfuse.transformers._lazy import Lazy, placeholder
+from softfuse.transformers._require import require
 
-_OPERATORS = "add sub mul truediv pow matmul radd rsub rmul rtruediv rpow rmatmul neg abs"
-_OPERATORS += " iadd isub imul itruediv eq ne lt le gt ge getitem setitem iter len"
+Step = tuple[str, tuple[Any, ...]]  # A tensor's method, and its arguments.
+
+_MULTIPLICATIONS = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
+_DIVISIONS = (torch.div, Tensor.div, Tensor.__truediv__)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class PendingLogits:
+class HeadCall:
+    """One call of the output layer: enough to make its result later."""
+
+    def __init__(self, x: Tensor, head: nn.Linear, max_workspace: int | None) -> None:
+        self.operands = [x, head.weight] if head.bias is None else [x, head.weight, head.bias]
+        self.max_workspace = max_workspace
+        self.shape = (*x.shape[:-1], head.weight.shape[0])
+        self.device = x.device
+        is_cast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+        is_cast = is_cast and x.dtype != torch.float64
+        self.dtype = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+        self.records_gradients = torch.is_grad_enabled()
+        self.is_compiled = torch.compiler.is_compiling()
+        self.checksums: list[Tensor] | None = None
+
+    def seal(self) -> None:
+        """The model has returned, so from now on the operands may change."""
+        self.checksums = [_checksum(each) for each in self.operands]
+
+    def run(self, operands: list[Tensor]) -> Tensor:
+        if self.checksums is not None:
+            for operand, checksum in zip(self.operands, self.checksums, strict=True):
+                require(
+                    _is_unchanged(operand, checksum),
+                    RuntimeError,
+                    "softfuse: these logits are made at their first use, but the output layer's "
+                    "weights or input have changed since the forward pass; use them before the "
+                    "optimizer's step, or use patch(model, loss=False)",
+                )
+        with torch.autocast(self.device.type, enabled=False):
+            return nn.functional.linear(*[each.to(self.dtype) for each in operands])
+
+
+class Logits(Lazy):
     """Notes what score options can express, which is `outer * tanh(inner * logits)`.
 
-    Any other use makes the tensor, by the very steps that the model asked for, and goes on with it.
+    Any other use makes the tensor, by the very steps that were asked for.
     """
 
-    def __init__(
-        self,
-        layer: tuple[Tensor, Tensor, Tensor | None],
-        max_workspace: int | None,
-        make: Callable[[], Tensor],
-        factors: tuple[float, ...] = (1.0,),
-    ) -> None:
-        self.made: Tensor | None = None
-        self._layer = layer
-        self._max_workspace = max_workspace
-        self._make = make
-        self._factors = factors  # Inner, and after a tanh also outer.
-        self._records_gradients = torch.is_grad_enabled()
+    call: HeadCall
+    steps: tuple[Step, ...]
+    factors: tuple[float, ...]  # Inner, and after a tanh also outer.
+    made: Tensor | None
 
-    @classmethod
+    @staticmethod
     def of(
-        cls, layer: tuple[Tensor, Tensor, Tensor | None], max_workspace: int | None
-    ) -> "PendingLogits":
-        return cls(layer, max_workspace, lambda: nn.functional.linear(*layer))
+        call: HeadCall,
+        dtype: torch.dtype,
+        steps: tuple[Step, ...] = (),
+        factors: tuple[float, ...] = (1.0,),
+    ) -> "Logits":
+        if torch.compiler.is_compiling():  # A graph would run the backward pass on zeros.
+            blank = placeholder(call.shape, dtype, call.device)
+        else:
+            blank = _Backward.apply(call, steps, dtype, *call.operands)
+        logits = blank.as_subclass(Logits)
+        logits.call, logits.steps, logits.factors, logits.made = call, steps, factors, None
+        return logits
 
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size((*self._layer[0].shape[:-1], self._layer[1].shape[0]))
-
-    @property
-    def device(self) -> torch.device:
-        return self._layer[0].device
-
-    def cross_entropy(self, target: Tensor, **options: Any) -> Tensor:
-        inner, *outer = self._factors
-        if self.made is not None or (outer and outer[0] <= 0):
-            return sf.cross_entropy(self._tensor(), target, dim=-1, **options)
-        options |= {"scale": inner * outer[0], "softcap": outer[0]} if outer else {"scale": inner}
-        x, weight, bias = self._layer
-        return sf.linear_cross_entropy(
-            x, weight, target, bias, max_workspace=self._max_workspace, **options
-        )
-
-    def __mul__(self, other: Any) -> Any:
-        return self._scaled(operator.mul, other)
-
-    __rmul__ = __mul__
-
-    def __truediv__(self, other: Any) -> Any:
-        return self._scaled(operator.truediv, other)
-
-    def tanh(self) -> Any:
-        if len(self._factors) > 1:
-            return self._tensor().tanh()
-        return self._then(Tensor.tanh, (*self._factors, 1.0))
-
-    def contiguous(self) -> Any:
-        return self._then(Tensor.contiguous, self._factors)
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
-    ) -> Any:
-        if function is torch.tanh and not keywords:
-            return arguments[0].tanh()
-        arguments, keywords = tree_map_only(cls, cls._tensor, (arguments, keywords or {}))
-        return function(*arguments, **keywords)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._tensor(), name)
-
-    def _scaled(self, step: Callable[[Any, Any], Any], other: Any) -> Any:
-        if type(other) not in (int, float) or other == 0:
-            return step(self._tensor(), other)
-        *earlier, last = self._factors
-        return self._then(lambda logits: step(logits, other), (*earlier, step(last, other)))
-
-    def _then(self, step: Callable[[Tensor], Tensor], factors: tuple[float, ...]) -> Any:
-        if self.made is not None or torch.is_grad_enabled() != self._records_gradients:
-            return step(self._tensor())
-        return type(self)(self._layer, self._max_workspace, lambda: step(self._tensor()), factors)
-
-    def _tensor(self) -> Tensor:
+    def make(self) -> Tensor:
+        if self.call.is_compiled and self.call.records_gradients and _is_in_autograd_function():
+            raise RuntimeError(
+                "softfuse: an autograd.Function would get no gradient through a compiled model's "
+                "logits; pass it logits.clone()"
+            )
         if self.made is None:
-            with torch.set_grad_enabled(self._records_gradients):
-                self.made = self._make()
+            with torch.set_grad_enabled(self.call.records_gradients):
+                self.made = _after(self.steps, self.call.run(self.call.operands))
         return self.made
 
-    # Last, since it hides the type of that name.
-    def float(self) -> Any:
-        return self._then(Tensor.float, self._factors)
+    def defer(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if function is Tensor.clone and _is_in_autograd_function():  # As DDP does to outputs.
+            return self._then("clone") if self.made is None else self.made.clone()
+        if self.made is not None or keywords:
+            return None
+        if torch.is_grad_enabled() != self.call.records_gradients:
+            return None
+        if function is Tensor.float:  # As Accelerate does to outputs.
+            return self if self.dtype == torch.float32 else self._then("float")
+        if self.call.checksums is not None:  # The loss is past, so this is the caller's use.
+            return None
+        if function is Tensor.contiguous:
+            return self
+        if function in (torch.tanh, Tensor.tanh) and len(self.factors) == 1:
+            return self._then("tanh", factors=(*self.factors, 1.0))
+        if len(arguments) == 1 and type(arguments[0]) in (int, float) and arguments[0] != 0:
+            [number], (*earlier, last) = arguments, self.factors
+            if function in _MULTIPLICATIONS:
+                return self._then("mul", number, factors=(*earlier, last * number))
+            if function in _DIVISIONS:
+                return self._then("div", number, factors=(*earlier, last / number))
+        return None
+
+    def cross_entropy(self, target: Tensor, **options: Any) -> Tensor:
+        inner, *outer = self.factors
+        if self.made is not None or (outer and outer[0] <= 0):
+            return sf.cross_entropy(self.make(), target, dim=-1, **options)
+        options |= {"scale": inner * outer[0], "softcap": outer[0]} if outer else {"scale": inner}
+        x, weight, *bias = self.call.operands
+        return sf.linear_cross_entropy(
+            x, weight, target, *bias, max_workspace=self.call.max_workspace, **options
+        )
+
+    def _then(self, method: str, *arguments: Any, factors: tuple[float, ...] = ()) -> "Logits":
+        dtype = torch.float32 if method == "float" else self.dtype
+        steps = (*self.steps, (method, arguments))
+        return Logits.of(self.call, dtype, steps, factors or self.factors)
 
 
-def _on_the_tensor(name: str) -> Callable[..., Any]:
-    return lambda self, *others: getattr(self._tensor(), name)(*others)
+class _Backward(torch.autograd.Function):
+    """A placeholder with the logits' gradient.
+
+    Any `autograd.Function` that is given the logits, such as DataParallel's gather, links to it.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: HeadCall, steps: tuple[Step, ...], dtype: torch.dtype, *operands: Tensor
+    ) -> Tensor:
+        ctx.call, ctx.steps = call, steps
+        ctx.set_materialize_grads(False)
+        return placeholder(call.shape, dtype, call.device)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        operands = [each.detach().requires_grad_() for each in ctx.call.operands]
+        if gradient is None:
+            return (None,) * (3 + len(operands))
+        with torch.enable_grad():
+            logits = _after(ctx.steps, ctx.call.run(operands))
+        return None, None, None, *torch.autograd.grad(logits, operands, gradient)
 
 
-for _name in (f"__{each}__" for each in _OPERATORS.split()):
-    if _name not in vars(PendingLogits):
-        setattr(PendingLogits, _name, _on_the_tensor(_name))
+def _after(steps: tuple[Step, ...], logits: Tensor) -> Tensor:
+    for method, arguments in steps:
+        logits = getattr(logits, method)(*arguments)
+    return logits
+
+
+def _is_in_autograd_function() -> bool:
+    """Its `forward` turns forward-mode gradients off, which `no_grad` does not."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _checksum(operand: Tensor) -> Tensor:
+    """Version counters miss fused optimizers and writes to `.data`.
+
+    Integers give the same sum in any order. Scaling a row by 2 can leave that sum as it was, but
+    not the row's first entry.
+    """
+    bits = operand.detach().view(_INTEGERS[operand.dtype.itemsize])
+    rows = bits.unsqueeze(-1) if bits.ndim == 1 else bits
+    return torch.stack((rows.sum(-1, dtype=rows.dtype), rows[..., 0]))
+
+
+def _is_unchanged(operand: Tensor, checksum: Tensor) -> Tensor:
+    # FSDP frees a parameter's memory and leaves its shape.
+    is_freed = not torch.compiler.is_compiling() and not operand.untyped_storage().nbytes()
+    if is_freed or (now := _checksum(operand)).shape != checksum.shape:
+        return torch.tensor(False)
+    return (now == checksum).all()

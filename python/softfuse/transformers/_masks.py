@@ -1,0 +1,100 @@
+"""The masks of the implementation "softfuse". To a model they are those of "eager".
+
+SDPA's are None both where nothing is hidden and where later keys are, and the layer must guess.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+
+from softfuse.transformers._lazy import Lazy, can_be_lazy, placeholder
+
+
+class Mask(Lazy):
+    """An additive mask `(batch, 1, queries, keys)`, made only if the model computes with it."""
+
+    causal: bool  # Counted from the first key.
+    visible: Tensor | None  # Boolean.
+    may_be_packed: bool  # It covers whole rows, for which the caller gave no mask.
+    made: Tensor | None
+    has_served: bool
+    # What a layer has found out about documents, and from which tensor, for the other layers.
+    packing: tuple[Tensor | None, Tensor | None] | None
+
+    @staticmethod
+    def of(blank: Tensor, causal: bool, visible: Tensor | None, may_be_packed: bool) -> "Mask":
+        mask = blank.as_subclass(Mask)
+        mask.causal, mask.visible, mask.may_be_packed = causal, visible, may_be_packed
+        mask.made, mask.has_served, mask.packing = None, False, None
+        return mask
+
+    def make(self) -> Tensor:
+        if self.made is None:
+            made = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+            lowest = torch.finfo(self.dtype).min
+            if self.causal:
+                made = torch.full_like(made, lowest).triu(1)
+            self.made = made if self.visible is None else made.where(self.visible, lowest)
+        return self.made
+
+    def defer(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """What checkpointing, `generate`, FSDP and a `device_map` do to a layer's arguments."""
+        if function in (Tensor.detach, Tensor.contiguous):
+            return self
+        if function is not Tensor.to or self.made is not None:
+            return None
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
+        if not like.is_floating_point():
+            return None
+        visible = None if self.visible is None else self.visible.to(like.device)
+        blank = placeholder(self.shape, like.dtype, like.device)
+        return Mask.of(blank, self.causal, visible, self.may_be_packed)
+
+    def for_attention(self) -> tuple[bool, Tensor | None]:
+        """The options `causal` and `mask`.
+
+        Checkpointing must get the same answer twice. So the tensor counts if it was made before the
+        first layer, as to offload a copy, and later only if the model writes to it.
+        """
+        is_compiling = torch.compiler.is_compiling()
+        made = self.made
+        if made is not None and (
+            is_compiling or not self.has_served or made.is_inference() or made._version > 0
+        ):
+            return False, made
+        if not is_compiling:
+            self.has_served = True
+        return self.causal, self.visible
+
+
+def create_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    allow_is_causal_skip: bool = True,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **others: Any,
+) -> Tensor | None:
+    """For `AttentionMaskInterface`. None always means that nothing is hidden."""
+    others |= {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+    others |= {"mask_function": mask_function, "device": device}
+    if not can_be_lazy():
+        return eager_mask(dtype=dtype, **others)
+    # A window or a chunk that holds all keys hides only the later ones too.
+    is_causal = mask_function is causal_mask_function or others.get("local_size") is not None
+    is_causal = is_causal and allow_is_causal_skip
+    visible = sdpa_mask(allow_is_causal_skip=is_causal, **others)
+    if visible is None and others.get("allow_is_bidirectional_skip"):
+        return None
+    blank = placeholder((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
+    causal = may_be_packed = False
+    if q_length > 1:  # A lone query is the last, and sees every key.
+        causal = visible is None
+        if q_length == kv_length:
+            may_be_packed = others.get("attention_mask") is None
+    return Mask.of(blank, causal, visible, may_be_packed)

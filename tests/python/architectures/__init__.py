@@ -1,0 +1,1 @@
+"""Every architecture of the installed Transformers, tiny and random, patched against eager."""

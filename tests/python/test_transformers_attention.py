@@ -1,0 +1,243 @@
+"""A patched model's masks, and the arguments that reach its attention."""
+
+from unittest import mock
+
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+import torch
+import transformers
+
+import softfuse as sf
+from language_models import (
+    CLASSES,
+    SMALL,
+    Watcher,
+    assert_close,
+    assert_same_step,
+    batch,
+    build,
+    step,
+)
+from softfuse.transformers import patch
+from softfuse.transformers._attention import attend
+from softfuse.transformers._masks import create_mask
+
+DOCUMENTS = [list(range(5, 16)), list(range(30, 47))]
+
+
+def collated(documents, device, offsets=True):
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
+    given = collator([{"input_ids": each} for each in documents])
+    return {
+        name: each.to(device) if torch.is_tensor(each) else each for name, each in given.items()
+    }
+
+
+def llava():
+    vision = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 28}
+    config = transformers.LlavaConfig(
+        text_config=SMALL | {"model_type": "llama"},
+        vision_config=vision | {"model_type": "clip_vision_model", "patch_size": 14},
+        image_token_index=200,
+    )
+    return transformers.LlavaForConditionalGeneration(config)
+
+
+def qwen3_vl():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen3VLConfig(
+        text_config=SMALL | {"rope_parameters": rope},
+        vision_config=vision | {"out_hidden_size": 64, "deepstack_visual_indexes": []},
+    )
+    return transformers.Qwen3VLForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_an_unpadded_step_has_no_dense_mask_and_no_wait_in_each_layer(use_cache):
+    def waits(layers):
+        model = patch(build("llama", num_hidden_layers=layers, use_cache=use_cache))
+        with Watcher() as watcher, mock.patch.object(sf, "attention", wraps=sf.attention) as spy:
+            step(model, batch())
+        calls = [(each.kwargs["causal"], each.kwargs["mask"]) for each in spy.call_args_list]
+        assert calls == [("upper_left", None)] * layers
+        assert not any(shape[-2:] == (90, 90) for shape in watcher.shapes)
+        return watcher.waits
+
+    assert waits(1) == waits(3)
+
+
+@pytest.mark.parametrize(
+    ("make", "offsets"),
+    [
+        (lambda: build("llama"), True),
+        (lambda: build("llama"), False),
+        (lambda: build("mistral", sliding_window=6), True),
+        (lambda: build("mistral", sliding_window=6), False),
+        (lambda: build("gpt2"), True),
+        (llava, True),
+        (llava, False),
+        (qwen3_vl, True),
+    ],
+)
+def test_packed_documents_are_as_if_alone(best_device, make, offsets):
+    model = make().to(best_device).train()
+    alone = [model(torch.tensor([each], device=best_device)).logits for each in DOCUMENTS]
+    packed = patch(model)(**collated(DOCUMENTS, best_device, offsets)).logits
+    assert_close(packed, torch.cat(alone, 1))
+    other = model(**collated([DOCUMENTS[0][::-1], DOCUMENTS[1]], best_device, offsets)).logits
+    assert torch.equal(other[:, 11:], packed[:, 11:])
+
+
+def test_packed_documents_in_an_encoder():
+    config = transformers.BertConfig(**SMALL)
+    model = transformers.BertModel(config).eval()
+    alone = [model(torch.tensor([each]))[0] for each in DOCUMENTS]
+    given = collated(DOCUMENTS, "cpu")
+    del given["labels"]
+    assert_close(patch(model)(**given)[0], torch.cat(alone, 1))
+
+
+def test_the_texts_offsets_leave_images_alone():
+    tower = llava().model.vision_tower.eval()
+    images, offsets = torch.randn(2, 3, 28, 28), torch.tensor([0, 3, 28], dtype=torch.int32)
+    expected = tower(images)[0]
+    assert_close(patch(tower)(images, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0], expected)
+
+
+def test_layers_share_the_mask_of_documents():
+    with mock.patch.object(sf, "attention", wraps=sf.attention) as spy:
+        patch(build("llama"))(**collated(DOCUMENTS, "cpu"))
+    first, second = (each.kwargs["mask"] for each in spy.call_args_list)
+    assert first is second
+    assert first.dtype == torch.bool
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"head_mask": torch.ones(4)}, TypeError, "LlamaAttention got the argument 'head_mask'"),
+        ({"cu_seq_lens_k": None}, ValueError, "both cu_seq_lens_q and cu_seq_lens_k"),
+        ({"cu_seq_lens_k": torch.tensor([0, 5, 28])}, ValueError, "cu_seq_lens_k to be equal"),
+        (
+            dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 11, 20])),
+            ValueError,
+            "to end at the number of tokens",
+        ),
+    ],
+)
+def test_an_argument_that_cannot_be_honoured_is_refused(keywords, error, message):
+    with pytest.raises(error, match=message):
+        patch(build("llama"))(**collated(DOCUMENTS, "cpu") | keywords)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("s_aux", (4,)), ("sinks", (4,)), ("sinks", (2, 4, 9, 1))]
+)
+def test_sinks_under_any_name(best_device, name, shape):
+    torch.manual_seed(0)
+    shapes = [(2, 4, 9, 16)] * 3 + [shape]
+    q, k, v, sinks = leaves = [
+        torch.randn(e, device=best_device, requires_grad=True) for e in shapes
+    ]
+    visible = torch.ones(9, 9, dtype=torch.bool, device=best_device).tril(-1)  # Row 0 sees nothing.
+    column = sinks if sinks.ndim == 4 else sinks[:, None, None].expand(2, 4, 9, 1)
+    scores = torch.cat([(q @ k.mT / 4).where(visible, -torch.inf), column], -1)
+    expected = (scores.softmax(-1)[..., :-1] @ v).transpose(1, 2)
+    own, _ = attend(torch.nn.Identity(), q, k, v, visible, **{name: sinks})
+    assert_close(own, expected)
+    assert_close(*(torch.autograd.grad(each.square().sum(), leaves) for each in (own, expected)))
+
+
+def test_sparse_attention_sees_only_its_indices():
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    indices = torch.tensor([[[2, -1], [0, -1], [3, 3], [1, -1]]])
+    own, _ = attend(torch.nn.Identity(), q, k, v, None, indices=indices)
+    assert_close(own, v[:, :, [2, 0, 3, 1]].transpose(1, 2))
+
+
+def test_a_causal_layer_without_a_mask_is_refused():
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    with pytest.raises(ValueError, match="Identity has is_causal=True but got no mask"):
+        attend(torch.nn.Identity(), q, k, v, None, is_causal=True)
+
+
+def test_dropout_is_for_training_only():
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    own, _ = attend(torch.nn.Identity().eval(), q, k, v, None, dropout=0.5)
+    assert_close(own, ((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2))
+
+
+def test_a_decoder_that_does_not_call_itself_causal(best_device):
+    sizes = dict.fromkeys(("encoder_layers", "decoder_layers"), 1) | {"d_model": 32}
+    sizes |= dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "block_size"), 8)
+    config = transformers.PegasusXConfig(vocab_size=CLASSES, init_std=0.2, **sizes)
+    model = transformers.PegasusXForConditionalGeneration(config).to(best_device).eval()
+    tokens = batch(best_device, length=9)["input_ids"]
+    other = torch.cat([tokens[:, :-1], tokens[:, :1]], 1)
+    expected = model(tokens, decoder_input_ids=tokens).logits
+    own, changed = (patch(model)(tokens, decoder_input_ids=each).logits for each in (tokens, other))
+    assert model.config._attn_implementation == "softfuse"
+    assert_close(own, expected)
+    assert torch.equal(changed[:, :-1], own[:, :-1])
+
+
+@pytest.mark.parametrize("padding", [None, "right"])
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gemma2", {"use_bidirectional_attention": True}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("llama", {"is_causal": False}),
+    ],
+)
+def test_bidirectional_layers(best_device, kind, changes, padding):
+    model, given = build(kind, best_device, **changes), batch(best_device, padding)
+    expected = step(model, given)
+    assert_same_step(patch(model), given, expected)
+
+
+def test_a_model_that_computes_with_its_mask_finds_eagers():
+    sizes = {"batch_size": 2, "q_length": 5, "kv_length": 5, "dtype": torch.bfloat16}
+    for padding in (None, torch.arange(5) < torch.tensor([[5], [3]])):
+        expected = transformers.masking_utils.eager_mask(**sizes, attention_mask=padding)
+        assert torch.equal(create_mask(**sizes, attention_mask=padding), expected)
+
+
+def test_a_write_to_the_mask_counts():
+    q, k, v = torch.randn(3, 1, 2, 5, 8)
+    mask = create_mask(batch_size=1, q_length=5, kv_length=5).to("cpu", non_blocking=True)
+    mask[..., :3].fill_(0)
+    visible = (torch.arange(5) < 3) | torch.ones(5, 5, dtype=torch.bool).tril()
+    assert_close(*(attend(torch.nn.Identity(), q, k, v, each)[0] for each in (mask, visible)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_masks_pass_through_checkpoints_and_saved_tensor_hooks(reentrant, padding):
+    model, given = build("gpt2", use_cache=False), batch(padding=padding)
+    expected = step(model, given)
+    patch(model).gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_step(model, given, expected)
+    for pack in (torch.clone, torch.Tensor.detach, lambda each: each):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda each: each):
+            assert_same_step(model, given, expected)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "xglm", "deepseek_v4"])
+def test_loading_by_name_has_the_same_checks(kind):
+    config = transformers.AutoConfig.for_model(kind)
+    with torch.device("meta"), pytest.raises(ValueError, match='"softfuse" is refused, since'):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="softfuse")
+
+
+def test_loading_by_name(tmp_path):
+    model, given = build("llama"), batch(padding="right")
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, attn_implementation="softfuse").train()
+    with Watcher() as watcher:
+        assert_same_step(loaded, given, step(model, given))
+    assert "softfuse::attention" in watcher.operators
