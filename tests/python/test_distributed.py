@@ -320,6 +320,14 @@ def keys_have_special_rows_and_refusals(device):
         sf.distributed.attention(q, k, v, out=torch.empty_like(v))
     with pytest.raises(ValueError, match="attention: out is expanded"):
         sf.distributed.attention(q, k, v, out=out[0].expand(3, 4))
+    packed = q.new_zeros(3, 9)
+    with pytest.raises(ValueError, match="attention: out overlaps mask"):
+        sf.distributed.attention(q, k, v, mask=packed[:, :5], out=packed[:, 4:8])
+    with pytest.raises(ValueError, match="softmax: out overlaps mask"):
+        sf.distributed.softmax(q, mask=packed[:, :4], out=packed[:, 3:7])
+    assert not packed.any()
+    assert sf.distributed.attention(q, k[:0], v[:0], out=packed[:, 5:]).shape == (3, 4)
+    assert not sf.distributed.attention(q, k, v, mask=packed[:, :5], out=packed[:, 5:]).any()
     with pytest.raises(ValueError, match=r"attention: sinks has shape \(2,\)"):
         sf.distributed.attention(q, k, v, sinks=[1.0, 2.0], piece=(5 * dist.get_rank(), 99))
     with pytest.raises(ValueError, match=r"attention: v has shape \(4, 4\)"):

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch import distributed as dist
 
@@ -27,7 +29,7 @@ def call(arguments: Sequence[Any], group: Group, out: Any = None) -> Sequence[An
                 _NAME, "an input", argument, "keys on several ranks cannot give"
             )
     given = SIGNATURES[_NAME].bind(arguments)
-    q = given.x
+    q, inputs = given.x, dict(vars(given))
     exchange = Exchange(_NAME, group, q.device)
     result = RESULTS[_NAME](False, *arguments)[0]
     assert result is not None
@@ -44,7 +46,7 @@ def call(arguments: Sequence[Any], group: Group, out: Any = None) -> Sequence[An
     with exchange.failing_together():
         ADAPTER.run(_NAME, q, _unpacked(own), list(vars(given).values()))
         if out is not None:
-            _check_out(out, shape)
+            _check_out(out, shape, inputs)
     whole, largest, total = _unpacked(exchange.merge_rows(own, _merge))
 
     hides = given.causal or any(
@@ -57,13 +59,30 @@ def call(arguments: Sequence[Any], group: Group, out: Any = None) -> Sequence[An
     return out.copy_(whole), largest.contiguous(), total.contiguous()
 
 
-def _check_out(out: Tensor, shape: tuple[int, ...]) -> None:
+def _check_out(out: Tensor, shape: tuple[int, ...], inputs: dict[str, Any]) -> None:
+    """The library cannot, since it writes a rank's own result elsewhere."""
     if out.shape != shape:
         raise ValueError(f"{_NAME}: out has shape {tuple(out.shape)}; expected {shape}")
     if out.numel() and any(
         size > 1 and step == 0 for size, step in zip(shape, out.stride(), strict=True)
     ):
         raise ValueError(f"{_NAME}: out is expanded; expected memory for each element")
+    for field, array in inputs.items():
+        if isinstance(array, Tensor) and np.shares_memory(_addresses(array), _addresses(out)):
+            name = {"x": "q", "temperatures": "temperature"}.get(field, field)
+            raise ValueError(f"{_NAME}: out overlaps {name}; expected separate memory")
+
+
+def _addresses(tensor: Tensor) -> Any:
+    """For NumPy's exact test of overlap, which reads no element, and so serves any device."""
+    interface = {
+        "data": (tensor.data_ptr() or 1, True),  # An empty tensor has no address.
+        "shape": tuple(tensor.shape),
+        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _unpacked(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
