@@ -12,6 +12,7 @@ def signed_logsumexp(a: NDArray[Any], b: NDArray[Any]) -> tuple[NDArray[Any], ND
     """Of each row of two float64 matrices, with the sum's sign. A weight of 0 hides its score."""
     result, sign = np.empty((2, len(a)))
     rows, a = np.arange(len(a)), np.where(b == 0, -np.inf, a)
+    a[np.isinf(b) & np.isfinite(a)] = np.inf  # Such a term never underflows.
     while len(rows):
         with np.errstate(all="ignore"):
             result[rows], sign[rows], cancelled = _around_largest(a, b)
@@ -25,15 +26,19 @@ def _around_largest(a: NDArray[Any], b: NDArray[Any]) -> tuple[NDArray[Any], ...
     """Also marks the terms near the largest score, in rows where those add up to exactly 0.
 
     Their weights are summed apart from all that is small, so that neither rounds the other away.
-    Sums are long doubles, whose range holds any product of a weight and an exponential.
     """
     largest = a.max(-1, initial=-np.inf)
-    below = np.where(np.isinf(a), a, a - largest[:, None])
-    is_near = (abs(below) < _NEAR) & np.isfinite(b)
-    weights, root = b.astype(np.longdouble), np.exp(below / 2)
-    lead = weights.sum(-1, where=is_near)
-    near = (weights * np.expm1(below)).sum(-1, where=is_near)
-    rest = near + (weights * root * root).sum(-1, where=~is_near)
+    below = np.subtract(a, largest[:, None], out=a.copy(), where=~np.isinf(a))
+    is_near = (below > -_NEAR) & (below <= 0)
+    lead = b.sum(-1, np.longdouble, where=is_near)  # Which cannot overflow.
+    # In two factors, since a large weight may make up for an exponential that would underflow.
+    root = np.exp(below / 2)
+    terms = b * root
+    terms *= root
+    terms[is_near] = b[is_near] * np.expm1(below[is_near])
+    near = terms.sum(-1, np.longdouble, where=is_near)
+    terms[is_near] = 0
+    rest = near + terms.sum(-1, np.longdouble)
     total = lead + rest
     logarithm = np.where(
         abs(rest) < abs(lead) / 2,

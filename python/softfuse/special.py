@@ -124,8 +124,8 @@ def _unweighted(a: NDArray[Any], axis: Axis) -> NDArray[Any]:
 
 def _weighted(a: NDArray[Any], b: NDArray[Any], axis: Axis) -> tuple[NDArray[Any], NDArray[Any]]:
     """The logarithm of the sum's magnitude, and its sign."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        result = np.asarray(sf.logsumexp(a, axis=axis, mask=np.log(b)))
+    with np.errstate(divide="ignore"):
+        result = np.asarray(sf.logsumexp(a, axis=axis, mask=np.log(abs(b))))
     sign = _sign_of_positive(result)
     # The kernel's error is absolute, and it has no negative or infinite terms.
     is_plain = ((b >= 0) & (b < np.inf)).all(tuple(reduced_axes(b.ndim, axis)))

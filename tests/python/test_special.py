@@ -89,6 +89,7 @@ def test_weights(keepdims, return_sign):
         ([NAN, 1], None),
         ([NAN, 1], [1, 1]),
         ([1, 2], [INF, 1]),
+        ([1, INF], [-INF, -1]),
         ([1, 2], [NAN, 1]),
     ],
 )
