@@ -9,6 +9,8 @@ pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import softfuse as sf
 from language_models import CLASSES, Watcher, assert_close, assert_same_step, batch, build, step
@@ -51,6 +53,12 @@ def test_they_are_as_the_forward_pass_would_have_made_them(best_device):
     assert logits.sum().requires_grad
 
 
+def after_a_look(logits):
+    with torch.inference_mode():
+        logits.argmax(-1)
+    return logits.square().mean()
+
+
 class Doubled(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: 2 * x)
     backward = staticmethod(lambda ctx, gradient: 2 * gradient)
@@ -63,6 +71,8 @@ class Doubled(torch.autograd.Function):
         lambda logits: logits.float().mul_(3).logsumexp(-1).mean(),
         lambda logits: sf.logsumexp(logits, dim=-1).mean(),
         lambda logits: Doubled.apply(logits).square().mean(),
+        lambda logits: torch.as_tensor(logits, dtype=torch.float64).square().mean(),
+        after_a_look,
     ],
 )
 def test_a_second_loss_gets_its_gradient(best_device, use):
@@ -129,7 +139,8 @@ def test_an_error_in_forward_leaves_the_model_as_it_was():
 
 
 @pytest.fixture
-def process_group(tmp_path):
+def process_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     address = f"file://{tmp_path}/store"
     torch.distributed.init_process_group("gloo", address, rank=0, world_size=1)
     yield
@@ -147,3 +158,37 @@ def test_ddp_makes_none(option):
             assert_same_step(wrapped, given, expected)
     assert not watcher.saw_logits()
     assert_close(wrapped(**given).logits, logits)
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.filterwarnings("error:FSDP2")
+def test_fsdp_makes_none_and_they_do_not_outlive_its_weights():
+    model, given = build("llama", use_cache=False), batch(length=9)
+    expected = model(**given)
+    fully_shard(patch(model), mesh=init_device_mesh("cpu", (1,)))
+    with Watcher() as watcher:
+        output = model(**given)
+        output.loss.backward()
+    assert not watcher.saw_logits()
+    assert_close(output.loss, expected.loss)
+    with pytest.raises(RuntimeError, match=CHANGED):
+        output.logits.sum()
+    assert_close(model(**given).logits, expected.logits)
+
+
+@pytest.mark.parametrize("use", [torch.sum, lambda logits: Doubled.apply(logits).sum() / 2])
+def test_a_hook_makes_none_and_gets_their_gradient(use):
+    logits, seen = patch(build("llama"))(**batch(length=4)).logits, []
+    with Watcher() as watcher:
+        logits.register_hook(seen.append)
+        logits.register_hook(seen.append).remove()
+    assert not watcher.saw_logits()
+    use(logits).backward()
+    assert_close(seen, [torch.ones(3, 4, CLASSES)])
+
+
+def test_a_model_without_memory():
+    with torch.device("meta"):
+        model = patch(build("llama", "meta"))
+        tokens = torch.zeros(2, 9, dtype=torch.long)
+    assert model(tokens, labels=tokens).logits.argmax(-1).shape == (2, 9)

@@ -157,6 +157,17 @@ def test_one_graph_that_packs_and_uses_the_logits():
     torch.testing.assert_close(own, expected, rtol=0.02, atol=0.002)
 
 
+def test_graph_breaks_do_not_compile_again_at_each_step():
+    model, given = build("cohere", num_hidden_layers=1, use_cache=False), batch(length=9)
+    expected = step(model, given)
+    model.model.forward = torch.compiler.disable(model.model.forward)
+    broken = compiled(patch(model))
+    assert_same_step(broken, given, expected)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_step(broken, given, expected)
+        assert broken(**given).logits.made is None
+
+
 def test_layers_that_are_compiled_alone():
     model = build("llama", num_hidden_layers=1, use_cache=False)
     batches = [batch(), batch(padding="right"), batch()]

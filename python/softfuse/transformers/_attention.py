@@ -24,6 +24,10 @@ _HARMLESS = frozenset(
         *("return_dict", "use_cache", "output_hidden_states", "output_router_logits"),
         # For other layers.
         *("input_ids", "token_type_ids", "mm_token_type_ids", "cache_position", "seq_idx"),
+        # For the steps that turn images into tokens.
+        *("pixel_values", "pixel_values_videos", "image_sizes", "interpolate_pos_encoding"),
+        *("grid_thw", "image_grid_thw", "video_grid_thw", "second_per_grid_ts"),
+        *("vision_feature_layer", "vision_feature_select_strategy", "vision_aspect_ratio"),
     )
 )
 

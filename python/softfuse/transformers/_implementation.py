@@ -12,8 +12,12 @@ from softfuse.transformers._masks import create_mask
 
 NAME = "softfuse"
 
-# `attend` would refuse these at the first call. By the start of the model type.
-_REFUSED_ARGUMENTS = {"minimax_m3_vl": "block_indices"}
+# What no flag of a model tells, by the start of its type. The architecture sweep finds these.
+_KNOWN_REFUSALS = {
+    "minimax_m3_vl": "selects blocks of keys, which softfuse does not take",
+    "nemotron_asr_streaming": "is right only with SDPA's boolean masks",
+    "phi4_multimodal": "has bidirectional layers that call themselves causal",
+}
 
 
 def refusal(model: PreTrainedModel) -> str | None:
@@ -43,9 +47,9 @@ def _refusal_of_part(part: PreTrainedModel) -> str | None:
     # Either promises that every step of the attention is among the function's arguments.
     if _imports_the_interface(type(part)) and not (part._supports_sdpa or part._supports_flex_attn):
         return f"{name} supports neither SDPA nor FlexAttention, and so may have steps of its own"
-    for model_type, argument in _REFUSED_ARGUMENTS.items():
+    for model_type, reason in _KNOWN_REFUSALS.items():
         if part.config.model_type.startswith(model_type):
-            return f"{name} gives its attention {argument}, which softfuse does not take"
+            return f"{name} {reason}"
     return None
 
 

@@ -10,7 +10,7 @@ from torch._guards import CompileContext, active_fake_mode
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
-_PROPERTIES = "shape ndim dtype device is_cpu is_cuda is_meta is_sparse requires_grad grad_fn"
+_PROPERTIES = "shape ndim dtype device is_cpu is_cuda is_meta is_sparse requires_grad grad_fn _base"
 _DESCRIPTIONS = (
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point),
@@ -20,12 +20,14 @@ _DESCRIPTIONS = (
 class Lazy(Tensor):
     """Knows its shape, type and device. Any other use goes to the tensor that `make` gives."""
 
+    made: Tensor | None = None
+
     def make(self) -> Tensor:
         """The same tensor every time, so that writes to it last."""
         raise NotImplementedError
 
     def defer(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """The result of a function of this tensor if that can wait too, and otherwise None."""
+        """While this is not made: a function's result if that can wait too, or else None."""
         raise NotImplementedError
 
     @classmethod
@@ -33,10 +35,12 @@ class Lazy(Tensor):
         cls, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
         keywords = keywords or {}
-        if function in _DESCRIPTIONS or _is_being_inspected():
+        first = arguments[0] if len(arguments) > 0 else None
+        is_unmade = isinstance(first, Lazy) and first.made is None
+        if (is_unmade and function in _DESCRIPTIONS) or _is_being_inspected():
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*arguments, **keywords)
-        if arguments and isinstance(arguments[0], Lazy):
+        if is_unmade:
             deferred = arguments[0].defer(function, *arguments[1:], **keywords)
             if deferred is not None:
                 return deferred

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 import softfuse as sf
 from softfuse.transformers._lazy import Lazy, placeholder
@@ -46,7 +47,7 @@ class HeadCall:
                     "weights or input have changed since the forward pass; use them before the "
                     "optimizer's step, or use patch(model, loss=False)",
                 )
-        with torch.autocast(self.device.type, enabled=False):
+        with torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):
             return nn.functional.linear(*[each.to(self.dtype) for each in operands])
 
 
@@ -59,7 +60,7 @@ class Logits(Lazy):
     call: HeadCall
     steps: tuple[Step, ...]
     factors: tuple[float, ...]  # Inner, and after a tanh also outer.
-    made: Tensor | None
+    hooks: dict[int, Callable[[Tensor], Tensor | None]] | None  # For `made`, once it is there.
 
     @staticmethod
     def of(
@@ -69,11 +70,11 @@ class Logits(Lazy):
         factors: tuple[float, ...] = (1.0,),
     ) -> "Logits":
         if torch.compiler.is_compiling():  # A graph would run the backward pass on zeros.
-            blank = placeholder(call.shape, dtype, call.device)
+            logits = placeholder(call.shape, dtype, call.device).as_subclass(Logits)
         else:
-            blank = _Backward.apply(call, steps, dtype, *call.operands)
-        logits = blank.as_subclass(Logits)
-        logits.call, logits.steps, logits.factors, logits.made = call, steps, factors, None
+            logits = _Backward.apply(call, steps, dtype, *call.operands)
+        logits.call, logits.steps, logits.factors = call, steps, factors
+        logits.made, logits.hooks = None, None
         return logits
 
     def make(self) -> Tensor:
@@ -83,15 +84,23 @@ class Logits(Lazy):
                 "logits; pass it logits.clone()"
             )
         if self.made is None:
-            with torch.set_grad_enabled(self.call.records_gradients):
+            with torch.inference_mode(False), torch.set_grad_enabled(self.call.records_gradients):
                 self.made = _after(self.steps, self.call.run(self.call.operands))
+            if self.hooks is not None:
+                self.made._backward_hooks = self.hooks
+                self.made.grad_fn._register_hook_dict(self.made)  # type: ignore[union-attr]
         return self.made
 
     def defer(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if function is Tensor.clone and _is_in_autograd_function():  # As DDP does to outputs.
-            return self._then("clone") if self.made is None else self.made.clone()
-        if self.made is not None or keywords:
+            return self._then("clone")
+        if keywords:
             return None
+        if function is Tensor.register_hook and not self.call.is_compiled:  # As FSDP does.
+            with torch._C.DisableTorchFunctionSubclass():
+                handle = function(self, *arguments)
+                self.hooks = self._backward_hooks
+            return handle
         if torch.is_grad_enabled() != self.call.records_gradients:
             return None
         if function is Tensor.float:  # As Accelerate does to outputs.
@@ -126,10 +135,21 @@ class Logits(Lazy):
         return Logits.of(self.call, dtype, steps, factors or self.factors)
 
 
+class _EagerLogits(Logits):
+    """Also serves calls from C++, such as `torch.tensor`'s. torch.compile cannot make these."""
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        arguments, keywords = tree_map_only(cls, cls.make, (arguments, keywords or {}))
+        return operator(*arguments, **keywords)
+
+
 class _Backward(torch.autograd.Function):
     """A placeholder with the logits' gradient.
 
-    Any `autograd.Function` that is given the logits, such as DataParallel's gather, links to it.
+    An `autograd.Function` that is given the logits links to it.
     """
 
     @staticmethod
@@ -138,7 +158,7 @@ class _Backward(torch.autograd.Function):
     ) -> Tensor:
         ctx.call, ctx.steps = call, steps
         ctx.set_materialize_grads(False)
-        return placeholder(call.shape, dtype, call.device)
+        return Tensor._make_subclass(_EagerLogits, placeholder(call.shape, dtype, call.device))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -177,7 +197,10 @@ def _checksum(operand: Tensor) -> Tensor:
 
 def _is_unchanged(operand: Tensor, checksum: Tensor) -> Tensor:
     # FSDP frees a parameter's memory and leaves its shape.
-    is_freed = not torch.compiler.is_compiling() and not operand.untyped_storage().nbytes()
+    is_freed = (
+        not torch.compiler.is_compiling()
+        and operand.untyped_storage().nbytes() == 0 < operand.numel()
+    )
     if is_freed or (now := _checksum(operand)).shape != checksum.shape:
         return torch.tensor(False)
     return (now == checksum).all()

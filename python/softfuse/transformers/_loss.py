@@ -46,27 +46,49 @@ def causal_loss(
     return loss if num_items_in_batch is None else loss / num_items_in_batch
 
 
+class _LazyHead:
+    """Stands in for the output layer during one call of the model."""
+
+    def __init__(self, head: nn.Linear, max_workspace: int | None) -> None:
+        self.head, self.max_workspace = head, max_workspace
+        self.calls: list[HeadCall] = []
+
+    def __call__(self, x: Tensor) -> Tensor:
+        call = HeadCall(x, self.head, self.max_workspace)
+        self.calls.append(call)
+        return Logits.of(call, call.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.head, name)
+
+
 def with_lazy_logits(
     model: PreTrainedModel, forward: Callable[[], Any], max_workspace: int | None
 ) -> Any:
-    """The output layer is changed for this call alone, so the model may get a new one any time."""
+    """Nothing stays on the output layer, so the model may get a new one at any time."""
     head = model.get_output_embeddings()
     if vars(model).get("_loss_function") is not causal_loss or not _is_plain(head):
         return forward()
-    calls: list[HeadCall] = []
-
-    def lazy_forward(x: Tensor) -> Tensor:
-        calls.append(HeadCall(x, head, max_workspace))
-        return Logits.of(calls[-1], calls[-1].dtype)
-
-    vars(head)["forward"] = lazy_forward
+    place = _place_of(head, model)
+    if place is None or getattr(model, "_is_replica", False):  # DataParallel gathers the logits.
+        return forward()
+    siblings, name = place
+    siblings[name] = lazy = _LazyHead(head, max_workspace)
     try:
         output = forward()
     finally:
-        del vars(head)["forward"]
-    for call in calls:
+        siblings[name] = head
+    for call in lazy.calls:
         call.seal()
     return output
+
+
+def _place_of(head: nn.Module, model: nn.Module) -> tuple[dict[str, Any], str] | None:
+    for parent in model.modules():
+        for name, child in parent._modules.items():
+            if child is head:
+                return parent._modules, name
+    return None
 
 
 def _is_plain(head: nn.Module | None) -> bool:

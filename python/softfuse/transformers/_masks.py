@@ -18,8 +18,7 @@ class Mask(Lazy):
 
     causal: bool  # Counted from the first key.
     visible: Tensor | None  # Boolean.
-    may_be_packed: bool  # It covers whole rows, for which the caller gave no mask.
-    made: Tensor | None
+    may_be_packed: bool  # It covers whole causal rows, for which the caller gave no mask.
     has_served: bool
     # What a layer has found out about documents, and from which tensor, for the other layers.
     packing: tuple[Tensor | None, Tensor | None] | None
@@ -44,7 +43,7 @@ class Mask(Lazy):
         """What checkpointing, `generate`, FSDP and a `device_map` do to a layer's arguments."""
         if function in (Tensor.detach, Tensor.contiguous):
             return self
-        if function is not Tensor.to or self.made is not None:
+        if function is not Tensor.to:
             return None
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
         if not like.is_floating_point():
@@ -89,12 +88,12 @@ def create_mask(
     is_causal = mask_function is causal_mask_function or others.get("local_size") is not None
     is_causal = is_causal and allow_is_causal_skip
     visible = sdpa_mask(allow_is_causal_skip=is_causal, **others)
-    if visible is None and others.get("allow_is_bidirectional_skip"):
+    if visible is None and not is_causal:
         return None
     blank = placeholder((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
     causal = may_be_packed = False
     if q_length > 1:  # A lone query is the last, and sees every key.
         causal = visible is None
-        if q_length == kv_length:
+        if is_causal and q_length == kv_length:
             may_be_packed = others.get("attention_mask") is None
     return Mask.of(blank, causal, visible, may_be_packed)

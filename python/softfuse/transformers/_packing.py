@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from softfuse.transformers._require import require
+from softfuse.transformers._require import can_read, require
 
 
 def from_offsets(
@@ -33,7 +33,7 @@ def from_positions(query: Tensor, position_ids: Tensor) -> Tensor | None:
     if position_ids.shape[1:] != (query.shape[-2],):  # An image's rows and columns, say.
         return None
     starts = position_ids.to(query.device) == 0
-    if not torch.compiler.is_compiling() and not starts[:, 1:].any():
+    if can_read(starts) and not starts[:, 1:].any():
         return None
     documents = starts.cumsum(-1)[:, None, None]
     return documents.mT == documents

@@ -1,51 +1,49 @@
 """Runs the sweep over all architectures, or over the classes that are named."""
 
 import collections
-import gc
 import multiprocessing
 import resource
+import signal
 import sys
 import time
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 import torch
 import transformers
 
+import softfuse as sf
 from architectures import models, sweep
 
-SECONDS = 120
-BYTES = 8 << 30
+SECONDS = 300
+BYTES = 10 << 30
 
 
-def _child(name, pipe):
+def _judge(name):
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
-    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
-    pipe.send(sweep.judge(name))
+    signal.alarm(SECONDS)
+    return sweep.judge(name)
 
 
-def _judge_apart(name):
-    """In a process of its own, since a config that did not shrink can take any time or memory."""
-    reader, writer = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_child, args=(name, writer))
-    child.start()
-    writer.close()
-    try:
-        return reader.recv()
-    except EOFError:
-        return sweep.Verdict(sweep.DIFFERS, ["its process crashed, or ran out of time"])
-    finally:
-        child.join()
+def _verdicts(names):
+    """From another process, since a config that did not shrink can take any time or memory."""
+    waiting = collections.deque(names)
+    while waiting:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
+            try:
+                while waiting:
+                    name = waiting.popleft()
+                    yield name, worker.submit(_judge, name).result()
+            except BrokenProcessPool:
+                yield name, sweep.Verdict(sweep.DIFFERS, ["it crashed, or ran out of time"])
 
 
 def main():
     start = time.monotonic()
     torch.set_num_threads(1)
-    sweep.sf.set_num_threads(1)
+    sf.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    sweep.judge("LlamaForCausalLM")  # What it imports, the children need not.
-    gc.freeze()
     counts = collections.Counter()
-    for name in sys.argv[1:] or models.architectures():
-        verdict = _judge_apart(name)
+    for name, verdict in _verdicts(sys.argv[1:] or models.architectures()):
         counts[verdict.outcome] += 1
         print(f"{name}: {verdict.outcome}", *verdict.notes, sep="; ", flush=True)
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from architectures.inputs import BATCH, accepts
 from architectures.models import LENGTH
+from architectures.quirks import WITHOUT_LABELS
 
 # Of float32 results through a few layers, relative to their norm. A wrong mask costs over 1e-2.
 TOLERANCE = 2e-4
@@ -33,7 +34,8 @@ def results(output):
 
 
 def is_close(own, expected):
-    own, expected = (each.detach().double().nan_to_num(0, 0, 0) for each in (own, expected))
+    # Some logits are hidden by the lowest number, which would swamp the norm.
+    own, expected = (each.detach().where(each.abs() < 1e15, 0) for each in (own, expected))
     return own.shape == expected.shape and (own - expected).norm() <= TOLERANCE * expected.norm()
 
 
@@ -55,7 +57,9 @@ def step(model, given, is_text=None):
         found[f"output {place}"] = each[is_text] if has_tokens else each
     loss = output.get("loss") if isinstance(output, dict) and "labels" in given else None
     if loss is None:
-        loss = sum((each.nan_to_num(0, 0, 0) * _pattern(each)).sum() for each in found.values())
+        loss = sum(
+            (each.where(each.abs() < 1e15, 0) * _pattern(each)).sum() for each in found.values()
+        )
     else:
         found["the loss"] = loss
     if loss.requires_grad:
@@ -71,7 +75,8 @@ def _pattern(like):
 
 def with_labels(model, given, counts=None):
     targets = given.get("decoder_input_ids", given.get("input_ids"))
-    if targets is None or not accepts(model, "labels") or not model.can_generate():
+    takes_labels = accepts(model, "labels") and model.config.model_type not in WITHOUT_LABELS
+    if targets is None or not takes_labels or not model.can_generate():
         return given
     is_masked = counts is not None and "decoder_input_ids" not in given
     return given | {"labels": targets.where(counts, -100) if is_masked else targets}
@@ -98,19 +103,21 @@ def padded(model, given, side):
     return step(model, given | {"attention_mask": is_text.long()}, is_text)
 
 
-def _packed(given):
+def packed(given):
     positions = torch.cat([torch.arange(FIRST), torch.arange(LENGTH - FIRST)])
     return given | {"position_ids": positions.repeat(BATCH, 1)}
 
 
 def packing(model, given):
-    return training(model, _packed(given) | {"use_cache": False})
+    return training(model, packed(given) | {"use_cache": False})
 
 
 def generation(model, given, padding=None, **options):
     given = {name: each for name, each in given.items() if name != "decoder_input_ids"}
     if padding is not None:
         given["attention_mask"] = _is_text(padding).long()
+    if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:
+        options["decoder_start_token_id"] = 2
     torch.manual_seed(0)
     output = model.eval().generate(
         **given,
@@ -136,7 +143,7 @@ def _moved(model, given, changed, watched):
 
 def later_tokens(model, given):
     sees_ahead = _moved(model, given, slice(-1, None), slice(None, -1))
-    return {"the dependence on a later token": torch.tensor(sees_ahead)}
+    return {"the dependence on a later token": torch.tensor(float(sees_ahead))}
 
 
 def _offsets():
@@ -147,7 +154,7 @@ def _offsets():
 
 def mixes_documents(model, given, collated):
     """`collated` is as DataCollatorWithFlattening gives it, with the model's default cache."""
-    given = _packed(given) | (_offsets() if collated else {"use_cache": False})
+    given = packed(given) | (_offsets() if collated else {"use_cache": False})
     return _moved(model, given, slice(None, FIRST), slice(FIRST, None))
 
 

@@ -39,6 +39,29 @@ def candidates(model):
         yield {"inputs_embeds": torch.randn(BATCH, LENGTH, config.hidden_size)}
 
 
+def with_images(model):
+    """Keywords to try for one text with images in it, if the model takes such."""
+    config = model.config
+    token = getattr(config, "image_token_id", None)
+    if token is None or not hasattr(model, "get_image_features"):
+        return
+    torch.manual_seed(1)
+    for each in _images(model):
+        media = {name.replace("input_ids", "pixel_values"): x for name, x in each.items()}
+        if accepts(model, "image_sizes") and "pixel_values" in media:
+            media["image_sizes"] = torch.tensor([media["pixel_values"].shape[-2:]] * BATCH)
+        try:
+            with torch.no_grad():
+                features = model.eval().get_image_features(**media, return_dict=True).pooler_output
+            counts = [x.numel() // config.get_text_config().hidden_size for x in features]
+        except Exception:
+            continue
+        counts = counts if len(counts) == BATCH else [sum(counts)]
+        text = torch.tensor([[5, *(x for n in counts for x in (*[token] * n, 6, 7))]])
+        kinds = {name: (text == token).long() for name in ("mm_token_type_ids", "token_type_ids")}
+        yield media | {"input_ids": text} | {n: x for n, x in kinds.items() if accepts(model, n)}
+
+
 def _setting(config, names, default):
     parts = [getattr(config, name, None) for name in config.sub_configs]
     for part, name in itertools.product([config, *parts], names.split()):

@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 from architectures.quirks import CONFIGS, SIZES
 
 LENGTH = 12  # Of a text. Windows and sparse selections are shorter.
-MOST_PARAMETERS = 40_000_000
+MOST_PARAMETERS = 50_000_000
 
 _TASKS = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM")
 
@@ -37,7 +37,8 @@ _COUNTS = _names(
     dff intermediate_size_mlp dense_intermediate_size expert_ffn_hidden_size
     dim_feedforward speech_encoder_intermediate_size t2u_encoder_ffn_dim
     t2u_decoder_ffn_dim shared_experts_intermediate_size mlp_only_intermediate_size""",
-    _4="num_filters num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num",
+    _4="""num_frames frames_per_clip num_filters
+    num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num""",
     _2="num_experts_per_tok num_experts_per_token top_k_experts moe_topk moe_k index_kpool",
     _16="fusion_hidden_size head_hidden_size number_output_channels",
     _5="sliding_window attention_chunk_size sliding_window_size",
@@ -58,7 +59,7 @@ _WIDTHS = _names(
     encoder_hidden_size decoder_hidden_size cross_attention_hidden_size projection_dim
     lru_width word_embed_proj_dim output_dim hidden_dim text_hidden_size
     vision_hidden_size mamba_d_ssm hidden_size_global pooler_hidden_size
-    backbone_hidden_size upsample_groups attention_hidden_size adapter_in_dim
+    backbone_hidden_size output_channels upsample_groups attention_hidden_size adapter_in_dim
     adapter_input_size cross_hidden_size adapter_out_dim audio_hidden_size base_channels""",
     _16="""kv_lora_rank q_lora_rank o_lora_rank hidden_size_per_layer_input mamba_d_state
     state_size ssm_state_size linear_key_head_dim linear_value_head_dim linear_head_dim""",
@@ -123,6 +124,8 @@ def _shrunk(config, limits):
     values = {name: _shrunk_value(name, each, limits) for name, each in former.items()}
     _shorten_layer_lists(former, values)
     _keep_ratios(former, values)
+    if limits.get("hidden_size") == 64:
+        _shrink_images(values)
     values |= copy.deepcopy(SIZES.get(config.model_type, {})) if limits else {}
     return type(config)(**values)
 
@@ -159,8 +162,6 @@ def _keep_ratios(former, values):
     ):
         if former.get(heads) and former.get(heads) == former.get(key_heads):
             values[key_heads] = values[heads]
-    if type(values.get("image_size")) is type(values.get("patch_size")) is int:
-        values["image_size"] = min(values["image_size"], max(64, 8 * values["patch_size"]))
     rope = values.get("rope_parameters")
     if isinstance(rope, dict) and "mrope_section" in rope and values.get("hidden_size") == 64:
         rope["mrope_section"] = [2, 3, 3]
@@ -168,6 +169,14 @@ def _keep_ratios(former, values):
         values["mamba_d_head"] = "auto"
     if "qk_rope_head_dim" in former and former.get("head_dim") == former["qk_rope_head_dim"]:
         values["head_dim"] = former["head_dim"]
+
+
+def _shrink_images(values):
+    if type(values.get("image_size")) is type(values.get("patch_size")) is int:
+        values["image_size"] = min(values["image_size"], max(64, 8 * values["patch_size"]))
+        values.pop("image_embedding_size", None)
+    elif isinstance(values.get("tubelet_size"), (list, tuple)):
+        values["image_size"] = 4 * values["tubelet_size"][-1]
 
 
 def skeleton(name, config):
@@ -191,7 +200,7 @@ def build(name, config, implementation="eager"):
             if each.ndim > 1 and each.is_floating_point():
                 each.normal_(0, max(each[0].numel(), 16) ** -0.5)
             elif each.is_floating_point():
-                each.add_(torch.randn_like(each), alpha=0.1)
+                each.add_(0.1 * torch.randn_like(each) * each.where(each != 0, 1))
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0

@@ -90,7 +90,14 @@ SIZES = {
         {"fpn_hidden_size": 64, "backbone_feature_sizes": [[32, 32], [16, 16], [8, 8]]},
     ),
     **_each(
-        "zamba zamba2", {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]}
+        "zamba zamba2",
+        {
+            "num_hidden_layers": 3,
+            "layers_block_type": ["mamba", "hybrid", "hybrid"],
+            "attention_hidden_size": 128,
+            "attention_head_dim": 32,
+            "mamba_headdim": 16,
+        },
     ),
     **_each(
         "vibevoice_acoustic_tokenizer vibevoice_acoustic_tokenizer_encoder", {"num_filters": 2}
@@ -103,7 +110,11 @@ SIZES = {
     "sam3_vit_model": {"window_size": 4, "global_attn_indexes": [1]},
     "apertus1p5": {"image_token_offset": 220, "audio_token_offset": 236},
     "apertus1p5_vision_tokenizer": {"codebook_size": 16},
-    "qwen3_omni_moe_talker": {"spatial_merge_size": 2},
+    "qwen3_omni_moe": {"enable_audio_output": False},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "vjepa2": {"crop_size": 64, "pred_hidden_size": 48, "pred_num_hidden_layers": 1},
+    "vitmatte": {"fusion_hidden_sizes": [16, 16, 16, 16], "convstream_hidden_sizes": [8, 8, 8]},
+    "swin": {"embed_dim": 24},
     "t5gemma2_text": {"dropout_rate": 0.0},
     "step3p5": {"moe_layers_enum": [1]},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
@@ -135,6 +146,22 @@ SIZES = {
     },
 }
 
+# Their labels are not simply their text.
+WITHOUT_LABELS = {
+    "blip-2",
+    "csm",
+    "git",
+    "instructblip",
+    "instructblipvideo",
+    "kyutai_speech_to_text",
+    "molmo2",
+    "musicgen_decoder",
+    "musicgen_melody_decoder",
+}
+
+# Unpatched, SDPA drops these models' causal mask when no row is padded. Eager keeps it.
+WRONG_WITH_SDPA = {"colpali", "paligemma", "pi0", "pi05"}
+
 
 def _image(config):
     side = config.vision_config.image_size
@@ -157,6 +184,20 @@ def _patches(config):
     }
 
 
+def _draft(config):
+    """One more token, with the keys and values of the model that it assists."""
+    text, shared = config.text_config, {}
+    for kind in text.layer_types:
+        layer = text.per_layer_config[kind] if hasattr(text, "per_layer_config") else text
+        shared[kind] = tuple(torch.randn(2, 2, layer.num_key_value_heads, 9, layer.head_dim))
+    embeddings = torch.randn(2, 1, 2 * config.backbone_hidden_size)
+    return {
+        "inputs_embeds": embeddings,
+        "shared_kv_states": shared,
+        "position_ids": torch.full((2, 1), 9),
+    }
+
+
 # Functions of the config. They add to the text, or replace it.
 INPUTS = {
     **_each(
@@ -168,6 +209,21 @@ INPUTS = {
         "mimi_decoder pocket_tts_audio_tokenizer_decoder",
         lambda c: {"latents": torch.randn(2, c.hidden_size, 6)},
     ),
+    **_each("gemma4_assistant gemma4_unified_assistant", _draft),
+    **_each(
+        "liquid_codec liquid_codec_encoder", lambda c: {"input_features": torch.randn(2, 1923, 36)}
+    ),
+    "liquid_codec_decoder": lambda c: {
+        "latents": torch.randn(2, c.num_codebooks * c.codebook_dim, 6)
+    },
+    "muse_glimmer_assistant": lambda c: {
+        "noise_embeds": torch.randn(2, 4, c.hidden_size),
+        "context_hidden_states": torch.randn(2, 9, c.hidden_size * len(c.target_layer_ids)),
+    },
+    "inkling2_vision": lambda c: {
+        "pixel_values": torch.randn(16, 4800),
+        "image_grid_thw": torch.tensor([[1, 4, 4]]),
+    },
     "udop": lambda c: {"bbox": torch.rand(2, 12, 4)},
     "kyutai_speech_to_text": lambda c: {"input_ids": _tokens(2, 12, 1 + c.num_codebooks)},
     "timesfm": lambda c: {

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import softfuse as sf
 from architectures import checks, inputs, models
+from architectures.quirks import WRONG_WITH_SDPA
 from softfuse.transformers import _implementation, _loss, patch, unpatch
 
 SERVED, LOSS_ONLY, REFUSED = "served", "loss only", "refused"
@@ -79,9 +80,9 @@ def _check_size(skeleton):
         raise MemoryError(f"{size:,} parameters")
 
 
-def _inputs(model):
+def _inputs(model, candidates=inputs.candidates):
     errors = []
-    for given in inputs.candidates(model):
+    for given in candidates(model):
         try:
             if checks.evaluation(model, given):
                 return given
@@ -94,12 +95,16 @@ def _compare(name, config, model, given):
     """Eager runs everything first. What it cannot do is not asked of the patched model."""
     applicable = checks.applicable(model, given) if given else {}
     cases = {label: (check, model, given) for label, check in applicable.items()}
+    with contextlib.suppress(Exception):
+        cases["images"] = (checks.training, model, _inputs(model, inputs.with_images))
     cases |= _towers(model, given)
     run = functools.partial(_run, model, {key: each.clone() for key, each in model.named_buffers()})
     notes, faults, expected = [] if given else ["only its parts ran"], [], {}
     for label, case in cases.items():
         with contextlib.suppress(Exception):
             expected[label] = run(*case)
+    if "images" in expected:
+        notes.append("with images")
     if skipped := [label for label in cases if label not in expected]:
         notes.append(f"eager fails at {', '.join(skipped)}")
     isolates = "packing" in expected and _isolates(model, given)
@@ -111,12 +116,16 @@ def _compare(name, config, model, given):
                 checks.compare(run(*cases[label]), wanted)
             except checks.DiffersError as error:
                 cause = _known_cause(model, functools.partial(run, *cases[label]))
+                if label == "packing" and not isolates and _only_keeps_apart(model, given, wanted):
+                    cause = "keeps documents apart, which eager does not"
                 (notes if cause else faults).append(f"{label}: {cause or error}")
             except Exception as error:
                 faults.append(f"{label}: {_brief(error)}")
     try:
         if isolates and attention.called and checks.mixes_documents(model, given, collated=True):
             faults.append("a document depends on another")
+        if attention.called:
+            faults += _against_sdpa(model, run, cases, expected)
         notes += _check_loading(name, config, model, given)
     except Exception as error:
         faults.append(_brief(error))
@@ -191,6 +200,34 @@ def _isolates(model, given):
         return not checks.mixes_documents(model, given, collated=False)
     except Exception:
         return False
+
+
+def _against_sdpa(model, run, cases, expected):
+    """Where a model's eager masks are broken, to agree with those is to break it."""
+    if not all(part._supports_sdpa for part in _parts(model)):
+        return []
+    faults = []
+    labels = [
+        each for each in expected if cases[each][0] is checks.training or each == "right padding"
+    ]
+    for part in _parts(unpatch(model)):
+        part.set_attn_implementation("sdpa")
+    for label in labels:
+        try:
+            sdpa = run(*cases[label])
+        except Exception:
+            continue
+        if not checks.is_close(sdpa["output 0"], expected[label]["output 0"]):
+            faults.append(f"{label}: SDPA differs from eager")
+    patch(model)
+    return [] if model.config.model_type in WRONG_WITH_SDPA else faults
+
+
+def _only_keeps_apart(model, given, eager):
+    """Whether a packed row's first document is as in eager, and the second does not see it."""
+    own = checks.packing(model, given)["output 0"]
+    is_same = checks.is_close(own[:, : checks.FIRST], eager["output 0"][:, : checks.FIRST])
+    return is_same and not checks.mixes_documents(model, given, collated=False)
 
 
 def _check_loading(name, config, patched, given):
