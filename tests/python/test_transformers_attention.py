@@ -159,6 +159,17 @@ def test_sparse_attention_sees_only_its_indices():
     assert_close(own, v[:, :, [2, 0, 3, 1]].transpose(1, 2))
 
 
+def test_indices_that_were_picked_across_documents_are_refused():
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    keywords = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 2, 4]))
+    keywords["indices"] = torch.tensor([[[1], [0], [3], [2]]])
+    documents = torch.block_diag(*[torch.ones(2, 2)] * 2).bool()
+    own, _ = attend(torch.nn.Identity(), q, k, v, documents, **keywords)
+    assert_close(own, v[:, :, [1, 0, 3, 2]].transpose(1, 2))
+    with pytest.raises(ValueError, match="picked its indices across packed documents"):
+        attend(torch.nn.Identity(), q, k, v, torch.zeros(4, 4), **keywords)
+
+
 def test_a_causal_layer_without_a_mask_is_refused():
     q, k, v = torch.randn(3, 1, 2, 4, 8)
     with pytest.raises(ValueError, match="Identity has is_causal=True but got no mask"):
@@ -209,7 +220,11 @@ def test_a_model_that_computes_with_its_mask_finds_eagers():
 
 def test_a_write_to_the_mask_counts():
     q, k, v = torch.randn(3, 1, 2, 5, 8)
-    mask = create_mask(batch_size=1, q_length=5, kv_length=5).to("cpu", non_blocking=True)
+    mask = (
+        create_mask(batch_size=1, q_length=5, kv_length=5)
+        .to("cpu", torch.float64, non_blocking=True)
+        .to(q.dtype)
+    )
     mask[..., :3].fill_(0)
     visible = (torch.arange(5) < 3) | torch.ones(5, 5, dtype=torch.bool).tril()
     assert_close(*(attend(torch.nn.Identity(), q, k, v, each)[0] for each in (mask, visible)))

@@ -68,6 +68,7 @@ def attend(
     shared = attention_mask if isinstance(attention_mask, Mask) else None
     causal, mask = (False, attention_mask) if shared is None else shared.for_attention()
 
+    unpacked = mask
     find: Callable[[], Tensor | None]
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         find = partial(_packing.from_offsets, module, query, key, cu_seq_lens_q, cu_seq_lens_k)
@@ -76,6 +77,8 @@ def attend(
         find = partial(_packing.from_positions, query, position_ids)
         mask = _packed(shared, mask, position_ids, find)
     if indices is not None:
+        if mask is not None and mask is not unpacked:
+            _packing.require_known(unpacked, mask)
         mask = _joined(mask, _selected(indices, key.shape[-2]))
 
     options: dict[str, Any] = {

@@ -139,7 +139,7 @@ class _EagerLogits(Logits):
     """Also serves calls from C++, such as `torch.tensor`'s. torch.compile cannot make these."""
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         arguments, keywords = tree_map_only(cls, cls.make, (arguments, keywords or {}))

@@ -46,6 +46,8 @@ class Mask(Lazy):
         if function is not Tensor.to:
             return None
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
+        if like.dtype == self.dtype and like.device == self.device:
+            return self
         if not like.is_floating_point():
             return None
         visible = None if self.visible is None else self.visible.to(like.device)
@@ -86,7 +88,7 @@ def create_mask(
         return eager_mask(dtype=dtype, **others)
     # A window or a chunk that holds all keys hides only the later ones too.
     is_causal = mask_function is causal_mask_function or others.get("local_size") is not None
-    is_causal = is_causal and allow_is_causal_skip
+    is_causal = is_causal and allow_is_causal_skip and not others.get("allow_is_bidirectional_skip")
     visible = sdpa_mask(allow_is_causal_skip=is_causal, **others)
     if visible is None and not is_causal:
         return None

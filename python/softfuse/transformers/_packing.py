@@ -39,6 +39,20 @@ def from_positions(query: Tensor, position_ids: Tensor) -> Tensor | None:
     return documents.mT == documents
 
 
+def require_known(own: Tensor | None, packed: Tensor) -> None:
+    """Sparse attention has picked its keys by the model's own mask, which must part documents."""
+    require(
+        (_visible(packed) == (True if own is None else _visible(own))).all(),
+        ValueError,
+        "softfuse: the model picked its indices across packed documents; pass use_cache=False, "
+        "and position_ids that start again at each document",
+    )
+
+
+def _visible(mask: Tensor) -> Tensor:
+    return mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
+
+
 def _documents(offsets: Tensor, batch: int, length: int) -> Tensor:
     tokens = torch.arange(batch * length, dtype=offsets.dtype, device=offsets.device)
     return torch.searchsorted(offsets, tokens, right=True).view(batch, 1, 1, length)

@@ -122,7 +122,7 @@ def _compare(name, config, model, given):
             except Exception as error:
                 faults.append(f"{label}: {_brief(error)}")
     try:
-        if isolates and attention.called and checks.mixes_documents(model, given, collated=True):
+        if isolates and attention.called and _mixes_collated_documents(model, given, notes):
             faults.append("a document depends on another")
         if attention.called:
             faults += _against_sdpa(model, run, cases, expected)
@@ -199,6 +199,16 @@ def _isolates(model, given):
         checks.mixes_documents(model, given, collated=True)
         return not checks.mixes_documents(model, given, collated=False)
     except Exception:
+        return False
+
+
+def _mixes_collated_documents(model, given, notes):
+    try:
+        return checks.mixes_documents(model, given, collated=True)
+    except ValueError as error:
+        if "pass use_cache=False" not in str(error):
+            raise
+        notes.append("refuses packed documents with a cache")
         return False
 
 
