@@ -41,6 +41,7 @@ add_library(softfuse_objects OBJECT
   src/cpu/matmul.cc
   src/cpu/matmul_backward.cc
   src/cpu/parallel.cc
+  src/cpu/repair.cc
   src/cpu/row_tiles.cc
   src/cpu/rows.cc
   src/cpu/sweep.cc

@@ -22,7 +22,7 @@ struct AttentionInputs {
 };
 
 struct AttentionOptions {
-  std::optional<double> scale{};  // By default 1 / sqrt(size). `score.scale` stays at 1.
+  std::optional<double> scale{};  // Set this or `score.scale`. By default 1 / sqrt(size).
   ScoreOptions score{};
   Dropout dropout{};
   bool tf32 = false;  // As in MatmulOptions.

@@ -10,6 +10,7 @@
 
 namespace softfuse {
 
+// A call that cannot run within this, and has no max_workspace, gets it on top of what it needs.
 constexpr std::size_t default_max_workspace(Device device) {
   return device.kind == Device::Kind::kCuda ? std::size_t{3} << 30U : std::size_t{128} << 20U;
 }

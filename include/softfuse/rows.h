@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
+#include <stdexcept>
 
 #include "softfuse/export.h"
 #include "softfuse/gradients.h"
@@ -18,7 +19,12 @@ namespace softfuse {
 class Axes {
  public:
   Axes(std::int64_t axis) : listed_(Dims{axis}) {}
-  Axes(std::initializer_list<std::int64_t> axes) : listed_(Dims(axes)) {}
+  Axes(std::initializer_list<std::int64_t> axes) : listed_(Dims(axes)) {
+    // `{}` could stand for the default, for all axes or for none.
+    if (axes.size() == 0) {
+      throw std::invalid_argument("softfuse: dim is {}; expected an axis, several, or Axes::all()");
+    }
+  }
   explicit Axes(const Dims& axes) : listed_(axes) {}
   static Axes all() { return Axes(std::nullopt); }
 

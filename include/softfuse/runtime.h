@@ -29,7 +29,7 @@ struct Context {
 };
 
 // The bytes of Context::workspace that the operations in `calls(context)` need; often 0. On the CPU
-// the size depends on the thread count.
+// the size depends on the thread count. A view's data may be null here, and then counts as aligned.
 template <class Calls>
 std::size_t workspace_size(const Calls& calls, Context context = {}) {
   std::size_t bytes = 0;

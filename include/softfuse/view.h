@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <ranges>
 #include <span>
 #include <stdexcept>
 #include <type_traits>
@@ -69,7 +71,11 @@ class Dims {
  public:
   Dims() {}  // NOLINT(modernize-use-equals-default): a defaulted one would zero the storage.
   Dims(std::initializer_list<std::int64_t> values) { append(values); }
-  explicit Dims(std::span<const std::int64_t> values) { append(values); }
+  template <std::ranges::input_range Integers>
+    requires std::integral<std::ranges::range_value_t<Integers>>
+  Dims(const Integers& values) {
+    append(values);
+  }
   Dims(const Dims& other) noexcept { *this = other; }
   Dims& operator=(const Dims& other) noexcept {
     if (this != &other) {
@@ -97,7 +103,7 @@ class Dims {
  private:
   template <class Range>
   void append(const Range& values) {
-    for (const std::int64_t value : values) push_back(value);
+    for (const auto value : values) push_back(static_cast<std::int64_t>(value));
   }
 
   std::size_t size_ = 0;

@@ -10,6 +10,9 @@ import softfuse
 
 Function: TypeAlias = Callable[..., Any]
 
+# In place of a kernel's workspace: the values of Workspace in src/bindings/arguments.h.
+ONLY_ASK, FROM_FRAMEWORK = 0, 1
+
 
 def _load() -> tvm_ffi.Module:
     # An editable install keeps the library in another of the package's directories.

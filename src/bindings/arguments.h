@@ -1,12 +1,14 @@
 // Turns the values that tvm-ffi passes into the C++ API's types, and exceptions into Python's.
 #pragma once
 
+#include <sys/mman.h>
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <utility>
@@ -59,9 +61,27 @@ AnyView view_from(ffi::AnyView value) {
   return view;
 }
 
-// An operation's arguments, read in order: its stream or None, None or a function that allocates
-// its workspace from (bytes, GPU index or -1), its results, and its inputs. Those left out are
-// None.
+// For a large host array that has not been written yet. Faulting in small pages takes longer than a
+// kernel.
+inline void prefer_huge_pages(const DLTensor& array) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  void* start = static_cast<std::byte*>(array.data) + array.byte_offset;
+  std::size_t bytes = ffi::GetDataSize(array);
+  if (array.device.device_type == kDLCPU &&
+      std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // Only a hint, so it may fail.
+  }
+}
+
+// In place of a workspace. Python is never called back for one, since its exceptions, Ctrl-C among
+// them, would lose their types on the way.
+enum class Workspace : std::uint8_t {
+  kOnlyAsk,       // Return its size, and run nothing.
+  kFromFramework  // Use the allocator that tvm-ffi has from the arrays.
+};
+
+// An operation's arguments, read in order: its stream, its workspace as an array of bytes, its
+// results, and its inputs. Those left out are None.
 class Call {
  public:
   explicit Call(const ffi::PackedArgs& args, Context context = {})
@@ -146,21 +166,38 @@ class Call {
       // tvm-ffi has asked the framework that made the arrays for its current stream.
       context_.stream = TVMFFIEnvGetStream(kDLCUDA, device.index);
     }
-    if (args_[1] == nullptr) return context_;
-    const int gpu = device.kind == Device::Kind::kCuda ? device.index : -1;
-    context_.allocate = [this, gpu](std::size_t bytes) {
-      workspace_ = args_[1].cast<ffi::Function>()(static_cast<std::int64_t>(bytes), gpu);
-      return view_from(workspace_).data;
-    };
+    const auto request = args_[1].as<std::int64_t>();
+    if (request == static_cast<int>(Workspace::kOnlyAsk)) {
+      context_.workspace_query = &workspace_size_;
+    } else if (request) {
+      context_.allocate = [this, device](std::size_t bytes) { return allocate(bytes, device); };
+    } else if (args_[1] != nullptr) {
+      const View bytes = view_from(args_[1]);
+      context_.workspace = {static_cast<std::byte*>(bytes.data),
+                            static_cast<std::size_t>(bytes.shape[0])};
+    }
     return context_;
+  }
+
+  [[nodiscard]] std::int64_t workspace_size() const {
+    return static_cast<std::int64_t>(workspace_size_);
   }
 
  private:
   using Integers = ffi::Array<std::int64_t>;
 
+  void* allocate(std::size_t bytes, Device device) {
+    const DLDevice place{device.kind == Device::Kind::kCuda ? kDLCUDA : kDLCPU, device.index};
+    workspace_ = ffi::Tensor::FromEnvAlloc(
+        TVMFFIEnvTensorAlloc, ffi::Shape{static_cast<std::int64_t>(bytes)}, {kDLUInt, 8, 1}, place);
+    prefer_huge_pages(*workspace_.cast<DLTensor*>());
+    return view_from(workspace_).data;
+  }
+
   const ffi::PackedArgs& args_;
   int next_ = 2;
   ffi::Any workspace_;
+  std::size_t workspace_size_ = 0;
   Context context_;
 };
 

@@ -15,6 +15,7 @@ inline void read(Call& call, AttentionOptions& options) {
   call.read(options.tf32);
   call.read(options.dropout);
   call.read(options.score);
+  options.score.scale = {};
 }
 
 inline void attend(Call& call) {

@@ -1,9 +1,7 @@
 // The C++ API as a table of functions for Python.
-#include <sys/mman.h>
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/string.h>
 
-#include <memory>
 #include <string>
 
 #include "bindings/table.h"
@@ -30,16 +28,6 @@ ffi::Array<ffi::Any> describe_cuda_devices(const Args& /*args*/) {
   return result;
 }
 
-// (a contiguous host array that has not been written yet)
-void prefer_huge_pages(const Args& args) {
-  constexpr std::size_t kHugePage = 2 << 20;
-  void* start = view_from(args[0]).data;
-  std::size_t bytes = ffi::GetDataSize(*args[0].cast<DLTensor*>());
-  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // Only a hint, so it may fail.
-  }
-}
-
 template <class Argument, auto kSet>
 void set(const Args& args) {
   kSet(args[0].cast<Argument>());
@@ -54,6 +42,7 @@ ffi::Map<ffi::String, ffi::Function> functions() {
     add(entry.first, [operation = entry.second](const Args& args) {
       Call call(args);
       operation(call);
+      return call.workspace_size();
     });
   }
   add("xla_call", xla_call);
@@ -75,7 +64,7 @@ ffi::Map<ffi::String, ffi::Function> functions() {
     return names;
   });
   add("cuda_devices", describe_cuda_devices);
-  add("prefer_huge_pages", prefer_huge_pages);
+  add("prefer_huge_pages", [](const Args& args) { prefer_huge_pages(*args[0].cast<DLTensor*>()); });
   add("softmax_kernel_name", kernel_name);
   return table;
 }

@@ -49,6 +49,9 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
   [[nodiscard]] SOFTFUSE_INLINE bool walks_rows() const { return side >= Side::kKeys; }
   [[nodiscard]] SOFTFUSE_INLINE bool wants_values() const { return side >= Side::kValues; }
   [[nodiscard]] SOFTFUSE_INLINE bool wants_scores() const { return side != Side::kValues; }
+  [[nodiscard]] SOFTFUSE_INLINE bool may_meet_hidden_keys() const {
+    return side == Side::kQueries && masking.given;
+  }
 
   // Backends are templates over a problem, so these extend its base's without being virtual.
   // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
@@ -92,8 +95,24 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
   // At least the rows of a matrix that see any of the keys.
   [[nodiscard]] SOFTFUSE_INLINE Span rows_seeing(int64_t matrix, Span keys) const {
     const Span all{0, height()};
-    if (lengths_vary_by_query || height() == 0) return all;
-    return overlap(all, masking.queries_seeing(rows, matrix * height(), keys));
+    if ((lengths_vary_by_query && masking.lower_right) || height() == 0) return all;
+    const int64_t last =
+        lengths_vary_by_query ? masking.total : masking.length_of(rows, matrix * height());
+    return overlap(all, masking.queries_seeing(keys, last));
+  }
+
+  // How many visits to skip at a hidden tile, whose rows see only `keys`. Without this, a narrow
+  // window would still take a time that grows with the square of the tokens.
+  [[nodiscard]] SOFTFUSE_INLINE int64_t hidden_visits(const ScoreTile& tile, Span keys) const {
+    const bool along_keys = side == Side::kQueries || sums_keys;
+    if (!along_keys && !walks_rows() && !sums_rows) return 1;
+    const Span seen = along_keys ? keys : rows_seeing(tile.matrix, tile.keys);
+    const int64_t first = along_keys ? tile.keys.first : tile.rows.first;
+    const int size = along_keys ? tiling.keys : tiling.rows;
+    if (seen.size() == 0 || first >= seen.last) {
+      return (along_keys ? key_tiles : row_tiles) - first / size;
+    }
+    return seen.first - first >= size ? (seen.first - first) / size : 1;
   }
 
   SOFTFUSE_EITHER_SIDE
@@ -126,6 +145,7 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
 
 // Each row's term of its sink's gradient, or else the sink's term of its residue.
 struct SinkTask : Attending<MatmulGradientSource> {
+  StateOperand state{};
   double* gradient_terms = nullptr;
   double* residues = nullptr;
 
@@ -145,7 +165,8 @@ struct SinkTask : Attending<MatmulGradientSource> {
   template <class Real>
   SOFTFUSE_INLINE void keep(int64_t row) const {
     const RowTerms<Real> with = terms<Real>(row);
-    const double probability = exp_below<double>(sink<Real>(row), with.max) * with.inverse_sum;
+    const double sum = state.sum.read(rows, row);
+    const double probability = sum == 0 ? 0 : exp_below<double>(sink<Real>(row), with.max) / sum;
     if (residues != nullptr) {
       residues[row] += weighted(probability, double{with.offset} - with.of_state);
     } else if (probability == 1 && !std::isfinite(with.offset)) {

@@ -311,6 +311,11 @@ struct GradientProblem : ScoreSource {
     if (const int64_t at = target - run.entry(0); at >= 0 && at < run.count()) {
       for_each_slot([&](int i) { gradients[i] += i == static_cast<int>(at) ? hit : 0; });
     }
+    if constexpr (!Run::kOnlyX) {
+      if (from_output && masking.mask.present() && std::isnan(run.sum(gradients))) {
+        find_masked(row, visible_part(row, run), entries.slopes);
+      }
+    }
     if (masking.given || chosen.renormalize) {
       for_each_slot([&](int i) { gradients[i] = is_hidden(entries.slopes[i]) ? 0 : gradients[i]; });
     }
@@ -347,6 +352,16 @@ struct GradientProblem : ScoreSource {
     if constexpr (!Run::kOnlyX) finish_upstream(row, seen, entries);
   }
 
+  // A masked entry's result silences its gradient, but not in a row of NaN. Then the mask is read.
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void find_masked(const Row<Real>& row, const Run& run, Real* slopes) const {
+    Real mask[Run::kSize];
+    run.load(masking.mask, row.mask_offset, mask);
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < run.count(); ++i) slopes[i] = mask[i] == -kInfinity<Real> ? -1 : slopes[i];
+  }
+
   // Makes u from what was loaded for it.
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run>
@@ -354,7 +369,7 @@ struct GradientProblem : ScoreSource {
                                        Entries<Real, Run::kSize>& entries) const {
     Real* from = entries.upstream;
     if (chosen.active) {
-      read_chosen(row.index, run, entries);
+      read_chosen(row, run, entries);
     } else if (needs_totals()) {
       if (dropout.active) {
         const auto scale = static_cast<Real>(dropout.scale);
@@ -377,13 +392,17 @@ struct GradientProblem : ScoreSource {
   // To renormalize is to hide the entries that were not chosen.
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run>
-  SOFTFUSE_INLINE void read_chosen(int64_t row, const Run& run,
+  SOFTFUSE_INLINE void read_chosen(const Row<Real>& source, const Run& run,
                                    Entries<Real, Run::kSize>& entries) const {
+    const int64_t row = source.index;
+    Real ranked[Run::kSize];
+    run.load(x, source.x_offset, ranked);
+    score<Until::kRanking>(source, run, ranked);
     const Real lowest =
         chosen.k == 0 ? kNaN<Real> : static_cast<Real>(chosen.scores[(row + 1) * chosen.k - 1]);
     SOFTFUSE_UNROLL
     for (int i = 0; i < run.count(); ++i) {
-      const Real score = entries.scores[i];
+      const Real score = ranked[i];
       const bool may_be = score >= lowest && score > -kInfinity<Real>;
       const int64_t place = may_be ? chosen.place_of(rows, row, run.entry(i), score) : chosen.k;
       entries.upstream[i] = 0;

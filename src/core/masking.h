@@ -24,13 +24,20 @@ struct Masking {
   // Whether visible() can be less than a row.
   [[nodiscard]] SOFTFUSE_INLINE bool narrows() const { return banded || lengths.present(); }
 
+  [[nodiscard]] SOFTFUSE_INLINE bool adds() const { return mask.present() && is_float(mask.dtype); }
+
+  // What `lengths` leaves of a whole row.
+  [[nodiscard]] SOFTFUSE_INLINE int64_t length_of(const Extent& rows, int64_t row) const {
+    if (!lengths.present()) return total;
+    return clamped(lengths.integer_at(lengths.offset(rows, row)), 0, total);
+  }
+
   // What lengths, causal and window leave of a row's `length` entries.
   [[nodiscard]] SOFTFUSE_INLINE Span visible(const Extent& rows, int64_t row,
                                              int64_t length) const {
     if (!narrows()) return {.first = 0, .last = length};
     int64_t first = 0;
-    int64_t last = total;
-    if (lengths.present()) last = clamped(lengths.integer_at(lengths.offset(rows, row)), 0, total);
+    int64_t last = length_of(rows, row);
     if (banded) {
       const int64_t diagonal = offset_of(rows, query, row) + (lower_right ? last - queries : 0);
       first = diagonal - left;
@@ -40,11 +47,8 @@ struct Masking {
     return {.first = first, .last = clamped(last - start, first, length)};
   }
 
-  // At least the queries that see any of these entries, if all have the `lengths` of `row`.
-  [[nodiscard]] SOFTFUSE_INLINE Span queries_seeing(const Extent& rows, int64_t row,
-                                                    Span entries) const {
-    int64_t last = total;
-    if (lengths.present()) last = clamped(lengths.integer_at(lengths.offset(rows, row)), 0, total);
+  // At least the queries that see any of these entries, if `lengths` ends all rows at `last`.
+  [[nodiscard]] SOFTFUSE_INLINE Span queries_seeing(Span entries, int64_t last) const {
     if (start + entries.first >= last) return {};
     if (!banded) return {.first = 0, .last = kOpen};
     const int64_t to_diagonal = start - (lower_right ? last - queries : 0);

@@ -180,12 +180,17 @@ struct MatmulProblem : MatmulSource {
                                             const RunningState<Real>& running, bool leads) const {
     const bool keeps = leads && item.columns.first == 0;
     const int64_t index = item.matrix * height() + row;
-    const Real sum = running.sum;
-    if (parts > 1) {
-      if (keeps) partial_state<Real>(item.part, index) = running.state();
-      return sum == 0 ? 0 : 1 / sum;
+    if (keeps && parts > 1) {
+      partial_state<Real>(item.part, index) = running.state();
+    } else if (keeps) {
+      write_reduction(running.state(), rows, index, state, {});
     }
-    if (keeps) write_reduction(running.state(), rows, index, state, {});
+    return item_factor(running.sum);
+  }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real item_factor(Real sum) const {
+    if (parts > 1) return sum == 0 ? 0 : 1 / sum;
     return factor_for(sum);
   }
 
@@ -208,17 +213,18 @@ struct MatmulProblem : MatmulSource {
 
     const Extent one_axis;
     const Run run(one_axis, first, static_cast<int>(clamped(width() - first, 0, Run::kSize)));
+    // The weights are normalised first, or large values would overflow their sum.
+    const Real factor = factor_for(total(whole.sum));
     Real sums[Run::kSize] = {};
     for (int i = 0; i < count; ++i) {
-      const Real weight = total(rescaled(state_of(i), whole.max));
+      const Real weight = total(rescaled(state_of(i), whole.max)) * factor;
       const auto* own = static_cast<const Real*>(
           __builtin_assume_aligned(partial_out<Real>(lane + i * lanes, row) + first, 16));
       SOFTFUSE_UNROLL
       for (int j = 0; j < run.count(); ++j) sums[j] += weight * own[j];
     }
-    const Real factor = factor_for(total(whole.sum));
     SOFTFUSE_UNROLL
-    for (int j = 0; j < run.count(); ++j) sums[j] = scope.sum(sums[j]) * factor;
+    for (int j = 0; j < run.count(); ++j) sums[j] = scope.sum(sums[j]);
     const int64_t within = take_digit(item, height());
     const Patch result = out.at(batch, item);
     if (leads) run.store(result.as_matrix(), within * result.row_step, sums);

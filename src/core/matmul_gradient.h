@@ -155,8 +155,13 @@ struct RowTermsTask : MatmulGradientSource {
     const State<double> own = state.read<double>(rows, row);
     const double sum = total(own.sum);
     const double of_state = sum_upstream.present() ? sum_upstream.read(rows, row) * sum : 0;
+    double inverse_sum = sum == 0 ? 0 : 1 / sum;
+    // An upstream that is not finite makes this a row of NaN, which spares what it does not see.
+    for (int64_t i = 0; masking.given && sum > 0 && !std::isfinite(dot) && i < width(); ++i) {
+      inverse_sum += 0 * upstream_rows.number_at(of_upstream + i * upstream.first.column_step);
+    }
     terms<Real>(row) = {.max = static_cast<Real>(shift_for(own.max)),
-                        .inverse_sum = static_cast<Real>(sum == 0 ? 0 : 1 / sum),
+                        .inverse_sum = static_cast<Real>(inverse_sum),
                         .of_state = static_cast<Real>(std::isfinite(dot) ? of_state : dot),
                         .offset = static_cast<Real>(of_state - dot)};
   }

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <numbers>
 #include <type_traits>
@@ -21,8 +22,10 @@
 // On the device, an array stays in registers only while every loop over it is unrolled.
 #ifdef __CUDA_ARCH__
 #define SOFTFUSE_UNROLL _Pragma("unroll")
+#define SOFTFUSE_ROLLED _Pragma("unroll 1")
 #else
 #define SOFTFUSE_UNROLL
+#define SOFTFUSE_ROLLED
 #endif
 
 // Before a template that host or device code may give types of its own.
@@ -40,6 +43,17 @@ template <class Real>
 inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 template <class Real>
 inline constexpr Real kNaN = std::numeric_limits<Real>::quiet_NaN();
+template <class Real>
+inline constexpr Real kLargest = std::numeric_limits<Real>::max();
+
+// std::bit_cast, which device code lacks.
+template <class To, class From>
+SOFTFUSE_INLINE To with_bits(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  std::memcpy(&result, &value, sizeof result);
+  return result;
+}
 
 template <class Int>
 SOFTFUSE_INLINE constexpr Int ceil_div(Int value, std::type_identity_t<Int> divisor) {

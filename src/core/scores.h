@@ -1,8 +1,10 @@
 // The score options: what happens to a raw value before the softmax sees it.
 #pragma once
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <cstdint>
 #include <type_traits>
 
 #include "core/numbers.h"
@@ -29,15 +31,47 @@ struct Cooling {
     }
     return {.inverse = static_cast<Real>(inverse), .boost = static_cast<Real>(boost)};
   }
+
+  [[nodiscard]] SOFTFUSE_INLINE Real divided(Real value) const {
+    return value * boost * boost * inverse;
+  }
 };
+
+// What a step does to a finite value that it takes past the largest number.
+enum class Overflow : std::uint8_t {
+  kSaturates,
+  // Saturated scores would tie, and share the weight that belongs to the largest. So what grows
+  // beyond a quarter of the largest number is replaced by its rank there: the leading bits of what
+  // it was before. Neighbouring ranks are so far apart that the larger takes all of the weight.
+  kKeepsOrder
+};
+
+// `after` is `before` times some factor.
+template <class Real>
+SOFTFUSE_INLINE Real bounded(Real before, Real after, Overflow overflow) {
+  constexpr bool kIsFloat = std::is_same_v<Real, float>;
+  using Bits = std::conditional_t<kIsFloat, std::uint32_t, std::uint64_t>;
+  constexpr unsigned kAllBits = 8 * sizeof(Bits) - 1;
+  constexpr unsigned kToFitTwoBinades = kIsFloat ? 7 : 10;
+  const unsigned dropped = overflow == Overflow::kKeepsOrder ? kToFitTwoBinades : kAllBits;
+  const auto last_rank = with_bits<Bits>(kLargest<Real>);
+  const Bits first_rank = last_rank - (last_rank >> dropped);
+  const Real size = std::fabs(before);
+  const Real rank = with_bits<Real>(first_rank + (with_bits<Bits>(size) >> dropped));
+  const Real limit = with_bits<Real>(first_rank);
+  return std::fabs(after) > (size > limit ? size : limit) ? std::copysign(rank, after) : after;
+}
 
 template <class Real>
 struct Scorer {
+  Overflow overflow = Overflow::kKeepsOrder;
+  // Double arithmetic on a narrower input, whose scores must fit the float32 max of a state
+  // exactly.
+  bool fits_float = false;
   Real scale = 1;
   Real softcap = 0;  // 0: none.
   Real inverse_softcap = 0;
   Cooling<Real> cooling{};
-  Real largest = FLT_MAX;  // Where a finite value saturates.
 
   [[nodiscard]] SOFTFUSE_INLINE bool scales() const { return scale != 1; }
   [[nodiscard]] SOFTFUSE_INLINE bool caps() const { return softcap != 0; }
@@ -45,13 +79,26 @@ struct Scorer {
     return cooling.inverse != 1 || cooling.boost != 1;
   }
   [[nodiscard]] SOFTFUSE_INLINE bool changes() const { return scales() || caps() || cools(); }
-  // Double arithmetic on a narrower input: scores must fit the float32 max of a state exactly.
   [[nodiscard]] SOFTFUSE_INLINE bool rounds() const {
-    return std::is_same_v<Real, double> && largest == FLT_MAX;
+    return std::is_same_v<Real, double> && fits_float;
+  }
+
+  // The steps in two parts. The second keeps the order of a row, but its rounding can make ties. So
+  // top-k ranks what the first part gives: x itself, unless a mask is `added` to it.
+  [[nodiscard]] SOFTFUSE_INLINE Scorer before_ranking(bool added) const {
+    if (added) return {.scale = scale, .softcap = softcap, .inverse_softcap = inverse_softcap};
+    return {.scale = scale == 0 ? scale : std::copysign(Real{1}, scale)};
+  }
+  [[nodiscard]] SOFTFUSE_INLINE Scorer after_ranking(bool added) const {
+    if (added) return {.cooling = cooling};
+    return {.scale = scale == 0 ? 1 : std::fabs(scale),
+            .softcap = softcap,
+            .inverse_softcap = inverse_softcap,
+            .cooling = cooling};
   }
 
   [[nodiscard]] SOFTFUSE_INLINE Real scaled(Real x) const {
-    const Real product = saturated(x, x * scale);
+    const Real product = bounded(x, x * scale, overflow);
     return x == -kInfinity<Real> ? x : product;
   }
   [[nodiscard]] SOFTFUSE_INLINE Real capped(Real score) const {
@@ -60,11 +107,12 @@ struct Scorer {
     return score == -kInfinity<Real> ? score : softcap * std::tanh(ratio);
   }
   [[nodiscard]] SOFTFUSE_INLINE Real masked(Real score, Real mask) const {
-    const Real sum = mask < kInfinity<Real> ? saturated(score, score + mask) : score + mask;
+    const bool are_finite = std::fabs(score) < kInfinity<Real> && mask < kInfinity<Real>;
+    const Real sum = are_finite ? within(score + mask, kLargest<Real>) : score + mask;
     return score == -kInfinity<Real> || mask == -kInfinity<Real> ? -kInfinity<Real> : sum;
   }
   [[nodiscard]] SOFTFUSE_INLINE Real cooled(Real score) const {
-    return saturated(score, score * cooling.boost * cooling.boost * cooling.inverse);
+    return bounded(score, cooling.divided(score), overflow);
   }
 
   // The derivative of capped(), from its result.
@@ -74,17 +122,17 @@ struct Scorer {
     return slope > 0 ? slope : 0;
   }
   // Finite, so that a gradient of 0 stays 0.
-  [[nodiscard]] SOFTFUSE_INLINE Real mask_slope() const { return cooled(1); }
-  [[nodiscard]] SOFTFUSE_INLINE Real linear_slope() const { return cooled(scale); }
+  [[nodiscard]] SOFTFUSE_INLINE Real mask_slope() const { return slope_of(1); }
+  [[nodiscard]] SOFTFUSE_INLINE Real linear_slope() const { return slope_of(scale); }
 
   // The steps on many values. One loop for each, so that an unused option costs a single branch and
   // each loop vectorises.
   SOFTFUSE_INLINE void scale_all(Real* values, int count) const {
-    // A positive factor of at most 1 neither overflows nor harms -inf, and needs no tests.
-    if (scale > 0 && scale < 1) {
+    if (!scales()) return;
+    if (scale > 0 && is_harmless(scale, values, count)) {
       SOFTFUSE_UNROLL
       for (int i = 0; i < count; ++i) values[i] *= scale;
-    } else if (scales()) {
+    } else {
       SOFTFUSE_UNROLL
       for (int i = 0; i < count; ++i) values[i] = scaled(values[i]);
     }
@@ -107,21 +155,61 @@ struct Scorer {
   }
 
   SOFTFUSE_INLINE void cool_all(Real* values, int count) const {
-    if (cools()) {
+    if (rounds()) {
+      // Without the scale, a value is about as large as the float that it came from.
+      const Real shrink = caps() || std::fabs(scale) < 1 ? 1 : 1 / std::fabs(scale);
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count; ++i) {
+        const Real before = values[i] * shrink;
+        values[i] =
+            bounded(static_cast<float>(std::isfinite(before) ? within(before, FLT_MAX) : before),
+                    static_cast<float>(cooled(values[i])), overflow);
+      }
+    } else if (!cools()) {
+      return;
+    } else if (cooling.boost == 1 && is_harmless(cooling.inverse, values, count)) {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < count; ++i) values[i] *= cooling.inverse;
+    } else {
       SOFTFUSE_UNROLL
       for (int i = 0; i < count; ++i) values[i] = cooled(values[i]);
     }
-    if (rounds()) {
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < count; ++i)
-        values[i] = static_cast<float>(saturated(values[i], values[i]));
-    }
+  }
+
+  // Every step, for a run without a mask.
+  SOFTFUSE_EITHER_SIDE
+  template <class Run>
+  SOFTFUSE_INLINE void apply(const Run& run, Real* values) const {
+    scale_all(values, run.count());
+    if (caps()) run.cap(*this, values);
+    cool_all(values, run.count());
   }
 
  private:
-  [[nodiscard]] SOFTFUSE_INLINE Real saturated(Real before, Real after) const {
-    const bool overflowed = std::fabs(after) > largest && std::fabs(before) < kInfinity<Real>;
-    return overflowed ? std::copysign(largest, after) : after;
+  // Whether a positive factor takes none of the values far enough to need bounded().
+  SOFTFUSE_INLINE static bool is_harmless(Real factor, const Real* values, int count) {
+    constexpr Real kModerate = 0x1p62;
+    if (factor <= 1) return true;
+    int extremes = static_cast<int>(!(factor < kModerate));
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const Real size = std::fabs(values[i]);
+      extremes |= static_cast<int>(size > kModerate) & static_cast<int>(size < kInfinity<Real>);
+    }
+    return extremes == 0;
+  }
+
+  // For a value that is not NaN.
+  SOFTFUSE_INLINE static Real within(Real value, Real largest) {
+#ifdef __CUDA_ARCH__
+    return fmin(fmax(value, -largest), largest);
+#else
+    return std::min(std::max(value, -largest), largest);  // The others would not vectorise.
+#endif
+  }
+  [[nodiscard]] SOFTFUSE_INLINE Real slope_of(Real factor) const {
+    const Real largest = rounds() ? FLT_MAX : kLargest<Real>;
+    return clamped(cooling.divided(factor), -largest, largest);
   }
 };
 

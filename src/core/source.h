@@ -38,6 +38,38 @@ SOFTFUSE_INLINE bool is_hidden(Real slope) {
   return slope < 0;
 }
 
+// How far to take the score options: see Scorer::before_ranking().
+enum class Until : std::uint8_t { kRanking, kEnd };
+
+// The run of one entry of a row along one axis, for rare work that should take little code.
+struct OneEntry {
+  static constexpr int kSize = 1;
+  static constexpr int kAdjacent = 1;
+  static constexpr bool kOnlyX = false;
+
+  int64_t index;
+
+  SOFTFUSE_INLINE static constexpr int count() { return 1; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t entry(int /*slot*/) const { return index; }
+  template <class Real>
+  SOFTFUSE_INLINE static void hide(Real* /*value*/) {}
+
+  template <class Real>
+  SOFTFUSE_INLINE void load(const Matrix& array, int64_t row_offset, Real* value) const {
+    const int64_t offset = row_offset + index * array.entries.step[0];
+    *value = array.dtype == DType::kBool ? widen(reinterpret_cast<const Keep*>(array.data)[offset])
+                                         : static_cast<Real>(array.number_at(offset));
+  }
+  template <class Real>
+  SOFTFUSE_INLINE static void cap(const Scorer<Real>& scorer, Real* value) {
+    *value = scorer.capped(*value);
+  }
+  template <class Real>
+  SOFTFUSE_INLINE static void exp(const Real* score, Real shift, Real* weight) {
+    *weight = exp_below(*score, shift);
+  }
+};
+
 struct ScoreSource {
   bool wide = false;         // Arithmetic in double.
   bool wide_scores = false;  // The score options too; never without `wide`.
@@ -92,16 +124,16 @@ struct ScoreSource {
 
   // Turns raw values into scores. The run holds only entries in the row's visible span.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <Until kUntil = Until::kEnd, class Real, class Run>
   SOFTFUSE_INLINE void score(const SourceRow<Real>& row, const Run& run, Real* values,
                              std::type_identity_t<Real>* slopes = nullptr) const {
     if (std::is_same_v<Real, float> || wide_scores) {
-      apply(row.scorer, row.mask_offset, run, values, slopes);
+      apply(only<kUntil>(row.scorer), row.mask_offset, run, values, slopes);
     } else if constexpr (std::is_same_v<Real, double>) {
       float narrow[Run::kSize];
       SOFTFUSE_UNROLL
       for (int i = 0; i < run.count(); ++i) narrow[i] = static_cast<float>(values[i]);
-      apply(scorer<float>(row.index), row.mask_offset, run, narrow, slopes);
+      apply(only<kUntil>(scorer<float>(row.index)), row.mask_offset, run, narrow, slopes);
       SOFTFUSE_UNROLL
       for (int i = 0; i < run.count(); ++i) values[i] = narrow[i];
     }
@@ -111,24 +143,29 @@ struct ScoreSource {
 
   // Reads what is visible of a run, as scores.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <Until kUntil = Until::kEnd, class Real, class Run>
   SOFTFUSE_INLINE void read(const SourceRow<Real>& row, const Run& run, Real* scores,
                             std::type_identity_t<Real>* slopes = nullptr) const {
     const Run seen = visible_part(row, run);
     seen.load(x, row.x_offset, scores);
-    score(row, seen, scores, slopes);
+    score<kUntil>(row, seen, scores, slopes);
   }
 
   // One entry's score, in the bits that every run gives it.
   SOFTFUSE_EITHER_SIDE
-  template <class Run, class Real>
+  template <class Run, Until kUntil = Until::kEnd, class Real>
   [[nodiscard]] SOFTFUSE_INLINE Real score_at(const SourceRow<Real>& row, int64_t entry) const {
     Real scores[Run::kSize];
-    read(row, Run(entries, entry, 1), scores);
+    read<kUntil>(row, Run(entries, entry, 1), scores);
     return scores[0];
   }
 
  private:
+  template <Until kUntil, class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Scorer<Real> only(const Scorer<Real>& all) const {
+    return kUntil == Until::kEnd ? all : all.before_ranking(masking.adds());
+  }
+
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Run, class Slope>
   SOFTFUSE_INLINE void apply(const Scorer<Real>& scorer, int64_t mask_offset, const Run& run,

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include "core/source.h"
@@ -20,8 +19,7 @@ struct Rank {
 
   SOFTFUSE_INLINE static Key of(Real score, Real slope) {
     score += 0;  // Makes -0 tie with 0.
-    Key bits;
-    std::memcpy(&bits, &score, sizeof bits);
+    const auto bits = with_bits<Key>(score);
     const Key ordered = (bits & kSign) != 0 ? ~bits : bits | kSign;
     const Key visible = std::isnan(score) ? ~Key{0} : ordered;
     return is_hidden(slope) ? kHidden : visible;
@@ -29,18 +27,22 @@ struct Rank {
 
   SOFTFUSE_INLINE static Real score(Key key) {
     const Key bits = (key & kSign) != 0 ? key ^ kSign : ~key;
-    Real score;
-    std::memcpy(&score, &bits, sizeof score);
-    return key <= kHidden ? -kInfinity<Real> : score;
+    return key <= kHidden ? -kInfinity<Real> : with_bits<Real>(bits);
   }
 };
 
+// Keys are made before the ranking, and the row's state and results after it.
 struct TopKProblem : ScoreSource {
   int64_t k = 0;
   bool log = false;
   bool renormalize = false;
   Matrix values{};
   Matrix indices{};
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Scorer<Real> after_ranking(const Scorer<Real>& all) const {
+    return all.after_ranking(masking.adds());
+  }
 
   // `state` is the row's or, to renormalize, that of the chosen entries.
   template <class Real>
@@ -74,7 +76,7 @@ struct Chosen {
   int64_t k = 0;
   bool renormalize = false;
   Matrix indices{};
-  double* scores = nullptr;  // k for each row.
+  double* scores = nullptr;  // k for each row, as they were ranked.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t index(const Extent& rows, int64_t row,
                                               int64_t place) const {
@@ -111,12 +113,13 @@ struct ChosenScoresTask {
   SOFTFUSE_EITHER_SIDE
   template <class Run>
   SOFTFUSE_INLINE void solve(int64_t item) const {
+    constexpr Until kUntil = Until::kRanking;
     const int64_t row = item / chosen.k;
     const int64_t index = chosen.index(source.rows, row, item - row * chosen.k);
     double score = -kInfinity<double>;
     if (index >= 0 && index < source.length()) {
-      score = source.wide ? source.score_at<Run>(source.row<double>(row), index)
-                          : source.score_at<Run>(source.row<float>(row), index);
+      score = source.wide ? source.score_at<Run, kUntil>(source.row<double>(row), index)
+                          : source.score_at<Run, kUntil>(source.row<float>(row), index);
     }
     chosen.scores[item] = score;
   }

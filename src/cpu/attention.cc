@@ -5,6 +5,7 @@
 #include "cpu/backend.h"
 #include "cpu/isa.h"
 #include "cpu/items.h"
+#include "cpu/repair.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/attention.cc"
@@ -54,6 +55,9 @@ class Item {
       }
       factor *= problem_.finish(item_, item_.rows.first + i, running_[i], true);
       sums_.scale_row(i, target_.columns, factor);
+      if (!std::isnan(factor) && !are_finite(sums_[i], target_.columns)) {
+        repair_result(problem_, item_, i, own, sums_[i]);
+      }
     }
     sums_.store(target_);
   }

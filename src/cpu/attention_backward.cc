@@ -3,6 +3,7 @@
 #include "cpu/backend.h"
 #include "cpu/isa.h"
 #include "cpu/items.h"
+#include "cpu/repair.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/attention_backward.cc"
@@ -40,6 +41,9 @@ class Walk {
 
     for (int64_t i = 0; problem_.sums_keys && i < target.rows; ++i) {
       sums_[i][0] = Run(problem_.entries, 0, static_cast<int>(sizes_.keys)).sum(sums_[i]);
+    }
+    for (int64_t i = 0; problem_.may_meet_hidden_keys() && i < target.rows; ++i) {
+      if (!are_finite(sums_[i], target.columns)) repair_query_gradient(problem_, item, i, sums_[i]);
     }
     if (problem_.wants_scores()) sums_.store(target);
     if (!problem_.wants_values()) return;

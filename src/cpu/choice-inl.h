@@ -21,18 +21,27 @@ class Choice {
   // `room` is as large as room_for_choice() says, and may begin with some candidates.
   Choice(int64_t k, Candidate* room, int64_t held = 0) : k_(k), room_(room), held_(held) {}
 
-  // Sets aside the entries that may be chosen, and returns the state of all.
-  HWY_NOINLINE State<double> take_in(const Run& run, const Real* scores, const Real* slopes,
-                                     Prefetcher prefetcher) {
+  // Sets aside the entries that may be chosen, and returns the state of all. `rest` has the steps
+  // that turn `ranked` values into scores.
+  HWY_NOINLINE State<double> take_in(const Run& run, const Real* ranked, const Real* slopes,
+                                     const Scorer<Real>& rest, Prefetcher prefetcher) {
     const int count = run.count();
+    const Real best = max_of<Real>(ranked, count);
+    alignas(kCacheLine) Real scores[Run::kSize];
     alignas(kCacheLine) Real weights[Run::kSize];
-    const State<Real> state =
-        reduce_leaf<Real>(scores, count, max_of<Real>(scores, count), weights, prefetcher);
+    State<Real> state;
+    if (rest.changes()) {
+      std::copy_n(ranked, count, scores);
+      rest.apply(run, scores);
+      state = reduce_leaf<Real>(scores, count, max_of<Real>(scores, count), weights, prefetcher);
+    } else {
+      state = reduce_leaf<Real>(ranked, count, best, weights, prefetcher);
+    }
 
     // Entries come in order, so one that ties with the bar has lost.
-    if (Rank<Real>::of(state.max, 1) > bar_) {
+    if (Rank<Real>::of(std::isnan(state.max) ? state.max : best, 1) > bar_) {
       for (int i = 0; i < count; ++i) {
-        const auto key = Rank<Real>::of(scores[i], slopes[i]);
+        const auto key = Rank<Real>::of(ranked[i], slopes[i]);
         if (key > bar_) room_[held_++] = {.key = key, .index = run.entry(i)};
       }
       if (held_ >= 2 * k_) keep_best();
@@ -53,7 +62,12 @@ class Choice {
   void write(const TopKProblem& problem, int64_t row, State<double> state) {
     keep_best();
     std::sort(room_, room_ + k_);
-    const auto score_at = [&](int64_t place) { return Rank<Real>::score(room_[place].key); };
+    const Scorer<Real> rest = problem.after_ranking(problem.scorer<Real>(row));
+    const auto score_at = [&](int64_t place) HWY_ATTR {
+      Real score = Rank<Real>::score(room_[place].key);
+      rest.apply(Run(problem.entries, 0, 1), &score);
+      return score;
+    };
     if (problem.renormalize) {
       state = merge_in_order(0, k_, [&](int64_t place) { return state_of_score(score_at(place)); });
     }

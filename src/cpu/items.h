@@ -56,7 +56,11 @@ template <class Problem, class Visit>
 void for_each_tile(const Problem& problem, const FoldItem& item, const Visit& visit) {
   for (int64_t at = item.visits.first; at < item.visits.last; ++at) {
     ScoreTile tile = problem.tile(item, at);
-    const Span seen = overlap(tile.keys, problem.keys_of(tile.matrix, tile.rows));
+    const Span keys = problem.keys_of(tile.matrix, tile.rows);
+    const Span seen = overlap(tile.keys, keys);
+    if constexpr (requires { problem.hidden_visits(tile, keys); }) {
+      if (seen.size() == 0) at += problem.hidden_visits(tile, keys) - 1;
+    }
     tile.rows = overlap(tile.rows, {0, problem.height()});
     tile.keys.last = seen.last;
     if (seen.size() > 0) visit(tile);

@@ -56,10 +56,11 @@ void choose(const LinearTopKProblem& problem, const LinearItem& item, std::byte*
       for_each_run(problem.entries, classes, [&](const Run& run) HWY_ATTR {
         Real* scores = reinterpret_cast<Real*>(scratch) + i * tile.pitch() + (run.entry(0) - first);
         alignas(kCacheLine) Real slopes[Run::kSize];
-        problem.score(row, problem.visible_part(row, run), scores, slopes);
+        problem.score<Until::kRanking>(row, problem.visible_part(row, run), scores, slopes);
         const auto next = reinterpret_cast<std::uintptr_t>(scores + tile.pitch());
+        const Scorer<Real> rest = problem.after_ranking(row.scorer);
         rows[i].state =
-            merge(rows[i].state, rows[i].choice.take_in(run, scores, slopes, {next, next}));
+            merge(rows[i].state, rows[i].choice.take_in(run, scores, slopes, rest, {next, next}));
       });
     }
   }

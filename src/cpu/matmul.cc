@@ -2,6 +2,7 @@
 #include "cpu/backend.h"
 #include "cpu/isa.h"
 #include "cpu/items.h"
+#include "cpu/repair.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/matmul.cc"
@@ -55,7 +56,11 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
   }
 
   for (int64_t i = 0; i < target.rows; ++i) {
-    sums.scale_row(i, target.columns, problem.finish(item, item.rows.first + i, running[i], true));
+    const Real factor = problem.finish(item, item.rows.first + i, running[i], true);
+    sums.scale_row(i, target.columns, factor);
+    if (!std::isnan(factor) && !are_finite(sums[i], target.columns)) {
+      repair_result(problem, item, i, own, sums[i]);
+    }
   }
   sums.store(target);
 }

@@ -26,9 +26,9 @@ void choose(const TopKProblem& problem, int64_t index, Candidate* room) {
     const Run run(problem.entries, span.first, static_cast<int>(span.size()));
     alignas(kCacheLine) Real scores[Run::kSize];
     alignas(kCacheLine) Real slopes[Run::kSize];
-    problem.read(row, run, scores, slopes);
+    problem.read<Until::kRanking>(row, run, scores, slopes);
     const std::uintptr_t next = address_of(problem.x, row.x_offset + span.last);
-    return choice.take_in(run, scores, slopes, {next, next});
+    return choice.take_in(run, scores, slopes, problem.after_ranking(row.scorer), {next, next});
   };
   choice.write(problem, index, merge_in_order(0, ceil_div(problem.length(), Run::kSize), take_in));
 }

@@ -41,7 +41,7 @@ bool has_hopper_options(const MatmulSource& problem) {
 // such a mask shows that its query sees nothing, and so may hold anything.
 bool has_hopper_gradient(const AttentionGradientProblem& problem) {
   return has_hopper_options(problem) &&
-         !(sm90::adds_mask(problem) && (problem.narrow_scorer.caps() || problem.sinks.present()));
+         !(problem.masking.adds() && (problem.narrow_scorer.caps() || problem.sinks.present()));
 }
 
 // A block has `kept_tiles` of kBox rows for each warpgroup, beside its stages.

@@ -21,10 +21,6 @@ SOFTFUSE_INLINE constexpr int row_note_bytes(bool plain) {
 // In a tile that streams past the rows of q's gradient. Options need the other registers.
 SOFTFUSE_INLINE constexpr int gradient_keys(bool plain) { return plain ? 2 * kBox : kBox; }
 
-SOFTFUSE_INLINE bool adds_mask(const ScoreSource& problem) {
-  return problem.masking.mask.present() && problem.masking.mask.dtype != DType::kBool;
-}
-
 using ClaimCount = unsigned long long;  // As atomicAdd takes it.
 
 }  // namespace sm90

@@ -235,7 +235,8 @@ LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& lim
   constexpr int64_t kLongestList = 4096;
   constexpr int64_t kEntryBytes = 16;
   const Logits& logits = problem.logits;
-  if (has_plain_scores(problem, logits) && problem.k <= kMostRouted) {
+  if (has_plain_scores(problem, logits) && problem.narrow_scorer.scale > 0 &&
+      problem.k <= kMostRouted) {
     const LinearPlan plan = plan_for(logits, false, Epilogue::kRouting, limits);
     if (logits.classes() <= plan.columns) return plan;
   }

@@ -11,14 +11,14 @@
 namespace softfuse::cuda {
 namespace {
 
-// A thread's scores, in runs that lie a block's width apart.
+// A thread's values to rank, in runs that lie a block's width apart.
 template <class Real, int kSlots>
 class Share {
  public:
   using Item = Entry<Real>;
 
-  __device__ __forceinline__ Share(const TopKProblem& problem, int64_t index, Span leaf) {
-    const SourceRow<Real> row = problem.row<Real>(index);
+  __device__ __forceinline__ Share(const TopKProblem& problem, const SourceRow<Real>& row,
+                                   Span leaf) {
     const int ahead = static_cast<int>(leaf.last - leaf.first) - place_of(0);
     const GlobalRun<kSlots, kRunSize> all(problem.entries, leaf.first + place_of(0), 0, ahead,
                                           kRunSize * blockDim.x);
@@ -26,7 +26,11 @@ class Share {
     held_ = all.held();
     visible_ = seen.held();
     seen.load(problem.x, row.x_offset, scores_.values);
-    problem.score(row, seen, scores_.values);
+    if (!problem.has_score_options()) [[likely]] {
+      seen.hide(scores_.values);
+      return;
+    }
+    problem.score<Until::kRanking>(row, seen, scores_.values);
     if (!problem.masking.mask.present()) return;
 
     // Which -inf came from the mask.
@@ -42,12 +46,14 @@ class Share {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ State<Real> state_of_block() {
-    const State<Real> state = scores_.reduce(ColumnScope<Real>(1));
-    // A bad temperature has made even the masked scores NaN, but they must still rank last.
-    if (std::isnan(state.max))
-      scores_.hide_unless([&](int slot) { return (visible_ >> slot & 1U) != 0; });
-    return state;
+  [[nodiscard]] __device__ __forceinline__ State<Real> state_of_block(const TopKProblem& problem,
+                                                                      const SourceRow<Real>& row) {
+    const Scorer<Real> rest = problem.after_ranking(row.scorer);
+    if (!row.scorer.changes()) [[likely]]
+      return scores_.reduce(ColumnScope<Real>(1));
+    auto scores = scores_;
+    rest.apply(GlobalRun<kSlots, kRunSize>(problem.entries, 0, 0), scores.values);
+    return scores.reduce(ColumnScope<Real>(1));
   }
 
   // The best item or, where that is a NaN, one no better.
@@ -112,8 +118,9 @@ __global__ __maxnreg__(registers_for(sizeof(Real), kSlots)) void choose_kernel(
   await_previous_kernel();
   let_next_kernel_start();
 
-  Share<Real, kSlots> share(problem, row, span);
-  const State<Real> state = share.state_of_block();
+  const SourceRow<Real> source = problem.row<Real>(row);
+  Share<Real, kSlots> share(problem, source, span);
+  const State<Real> state = share.state_of_block(problem, source);
   if (threadIdx.x == 0) states[block] = in_double(state);
   const auto length = static_cast<int>(lists.length_of(problem, leaf));
   rank_best(share, problem.k, reinterpret_cast<Item*>(dynamic_shared_memory()),

@@ -1,6 +1,7 @@
 // From the leaves' lists to the results of top-k; see topk_plan.h.
 #include <climits>
 
+#include "cuda/primitives/choices.cuh"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/ranking.cuh"
 #include "cuda/primitives/scopes.cuh"
@@ -91,10 +92,13 @@ __global__ __launch_bounds__(kMergeThreads) void merge_lists_kernel(
 }
 
 // The block turns a row's k chosen entries into results.
-template <class ScoreAt, class IndexAt>
+template <class Real, class KeyAt, class IndexAt>
 __device__ __forceinline__ void write_results(const TopKProblem& problem, int64_t row,
                                               const State<double>* states, int64_t leaves,
-                                              const ScoreAt& score_at, const IndexAt& index_at) {
+                                              const KeyAt& key_at, const IndexAt& index_at) {
+  const auto score_at = [&](int64_t place) {
+    return score_of_ranked(problem, row, Rank<Real>::score(key_at(place)));
+  };
   int64_t place = threadIdx.x;
   int64_t index = place < problem.k ? index_at(place) : 0;  // It arrives during the merge.
   const int64_t parts = problem.renormalize ? problem.k : leaves;
@@ -120,8 +124,8 @@ __global__ __launch_bounds__(kMaxTopKThreads) void finish_kernel(
   const int64_t start = lists.start_of(row, 0);
   const auto* keys = reinterpret_cast<const typename Rank<Real>::Key*>(lists.keys) + start;
   await_previous_kernel();
-  write_results(
-      problem, row, states, leaves, [&](int64_t place) { return Rank<Real>::score(keys[place]); },
+  write_results<Real>(
+      problem, row, states, leaves, [&](int64_t place) { return keys[place]; },
       [&](int64_t place) { return lists.indices[start + place]; });
 }
 
@@ -183,9 +187,8 @@ __global__ __launch_bounds__(kMaxTopKThreads) void choose_and_finish_kernel(
               if (rank < problem.k) chosen[rank] = item;
             });
   __syncthreads();
-  write_results(
-      problem, row, states, leaves,
-      [&](int64_t place) { return Rank<float>::score(chosen[place] >> kPlaceBits); },
+  write_results<float>(
+      problem, row, states, leaves, [&](int64_t place) { return chosen[place] >> kPlaceBits; },
       [&](int64_t place) {
         return lists.indices[start + ~static_cast<std::uint32_t>(chosen[place])];
       });

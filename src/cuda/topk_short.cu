@@ -20,11 +20,15 @@ __device__ __forceinline__ Normaliser<float> choose(const TopKProblem& problem, 
       problem.entries, first, 0, static_cast<int>(problem.length()) - first, pitch);
   Fragment<float, kSlots, kRunSize> scores;
   float slopes[kSlots];
-  problem.read(problem.row<float>(index), run, scores.values, slopes);
+  const SourceRow<float> row = problem.row<float>(index);
+  problem.read<Until::kRanking>(row, run, scores.values, slopes);
   Rank<float>::Key keys[kSlots];
 #pragma unroll
   for (int i = 0; i < kSlots; ++i) {
     keys[i] = run.holds(i) ? Rank<float>::of(scores.values[i], slopes[i]) : Rank<float>::kAbsent;
+  }
+  if (problem.has_score_options()) [[unlikely]] {
+    problem.after_ranking(row.scorer).apply(run, scores.values);
   }
   const LaneScope scope(lanes);
   State<float> state = scores.reduce(scope);
@@ -40,7 +44,8 @@ __device__ __forceinline__ Normaliser<float> choose(const TopKProblem& problem, 
   __syncwarp();
   if (problem.renormalize) {
     state = merge<float>(scope, ceil_div(k - lane, lanes), [&](int i) {
-      return state_of_score<float>(choices[lane + i * lanes].score());
+      const float ranked = choices[lane + i * lanes].score();
+      return state_of_score<float>(score_of_ranked(problem, index, ranked));
     });
   }
   return problem.normaliser(state);
@@ -73,7 +78,8 @@ __global__ __launch_bounds__(kShortTopKThreads) void short_topk_kernel(
                                    __shfl_sync(~0U, normaliser.factor, row << lane_bits)};
     if (row >= rows) continue;
     const Choice choice = choices[item];
-    problem.write(first_row + row, item - row * k, choice.score(), choice.entry, of_row);
+    const float score = score_of_ranked(problem, first_row + row, choice.score());
+    problem.write(first_row + row, item - row * k, score, choice.entry, of_row);
   }
 }
 

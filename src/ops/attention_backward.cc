@@ -129,6 +129,7 @@ class BackwardCall {
     if (!reserved) return;
 
     auto sinks = with_operands<SinkTask>();
+    sinks.state = task_.state;
     sequence.find_terms([&](double* residues) {
       sinks.residues = residues;
       if (sinks.sinks.present()) backend.run_task(sinks);

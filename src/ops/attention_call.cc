@@ -41,7 +41,7 @@ ConstView absent_scores(std::string_view operation, const AttentionInputs& input
                 ", value size) for k of shape ", k.shape);
   }
 
-  ConstView scores{.data = Arena::nowhere(), .dtype = q.dtype, .device = q.device};
+  ConstView scores{.data = nowhere(), .dtype = q.dtype, .device = q.device};
   for (std::size_t back = rank; back >= kHeads; --back) {
     if (!broadcast(size_at(k, back), size_at(v, back))) {
       checks.fail("v has shape ", v.shape, "; expected leading axes that broadcast with k's, ",
@@ -64,12 +64,13 @@ ConstView absent_scores(std::string_view operation, const AttentionInputs& input
 }
 
 ScoreOptions with_scale(std::string_view operation, const AttentionOptions& options, int64_t size) {
-  if (options.score.scale != 1) {
-    Checks(operation).fail("score.scale is ", options.score.scale,
-                           "; expected 1, since AttentionOptions has a scale of its own");
-  }
   ScoreOptions score = options.score;
-  score.scale = options.scale.value_or(1 / std::sqrt(std::max(static_cast<double>(size), 1.0)));
+  if (options.scale) {
+    if (score.scale != 1) Checks(operation).fail("scale and score.scale are set; expected one");
+    score.scale = *options.scale;
+  } else if (!score.scale.is_set()) {
+    score.scale = 1 / std::sqrt(std::max(static_cast<double>(size), 1.0));
+  }
   return score;
 }
 

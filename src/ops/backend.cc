@@ -9,6 +9,7 @@ Backend::Backend(const Checks& checks, const Context& context)
     : checks_(checks),
       context_(context),
       threads_(context.threads == 0 ? cpu::default_threads() : context.threads) {
+  if (!only_asks()) checks.require_data();
   if (context.threads < 0) checks.fail("threads is ", context.threads, "; expected 0 or more");
   if (checks.device().kind == Device::Kind::kCpu) return;
 #if SOFTFUSE_WITH_CUDA

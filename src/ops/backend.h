@@ -34,11 +34,6 @@ class Arena {
 
   explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
 
-  // The address of an array that has no memory, or none yet. It is aligned, and never accessed.
-  static std::byte* nowhere() {
-    return reinterpret_cast<std::byte*>(kAlignment);  // NOLINT(performance-no-int-to-ptr)
-  }
-
   // An `alignment` counts from the start of the workspace.
   template <class T>
   T* take(int64_t count, std::size_t alignment = kAlignment) {
@@ -92,7 +87,7 @@ class Backend {
 
   template <class Steps>
   std::size_t rehearse(const Steps& steps) {
-    Arena sizes(Arena::nowhere());
+    Arena sizes(nowhere());
     rehearses_ = true;
     steps(sizes);
     rehearses_ = false;
@@ -102,7 +97,7 @@ class Backend {
   template <class Steps>
   void carry_out(std::size_t bytes, const Steps& steps) {
     if (const auto memory = reserve(bytes)) {
-      Arena arena(*memory != nullptr ? *memory : Arena::nowhere());
+      Arena arena(*memory != nullptr ? *memory : nowhere());
       steps(arena);
     }
   }

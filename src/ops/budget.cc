@@ -20,8 +20,7 @@ std::size_t Budget::least_for(const Steps& steps) const {
 
 void Budget::require(std::size_t least) const {
   if (total_ >= least) return;
-  backend_.checks().fail("max_workspace is ", total_, is_given_ ? "" : " by default",
-                         "; expected at least ", least, " bytes");
+  backend_.checks().fail("max_workspace is ", total_, "; expected at least ", least, " bytes");
 }
 
 // Tiles are chosen for one thread, so that no result depends on the team. That then gets what is
@@ -51,7 +50,13 @@ bool Budget::try_perform(const Steps& steps) const {
 }
 
 void Budget::perform(const Steps& steps) const {
-  if (!try_perform(steps)) require(need(steps, {}, 1));
+  if (try_perform(steps)) return;
+  const std::size_t least = need(steps, {}, 1);
+  if (is_given_) require(least);
+  // The default refuses nothing: it is then the room beside what the call cannot do without.
+  Budget raised = *this;
+  raised.total_ += least;
+  raised.perform(steps);
 }
 
 }  // namespace softfuse

@@ -14,6 +14,10 @@ namespace {
 
 bool fits(int64_t size, int64_t full) { return size == 1 || size == full; }
 
+bool share_memory(const ConstView& a, const ConstView& b) {
+  return a.data != nowhere() && b.data != nowhere() && may_overlap(a, b);
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& stream, const Dims& dims) {
@@ -93,7 +97,12 @@ ConstView Checks::input(std::string_view name, const ConstView& view, Kind kind)
   if (view.strides.empty()) result.strides = dense_strides(view.shape);
 
   if (is_empty(view)) return result;
-  if (view.data == nullptr) fail(name, " has shape ", view.shape, " and a null data pointer");
+  if (view.data == nullptr) {
+    result.data = nowhere();
+    if (without_data_.empty()) {
+      without_data_ = (std::ostringstream() << name << " has shape " << view.shape).str();
+    }
+  }
   if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
     fail(name, " is at address ", view.data, "; expected a multiple of ", size_of(view.dtype),
          " for ", view.dtype);
@@ -130,6 +139,10 @@ void Checks::matching_halves(std::string_view max_name, std::string_view sum_nam
   }
   dtype(sum_name, state.sum, state.max.dtype);
   shape(sum_name, state.sum, state.max.shape);
+}
+
+void Checks::require_data() const {
+  if (!without_data_.empty()) fail(without_data_, " and a null data pointer");
 }
 
 void Checks::shape(std::string_view name, const ConstView& view, const Dims& expected) const {
@@ -170,14 +183,14 @@ void Checks::no_dropout(const Dropout& dropout) const {
 
 void Checks::disjoint(std::string_view output_name, const ConstView& output,
                       std::string_view input_name, const ConstView& input) const {
-  if (may_overlap(output, input)) {
+  if (share_memory(output, input)) {
     fail(output_name, " overlaps ", input_name, "; expected separate memory");
   }
 }
 
 void Checks::same_or_disjoint(std::string_view output_name, const ConstView& output,
                               std::string_view input_name, const ConstView& input) const {
-  if (!same_elements(output, input) && may_overlap(output, input)) {
+  if (!same_elements(output, input) && share_memory(output, input)) {
     fail(output_name, " overlaps ", input_name, "; expected ", input_name,
          " itself or separate memory");
   }

@@ -23,6 +23,11 @@ enum class Kind : std::uint8_t { kFloat, kInteger, kNumber, kMask };
 Dims dense_strides(const Dims& shape);
 std::int64_t element_count(const Dims& shape);
 
+// The address of an array that has no memory, or none yet. It is aligned to 16, and never accessed.
+inline std::byte* nowhere() {
+  return reinterpret_cast<std::byte*>(16);  // NOLINT(performance-no-int-to-ptr)
+}
+
 // The checks of one call. Every message starts with the operation's name.
 class Checks {
  public:
@@ -40,6 +45,7 @@ class Checks {
   }
 
   // The view with its strides filled in, once it is known to be sound and on the call's device.
+  // Null data, which a query for the workspace's size may have, becomes nowhere().
   [[nodiscard]] ConstView input(std::string_view name, const ConstView& view,
                                 Kind kind = Kind::kFloat) const;
   // The same, for a view whose elements must not share memory with one another.
@@ -48,6 +54,8 @@ class Checks {
   [[nodiscard]] ConstStateView input(const ConstStateView& state) const;
   [[nodiscard]] ConstStateView output(const StateView& state) const;
 
+  // For a call that is no such query.
+  void require_data() const;
   void shape(std::string_view name, const ConstView& view, const Dims& expected) const;
   void dtype(std::string_view name, const ConstView& view, DType expected) const;
   void dense(std::string_view name, const ConstView& view) const;
@@ -66,6 +74,7 @@ class Checks {
 
   std::string_view operation_;
   Device device_;
+  mutable std::string without_data_;  // Names the first such view.
 };
 
 }  // namespace softfuse

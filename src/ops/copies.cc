@@ -16,12 +16,12 @@ constexpr int64_t kLineBytes = 128;
 
 View scratch_view(const Dims& shape, DType dtype, Device device) {
   constexpr int64_t kManyLines = 8;
-  if (shape.empty()) return {Arena::nowhere(), dtype, {}, {}, device};
+  if (shape.empty()) return {nowhere(), dtype, {}, {}, device};
   Dims padded = shape;
   int64_t& length = padded[shape.size() - 1];
   const bool is_long = length * size_of(dtype) >= kManyLines * kLineBytes;
   length = round_up(length, (is_long ? kLineBytes : int64_t{Arena::kAlignment}) / size_of(dtype));
-  return {Arena::nowhere(), dtype, shape, dense_strides(padded), device};
+  return {nowhere(), dtype, shape, dense_strides(padded), device};
 }
 
 void give_memory(Arena& arena, View& scratch) {

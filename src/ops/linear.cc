@@ -54,6 +54,7 @@ void normalise(std::string_view name, Sink sink, const LinearInputs& inputs, con
   source.bind_dropout(options.dropout);
   source.checks().shape("out", out, source.x().shape);
   source.layout().bind(problem.out, source.output("out", out));
+  source.set_use({.shares_max = false});
   source.finish(Order::kLogical, out.dtype == DType::kFloat64);
 
   Backend& backend = source.start(context);
@@ -95,6 +96,7 @@ void linear_softmax_topk(const LinearInputs& inputs, int64_t k, const TopKView& 
   SourceCall source(kName, "x", absent_logits(kName, inputs), -1, options.score, problem);
   const LinearCall call(source, inputs, options.tf32, problem.logits);
   bind_choice(source, k, out, problem);
+  source.set_use({.shares_max = false});
   source.finish(Order::kLogical);
 
   Backend& backend = source.start(context);

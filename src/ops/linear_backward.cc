@@ -26,6 +26,7 @@ class BackwardCall {
         rows_(name, forward, "out", out != nullptr ? *out : logits_, -1, score),
         layer_(rows_.source(), inputs, tf32, remaking_.logits) {
     rows_.problem().from_output = out != nullptr;
+    rows_.source().set_use({.shares_max = false});
   }
 
   void bind_upstream(const ConstView& grad_out, const Dropout& dropout) {
@@ -156,7 +157,7 @@ bool determines_gradient(const ConstView& out, Forward forward, const ConstView&
                          const Gradients& gradients, const LinearOptions& options) {
   const ScoreOptions& score = options.score;
   const bool is_masked =
-      score.mask || score.lengths || score.causal != Causal::kNone || score.window;
+      score.mask || score.lengths || score.causal != Causal::kNone || score.window.is_set();
   // In float16, a visible entry's logarithm may overflow to the -inf of a hidden one.
   const bool may_look_hidden =
       forward == Forward::kLogSoftmax && out.dtype == DType::kFloat16 && is_masked;

@@ -21,7 +21,7 @@ Dims logit_shape(std::string_view operation, const LinearInputs& inputs) {
 }
 
 ConstView absent_logits(std::string_view operation, const LinearInputs& inputs) {
-  return {.data = Arena::nowhere(),
+  return {.data = nowhere(),
           .dtype = inputs.x.dtype,
           .shape = logit_shape(operation, inputs),
           .device = inputs.x.device};

@@ -99,14 +99,15 @@ LinearLoss LinearLossCall::checked(const Backend& backend) const {
   const bool is_wide = has_few_float_rows(inputs_.x) || inputs_.x.dtype == DType::kFloat64 ||
                        (inputs_.bias && inputs_.bias->dtype == DType::kFloat64);
   // Tiles of any other operand are usually copied.
-  const Patch aligned{Arena::nowhere(), inputs_.x.dtype, 1, 1, Arena::kAlignment, 1};
+  const Patch aligned{nowhere(), inputs_.x.dtype, 1, 1, Arena::kAlignment, 1};
   return {.name = name_,
           .inputs = inputs_,
           .loss = loss_,
           .shape = source_.x().shape,
           .tf32 = settings_.tf32,
           .piece = {problem_.masking.start, problem_.masking.total},
-          .of_target = {targets_.first_class, targets_.classes},
+          .first_class = targets_.first_class,
+          .classes = targets_.classes,
           .is_masked = problem_.masking.given,
           .is_wide = is_wide,
           .is_fusable = !is_wide && backend.fuses_loss(problem_, targets_,

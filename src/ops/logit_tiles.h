@@ -34,8 +34,8 @@ struct Box {
     if (view.strides.empty()) view.strides = dense_strides(view.shape);
     const int64_t offset = narrow(view.shape, view.strides, along);
     using Byte = std::conditional_t<std::is_same_v<AnyView, View>, std::byte, const std::byte>;
-    if (view.data != nullptr)
-      view.data = static_cast<Byte*>(view.data) + offset * size_of(view.dtype);
+    Byte* data = view.data != nullptr ? static_cast<Byte*>(view.data) : nowhere();
+    view.data = data + offset * size_of(view.dtype);
     return view;
   }
   template <class AnyView>

@@ -36,9 +36,10 @@ LossCall::LossCall(SourceCall& call, Targets& targets, const Loss& loss, Kind of
   while (!call.layout().reduced()[axis_]) ++axis_;
   targets.classes = own_classes();
   if (const CrossEntropyOptions& options = loss.options; options.shard) {
-    if (!options.score.piece) checks_.fail("shard is set, but no piece; expected (start, total)");
-    targets.first_class = options.score.piece->start;
-    targets.classes = options.score.piece->total;
+    const Piece& piece = options.score.piece;
+    if (!piece.total) checks_.fail("shard is set, but no piece; expected (start, total)");
+    targets.first_class = piece.start;
+    targets.classes = *piece.total;
   }
   bind_target();
   bind_options();

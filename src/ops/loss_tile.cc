@@ -60,8 +60,8 @@ std::optional<TileOrigin> LossTile::origin() const {
 }
 
 void LossTile::place_targets(Targets& targets) const {
-  targets.first_class = call_.of_target.start + box_.classes().first;
-  targets.classes = call_.of_target.total;
+  targets.first_class = call_.first_class + box_.classes().first;
+  targets.classes = call_.classes;
 }
 
 bool LossTile::fuses(const ScoreSource& source, const Targets& targets) const {

@@ -15,8 +15,9 @@ struct LinearLoss {
   const Loss& loss;
   Dims shape;  // Of the logits.
   bool tf32;
-  Piece piece;      // As the score options count classes...
-  Piece of_target;  // ...and as the targets do.
+  Piece piece;          // As the score options count classes...
+  int64_t first_class;  // ...and as the targets do.
+  int64_t classes;
   bool is_masked;
   bool is_wide;     // The logits are made in float64.
   bool is_fusable;  // As far as its type and options decide.

@@ -21,7 +21,7 @@ ConstView broadcast_scores(std::string_view operation, const ConstView& given_a,
   }
 
   const std::size_t rank = std::max(a.shape.size(), v.shape.size());
-  ConstView result{.data = a.data, .dtype = a.dtype, .device = a.device};
+  ConstView result{.data = given_a.data, .dtype = a.dtype, .device = a.device};
   for (std::size_t axis = 0; axis < rank; ++axis) {
     const int64_t own = broadcast_size(a, axis, rank);
     const int64_t other = axis + 2 < rank ? broadcast_size(v, axis, rank) : 1;

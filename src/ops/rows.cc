@@ -23,6 +23,7 @@ void normalise(std::string_view name, Sink sink, const ConstView& x, const View&
   call.bind_dropout(options.dropout);
   if (options.state) call.bind_state(problem.state, *options.state);
   call.layout().bind(problem.out, call.output_or_x("out", out));
+  call.set_use({.shares_max = options.state.has_value()});
   // A given state's max was measured on the scores that softmax_state makes. Any other rounding of
   // them would be magnified by exp, so then the result's type has no say in their precision.
   call.finish(Order::kMemory, out.dtype == DType::kFloat64 && !options.state);
@@ -34,7 +35,10 @@ void reduce(std::string_view name, const ConstView& x, const View* out, const St
   RowProblem problem;
   problem.sink = out != nullptr ? Sink::kLogSumExp : Sink::kState;
   SourceCall call(name, "x", x, options.dim, options.score, problem);
-  if (out != nullptr) call.bind_reduction(problem.out, "out", *out);
+  if (out != nullptr) {
+    call.set_use({.overflow = Overflow::kSaturates});
+    call.bind_reduction(problem.out, "out", *out);
+  }
   if (state != nullptr) {
     call.bind_reduction(problem.state.max, "out.max", state->max);
     call.bind_reduction(problem.state.sum, "out.sum", state->sum);

@@ -20,6 +20,7 @@ void normalise_backward(std::string_view name, Forward forward, bool from_output
         "or the backward pass that takes x");
   }
   source.bind_dropout(options.dropout);
+  source.set_use({.shares_max = options.state.has_value()});
   if (options.state) source.bind_state(problem.state, *options.state);
   if (options.grad_state_sum) {
     if (!options.state)
@@ -37,6 +38,7 @@ void reduce_backward(std::string_view name, Forward forward, const ConstView& x,
                      const Gradients& gradients, const ReduceOptions& options,
                      const Context& context) {
   GradientCall call(name, forward, "x", x, options.dim, options.score);
+  if (forward == Forward::kLogSumExp) call.source().set_use({.overflow = Overflow::kSaturates});
   call.source().bind_state(call.problem().state, state);
   call.source().bind_per_row(call.problem().row_upstream,
                              forward == Forward::kState ? "grad_sum" : "grad_out", upstream);

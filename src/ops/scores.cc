@@ -1,6 +1,5 @@
 #include "ops/scores.h"
 
-#include <cfloat>
 #include <cmath>
 #include <variant>
 
@@ -18,23 +17,23 @@ bool is_moderate(double value) {
 }
 
 template <class Real>
-Scorer<Real> scorer_from(double scale, double softcap, double temperature, Real largest) {
-  return {.scale = static_cast<Real>(scale),
+Scorer<Real> scorer_from(double scale, double softcap, double temperature, Overflow overflow) {
+  return {.overflow = overflow,
+          .scale = static_cast<Real>(scale),
           .softcap = static_cast<Real>(softcap),
           .inverse_softcap = static_cast<Real>(softcap == 0 ? 0 : 1 / softcap),
-          .cooling = Cooling<Real>::by(temperature),
-          .largest = largest};
+          .cooling = Cooling<Real>::by(temperature)};
 }
 
 }  // namespace
 
-Scorers make_scorers(const Checks& checks, const ScoreOptions& options, bool float64) {
+Scorers make_scorers(const Checks& checks, const ScoreOptions& options, ScoreUse use,
+                     bool float64) {
   const double* number = std::get_if<double>(&options.temperature);
   const double temperature = number != nullptr ? *number : 1.0;
   const double softcap = options.softcap.value_or(0);
-  if (!std::isfinite(options.scale)) {
-    checks.fail("scale is ", options.scale, "; expected a finite number");
-  }
+  const double scale = options.scale;
+  if (!std::isfinite(scale)) checks.fail("scale is ", scale, "; expected a finite number");
   if (options.softcap && !is_positive(softcap)) {
     checks.fail("softcap is ", softcap, "; expected a positive finite number");
   }
@@ -42,13 +41,16 @@ Scorers make_scorers(const Checks& checks, const ScoreOptions& options, bool flo
     checks.fail("temperature is ", temperature, "; expected a positive finite number");
   }
 
-  const bool moderate =
-      is_moderate(options.scale) && is_moderate(softcap) && is_moderate(temperature);
-  return {
-      .narrow =
-          moderate ? scorer_from(options.scale, softcap, temperature, FLT_MAX) : Scorer<float>{},
-      .wide = scorer_from<double>(options.scale, softcap, temperature, float64 ? DBL_MAX : FLT_MAX),
-      .needs_wide = !moderate};
+  const bool moderate = is_moderate(scale) && is_moderate(softcap) && is_moderate(temperature);
+  // Before an added mask, the scale and the cap come before the ranking too, and must make no ties.
+  const bool would_tie =
+      use.ranks && options.mask && is_float(options.mask->dtype) && (scale != 1 || options.softcap);
+  Scorers scorers{.narrow = {},
+                  .wide = scorer_from<double>(scale, softcap, temperature, use.overflow),
+                  .needs_wide = !moderate || would_tie};
+  if (moderate) scorers.narrow = scorer_from<float>(scale, softcap, temperature, use.overflow);
+  scorers.wide.fits_float = !float64 && (use.shares_max || !scorers.needs_wide);
+  return scorers;
 }
 
 void check_temperatures(const Checks& checks, const ConstView& temperature) {

@@ -5,8 +5,6 @@
 #include <memory>
 #include <variant>
 
-#include "ops/scores.h"
-
 namespace softfuse {
 
 SourceCall::SourceCall(std::string_view operation, std::string_view x_name, const ConstView& x,
@@ -40,7 +38,6 @@ const ConstView& SourceCall::output(std::string_view name, const View& view, Kin
   if (tile_) return input(name, view, kind);
   const ConstView result = checks_.output(name, view, kind);
   for (const Array& other : std::span(arrays_).first(count_)) {
-    if (result.data == Arena::nowhere() || other.view.data == Arena::nowhere()) continue;
     checks_.disjoint(name, result, other.name, other.view);
   }
   return keep(name, result);
@@ -80,7 +77,7 @@ void SourceCall::bind_reduction(Operand& operand, std::string_view name, const V
 void SourceCall::bind_masking() {
   Masking& masking = problem_.masking;
   const Dims& shape = x().shape;
-  masking.banded = score_.causal != Causal::kNone || score_.window;
+  masking.banded = score_.causal != Causal::kNone || score_.window.is_set();
   masking.given = score_.mask || score_.lengths || masking.banded;
   if (score_.mask) {
     const ConstView& mask = input("mask", *score_.mask, Kind::kMask);
@@ -93,9 +90,10 @@ void SourceCall::bind_masking() {
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     if (layout_.reduced()[axis]) length *= shape[axis];
   }
-  const auto [start, total] = score_.piece.value_or(Piece{.start = 0, .total = length});
-  if (score_.piece &&
-      (start < 0 || total >= Masking::kOpen || total < length || start > total - length)) {
+  const int64_t start = score_.piece.start;
+  const int64_t total = score_.piece.total.value_or(length);
+  if (start < 0 || (score_.piece.total && total >= Masking::kOpen) || total < length ||
+      start > total - length) {
     checks_.fail("piece is ", Dims{start, total},
                  "; expected (start, total) with start from 0, and ", "start + ", length,
                  " entries at most total, which is under 2^61");
@@ -131,9 +129,8 @@ void SourceCall::set_band() {
     }
     return std::min(reach.value_or(Masking::kOpen), Masking::kOpen);
   };
-  const Window window = score_.window.value_or(Window{});
-  masking.left = side("left", window.left);
-  masking.right = side("right", window.right);
+  masking.left = side("left", score_.window.left);
+  masking.right = side("right", score_.window.right);
   if (score_.causal != Causal::kNone) masking.right = 0;
   masking.left -= origin.first_query;
   masking.right += origin.first_query;
@@ -143,16 +140,19 @@ void SourceCall::set_band() {
 
 void SourceCall::bind_dropout(const Dropout& dropout) {
   constexpr double kDraws = 65536;
+  constexpr double kHighRate = 0.9;
   const double rate = dropout.rate;
   if (!(rate >= 0 && rate <= 1)) checks_.fail("dropout is ", rate, "; expected 0 to 1");
   if (rate == 0) return;
 
   Dropper& dropper = problem_.dropout;
   dropper.active = true;
+  const double dropped = std::min(std::round(rate * kDraws), kDraws - 1);
+  dropper.threshold = static_cast<std::uint32_t>(dropped) << 16U;
+  // Where few draws are kept, their rounding would move the mean by more than 1e-4.
+  const double kept = rate <= kHighRate ? 1 - rate : 1 - dropped / kDraws;
   // At a rate of 1, the scale zeroes the one draw that is kept.
-  dropper.threshold = static_cast<std::uint32_t>(std::min(std::round(rate * kDraws), kDraws - 1))
-                      << 16U;
-  dropper.scale = rate < 1 ? 1 / (1 - rate) : 0;
+  dropper.scale = rate < 1 ? 1 / kept : 0;
   if (const auto* number = std::get_if<std::uint64_t>(&dropout.seed)) {
     dropper.seed = *number;
   } else if (const auto* array = std::get_if<ConstView>(&dropout.seed)) {
@@ -173,7 +173,7 @@ void SourceCall::finish(Order rows, bool wide_result) {
   layout_.finish(problem_, rows, counts_entries ? Order::kLogical : rows);
 
   const bool float64 = x().dtype == DType::kFloat64 || wide_result;
-  const Scorers scorers = make_scorers(checks_, score_, float64);
+  const Scorers scorers = make_scorers(checks_, score_, use_, float64);
   problem_.narrow_scorer = scorers.narrow;
   problem_.wide_scorer = scorers.wide;
   problem_.wide_scores =

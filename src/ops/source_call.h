@@ -9,6 +9,7 @@
 #include "ops/backend.h"
 #include "ops/checks.h"
 #include "ops/row_layout.h"
+#include "ops/scores.h"
 #include "softfuse/scores.h"
 
 namespace softfuse {
@@ -51,6 +52,9 @@ class SourceCall {
   void bind_reduction(Operand& operand, std::string_view name, const View& view);
   void bind_dropout(const Dropout& dropout);
 
+  // A backward pass that makes the scores again has to name its forward pass's use.
+  void set_use(ScoreUse use) { use_ = use; }
+
   // Lays the problem out, and picks its arithmetic. `wide_result` has the scores made in float64.
   void finish(Order rows, bool wide_result = false);
 
@@ -77,6 +81,7 @@ class SourceCall {
   const ScoreOptions& score_;
   ScoreSource& problem_;
   std::optional<TileOrigin> tile_;
+  ScoreUse use_;
   std::size_t count_ = 0;
   std::array<Array, AxisList::kMostArrays> arrays_;
   RowLayout layout_;

@@ -7,6 +7,8 @@
 namespace softfuse {
 namespace {
 
+constexpr ScoreUse kRanked{.shares_max = false, .ranks = true};
+
 Dims chosen_shape(const SourceCall& call, int64_t k) {
   Dims shape = call.x().shape;
   if (shape.empty()) call.checks().fail("x is 0-d; expected an axis to choose from");
@@ -48,6 +50,7 @@ void softmax_topk(const ConstView& x, int64_t k, const TopKView& out, const TopK
   problem.log = options.log;
   problem.renormalize = options.renormalize;
   SourceCall call("softmax_topk", "x", x, -1, options.score, problem);
+  call.set_use(kRanked);
   bind_choice(call, k, out, problem);
   call.finish(Order::kMemory);
 
@@ -62,6 +65,7 @@ void softmax_topk_backward(const ConstView& x, const ConstView& indices,
                            const TopKOptions& options, const Context& context) {
   GradientCall call("softmax_topk_backward", options.log ? Forward::kLogSoftmax : Forward::kSoftmax,
                     "x", x, -1, options.score);
+  call.source().set_use(kRanked);
   bind_chosen(call.source(), indices, grad_values, options.renormalize, call.problem().chosen,
               call.problem().upstream);
   call.bind_gradients(gradients);

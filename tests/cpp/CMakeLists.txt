@@ -10,7 +10,8 @@ endif()
 
 add_executable(softfuse_tests
   api_test.cc attention_plan_test.cc attention_test.cc kernels_test.cc linear_loss_test.cc
-  linear_plan_test.cc linear_test.cc logit_tiles_test.cc matmul_test.cc plan_test.cc training_test.cc)
+  linear_plan_test.cc linear_test.cc logit_tiles_test.cc matmul_test.cc plan_test.cc training_test.cc
+  workspace_test.cc)
 target_link_libraries(softfuse_tests PRIVATE softfuse_objects GTest::gtest_main)
 
 include(GoogleTest)
@@ -23,7 +24,7 @@ if(SOFTFUSE_WITH_CUDA)
   set_tests_properties(Build.RefusesPlainSm90 PROPERTIES PASS_REGULAR_EXPRESSION "needs sm_90a")
 endif()
 
-# Instrumented code cannot be linked into a plain program.
+#Instrumented code cannot be linked into a plain program.
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   add_test(NAME Package.TheExampleBuildsFromAnInstalledPrefix
     COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${PROJECT_SOURCE_DIR}" "-DBUILD=${PROJECT_BINARY_DIR}"

@@ -53,6 +53,42 @@ TEST(Api, OptionsAreDesignatedInitialisers) {
   EXPECT_EQ(out[1], 0.5);
 }
 
+TEST(Api, OptionsTakeWhatOneWouldWrite) {
+  const std::array<float, 4> x{0, 2, 0, 2};
+  const std::vector<std::int64_t> shape{2, 2};
+  std::array<float, 4> out{};
+  const auto result = [&](const SoftmaxOptions& options) {
+    softmax(view(x.data(), shape), view(out.data(), std::vector<std::size_t>{2, 2}), options);
+    return out;
+  };
+  EXPECT_EQ(result({.score = {.temperature = 2}}), result({.score = {.scale = 0.5}}));
+  EXPECT_EQ(result({.score = {.scale = {}, .temperature = {}}}), result({}));
+  EXPECT_EQ(result({.dropout = {.rate = 0.5, .seed = 42}}),
+            result({.dropout = {.rate = 0.5, .seed = std::uint64_t{42}}}));
+  EXPECT_EQ(result({.score = {.window = {.left = 128, .right = 0}}}),
+            result({.score = {.causal = Causal::kSquare}}));
+  EXPECT_EQ(result({.score = {.causal = Causal::kLowerRight, .piece = {0, 8}}}), result({}));
+  EXPECT_EQ(result({.score = {.window = Window{0, 0}, .piece = Piece{0, 2}}}),
+            (std::array<float, 4>{1, 0, 0, 1}));
+  EXPECT_THROW(result({.score = {.piece = {.start = 1}}}), std::invalid_argument);
+}
+
+TEST(Api, AttentionTellsAScaleOf1FromNone) {
+  const std::array<float, 8> k{0, 0, 0, 0, 1, 1, 1, 1};
+  const std::array<float, 2> v{0, 1};
+  const auto weight = [&](const AttentionOptions& options) {
+    float out = 0;
+    attention({view(&k[4], {1, 4}), view(k.data(), {2, 4}), view(v.data(), {2, 1})},
+              view(&out, {1, 1}), options);
+    return out;
+  };
+  EXPECT_FLOAT_EQ(weight({}), 1 / (1 + std::exp(-2.0F)));
+  EXPECT_FLOAT_EQ(weight({.score = {.scale = 1.0}}), 1 / (1 + std::exp(-4.0F)));
+  EXPECT_EQ(weight({.score = {.scale = 0.25}}), weight({.scale = 0.25}));
+  EXPECT_EQ(message_of<std::invalid_argument>([&] { weight({.scale = 2, .score = {.scale = 3}}); }),
+            "attention: scale and score.scale are set; expected one");
+}
+
 TEST(Api, AxesAreOneSeveralOrAll) {
   const std::array<float, 24> x{};
   std::array<float, 3> out{};
@@ -61,6 +97,9 @@ TEST(Api, AxesAreOneSeveralOrAll) {
   logsumexp(view(x.data(), {2, 3, 4}), view(out.data(), {}), {.dim = Axes::all()});
   EXPECT_FLOAT_EQ(out[0], std::log(24.0F));
   EXPECT_EQ(reduced_shape({2, 3, 4}, 1), (Dims{2, 4}));
+  EXPECT_EQ(message_of<std::invalid_argument>(
+                [&] { softmax(view(x.data(), {3}), view(out.data(), {3}), {.dim = {}}); }),
+            "softfuse: dim is {}; expected an axis, several, or Axes::all()");
 }
 
 TEST(Api, ACallThatIsGivenItsWorkspaceAllocatesNothing) {
@@ -141,6 +180,14 @@ TEST(Api, TheCallersAllocatorSuppliesAMissingWorkspace) {
   softmax(x, x, {}, {.allocate = allocate});
   EXPECT_EQ(memory.size(), softmax_workspace(x));
   EXPECT_FLOAT_EQ(values.back(), 1 / 50'000.0F);
+}
+
+TEST(Api, WhatTheCallersAllocatorThrowsPassesThrough) {
+  std::vector<float> values(50'000);
+  const View x = view(values.data(), {50'000});
+  const auto refuse = [](std::size_t /*bytes*/) -> void* { throw std::length_error("full"); };
+  EXPECT_EQ(message_of<std::length_error>([&] { softmax(x, x, {}, {.allocate = refuse}); }),
+            "full");
 }
 
 TEST(Api, ASmallWorkspaceIsRefusedBeforeAnythingIsWritten) {

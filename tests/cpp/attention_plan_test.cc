@@ -40,6 +40,35 @@ TEST(AttentionPlan, OnlyHopperMakesBothGradientsInOneWalk) {
   EXPECT_FALSE(plan_attention(problem, kA100).tiling.takes_both);
 }
 
+TEST(AttentionPlan, AWindowsBackwardPassLooksAtAFewTilesForEachThatItSees) {
+  constexpr int64_t kTokens = 8192;
+  for (const Side side : {Side::kScores, Side::kQueries, Side::kKeys}) {
+    auto problem = head<AttentionGradientProblem>(kTokens, kTokens, 64, DType::kFloat32);
+    problem.masking = {.given = true,
+                       .banded = true,
+                       .query = {{1}},
+                       .queries = kTokens,
+                       .left = 64,
+                       .right = 0,
+                       .total = kTokens};
+    problem.side = side;
+    problem.sums_keys = side == Side::kScores;
+    problem.set_tiling({.rows = 32, .keys = 32, .columns = 64});
+    const FoldItem item = problem.item(problem.items() / 2);
+    int seen = 0;
+    int hidden = 0;
+    for (int64_t visit = item.visits.first; visit < item.visits.last;) {
+      const ScoreTile tile = problem.tile(item, visit);
+      const Span keys = problem.keys_of(tile.matrix, tile.rows);
+      const bool is_seen = overlap(tile.keys, keys).size() > 0;
+      ++(is_seen ? seen : hidden);
+      visit += is_seen ? 1 : problem.hidden_visits(tile, keys);
+    }
+    EXPECT_EQ(seen, 3);
+    EXPECT_EQ(hidden, 2);
+  }
+}
+
 TEST(AttentionPlan, SmallHeadsGetAThirdWarpgroupIfItHasRows) {
   const auto rows = [](int64_t queries, int64_t size) {
     return plan_attention(head(queries, 4096, size), kH100).tiling.rows;

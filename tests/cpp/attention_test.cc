@@ -119,6 +119,33 @@ TEST_P(AttentionTest, AlignedSizes) {
   check({1, 40, 136, 256, 8});
 }
 
+// Reaches the code that computes spoiled rows again.
+TEST_P(AttentionTest, AHiddenKeyOfNaN) {
+  constexpr int64_t kRows = 40;
+  constexpr int64_t kKeys = 136;
+  constexpr int64_t kSize = 64;
+  const View q = random({kRows, kSize});
+  std::vector<std::byte> bytes = random_elements(dtype(), kKeys * kSize);
+  std::vector<std::byte> keep(kKeys, std::byte{1});
+  keep[0] = {};
+  const AttentionOptions options{.scale = 1.0 / 64,
+                                 .score = {.mask = upload(keep, {kKeys}, DType::kBool)}};
+  const auto step = [&] {
+    const View keys = upload(bytes, {kKeys, kSize}, dtype());
+    const auto per_row = [&] { return empty({kRows}, reduced_dtype(dtype())); };
+    const PartView part{empty(q.shape), {per_row(), per_row()}};
+    const View of_q = empty(q.shape);
+    attention_and_state({q, keys, keys}, part, options, context());
+    attention_backward({q, keys, keys}, part, {.out = q}, {.q = of_q}, options, context());
+    return std::pair(part.out, of_q);
+  };
+  const auto clean = step();
+  std::fill_n(bytes.begin(), kSize * size_of(dtype()), std::byte{0xff});
+  const auto spoiled = step();
+  expect_near(spoiled.first, tail(clean.first, kRows * kSize));
+  expect_near(spoiled.second, tail(clean.second, kRows * kSize));
+}
+
 TEST_P(AttentionTest, FewLongRows) { check({3, 2, 4104, 8, 8}); }
 
 TEST_P(AttentionTest, MoreTilesThanMultiprocessors) { check({on_gpu() ? 75 : 7, 129, 66, 8, 8}); }

@@ -80,6 +80,13 @@ def test_rate_and_independence(backend, rate):
     assert_share(first[:256, 256:512] & first[256:, :256].T, rate**2)
 
 
+@pytest.mark.parametrize("rate", [0.99, 0.99997, 0.999999])
+def test_a_rate_near_1_keeps_the_mean(backend, rate):
+    x = np.zeros((256, 65536), np.float16)
+    sums = backend.call("softmax", x, dropout=rate, seed=SEED, dtype=np.float32).sum(-1)
+    assert abs(sums.mean() - 1) < 4 * sums.std() / np.sqrt(len(sums)) < 0.3
+
+
 @pytest.mark.parametrize("length", [8, 33, 3000])
 def test_the_ends_of_the_range_and_special_rows(backend, length):
     x = normal((3, length))

@@ -229,10 +229,13 @@ def test_bits_do_not_depend_on_the_thread_count(device, shape):
 def test_no_array_of_logits_is_allocated(backend, monkeypatch):
     x, weight = (backend.put(each) for each in layer(1024, 16, 30_000, np.float16))
     adapter, sizes = sf._arrays.adapter_for("", "", x), []
-    allocate = adapter.workspace
-    monkeypatch.setattr(
-        adapter, "workspace", lambda size, gpu: sizes.append(size) or allocate(size, gpu)
-    )
+    allocate = adapter.empty
+
+    def empty(like, shape, dtype):
+        sizes.extend(shape if dtype == "uint8" else ())
+        return allocate(like, shape, dtype)
+
+    monkeypatch.setattr(adapter, "empty", empty)
     sf.set_num_threads(1)
     out = sf.linear_softmax(x, weight)
     sf.linear_softmax_topk(x, weight, 5)

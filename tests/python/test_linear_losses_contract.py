@@ -275,10 +275,7 @@ def test_the_module_exports_for_any_token_count():
     torch.testing.assert_close(program.module()(x, target), module(x, target))
 
 
-def test_too_many_rows_for_the_default_workspace():
+def test_the_default_workspace_serves_any_number_of_rows():
     rows = 9_000_000
     x, target = np.broadcast_to(0.0, (rows, 1)), np.broadcast_to(0, rows)
-    with pytest.raises(
-        ValueError, match="max_workspace is 134217728 by default; expected at least"
-    ):
-        sf.linear_cross_entropy(x, np.zeros((2, 1)), target)
+    assert sf.linear_cross_entropy(x, np.zeros((2, 1)), target) == pytest.approx(np.log(2))

@@ -419,8 +419,8 @@ A, V = np.zeros((2, 3, 4), np.float32), np.zeros((2, 4, 4), np.float32)
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [
-        ((A[0, 0], V), {}, ValueError, r"a has shape \(4,\); expected \(\.\.\., m, n\)"),
-        ((A, V[0, 0]), {}, ValueError, r"v has shape \(4,\); expected \(\.\.\., 4, d\)"),
+        ((A[0, 0, 0], V), {}, ValueError, r"a has shape \(\); expected \(\.\.\., m, n\)"),
+        ((A, V[0, 0, 0]), {}, ValueError, r"v has shape \(\); expected \(\.\.\., 4, d\)"),
         ((A, V[:, :3]), {}, ValueError, r"v has shape \(2, 3, 4\); expected \(\.\.\., 4, d\)"),
         ((A, np.zeros((3, 4, 1), np.float32)), {}, ValueError, "leading axes that broadcast"),
         ((A, V.astype(np.float16)), {}, TypeError, "v has type float16; expected float32"),

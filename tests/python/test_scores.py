@@ -60,7 +60,7 @@ def test_a_temperature_broadcasts_over_row_axes(backend, shape):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("length", [4, 64, 3000])
-def test_overflow_saturates(backend, dtype, length):
+def test_overflow_keeps_the_order_and_logsumexp_saturates(backend, dtype, length):
     top = np.finfo(dtype).max
     x = np.full((1, length), -INF, dtype)
     x[0, :3] = [top / 2, top / 4, -top / 2]
@@ -71,9 +71,7 @@ def test_overflow_saturates(backend, dtype, length):
         {"temperature": 0.1},
         {"temperature": tiniest},
     ]:
-        np.testing.assert_array_equal(
-            backend.call("softmax", x, **options)[0, :4], [0.5, 0.5, 0, 0]
-        )
+        np.testing.assert_array_equal(backend.call("softmax", x, **options)[0, :4], [1, 0, 0, 0])
         assert backend.call("logsumexp", x, **options) == top
     assert backend.call("logsumexp", x[:, 2:], scale=8.0) == -top
 
@@ -86,12 +84,17 @@ def test_any_temperature_in_an_array_on_any_value(backend, dtype, length):
     temperatures = np.r_[5e-324, 1e-300, np.geomspace(1e-90, 1e90, 61), 1e300]
     value, temperature = (grid.ravel() for grid in np.meshgrid(dtype(values), temperatures))
     x = np.repeat(value[:, None], length, axis=1)
+    scores = np.clip(value.astype(np.longdouble) / temperature, limits.min, limits.max)
+    is_ranked = np.abs(scores) > limits.max / 4
+    largest = backend.call("softmax_state", x, temperature=temperature).max
+    total = backend.call("logsumexp", x, temperature=temperature)
     np.testing.assert_allclose(
-        backend.call("softmax_state", x, temperature=temperature).max,
-        np.clip(value.astype(np.longdouble) / temperature, limits.min, limits.max).astype(dtype),
+        np.where(is_ranked, total, largest),
+        scores.astype(dtype),
         rtol=4 * limits.eps,
         atol=limits.smallest_normal,
     )
+    assert (largest[is_ranked] * np.sign(value[is_ranked]) > limits.max / 4).all()
 
 
 @pytest.mark.parametrize("length", [4, 64, 3000])

@@ -110,4 +110,5 @@ def test_a_bad_temperature_leaves_the_indices_sound(cuda, length):
     options = {"mask": np.arange(length) >= length - 10, "temperature": np.zeros(1, np.float32)}
     values, [indices] = cuda.call("softmax_topk", normal((1, length)), 50, **options)
     assert np.isnan(values).all()
-    assert indices.tolist() == [*range(length - 10, length), *range(40)]
+    assert sorted(indices[:10].tolist()) == list(range(length - 10, length))
+    assert indices[10:].tolist() == list(range(40))

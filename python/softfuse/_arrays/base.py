@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-import tvm_ffi
 from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
 from softfuse._arguments import integer, wrong_type
 from softfuse._kernels import RESULTS, Results
-from softfuse._native import FUNCTIONS, Function
+from softfuse._native import Function
 
 # By exact array type: softmax or log_softmax without options, in the least host time. A shortcut
 # takes (kernel, x, dim), and returns None for anything that the full path should look at.
@@ -69,13 +68,6 @@ class Adapter(ABC):
     array_name: str
     namespace: Any  # The module of its array functions.
 
-    def __init__(self) -> None:
-        self.allocator = tvm_ffi.convert(lambda size, gpu: self.export(self.workspace(size, gpu)))
-
-    @abstractmethod
-    def workspace(self, size: int, gpu: int) -> Any:
-        """An array of bytes on a GPU, or on the CPU for -1."""
-
     @abstractmethod
     def accept(self, operation: str, name: str, value: Any) -> Any:
         """One of this framework's arrays as floating-point numbers, or an error."""
@@ -122,17 +114,9 @@ class Adapter(ABC):
     @abstractmethod
     def from_host(self, values: NDArray[Any], like: Any) -> Any: ...
 
-    @abstractmethod
-    def export(self, array: Any) -> Any:
-        """The array as an argument of a native function."""
-
     def as_result(self, view: Any) -> Any:
         """A view of a kernel's result, in the form in which this framework gives results."""
         return view
-
-    def stream(self, like: Any) -> int | None:
-        """The current stream, unless tvm-ffi learns it from the arrays."""
-        return None
 
     def shares_memory(self, given: Any, out: Any) -> bool:
         """For an input that accept() had to copy, which the library therefore cannot check."""
@@ -270,14 +254,9 @@ class Adapter(ABC):
                 )
         return arrays
 
+    @abstractmethod
     def run(self, kernel: str, like: Any, results: Sequence[Any], arguments: Sequence[Any]) -> None:
         """On the current stream, with this framework's allocator."""
-        arrays, export = self.array_class, self.export
-        exported = [
-            each if each is None or not isinstance(each, arrays) else export(each)
-            for each in (*results, *arguments)
-        ]
-        FUNCTIONS[kernel](self.stream(like), self.allocator, *exported)
 
 
 class Adapted(NamedTuple):

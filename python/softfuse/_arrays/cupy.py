@@ -25,10 +25,6 @@ class CupyAdapter(NumpyAdapter):
         with like.device:
             return cupy.empty(tuple(shape), dtype or like.dtype)
 
-    def workspace(self, size: int, gpu: int) -> Any:
-        with cupy.cuda.Device(gpu):
-            return cupy.empty(size, cupy.uint8)
-
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         with like.device:
             if values.ndim == 0:  # A fill, unlike a copy, can be captured in a graph.

@@ -8,6 +8,7 @@ import tvm_ffi
 from numpy.typing import NDArray
 
 from softfuse._arrays.base import FLOAT_TYPES, Adapter, from_numbers
+from softfuse._native import FUNCTIONS, ONLY_ASK
 
 _BUILT_IN_FLOATS = frozenset(np.dtype(name) for name in ("float16", "float32", "float64"))
 
@@ -86,9 +87,6 @@ class NumpyAdapter(Adapter):
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None) -> Any:
         return np.empty(shape, dtype or like.dtype)
 
-    def workspace(self, size: int, gpu: int) -> Any:
-        return np.empty(size, np.uint8)
-
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         return values
 
@@ -102,7 +100,21 @@ class NumpyAdapter(Adapter):
             return results
         return [None if each is None else self.as_result(each) for each in results]
 
+    def run(self, kernel: str, like: Any, results: Sequence[Any], arguments: Sequence[Any]) -> None:
+        arrays, export = self.array_class, self.export
+        exported = [
+            each if each is None or not isinstance(each, arrays) else export(each)
+            for each in (*results, *arguments)
+        ]
+        function, stream = FUNCTIONS[kernel], self.stream(like)
+        size = function(stream, ONLY_ASK, *exported)
+        function(stream, export(self.empty(like, (size,), "uint8")) if size else None, *exported)
+
+    def stream(self, like: Any) -> int | None:
+        return None
+
     def export(self, array: Any) -> Any:
+        """The array as an argument of a native function."""
         if array.dtype not in _BUILT_IN_FLOATS and array.dtype.name == "bfloat16":
             array = array.view(np.uint16)
         return tvm_ffi.from_dlpack(self.capsule(array))

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from softfuse._arrays.base import FLOAT_TYPES, SHORTCUTS, Adapter, is_numbers, reduced_type
-from softfuse._native import FUNCTIONS, Function, prefer_huge_pages
+from softfuse._native import FROM_FRAMEWORK, FUNCTIONS, Function, prefer_huge_pages
 from softfuse._operators.torch import Operators
 from softfuse._operators.torch.autograd import NOT_TENSORS, is_watched
 
@@ -37,7 +37,6 @@ class TorchAdapter(Adapter):
     namespace = torch
 
     def __init__(self) -> None:
-        super().__init__()
         self.operators = Operators(self)
 
     def accept(self, operation: str, name: str, value: Any) -> Any:
@@ -206,11 +205,6 @@ class TorchAdapter(Adapter):
         fresh = torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
         return _on_huge_pages(fresh)
 
-    def workspace(self, size: int, gpu: int) -> Any:
-        return _on_huge_pages(
-            torch.empty(size, dtype=torch.uint8, device="cpu" if gpu < 0 else gpu)
-        )
-
     def from_host(self, values: NDArray[Any], like: Any) -> Any:
         if values.ndim == 0:  # A fill, unlike a copy, neither waits nor breaks a graph capture.
             return self.empty(like, (), values.dtype.name).fill_(values.item())
@@ -219,13 +213,18 @@ class TorchAdapter(Adapter):
     def as_result(self, view: Any) -> Any:
         return view.contiguous()
 
-    def export(self, array: Any) -> Any:
-        """Only for a fresh workspace: `run` looks at inputs alone, which saves host time."""
-        return array
-
     def run(self, kernel: str, like: Any, results: Sequence[Any], arguments: Sequence[Any]) -> None:
         inputs = [each if type(each) in NOT_TENSORS else _as_input(each) for each in arguments]
-        FUNCTIONS[kernel](None, self.allocator, *results, *inputs)
+        try:
+            FUNCTIONS[kernel](None, FROM_FRAMEWORK, *results, *inputs)
+        except MemoryError as error:
+            raise _out_of_memory(error, like) from None
+
+
+def _out_of_memory(error: MemoryError, like: Tensor) -> Exception:
+    """DLPack has one kind of error for every device, and its message has a C++ backtrace."""
+    message = str(error).partition("\nException raised from")[0]
+    return torch.OutOfMemoryError(message) if like.is_cuda else MemoryError(message)
 
 
 def _as_input(value: Any) -> Any:
@@ -268,7 +267,6 @@ def _traced_floats(value: Any, like: Tensor) -> Tensor:
 
 
 ADAPTER = TorchAdapter()
-_allocator = ADAPTER.allocator
 _empty_like = torch.empty_like
 _is_autocasting = torch._C._is_any_autocast_enabled
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
@@ -285,8 +283,10 @@ def _shortcut(kernel: Function, x: torch.Tensor, dim: object) -> torch.Tensor | 
             and x.is_contiguous()
         ):
             out = _empty_like(x)
-            kernel(None, _allocator, out, x, dim)
+            kernel(None, FROM_FRAMEWORK, out, x, dim)
             return out
+    except MemoryError as error:
+        raise _out_of_memory(error, x) from None
     except (RuntimeError, BufferError, TypeError, IndexError, ValueError):
         if not _needs_full_path(x, dim):
             raise

@@ -13,7 +13,7 @@ from softfuse.distributed._exchange import Group
 
 class SliceAdapter(TorchAdapter):
     def __init__(self, group: Group) -> None:
-        # The operators and the allocator stay the plain adapter's.
+        # The operators stay the plain adapter's.
         self._group = group
 
     def accept(self, operation: str, name: str, value: Any) -> Any:

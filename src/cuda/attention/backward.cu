@@ -1,6 +1,7 @@
 // Every walk of attention's backward pass, for any type, strides and options. A block makes each
 // square tile of scores again. What has to be transposed passes through shared memory.
 #include "cuda/attention/panels.cuh"
+#include "cuda/matmul/repair.cuh"
 
 namespace softfuse::cuda {
 namespace {
@@ -23,9 +24,8 @@ class Walk {
         own_panel_(problem.side == Side::kScores ? -1
                                                  : static_cast<int>(columns.first / kPanel<T>)) {}
 
-  __device__ __forceinline__ void add(const ScoreTile& tile) {
-    const Span seen = overlap(tile.keys, keys_in_warp(problem_, tile.matrix, tile.rows));
-    if (seen.size() == 0) return;
+  // `seen` is what the tile's rows see of its keys.
+  __device__ __forceinline__ void add(const ScoreTile& tile, Span seen) {
     TileSums scores;
     TileSums gradients;
     // Keys that no row sees may be NaN, which a gradient of 0 would not silence.
@@ -56,8 +56,9 @@ class Walk {
                                      problem_.tf32);
   }
 
-  __device__ __forceinline__ void store(const Patch& whole) {
-    const Patch target = whole.cut({first_row_, first_row_ + kWarpRows}, {0, kColumns});
+  __device__ __forceinline__ void store(int64_t index) {
+    const Patch target =
+        problem_.item(index).target.cut({first_row_, first_row_ + kWarpRows}, {0, kColumns});
     __syncthreads();
     if (!kPlain && problem_.side == Side::kScores) {
       TileSums total;
@@ -72,6 +73,7 @@ class Walk {
       sums_.map([&](int /*half*/, int /*slot*/, Real sum) { return sum * scale; });
     }
     store_sums<T, false>(target, sums_, queries().end(first_row_));
+    check_query_gradients(problem_, index, first_row_, sums_);
   }
 
  private:
@@ -183,10 +185,16 @@ __global__ __launch_bounds__(kThreads<T>, kBlocks<T, kColumns>) void attention_g
   Walk<T, kPlain, kColumns> walk(problem, item.columns);
 #pragma unroll 1
   for (int64_t visit = item.visits.first; visit < item.visits.last; ++visit) {
-    walk.add(problem.tile(item, visit));
+    const ScoreTile tile = problem.tile(item, visit);
+    const Span keys = keys_in_warp(problem, tile.matrix, tile.rows);
+    if (const Span seen = overlap(tile.keys, keys); seen.size() > 0) {
+      walk.add(tile, seen);
+    } else {
+      visit += problem.hidden_visits(tile, keys) - 1;
+    }
   }
   // Found again, so that it takes no registers on the way.
-  walk.store(problem.item(opaque(first_block) + blockIdx.x).target);
+  walk.store(opaque(first_block) + blockIdx.x);
 }
 
 }  // namespace

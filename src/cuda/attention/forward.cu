@@ -93,7 +93,7 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
       sums.scale_row(half, rows.admit_sink(half, problem.sink<Real>(rows.index(half))));
     }
   }
-  rows.finish(again, first_row, sums, queries.end(first_row));
+  rows.finish(problem, again, first_row, sums, queries.end(first_row));
 }
 
 }  // namespace

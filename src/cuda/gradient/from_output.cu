@@ -85,7 +85,10 @@ class Operands {
     run.hide(results, kNothing);
     if (!problem_.masking.given) return;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) upstream[i] = results[i] == kNothing ? 0 : upstream[i];
+    for (int i = 0; i < kWidth; ++i) {
+      if (kLogs && isnan(results[i])) upstream[i] = results[i];  // So that the sum shows it.
+      upstream[i] = results[i] == kNothing ? 0 : upstream[i];
+    }
     results_[step] = Vector<T>::pack(results);
     upstream_[step] = Vector<T>::pack(upstream);
   }
@@ -138,6 +141,31 @@ class RowSum {
   const VectorPlan& plan_;
 };
 
+// A hidden entry's result silences its gradient, but not where the row's sum is NaN or infinite.
+__device__ inline bool spoils_hidden(const GradientProblem& problem, float sum) {
+  return problem.masking.given && __any_sync(~0U, static_cast<int>(!isfinite(sum))) != 0;
+}
+
+// The lanes of such a segment then read the mask. Inlined, this would make the kernel spill.
+template <class Out>
+__device__ __noinline__ void clear_hidden(const GradientProblem& problem, const VectorPlan& plan,
+                                          int64_t row, int64_t segment, float sum) {
+  const Masking& masking = problem.masking;
+  __syncwarp();  // Other lanes have written these entries.
+  if (isfinite(sum)) return;
+  const Span own = overlap({0, problem.length()}, tile_span(segment, plan.segment));
+  const Span visible = masking.visible(problem.rows, row, problem.length());
+  const int64_t mask_offset = masking.mask.offset(problem.rows, row);
+  Out* gradients = problem.x_gradient.at<Out>(problem.rows, row);
+#pragma unroll 1
+  for (int64_t at = own.first + (lane_index() & (plan.lanes - 1)); at < own.last;
+       at += plan.lanes) {
+    float added = at >= visible.first && at < visible.last ? 0 : -kInfinity<float>;
+    if (added == 0 && masking.mask.present()) OneEntry{at}.load(masking.mask, mask_offset, &added);
+    if (added == -kInfinity<float>) gradients[at] = {};
+  }
+}
+
 __device__ float slope_of(const GradientProblem& problem, int64_t row) {
   return problem.has_score_options() ? problem.scorer<float>(row).linear_slope() : 1;
 }
@@ -167,6 +195,7 @@ __global__ __launch_bounds__(kMaxVectorThreads) void from_output_kernel(
   const RowSum row_sum(plan);
   const float sum = row_sum.of(segment, operands.sum());
   operands.write(problem.state.present() ? 0 : -sum, slope);
+  if (spoils_hidden(problem, sum)) clear_hidden<Out>(problem, plan, row, segment, sum);
 
   if (problem.keeps_anything() && segment == 0 && (lane_index() & (plan.lanes - 1)) == 0) {
     Totals<float, GradientSums> totals{.max = 0};
@@ -191,6 +220,9 @@ __global__ __maxnreg__(64) void from_output_in_leaves_kernel(
   const float own = operands.sum();
   if (pass == Pass::kApply) {
     operands.write(problem.kept<float>(row).weight, slope_of(problem, row));
+    if (const float sum = own + problem.kept<float>(row).weight; spoils_hidden(problem, sum)) {
+      clear_hidden<Out>(problem, plan, row, leaf * warp_count() + warp, sum);
+    }
     return;
   }
   __shared__ float sums[kWarpSize];

@@ -79,7 +79,7 @@ class ChoiceSink {
     Fragment<Real, kSlots> scores;
     Real slopes[kSlots];
     logits.read_whole(problem_, row, column, seen, scores.values);
-    problem_.score(source, seen, scores.values, slopes);
+    problem_.template score<Until::kRanking>(source, seen, scores.values, slopes);
 
     Key own[kSlots];
 #pragma unroll
@@ -90,6 +90,7 @@ class ChoiceSink {
       candidates.insert(keys() + start_of(row), problem_.lists.indices + start_of(row), end, room(),
                         tile_.classes.first);
     }
+    problem_.after_ranking(source.scorer).apply(run, scores.values);
     return scores.reduce(LaneScope());
   }
 

@@ -64,8 +64,8 @@ class PlainScores {
   template <Leave kLeave, class Visit>
   __device__ __forceinline__ void measure(State<float>* states, const Visit& visit) const {
     const LaneScope quad(kQuad);
-    states[0].max = quad.max(maxima_[0]);
-    states[1].max = quad.max(maxima_[1]);
+    states[0].max = max_of_row(0);
+    states[1].max = max_of_row(1);
     float chains[2][kChains];
     for_each([&](float& value, int half, int slot) {
       const float shift = shift_for(states[half].max);
@@ -77,6 +77,10 @@ class PlainScores {
     });
     states[0].sum = quad.sum(pairwise_sum<kChains>(chains[0]));
     states[1].sum = quad.sum(pairwise_sum<kChains>(chains[1]));
+  }
+
+  [[nodiscard]] __device__ float max_of_row(int half) const {
+    return LaneScope(kQuad).max(maxima_[half]);
   }
 
  private:

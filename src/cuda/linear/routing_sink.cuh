@@ -19,14 +19,16 @@ class RoutingSink {
   template <class Link>
   __device__ __forceinline__ void take(Sums<float, kColumns>& sums, Link& link) const {
     if (same_in_warp(tile_.warps_height()) <= 0) return;
-    const Scores scores(sums, tile_.bias, problem_.narrow_scorer);
-    State<float> states[2];
-    scores.template measure<Leave::kScores>(states);
+    // The scale is positive, so the logits rank as their scores would without rounding.
+    const PlainScores<kColumns> logits(sums, tile_.bias, {});
+    State<float> states[2] = {{logits.max_of_row(0), 0}, {logits.max_of_row(1), 0}};
     Key keys[2][kSlots];
-    scores.for_each([&](float score, int half, int slot) {
+    logits.for_each([&](float logit, int half, int slot) {
+      states[half].sum += exp_below(score_of(logit, states[half].max), 0.0F);
       const bool is_there = column_of(slot) < tile_.width();
-      keys[half][slot] = is_there ? Rank<float>::of(score, 1) : Rank<float>::kAbsent;
+      keys[half][slot] = is_there ? Rank<float>::of(logit, 1) : Rank<float>::kAbsent;
     });
+    for (State<float>& state : states) state.sum = LaneScope(kQuad).sum(state.sum);
 
     auto& choices = *reinterpret_cast<Choice(*)[kMostRouted][kWarpRows]>(link.scratch());
     static_assert(sizeof choices <= kSpareBytes);
@@ -51,16 +53,23 @@ class RoutingSink {
   }
 
  private:
-  using Scores = PlainScores<kColumns>;
   using Key = Rank<float>::Key;
   static constexpr int kSlots = kColumns / kQuad;
 
-  // Every second result of one of the warp's rows, from `first` on.
+  // Measured from its row's largest, so that it cannot overflow.
+  [[nodiscard]] __device__ __forceinline__ float score_of(float logit, float largest) const {
+    const Scorer<float>& scorer = problem_.narrow_scorer;
+    return (logit - shift_for(largest)) * (scorer.scale * scorer.cooling.inverse);
+  }
+
+  // Every second result of one of the warp's rows, from `first` on. The state's max is a logit.
   template <class ChoiceAt>
   __device__ __forceinline__ void write(int row, State<float> state, int first,
                                         const ChoiceAt& choice_at) const {
     const auto k = static_cast<int>(problem_.k);
-    const auto score_at = [&](int place) { return choice_at(place).score(); };
+    const float largest = state.max;
+    const auto score_at = [&](int place) { return score_of(choice_at(place).score(), largest); };
+    state.max = score_of(largest, largest);
     if (problem_.renormalize)
       state =
           merge<float>(ThreadScope{}, k, [&](int i) { return state_of_score<float>(score_at(i)); });

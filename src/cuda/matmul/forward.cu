@@ -72,7 +72,7 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
     multiply_add<false>(sums, weights, values_in(stage), columns, problem.tf32);
   }
   // Found again, so that it takes no registers on the way.
-  rows.finish(problem.item(opaque(first_block) + blockIdx.x), first_row, sums,
+  rows.finish(problem, problem.item(opaque(first_block) + blockIdx.x), first_row, sums,
               raw_in(stage).spare(first_row));
 }
 

@@ -1,7 +1,7 @@
 // The forward pass of a thread's two rows: their running states, their weights and their results.
 #pragma once
 
-#include "cuda/matmul/rows.cuh"
+#include "cuda/matmul/repair.cuh"
 
 namespace softfuse::cuda {
 
@@ -19,11 +19,12 @@ __device__ __forceinline__ Word larger_word(Word a, Word b) {
 }
 
 // Writes a warp's rows, which begin `first` into the item's. `whole_row(half)` gives their states.
-template <class T, class Real, int kColumns, class WholeRow>
-__device__ __forceinline__ void finish_rows(const MatmulProblem& problem, const MatmulItem& item,
+template <class T, class Problem, class Real, int kColumns, class WholeRow>
+__device__ __forceinline__ void finish_rows(const Problem& problem, const MatmulItem& item,
                                             int first, Sums<Real, kColumns>& sums, std::byte* spare,
                                             const WholeRow& whole_row) {
-  const Patch target = problem.target<Real>(item).cut({first, first + kWarpRows}, {0, kColumns});
+  const Patch target =
+      problem.template target<Real>(item).cut({first, first + kWarpRows}, {0, kColumns});
   if (target.rows == 0) return;
   // Lanes 0 and 1 of a quad each finish one of its rows.
   const int own = place_in_quad() % 2;
@@ -35,6 +36,11 @@ __device__ __forceinline__ void finish_rows(const MatmulProblem& problem, const 
 #pragma unroll
   for (int half = 0; half < 2; ++half) sums.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
   store_sums<T, false>(target, sums, spare);
+  const unsigned spoiled = spoiled_rows(sums);
+  if (spoiled == 0) return;
+  // A row whose scores are NaN is right as it is.
+  const unsigned sound = __reduce_or_sync(~0U, (isnan(factor) ? 0U : 1U) << row_in_warp(own));
+  repair_results<Real>(problem, item, first, spoiled & sound);
 }
 
 // A thread's state has its row's reference, and the max and the sum of its own slots.
@@ -115,10 +121,11 @@ class RunningRows {
 
   __device__ __forceinline__ void prefetch_mask(Key first) const { rows_.prefetch_mask(first); }
 
-  template <int kColumns>
-  __device__ __forceinline__ void finish(const MatmulItem& item, int first,
+  // `problem` is the same one, with its own type.
+  template <class Problem, int kColumns>
+  __device__ __forceinline__ void finish(const Problem& problem, const MatmulItem& item, int first,
                                          Sums<Real, kColumns>& sums, std::byte* spare) {
-    finish_rows<T>(problem_, item, first, sums, spare, [&](int half) { return whole_row(half); });
+    finish_rows<T>(problem, item, first, sums, spare, [&](int half) { return whole_row(half); });
   }
 
  private:

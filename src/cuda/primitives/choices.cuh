@@ -6,6 +6,20 @@
 
 namespace softfuse::cuda {
 
+// Not inlined: these kernels are so short that jumping over its code would show.
+template <class Real>
+__device__ __noinline__ Real with_remaining_steps(const TopKProblem& problem, int64_t row,
+                                                  Real ranked) {
+  problem.after_ranking(problem.scorer<Real>(row)).apply(OneEntry{}, &ranked);
+  return ranked;
+}
+
+template <class Real>
+__device__ __forceinline__ Real score_of_ranked(const TopKProblem& problem, int64_t row,
+                                                Real ranked) {
+  return problem.has_score_options() ? with_remaining_steps(problem, row, ranked) : ranked;
+}
+
 struct alignas(8) Choice {
   Rank<float>::Key key;
   int entry;

@@ -64,7 +64,7 @@ __device__ __forceinline__ void drain(const Block& block, Ring& ring, int warp) 
     product.await();
     ring.release(multiplying);
     if (problem.parts > 1) let_next_kernel_start();
-    rows.finish(item, first_row, product.sums(),
+    rows.finish(problem, item, first_row, product.sums(),
                 block.scores(block.plan.stages) + warp * kSpareBytes);
   });
 }

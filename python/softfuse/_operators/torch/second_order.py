@@ -39,10 +39,10 @@ def backward(name: str, given: SimpleNamespace, call: Callable[..., Sequence[Any
     else:
         result = call(name, x, given.dim, precision, *state, 0.0, None, *scores)[0]
     upstream = given.grad.to(real)
+    unit = result.new_zeros(()), result.new_ones(())
     if given.dropout:
         # With the state (0, 1), zeros give the factor of each entry.
         zeros = torch.zeros_like(result)
-        unit = zeros.new_zeros(()), zeros.new_ones(())
         where = Scores(piece=given.piece)
         upstream = (
             upstream
@@ -57,6 +57,13 @@ def backward(name: str, given: SimpleNamespace, call: Callable[..., Sequence[Any
         direct = torch.where(result == -torch.inf, 0, upstream) if is_masked(given) else upstream
     total = row_sum(direct)
     of_scores = direct if given.state_sum is not None else direct - probabilities * total
+    if is_masked(given):
+        # In a row of NaN, only the options tell what is hidden. Zeros give -inf there.
+        zeros = torch.zeros_like(result)
+        constant = None if mask is None else mask.detach()
+        where = scores._replace(mask=constant, temperatures=None, temperature=1.0)
+        logs = call("log_softmax", zeros, given.dim, None, *unit, 0.0, None, *where)[0]
+        of_scores = torch.where(logs == -torch.inf, 0, of_scores)
     temperature = given.temperature if temperatures is None else along_rows(temperatures)
     of_masked = of_scores / temperature
 

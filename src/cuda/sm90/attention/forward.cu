@@ -190,7 +190,7 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   launch_sized<4 * kBox>(queue, feed, problem, plan, [&]<class T, class Size>(T, Size) {
     if (plan.tiling.rows == 3 * kBox) return hopper_attention_kernel<T, kBox, Options::kNone, 3>;
     if (plan.plain) return hopper_attention_kernel<T, Size::value, Options::kNone>;
-    return adds_mask(problem) || problem.dropout.active
+    return problem.masking.adds() || problem.dropout.active
                ? hopper_attention_kernel<T, Size::value, Options::kAll>
                : hopper_attention_kernel<T, Size::value, Options::kCapAndBooleanMask>;
   });

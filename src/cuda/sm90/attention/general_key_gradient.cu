@@ -207,7 +207,7 @@ struct GeneralKeyWalk : KeyWalk<T, kSize, GeneralNotes<kSize>> {
 
   __device__ __forceinline__ Tile load_added(const Notes& notes, int first_key, int warp) const {
     Tile added;
-    if (!adds_mask(problem)) return added;
+    if (!problem.masking.adds()) return added;
     const int last = static_cast<int>(problem.length()) - first_key - 1;
     const auto load = [&]<class Element>(Element /*type*/) {
       added.map([&](int half, int slot, float /*nothing*/) {

@@ -86,14 +86,13 @@ struct GeneralQueryWalk : QueryWalk<T, kSize, false> {
       await_product<0>(sums);
       ring.release(of_keys);
     }
-    memory.template store<T>(problem.item(opaque(this->index)).target, sums,
-                             problem.narrow_scorer.scale, warp);
+    this->store(sums, warp);
   }
 
  private:
   __device__ __forceinline__ Tile load_added(const MaskRows<kKeys>& mask, int key) const {
     Tile added;
-    if (!adds_mask(problem)) return added;
+    if (!problem.masking.adds()) return added;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float row[kKeys / kQuad];

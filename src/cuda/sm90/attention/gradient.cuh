@@ -106,7 +106,7 @@ __device__ __forceinline__ Sums<float, kColumns> score_tile(const ScoreSource& p
     });
   } else {
     values.map([&](int /*half*/, int /*slot*/, float raw) { return raw * scorer.scale; });
-    if (adds_mask(problem)) scorer.mask_all(values.values, added.values, kColumns / 2);
+    if (problem.masking.adds()) scorer.mask_all(values.values, added.values, kColumns / 2);
   }
   return added;
 }
@@ -166,10 +166,10 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_gradient_kernel(
 #endif
 }
 
-template <template <class, int> class Walk, int kLargest>
+template <template <class, int> class Walk, int kLargestSize>
 void launch_walk(const Queue& queue, const AttentionGradientProblem& problem,
                  const MatmulPlan& plan, int box_keys) {
-  launch_sized<kLargest>(
+  launch_sized<kLargestSize>(
       queue, GradientMaps::of(problem, box_keys), problem, plan,
       []<class T, class Size>(T, Size) { return hopper_gradient_kernel<Walk<T, Size::value>>; });
 }

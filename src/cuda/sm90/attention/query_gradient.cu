@@ -60,7 +60,7 @@ struct PlainQueryWalk : QueryWalk<T, kSize, true> {
       await_product<0>(sums);
       ring.release(of_keys);
     }
-    memory.template store<T>(problem.item(opaque(this->index)).target, sums, scale, warp);
+    this->store(sums, warp);
   }
 };
 

@@ -2,6 +2,7 @@
 // and walks along keys.
 #pragma once
 
+#include "cuda/matmul/repair.cuh"
 #include "cuda/sm90/attention/gradient.cuh"
 
 namespace softfuse::cuda::sm90 {
@@ -44,6 +45,12 @@ struct QueryWalk : GradientWalk<kSize> {
       v.feed(ring, memory.stages, key);
       k.feed(ring, memory.stages, key, end_within(problem, key + kKeys, last));
     }
+  }
+
+  __device__ __forceinline__ void store(Sums<float, kSize>& sums, int warp) const {
+    const int64_t own = opaque(index);
+    memory.template store<T>(problem.item(own).target, sums, problem.narrow_scorer.scale, warp);
+    check_query_gradients(problem, own, warp * kWarpRows, sums);
   }
 };
 

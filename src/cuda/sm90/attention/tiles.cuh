@@ -110,15 +110,15 @@ class SeenKeys {
   int common_last_;
 };
 
-// `kernel_for(T{}, size)` gives the kernel, for a size of 64 or 128 or else kLargest.
-template <int kLargest, class Maps, class Problem, class KernelFor>
+// `kernel_for(T{}, size)` gives the kernel, for a size of 64 or 128 or else kLargestSize.
+template <int kLargestSize, class Maps, class Problem, class KernelFor>
 void launch_sized(const Queue& queue, const Maps& maps, const Problem& problem,
                   const MatmulPlan& plan, const KernelFor& kernel_for) {
   const auto of_type = [&](auto element) {
     const int size = plan.tiling.columns;
     if (size == kBox) return kernel_for(element, std::integral_constant<int, kBox>());
     if (size == 2 * kBox) return kernel_for(element, std::integral_constant<int, 2 * kBox>());
-    return kernel_for(element, std::integral_constant<int, kLargest>());
+    return kernel_for(element, std::integral_constant<int, kLargestSize>());
   };
   launch(plan.operands == DType::kFloat16 ? of_type(Float16{}) : of_type(BFloat16{}), queue,
          swizzled_grid(plan, problem.items()), maps, problem, plan);

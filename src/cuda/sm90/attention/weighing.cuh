@@ -95,7 +95,7 @@ class WeighedRows {
       values.map([&](int /*half*/, int /*slot*/, float raw) { return tanh_of(raw, scorer); });
       factor = scorer.softcap;
     }
-    if (kOptions == Options::kAll && adds_mask(problem_)) {
+    if (kOptions == Options::kAll && problem_.masking.adds()) {
       add_mask(values, first, factor);
       factor = 1;
     }

@@ -1,0 +1,87 @@
+// A warp computes the spoiled ones of its rows again, and overwrites them: see core/repair.h.
+#pragma once
+
+#include "core/repair.h"
+#include "cuda/matmul/rows.cuh"
+
+namespace softfuse::cuda {
+
+struct WholeWarp : LaneScope {
+  static constexpr int kLanes = kWarpSize;
+  static constexpr int kColumns = 4;
+
+  __device__ WholeWarp() : LaneScope(kWarpSize) {}
+
+  __device__ static int lane() { return lane_index(); }
+  template <class T>
+  __device__ static T from(T value, int lane) {
+    return __shfl_sync(~0U, value, lane);
+  }
+};
+
+// A bit for each of the warp's rows whose sums may not all be finite. One multiply-add tests two of
+// them, so those beyond the square root of the largest number count too.
+template <class Real, int kColumns>
+__device__ __forceinline__ unsigned spoiled_rows(const Sums<Real, kColumns>& sums) {
+  Real probes[2] = {};
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; i += 2) {
+    probes[i / 2 % 2] = fma(sums.values[i], sums.values[i + 1], probes[i / 2 % 2]);
+  }
+  if (all_in_warp(isfinite(probes[0] + probes[1]))) return 0;
+  const auto bit = [&](int half) {
+    return (isfinite(probes[half]) ? 0U : 1U) << row_in_warp(half);
+  };
+  return __reduce_or_sync(~0U, bit(0) | bit(1));
+}
+
+// Calls `repair(row, write)` for each of the `spoiled` rows of `target`, counted from `first`.
+template <class Repair>
+__device__ __forceinline__ void overwrite_rows(const Patch& target, int first, unsigned spoiled,
+                                               const Repair& repair) {
+  __syncwarp();  // Other lanes have written these elements.
+#pragma unroll 1
+  for (; spoiled != 0; spoiled &= spoiled - 1) {
+    const int row = first + __ffs(spoiled) - 1;
+    if (row >= target.rows) return;
+    repair(row, [&](int64_t column, double value) {
+      visit_dtype<double>(target.dtype, [&]<class Out>(Out /*element*/) {
+        reinterpret_cast<Out*>(target.data)[row * target.row_step + column * target.column_step] =
+            narrow<Out>(value);
+      });
+    });
+  }
+}
+
+// These two are not inlined, so that they cost a kernel's loops no registers. The warp's rows begin
+// `first` into the item's.
+template <class Real, class Problem>
+__device__ __noinline__ void repair_results(const Problem& problem, MatmulItem item, int first,
+                                            unsigned spoiled) {
+  const Span keys =
+      problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), problem.tiling.keys);
+  overwrite_rows(problem.template target<Real>(item), first, spoiled, [&](int row, auto write) {
+    repair_result<Real, WholeWarp>(problem, item, item.rows.first + row, keys, write);
+  });
+}
+
+template <class Real>
+__device__ __noinline__ void repair_query_gradients(const AttentionGradientProblem& problem,
+                                                    int64_t index, int first, unsigned spoiled) {
+  const FoldItem item = problem.item(index);
+  overwrite_rows(item.target, first, spoiled, [&](int row, auto write) {
+    repair_query_gradient<Real, WholeWarp>(problem, item, item.rows.first + row, write);
+  });
+}
+
+// After a warp has stored its `sums` of the item with this `index`.
+template <class Real, int kColumns>
+__device__ __forceinline__ void check_query_gradients(const AttentionGradientProblem& problem,
+                                                      int64_t index, int first,
+                                                      Sums<Real, kColumns>& sums) {
+  if (!problem.may_meet_hidden_keys()) return;
+  const unsigned spoiled = spoiled_rows(sums);
+  if (spoiled != 0) repair_query_gradients<Real>(problem, index, first, spoiled);
+}
+
+}  // namespace softfuse::cuda
