@@ -14,7 +14,9 @@ NAME = "softfuse"
 
 # What no flag of a model tells, by the start of its type. The architecture sweep finds these.
 _KNOWN_REFUSALS = {
+    "kyutai_speech_to_text": "may make no causal mask, and leave that to SDPA",
     "minimax_m3_vl": "selects blocks of keys, which softfuse does not take",
+    "moshi": "may make no causal mask, and leave that to SDPA",
     "nemotron_asr_streaming": "is right only with SDPA's boolean masks",
     "phi4_multimodal": "has bidirectional layers that call themselves causal",
 }

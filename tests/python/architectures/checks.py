@@ -66,6 +66,8 @@ def step(model, given, is_text=None):
         loss.sum().backward()
         gradients = [each.grad.flatten() for each in model.parameters() if each.grad is not None]
         found["the gradient"] = torch.cat(gradients)
+        if found["the gradient"].isnan().any():
+            raise FloatingPointError("the gradient has a NaN")
     return found
 
 

@@ -97,6 +97,7 @@ SIZES = {
             "attention_hidden_size": 128,
             "attention_head_dim": 32,
             "mamba_headdim": 16,
+            "hybrid_layer_ids": [1, 2],
         },
     ),
     **_each(
@@ -114,6 +115,7 @@ SIZES = {
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "vjepa2": {"crop_size": 64, "pred_hidden_size": 48, "pred_num_hidden_layers": 1},
     "vitmatte": {"fusion_hidden_sizes": [16, 16, 16, 16], "convstream_hidden_sizes": [8, 8, 8]},
+    "sapiens2": {"num_key_value_heads_per_layer": None, "num_key_value_attention_heads": 2},
     "swin": {"embed_dim": 24},
     "t5gemma2_text": {"dropout_rate": 0.0},
     "step3p5": {"moe_layers_enum": [1]},
@@ -159,8 +161,8 @@ WITHOUT_LABELS = {
     "musicgen_melody_decoder",
 }
 
-# Unpatched, SDPA drops these models' causal mask when no row is padded. Eager keeps it.
-WRONG_WITH_SDPA = {"colpali", "paligemma", "pi0", "pi05"}
+# With SDPA and no padding, some releases drop these models' causal mask. Eager keeps it.
+WRONG_WITH_SDPA = {"colpali", "doge", "paligemma", "pi0", "pi05"}
 
 
 def _image(config):

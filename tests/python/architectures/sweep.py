@@ -206,9 +206,9 @@ def _mixes_collated_documents(model, given, notes):
     try:
         return checks.mixes_documents(model, given, collated=True)
     except ValueError as error:
-        if "pass use_cache=False" not in str(error):
+        if not str(error).startswith("softfuse:"):
             raise
-        notes.append("refuses packed documents with a cache")
+        notes.append(f"refuses collated documents ({error})")
         return False
 
 
