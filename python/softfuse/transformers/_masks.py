@@ -86,10 +86,11 @@ def create_mask(
     others |= {"mask_function": mask_function, "device": device}
     if not can_be_lazy():
         return eager_mask(dtype=dtype, **others)
-    # A window or a chunk that holds all keys hides only the later ones too.
-    is_causal = mask_function is causal_mask_function or others.get("local_size") is not None
-    is_causal = is_causal and allow_is_causal_skip and not others.get("allow_is_bidirectional_skip")
-    visible = sdpa_mask(allow_is_causal_skip=is_causal, **others)
+    # Transformers allows that skip for a window or a chunk only if it is causal and no more.
+    is_local = allow_is_causal_skip and others.get("local_size") is not None
+    is_causal = mask_function is causal_mask_function or is_local
+    is_causal = is_causal and not others.get("allow_is_bidirectional_skip")
+    visible = sdpa_mask(allow_is_causal_skip=is_causal and allow_is_causal_skip, **others)
     if visible is None and not is_causal:
         return None
     blank = placeholder((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
