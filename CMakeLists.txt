@@ -29,6 +29,18 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 include(cmake/Highway.cmake)
 include(cmake/Cuda.cmake)
 
+add_library(softfuse_headers INTERFACE)
+target_include_directories(softfuse_headers INTERFACE include src)
+target_compile_definitions(softfuse_headers INTERFACE
+  SOFTFUSE_WITH_CUDA=$<BOOL:${SOFTFUSE_WITH_CUDA}>
+  SOFTFUSE_WITH_HOPPER=$<BOOL:${SOFTFUSE_WITH_HOPPER}>)
+
+# No multiply-add that the source does not ask for: two kernels must give a row the same bits.
+add_library(softfuse_flags INTERFACE)
+target_compile_options(softfuse_flags INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-math-errno>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+
 # The library's code, which the C++ package, the Python module and the tests each link.
 add_library(softfuse_objects OBJECT
   src/cpu/attention.cc
@@ -86,15 +98,10 @@ add_library(softfuse_objects OBJECT
   src/ops/states.cc
   src/ops/sums.cc
   src/ops/topk.cc)
-target_include_directories(softfuse_objects PUBLIC include src)
-target_compile_definitions(softfuse_objects
-  PUBLIC SOFTFUSE_WITH_CUDA=$<BOOL:${SOFTFUSE_WITH_CUDA}>
-  PRIVATE SOFTFUSE_VERSION="${PROJECT_VERSION}")
-# No multiply-add that the source does not ask for: two kernels must give a row the same bits.
-target_compile_options(softfuse_objects PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-math-errno>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
-target_link_libraries(softfuse_objects PRIVATE softfuse_highway OpenMP::OpenMP_CXX)
+target_compile_definitions(softfuse_objects PRIVATE SOFTFUSE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(softfuse_objects
+  PUBLIC softfuse_headers
+  PRIVATE softfuse_flags softfuse_highway OpenMP::OpenMP_CXX)
 
 if(SOFTFUSE_WITH_CUDA)
   target_sources(softfuse_objects PRIVATE
@@ -127,6 +134,18 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/rows/short.cu
     src/cuda/rows/streamed.cu
     src/cuda/rows/strided.cu
+    src/cuda/sweep.cc
+    src/cuda/tasks.cu
+    src/cuda/topk.cu
+    src/cuda/topk_merges.cu
+    src/cuda/topk_short.cu
+    src/cuda/transpose.cu)
+  target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS} PRIVATE softfuse_cutlass)
+endif()
+
+# Hopper's own kernels. A build with tests compiles them even where it does not link them.
+if(SOFTFUSE_WITH_HOPPER OR (SOFTFUSE_WITH_CUDA AND SOFTFUSE_TESTS))
+  add_library(softfuse_sm90 OBJECT
     src/cuda/sm90/attention/forward.cu
     src/cuda/sm90/attention/general_key_gradient.cu
     src/cuda/sm90/attention/general_query_gradient.cu
@@ -138,14 +157,12 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/sm90/matmul.cu
     src/cuda/sm90/matmul_gradient.cu
     src/cuda/sm90/packed_values.cu
-    src/cuda/sm90/tensor_map.cc
-    src/cuda/sweep.cc
-    src/cuda/tasks.cu
-    src/cuda/topk.cu
-    src/cuda/topk_merges.cu
-    src/cuda/topk_short.cu
-    src/cuda/transpose.cu)
-  target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS} PRIVATE softfuse_cutlass)
+    src/cuda/sm90/tensor_map.cc)
+  set_target_properties(softfuse_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(softfuse_sm90 PRIVATE softfuse_headers softfuse_flags softfuse_cutlass CUDA::toolkit)
+endif()
+if(SOFTFUSE_WITH_HOPPER)
+  target_link_libraries(softfuse_objects INTERFACE $<TARGET_OBJECTS:softfuse_sm90>)
 endif()
 
 include(cmake/Package.cmake)

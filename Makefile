@@ -36,10 +36,11 @@ test: develop .venv/test.stamp
 test-architectures: develop
 	PYTHONPATH=tests/python HF_HUB_OFFLINE=1 $(BIN)/python -m architectures $(NAMES)
 
-# The wheel comes from that build too.
-dist: develop
+# A wheel to hand out has every architecture. CI only tries the packaging, with the build it has.
+DIST := $(if $(CI),$(DEVELOP),-Cbuild-dir=build/dist '-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=80;90a-real')
+dist: $(if $(CI),develop,.venv/build.stamp)
 	rm -rf dist
-	$(BIN)/python -m build --no-isolation --sdist --wheel $(DEVELOP)
+	$(BIN)/python -m build --no-isolation --sdist --wheel $(DIST)
 	test -z "$$(find dist -name '*.whl' -size +40M)"
 	.ci/try-package dist/*.whl
 

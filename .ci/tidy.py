@@ -20,7 +20,7 @@ def arguments_for(source: str, build: str, compiled: set[Path]) -> list[str] | N
     if nvcc is None:
         return None
     toolkit = Path(nvcc).resolve().parents[1]
-    flags = ["--", "-std=c++20", "-Iinclude", "-Isrc"]
+    flags = ["--", "-std=c++20", "-Iinclude", "-Isrc", "-DSOFTFUSE_WITH_HOPPER=1"]
     flags += [f"-isystem{toolkit / folder}" for folder in ("include", "include/cccl")]
     cache = Path(build, "CMakeCache.txt").read_text()
     flags += [f"-isystem{path}" for path in re.findall(r"CUTLASS_INCLUDE_DIR:PATH=(.*)", cache)]

@@ -1,4 +1,4 @@
-# Sets SOFTFUSE_WITH_CUDA, and enables the language if so.
+# Sets SOFTFUSE_WITH_CUDA and, if so, enables the language, picks the architectures and sets SOFTFUSE_WITH_HOPPER.
 
 set(SOFTFUSE_WITH_CUDA ${SOFTFUSE_CUDA})
 if(SOFTFUSE_CUDA STREQUAL "AUTO")
@@ -11,21 +11,35 @@ if(SOFTFUSE_CUDA STREQUAL "AUTO")
 endif()
 message(STATUS "softfuse's CUDA backend: ${SOFTFUSE_WITH_CUDA}")
 
+set(SOFTFUSE_WITH_HOPPER OFF)
 if(SOFTFUSE_WITH_CUDA)
-  # The portable path as sm_80 code and as PTX for later GPUs, and Hopper's own.
   if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+    set(CMAKE_CUDA_ARCHITECTURES 80)  # Only to get the compiler going, which then finds the GPUs.
+    set(for_this_machine ON)
   endif()
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_STANDARD_REQUIRED ON)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
-  if(CMAKE_CUDA_ARCHITECTURES STREQUAL "native" AND CMAKE_CUDA_ARCHITECTURES_NATIVE MATCHES "^[0-9]")
-    set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
+
+  if(for_this_machine OR CMAKE_CUDA_ARCHITECTURES STREQUAL "native")
+    # sm_80 code runs on every 8.x. Its PTX serves later GPUs, but for Hopper's own path.
+    set(present ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
+    list(FILTER present INCLUDE REGEX "^([89][0-9]|[0-9][0-9][0-9])")
+    list(TRANSFORM present REPLACE "^90.*" "90a-real")
+    list(TRANSFORM present REPLACE "^(8[0-9]|[0-9][0-9][0-9]).*" "80")
+    list(REMOVE_DUPLICATES present)
+    set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+    if(present)
+      set(CMAKE_CUDA_ARCHITECTURES ${present})
+    endif()
   endif()
-  # Plain sm_90 lacks the instructions of Hopper's products.
-  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real$|$)" "90a\\1")
+  # That path also needs the portable kernels as sm_90 code, which uses clusters.
+  if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all)")
+    set(SOFTFUSE_WITH_HOPPER ON)
+  endif()
+  message(STATUS "softfuse's CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
   find_package(CUDAToolkit 12.5 REQUIRED)
   include(cmake/Cutlass.cmake)
 endif()

@@ -9,8 +9,9 @@
 // score options then carry that back to x, the mask and the temperature.
 #pragma once
 
-#include "core/loss.h"
+#include "core/targets.h"
 #include "core/topk.h"
+#include "core/totals.h"
 
 namespace softfuse {
 

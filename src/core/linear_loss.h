@@ -4,6 +4,7 @@
 
 #include "core/gradient.h"
 #include "core/linear.h"
+#include "core/loss.h"
 
 namespace softfuse {
 

@@ -2,16 +2,16 @@
 // each, on any thread; cost() is about how many entries of a softmax take as long as one item.
 #pragma once
 
-#include "core/gradient.h"
-#include "core/loss.h"
-#include "core/mask_gradient.h"
-#include "core/state_tasks.h"
-#include "core/sums.h"
-#include "core/topk.h"
+#include "core/problems.h"
+#include "core/totals.h"
 
 namespace softfuse {
 
-// Only named here, so that the row kernels are not compiled again when the products change.
+// Only named here, so that a change to one family compiles no other again.
+struct TopKProblem;
+struct Targets;
+struct LossProblem;
+struct GradientProblem;
 struct Patch;
 struct Tiling;
 struct Logits;

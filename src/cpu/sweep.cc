@@ -1,6 +1,8 @@
 // Losses and backward passes: each thread takes leaves, and walks them run by run.
 #include <algorithm>
 
+#include "core/gradient.h"
+#include "core/loss.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"

@@ -19,7 +19,7 @@ std::size_t workspace_size(const Queue& queue, const AttentionProblem& problem) 
 
 void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
   if (const MatmulPlan plan = plan_attention(problem, queue.limits()); plan.hopper) {
-    sm90::launch_attention(queue, problem, plan, workspace);
+    if constexpr (kWithHopper) sm90::launch_attention(queue, problem, plan, workspace);
   } else {
     launch_attention(queue, problem, plan);
   }
@@ -30,12 +30,11 @@ void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte*
   const MatmulPlan plan = plan_attention(problem, queue.limits());
   if (!plan.hopper) {
     launch_attention(queue, problem, plan);
-  } else if (problem.walks_rows()) {
-    (plan.plain ? sm90::launch_key_gradient : sm90::launch_general_key_gradient)(queue, problem,
-                                                                                 plan);
-  } else {
-    (plan.plain ? sm90::launch_query_gradient : sm90::launch_general_query_gradient)(queue, problem,
-                                                                                     plan);
+  } else if constexpr (kWithHopper) {
+    const auto of_keys = plan.plain ? sm90::launch_key_gradient : sm90::launch_general_key_gradient;
+    const auto of_queries =
+        plan.plain ? sm90::launch_query_gradient : sm90::launch_general_query_gradient;
+    (problem.walks_rows() ? of_keys : of_queries)(queue, problem, plan);
   }
 }
 

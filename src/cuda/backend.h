@@ -13,6 +13,9 @@
 
 namespace softfuse::cuda {
 
+// Whether sm90/ is linked. Without it, no plan names one of its kernels.
+inline constexpr bool kWithHopper = SOFTFUSE_WITH_HOPPER != 0;
+
 std::vector<CudaDevice> devices();
 
 // Nothing if softfuse can run on the device.

@@ -50,14 +50,17 @@ Machine& machine() {
 }
 
 bool takes_hopper_path(int capability) {
-  return capability == kHopperCapability && path_cap().level() > 0;
+  return kWithHopper && capability == kHopperCapability && path_cap().level() > 0;
 }
 
 // `device` is current.
 DeviceLimits limits_of(int device) {
   Machine::Gpu& gpu = machine().gpus[device];
   std::call_once(gpu.measured, [&] {
-    const int cluster = gpu.capability == kHopperCapability ? sm90::largest_cluster() : 1;
+    int cluster = 1;
+    if constexpr (kWithHopper) {
+      if (gpu.capability == kHopperCapability) cluster = sm90::largest_cluster();
+    }
     gpu.limits = {
         .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
         .shared_per_multiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),

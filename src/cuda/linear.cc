@@ -1,6 +1,7 @@
 // The linear operations and plain products: plans a problem and starts its kernels.
 #include <array>
 
+#include "core/linear_loss.h"
 #include "cuda/blas.h"
 #include "cuda/linear/kernels.h"
 
@@ -12,7 +13,7 @@ constexpr int64_t kManyUses = 256;
 template <class Problem>
 void launch_planned(const Queue& queue, const Problem& problem) {
   if (const LinearPlan plan = plan_linear(problem, queue.limits()); plan.hopper) {
-    sm90::launch_linear(queue, problem, plan);
+    if constexpr (kWithHopper) sm90::launch_linear(queue, problem, plan);
   } else {
     launch_linear(queue, problem, plan);
   }
@@ -129,7 +130,8 @@ Tiling tiling(const Queue& queue, const LinearLossProblem& problem) {
 
 void run(const Queue& queue, const LinearLossProblem& problem) {
   launch_target_columns(queue, problem);
-  sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
+  if constexpr (kWithHopper)
+    sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
   launch_leaf_merge(queue, problem);
 }
 
@@ -141,7 +143,8 @@ void run(const Queue& queue, const LinearGradientProblem& problem) {
   if (problem.left.weights.data != nullptr) {
     launch_gradient_of_weights(queue, problem);
   } else {
-    sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
+    if constexpr (kWithHopper)
+      sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
   }
 }
 

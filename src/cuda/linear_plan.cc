@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/linear_loss.h"
+
 namespace softfuse::cuda {
 namespace {
 

@@ -1,7 +1,8 @@
 // Which kernel a linear operation gets, and in what shape. Plain host code.
 #pragma once
 
-#include "core/linear_loss.h"
+#include "core/linear.h"
+#include "core/tasks.h"
 #include "cuda/matmul_plan.h"
 
 namespace softfuse::cuda {

@@ -44,7 +44,7 @@ void run(const Queue& queue, const MatmulProblem& problem, std::byte* workspace)
   if (const auto panels = panels_for(queue, problem)) {
     launch_panels(queue, problem, *panels, workspace);
   } else if (const MatmulPlan plan = plan_matmul(problem, queue.limits()); plan.hopper) {
-    sm90::launch_matmul(queue, problem, plan, workspace);
+    if constexpr (kWithHopper) sm90::launch_matmul(queue, problem, plan, workspace);
   } else {
     launch_matmul(queue, problem, plan);
   }
@@ -59,7 +59,7 @@ void run(const Queue& queue, const ValueGradientProblem& problem, std::byte* wor
   if (const auto panels = panels_for(queue, problem)) {
     launch_panels(queue, problem, *panels, workspace);
   } else if (const MatmulPlan plan = plan_matmul(problem, queue.limits()); plan.hopper) {
-    sm90::launch_matmul(queue, problem, plan);
+    if constexpr (kWithHopper) sm90::launch_matmul(queue, problem, plan);
   } else {
     launch_matmul(queue, problem, plan);
   }

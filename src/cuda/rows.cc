@@ -72,7 +72,7 @@ void run(const Queue& queue, const RowProblem& problem, std::byte* workspace) {
       launch_block(call);
       break;
     case Kernel::kCluster:
-      sm90::launch_cluster(call);
+      if constexpr (kWithHopper) sm90::launch_cluster(call);
       break;
     case Kernel::kCooperative:
       // The streamed kernels take the same slices and workspace, and give the same bits.

@@ -1,4 +1,5 @@
 // Losses and backward passes: plans a problem and starts its kernel.
+#include "core/loss.h"
 #include "cuda/gradient/kernels.h"
 #include "cuda/transpose.h"
 

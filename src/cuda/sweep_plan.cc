@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/loss.h"
+
 namespace softfuse::cuda {
 namespace {
 

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "core/gradient.h"
+#include "core/tasks.h"
 #include "cuda/plan.h"
 
 namespace softfuse::cuda {

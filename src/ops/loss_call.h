@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/gradient.h"
+#include "core/loss.h"
 #include "ops/source_call.h"
 #include "ops/sums.h"
 #include "softfuse/losses.h"

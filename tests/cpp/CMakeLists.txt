@@ -17,14 +17,7 @@ target_link_libraries(softfuse_tests PRIVATE softfuse_objects GTest::gtest_main)
 include(GoogleTest)
 gtest_discover_tests(softfuse_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
-if(SOFTFUSE_WITH_CUDA)
-  add_test(NAME Build.RefusesPlainSm90
-    COMMAND "${CMAKE_CUDA_COMPILER}" -std=c++20 -arch=sm_90 -E -o sm90.ii -I "${PROJECT_SOURCE_DIR}/include"
-            -I "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/src/cuda/sm90/cluster_rows.cu")
-  set_tests_properties(Build.RefusesPlainSm90 PROPERTIES PASS_REGULAR_EXPRESSION "needs sm_90a")
-endif()
-
-#Instrumented code cannot be linked into a plain program.
+# Instrumented code cannot be linked into a plain program.
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   add_test(NAME Package.TheExampleBuildsFromAnInstalledPrefix
     COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${PROJECT_SOURCE_DIR}" "-DBUILD=${PROJECT_BINARY_DIR}"

@@ -2,6 +2,7 @@
 // smoothing the gap alone; no call needs both.
 #include <cfloat>
 
+#include "core/loss.h"
 #include "core/product.h"
 #include "cuda/gradient/kernels.h"
 #include "cuda/gradient/segment.cuh"

@@ -1,5 +1,6 @@
 // The general kernel of losses and backward passes. The threads that share a leaf walk it run by
 // run; a second pass in the same launch finds it in cache.
+#include "core/loss.h"
 #include "cuda/gradient/kernels.h"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/run.cuh"

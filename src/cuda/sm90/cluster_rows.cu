@@ -5,11 +5,6 @@
 #include "cuda/rows/slices.cuh"
 #include "cuda/sm90/cluster.cuh"
 
-// `largest_cluster` selects all of Hopper's kernels, and the products' are empty for plain sm_90.
-#if defined(__NVCC__) && __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#error "softfuse needs sm_90a in place of sm_90: set CUDAARCHS to, for example, 80;90a-real"
-#endif
-
 namespace softfuse::cuda::sm90 {
 namespace {
 
@@ -17,7 +12,6 @@ template <class Form>
 __global__ __maxnreg__(Form::kRegisters) void cluster_rows_kernel(
     int64_t first_block, const __grid_constant__ RowProblem problem,
     const __grid_constant__ SlicePlan plan) {
-#if __CUDA_ARCH__ >= 900
   const int64_t first_row = first_block == 0 ? 0 : first_block / plan.slices;
   await_previous_kernel();
   const Form slice(problem, plan, first_row + __clusterIdx().x, __clusterRelativeBlockRank());
@@ -30,7 +24,6 @@ __global__ __maxnreg__(Form::kRegisters) void cluster_rows_kernel(
   });
   inbox.await_full();
   slice.normalise(merge_in_warp(slice.leaves(), plan.leaves));
-#endif
 }
 
 }  // namespace

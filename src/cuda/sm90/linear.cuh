@@ -208,7 +208,6 @@ __global__ __launch_bounds__(kLinearThreads<kColumns>, linear_blocks(kColumns)) 
     int64_t /*first_block*/, const __grid_constant__ FactorMaps maps,
     const __grid_constant__ typename Sink<T, kColumns>::Problem problem,
     const __grid_constant__ LinearPlan plan) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   __shared__ RingBarriers barriers;
   __shared__ Exchange::Barriers arrivals;
   __shared__ Itinerary::Memory tiles;
@@ -235,7 +234,6 @@ __global__ __launch_bounds__(kLinearThreads<kColumns>, linear_blocks(kColumns)) 
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<224>();
     drain<T, kColumns, kWeight, Sink<T, kColumns>>(problem, block, ring, itinerary, exchange, warp);
   }
-#endif
 }
 
 template <int kColumns, template <class, int> class Sink, class Problem>

@@ -75,7 +75,6 @@ __global__ __launch_bounds__(3 * kWarpgroup,
                                                    const __grid_constant__ Maps maps,
                                                    const __grid_constant__ MatmulProblem problem,
                                                    const __grid_constant__ MatmulPlan plan) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr bool kShifted = kForm == Form::kShifted;
   __shared__ RingBarriers barriers;
   std::byte* memory = dynamic_shared_memory();
@@ -93,7 +92,6 @@ __global__ __launch_bounds__(3 * kWarpgroup,
     cutlass::arch::warpgroup_reg_alloc<kShifted ? 216 : 232>();
     drain<T, kColumns, kForm>(block, ring, warp);
   }
-#endif
 }
 
 template <class T>

@@ -6,11 +6,6 @@
 #include "cuda/sm90/box_tile.cuh"
 #include "cuda/sm90/grid.cuh"
 
-// For other GPUs the kernel is empty, which leaves the walk's members unused.
-#if defined(__NVCC__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#pragma nv_diag_suppress declared_but_not_referenced
-#endif
-
 namespace softfuse::cuda::sm90 {
 namespace {
 
@@ -191,7 +186,6 @@ template <class T, int kWidth>
 __global__ __launch_bounds__(3 * kWarpgroup, 1) void joint_gradient_kernel(
     int64_t first_block, const __grid_constant__ JointMaps maps,
     const __grid_constant__ ValueGradientProblem problem, const __grid_constant__ MatmulPlan plan) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   __shared__ RingBarriers barriers[2];
   RingBarriers* held = held_in_register(barriers);
   Ring ring(held[0], plan.stages, kWarpSize, kJointWarps * kWarpSize, 1);
@@ -203,7 +197,6 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void joint_gradient_kernel(
   } else {
     walk.drain(warp);
   }
-#endif
 }
 
 }  // namespace

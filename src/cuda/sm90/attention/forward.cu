@@ -147,7 +147,6 @@ template <class T, int kSize, Options kOptions, int kMostGroups = 2>
 __global__ __launch_bounds__((kMostGroups + 1) * kWarpgroup, 1) void hopper_attention_kernel(
     int64_t /*first_block*/, const __grid_constant__ AttentionFeed feed,
     const __grid_constant__ AttentionProblem problem, const __grid_constant__ MatmulPlan plan) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   __shared__ RingBarriers barriers[2];
   __shared__ Assignment assignments[Agenda::kPlaces];
   RingBarriers* held = held_in_register(barriers);
@@ -168,7 +167,6 @@ __global__ __launch_bounds__((kMostGroups + 1) * kWarpgroup, 1) void hopper_atte
     cutlass::arch::warpgroup_reg_alloc<kOfDrainer>();
     attention.drain(warp);
   }
-#endif
 }
 
 ClaimCount* zeroed_count(const Queue& queue, std::byte* workspace) {

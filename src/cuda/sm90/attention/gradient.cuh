@@ -4,11 +4,6 @@
 
 #include "cuda/sm90/attention/options.cuh"
 
-// For other GPUs the kernel is empty, which leaves a walk's members unused.
-#if defined(__NVCC__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#pragma nv_diag_suppress declared_but_not_referenced
-#endif
-
 namespace softfuse::cuda::sm90 {
 
 inline constexpr int kFillerRegisters = 40;
@@ -161,9 +156,7 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_gradient_kernel(
     int64_t first_block, const __grid_constant__ GradientMaps maps,
     const __grid_constant__ AttentionGradientProblem problem,
     const __grid_constant__ MatmulPlan /*plan*/) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   take_roles<Walk>(first_block + blockIdx.x, maps, problem);
-#endif
 }
 
 template <template <class, int> class Walk, int kLargestSize>
