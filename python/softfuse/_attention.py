@@ -51,19 +51,32 @@ def attention(
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
 ) -> Any:
-    """`softmax(q @ k.mT * scale) @ v`, without an array of scores.
+    """`softmax(q @ k.mT * scale) @ v`, without storing the scores.
+
+    Scores have shape `(..., heads, queries, keys)`. `mask` broadcasts to it; `lengths`, a
+    `temperature` array and the state omit the last axis.
 
     Args:
-        q: `(..., heads, queries, size)`. The leading axes of the three broadcast.
+        q: `(..., heads, queries, size)`. The leading axes of `q`, `k` and `v` broadcast.
         k: `(..., key heads, keys, size)`. A group of neighbouring heads shares each key head.
         v: `(..., key heads, keys, value size)`.
-        sinks: `(heads,)`: one more score in each row, which has no value and no option changes.
+        sinks: `(heads,)`. One more score in each row, with no value vector. No option changes it.
         dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
-        seed: Decides which. Tensors follow PyTorch's generator without one.
-        return_state: Give a pair whose second is each row's state, for `merge_outputs`.
-        tf32: On CUDA, let float32 operands be rounded to 10 bits of fraction.
-        out: Where the result goes.
+        seed: The seed for dropout. Without one, tensors use PyTorch's generator.
+        return_state: Also return each row's state, for `merge_outputs`.
+        tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+        out: Where to write the result.
         **score: See `ScoreOptions`. Here `scale` defaults to `1 / sqrt(size)`.
+
+    Returns:
+        `(..., heads, queries, value size)`, or the pair `(out, state)` with `return_state`.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> q = k = torch.zeros(1, 3, 8)  # Equal scores, so each query averages what it sees.
+        >>> v = torch.tensor([[[2.0], [4.0], [6.0]]])
+        >>> sf.attention(q, k, v, causal=True).flatten()
+        tensor([2., 3., 4.])
     """
     operation = "attention"
     adapter = adapter_for(operation, "q", q, k, v, sinks, seed, score)

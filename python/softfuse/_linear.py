@@ -29,19 +29,29 @@ def linear_softmax(
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT:
-    """`softmax(x @ weight.T + bias + residual)`, without an array of logits.
+    """`softmax(x @ weight.T + bias + residual)`, without a large array of logits.
 
     Args:
         x: `(..., features)`.
-        weight: `(classes, features)`, of the same type. Pass a `(features, classes)` one as `W.T`.
+        weight: `(classes, features)`, in the type of `x`. Pass a `(features, classes)` matrix
+            as `W.T`.
         bias: `(classes,)`.
         residual: Broadcasts to `(..., classes)`.
         dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
-        seed: Decides which. Tensors follow PyTorch's generator without one.
-        tf32: On CUDA, let float32 operands be rounded to 10 bits of fraction.
+        seed: The seed for dropout. Without one, tensors use PyTorch's generator.
+        tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
         dtype: The result's type, if not that of `x`.
-        out: Where the result goes.
+        out: Where to write the result.
         **score: See `ScoreOptions`. The scores are made from the logits.
+
+    Returns:
+        Probabilities, of shape `(..., classes)`.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> x, weight = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 0], [0, 1], [1, 1]])
+        >>> sf.linear_softmax(x, weight)  # The logits are 1, 2 and 3.
+        tensor([[0.0900, 0.2447, 0.6652]])
     """
     given = Layer(x, weight, bias, residual)
     return _normalise("linear_softmax", given, tf32, dtype, out, score, dropout, seed)
@@ -58,7 +68,20 @@ def linear_log_softmax(
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT:
-    """The logarithm of `linear_softmax`, computed without underflow. It has no dropout."""
+    """The logarithm of `linear_softmax`, computed without underflow.
+
+    It takes the arguments of `linear_softmax`, except for dropout: `x` is `(..., features)`, and
+    `weight` is `(classes, features)`.
+
+    Returns:
+        Log-probabilities, of shape `(..., classes)`.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> x, weight = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 0], [0, 1], [1, 1]])
+        >>> sf.linear_log_softmax(x, weight)  # The logits are 1, 2 and 3.
+        tensor([[-2.4076, -1.4076, -0.4076]])
+    """
     given = Layer(x, weight, bias, residual)
     return _normalise("linear_log_softmax", given, tf32, dtype, out, score, 0.0, None)
 
@@ -75,7 +98,28 @@ def linear_softmax_topk(
     tf32: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> TopK[ArrayT]:
-    """`softmax_topk` of the logits of `linear_softmax`, which are never written."""
+    """`softmax_topk(x @ weight.T + bias + residual, k)`, without a large array of logits.
+
+    Args:
+        x: `(..., features)`.
+        weight: `(classes, features)`, in the type of `x`.
+        k: How many classes to return, from 0 to `classes`.
+        bias: `(classes,)`.
+        residual: Broadcasts to `(..., classes)`.
+        log: Return log-probabilities.
+        renormalize: Make the chosen `k` sum to 1, not the whole row.
+        tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+        **score: See `ScoreOptions`. The scores are made from the logits.
+
+    Returns:
+        `TopK(values, indices)`, each of shape `(..., k)`, with the largest first.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> x, weight = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 0], [0, 1], [1, 1]])
+        >>> sf.linear_softmax_topk(x, weight, 2)  # The logits are 1, 2 and 3.
+        TopK(values=tensor([[0.6652, 0.2447]]), indices=tensor([[2, 1]]))
+    """
     operation = "linear_softmax_topk"
     adapter = adapter_for(operation, "x", x, weight, bias, residual, score)
     layer, _ = accept_layer(operation, adapter, Layer(x, weight, bias, residual))

@@ -31,18 +31,27 @@ def linear_cross_entropy(
     tf32: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT:
-    """`cross_entropy(x @ weight.T + bias, target, dim=-1)`, whatever the size of those logits.
+    """`cross_entropy(x @ weight.T + bias, target, dim=-1)`, within a memory limit.
 
     Args:
         x: `(..., features)`.
-        weight: `(classes, features)`, of the same type.
-        target: A class index for each row. It is never shifted.
+        weight: `(classes, features)`, in the type of `x`.
+        target: `(...)`, a class index for each row. It is never shifted.
         bias: `(classes,)`.
-        max_workspace: Bounds, in bytes, all memory but the inputs, the results and the returned
-            gradients. The default is 3 GiB on CUDA and 128 MiB on the CPU, or more if the rows
-            need it.
-        tf32: On CUDA, let float32 operands be rounded to 10 bits of fraction.
+        max_workspace: The limit, in bytes, on all memory but the inputs, the results and the
+            returned gradients. The default is 3 GiB on CUDA and 128 MiB on the CPU, or more if the
+            rows need it.
+        tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
         **score: See `ScoreOptions`. The other options are those of `cross_entropy`.
+
+    Returns:
+        A scalar, or shape `(...)` with `reduction="none"`. It is float32 for 16-bit operands.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> x, weight = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 0], [0, 1], [1, 1]])
+        >>> sf.linear_cross_entropy(x, weight, torch.tensor([2]))  # The logits are 1, 2 and 3.
+        tensor(0.4076)
     """
     operation = "linear_cross_entropy"
     adapter = adapter_for(operation, "x", x, weight, target, bias, class_weight, score)
@@ -102,7 +111,29 @@ def linear_token_logprobs(
     tf32: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> Any:
-    """`token_logprobs` of the logits of `linear_cross_entropy`, in the same bounded memory."""
+    """`token_logprobs(x @ weight.T + bias, target)`, within a memory limit.
+
+    Args:
+        x: `(..., features)`.
+        weight: `(classes, features)`, in the type of `x`.
+        target: `(...)`, a class index for each row. It is never shifted.
+        bias: `(classes,)`.
+        ignore_index: Rows with this target give 0.
+        entropy: Also return each row's entropy, in nats.
+        max_workspace: The limit in bytes, as in `linear_cross_entropy`.
+        tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+        **score: See `ScoreOptions`. The scores are made from the logits.
+
+    Returns:
+        `logprobs`, or `(logprobs, entropy)`, of shape `(...)`. They are float32 for 16-bit
+        operands.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> x, weight = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 0], [0, 1], [1, 1]])
+        >>> sf.linear_token_logprobs(x, weight, torch.tensor([2]), entropy=True)
+        (tensor([-0.4076]), tensor([0.8324]))
+    """
     operation = "linear_token_logprobs"
     adapter = adapter_for(operation, "x", x, weight, target, bias, score)
     layer, _ = accept_layer(operation, adapter, Layer(x, weight, bias, None))

@@ -24,18 +24,28 @@ def cross_entropy(
     axis: int | None = None,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT:
-    """The loss of `torch.nn.functional.cross_entropy`; float32 for 16-bit logits.
+    """The loss of `torch.nn.functional.cross_entropy`, with score options and a z-loss.
 
     Args:
-        logits: The scores are made from these.
-        target: A class index for each row, or class probabilities in the shape of `logits`.
-        dim: The classes' axis: the last, but required above rank 2. `axis` is another name for it.
-        class_weight: One for each class.
-        ignore_index: Rows with this target count for nothing.
+        logits: `(..., classes)`, or with the classes along `dim`.
+        target: Class indices, in the shape of `logits` without `dim`; or class probabilities, in
+            the shape of `logits`.
+        dim: The class axis. It defaults to the last, but is required if `logits` has more than two
+            axes. `axis` is another name for it.
+        class_weight: `(classes,)`.
+        ignore_index: Rows with this target add nothing to the loss or its denominator.
         reduction: How the rows' losses are combined.
         label_smoothing: The share of each target that is spread over the visible classes.
-        z_loss: Adds this times `logsumexp ** 2` for each counted row.
-        **score: See `ScoreOptions`.
+        z_loss: Adds this times `logsumexp ** 2` for each row that is not ignored.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        A scalar, or one loss for each row with `reduction="none"`. It is float32 for 16-bit logits.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.cross_entropy(torch.zeros(2, 4), torch.tensor([3, -100]))  # ln 4
+        tensor(1.3863)
     """
     operation = "cross_entropy"
     adapter = adapter_for(operation, "logits", logits, target, class_weight, score)
@@ -114,9 +124,24 @@ def token_logprobs(
     axis: int = UNSET,
     **score: Unpack[ScoreOptions],
 ) -> Any:
-    """The log-probability of each row's target along `dim`, or `axis`; float32 for 16-bit logits.
+    """The log-probability of each row's target.
 
-    With `entropy`, a pair whose second is each row's entropy in nats. Ignored rows give 0.
+    Args:
+        logits: `(..., classes)`, or with the classes along `dim`.
+        target: Class indices, in the shape of `logits` without `dim`.
+        dim: The class axis. `axis` is another name for it.
+        ignore_index: Rows with this target give 0.
+        entropy: Also return each row's entropy, in nats.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        `logprobs`, or `(logprobs, entropy)`, in the shape of `target`. They are float32 for 16-bit
+        logits.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.token_logprobs(torch.zeros(2, 4), torch.tensor([3, -100]))
+        tensor([-1.3863,  0.0000])
     """
     operation = "token_logprobs"
     adapter = adapter_for(operation, "logits", logits, target, score)

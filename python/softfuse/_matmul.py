@@ -46,18 +46,26 @@ def softmax_matmul(
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
 ) -> Any:
-    """`softmax(a) @ v`, from one read of `a` and without an array of probabilities.
+    """`softmax(a) @ v`, from one read of `a` and without storing all of the probabilities.
 
     Args:
         a: `(..., m, n)` or `(n,)`. The scores are made from it.
-        v: `(..., n, d)` or `(n,)`, of the same type. The leading axes of the two broadcast. As in
-            `matmul`, a vector leaves the result without the axis `m` or `d`.
+        v: `(..., n, d)` or `(n,)`, in the type of `a`. The leading axes of the two broadcast.
         dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
-        seed: Decides which. Tensors follow PyTorch's generator without one.
-        return_state: Give a pair whose second is each row's state, for `merge_outputs`.
-        tf32: On CUDA, let float32 operands be rounded to 10 bits of fraction.
-        out: Where the result goes.
-        **score: See `ScoreOptions`.
+        seed: The seed for dropout. Without one, tensors use PyTorch's generator.
+        return_state: Also return each row's state, for `merge_outputs`.
+        tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+        out: Where to write the result.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        `(..., m, d)`. As in `matmul`, a vector operand leaves out the axis `m` or `d`. With
+        `return_state`, the pair `(out, state)`, whose state has shape `(..., m)`.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.softmax_matmul(torch.zeros(1, 2), torch.tensor([[1.0, 10.0], [3.0, 30.0]]))
+        tensor([[ 2., 20.]])
     """
     operation = "softmax_matmul"
     adapter = adapter_for(operation, "a", a, v, seed, score)
@@ -130,7 +138,21 @@ def _of_one_row(operation: str, scores: Scores) -> Scores:
 def merge_outputs(
     parts: Iterable[tuple[ArrayT, SoftmaxState[ArrayT]]],
 ) -> tuple[ArrayT, SoftmaxState[ArrayT]]:
-    """The result and state for whole rows, from those for pieces of their keys."""
+    """The result and state for whole rows, from those for pieces of their keys.
+
+    Args:
+        parts: Pairs `(out, state)` from `softmax_matmul` or `attention` with `return_state=True`.
+            Each `out` has shape `(..., m, d)`, and each state `(..., m)`.
+
+    Returns:
+        One pair `(out, state)` of the same shapes.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> a, values = torch.zeros(1, 1), [torch.tensor([[1.0]]), torch.tensor([[3.0]])]
+        >>> sf.merge_outputs(sf.softmax_matmul(a, v, return_state=True) for v in values)
+        (tensor([[2.]]), SoftmaxState(max=tensor([0.]), sum=tensor([2.])))
+    """
     operation = "merge_outputs"
     if not isinstance(parts, Iterable):
         raise wrong_type(operation, "parts", parts, "a list of (out, state)")

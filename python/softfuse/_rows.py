@@ -30,14 +30,23 @@ def softmax(
     """`exp(s - max) / sum(exp(s - max))` over `dim`, for the scores `s` made from `x`.
 
     Args:
-        x: A NumPy, PyTorch, CuPy or JAX array, or a list.
+        x: A NumPy, PyTorch, CuPy or JAX array of any shape, or a list.
         dim: An axis, a tuple of axes, or None for all. `axis` is another name for it.
         dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
-        seed: Decides which. Tensors follow PyTorch's generator without one.
+        seed: The seed for dropout. Without one, tensors use PyTorch's generator.
         state: The state of the whole row, when `x` holds only a piece of it.
         dtype: The result's type, if not that of `x`.
-        out: Where the result goes. It may be `x` itself.
-        **score: See `ScoreOptions`.
+        out: Where to write the result. It may be `x` itself.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        Probabilities, in the shape of `x`.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.softmax(torch.zeros(2, 2), causal=True)
+        tensor([[1.0000, 0.0000],
+                [0.5000, 0.5000]])
     """
     if state is None and dtype is None and out is None and axis is UNSET and not score:
         shortcut = SHORTCUTS.get(type(x))
@@ -57,7 +66,18 @@ def log_softmax(
     axis: Dim = UNSET,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT:
-    """The logarithm of `softmax`, computed without underflow. It has no dropout."""
+    """The logarithm of `softmax`, computed without underflow.
+
+    It takes the arguments of `softmax`, except for dropout.
+
+    Returns:
+        Log-probabilities, in the shape of `x`.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.log_softmax(torch.tensor([0.0, 0.0, -200.0]))
+        tensor([  -0.6931,   -0.6931, -200.6931])
+    """
     if state is None and dtype is None and out is None and axis is UNSET and not score:
         shortcut = SHORTCUTS.get(type(x))
         result: ArrayT | None = shortcut(_LOG_SOFTMAX, x, dim) if shortcut else None
@@ -75,9 +95,21 @@ def logsumexp(
     keepdims: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT:
-    """`log(sum(exp(s)))` over `dim`; float32 for 16-bit input.
+    """`log(sum(exp(s)))` over `dim`, for the scores `s` made from `x`.
 
-    With `keepdim` (or `keepdims`), the reduced axes stay, with size 1.
+    Args:
+        x: An array of any shape.
+        dim: An axis, a tuple of axes, or None for all. `axis` is another name for it.
+        keepdim: Keep the reduced axes, with size 1. `keepdims` is another name for it.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        One value for each row, in the shape of `x` without `dim`. It is float32 for 16-bit input.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.logsumexp(torch.zeros(2, 4), lengths=torch.tensor([1, 4]))
+        tensor([0.0000, 1.3863])
     """
     adapter = adapter_for("logsumexp", "x", x, score)
     array = adapter.accept("logsumexp", "x", x)
@@ -92,7 +124,22 @@ def logsumexp(
 def softmax_state(
     x: ArrayT | Numbers, dim: Dim = -1, *, axis: Dim = UNSET, **score: Unpack[ScoreOptions]
 ) -> SoftmaxState[ArrayT]:
-    """Each row's largest score and its sum of `exp(score - max)`, from one read of `x`."""
+    """Each row's largest score and its sum of `exp(score - max)`, from one read of `x`.
+
+    Args:
+        x: An array of any shape. It may hold only a piece of each row: see `merge_states`.
+        dim: An axis, a tuple of axes, or None for all. `axis` is another name for it.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        `SoftmaxState(max, sum)`, each in the shape of `x` without `dim`. They are float32 for
+        16-bit input.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.softmax_state(torch.tensor([[3.0, 3.0], [0.0, 1.0]]))
+        SoftmaxState(max=tensor([3., 1.]), sum=tensor([2.0000, 1.3679]))
+    """
     operation = "softmax_state"
     adapter = adapter_for(operation, "x", x, score)
     array = adapter.accept(operation, "x", x)

@@ -14,7 +14,15 @@ _SCALARS = (np.float32, np.float64)
 
 
 class SoftmaxState(NamedTuple, Generic[ArrayT]):
-    """A row's largest score, and the sum of `exp(score - max)`. `(-inf, 0)` is the empty state."""
+    """A row's largest score, and the sum of `exp(score - max)`. `(-inf, 0)` is the empty state.
+
+    `max` and `sum` hold one value for each row, so they have the scores' shape without `dim`.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.SoftmaxState(max=torch.tensor([3.0]), sum=torch.tensor([2.0])).logsumexp  # 3 + ln 2
+        tensor([3.6931])
+    """
 
     max: ArrayT
     sum: ArrayT
@@ -29,7 +37,21 @@ class SoftmaxState(NamedTuple, Generic[ArrayT]):
 
 
 def merge_states(states: Iterable[SoftmaxState[ArrayT]]) -> SoftmaxState[ArrayT]:
-    """The state of a whole row, from the states of its pieces."""
+    """The state of whole rows, from the states of their pieces.
+
+    Args:
+        states: One or more `SoftmaxState`s that have the same shape, or are 0-d.
+
+    Returns:
+        A `SoftmaxState` of that shape. Pass it as `state=` to normalise any of the pieces.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> left, right = torch.zeros(1), torch.zeros(3)
+        >>> state = sf.merge_states([sf.softmax_state(left), sf.softmax_state(right)])
+        >>> sf.softmax(right, state=state)
+        tensor([0.2500, 0.2500, 0.2500])
+    """
     if isinstance(states, SoftmaxState) or not isinstance(states, Iterable):
         raise wrong_type("merge_states", "states", states, "a list of SoftmaxState")
     adapter, accepted = _accept_all("merge_states", list(states))

@@ -35,12 +35,24 @@ def softmax_topk(
 ) -> TopK[ArrayT]:
     """The `k` largest probabilities along `dim`, and their indices, from one read of `x`.
 
-    Largest first, ties to the lower index, hidden entries last.
+    The largest comes first and hidden entries come last. Ties go to the lower index.
 
     Args:
-        dim: One axis, which has size `k` in the results. `axis` is another name for it.
-        log: Give log-probabilities.
+        x: `(..., n)`, or with the `n` entries along `dim`.
+        k: How many entries to return, from 0 to `n`.
+        dim: One axis. `axis` is another name for it.
+        log: Return log-probabilities.
         renormalize: Make the chosen `k` sum to 1, not the whole row.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        `TopK(values, indices)`, each in the shape of `x` with size `k` along `dim`. The values are
+        float32 for 16-bit input.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.softmax_topk(torch.tensor([1.0, 3.0, 2.0]), 2)
+        TopK(values=tensor([0.6652, 0.2447]), indices=tensor([1, 2]))
     """
     operation = "softmax_topk"
     adapter = adapter_for(operation, "x", x, score)
