@@ -36,11 +36,11 @@ __device__ __forceinline__ void finish_rows(const Problem& problem, const Matmul
 #pragma unroll
   for (int half = 0; half < 2; ++half) sums.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
   store_sums<T, false>(target, sums, spare);
-  const unsigned spoiled = spoiled_rows(sums);
+  unsigned spoiled = spoiled_rows(sums);
   if (spoiled == 0) return;
-  // A row whose scores are NaN is right as it is.
-  const unsigned sound = __reduce_or_sync(~0U, (isnan(factor) ? 0U : 1U) << row_in_warp(own));
-  repair_results<Real>(problem, item, first, spoiled & sound);
+  // A row whose scores are NaN is right as it is, and one past the end does not count.
+  spoiled &= __reduce_or_sync(~0U, (leads && !isnan(factor) ? 1U : 0U) << row_in_warp(own));
+  if (spoiled != 0) repair_results<Real>(problem, item, first, spoiled);
 }
 
 // A thread's state has its row's reference, and the max and the sum of its own slots.
