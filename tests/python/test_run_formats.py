@@ -136,3 +136,9 @@ def test_other_formats_get_the_list_of_those_taken(capsys, key):
         Path(name).write_bytes(content)
     for name in (*others, "x.xlsx"):
         assert "a .npy, .npz, .safetensors or torch.save file" in refusal(capsys, name + key)
+
+
+def test_two_tensors_with_one_key(torch, capsys):
+    torch.save({"a": {"b": torch.zeros(2)}, "a.b": torch.ones(2)}, "x.pt")
+    assert main(["run", "softmax", "x.pt:a.b", "-o", "out.npy"]) == 1
+    assert "two tensors whose key is 'a.b'" in capsys.readouterr().err

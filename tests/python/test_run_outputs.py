@@ -299,3 +299,11 @@ def test_a_file_system_without_locks(monkeypatch):
     monkeypatch.setattr(fcntl, "flock", refuse)
     assert status("softmax x.npy -o r.npz") == 0
     assert_holds("r.npz", {"softmax": sf.softmax(X)})
+
+
+def test_an_input_that_has_a_results_default_name(archive, capsys):
+    save(archive, {"values": X, "indices": np.arange(3)})
+    before = Path(archive).read_bytes()
+    assert status(f"softmax_topk {archive}:values -k 2 -o {archive}") == 1
+    assert f"would replace the input {archive}:values" in capsys.readouterr().err
+    assert Path(archive).read_bytes() == before

@@ -177,14 +177,28 @@ def test_fsdp_makes_none_and_they_do_not_outlive_its_weights():
 
 
 @pytest.mark.parametrize("use", [torch.sum, lambda logits: Doubled.apply(logits).sum() / 2])
-def test_a_hook_makes_none_and_gets_their_gradient(use):
+def test_a_wrappers_hook_makes_none_and_gets_their_gradient(use):
     logits, seen = patch(build("llama"))(**batch(length=4)).logits, []
+
+    def hook(gradient):
+        seen.append(gradient)
+
+    hook.__module__ = fully_shard.__module__
     with Watcher() as watcher:
-        logits.register_hook(seen.append)
-        logits.register_hook(seen.append).remove()
+        logits.register_hook(hook)
+        logits.register_hook(hook).remove()
     assert not watcher.saw_logits()
     use(logits).backward()
     assert_close(seen, [torch.ones(3, 4, CLASSES)])
+
+
+@pytest.mark.parametrize("watch", [lambda x: x.register_hook(torch.neg), lambda x: x.retain_grad()])
+def test_a_hook_that_would_miss_the_loss_is_refused(watch):
+    logits = patch(build("llama"))(**batch(length=4)).logits
+    for _ in ("before their first use", "after it"):
+        with pytest.raises(RuntimeError, match=r"would miss the fused loss's.*loss=False"):
+            watch(logits)
+        logits.sum()
 
 
 def test_a_model_without_memory():

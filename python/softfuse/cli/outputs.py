@@ -45,6 +45,13 @@ def protect_other_arrays(arguments: argparse.Namespace) -> None:
     if it belonged to them.
     """
     output, written = arguments.output, _output_keys(arguments)
+    given = (*arguments.inputs, *vars(arguments).values())
+    for source in (each for each in given if isinstance(each, Location)):
+        is_replaced = source.key in written and source.path.resolve() == output.path.resolve()
+        if is_replaced and output.key is None:
+            raise CommandError(
+                f"the result would replace the input {source}; name it with {output.path}:KEY"
+            )
     related = {*written, output.key}
     for names in (_PART, _TOPK, _TOKENS):
         if output.key is not None or related.intersection(names):

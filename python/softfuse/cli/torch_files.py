@@ -32,7 +32,11 @@ def load_tensors(path: Path, mmap: bool) -> dict[str, Any]:
     except Exception as error:  # A damaged pickle can raise anything.
         cause = str(error).partition(". ")[0] or "it is truncated"
         raise CommandError(f"PyTorch cannot load {path}: {cause}") from error
-    return {key: leaf for key, leaf in _leaves(saved) if isinstance(leaf, torch.Tensor)}
+    tensors: dict[str, Any] = {}
+    for key, leaf in _leaves(saved):
+        if isinstance(leaf, torch.Tensor) and tensors.setdefault(key, leaf) is not leaf:
+            raise CommandError(f"{path} holds two tensors whose key is {key!r}; rename one")
+    return tensors
 
 
 def as_array(tensor: Any, location: Location) -> Array:

@@ -32,6 +32,7 @@ class HeadCall:
         self.records_gradients = torch.is_grad_enabled()
         self.is_compiled = torch.compiler.is_compiling()
         self.checksums: list[Tensor] | None = None
+        self.is_bypassed = False  # By a loss, whose gradient goes straight to the operands.
 
     def seal(self) -> None:
         """The model has returned, so from now on the operands may change."""
@@ -119,12 +120,31 @@ class Logits(Lazy):
                 return self._then("div", number, factors=(*earlier, last / number))
         return None
 
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        # FSDP and the like hook every output, only to learn that the backward pass has begun.
+        owner = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if not owner.startswith(("torch.", "deepspeed.")):
+            self._require_the_gradient("register_hook")
+        return super().register_hook(hook)
+
+    def retain_grad(self) -> None:
+        self._require_the_gradient("retain_grad")
+        super().retain_grad()
+
+    def _require_the_gradient(self, name: str) -> None:
+        if self.call.is_bypassed:
+            raise RuntimeError(
+                f"softfuse: logits.{name} would miss the fused loss's gradient, which does not "
+                "pass through the logits; use patch(model, loss=False)"
+            )
+
     def cross_entropy(self, target: Tensor, **options: Any) -> Tensor:
         inner, *outer = self.factors
-        if self.made is not None or (outer and outer[0] <= 0):
+        if self.made is not None or self.hooks or (outer and outer[0] <= 0):
             return sf.cross_entropy(self.make(), target, dim=-1, **options)
         options |= {"scale": inner * outer[0], "softcap": outer[0]} if outer else {"scale": inner}
         x, weight, *bias = self.call.operands
+        self.call.is_bypassed = True
         return sf.linear_cross_entropy(
             x, weight, target, *bias, max_workspace=self.call.max_workspace, **options
         )
