@@ -1,15 +1,15 @@
 // Shares the items of a task among threads.
 #include "core/array_tasks.h"
-#include "core/attention.h"
-#include "core/linear_loss.h"
-#include "core/mask_gradient.h"
-#include "core/output_tasks.h"
-#include "core/state_tasks.h"
+#include "core/attention/attention.h"
+#include "core/linear/loss.h"
+#include "core/matmul/output_tasks.h"
+#include "core/softmax/mask_gradient.h"
+#include "core/softmax/state_tasks.h"
 #include "core/sums.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
-#include "cpu/tiles.h"
+#include "cpu/simd/sizes.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/tasks.cc"

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/tasks.h"
-#include "cuda/plan.h"
+#include "cuda/common/limits.h"
 #include "softfuse/runtime.h"
 
 namespace softfuse::cuda {

@@ -4,8 +4,8 @@
 #include <mutex>
 
 #include "cuda/backend.h"
-#include "cuda/rows/kernels.h"
-#include "cuda/status.h"
+#include "cuda/common/status.h"
+#include "cuda/softmax/kernels.h"
 
 namespace softfuse::cuda {
 namespace {

@@ -6,7 +6,7 @@
 #include <deque>
 
 #include "backends.h"
-#include "ops/checks.h"
+#include "ops/common/checks.h"
 
 namespace softfuse::testing {
 

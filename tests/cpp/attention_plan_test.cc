@@ -1,5 +1,5 @@
 // Which CUDA kernel attention gets. None of this needs a GPU.
-#include "cuda/attention_plan.h"
+#include "cuda/attention/plan.h"
 
 #include <gtest/gtest.h>
 

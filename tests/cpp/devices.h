@@ -1,7 +1,7 @@
 // GPUs to plan for.
 #pragma once
 
-#include "cuda/plan.h"
+#include "cuda/softmax/plan.h"
 
 namespace softfuse::cuda {
 

@@ -1,5 +1,5 @@
 // Which CUDA kernel a linear layer gets. None of this needs a GPU.
-#include "cuda/linear_plan.h"
+#include "cuda/linear/plan.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // How logits are cut into tiles. No device takes part.
-#include "ops/logit_tiles.h"
+#include "ops/linear/logit_tiles.h"
 
 #include <gtest/gtest.h>
 

@@ -1,13 +1,13 @@
 // Which CUDA kernel a shape gets. None of this needs a GPU.
-#include "cuda/plan.h"
+#include "cuda/softmax/plan.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-#include "cuda/matmul_plan.h"
-#include "cuda/sweep_plan.h"
-#include "cuda/topk_plan.h"
+#include "cuda/loss/plan.h"
+#include "cuda/matmul/plan.h"
+#include "cuda/topk/plan.h"
 #include "devices.h"
 
 namespace softfuse::cuda {

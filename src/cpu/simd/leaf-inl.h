@@ -14,7 +14,7 @@
 
 #include "core/state.h"
 #include "cpu/simd/memory-inl.h"
-#include "cpu/tiles.h"
+#include "cpu/simd/sizes.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {

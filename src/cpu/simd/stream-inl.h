@@ -12,7 +12,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "cpu/tiles.h"
+#include "cpu/simd/sizes.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {

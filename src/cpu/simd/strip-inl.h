@@ -7,7 +7,7 @@
 #define SOFTFUSE_CPU_SIMD_STRIP_INL_H_
 #endif
 
-#include "cpu/simd/product-inl.h"
+#include "cpu/simd/gemm-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {

@@ -1,7 +1,7 @@
 // The launchers of attention's kernels.
 #pragma once
 
-#include "cuda/attention_plan.h"
+#include "cuda/attention/plan.h"
 #include "cuda/backend.h"
 
 namespace softfuse::cuda {

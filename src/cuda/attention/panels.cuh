@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/kernels.h"
-#include "cuda/matmul/rows.cuh"
+#include "cuda/matmul/score_tile.cuh"
 
 namespace softfuse::cuda {
 

@@ -2,9 +2,9 @@
 // neighbours.
 #pragma once
 
-#include "cuda/linear_plan.h"
-#include "cuda/primitives/product.cuh"
-#include "cuda/primitives/ranking.cuh"
+#include "cuda/common/mma.cuh"
+#include "cuda/linear/plan.h"
+#include "cuda/topk/ranking.cuh"
 
 namespace softfuse::cuda {
 

@@ -2,9 +2,9 @@
 // the few entries of a tile that beat its last one are inserted.
 #pragma once
 
+#include "cuda/common/online_softmax.cuh"
 #include "cuda/linear/candidates.cuh"
 #include "cuda/linear/tile.cuh"
-#include "cuda/primitives/fragment.cuh"
 
 namespace softfuse::cuda {
 

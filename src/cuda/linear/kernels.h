@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/backend.h"
-#include "cuda/linear_plan.h"
-#include "cuda/topk_plan.h"
+#include "cuda/linear/plan.h"
+#include "cuda/topk/plan.h"
 
 namespace softfuse::cuda {
 

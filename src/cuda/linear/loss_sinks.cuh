@@ -2,7 +2,7 @@
 // numbers while the last product still runs. A tile is a leaf.
 #pragma once
 
-#include "core/linear_loss.h"
+#include "core/linear/loss.h"
 #include "cuda/linear/plain_gradient.cuh"
 #include "cuda/linear/plain_scores.cuh"
 

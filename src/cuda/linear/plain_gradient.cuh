@@ -2,7 +2,7 @@
 // with the scores' slope taken into its coefficients.
 #pragma once
 
-#include "core/linear_loss.h"
+#include "core/linear/loss.h"
 
 namespace softfuse::cuda {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/linear/plain_scores.cuh"
-#include "cuda/primitives/choices.cuh"
+#include "cuda/topk/choices.cuh"
 
 namespace softfuse::cuda {
 

@@ -2,8 +2,8 @@
 // and then corrected: here if its rows have one leaf, and otherwise by correction.cu.
 #pragma once
 
+#include "cuda/common/online_softmax.cuh"
 #include "cuda/linear/plain_scores.cuh"
-#include "cuda/primitives/fragment.cuh"
 
 namespace softfuse::cuda {
 

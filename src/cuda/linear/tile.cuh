@@ -8,10 +8,10 @@
 //   scratch() is the warp's shared memory, for a sink that does not call store().
 #pragma once
 
+#include "cuda/common/mma.cuh"
+#include "cuda/common/reduce.cuh"
+#include "cuda/common/run.cuh"
 #include "cuda/linear/kernels.h"
-#include "cuda/primitives/product.cuh"
-#include "cuda/primitives/run.cuh"
-#include "cuda/primitives/scopes.cuh"
 
 namespace softfuse::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/backend.h"
-#include "cuda/matmul_plan.h"
+#include "cuda/matmul/plan.h"
 
 namespace softfuse::cuda {
 

@@ -1,8 +1,8 @@
 // softmax_matmul and its gradients for a very wide v. Its product takes so long that weighing each
 // tile again for each panel of columns costs more than a pass that writes some rows' probabilities
 // to scratch memory.
-#include "core/gradient.h"
-#include "cuda/blas.h"
+#include "core/softmax/gradient.h"
+#include "cuda/common/blas.h"
 #include "cuda/matmul/kernels.h"
 
 namespace softfuse::cuda {

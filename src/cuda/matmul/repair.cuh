@@ -1,8 +1,9 @@
-// A warp computes the spoiled ones of its rows again, and overwrites them: see core/repair.h.
+// A warp computes the spoiled ones of its rows again, and overwrites them: see
+// core/attention/repair.h.
 #pragma once
 
-#include "core/repair.h"
-#include "cuda/matmul/rows.cuh"
+#include "core/attention/repair.h"
+#include "cuda/matmul/score_tile.cuh"
 
 namespace softfuse::cuda {
 

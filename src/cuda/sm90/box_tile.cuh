@@ -1,9 +1,9 @@
 // 16-bit tiles that the copy engine brings, and a warpgroup's two kinds of product over them.
 #pragma once
 
-#include "cuda/primitives/tiles.cuh"
+#include "cuda/common/tiles.cuh"
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/sm90/product.cuh"
+#include "cuda/sm90/wgmma.cuh"
 
 namespace softfuse::cuda::sm90 {
 

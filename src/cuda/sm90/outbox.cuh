@@ -5,7 +5,8 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "cuda/primitives/results.cuh"
+#include "cuda/common/results.cuh"
+#include "cuda/sm90/sizes.h"
 
 namespace softfuse::cuda::sm90 {
 

@@ -6,8 +6,8 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "cuda/primitives/product.cuh"
-#include "cuda/sm90/tensor_map.h"
+#include "cuda/common/mma.cuh"
+#include "cuda/sm90/tma.h"
 
 namespace softfuse::cuda::sm90 {
 

@@ -1,0 +1,181 @@
+// A product of tiles can spoil a row whose exact result is finite, in two ways. A hidden key's
+// weight of 0 does not silence a NaN or an infinity in its value. And an accumulator of large
+// values can overflow before it is normalised. Either leaves a number that is not finite, so
+// kernels check their accumulators once, at the end, and compute such rows again here: key by key,
+// and slowly.
+//
+// A *team* is the threads that share a row, as a scope with:
+//
+//   kLanes, lane()     how many they are, and which this is. Each takes one key of a step
+//   kColumns           how many columns each of them sums at a time
+//   from(value, lane)  another lane's value
+#pragma once
+
+#include "core/attention/attention.h"
+
+namespace softfuse {
+
+// A weighted sum of some columns of a matrix's rows.
+template <class Real, class Team>
+class KeySum {
+ public:
+  static constexpr int kWidth = Team::kLanes * Team::kColumns;
+
+  SOFTFUSE_INLINE void scale(double factor) {
+    SOFTFUSE_UNROLL
+    for (Compensated& sum : sums_) sum = {sum.rounded * factor, sum.lost * factor};
+  }
+
+  // Each lane has the weight of one of the rows. Those that do not `count` are not read.
+  SOFTFUSE_EITHER_SIDE
+  SOFTFUSE_INLINE void add(const Patch& rows, double weight, bool counts) {
+    SOFTFUSE_ROLLED
+    for (int row = 0; row < rows.rows; ++row) {
+      const double own = Team::from(weight, row);
+      if (Team::from(static_cast<int>(counts), row) == 0) continue;
+      visit_dtype<Real>(rows.dtype, [&]<class T>(T /*element*/) {
+        const T* first = reinterpret_cast<const T*>(rows.data) + row * rows.row_step;
+        for_each_sum(rows.columns, [&](int64_t column, Compensated& sum) {
+          const double term = own * widen(first[column * rows.column_step]);
+          const double next = sum.rounded + term;
+          sum = {next, sum.lost + (term - (next - sum.rounded))};
+        });
+      });
+    }
+  }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Visit>
+  SOFTFUSE_INLINE void for_each_column(int64_t columns, const Visit& visit) {
+    for_each_sum(columns, [&](int64_t column, const Compensated& sum) {
+      visit(column, std::isfinite(sum.rounded) ? sum.rounded + sum.lost : sum.rounded);
+    });
+  }
+
+ private:
+  // One long chain of additions would show in float64.
+  struct Compensated {
+    double rounded;
+    double lost;
+  };
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Visit>
+  SOFTFUSE_INLINE void for_each_sum(int64_t columns, const Visit& visit) {
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < Team::kColumns; ++i) {
+      if (const int column = i * Team::kLanes + Team::lane(); column < columns) {
+        visit(column, sums_[i]);
+      }
+    }
+  }
+
+  Compensated sums_[Team::kColumns] = {};
+};
+
+// Of a row of each of two matrices of one type.
+template <class Real>
+SOFTFUSE_INLINE Real dot_of_rows(const Patch& a, int64_t of_a, const Patch& b, int64_t of_b) {
+  return visit_dtype<Real>(a.dtype, [&]<class T>(T /*element*/) {
+    const T* left = reinterpret_cast<const T*>(a.data) + of_a * a.row_step;
+    const T* right = reinterpret_cast<const T*>(b.data) + of_b * b.row_step;
+    double sum = 0;
+    SOFTFUSE_ROLLED
+    for (int64_t i = 0; i < a.columns; ++i, left += a.column_step, right += b.column_step) {
+      sum += static_cast<double>(widen(*left)) * widen(*right);
+    }
+    return static_cast<Real>(sum);
+  });
+}
+
+// Row `i` of an item's matrix, over the item's `keys`. Calls `write(column, value)` for each of the
+// item's columns. The row's state is right as it is.
+SOFTFUSE_EITHER_SIDE
+template <class Real, class Team, class Problem, class Write>
+SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulItem& item, int64_t i,
+                                   Span keys, const Write& write) {
+  constexpr bool kAttends = std::is_same_v<Problem, AttentionProblem>;
+  const auto row = problem.template row<Real>(item.matrix * problem.height() + i);
+  const auto matrix = [&](const Stack& stack) { return stack.at(problem.batch, item.matrix); };
+  const Patch v = matrix(problem.v).cut({0, problem.length()}, item.columns);
+  keys = overlap(keys, row.visible);
+  // The weights then add up to under 1, so not even float64 values overflow their sum.
+  const double shrink = 1 / (64 * static_cast<double>(keys.size() + 1));
+  SOFTFUSE_ROLLED
+  for (int64_t done = 0; done < v.columns; done += KeySum<Real, Team>::kWidth) {
+    const Span columns{done, done + KeySum<Real, Team>::kWidth};
+    KeySum<Real, Team> sums;
+    RunningState<double> running;
+    if constexpr (kAttends) {
+      if (problem.ends_with_sink(item)) running.admit_sink(problem.template sink<Real>(row.index));
+    }
+    SOFTFUSE_ROLLED
+    for (int64_t first = keys.first; first < keys.last; first += Team::kLanes) {
+      Real score = -kInfinity<Real>;
+      if (const OneEntry key{first + Team::lane()}; key.index < keys.last) {
+        if constexpr (kAttends) {
+          score = dot_of_rows<Real>(matrix(problem.q), i, matrix(problem.k), key.index);
+        } else {
+          key.load(problem.x, row.x_offset, &score);
+        }
+        problem.score(row, key, &score);
+      }
+      const double decay = running.admit(Team{}.max(score));
+      if (decay != 1) sums.scale(decay);
+      double weight = exp_below<double>(score, running.shift());
+      running.add(Team{}.sum(weight));
+      if (problem.dropout.active && problem.dropout_of(row.index).drops(first + Team::lane())) {
+        weight = 0;
+      }
+      sums.add(v.cut({first, first + Team::kLanes}, columns), weight * shrink,
+               score != -kInfinity<Real>);
+    }
+    const double factor = problem.item_factor(running.sum * shrink);
+    sums.for_each_column(v.columns - done,
+                         [&](int64_t column, double sum) { write(done + column, sum * factor); });
+  }
+}
+
+// The same for row `i` of an item of the gradient of q, which a hidden key can spoil. A row whose
+// gradient is rightly not finite stays as it is.
+SOFTFUSE_EITHER_SIDE
+template <class Real, class Team, class Write>
+SOFTFUSE_INLINE void repair_query_gradient(const AttentionGradientProblem& problem,
+                                           const FoldItem& item, int64_t i, const Write& write) {
+  SOFTFUSE_ROLLED
+  for (int64_t done = 0; done < item.target.columns; done += KeySum<Real, Team>::kWidth) {
+    const int64_t first_column = item.columns.first + done;
+    const Span columns{first_column, first_column + KeySum<Real, Team>::kWidth};
+    KeySum<Real, Team> sums;
+    SOFTFUSE_ROLLED
+    for (int64_t visit = item.visits.first; visit < item.visits.last; ++visit) {
+      const ScoreTile tile = problem.tile(item, visit);
+      const auto matrix = [&](const Stack& stack) { return stack.at(problem.batch, tile.matrix); };
+      const auto row = problem.row<Real>(tile.matrix * problem.height() + i);
+      const RowTerms<Real> terms = problem.terms<Real>(row.index);
+      const Span keys = overlap(tile.keys, row.visible);
+      if (keys.size() == 0) visit += problem.hidden_visits(tile, row.visible) - 1;
+      SOFTFUSE_ROLLED
+      for (int64_t first = keys.first; first < keys.last; first += Team::kLanes) {
+        Real gradient = 0;
+        if (const OneEntry key{first + Team::lane()}; key.index < keys.last) {
+          Real score = dot_of_rows<Real>(matrix(problem.q), i, matrix(problem.k), key.index);
+          Real slope = 1;
+          problem.score(row, key, &score, &slope);
+          // It rounds otherwise than the one that the max was measured on.
+          if (score > terms.max) score = terms.max;
+          gradient = dot_of_rows<Real>(matrix(problem.upstream), i, matrix(problem.v), key.index);
+          problem.MatmulGradientSource::differentiate(GradientOf::kA, row, terms, key, &score,
+                                                      &slope, &gradient);
+        }
+        if (!std::isfinite(Team{}.max(std::fabs(gradient)))) return;
+        sums.add(matrix(problem.k).cut({first, first + Team::kLanes}, columns), gradient,
+                 gradient != 0);
+      }
+    }
+    sums.for_each_column(item.target.columns - done,
+                         [&](int64_t column, double value) { write(done + column, value); });
+  }
+}
+
+}  // namespace softfuse

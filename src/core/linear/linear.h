@@ -1,0 +1,139 @@
+// Scores from a product: tiles of x times the transpose of a weight, and what becomes of them.
+#pragma once
+
+#include <algorithm>
+
+#include "core/blend.h"
+#include "core/problems.h"
+#include "core/product.h"
+#include "core/topk/topk.h"
+
+namespace softfuse {
+
+// A tile of rows, a *leaf* of their classes, and a part of the features.
+struct LinearItem {
+  Span rows;
+  Span classes;
+  Span features;
+  int64_t leaf;
+  int64_t part;
+};
+
+inline constexpr int kLongestLeaf = 1 << 30;
+
+struct Logits {
+  Patch x{};
+  Patch weight{};
+  Matrix bias{};  // It and the residual count in the first part.
+  Matrix residual{};
+  bool tf32 = false;
+
+  Tiling tiling{};  // Its keys are features, and its columns the classes of a leaf.
+  int64_t row_tiles = 0;
+  int64_t leaves = 0;
+  int64_t parts = 1;
+  int64_t group = 1;  // Tiles of rows that stay in cache while the whole weight passes by.
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t height() const { return x.rows; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t features() const { return x.columns; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t classes() const { return weight.rows; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t items() const { return row_tiles * leaves * parts; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t steps() const { return ceil_div(features(), tiling.keys); }
+
+  void set_tiling(const Tiling& chosen) {
+    constexpr int64_t kCachedBytes = 16 << 20;
+    tiling = chosen;
+    row_tiles = ceil_div(height(), tiling.rows);
+    leaves = ceil_div(classes(), tiling.columns);
+    const int64_t tile_bytes = int64_t{tiling.rows} * size_of(x.dtype) * features();
+    const int64_t groups =
+        ceil_div(row_tiles, std::max<int64_t>(kCachedBytes / std::max<int64_t>(tile_bytes, 1), 1));
+    group = ceil_div(row_tiles, std::max<int64_t>(groups, 1));
+  }
+
+  // Neighbours share their leaf of the weight.
+  [[nodiscard]] SOFTFUSE_INLINE LinearItem item(int64_t index) const {
+    LinearItem item{
+        .rows = {}, .classes = {0, classes()}, .features = {0, features()}, .leaf = 0, .part = 0};
+    if (parts > 1) {
+      item.part = take_digit(index, parts);
+      const Span own = share_of({0, steps()}, item.part, parts);
+      item.features = overlap(item.features, {own.first * tiling.keys, own.last * tiling.keys});
+    }
+    if (leaves > 1) {
+      item.leaf = take_digit(index, group * leaves);
+      index *= group;
+      index += take_digit(item.leaf, clamped(row_tiles - index, 1, group));
+      item.classes = overlap(item.classes, tile_span(item.leaf, tiling.columns));
+    }
+    item.rows = overlap({0, height()}, tile_span(index, tiling.rows));
+    return item;
+  }
+};
+
+// Softmax or its logarithm. The source's own x is absent.
+//
+// A row of several leaves is written twice. Each leaf is first normalised by its own max alone, and
+// leaves its state; a second pass then corrects it in place. The correction never cancels what was
+// written, so a 16-bit result only rounds once more.
+struct LinearProblem : RowProblem {
+  Logits logits{};
+  void* leaf_states = nullptr;  // Leaf after leaf within row after row, in the arithmetic type.
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE State<Real>* states_of(int64_t row) const {
+    return static_cast<State<Real>*>(leaf_states) + row * logits.leaves;
+  }
+
+  // What a leaf's results are multiplied by or, as logarithms, increased by.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real correction(Real leaf_max, Normaliser<Real> whole) const {
+    return logs() ? whole.log_probability(leaf_max)
+                  : whole.probability(leaf_max) * static_cast<Real>(dropout.scale);
+  }
+
+  // As one multiply-add, so that the choice is made once for many results.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real corrected(Real result, Real correction) const {
+    return std::fma(result, logs() ? 1 : correction, logs() ? correction : 0);
+  }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Normaliser<Real> normaliser(const State<Real>& whole) const {
+    return Normaliser<Real>::of(settled(whole, masking.given), logs());
+  }
+};
+
+struct LinearTopKProblem : TopKProblem {
+  Logits logits{};
+};
+
+// The logits themselves, for the products of a backward pass.
+struct ProductProblem {
+  Logits logits{};
+  bool wide = false;
+  Extent rows{};
+  Extent entries{};
+  Matrix out{};
+  Blend blend{};
+  bool in_order = false;    // No sum is split, so a logit's bits do not depend on the others.
+  double* terms = nullptr;  // With several parts, a dense result for each, for a SumTask.
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Run>
+  SOFTFUSE_INLINE void write(int64_t row, int64_t part, const Run& run, Real* values) const {
+    const int64_t offset = out.offset(rows, row);
+    blend.apply(run, out, offset, part, values);
+    if (logits.parts == 1) {
+      run.store(out, offset, values);
+      return;
+    }
+    double* own = terms + (part * rows.count + row) * entries.count;
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < run.count(); ++i) {
+      if (run.holds(i)) own[run.entry(i)] = values[i];
+    }
+  }
+};
+
+}  // namespace softfuse

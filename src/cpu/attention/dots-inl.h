@@ -1,0 +1,63 @@
+// Attention's dot products. Both passes make their scores here, to the same bits: a large score
+// that came out a little above its row's saved max would overflow its exponential.
+#if defined(SOFTFUSE_CPU_ATTENTION_DOTS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOFTFUSE_CPU_ATTENTION_DOTS_INL_H_
+#undef SOFTFUSE_CPU_ATTENTION_DOTS_INL_H_
+#else
+#define SOFTFUSE_CPU_ATTENTION_DOTS_INL_H_
+#endif
+
+#include "cpu/matmul/items.h"
+#include "cpu/simd/few_rows-inl.h"
+#include "cpu/simd/strip-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace softfuse::cpu::HWY_NAMESPACE {
+
+inline constexpr int kFewQueries = 8;  // They read k and v where those lie.
+
+template <class Real>
+class Dots {
+ public:
+  // For a head of so many `queries`, which the two passes agree on however they tile it.
+  Dots(std::byte*& scratch, int64_t queries, int64_t depth, int64_t keys)
+      : transposed_(scratch, depth, keys), queries_(queries) {}
+
+  void load(const Patch& keys) {
+    keys_ = keys;
+    if (!reads_in_place()) transposed_.load(keys.transposed());
+  }
+
+  // Of `rows` of `left` with `some` of the keys, which begin at a whole vector.
+  void take(const Tile<Real>& dots, const Tile<Real>& left, int64_t rows, Span some) const {
+    const int64_t depth = keys_.columns;
+    if (reads_in_place()) {
+      dots.clear(rows);
+      multiply_few_rows(dots, left, rows, keys_.cut(some, {0, depth}));
+      return;
+    }
+    // A library's product of few rows has short chains of additions, and so smaller errors to
+    // match.
+    const int64_t chain = queries_ < 128 ? 32 : longest_chain(depth);
+    const Tile<Real> right = transposed_.tile().from(0, some.first);
+    multiply(dots, Left<Real>::of(left), right, rows, some.size(), std::min(depth, chain));
+    for (int64_t done = chain; done < depth; done += chain) {
+      multiply_add(dots, Left<Real>::of(left.from(0, done)), right.from(done, 0), rows, some.size(),
+                   std::min(depth - done, chain));
+    }
+  }
+
+ private:
+  [[nodiscard]] bool reads_in_place() const {
+    return queries_ <= kFewQueries && keys_.column_step == 1;
+  }
+
+  Strip<Real> transposed_;
+  int64_t queries_;
+  Patch keys_{};
+};
+
+}  // namespace softfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

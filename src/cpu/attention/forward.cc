@@ -1,0 +1,164 @@
+// attention: a tile of k and v is copied once for all of an item's rows. These pass by in bands,
+// whose scores stay in the first-level cache from one product to the next.
+#include "core/attention/attention.h"
+
+#include "cpu/attention/repair.h"
+#include "cpu/backend.h"
+#include "cpu/isa.h"
+#include "cpu/matmul/items.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/attention/forward.cc"
+#include <hwy/foreach_target.h>  // Before every other Highway header.
+
+#include "cpu/attention/dots-inl.h"
+#include "cpu/matmul/online_softmax-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace softfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class Real>
+class Item {
+ public:
+  Item(const AttentionProblem& problem, const MatmulItem& item, const TileSizes& sizes,
+       std::byte* scratch)
+      : problem_(problem),
+        item_(item),
+        target_(problem.target<Real>(item)),
+        queries_(scratch, sizes.rows, problem.depth()),
+        dots_(scratch, problem.queries, problem.depth(), sizes.keys),
+        values_(scratch, sizes.keys, sizes.columns),
+        scores_(scratch, kBandRows, sizes.keys),
+        weights_(scratch, kBandRows, sizes.keys),
+        sums_(scratch, sizes.rows, sizes.columns),
+        rows_(reinterpret_cast<SourceRow<Real>*>(scratch)),
+        running_(reinterpret_cast<RunningState<Real>*>(rows_ + sizes.rows)) {
+    for (int64_t i = 0; i < target_.rows; ++i) {
+      std::construct_at(rows_ + i,
+                        problem.row<Real>(item.matrix * problem.height() + item.rows.first + i));
+      std::construct_at(running_ + i);
+    }
+    queries_.load(problem.q.at(problem.batch, item.matrix).cut(item.rows, {0, problem.depth()}));
+    sums_.clear(target_.rows);
+  }
+
+  void solve() {
+    const Span own = problem_.keys_for(item_, seen_by({0, target_.rows}), kProductKeys);
+    for (int64_t first = own.first; first < own.last; first += kProductKeys) {
+      add(overlap(own, {first, first + kProductKeys}));
+    }
+    for (int64_t i = 0; i < target_.rows; ++i) {
+      Real factor = 1;
+      if (problem_.ends_with_sink(item_)) {
+        factor = running_[i].admit_sink(problem_.sink<Real>(rows_[i].index));
+      }
+      factor *= problem_.finish(item_, item_.rows.first + i, running_[i], true);
+      sums_.scale_row(i, target_.columns, factor);
+      if (!std::isnan(factor) && !are_finite(sums_[i], target_.columns)) {
+        repair_result(problem_, item_, i, own, sums_[i]);
+      }
+    }
+    sums_.store(target_);
+  }
+
+ private:
+  [[nodiscard]] Span seen_by(Span band) const {
+    Span keys{};
+    for (int64_t i = band.first; i < band.last; ++i) keys = hull(keys, rows_[i].visible);
+    return keys;
+  }
+
+  void add(Span tile) {
+    const Patch k = problem_.k.at(problem_.batch, item_.matrix).cut(tile, {0, problem_.depth()});
+    const Patch v = problem_.v.at(problem_.batch, item_.matrix).cut(tile, item_.columns);
+    const bool reads_in_place = target_.rows <= kFewQueries && v.column_step == 1;
+    dots_.load(k);
+    if (!reads_in_place) values_.load(v);
+    for (int64_t first = 0; first < target_.rows; first += kBandRows) {
+      const Span band = overlap({0, target_.rows}, {first, first + kBandRows});
+      const Span seen = overlap(tile, seen_by(band));
+      if (seen.size() == 0) continue;
+      const Span own{(seen.first - tile.first) & -kLanes<Real>, seen.last - tile.first};
+      dots_.take(scores_, queries_.from(first, 0), band.size(), own);
+      weigh_band(band, {tile.first + own.first, seen.last});
+      if (reads_in_place) {
+        multiply_few_rows(sums_.from(first, 0), weights_, band.size(),
+                          v.cut(own, {0, v.columns}).transposed());
+      } else {
+        multiply_add(sums_.from(first, 0), Left<Real>::of(weights_), values_.from(own.first, 0),
+                     band.size(), target_.columns, own.size());
+      }
+    }
+  }
+
+  HWY_NOINLINE void weigh_band(Span band, Span keys) {
+    const Run run(problem_.entries, keys.first, static_cast<int>(keys.size()));
+    for (int64_t i = band.first; i < band.last; ++i) {
+      Real* scores = scores_[i - band.first];
+      Real* weights = weights_[i - band.first];
+      problem_.score(rows_[i], problem_.visible_part(rows_[i], run), scores);
+      const Real decay = weigh(problem_, rows_[i], run, scores, running_[i], weights,
+                               reinterpret_cast<std::uintptr_t>(scores + scores_.pitch));
+      if (decay != 1) sums_.scale_row(i, target_.columns, decay);
+    }
+  }
+
+  const AttentionProblem& problem_;
+  MatmulItem item_;
+  Patch target_;
+  Tile<Real> queries_;
+  Dots<Real> dots_;
+  Tile<Real> values_;
+  Tile<Real> scores_;
+  Tile<Real> weights_;
+  Tile<Real> sums_;
+  SourceRow<Real>* rows_;
+  RunningState<Real>* running_;
+};
+
+void solve(const AttentionProblem& problem, int64_t index, std::byte* scratch) {
+  const TileSizes sizes(problem);
+  if (problem.wide) {
+    Item<double>(problem, problem.item(index), sizes, scratch).solve();
+  } else {
+    Item<float>(problem, problem.item(index), sizes, scratch).solve();
+  }
+}
+
+}  // namespace
+}  // namespace softfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace softfuse::cpu {
+namespace {
+
+int64_t thread_bytes(const AttentionProblem& problem) {
+  constexpr int64_t kRowBytes = sizeof(SourceRow<double>) + sizeof(RunningState<double>);
+  const TileSizes sizes(problem);
+  return sizes.bytes(sizes.rows, problem.depth()) + sizes.strip_bytes(problem.depth(), sizes.keys) +
+         sizes.bytes(2 * kBandRows, sizes.keys) +
+         sizes.bytes(sizes.keys + sizes.rows, sizes.columns) +
+         round_up(sizes.rows * kRowBytes, kCacheLine);
+}
+
+}  // namespace
+
+Tiling tiling(int /*threads*/, const AttentionProblem& problem) {
+  const int64_t tiles = ceil_div(problem.height(), kAttentionRows);
+  const auto rows = static_cast<int>(round_up(ceil_div(problem.height(), tiles), kBandRows));
+  return {.rows = rows, .keys = kProductKeys, .columns = kProductColumns, .slots = 32};
+}
+
+std::size_t workspace_size(int threads, const AttentionProblem& problem) {
+  return team_bytes(threads, problem, thread_bytes(problem));
+}
+
+void run(int threads, const AttentionProblem& problem, std::byte* workspace) {
+  solve_items(threads, problem, workspace, thread_bytes(problem), SOFTFUSE_DISPATCH(solve));
+  merge_parts(threads, problem);
+}
+
+}  // namespace softfuse::cpu
+#endif

@@ -1,0 +1,111 @@
+// Shares the items of a fused product among threads, each with scratch memory for its tiles.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+#include "core/matmul/gradient.h"
+#include "cpu/parallel.h"
+#include "cpu/simd/sizes.h"
+
+namespace softfuse::cpu {
+
+inline constexpr int kProductRows = 192;
+inline constexpr int kProductKeys = 256;
+inline constexpr int kProductColumns = 512;
+inline constexpr int kAttentionRows = 384;
+inline constexpr int kBandRows = 24;  // Of those, whose scores are made at once.
+
+// How many terms of a score to add up at a time. Its error must stay within twice that of a
+// library, which may add up a small depth in halves.
+constexpr int64_t longest_chain(int64_t depth) {
+  return depth < 2 * kProductKeys ? kProductKeys / 2 : kProductKeys;
+}
+
+// A problem's tiles are no larger than this, and so need no more memory.
+struct TileSizes {
+  int64_t rows;
+  int64_t keys;
+  int64_t columns;
+  int64_t element_bytes;
+
+  explicit TileSizes(const MatmulSource& problem)
+      : rows(std::min<int64_t>(problem.height(), problem.tiling.rows)),
+        keys(std::min<int64_t>(problem.length(), problem.tiling.keys)),
+        columns(std::min<int64_t>(problem.width(), problem.tiling.columns)),
+        element_bytes(problem.wide ? sizeof(double) : sizeof(float)) {}
+
+  [[nodiscard]] int64_t bytes(int64_t height, int64_t width) const {
+    return height * tile_row_bytes(width, element_bytes);
+  }
+  // A Strip also has a row for each lane of a vector.
+  [[nodiscard]] int64_t strip_bytes(int64_t depth, int64_t width) const {
+    return bytes(depth, width) + bytes(kCacheLine / element_bytes, depth);
+  }
+};
+
+// A few rows below an element of `a`. The hardware does not foresee a tile's jumps from row to row.
+inline std::uintptr_t address_below(const MatmulSource& problem, int64_t offset) {
+  constexpr int kRowsAhead = 4;
+  return address_of(problem.x, offset + kRowsAhead * problem.a.first.row_step);
+}
+
+// Calls `visit(tile)` for each of an item's tiles that has a visible entry, cut to the scores.
+template <class Problem, class Visit>
+void for_each_tile(const Problem& problem, const FoldItem& item, const Visit& visit) {
+  for (int64_t at = item.visits.first; at < item.visits.last; ++at) {
+    ScoreTile tile = problem.tile(item, at);
+    const Span keys = problem.keys_of(tile.matrix, tile.rows);
+    const Span seen = overlap(tile.keys, keys);
+    if constexpr (requires { problem.hidden_visits(tile, keys); }) {
+      if (seen.size() == 0) at += problem.hidden_visits(tile, keys) - 1;
+    }
+    tile.rows = overlap(tile.rows, {0, problem.height()});
+    tile.keys.last = seen.last;
+    if (seen.size() > 0) visit(tile);
+  }
+}
+
+// `work` counts in entries of a softmax.
+inline int team_of(int threads, int64_t items, double work) {
+  const int useful = useful_threads(threads, static_cast<int64_t>(std::min(work, 0x1p60)));
+  return static_cast<int>(std::clamp<int64_t>(items, 1, useful));
+}
+
+// Threads take the next item as they come free, since some items are short.
+template <class Solve>
+void share_items(int team, int64_t items, std::byte* workspace, int64_t thread_bytes,
+                 const Solve& solve) {
+  workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kCacheLine;
+  std::atomic<int64_t> next = 0;
+  parallel_for(team, team, [&](int64_t /*first*/, int64_t /*last*/, int thread) {
+    for (int64_t item = next++; item < items; item = next++) {
+      solve(item, workspace + thread * thread_bytes);
+    }
+  });
+}
+
+template <class Problem>
+int team_for(int threads, const Problem& problem) {
+  constexpr double kColumnsPerEntry = 16;  // That take as long as a score's softmax.
+  const double scores = static_cast<double>(problem.rows.count) * (problem.length() + 16);
+  return team_of(threads, problem.items(), scores * (1 + problem.width() / kColumnsPerEntry));
+}
+
+template <class Problem>
+std::size_t team_bytes(int threads, const Problem& problem, int64_t thread_bytes) {
+  return team_for(threads, problem) * thread_bytes + kCacheLine;
+}
+
+template <class Problem>
+void solve_items(int threads, const Problem& problem, std::byte* workspace, int64_t thread_bytes,
+                 void (*solve)(const Problem&, int64_t item, std::byte* scratch)) {
+  share_items(team_for(threads, problem), problem.items(), workspace, thread_bytes,
+              [&](int64_t item, std::byte* scratch) { solve(problem, item, scratch); });
+}
+
+// Finishes the rows whose keys were split among items, if any were.
+void merge_parts(int threads, const MatmulProblem& problem);
+
+}  // namespace softfuse::cpu

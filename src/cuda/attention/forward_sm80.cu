@@ -1,0 +1,108 @@
+// attention for any type, strides and options. A warp has 16 rows. A tile of v loads while the
+// scores are made and weighed, and the next tile of k while the weights meet v.
+#include "cuda/attention/panels.cuh"
+#include "cuda/matmul/online_softmax.cuh"
+
+namespace softfuse::cuda {
+namespace {
+
+// On a multiprocessor.
+template <class T, bool kPlain, int kColumns>
+constexpr int kBlocks = kPlain && (sizeof(T) == 2 || kColumns < kPanel<T>) ? 3 : 2;
+
+template <class T, bool kPlain, int kColumns>
+__global__
+__launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void attention_kernel(
+    int64_t first_block, const __grid_constant__ AttentionProblem problem,
+    const __grid_constant__ MatmulPlan /*plan*/) {
+  using Real = Arithmetic<T>;
+  using Rows = RunningRows<T, kPlain>;
+  using Key = typename Rows::Key;
+  constexpr int kKeys = kDepth<T>;
+  constexpr int kThreads = kTileThreads<T, false>;
+  constexpr int kRows = kThreads / kWarpSize * kWarpRows;
+  const MatmulItem item = problem.item(first_block + blockIdx.x);
+  const Span own = problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), kKeys);
+  const Patch k =
+      operand<T>(problem.k, problem.batch, item.matrix).cut({0, own.last}, {0, problem.depth()});
+  const Patch v =
+      operand<T>(problem.v, problem.batch, item.matrix).cut({0, own.last}, item.columns);
+  const int panels = panels_of<T>(problem.depth());
+  const auto queries = SharedTile<T, kColumns>::in(dynamic_shared_memory());
+  const auto keys = queries.from(kRows, 0);
+  const auto values = keys.from(kKeys, 0);
+
+  const int first_row = warp_index() * kWarpRows;
+  const bool has_rows = item.rows.first + first_row < problem.height();
+  Rows rows(problem, item.matrix, item.rows.first + first_row);
+  Sums<Real, kColumns> sums;
+
+  const auto begin = static_cast<Key>(own.first);
+  const auto end = static_cast<Key>(own.last);
+#pragma unroll 1
+  for (Key first = begin; first < end; first += kKeys) {
+    Sums<Real, kKeys> raw;
+#pragma unroll 1
+    for (int panel = 0; panel < panels; ++panel) {
+      if (panels > 1 || first == begin) {
+        __syncthreads();
+        stage_panel<kThreads, kRows, false>(
+            queries, operand<T>(problem.q, problem.batch, item.matrix), item.rows.first, panel);
+        stage_panel<kThreads, kKeys, true>(keys, k, first, panel);
+        commit_staged();
+      }
+      await_staged();
+      __syncthreads();
+      if (panel == panels - 1) {
+        stage_panel<kThreads, kKeys, true>(values, v, first, 0);
+        commit_staged();
+        if constexpr (!kPlain) rows.prefetch_mask(first);
+      }
+      if (!has_rows) continue;
+      add_dots(raw, queries.from(first_row, 0), keys, padded_columns<T>(k.columns, panel),
+               problem.tf32);
+    }
+
+    Left<T> weights;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!has_rows) continue;
+      Real row[kRowSlots<T>];
+      raw.get_row(half, row);
+      const Real decay = rows.weigh(half, first, row);
+      if (!all_in_warp(decay == 1)) sums.scale_row(half, decay);
+      weights.set_row(half, row);
+    }
+
+    await_staged();
+    __syncthreads();
+    if (panels == 1 && first + kKeys < end) {
+      stage_panel<kThreads, kKeys, true>(keys, k, first + kKeys, 0);
+      commit_staged();
+    }
+    if (!has_rows) continue;
+    multiply_add<false>(sums, weights, values, round_up(static_cast<int>(v.columns), 16),
+                        problem.tf32);
+  }
+
+  // Found again, so that it takes no registers on the way.
+  const MatmulItem again = problem.item(opaque(first_block) + blockIdx.x);
+  if (problem.ends_with_sink(again)) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      sums.scale_row(half, rows.admit_sink(half, problem.sink<Real>(rows.index(half))));
+    }
+  }
+  rows.finish(problem, again, first_row, sums, queries.end(first_row));
+}
+
+}  // namespace
+
+void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan) {
+  launch_form(queue, problem, plan, [&]<class T, class Plain>(T, Plain) {
+    return plan.tiling.columns < kPanel<T> ? attention_kernel<T, Plain::value, kSmallPanel<T>>
+                                           : attention_kernel<T, Plain::value, kPanel<T>>;
+  });
+}
+
+}  // namespace softfuse::cuda

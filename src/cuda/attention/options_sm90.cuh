@@ -1,0 +1,198 @@
+// Softcap, masks and dropout for a thread's two rows. Its slots are pairs of keys, too narrow for a
+// boolean load or a draw. So a quad makes whole words of bits, and shares those.
+#pragma once
+
+#include "cuda/attention/tiles_sm90.cuh"
+
+namespace softfuse::cuda::sm90 {
+
+__device__ inline bool has_boolean_mask(const ScoreSource& problem) {
+  return problem.masking.mask.present() && problem.masking.mask.dtype == DType::kBool;
+}
+
+// The score over the cap.
+__device__ __forceinline__ float tanh_of(float raw, const Scorer<float>& scorer) {
+  float tanh = raw * (scorer.scale * scorer.inverse_softcap);
+  asm("tanh.approx.f32 %0, %0;" : "+f"(tanh));
+  return raw == -kInfinity<float> ? raw : tanh;
+}
+
+// An aligned vector of a mask. The one that may pass the end of the array is read byte by byte.
+__device__ __forceinline__ uint4 load_mask_vector(const Matrix& mask, const std::byte* at) {
+  const std::byte* end = mask.end;
+  if (at + kVectorBytes <= end) return __ldg(reinterpret_cast<const uint4*>(at));
+  uint4 vector{};
+#pragma unroll 1
+  for (; end > at; --end) {
+    vector = {vector.x << 8 | static_cast<unsigned>(end[-1]),
+              __funnelshift_l(vector.x, vector.y, 8), __funnelshift_l(vector.y, vector.z, 8),
+              __funnelshift_l(vector.z, vector.w, 8)};
+  }
+  return vector;
+}
+
+// A bit for each byte that is not 0, below those of `later` bytes.
+__device__ __forceinline__ unsigned as_bits(uint4 vector, unsigned later = 0) {
+#pragma unroll
+  for (const unsigned word : {vector.w, vector.z, vector.y, vector.x}) {
+    const unsigned tops = ((word & 0x7f7f7f7fU) + 0x7f7f7f7fU | word) & 0x80808080U;
+    later = __funnelshift_l(tops * 0x204081U, later, 4);  // The product has them at its top.
+  }
+  return later;
+}
+
+// A bit for each of kCount keys of a row that dropout keeps. `first` is a multiple of 8.
+template <int kCount>
+__device__ __forceinline__ unsigned kept_bits(const RowDropout& dropout, int first) {
+  const auto bits_at = [&](int key) {
+    const Draws draws = dropout.block_at(key);
+    unsigned bits = 0;
+#pragma unroll
+    for (int i = 0; i < kDrawsPerBlock; ++i)
+      bits |= draws.is_below(i, dropout.threshold) ? 0 : 1U << i;
+    return bits;
+  };
+  unsigned bits = 0;
+#pragma unroll 2
+  for (int at = 0; at < kCount; at += kDrawsPerBlock) bits |= bits_at(first + at) << at;
+  return bits;
+}
+
+// Attention's rows are in logical order, so dropout counts them as they are.
+__device__ inline RowDropout of_row(RowDropout dropout, int64_t row) {
+  dropout.row = row;
+  return dropout;
+}
+
+// A bit for each key of a tile, moved down to start at the thread's first slot.
+template <int kKeys>
+struct KeyBits {
+  static constexpr int kWords = kKeys / 32;
+
+  unsigned words[2][kWords];
+
+  [[nodiscard]] __device__ __forceinline__ bool has(int half, int slot) const {
+    const int key = slot / 2 * 8 + slot % 2;
+    return (words[half][key / 32] & 1U << key % 32) != 0;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool has_any() const {
+    constexpr unsigned kOwnSlots = 0x03030303;
+    unsigned any = 0;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) any |= words[0][i] | words[1][i];
+    return (any & kOwnSlots) != 0;
+  }
+
+  __device__ __forceinline__ void replace_others(Sums<float, kKeys>& values, float with) const {
+    values.map([&](int half, int slot, float value) { return has(half, slot) ? value : with; });
+  }
+
+  // Those that dropout keeps, in the warp's rows from `warps_first`.
+  __device__ __forceinline__ static KeyBits kept(const RowDropout& warps_first, int first) {
+    KeyBits result;
+#pragma unroll
+    for (int turn = 0; turn < 2 * kWords; turn += kQuad) {
+      const int own = turn + place_in_quad();
+      const unsigned word =
+          kept_bits<32>(of_row(warps_first, warps_first.row + row_in_warp(own / kWords)),
+                        first + own % kWords * 32);
+#pragma unroll
+      for (int i = turn; i < turn + kQuad; ++i) {
+        result.words[i / kWords][i % kWords] =
+            __shfl_sync(~0U, word, i - turn, kQuad) >> column_of(0);
+      }
+    }
+    return result;
+  }
+};
+
+// The two rows of a mask that is contiguous along the keys.
+template <int kKeys>
+class MaskRows {
+ public:
+  static constexpr int kSlots = kKeys / kQuad;
+
+  __device__ __forceinline__ MaskRows(const MatmulSource& problem, int64_t matrix,
+                                      int64_t warps_first)
+      : problem_(problem) {
+    const Matrix& mask = problem.masking.mask;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t row = SeenKeys::row_index(problem, matrix, warps_first, half);
+      rows_[half] = mask.present()
+                        ? mask.data + mask.offset(problem.rows, row) * size_of(mask.dtype)
+                        : nullptr;
+    }
+  }
+
+  // Of a boolean one. Bits past the last key may be anything.
+  __device__ __forceinline__ void read(int first, KeyBits<kKeys>& shown) const {
+    constexpr int kWords = KeyBits<kKeys>::kWords;
+    const int keys = min(static_cast<int>(problem_.length()) - first, kKeys);
+    // Rows that start within a vector end in one more.
+    const bool spills = kKeys == 2 * kQuad * kVectorBytes &&
+                        !all_in_warp((phase_of(rows_[0]) | phase_of(rows_[1])) == 0);
+    uint4 vectors[2][3];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int phase = phase_of(rows_[half]);
+      const auto load = [&](int vector) {
+        const int at = vector * kVectorBytes - phase;
+        return at < keys ? load_mask_vector(problem_.masking.mask, rows_[half] + (first + at))
+                         : uint4{};
+      };
+      vectors[half][0] = load(2 * place_in_quad());
+      vectors[half][1] = load(2 * place_in_quad() + 1);
+      vectors[half][2] = kWords == kQuad ? load(2 * kQuad) : uint4{};
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned own = as_bits(vectors[half][0], as_bits(vectors[half][1]));
+      const int skip = phase_of(rows_[half]) + column_of(0);
+      unsigned next = spills ? as_bits(vectors[half][2]) : 0;
+      if constexpr (kWords < kQuad) next = __shfl_sync(~0U, own, kWords, kQuad);
+#pragma unroll
+      for (int i = kWords - 1; i >= 0; --i) {
+        const unsigned word = __shfl_sync(~0U, own, i, kQuad);
+        shown.words[half][i] = __funnelshift_r(word, next, skip);
+        next = word;
+      }
+    }
+  }
+
+  // One row's slots of a floating-point one, which is float32 or has the operands' type.
+  template <class T>
+  __device__ __forceinline__ void load(int half, int first, float* added) const {
+    if (problem_.masking.mask.dtype == DType::kFloat32) {
+      load_as<float>(half, first, added);
+    } else {
+      load_as<T>(half, first, added);
+    }
+  }
+
+ private:
+  template <class Element>
+  __device__ __forceinline__ void load_as(int half, int first, float* added) const {
+    const Element* own =
+        in_global_memory(reinterpret_cast<const Element*>(rows_[half])) + first + column_of(0);
+    const int keys = static_cast<int>(problem_.length()) - first;
+    if (all_in_warp(keys >= kKeys && is_aligned<2>(own))) {
+#pragma unroll
+      for (int i = 0; i < kSlots; i += 2) load_aligned<2>(own + i * kQuad, added + i);
+      return;
+    }
+    Element elements[kSlots] = {};
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) {
+      if (column_of(i) < keys) elements[i] = own[i / 2 * 8 + i % 2];
+    }
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) added[i] = widen(elements[i]);
+  }
+
+  const MatmulSource& problem_;
+  const std::byte* rows_[2];
+};
+
+}  // namespace softfuse::cuda::sm90

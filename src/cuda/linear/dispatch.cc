@@ -1,0 +1,151 @@
+// The linear operations and plain products: plans a problem and starts its kernels.
+#include <array>
+
+#include "core/linear/loss.h"
+#include "cuda/common/blas.h"
+#include "cuda/linear/kernels.h"
+
+namespace softfuse::cuda {
+namespace {
+
+constexpr int64_t kManyUses = 256;
+
+template <class Problem>
+void launch_planned(const Queue& queue, const Problem& problem) {
+  if (const LinearPlan plan = plan_linear(problem, queue.limits()); plan.hopper) {
+    if constexpr (kWithHopper) sm90::launch_linear(queue, problem, plan);
+  } else {
+    launch_linear(queue, problem, plan);
+  }
+}
+
+bool routes(const Queue& queue, const LinearTopKProblem& problem) {
+  return plan_linear(problem, queue.limits()).epilogue == Epilogue::kRouting;
+}
+
+bool goes_to_blas(const ProductProblem& problem) {
+  return is_library_product(problem) && has_blas();
+}
+
+// cuBLAS is 5 to 40 times slower unless each operand's contiguous lines are whole vectors, however
+// far apart they start. So what lies past the last whole one is a product of its own.
+std::array<Span, 2> ragged_and_whole(int64_t size, bool is_contiguous) {
+  const int64_t whole = is_contiguous ? size / kRunSize * kRunSize : size;
+  return {Span{whole, size}, Span{0, whole}};
+}
+
+void multiply_in_blas(const Queue& queue, const ProductProblem& problem, std::byte* workspace) {
+  const Patch& left = problem.logits.x;
+  const Patch right = problem.logits.weight.transposed();
+  const Patch out = as_patch(problem.out, problem.logits);
+  for (const Span rows : ragged_and_whole(out.rows, left.is_transposed())) {
+    for (const Span columns : ragged_and_whole(out.columns, true)) {
+      Blend blend = problem.blend;
+      for (const Span terms :
+           ragged_and_whole(left.columns, !left.is_transposed() || right.is_transposed())) {
+        if (std::min({rows.size(), columns.size(), terms.size()}) == 0) continue;
+        multiply(queue, {left.cut(rows, terms), 0}, {right.cut(terms, columns), 0},
+                 {out.cut(rows, columns), 0}, 1, workspace, blend, problem.in_order);
+        blend.adds = true;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+// Any other operand is staged element by element, for every tile that it meets.
+bool prefers_copy(const Queue& /*queue*/, const Patch& factor, int64_t uses) {
+  return uses >= kManyUses && !is_aligned_either_way(factor);
+}
+
+// Hopper's kernel takes only the weight transposed.
+bool prefers_rows(const Queue& queue, const Patch& x, int64_t uses) {
+  return uses >= kManyUses && queue.limits().largest_cluster > 1 && size_of(x.dtype) == 2;
+}
+
+bool prefers_logits(const Queue& queue, const LinearProblem& problem) {
+  return prefers_logits(problem, queue.limits());
+}
+
+bool prefers_logits(const Queue& queue, const LinearTopKProblem& problem) {
+  return prefers_logits(problem, queue.limits());
+}
+
+Tiling tiling(const Queue& queue, const LinearProblem& problem) {
+  return plan_linear(problem, queue.limits()).tiling;
+}
+
+std::size_t workspace_size(const Queue& /*queue*/, const LinearProblem& /*problem*/) { return 0; }
+
+void run(const Queue& queue, const LinearProblem& problem, std::byte* /*workspace*/) {
+  launch_planned(queue, problem);
+  if (problem.logits.leaves > 1) launch_correction(queue, problem);
+}
+
+Tiling tiling(const Queue& queue, const LinearTopKProblem& problem) {
+  return plan_linear(problem, queue.limits()).tiling;
+}
+
+std::size_t workspace_size(const Queue& queue, const LinearTopKProblem& problem) {
+  if (routes(queue, problem)) return 0;
+  return ListLevels(problem, problem.logits.tiling.columns, nullptr).bytes;
+}
+
+void run(const Queue& queue, const LinearTopKProblem& problem, std::byte* workspace) {
+  if (routes(queue, problem)) {
+    launch_planned(queue, problem);
+    return;
+  }
+  const ListLevels lists(problem, problem.logits.tiling.columns, workspace);
+  launch_planned(queue, ChoiceProblem{problem, lists.levels.front(), lists.states});
+  launch_list_merges(queue, problem, lists);
+}
+
+Tiling tiling(const Queue& queue, const ProductProblem& problem) {
+  // With one slot, no sum is split.
+  return goes_to_blas(problem) ? Tiling{} : plan_linear(problem, queue.limits()).tiling;
+}
+
+std::size_t workspace_size(const Queue& /*queue*/, const ProductProblem& problem) {
+  return goes_to_blas(problem) ? kBlasWorkspaceBytes : 0;
+}
+
+void run(const Queue& queue, const ProductProblem& problem, std::byte* workspace) {
+  if (goes_to_blas(problem)) {
+    multiply_in_blas(queue, problem, workspace);
+  } else {
+    launch_planned(queue, problem);
+  }
+}
+
+bool fuses_loss(const Queue& queue, const ScoreSource& source, const Targets& targets,
+                const Logits& logits) {
+  return fuses_loss(source, targets, logits, queue.limits());
+}
+
+Tiling tiling(const Queue& queue, const LinearLossProblem& problem) {
+  return plan_linear(problem, queue.limits()).tiling;
+}
+
+void run(const Queue& queue, const LinearLossProblem& problem) {
+  launch_target_columns(queue, problem);
+  if constexpr (kWithHopper)
+    sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
+  launch_leaf_merge(queue, problem);
+}
+
+Tiling tiling(const Queue& queue, const LinearGradientProblem& problem) {
+  return plan_linear(problem, queue.limits()).tiling;
+}
+
+void run(const Queue& queue, const LinearGradientProblem& problem) {
+  if (problem.left.weights.data != nullptr) {
+    launch_gradient_of_weights(queue, problem);
+  } else {
+    if constexpr (kWithHopper)
+      sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
+  }
+}
+
+}  // namespace softfuse::cuda

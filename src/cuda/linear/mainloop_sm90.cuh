@@ -1,0 +1,269 @@
+// The linear operations on Hopper, for aligned 16-bit operands. A block takes tile after tile. One
+// warp keeps a ring of stages filled, also across tiles, and two warpgroups multiply 64 rows each.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "cuda/common/launch.cuh"
+#include "cuda/linear/exchange_sm90.cuh"
+#include "cuda/linear/itinerary_sm90.cuh"
+#include "cuda/linear/plain_scores.cuh"
+#include "cuda/sm90/outbox.cuh"
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace softfuse::cuda::sm90 {
+
+// A block that has its multiprocessor to itself takes registers from a whole warpgroup.
+template <int kColumns>
+constexpr int kLinearThreads =
+    kLinearWarps * kWarpSize + (linear_blocks(kColumns) == 1 ? kWarpgroup : 2 * kWarpSize);
+
+struct FactorMaps {
+  CUtensorMap x;
+  CUtensorMap weight;
+};
+
+// Its shared memory has the stages, the weight if that is kept, the sinks' spare bytes, the warps'
+// outboxes, and the exchange's inboxes.
+template <int kColumns>
+struct Block {
+  static constexpr int kClasses = staged_classes(kColumns);
+
+  const Logits& logits;
+  const LinearPlan& plan;
+  std::byte* memory;
+
+  [[nodiscard]] __device__ int rank() const {
+    return static_cast<int>(blockIdx.x) & (plan.cluster - 1);
+  }
+  [[nodiscard]] __device__ std::byte* x(int stage) const {
+    return memory + stage * plan.stage_bytes;
+  }
+  [[nodiscard]] __device__ std::byte* weight(int stage, int step) const {
+    return plan.kept_bytes > 0 ? x(plan.stages) + step * kClasses * kBoxRowBytes
+                               : x(stage) + plan.x_bytes;
+  }
+  [[nodiscard]] __device__ std::byte* spare() const { return x(plan.stages) + plan.kept_bytes; }
+  [[nodiscard]] __device__ float* bias(int slot) const {
+    return reinterpret_cast<float*>(spare()) + slot * kColumns;
+  }
+  [[nodiscard]] __device__ std::byte* outbox(int warp) const {
+    return spare() + plan.spare_bytes + warp * plan.outbox_bytes;
+  }
+  [[nodiscard]] __device__ std::byte* inboxes() const { return outbox(plan.x_rows / kWarpRows); }
+
+  [[nodiscard]] __device__ int multiplying_warps() const {
+    return round_up(plan.x_rows, kBox) / kWarpRows;
+  }
+
+  // Calls `visit(tile, repeats_classes)`. In a cluster, a tile may have no rows or no classes.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_tile(const Visit& visit) const {
+    const int bits = __ffs(plan.cluster) - 1;
+    const int own_row = plan.splits_classes ? 0 : rank() * kLinearRows;
+    const int own_class = plan.splits_classes ? rank() * kColumns : 0;
+    const int width = plan.splits_classes ? kColumns << bits : kColumns;
+    bool repeats_classes = false;
+#pragma unroll 1
+    for (int64_t index = blockIdx.x >> bits; index < logits.items(); index += gridDim.x >> bits) {
+      const LinearItem item = logits.item(index);
+      LinearItem tile = item;
+      // The copy engine counts in 32 bits too.
+      const auto narrowed = [](Span whole, int first, int count) {
+        const int last = static_cast<int>(whole.last);
+        return Span{min(first, last), min(first + count, last)};
+      };
+      tile.rows = narrowed(item.rows, static_cast<int>(item.rows.first) + own_row, kLinearRows);
+      const auto last = static_cast<int>(item.classes.last);
+#pragma unroll 1
+      for (auto first = static_cast<int>(item.classes.first); first < last; first += width) {
+        tile.classes = narrowed(item.classes, first + own_class, kColumns);
+        visit(tile, repeats_classes);
+        repeats_classes = logits.classes() <= width;
+      }
+    }
+  }
+};
+
+// Of what a cluster shares, each block fetches a part for all. A transposed weight has a box for
+// each kBox classes; any other operand's part is one box.
+template <gmma::Major kWeight, int kColumns>
+__device__ __forceinline__ void fill(const Block<kColumns>& block, const FactorMaps& maps,
+                                     Ring& ring) {
+  constexpr bool kIsTransposed = kWeight == gmma::Major::MN;
+  constexpr int kClasses = Block<kColumns>::kClasses;
+  const LinearPlan& plan = block.plan;
+  const BoxSource x(maps.x);
+  const BoxSource weight(maps.weight);
+  const int x_sharers = plan.x_sharers();
+  const int weight_sharers = plan.weight_sharers();
+  const int classes = kClasses / weight_sharers;
+  const int own_row = (block.rank() & (x_sharers - 1)) * plan.box_rows;
+  const int own_class = (block.rank() & (weight_sharers - 1)) * classes;
+  block.for_each_tile([&](const LinearItem& tile, bool repeats_classes) {
+    const int row = static_cast<int>(tile.rows.first) + own_row;
+    // An empty tile starts where the classes end, but a box has to start at a whole vector.
+    const int first_class = round_up(static_cast<int>(tile.classes.first), kBox) + own_class;
+    const bool has_weight = repeats_classes && plan.kept_bytes > 0;
+    const int bytes = (plan.box_rows * x_sharers + (has_weight ? 0 : kClasses)) * kBoxRowBytes;
+    const auto last = static_cast<int>(tile.features.last);
+#pragma unroll 1
+    for (int at = static_cast<int>(tile.features.first), step = 0; at < last; at += kBox, ++step) {
+      std::byte* x_target = block.x(ring.stage()) + own_row * kBoxRowBytes;
+      std::byte* weight_target = block.weight(ring.stage(), step) + own_class * kBoxRowBytes;
+      ring.await_drained();
+      if (cute::elect_one_sync() != 0) {
+        std::uint64_t* barrier = ring.expect(bytes);
+        x.copy(x_target, row, at, barrier, x_sharers, plan.evicts_x);
+#pragma unroll
+        for (int i = 0; i < (kIsTransposed ? kClasses : 1); i += kBox) {
+          if (has_weight || (i > 0 && i >= classes)) break;
+          weight.copy(weight_target + i * kBoxRowBytes, kIsTransposed ? at : first_class,
+                      kIsTransposed ? first_class + i : at, barrier, weight_sharers,
+                      plan.evicts_weight);
+        }
+        if (const int ahead = at + plan.x_lead; ahead > at && ahead < last) x.prefetch(row, ahead);
+      }
+      ring.advance();
+    }
+  });
+  ring.close();
+}
+
+template <class Sink, int kColumns>
+__device__ __forceinline__ void tell_tiles(const typename Sink::Problem& problem,
+                                           const Block<kColumns>& block, Itinerary& itinerary) {
+  block.for_each_tile([&](const LinearItem& tile, [[maybe_unused]] bool repeats_classes) {
+    itinerary.await_slot();
+    if constexpr (Plain<Sink>) {
+      if (!repeats_classes || itinerary.is_first_lap())
+        stage_bias<kColumns>(problem, tile.classes, block.bias(itinerary.slot()));
+    }
+    itinerary.tell(tile);
+  });
+  itinerary.tell_end();
+}
+
+template <class T, int kColumns>
+struct Link {
+  Exchange& exchange;
+  Outbox<T, kColumns> outbox;
+
+  [[nodiscard]] __device__ std::byte* scratch() const { return outbox.memory(); }
+  __device__ __forceinline__ void store(const Patch& target, Sums<float, kColumns>& sums) {
+    outbox.put(target, sums);
+  }
+};
+
+// The last product is left running, and its stage is returned.
+template <gmma::Major kWeight, class T, int kColumns>
+__device__ __forceinline__ int start_products(SharedProduct<T, kColumns>& product,
+                                              const Block<kColumns>& block, Ring& ring,
+                                              Outbox<T, kColumns>& outbox, int steps,
+                                              int first_row) {
+  int running = -1;
+  pin(product.sums());  // Or the compiler clears them twice.
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.await_filled();
+    product.template start<kWeight>(block.x(ring.stage()) + first_row * kBoxRowBytes,
+                                    block.weight(ring.stage(), step));
+    cute::warpgroup_wait<1>();
+    ring.release(running);
+    running = ring.stage();
+    outbox.send_some();
+  }
+  return running;
+}
+
+template <class T, int kColumns, gmma::Major kWeight, class Sink>
+__device__ __forceinline__ void drain(const typename Sink::Problem& problem,
+                                      const Block<kColumns>& block, Ring& ring,
+                                      Itinerary& itinerary, Exchange& exchange, int warp) {
+  const LinearPlan& plan = block.plan;
+  const int first_row = warp * kWarpRows / kBox * kBox;
+  Link<T, kColumns> link{exchange, {block.outbox(warp), plan.defers_stores}};
+#pragma unroll 1
+  for (; itinerary.await_tile(); itinerary.leave()) {
+    const auto features = static_cast<unsigned>(itinerary.tile().features.size());
+    const int steps = same_in_warp(warp < block.multiplying_warps() ? ceil_div(features, kBox) : 0);
+    SharedProduct<T, kColumns> product;
+    const int running =
+        start_products<kWeight>(product, block, ring, link.outbox, steps, first_row);
+    const Tile tile{
+        itinerary.tile(),  block.spare(), warp, kLinearWarps, block.bias(itinerary.slot()),
+        plan.hurried_warps};
+    const Sink sink(problem, tile);
+    link.outbox.send_all();
+    product.await();
+    ring.release(running);
+    sink.take(product.sums(), link);
+  }
+  link.outbox.send_all();
+}
+
+template <class T, int kColumns, gmma::Major kWeight, template <class, int> class Sink>
+__global__ __launch_bounds__(kLinearThreads<kColumns>, linear_blocks(kColumns)) void linear_kernel(
+    int64_t /*first_block*/, const __grid_constant__ FactorMaps maps,
+    const __grid_constant__ typename Sink<T, kColumns>::Problem problem,
+    const __grid_constant__ LinearPlan plan) {
+  __shared__ RingBarriers barriers;
+  __shared__ Exchange::Barriers arrivals;
+  __shared__ Itinerary::Memory tiles;
+  std::byte* memory = dynamic_shared_memory();
+  memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
+  const Block<kColumns> block{problem.logits, plan, held_in_register(memory)};
+  const int warp = warp_index();
+  if (threadIdx.x == 0) {
+    prefetch_map(maps.x);
+    prefetch_map(maps.weight);
+  }
+  Exchange exchange(arrivals, block.inboxes(), warp, block.rank(), plan.x_sharers());
+  Itinerary itinerary(tiles);
+  Ring ring(*held_in_register(&barriers), plan.stages, 0, block.multiplying_warps(), plan.cluster);
+  await_previous_kernel();
+  let_next_kernel_start();
+
+  constexpr bool kMovesRegisters = linear_blocks(kColumns) == 1;
+  if (warp >= kLinearWarps) {
+    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<56>();
+    if (warp == kLinearWarps) fill<kWeight>(block, maps, ring);
+    if (warp == kLinearWarps + 1) tell_tiles<Sink<T, kColumns>>(problem, block, itinerary);
+  } else {
+    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<224>();
+    drain<T, kColumns, kWeight, Sink<T, kColumns>>(problem, block, ring, itinerary, exchange, warp);
+  }
+}
+
+template <int kColumns, template <class, int> class Sink, class Problem>
+void launch_form(const Queue& queue, const Problem& problem, const LinearPlan& plan) {
+  const Logits& logits = problem.logits;
+  const bool is_transposed = logits.weight.is_transposed();
+  const auto kernel_for = [&]<class T>(T /*element*/) {
+    return is_transposed ? linear_kernel<T, kColumns, gmma::Major::MN, Sink>
+                         : linear_kernel<T, kColumns, gmma::Major::K, Sink>;
+  };
+  const auto kernel =
+      plan.operands == DType::kFloat16 ? kernel_for(Float16{}) : kernel_for(BFloat16{});
+  const FactorMaps maps{
+      .x = tensor_map_of({logits.x}, {}, plan.box_rows),
+      .weight = is_transposed ? tensor_map_of({logits.weight.transposed()}, {}, kBox)
+                              : tensor_map_of({logits.weight}, {},
+                                              staged_classes(kColumns) / plan.weight_sharers())};
+  Grid grid{.blocks = std::min(logits.items(), plan.tiling.slots) * plan.cluster,
+            .threads = kLinearThreads<kColumns>,
+            .shared_bytes = plan.shared_bytes,
+            .static_shared_bytes = kSwizzleBytes,
+            .cluster = plan.cluster,
+            .dependent = true};
+  // Large clusters leave some multiprocessors out, and a late one would start its share at the end.
+  if (plan.cluster > 2) grid.blocks = std::min(grid.blocks, resident_blocks(kernel, queue, grid));
+  if (plan.evens_turns) {
+    const int64_t turns = ceil_div(logits.items() * plan.cluster, grid.blocks);
+    grid.blocks = ceil_div(logits.items(), turns) * plan.cluster;
+  }
+  launch(kernel, queue, grid, maps, problem, plan);
+}
+
+}  // namespace softfuse::cuda::sm90

@@ -1,0 +1,294 @@
+#include "cuda/linear/plan.h"
+
+#include <algorithm>
+
+#include "core/linear/loss.h"
+
+namespace softfuse::cuda {
+namespace {
+
+constexpr int kMostPortableStages = 4;  // As many as await_staged() tells apart.
+// With the weight kept. More reads in flight than this hold up the writes.
+constexpr int kStagesOfX = 4;
+
+bool has_separate_aligned_rows(const Patch& matrix) {
+  return has_aligned_rows({matrix}, {}) && matrix.row_step >= matrix.columns &&
+         std::max(matrix.rows, matrix.row_step) < MatmulSource::kPlainLength;
+}
+
+// Returns all that the epilogue needs.
+int size_epilogue(LinearPlan& plan, int warps) {
+  const int busy_warps = plan.x_rows / kWarpRows;
+  if (plan.is_plain()) {
+    const int biases = plan.hopper ? sm90::kItinerarySlots : busy_warps;
+    plan.spare_bytes = biases * plan.columns * int{sizeof(float)};
+    plan.outbox_bytes =
+        plan.defers_stores ? kWarpRows * plan.columns * size_of(plan.operands) : kSpareBytes;
+  } else {
+    plan.spare_bytes =
+        TileShape{size_of(reduced_dtype(plan.operands)), false}.bytes(plan.x_rows, plan.columns) +
+        (plan.epilogue == Epilogue::kChoice ? warps * kChoiceBytes : 0);
+  }
+  return plan.spare_bytes + busy_warps * plan.outbox_bytes;
+}
+
+// Stages are cut to the operands, so that few rows or classes get more of them.
+LinearPlan portable_plan(const Logits& logits, LinearPlan plan, const DeviceLimits& limits) {
+  const TileShape shape{size_of(plan.operands), true};
+  const int rows = shape.warps() * kWarpRows;
+  const auto room_for = [&](const Patch& factor, int most) {
+    return factor.is_transposed()
+               ? shape.bytes(shape.depth(), most)
+               : shape.bytes(round_up(at_most(factor.rows, most), kWarpRows), shape.depth());
+  };
+  plan.columns = shape.panel();
+  plan.x_rows = round_up(at_most(logits.height(), rows), kWarpRows);
+  plan.x_bytes = room_for(logits.x, rows);
+  plan.stage_bytes = plan.x_bytes + room_for(logits.weight, plan.columns);
+  const int budget = 2 * shape.bytes(rows + plan.columns, shape.depth());
+  plan.stages = std::clamp(budget / plan.stage_bytes, 2, kMostPortableStages);
+  // The epilogue takes over the stages.
+  plan.shared_bytes = std::max(plan.stages * plan.stage_bytes, size_epilogue(plan, shape.warps()));
+  const int resident =
+      std::clamp(limits.shared_per_multiprocessor / (plan.shared_bytes + kKiB), 1, shape.blocks());
+  plan.tiling = {rows, shape.depth(), plan.columns, int64_t{limits.multiprocessors} * resident};
+  return plan;
+}
+
+int hopper_columns(const Logits& logits, const LinearPlan& plan, const DeviceLimits& limits) {
+  using namespace sm90;
+  if (!plan.is_plain()) return 2 * kBox;
+  if (plan.epilogue == Epilogue::kLoss || plan.epilogue == Epilogue::kTotals) return kWidestLinear;
+  const int enough = power_of_two_above(at_most(logits.classes(), kWidestLinear));
+  if (plan.epilogue == Epilogue::kRouting) return std::max(enough, kBox);
+
+  // As wide as still gives most multiprocessors a tile. A few rows only stream the weight, which
+  // narrow tiles share out more evenly.
+  const int64_t row_tiles = ceil_div(logits.height(), kLinearRows);
+  int columns = std::clamp(enough, kFewClasses, logits.height() <= kBox ? 2 * kBox : kWidestLinear);
+  while (columns > kBox &&
+         2 * row_tiles * ceil_div(logits.classes(), columns) <= limits.multiprocessors) {
+    columns /= 2;
+  }
+  return columns;
+}
+
+// A cluster saves the second pass, unless too many of its blocks would have no classes.
+void split_classes(int64_t slices, LinearPlan& plan, const DeviceLimits& limits) {
+  const int largest = std::min(limits.largest_cluster, sm90::kLargestLinearCluster);
+  const int cluster = power_of_two_above(at_most(slices, 2 * largest));
+  plan.splits_classes = slices > 1 && cluster <= largest && 4 * slices >= 3 * int64_t{cluster};
+  if (plan.splits_classes) plan.cluster = cluster;
+}
+
+// The copy engine is slow to make up rows past the last. The tensor cores read 64 all the same, and
+// what they make of the bytes that follow is never used.
+void size_x(int height, LinearPlan& plan) {
+  using namespace sm90;
+  const int rows = plan.splits_classes ? round_up(height, kBox) : height;
+  plan.box_rows = rows / plan.x_sharers();
+  plan.x_rows = round_up(rows, kWarpRows);
+  plan.x_bytes = round_up(rows * kBoxRowBytes, kSwizzleBytes);
+}
+
+// Gives the stages what the rest leaves.
+LinearPlan with_stages(LinearPlan plan, const DeviceLimits& limits) {
+  using namespace sm90;
+  const int room =
+      limits.shared_per_multiprocessor / linear_blocks(plan.columns) - kKiB - kSwizzleBytes;
+  const int others = size_epilogue(plan, kLinearWarps) + plan.kept_bytes + kSwizzleBytes +
+                     (plan.splits_classes ? kLinearWarps * plan.cluster * kInboxBytes : 0);
+  const bool keeps = plan.kept_bytes > 0;
+  plan.stage_bytes = plan.x_bytes + (keeps ? 0 : staged_classes(plan.columns) * kBoxRowBytes);
+  plan.stages = std::min((room - others) / plan.stage_bytes, keeps ? kStagesOfX : kMostStages);
+  plan.shared_bytes = plan.stages * plan.stage_bytes + others;
+  return plan;
+}
+
+// What pays once a block takes several tiles, as far as it leaves enough stages.
+void spend_on_many_tiles(const Logits& logits, int steps, LinearPlan& plan,
+                         const DeviceLimits& limits) {
+  using namespace sm90;
+  constexpr int kFewestStages = 3;
+  const auto keep_weight = [&] {
+    if (logits.classes() > plan.columns * plan.x_sharers() || plan.epilogue == Epilogue::kProduct)
+      return;
+    LinearPlan keeping = plan;
+    keeping.kept_bytes = steps * staged_classes(plan.columns) * kBoxRowBytes;
+    keeping = with_stages(keeping, limits);
+    if (keeping.stages >= (linear_blocks(plan.columns) == 1 ? kStagesOfX : kFewestStages))
+      plan = keeping;
+  };
+  const auto defer_stores = [&] {
+    if (!plan.stores_plainly() || plan.columns <= kBox || plan.x_rows <= kBox) return;
+    LinearPlan deferring = plan;
+    deferring.defers_stores = true;
+    deferring = with_stages(deferring, limits);
+    if (deferring.stages >= (plan.kept_bytes > 0 ? kStagesOfX : kFewestStages)) plan = deferring;
+  };
+  // Where there is room for only one, deferring gains more unless a block stores whole aligned
+  // rows.
+  if (!plan.splits_classes && logits.classes() % kRunSize == 0) {
+    keep_weight();
+    defer_stores();
+  } else {
+    defer_stores();
+    keep_weight();
+  }
+}
+
+LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits& limits) {
+  using namespace sm90;
+  constexpr int kManySteps = 1024;   // More change none of the choices below.
+  constexpr int kManyRowTiles = 16;  // Among which half a pair is little waste.
+  plan.hopper = true;
+  plan.columns = hopper_columns(logits, plan, limits);
+  const int height = at_most(logits.height(), kLinearRows);
+  const int steps = at_most(ceil_div(logits.features(), kBox), kManySteps);
+  const int blocks = limits.multiprocessors * linear_blocks(plan.columns);
+  const int64_t row_tiles = ceil_div(logits.height(), kLinearRows);
+  const int64_t slices = ceil_div(logits.classes(), plan.columns);
+
+  if (plan.epilogue == Epilogue::kPlain || plan.epilogue == Epilogue::kGeneral)
+    split_classes(slices, plan, limits);
+  size_x(height, plan);
+  plan = with_stages(plan, limits);
+  if (row_tiles * slices > blocks) spend_on_many_tiles(logits, steps, plan, limits);
+  if (plan.columns == kWidestLinear && !plan.splits_classes && plan.kept_bytes == 0 &&
+      (row_tiles % 2 == 0 || row_tiles > kManyRowTiles)) {
+    plan.cluster = 2;
+  }
+  plan.tiling = {kLinearRows * plan.weight_sharers(), kBox, plan.columns * plan.x_sharers(),
+                 std::max(blocks / plan.cluster, 1)};
+
+  plan.evens_turns = linear_blocks(plan.columns) == 1 && !plan.splits_classes;
+  // What is read once makes way for what is read again.
+  plan.evicts_x = slices == 1 && plan.kept_bytes == 0;
+  plan.evicts_weight = row_tiles == 1;
+  plan.x_lead = plan.splits_classes ? plan.stages * kBox : 0;
+  // Four warps rank a row in about the time of a step.
+  if (height <= std::min(kBox, steps)) plan.hurried_warps = kLinearWarps / 2;
+  return plan;
+}
+
+bool has_plain_scores(const ScoreSource& problem, const Logits& logits) {
+  return !problem.wide && !problem.masking.given && !problem.temperature.present() &&
+         !problem.narrow_scorer.caps() && !logits.residual.present();
+}
+
+bool suits_hopper(const Logits& logits, const DeviceLimits& limits) {
+  return limits.largest_cluster > 1 && size_of(logits.x.dtype) == 2 && logits.features() > 0 &&
+         has_separate_aligned_rows(logits.x) && is_aligned_either_way(logits.weight);
+}
+
+LinearPlan plan_for(const Logits& logits, bool wide, Epilogue epilogue,
+                    const DeviceLimits& limits) {
+  const LinearPlan plan{
+      .tiling = {}, .operands = wide ? DType::kFloat64 : logits.x.dtype, .epilogue = epilogue};
+  return (!wide && suits_hopper(logits, limits) ? hopper_plan : portable_plan)(logits, plan,
+                                                                               limits);
+}
+
+bool has_small_logits(const ScoreSource& problem) {
+  constexpr int64_t kMostLogits = 8 << 20;
+  return !problem.wide && problem.rows.count <= kMostLogits / problem.length();
+}
+
+// A few blocks would walk all of the features, which a plain product shares out.
+bool leaves_device_idle(const ScoreSource& problem, const Logits& logits, const LinearPlan& plan,
+                        const DeviceLimits& limits) {
+  // That take longer than two more launches. A float32 step takes several times as long.
+  const int64_t many_steps = plan.operands == DType::kFloat32 ? 8 : 40;
+  const int64_t blocks = ceil_div(logits.height(), plan.tiling.rows / plan.weight_sharers()) *
+                         ceil_div(logits.classes(), plan.columns);
+  return problem.rows.rank == 1 && 4 * blocks <= limits.multiprocessors &&
+         logits.features() >= many_steps * plan.tiling.keys;
+}
+
+}  // namespace
+
+bool is_aligned_either_way(const Patch& factor) {
+  return has_separate_aligned_rows(factor.is_transposed() ? factor.transposed() : factor);
+}
+
+bool is_library_product(const ProductProblem& problem) {
+  constexpr int64_t kDeep = 2048;  // Features, whose float32 sums it splits better than we do.
+  const Logits& logits = problem.logits;
+  const bool are_deep_logits = problem.out.dtype == DType::kFloat32 && logits.features() >= kDeep;
+  const int64_t shortest_side = are_deep_logits && !problem.in_order ? 64 : 256;
+  return !problem.wide && size_of(logits.x.dtype) == 2 &&
+         (problem.out.dtype == logits.x.dtype || problem.out.dtype == DType::kFloat32) &&
+         !logits.bias.present() && !logits.residual.present() && problem.rows.rank == 1 &&
+         std::min({logits.height(), logits.features(), logits.classes()}) >= shortest_side &&
+         is_aligned_either_way(logits.x) && is_aligned_either_way(logits.weight) &&
+         has_separate_aligned_rows(as_patch(problem.out, logits));
+}
+
+LinearPlan plan_linear(const LinearProblem& problem, const DeviceLimits& limits) {
+  const bool is_plain = has_plain_scores(problem, problem.logits) && !problem.dropout.active &&
+                        problem.rows.rank == 1;
+  return plan_for(problem.logits, problem.wide, is_plain ? Epilogue::kPlain : Epilogue::kGeneral,
+                  limits);
+}
+
+// A leaf is as many tiles as still fill the device, since fewer entries get into a longer list.
+LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& limits) {
+  // Each tile moves a list's entries. Where most entries are kept, short leaves cost no memory.
+  constexpr int64_t kLongestList = 4096;
+  constexpr int64_t kEntryBytes = 16;
+  const Logits& logits = problem.logits;
+  if (has_plain_scores(problem, logits) && problem.narrow_scorer.scale > 0 &&
+      problem.k <= kMostRouted) {
+    const LinearPlan plan = plan_for(logits, false, Epilogue::kRouting, limits);
+    if (logits.classes() <= plan.columns) return plan;
+  }
+  LinearPlan plan = plan_for(logits, problem.wide, Epilogue::kChoice, limits);
+  const int64_t tiles = ceil_div(logits.classes(), plan.columns);
+  const int64_t steps = std::max<int64_t>(ceil_div(logits.features(), plan.tiling.keys), 1);
+  const int64_t leaves =
+      plan.tiling.parts_for(ceil_div(logits.height(), plan.tiling.rows), tiles * steps,
+                            logits.height() * (problem.k + 2) * kEntryBytes);
+  plan.tiling.columns = at_most(ceil_div(tiles, leaves) * plan.columns,
+                                2 * problem.k > kLongestList ? kLongestList : kLongestLeaf);
+  return plan;
+}
+
+LinearPlan plan_linear(const ProductProblem& problem, const DeviceLimits& limits) {
+  return plan_for(problem.logits, problem.wide, Epilogue::kProduct, limits);
+}
+
+LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& limits) {
+  const bool stores = problem.left.weights.data != nullptr;
+  return plan_for(problem.logits, false, stores ? Epilogue::kLoss : Epilogue::kTotals, limits);
+}
+
+LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits& limits) {
+  return plan_for(problem.logits, false, Epilogue::kLoss, limits);
+}
+
+bool prefers_logits(const LinearProblem& problem, const DeviceLimits& limits) {
+  return has_small_logits(problem) &&
+         leaves_device_idle(problem, problem.logits, plan_linear(problem, limits), limits);
+}
+
+// Lists are slow to fill, unless that hides behind a large weight that a few rows wait for.
+bool prefers_logits(const LinearTopKProblem& problem, const DeviceLimits& limits) {
+  constexpr int64_t kFewRows = 32;
+  constexpr int64_t kManyClasses = 8192;
+  const Logits& logits = problem.logits;
+  const LinearPlan plan = plan_linear(problem, limits);
+  const bool lists_show = plan.epilogue == Epilogue::kChoice &&
+                          (logits.height() > kFewRows || logits.classes() < kManyClasses);
+  // cuBLAS would sum these last classes in another order, which could break ties.
+  const bool has_ragged_edge = logits.classes() % kRunSize == kRunSize / 2;
+  return has_small_logits(problem) && !has_ragged_edge &&
+         (lists_show || leaves_device_idle(problem, logits, plan, limits));
+}
+
+bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits& logits,
+                const DeviceLimits& limits) {
+  return has_plain_scores(source, logits) && suits_hopper(logits, limits) &&
+         !(targets.smoothing > 0 && targets.class_weight.present());
+}
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,93 @@
+// Which kernel a loss or a backward pass gets, and in what shape. Plain host code, like plan.h.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "core/softmax/gradient.h"
+#include "core/tasks.h"
+#include "cuda/softmax/plan.h"
+
+namespace softfuse::cuda {
+
+inline constexpr int kSweepThreads = 256;
+
+// The general kernel, for every option, type and layout.
+struct SweepPlan {
+  bool along = true;  // A warp's lanes follow a row; otherwise they take neighbouring rows.
+  int parts = 1;      // Threads that share a row. A power of two, as is...
+  int columns = 1;    // ...the number of rows in a block.
+  int64_t leaf_length = 0;
+};
+
+inline constexpr int kLaneVectors = 4;  // Of each array, in a lane's registers.
+inline constexpr int kMaxVectorThreads = 1024;
+
+// The kernels for contiguous rows, whose lanes hold vectors.
+struct VectorPlan {
+  int lanes = 0;            // That share a segment; a power of two.
+  int segment = 0;          // Its entries.
+  int64_t segments = 0;     // Per row.
+  bool by_address = false;  // Vectors start at the aligned address below the segment.
+  int slices = 1;           // Blocks in a row's cluster.
+  int64_t leaves = 1;       // Blocks of a row too long for that. They read it twice.
+  int threads = 0;
+  int64_t blocks = 0;
+  int64_t leaf_length = 0;
+};
+
+// The two kernels for calls without options, where short rows do not suit vectors...
+inline constexpr int kTiledThreads = 128;
+
+struct ShortRowPlan {
+  int lanes = 0;        // That share a row; a power of two.
+  int spacing = 0;      // Between the rows of one warp, chosen so that they meet different banks.
+  int rows = 0;         // Per block.
+  bool staged = false;  // Each array's rows follow one another, and pass through shared memory.
+  int room_bytes = 0;   // For one array's.
+  int64_t leaf_length = 0;
+};
+
+// ...and where they lie side by side in memory.
+inline constexpr int kColumnThreads = 256;
+
+struct ColumnPlan {
+  int width = 0;      // Neighbouring rows of a thread: 1, or a vector's.
+  int parts = 0;      // Threads that share a row. A power of two, as is...
+  int lanes = 0;      // ...the number that lie side by side.
+  int64_t tiles = 0;  // Along the innermost axis of the rows.
+  int64_t leaf_length = 0;
+};
+
+// The entries that a thread of that kernel has in flight, of each array.
+SOFTFUSE_INLINE constexpr int column_steps(int width) { return width == 1 ? 16 : 4; }
+
+// The two kernels that measure a loss without options. In one, a thread has a whole row...
+inline constexpr int kLossThreads = 128;
+inline constexpr int kMostLossWarps = 8;
+
+struct ThreadPlan {
+  int64_t leaf_length = 0;
+};
+
+// ...and in the other, lanes hold segments of a contiguous row as for a gradient.
+struct TotalsPlan {
+  VectorPlan vectors;  // Without its blocks.
+  int warps = 1;       // That take turns at the segments of a leaf.
+  int rows = 1;        // Per block; several only if there is one such warp.
+  int leaf_segments = 0;
+  int64_t leaf_length = 0;
+};
+
+using LossPlan = std::variant<ThreadPlan, TotalsPlan, SweepPlan>;
+using GradientPlan = std::variant<ShortRowPlan, VectorPlan, ColumnPlan, SweepPlan>;
+
+LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning = {});
+GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& device,
+                           const Tuning& tuning = {});
+
+// See backend.h.
+bool absorbs_task(const LossProblem& problem);
+bool absorbs_task(const GradientProblem& problem, const DeviceLimits& device);
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,162 @@
+// The general kernel of losses and backward passes. The threads that share a leaf walk it run by
+// run; a second pass in the same launch finds it in cache.
+#include "core/loss/loss.h"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/reduce.cuh"
+#include "cuda/common/run.cuh"
+#include "cuda/loss/kernels.h"
+
+namespace softfuse::cuda {
+namespace {
+
+// The threads that share a row.
+template <class Real>
+class Team {
+ public:
+  __device__ explicit Team(const SweepPlan& plan) : plan_(plan) {}
+
+  [[nodiscard]] __device__ int part() const {
+    const int thread = static_cast<int>(threadIdx.x);
+    return plan_.along ? thread & (plan_.parts - 1) : thread >> (__ffs(plan_.columns) - 1);
+  }
+  [[nodiscard]] __device__ int column() const {
+    const int thread = static_cast<int>(threadIdx.x);
+    return plan_.along ? thread >> (__ffs(plan_.parts) - 1) : thread & (plan_.columns - 1);
+  }
+
+  [[nodiscard]] __device__ Real max(Real value) const {
+    return reduce(value, [](Real a, Real b) { return max_or_nan(a, b); });
+  }
+  [[nodiscard]] __device__ Real sum(Real value) const {
+    return reduce(value, [](Real a, Real b) { return a + b; });
+  }
+
+  // Calls `visit(run)` for this thread's runs of a span, which start `skip` entries before it.
+  template <int kSlots, class Visit>
+  __device__ __forceinline__ void for_each_run(const Extent& entries, Span span, int skip,
+                                               const Visit& visit) const {
+    const auto length = static_cast<int>(span.last - span.first);
+    const int pitch = plan_.parts * kRunSize;
+#pragma unroll 1
+    for (int at = part() * kRunSize - skip; at < length; at += plan_.parts * kSlots) {
+      visit(GlobalRun<kSlots, kRunSize>(entries, span.first + at, -at, length - at, pitch));
+    }
+  }
+
+  // Asks L2 for a span of the row, which the team would otherwise wait for run by run.
+  __device__ void prefetch(const Matrix& array, int64_t row_offset, Span span) const {
+    constexpr int kLineBytes = 128;
+    const int64_t entry_bytes = array.entries.step[0] * size_of(array.dtype);
+    const int entries =
+        array.entries.step[0] == 1 ? kLineBytes >> (__ffs(size_of(array.dtype)) - 1) : 1;
+    const std::byte* at = array.data + row_offset * size_of(array.dtype) +
+                          (span.first + part() * entries) * entry_bytes;
+#pragma unroll 1
+    for (int left = static_cast<int>(span.last - span.first) - part() * entries; left > 0;
+         left -= plan_.parts * entries) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(at)));
+      at += plan_.parts * entries * entry_bytes;
+    }
+  }
+
+ private:
+  template <class Operation>
+  __device__ Real reduce(Real value, Operation operation) const {
+    if (plan_.parts == 1 || (plan_.along && plan_.parts <= kWarpSize)) {
+      return LaneScope(plan_.parts).reduce<0>(value, operation);
+    }
+    __syncthreads();  // The scope's buffer may still be being read.
+    return ColumnScope<Real>(plan_.columns).template reduce<0>(value, operation);
+  }
+
+  const SweepPlan& plan_;
+};
+
+template <class Real, class Problem, class Row>
+__device__ __forceinline__ auto measure(const Problem& problem, const Team<Real>& team,
+                                        const Row& row, Span span) {
+  Totals<Real, typename Problem::Sums> totals;
+  // A loss holds fewer arrays than a gradient, and so can have more loads in flight.
+  constexpr int kSlots =
+      Problem::kApplies || sizeof(Real) > sizeof(float) ? kRunSize : 2 * kRunSize;
+  const Span wanted = overlap(span, problem.measured(row));
+  const bool is_all = wanted.first == span.first && wanted.last == span.last;
+  team.template for_each_run<kSlots>(problem.entries, span, 0, [&](const auto& run) {
+    if (is_all || !run.within(wanted).is_empty()) totals.merge(problem.measure(row, run));
+  });
+  totals.raise_to(team.max(totals.max));
+#pragma unroll
+  for (Real& sum : totals.sums) sum = team.sum(sum);
+  return totals;
+}
+
+// How far before a leaf its runs start, so that their stores are vectors. A sum's order must not
+// depend on an address.
+template <class Real>
+__device__ int skip_for(const GradientProblem& problem, const GradientProblem::Row<Real>& row) {
+  const Matrix& out = problem.x_gradient;
+  if (problem.temperature_terms != nullptr || !problem.is_contiguous(out)) return 0;
+  const auto element =
+      reinterpret_cast<std::uintptr_t>(out.data) >> (__ffs(size_of(out.dtype)) - 1);
+  return static_cast<int>((element + row.gradient_offset) % kRunSize);
+}
+
+template <class Real, class Problem>
+__global__ __launch_bounds__(kSweepThreads,
+                             sizeof(Real) == sizeof(float)
+                                 ? 2
+                                 : 1) void sweep_kernel(int64_t first_block,
+                                                        const __grid_constant__ Problem problem,
+                                                        const __grid_constant__ SweepPlan plan,
+                                                        Pass pass) {
+  const Team<Real> team(plan);
+  const int64_t block = first_block + blockIdx.x;
+  const int64_t tile = block / problem.leaves.per_row;
+  const int64_t leaf = block - tile * problem.leaves.per_row;
+  const int64_t index = tile * plan.columns + team.column();
+  const bool has_row = index < problem.rows.count;
+  const bool leads = has_row && team.part() == 0;
+  const Span span = has_row ? problem.leaves.span_of(leaf, problem.length()) : Span{};
+
+  await_previous_kernel();
+  const auto row = problem.template sweep_row<Real>(has_row ? index : 0);
+  const auto prefetch = [&](const Matrix& array, int64_t row_offset) {
+    if (array.present() && problem.entries.rank == 1)
+      team.prefetch(array, row_offset, overlap(span, row.visible));
+  };
+  prefetch(problem.x, row.x_offset);
+  prefetch(problem.second_input(), row.second_offset);
+
+  Totals<Real, typename Problem::Sums> totals;
+  if (pass != Pass::kApply) totals = measure(problem, team, row, span);
+  if (pass == Pass::kMeasure) {
+    if (leads) problem.leaves.at(index, leaf) = totals.template as<double>();
+  } else if constexpr (Problem::kApplies) {
+    const Coefficients<Real> coefficients =
+        pass == Pass::kApply ? problem.template kept<Real>(row.index)
+                             : problem.template from_totals<Real>(row.index, totals, leads);
+    Real moment = 0;
+    team.template for_each_run<kRunSize>(
+        problem.entries, span, has_row ? skip_for(problem, row) : 0,
+        [&](const Run& run) { moment += problem.apply(row, coefficients, run); });
+    if (problem.temperature_terms == nullptr) return;
+    moment = team.sum(moment);
+    if (leads) problem.keep_moment(index, leaf, moment);
+  }
+}
+
+}  // namespace
+
+template <class Problem>
+void launch_sweep(const Queue& queue, const Problem& problem, const SweepPlan& plan, Pass pass) {
+  const Grid grid{.blocks = ceil_div(problem.rows.count, plan.columns) * problem.leaves.per_row,
+                  .threads = plan.columns * plan.parts,
+                  .dependent = true};
+  launch(problem.wide ? sweep_kernel<double, Problem> : sweep_kernel<float, Problem>, queue, grid,
+         problem, plan, pass);
+}
+
+template void launch_sweep(const Queue&, const LossProblem&, const SweepPlan&, Pass);
+template void launch_sweep(const Queue&, const GradientProblem&, const SweepPlan&, Pass);
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,186 @@
+// The totals of a loss without options. Entropy needs each score's gap times its weight, and label
+// smoothing the gap alone; no call needs both.
+#include <cfloat>
+
+#include "core/loss/loss.h"
+#include "core/product.h"
+#include "cuda/common/launch.cuh"
+#include "cuda/loss/kernels.h"
+#include "cuda/softmax/segment.cuh"
+
+namespace softfuse::cuda {
+namespace {
+
+using NarrowTotals = Totals<float, LossSums>;
+
+// Sums of some runs whose max is known, kept slot by slot.
+template <int kSlots, bool kSmooths>
+class SlotSums {
+ public:
+  __device__ explicit SlotSums(float max) : max_(max) {}
+
+  // Slots that the run does not hold have scores of -inf.
+  template <class Run>
+  __device__ __forceinline__ void add(const Run& run, const float* scores) {
+    const float shift = shift_for(max_);
+    float gaps[kSlots];
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) gaps[i] = -(scores[i] - shift);  // As exp_below has it.
+    if (kSmooths) run.hide(gaps, 0.0F);
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) {
+      const float weight = exp_below(scores[i], shift);
+      weights_[i] += weight;
+      // An infinite gap has a weight of 0.
+      gaps_[i] = kSmooths ? gaps_[i] + gaps[i] : fmaf(weight, fminf(gaps[i], FLT_MAX), gaps_[i]);
+    }
+  }
+
+  // Of `count` entries. `total(sums)` adds up the slots.
+  template <class Total>
+  [[nodiscard]] __device__ __forceinline__ NarrowTotals totals(int64_t count, const Total& total) {
+    NarrowTotals result{.max = max_};
+    result.sums[LossSums::kWeight] = total(weights_);
+    result.sums[kSmooths ? LossSums::kSpreadGap : LossSums::kWeightGap] = total(gaps_);
+    if (kSmooths) {
+      result.sums[LossSums::kSpread] = result.sums[LossSums::kVisible] = static_cast<float>(count);
+    }
+    return result;
+  }
+
+ private:
+  float max_;
+  float weights_[kSlots] = {};
+  float gaps_[kSlots] = {};
+};
+
+// To the problem's task, or in its place.
+__device__ __forceinline__ void deliver(const LossProblem& problem, Pass pass, int64_t row,
+                                        int64_t leaf, LossTotals totals) {
+  if (pass == Pass::kMeasure) {
+    problem.leaves.at(row, leaf) = totals;
+    return;
+  }
+  const Matrix& x = problem.x;
+  const Targets::OfRow target = problem.targets.of(problem, row);
+  if (target.index >= 0) {
+    const int64_t offset = x.offset(problem.rows, row) + target.index * x.entries.step[0];
+    LossProblem::add_target(totals, target, x.number_at(offset));
+  }
+  problem.conclude(row, target, totals);
+}
+
+template <bool kSmooths>
+__global__ __launch_bounds__(kLossThreads) void thread_totals_kernel(
+    int64_t first_block, const __grid_constant__ LossProblem problem, Pass pass) {
+  const int64_t row = (first_block + blockIdx.x) * kLossThreads + threadIdx.x;
+  await_previous_kernel();
+  let_next_kernel_start();
+  if (row >= problem.rows.count) return;
+
+  const int64_t offset = problem.x.offset(problem.rows, row);
+  const auto length = static_cast<int>(problem.length());
+  NarrowTotals totals;
+#pragma unroll 1
+  for (int first = 0; first < length; first += kRunSize) {
+    const int count = min(length - first, kRunSize);
+    const GlobalRun<kRunSize, kRunSize, RowKind::kOneAxis> run(problem.entries, first, count);
+    float scores[kRunSize];
+    run.load(problem.x, offset, scores);
+    run.hide(scores);
+    SlotSums<kRunSize, kSmooths> sums(Run::max(scores));
+    sums.add(run, scores);
+    const NarrowTotals own = sums.totals(count, [](const float* terms) { return Run::sum(terms); });
+    if (first == 0) {
+      totals = own;
+    } else {
+      totals.merge(own);
+    }
+  }
+  deliver(problem, pass, row, 0, totals.as<double>());
+}
+
+template <class T, bool kSmooths>
+__device__ __forceinline__ NarrowTotals measure_segment(const LossProblem& problem,
+                                                        const VectorPlan& plan, int64_t row,
+                                                        int64_t index) {
+  constexpr int kWidth = kVector<T>;
+  const Segment<T> segment(problem, problem.x, plan, row, index, {});
+  Vector<T> x[kLaneVectors];
+  segment.fetch(problem.x, problem.x.offset(problem.rows, row), x);
+  float scores[kLaneVectors][kWidth];
+  float max = -kInfinity<float>;
+#pragma unroll
+  for (int step = 0; step < kLaneVectors; ++step) {
+    x[step].unpack(scores[step]);
+    segment.run(step).hide(scores[step]);
+    max = max_or_nan(max, Segment<T>::Run::max(scores[step]));
+  }
+  SlotSums<kWidth, kSmooths> sums(LaneScope(plan.lanes).max(max));
+#pragma unroll
+  for (int step = 0; step < kLaneVectors; ++step) sums.add(segment.run(step), scores[step]);
+  return sums.totals(clamped(problem.length() - index * plan.segment, 0, plan.segment),
+                     [&](float (&terms)[kWidth]) { return segment.total(terms); });
+}
+
+template <class T, bool kSmooths>
+__global__ __maxnreg__(kSmooths ? 96 : 80) void segment_totals_kernel(
+    int64_t first_block, const __grid_constant__ LossProblem problem,
+    const __grid_constant__ TotalsPlan plan, Pass pass) {
+  __builtin_assume(!problem.masking.banded);
+  __builtin_assume(problem.masking.lengths.data == nullptr);
+  const VectorPlan& vectors = plan.vectors;
+  int64_t tile = first_block + blockIdx.x;
+  const int64_t leaf = problem.leaves.per_row == 1 ? 0 : take_digit(tile, problem.leaves.per_row);
+  const int64_t first_row = tile * plan.rows;
+  const auto group = static_cast<int>(group_index(0, vectors));
+  const int64_t row = min(first_row + (plan.warps == 1 ? group : 0), problem.rows.count - 1);
+  int64_t index = leaf * plan.leaf_segments + (plan.warps == 1 ? 0 : group);
+  const int64_t last = min((leaf + 1) * plan.leaf_segments, vectors.segments);
+  await_previous_kernel();
+
+  // Only a long row is worth the wait for its target.
+  if (plan.warps > 1 && problem.targets.of(problem, row).ignored) index = last;
+  NarrowTotals totals;
+#pragma unroll 1
+  for (; index < last; index += plan.warps) {
+    totals.merge(measure_segment<T, kSmooths>(problem, vectors, row, index));
+  }
+
+  // From here on, neighbouring threads take a row each.
+  alignas(NarrowTotals) __shared__ std::byte room[kLossThreads * sizeof(NarrowTotals)];
+  auto* of_groups = reinterpret_cast<NarrowTotals*>(room);
+  if ((lane_index() & (vectors.lanes - 1)) == 0) of_groups[group] = totals;
+  __syncthreads();
+  const auto own = static_cast<int>(threadIdx.x);
+  if (own >= plan.rows || first_row + own >= problem.rows.count) return;
+  totals = of_groups[own];
+#pragma unroll 1
+  for (int warp = 1; warp < plan.warps; ++warp) totals.merge(of_groups[warp]);
+  deliver(problem, pass, first_row + own, leaf, totals.as<double>());
+}
+
+}  // namespace
+
+void launch_sweep(const Queue& queue, const LossProblem& problem, const ThreadPlan& /*plan*/,
+                  Pass pass) {
+  const Grid grid{.blocks = ceil_div(problem.rows.count, kLossThreads),
+                  .threads = kLossThreads,
+                  .dependent = true};
+  launch(problem.targets.smoothing > 0 ? thread_totals_kernel<true> : thread_totals_kernel<false>,
+         queue, grid, problem, pass);
+}
+
+void launch_sweep(const Queue& queue, const LossProblem& problem, const TotalsPlan& plan,
+                  Pass pass) {
+  const auto kernel = visit_narrow_dtype(problem.x.dtype, [&]<class T>(T /*element*/) {
+    return problem.targets.smoothing > 0 ? segment_totals_kernel<T, true>
+                                         : segment_totals_kernel<T, false>;
+  });
+  const Grid grid{.blocks = ceil_div(problem.rows.count, plan.rows) * problem.leaves.per_row,
+                  .threads = plan.rows * plan.warps * plan.vectors.lanes,
+                  .dependent = true};
+  launch(kernel, queue, grid, problem, plan, pass);
+}
+
+}  // namespace softfuse::cuda

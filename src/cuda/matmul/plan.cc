@@ -1,0 +1,278 @@
+#include "cuda/matmul/plan.h"
+
+#include <algorithm>
+
+namespace softfuse::cuda {
+namespace {
+
+constexpr ProductTuning kTuning;
+constexpr int kReservedSharedBytes = kKiB;  // By the system, for each block.
+
+// At least two, and an even number, for RawTile::stage.
+int warps_for(const MatmulSource& problem, TileShape shape) {
+  return std::max(2 * at_most(ceil_div(problem.height(), 2 * kWarpRows), shape.warps() / 2), 2);
+}
+
+// The copy engine and cuBLAS count in 32 bits.
+bool has_short_axes(const MatmulSource& problem) {
+  return std::max({problem.batch.count, problem.height(), problem.width()}) <
+         MatmulSource::kPlainLength;
+}
+
+bool may_have_panels(const MatmulSource& problem) {
+  return problem.is_plain() && !problem.masking.given && size_of(problem.x.dtype) == 2 &&
+         problem.batch.rank <= 1 && problem.length() >= 2 && has_short_axes(problem);
+}
+
+// Whether cuBLAS can take it.
+bool is_library_operand(const MatmulSource& problem, const Stack& stack) {
+  const Patch& matrix = stack.first;
+  return matrix.dtype == problem.x.dtype && has_aligned_rows(stack, problem.batch) &&
+         matrix.row_step >= matrix.columns && matrix.row_step < MatmulSource::kPlainLength;
+}
+
+bool has_library_values(const MatmulSource& problem) {
+  return is_library_operand(problem, problem.v) ||
+         is_library_operand(problem, {problem.v.first.transposed(), problem.v.strides});
+}
+
+std::optional<PanelPlan> cut_into_panels(const MatmulSource& problem) {
+  const int64_t pitch = round_up(problem.length(), kVectorBytes / 2);
+  const int64_t most_rows = kTuning.panel_bytes / (2 * pitch);
+  if (std::min(most_rows, problem.height()) < kTuning.fewest_panel_rows) return std::nullopt;
+  const int64_t rows = ceil_div(problem.height(), ceil_div(problem.height(), most_rows));
+  const int64_t matrices =
+      std::clamp<int64_t>(most_rows / problem.height(), 1, problem.batch.count);
+  return PanelPlan{matrices, rows, pitch, 2 * matrices * rows * pitch};
+}
+
+std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const DeviceLimits& limits) {
+  using namespace sm90;
+  if (limits.largest_cluster == 1 || !problem.is_plain() || problem.width() == 0 ||
+      problem.batch.rank > kMostBatchAxes || !has_short_axes(problem) ||
+      problem.height() * problem.length() < kTuning.fewest_hopper_scores) {
+    return std::nullopt;
+  }
+  MatmulPlan plan = portable_plan(problem, true);
+  const bool is_float = plan.operands == DType::kFloat32;
+  if (is_float && problem.tf32) plan.form = Form::kTf32;
+  if (!has_aligned_rows(problem.a, problem.batch)) {
+    if (is_float || problem.a.first.column_step != 1) return std::nullopt;
+    plan.form = Form::kShifted;
+  }
+  plan.packs_values = is_float || !has_aligned_rows(problem.v, problem.batch);
+  if (const PackedValues values(problem, nullptr);
+      plan.packs_values &&
+      (problem.rows.count / values.distinct.count < kTuning.fewest_packed_rows ||
+       values.bytes() > kTuning.most_packed_bytes)) {
+    return std::nullopt;
+  }
+
+  const int rows = problem.height() > kBox ? 2 * kBox : kBox;
+  const int widest = is_float || plan.form == Form::kShifted ? 2 * kBox : 4 * kBox;
+  const int columns = std::max(power_of_two_above(at_most(problem.width(), widest)), kBox);
+  const int value_bytes = (is_float ? 2 : 1) * columns * kBoxRowBytes;
+  const int spare_bytes = rows / kWarpRows * kSpareBytes;
+  plan.hopper = true;
+  plan.threads = (rows / kBox + 1) * kWarpgroup;
+  plan.score_bytes = rows * (plan.form == Form::kShifted ? kShiftedRowBytes : kBoxRowBytes);
+  plan.box_rows = at_most(problem.height(), rows);
+  plan.stage_bytes = plan.score_bytes + value_bytes;
+  plan.stages = std::min(
+      (limits.shared_per_block - spare_bytes - 2 * kSwizzleBytes) / plan.stage_bytes, kMostStages);
+  plan.shared_bytes = plan.stages * plan.stage_bytes + spare_bytes + kSwizzleBytes;
+  // Items whose lengths are known only on the device are left to its own scheduler.
+  plan.persistent = !problem.masking.lengths.present();
+  plan.evicts_scores = problem.width() <= columns && !is_float;
+  const bool pairs_up = !problem.masking.narrows() && ceil_div(problem.height(), rows) % 2 == 0;
+  plan.cluster = pairs_up && value_bytes >= kTuning.shared_value_bytes ? 2 : 1;
+  plan.tiling = {rows * plan.cluster, kBoxRowBytes / size_of(plan.operands), columns,
+                 limits.multiprocessors / plan.cluster};
+  return plan;
+}
+
+// Whether one walk can make both gradients, given the registers; see differentiate_plainly.
+bool may_take_both(const ValueGradientProblem& problem) {
+  const Scorer<float>& scorer = problem.narrow_scorer;
+  const bool only_shrinks = scorer.scale > 0 && scorer.scale <= 1 && !scorer.cools();
+  const Stack& of_a = problem.a_gradient;
+  return problem.is_plain() && only_shrinks && size_of(problem.x.dtype) == 2 &&
+         !problem.masking.given && of_a.first.data != nullptr &&
+         of_a.first.dtype == problem.x.dtype && problem.length() % kRunSize == 0 &&
+         has_aligned_rows(of_a, problem.batch);
+}
+
+std::optional<MatmulPlan> hopper_plan(const ValueGradientProblem& problem,
+                                      const DeviceLimits& limits) {
+  using namespace sm90;
+  const auto has_boxes = [&](const Stack& stack) {
+    return stack.first.dtype == problem.x.dtype && has_aligned_rows(stack, problem.batch);
+  };
+  if (limits.largest_cluster == 1 || !may_take_both(problem) || problem.width() > 2 * kBox ||
+      problem.batch.rank > kMostBatchAxes || !has_short_axes(problem) || problem.batch.count == 0 ||
+      problem.height() * problem.length() < kTuning.fewest_hopper_scores || !has_boxes(problem.a) ||
+      !has_boxes(problem.v) || !has_boxes(problem.upstream)) {
+    return std::nullopt;
+  }
+  MatmulPlan plan = portable_plan(problem, true);
+  const int columns = problem.width() <= kBox ? kBox : 2 * kBox;
+  const int others = 2 * columns * kBoxRowBytes + kJointWarps * kSpareBytes + kSwizzleBytes;
+  plan.hopper = true;
+  plan.threads = kJointWarps * kWarpSize + kWarpgroup;
+  plan.stage_bytes = (kJointKeys + columns) * kBoxRowBytes + kBox * int{sizeof(RowTerms<float>)};
+  plan.stages =
+      std::min((limits.shared_per_block - kSwizzleBytes - others) / plan.stage_bytes, kMostStages);
+  if (plan.stages < kWarpgroup / kWarpSize) return std::nullopt;  // See JointWalk::fill.
+  plan.shared_bytes = plan.stages * plan.stage_bytes + others;
+  plan.tiling = {kBox, kJointKeys, columns, limits.multiprocessors, true};
+  return plan;
+}
+
+}  // namespace
+
+MatmulPlan portable_plan(const MatmulSource& problem, bool plain) {
+  return {
+      .tiling = {}, .operands = problem.wide ? DType::kFloat64 : problem.x.dtype, .plain = plain};
+}
+
+int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLimits& limits) {
+  const int by_registers = shape.blocks() * shape.warps() * kWarpSize / plan.threads;
+  const int by_memory =
+      limits.shared_per_multiprocessor / (plan.shared_bytes + kReservedSharedBytes);
+  return int64_t{limits.multiprocessors} * std::clamp(by_memory, 1, by_registers);
+}
+
+bool has_aligned_rows(const Stack& stack, const Extent& batch) {
+  const Patch& matrix = stack.first;
+  const auto is_aligned = [&](int64_t step) {
+    return step >= 0 && step < int64_t{1} << 37 && step * size_of(matrix.dtype) % kVectorBytes == 0;
+  };
+  return matrix.column_step == 1 &&
+         reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
+         is_aligned(matrix.row_step) && (matrix.row_step > 0 || matrix.rows == 1) &&
+         (batch.count == 1 ||
+          std::all_of(stack.strides.step, stack.strides.step + batch.rank, is_aligned));
+}
+
+namespace sm90 {
+
+PackedValues::PackedValues(const MatmulSource& problem, std::byte* memory)
+    : distinct(problem.batch), source(problem.v) {
+  const int bytes = size_of(source.first.dtype);
+  if (bytes == 4) source.first = source.first.transposed();
+  packed.first = source.first;
+  packed.first.data = memory;
+  packed.first.row_step = round_up(source.first.columns, kVectorBytes / bytes);
+  packed.first.column_step = 1;
+  packed.first.rows *= bytes / 2;
+  distinct.count = 1;
+  for (int axis = 0; axis < distinct.rank; ++axis) {
+    if (source.strides.step[axis] == 0) distinct.size[axis] = 1;
+    distinct.inverse[axis] = 0;
+    packed.strides.step[axis] = distinct.count * packed.first.rows * packed.first.row_step;
+    distinct.count *= distinct.size[axis];
+  }
+}
+
+int64_t PackedValues::bytes() const {
+  return distinct.count * packed.first.rows * packed.first.row_step * size_of(packed.first.dtype);
+}
+
+Stack PackedValues::over_batch(const MatmulSource& problem) const {
+  Stack result = packed;
+  for (int axis = 0; axis < distinct.rank; ++axis) {
+    if (problem.v.strides.step[axis] == 0) result.strides.step[axis] = 0;
+  }
+  return result;
+}
+
+}  // namespace sm90
+
+std::optional<PanelPlan> plan_panels(const MatmulProblem& problem, const DeviceLimits& limits) {
+  if (!may_have_panels(problem) || problem.width() <= kTuning.widest_portable) return std::nullopt;
+  const std::optional<MatmulPlan> fused = hopper_plan(problem, limits);
+  const bool fuses_widely = fused && fused->tiling.columns > 2 * sm90::kBox;
+  const auto is_dense = [&](const Operand& half) {
+    const Strides dense = dense_strides(problem.rows);
+    return !half.present() ||
+           std::equal(dense.step, dense.step + problem.rows.rank, half.strides.step);
+  };
+  if ((fuses_widely && problem.width() <= kTuning.widest_hopper) ||
+      !is_library_operand(problem, problem.out) || !has_library_values(problem) ||
+      !is_dense(problem.state.max) || !is_dense(problem.state.sum)) {
+    return std::nullopt;
+  }
+  return cut_into_panels(problem);
+}
+
+std::optional<PanelPlan> plan_panels(const ValueGradientProblem& problem,
+                                     const DeviceLimits& /*limits*/) {
+  constexpr int64_t kLongestRow = 32'768;  // Whose gradient takes one pass on every path.
+  const Fold& fold = problem.fold;
+  const auto takes = [&](const Stack& stack) { return is_library_operand(problem, stack); };
+  const bool has_whole_vectors =
+      problem.length() % kRunSize == 0 && problem.width() % kRunSize == 0;
+  if (!may_have_panels(problem) || problem.width() <= kTuning.widest_gradient ||
+      problem.length() > kLongestRow || !has_whole_vectors || problem.sum_upstream.present() ||
+      problem.a_gradient.first.data == nullptr || fold.summed.count != 1 || fold.kept.rank != 1 ||
+      problem.batch.count == 0 || !takes(problem.a_gradient) || !takes(problem.upstream) ||
+      !takes(fold.out) || !has_library_values(problem)) {
+    return std::nullopt;
+  }
+  return cut_into_panels(problem);
+}
+
+MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits) {
+  if (const std::optional<MatmulPlan> hopper = hopper_plan(problem, limits)) return *hopper;
+  MatmulPlan plan = portable_plan(problem, problem.is_plain());
+  const TileShape shape{size_of(plan.operands), false};
+  const int rows = warps_for(problem, shape) * kWarpRows;
+  plan.threads = rows / kWarpRows * kWarpSize;
+  plan.stage_bytes = shape.bytes(rows, shape.depth()) + shape.bytes(shape.depth(), shape.panel());
+  plan.shared_bytes = plan.stages * plan.stage_bytes;
+  plan.tiling = {rows, shape.depth(), shape.panel(), resident_blocks(plan, shape, limits)};
+  return plan;
+}
+
+MatmulPlan plan_matmul(const ScoreGradientProblem& problem, const DeviceLimits& limits) {
+  MatmulPlan plan =
+      portable_plan(problem, problem.is_plain() && problem.of == GradientOf::kA && !problem.sums());
+  const TileShape shape{size_of(plan.operands), plan.plain};
+  // With their sums, tiles of doubles would not fit every GPU's shared memory.
+  const int rows = (problem.wide && problem.sums() ? 2 : warps_for(problem, shape)) * kWarpRows;
+  const int depth = shape.depth();
+  const int upstream_tiles = problem.width() > depth ? 2 : 1;
+  const int sums_bytes = problem.sums() ? rows * depth * size_of(reduced_dtype(plan.operands)) : 0;
+  plan.threads = rows / kWarpRows * kWarpSize;
+  plan.stage_bytes = shape.bytes(rows + depth, depth);
+  plan.shared_bytes = 2 * plan.stage_bytes + shape.bytes(upstream_tiles * rows, depth) + sums_bytes;
+  const int64_t slots = resident_blocks(plan, shape, limits);
+  // A strip of tiles shares its setup and its upstream, while that leaves several waves of blocks.
+  const int64_t tiles =
+      problem.batch.count * ceil_div(problem.height(), rows) * ceil_div(problem.length(), depth);
+  const bool has_sum_for_each_key = problem.sums() && !problem.sums_keys;
+  const int strip =
+      has_sum_for_each_key ? 1 : std::max(at_most(tiles / (4 * slots), kTuning.strip_tiles), 1);
+  plan.tiling = {rows, strip * depth, depth, slots};
+  return plan;
+}
+
+MatmulPlan plan_matmul(const ValueGradientProblem& problem, const DeviceLimits& limits) {
+  if (const std::optional<MatmulPlan> hopper = hopper_plan(problem, limits)) return *hopper;
+  MatmulPlan plan = portable_plan(problem, problem.is_plain());
+  const TileShape shape{size_of(plan.operands), plan.plain};
+  const int keys = shape.warps() * kWarpRows;
+  plan.threads = shape.warps() * kWarpSize;
+  const int terms_bytes = problem.wide ? sizeof(RowTerms<double>) : sizeof(RowTerms<float>);
+  const int depth = shape.depth();
+  // A narrow v leaves registers for a tile of the scores' gradient.
+  const bool takes_both = may_take_both(problem) && problem.width() <= depth;
+  const int columns = takes_both ? depth : shape.panel();
+  plan.stage_bytes = shape.bytes(depth, keys) + shape.bytes(depth, columns) + depth * terms_bytes;
+  plan.shared_bytes = shape.bytes(depth, keys) + plan.stages * plan.stage_bytes +
+                      (takes_both ? shape.bytes(keys, depth) : 0);
+  plan.tiling = {depth, keys, columns, resident_blocks(plan, shape, limits), takes_both};
+  return plan;
+}
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,100 @@
+// Which kernel a fused product gets, and in what shape. Plain host code.
+#pragma once
+
+#include <optional>
+
+#include "core/matmul/gradient.h"
+#include "cuda/common/tile_shape.h"
+#include "cuda/sm90/sizes.h"
+#include "cuda/softmax/plan.h"
+
+namespace softfuse::cuda {
+
+namespace sm90 {
+
+// Of the joint backward kernel: a block's keys, and the warps that take them.
+inline constexpr int kJointKeys = 2 * kBox;
+inline constexpr int kJointWarps = kJointKeys / kWarpRows;
+
+enum class Form : std::uint8_t {
+  kAligned,
+  kShifted,  // 16-bit rows of `a` that start at any address.
+  kTf32,     // float32, rounded.
+};
+
+// A copy of v's distinct matrices, with aligned rows. Floats are transposed, and each matrix has
+// their TF32 parts above their rests.
+struct PackedValues {
+  Extent distinct;
+  Stack source;
+  Stack packed;
+
+  PackedValues(const MatmulSource& problem, std::byte* memory);
+
+  [[nodiscard]] int64_t bytes() const;
+  // In place of the problem's v.
+  [[nodiscard]] Stack over_batch(const MatmulSource& problem) const;
+};
+
+}  // namespace sm90
+
+// Chosen by measuring, on an H100.
+struct ProductTuning {
+  int strip_tiles = 16;                  // At most, in a block of the scores' gradient.
+  int fewest_hopper_scores = 128 * 128;  // Smaller matrices need many blocks to a multiprocessor.
+  int fewest_packed_rows = 256;          // That share a matrix of v, for a copy of it to pay.
+  int shared_value_bytes = 32 * kKiB;  // From this much in a stage, pairs of blocks share their v.
+  int most_packed_bytes = 256 << 20;
+  // Beyond these widths, probabilities in scratch memory beat weighing each tile many times.
+  int widest_hopper = 1024;
+  int widest_portable = 256;
+  int widest_gradient = 192;
+  int fewest_panel_rows = 256;
+  int panel_bytes = 56 << 20;  // Which leaves the product's own scratch within 64 MiB.
+};
+
+struct MatmulPlan {
+  Tiling tiling;
+  DType operands;  // As the tensor cores take them.
+  bool plain;
+  int threads = 0;
+  int stages = 2;  // Tiles in shared memory at once.
+  int stage_bytes = 0;
+  int shared_bytes = 0;
+
+  // Hopper's kernel, and what only that has.
+  bool hopper = false;
+  sm90::Form form = sm90::Form::kAligned;
+  int box_rows = 0;            // Of a, which are no more than a matrix has.
+  int score_bytes = 0;         // Of a stage.
+  int cluster = 1;             // Blocks that share their tiles of v.
+  bool persistent = false;     // A block takes item after item, and loads ahead across them.
+  bool evicts_scores = false;  // First from L2, which measures faster for 16-bit types.
+  bool packs_values = false;
+};
+
+// Without a shape yet.
+MatmulPlan portable_plan(const MatmulSource& problem, bool plain);
+int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLimits& limits);
+
+// Rows of unit stride that start at aligned addresses.
+bool has_aligned_rows(const Stack& stack, const Extent& batch);
+
+// Probabilities, or their gradient, of some whole matrices at a time, or of some rows of one.
+struct PanelPlan {
+  int64_t matrices;
+  int64_t rows;
+  int64_t pitch;
+  int64_t bytes;
+};
+
+// Nothing where a fused kernel is faster, or a plain product cannot take the arrays.
+std::optional<PanelPlan> plan_panels(const MatmulProblem& problem, const DeviceLimits& limits);
+std::optional<PanelPlan> plan_panels(const ValueGradientProblem& problem,
+                                     const DeviceLimits& limits);
+
+MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits);
+MatmulPlan plan_matmul(const ScoreGradientProblem& problem, const DeviceLimits& limits);
+MatmulPlan plan_matmul(const ValueGradientProblem& problem, const DeviceLimits& limits);
+
+}  // namespace softfuse::cuda

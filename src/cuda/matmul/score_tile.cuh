@@ -1,0 +1,191 @@
+// A thread's two rows of a tile of scores: what every kernel of softmax_matmul does with them.
+#pragma once
+
+#include "cuda/common/launch.cuh"
+#include "cuda/common/reduce.cuh"
+#include "cuda/common/results.cuh"
+#include "cuda/common/run.cuh"
+#include "cuda/common/tiles.cuh"
+#include "cuda/matmul/kernels.h"
+
+namespace softfuse::cuda {
+
+template <class T, bool kLean>
+inline constexpr int kTileThreads = TileShape{sizeof(T), kLean}.warps() * kWarpSize;
+template <class T, bool kLean>
+inline constexpr int kTileBlocks = TileShape{sizeof(T), kLean}.blocks();
+
+// The run of a plain problem, which loads no array for its options.
+template <int kSlots, int kWidth>
+class PlainRun : public RunSlots<PlainRun<kSlots, kWidth>, kSlots, kWidth> {
+ public:
+  static constexpr bool kOnlyX = true;
+
+  __device__ PlainRun(const Extent& /*entries*/, int64_t first, int begin, int end, int pitch)
+      : PlainRun::RunSlots(first, PlainRun::slots_between(begin, end, pitch), pitch) {}
+};
+
+// The two rows, kDepth keys at a time. A thread's slots are groups of kWidth neighbouring keys. A
+// row past the end of its matrix is the last one, with nothing visible.
+template <class T, bool kPlain, int kWidth = kRunSize>
+class ThreadRows {
+ public:
+  using Real = Arithmetic<T>;
+  using Key = std::conditional_t<kPlain, int, int64_t>;
+  using Run =
+      std::conditional_t<kPlain, PlainRun<kRowSlots<T>, kWidth>, GlobalRun<kRowSlots<T>, kWidth>>;
+
+  __device__ __forceinline__ ThreadRows(const MatmulSource& problem, int64_t matrix,
+                                        int64_t warps_first)
+      : problem_(problem) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t row = warps_first + row_in_warp(half);
+      const bool exists = exists_[half] = row < problem.height();
+      const int64_t index = matrix * problem.height() + (exists ? row : problem.height() - 1);
+      if constexpr (kPlain) {
+        rows_[half] = {.index = index,
+                       .visible = problem.masking.visible(problem.rows, index, problem.length()),
+                       .scorer = problem.narrow_scorer};
+        rows_[half].scorer.softcap = 0;  // Known here, so that its code is left out.
+      } else {
+        rows_[half] = problem.row<Real>(index);
+      }
+      if (!exists) rows_[half].visible = {};
+    }
+  }
+
+  __device__ const SourceRow<Real>& operator[](int half) const { return rows_[half]; }
+
+  [[nodiscard]] __device__ bool exists(int half) const { return exists_[half]; }
+
+  [[nodiscard]] __device__ bool sees_all(int half, Key first) const {
+    const Span visible = rows_[half].visible;
+    const Key last = first + kDepth<T>;
+    return ((first - static_cast<Key>(visible.first)) | (static_cast<Key>(visible.last) - last)) >=
+           0;
+  }
+
+  // It holds what the row sees.
+  [[nodiscard]] __device__ __forceinline__ Run run(int half, Key first) const {
+    __builtin_assume(problem_.entries.rank == 1);
+    const int own = kWidth * place_in_quad();
+    const auto near = [&](int64_t key) {
+      return static_cast<int>(clamped<Key>(static_cast<Key>(key) - first, 0, kDepth<T>)) - own;
+    };
+    const Span visible = rows_[half].visible;
+    return Run(problem_.entries, first + own, near(visible.first), near(visible.last),
+               kQuad * kWidth);
+  }
+
+  // Turns raw values into scores.
+  __device__ __forceinline__ void score(int half, Key first, Real* values,
+                                        Real* slopes = nullptr) const {
+    const SourceRow<Real>& row = rows_[half];
+    if constexpr (kPlain) {
+      if (row.scorer.changes()) {
+        row.scorer.scale_all(values, Run::kSize);
+        row.scorer.cool_all(values, Run::kSize);
+      }
+      if (sees_all(half, first)) return;
+      const int begin = static_cast<int>(row.visible.first) - first - kWidth * place_in_quad();
+      const auto count = static_cast<unsigned>(row.visible.size());
+#pragma unroll
+      for (int i = 0; i < Run::kSize; ++i) {
+        const int key = i / kWidth * kQuad * kWidth + i % kWidth;
+        const unsigned place = key - begin;  // Wraps around before the span.
+        values[i] = place < count ? values[i] : -kInfinity<Real>;
+      }
+    } else {
+      problem_.score(row, run(half, first), values, slopes);
+    }
+  }
+
+  // Turns a row of upstream times v transposed into gradients, given what score() made.
+  __device__ __forceinline__ void differentiate(const MatmulGradientSource& problem, GradientOf of,
+                                                int half, Key first, const RowTerms<Real>& terms,
+                                                const Real* scores, const Real* slopes,
+                                                Sums<Real, kDepth<T>>& gradients) const {
+    Real own[Run::kSize];
+    gradients.get_row(half, own);
+    problem.differentiate(of, rows_[half], terms, run(half, first), scores, slopes, own);
+    gradients.set_row(half, own);
+  }
+
+  // Starts to fetch the mask of later keys.
+  __device__ __forceinline__ void prefetch_mask(Key first) const {
+    const Matrix& mask = problem_.masking.mask;
+    const int64_t key = first + place_in_quad() * (kDepth<T> / kQuad);
+    if (!mask.present() || key >= problem_.length()) return;
+#pragma unroll
+    for (const SourceRow<Real>& row : rows_) {
+      const std::byte* at =
+          mask.data + (row.mask_offset + key * mask.entries.step[0]) * size_of(mask.dtype);
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(at)));
+    }
+  }
+
+ private:
+  const MatmulSource& problem_;
+  SourceRow<Real> rows_[2];
+  bool exists_[2];
+};
+
+// Puts a thread's slots of a row where their keys belong in a tile.
+template <class T, int kColumns>
+__device__ __forceinline__ void write_slots(SharedTile<T, kColumns> tile, int row, int first_key,
+                                            const Arithmetic<T>* values) {
+  T* own = tile.at(row, first_key + kRunSize * place_in_quad());
+#pragma unroll
+  for (int i = 0; i < kRowSlots<T>; i += std::is_same_v<T, double> ? 1 : kRunSize) {
+    if constexpr (std::is_same_v<T, double>) {
+      own[i] = values[i];
+    } else {
+      store_aligned<kRunSize>(own + kQuad * i, values + i);
+    }
+  }
+}
+
+template <class Real, int kKeys>
+__device__ __forceinline__ void add_keys_into_first(Sums<Real, kKeys>& sums) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Real own[kKeys / kQuad];
+    sums.get_row(half, own);
+    sums.at(half, 0) = LaneScope(kQuad).sum(pairwise_sum<kKeys / kQuad>(own));
+  }
+}
+
+// The keys that any of the rows see. Every warp finds them for itself.
+__device__ inline Span keys_in_warp(const MatmulSource& problem, int64_t matrix, Span rows) {
+  if (problem.has_moving_band() && rows.first < problem.height()) {
+    const int64_t row =
+        lane_index() == 0 ? rows.first : clamped(rows.last, 0, problem.height()) - 1;
+    const Span own =
+        problem.masking.visible(problem.rows, matrix * problem.height() + row, problem.length());
+    return {__shfl_sync(~0U, own.first, 0), __shfl_sync(~0U, own.last, 1)};
+  }
+  Span keys = problem.keys_of(matrix, {rows.first + lane_index(), rows.last}, kWarpSize);
+#pragma unroll 1
+  for (int distance = 1; distance < kWarpSize && problem.masking.narrows(); distance *= 2) {
+    keys = hull(keys, {from_partner(keys.first, distance), from_partner(keys.last, distance)});
+  }
+  return keys;
+}
+
+// Launches the form that the plan names. `kernel_for(T{}, is_plain)` gives it.
+template <class Problem, class KernelFor>
+void launch_form(const Queue& queue, const Problem& problem, const MatmulPlan& plan,
+                 const KernelFor& kernel_for) {
+  const auto kernel = plan.operands == DType::kFloat64
+                          ? kernel_for(double{}, std::false_type())
+                          : visit_narrow_dtype(plan.operands, [&](auto element) {
+                              return plan.plain ? kernel_for(element, std::true_type())
+                                                : kernel_for(element, std::false_type());
+                            });
+  const Grid grid{
+      .blocks = problem.items(), .threads = plan.threads, .shared_bytes = plan.shared_bytes};
+  launch(kernel, queue, grid, problem, plan);
+}
+
+}  // namespace softfuse::cuda

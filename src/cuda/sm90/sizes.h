@@ -1,0 +1,17 @@
+// The sizes of TMA's boxes, of a warpgroup and of a pipeline. Plain host code.
+#pragma once
+
+#include "cuda/common/limits.h"
+
+namespace softfuse::cuda::sm90 {
+
+inline constexpr int kBox =
+    64;  // 16-bit elements in a swizzled row, and rows in a warpgroup's tile.
+inline constexpr int kBoxRowBytes = 2 * kBox;
+inline constexpr int kShiftedRowBytes = kBoxRowBytes + kVectorBytes;
+inline constexpr int kSwizzleBytes = 8 * kBoxRowBytes;
+inline constexpr int kWarpgroup = 4 * kWarpSize;
+inline constexpr int kMostStages = 8;
+inline constexpr int kMostBatchAxes = 3;
+
+}  // namespace softfuse::cuda::sm90

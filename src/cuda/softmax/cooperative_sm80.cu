@@ -1,0 +1,99 @@
+// A row that fits the shared memory of the whole chip: still read once and written once. The launch
+// is cooperative, so all blocks are resident and may wait for one another's leaves, which travel
+// through L2. Blocks take slices in turn, and write each one `stages` - 1 turns after reducing it,
+// so memory stays busy through the exchange.
+#include "cuda/common/launch.cuh"
+#include "cuda/softmax/grid.cuh"
+#include "cuda/softmax/kernels.h"
+#include "cuda/softmax/mailbox.cuh"
+#include "cuda/softmax/slices.cuh"
+
+namespace softfuse::cuda {
+namespace {
+
+// The last warp is the block's messenger, so that the others never wait on L2. A row's slices lie
+// within that many turns of one another, and a turn's leaves are sent before it waits; hence the
+// earliest unfinished row always gets all of its leaves, and no block waits for ever.
+template <class Form>
+__global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ RowProblem problem,
+                                                        const __grid_constant__ SlicePlan plan,
+                                                        Mailbox* mailboxes) {
+  const auto turns =
+      static_cast<int>(ceil_div(problem.rows.count * plan.slices - blockIdx.x, gridDim.x));
+  const auto is_turn = [&](int turn) { return turn >= 0 && turn < turns; };
+  const auto slice_of = [&](int turn, int stage) {
+    return Form::at(problem, plan, int64_t{turn} * gridDim.x + blockIdx.x,
+                    stage < plan.stages ? stage : stage - plan.stages);
+  };
+  const int warp = warp_index();
+  const bool is_messenger = warp == plan.warps;
+  State<float>* leaves = slice_of(0, 0).leaves();
+  State<float>* row_states = leaves + plan.leaves;  // One for each stage.
+
+  int stage = 1;  // Of the slice to write.
+#pragma unroll 1
+  for (int turn = 1 - plan.stages; turn < turns; ++turn) {
+    if (is_messenger) {
+      if (is_turn(turn)) {
+        const State<float> state = receive(mailboxes + slice_of(turn, 0).row() * plan.leaves,
+                                           plan.leaves, plan.patience, leaves);
+        if (lane_index() == 0) row_states[stage] = state;
+      }
+    } else {
+      __syncwarp();
+      if (const int lag = plan.stages - 1; is_turn(turn + lag)) {
+        const auto reducing = slice_of(turn + lag, stage + lag);
+        reducing.fetch_all();
+        reducing.reduce_segments();
+        sync_first_warps(plan.warps);
+        if (warp == 0) {
+          Mailbox* own = mailboxes + reducing.row() * plan.leaves;
+          reducing.publish_leaves([&](int leaf, State<float> state) { send(own[leaf], state); });
+        }
+      }
+    }
+    __syncthreads();
+    if (!is_messenger && is_turn(turn)) slice_of(turn, stage).normalise(row_states[stage]);
+    if (++stage == plan.stages) stage = 0;
+  }
+}
+
+template <class Function>
+bool try_launch(Function* kernel, const RowLaunch& call) {
+  const SlicePlan& slice = call.plan.slice;
+  const int64_t rows = call.problem.rows.count;
+  Grid grid = grid_of(call.plan);
+  allow_shared_bytes(kernel, call.queue, grid.shared_bytes);
+  int per_multiprocessor = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, kernel, grid.threads,
+                                                      grid.shared_bytes),
+        "size a cooperative launch");
+  const int64_t resident = int64_t{per_multiprocessor} * call.queue.limits().multiprocessors;
+  if (resident * (slice.stages - 1) < slice.slices) return false;
+  const int64_t blocks = std::min(grid.blocks, resident);
+
+  check(cudaMemsetAsync(call.workspace, 0xff, rows * slice.leaves * sizeof(Mailbox),
+                        static_cast<cudaStream_t>(call.queue.stream())),
+        "clear the workspace");
+  grid.cooperative = true;
+  const cudaError_t status =
+      cudaLaunchKernelEx(LaunchConfig(call.queue, grid).with_blocks(blocks), kernel, call.problem,
+                         slice, reinterpret_cast<Mailbox*>(call.workspace));
+  // A context may own fewer multiprocessors than its device reports.
+  if (status == cudaErrorCooperativeLaunchTooLarge) {
+    cudaGetLastError();
+    return false;
+  }
+  check(status, "launch a cooperative kernel");
+  return true;
+}
+
+}  // namespace
+
+bool try_launch_cooperative(const RowLaunch& call) {
+  return visit_slice(call.problem, call.plan, [&]<class Form>(std::type_identity<Form>) {
+    return try_launch(cooperative_rows_kernel<Form>, call);
+  });
+}
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,44 @@
+// The launchers of the row kernels, one for each value of Kernel.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problems.h"
+#include "cuda/backend.h"
+#include "cuda/softmax/plan.h"
+
+namespace softfuse::cuda {
+
+struct RowLaunch {
+  const RowProblem& problem;
+  const Plan& plan;
+  const Queue& queue;
+  std::byte* workspace;
+};
+
+void launch_short(const RowLaunch& call);
+void launch_block(const RowLaunch& call);
+void launch_streamed(const RowLaunch& call);
+void launch_strided(const RowLaunch& call);
+// False, with nothing written, if the device cannot hold a whole row's blocks at once.
+bool try_launch_cooperative(const RowLaunch& call);
+
+// Leaves in memory: `per_row` states for one row after another.
+template <class Real>
+struct Leaves {
+  State<Real>* states;
+  int64_t per_row;
+};
+
+// Merges the leaves at the start of the workspace until each row has at most `at_most`. If the
+// problem is a reduction, the last level writes its result.
+template <class Real>
+Leaves<Real> merge_leaves(const RowLaunch& call, int64_t per_row, int at_most);
+
+namespace sm90 {
+void launch_cluster(const RowLaunch& call);
+// On the current device; 1 if this build has no code for Hopper.
+int largest_cluster();
+}  // namespace sm90
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,52 @@
+// Merges the leaves that a first pass left in the workspace: a warp for each kFanIn of them.
+#include "cuda/common/launch.cuh"
+#include "cuda/common/reduce.cuh"
+#include "cuda/softmax/kernels.h"
+
+namespace softfuse::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+
+template <class Real>
+__global__ void merge_leaves_kernel(int64_t first_block, const __grid_constant__ RowProblem problem,
+                                    Leaves<Real> from, Leaves<Real> to) {
+  let_next_kernel_start();
+  const int64_t group = (first_block + blockIdx.x) * kWarps + warp_index();
+  const int64_t row = group / to.per_row;
+  const int64_t first = (group - row * to.per_row) * kFanIn;
+  await_previous_kernel();
+  if (row >= problem.rows.count) return;
+
+  const int count = static_cast<int>(min(from.per_row - first, int64_t{kFanIn}));
+  const State<Real> state = merge_in_warp(from.states + row * from.per_row + first, count);
+  if (lane_index() != 0) return;
+  if (to.per_row == 1 && problem.reduces()) {
+    problem.write_result(row, state);
+  } else {
+    to.states[group] = state;
+  }
+}
+
+}  // namespace
+
+template <class Real>
+Leaves<Real> merge_leaves(const RowLaunch& call, int64_t per_row, int at_most) {
+  const int64_t rows = call.problem.rows.count;
+  Leaves<Real> leaves{.states = reinterpret_cast<State<Real>*>(call.workspace), .per_row = per_row};
+  while (leaves.per_row > at_most) {
+    const Leaves<Real> merged{.states = leaves.states + rows * leaves.per_row,
+                              .per_row = ceil_div(leaves.per_row, kFanIn)};
+    const Grid grid{.blocks = ceil_div(rows * merged.per_row, kWarps),
+                    .threads = kWarps * kWarpSize,
+                    .dependent = true};
+    launch(merge_leaves_kernel<Real>, call.queue, grid, call.problem, leaves, merged);
+    leaves = merged;
+  }
+  return leaves;
+}
+
+template Leaves<float> merge_leaves(const RowLaunch&, int64_t, int);
+template Leaves<double> merge_leaves(const RowLaunch&, int64_t, int);
+
+}  // namespace softfuse::cuda

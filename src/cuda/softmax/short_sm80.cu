@@ -1,0 +1,286 @@
+// Rows that one warp can hold. A block copies a tile of whole rows into shared memory, groups of
+// lanes solve them there, and the block writes the tile back: however short or misaligned the rows,
+// global memory sees only wide, coalesced accesses.
+#include "cuda/common/launch.cuh"
+#include "cuda/common/online_softmax.cuh"
+#include "cuda/common/reduce.cuh"
+#include "cuda/common/run.cuh"
+#include "cuda/common/staging.cuh"
+#include "cuda/softmax/grid.cuh"
+#include "cuda/softmax/kernels.h"
+
+namespace softfuse::cuda {
+namespace {
+
+constexpr int kCopySteps = 4;
+
+// One lane's share of a row: of every `lanes` runs of kWidth entries, it takes one. It has room for
+// kSlots entries, and at least kFilled.
+template <int kRunLength, int kSlots, int kFilled>
+class LaneShare {
+ public:
+  static constexpr int kWidth = kRunLength;
+  using Scores = Fragment<float, kSlots, (kWidth > 4 ? kWidth : 4)>;
+
+  __device__ LaneShare(int length, const TilePlan& tile)
+      : lanes_(kWidth == 1 && kSlots <= kLaneSlots / 2 ? 1 : tile.lanes),
+        first_(static_cast<int>(threadIdx.x & (lanes_ - 1)) * kWidth),
+        held_(first_ + (tile.slots - kWidth) * lanes_ < length ? tile.slots : tile.slots - kWidth) {
+  }
+
+  [[nodiscard]] __device__ LaneScope scope() const { return LaneScope(lanes_); }
+  [[nodiscard]] __device__ bool leads() const { return first_ == 0; }
+  [[nodiscard]] __device__ bool holds(int slot) const {
+    return slot < kFilled || slot / kWidth * kWidth < held_;
+  }
+
+  // Reads the runs that `wanted(first entry)` picks.
+  template <class T, class Wanted>
+  __device__ __forceinline__ Scores load(const T* row, bool aligned, float otherwise,
+                                         const Wanted& wanted) const {
+    Scores scores;
+#pragma unroll
+    for (float& value : scores.values) value = otherwise;
+    if (aligned) {
+      for_each_run(row, [&](int slot, const T* run) {
+        if (wanted(first_ + slot * lanes_)) load_aligned<kWidth>(run, scores.values + slot);
+      });
+    } else {
+      for_each_run(row, [&](int slot, const T* run) {
+        if (!wanted(first_ + slot * lanes_)) return;
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) scores.values[slot + i] = widen(run[i]);
+      });
+    }
+    return scores;
+  }
+
+  template <bool kPlain, class T>
+  __device__ __forceinline__ Scores read(const RowProblem& problem, int64_t index, const T* staged,
+                                         bool is_staged) const {
+    if constexpr (kPlain) {
+      return load(staged, true, -kInfinity<float>, [](int /*first*/) { return true; });
+    } else {
+      const SourceRow<float> row = problem.row<float>(index);
+      return scores(problem, row,
+                    is_staged ? staged : reinterpret_cast<const T*>(problem.x.data) + row.x_offset);
+    }
+  }
+
+  // What is visible of the row, with the score options applied.
+  template <class T>
+  __device__ __forceinline__ Scores scores(const RowProblem& problem, const SourceRow<float>& row,
+                                           const T* source) const {
+    const auto begin = static_cast<int>(row.visible.first);
+    const auto end = static_cast<int>(row.visible.last);
+    Scores scores = load(source, is_aligned<kWidth>(source), 0,
+                         [&](int first) { return first + kWidth > begin && first < end; });
+    const auto score = [&]<int kCount>(std::integral_constant<int, kCount>, int slot) {
+      const int first = first_ + slot * lanes_;
+      const GlobalRun<kCount, kWidth, RowKind::kInGroups> run(problem.entries, first, begin - first,
+                                                              end - first, kWidth * lanes_);
+      problem.score(row, run, scores.values + slot);
+    };
+    score(std::integral_constant<int, std::min(kSlots, +kLaneSlots)>{}, 0);
+    if constexpr (kSlots > kLaneSlots)
+      score(std::integral_constant<int, kSlots - kLaneSlots>{}, kLaneSlots);
+    return scores;
+  }
+
+  // Scales the probabilities. Where a lane's runs are whole draws, it also drops entries; otherwise
+  // it returns true, and drop() is left to do.
+  __device__ __forceinline__ bool start_dropout(const RowProblem& problem, int64_t row,
+                                                Scores& scores) const {
+    const auto scale = static_cast<float>(problem.dropout.scale);
+    if (kWidth != kDrawsPerBlock || problem.masking.start % kDrawsPerBlock != 0) {
+      scores.map([&](float probability) { return probability * scale; });
+      return true;
+    }
+    const RowDropout dropout = problem.dropout_of(row);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; slot += kDrawsPerBlock) {
+      const Draws draws = dropout.block_at(first_ + slot * lanes_);
+#pragma unroll
+      for (int i = 0; i < kDrawsPerBlock; ++i) {
+        scores.values[slot + i] *= draws.is_below(i, dropout.threshold) ? 0 : scale;
+      }
+    }
+    return false;
+  }
+
+  // Zeroes the dropped entries of a row of results, which its lanes have stored. Here lanes take
+  // the entries of one draw together, whichever lanes held them.
+  __device__ void drop(const RowProblem& problem, int64_t row, std::byte* results) const {
+    __syncwarp();
+    if (results == nullptr) return;
+    const RowDropout dropout = problem.dropout_of(row);
+    const auto length = static_cast<int>(problem.length());
+    const bool is_float = problem.out.dtype == DType::kFloat32;
+#pragma unroll 1
+    for (int first = first_ / kWidth * kDrawsPerBlock; first < length;
+         first += lanes_ * kDrawsPerBlock) {
+      dropout.for_each(first, kDrawsPerBlock, [&](int i, bool dropped) {
+        if (!dropped || first + i >= length) return;
+        if (is_float) {
+          reinterpret_cast<std::uint32_t*>(results)[first + i] = 0;
+        } else {
+          reinterpret_cast<std::uint16_t*>(results)[first + i] = 0;
+        }
+      });
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(T* row, bool aligned, const Scores& scores) const {
+    if (aligned) {
+      for_each_run(row,
+                   [&](int slot, T* run) { store_aligned<kWidth>(run, scores.values + slot); });
+    } else {
+      for_each_run(row, [&](int slot, T* run) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) run[i] = narrow<T>(scores.values[slot + i]);
+      });
+    }
+  }
+
+ private:
+  template <class T, class Visit>
+  __device__ __forceinline__ void for_each_run(T* row, const Visit& visit) const {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; slot += kWidth) {
+      if (holds(slot)) visit(slot, row + first_ + slot * lanes_);
+    }
+  }
+
+  int lanes_;
+  int first_;
+  int held_;
+};
+
+constexpr int registers_for(bool plain, int slots) {
+  if (!plain) return 112;
+  return slots < kLaneSlots ? 64 : 80;
+}
+
+template <class T, class Share, bool kPlain>
+__global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_rows_kernel(
+    int64_t first_block, const __grid_constant__ RowProblem problem,
+    const __grid_constant__ TilePlan tile) {
+  const int length = static_cast<int>(problem.length());
+  const int64_t first_row = (first_block + blockIdx.x) * tile.rows;
+  const int rows = static_cast<int>(min(int64_t{tile.rows}, problem.rows.count - first_row));
+  // Only a reduction gives a warp more than a segment.
+  constexpr bool kOnlyReduces = Share::Scores::kSize > kLaneSlots;
+  const Sink sink = kOnlyReduces ? Sink::kState : problem.sink;
+  const bool reduces = kOnlyReduces || problem.reduces();
+  const bool staged_in = kPlain || tile.stage_in;
+  const bool staged_out = kPlain || tile.stage_out;
+  const int warp = warp_index();
+
+  std::byte* in_room = dynamic_shared_memory();
+  std::byte* out_room = in_room + tile.out_start;
+  const T* x = reinterpret_cast<const T*>(problem.x.data) + first_row * tile.pitch;
+  // Calls `visit` with the tile's place in a dense output, as a pointer to the output's type.
+  const auto with_out = [&](const auto& visit) {
+    const auto typed = [&](auto element) {
+      visit(reinterpret_cast<decltype(element)*>(problem.out.data) + first_row * length);
+    };
+    if constexpr (kPlain) {
+      typed(T{});
+    } else {
+      visit_narrow_dtype(problem.out.dtype, typed);
+    }
+  };
+
+  await_previous_kernel();
+  let_next_kernel_start();
+  if (staged_in) {
+    const int count = (rows - 1) * tile.pitch + length;
+    stage_in<kCopySteps>(in_room, x, count, problem.x.end, warp, warp_count());
+  }
+  commit_staged();
+  const Share share(length, tile);
+  const int own_row = first_row_of_thread(tile.lanes, tile.spacing, warp);
+  const int rows_per_pass = static_cast<int>(blockDim.x) >> (__ffs(tile.lanes) - 1);
+  await_staged();
+  __syncthreads();
+
+#pragma unroll 1
+  for (int pass_row = 0; pass_row < rows; pass_row += rows_per_pass) {
+    // Lanes past the last row must still join the shuffles. They work on the unused end of the
+    // tile, or on the last row again, and nothing of theirs reaches global memory.
+    const int row = pass_row + own_row;
+    const int64_t global_row = first_row + min(row, rows - 1);
+    auto scores = share.template read<kPlain>(problem, global_row,
+                                              staged_at(in_room, x) + row * tile.pitch, staged_in);
+
+    const bool masked = !kPlain && problem.masking.given;
+    if (!kPlain && !kOnlyReduces && problem.state_given()) {
+      scores.normalise(settled(problem.state.read<float>(problem.rows, global_row), masked),
+                       problem.logs());
+    } else if (const auto state = scores.solve(share.scope(), sink, masked); reduces) {
+      if (row < rows && share.leads()) problem.write_result(global_row, state);
+      continue;
+    }
+
+    bool drops = false;
+    if constexpr (!kPlain)
+      drops = problem.dropout.active && share.start_dropout(problem, global_row, scores);
+    std::byte* results = nullptr;
+    with_out([&]<class Out>(Out* out) {
+      if (!staged_out && row >= rows) return;
+      Out* target = staged_out ? staged_at(out_room, out) + row * length
+                               : problem.out.at<Out>(problem.rows, global_row);
+      share.store(target, kPlain || is_aligned<Share::kWidth>(target), scores);
+      results = reinterpret_cast<std::byte*>(target);
+    });
+    // A row of NaN stays one.
+    if (drops)
+      share.drop(problem, global_row,
+                 row < rows && !std::isnan(scores.values[0]) ? results : nullptr);
+  }
+
+  if (reduces || !staged_out) return;
+  __syncthreads();
+  with_out([&](auto* out) { stage_out<kCopySteps>(out, out_room, rows * length, warp); });
+}
+
+using ShortKernel = void (*)(int64_t, RowProblem, TilePlan);
+
+// The kernel for the first of the rising sizes that holds `slots`. More than kBelow are in use.
+template <class T, bool kPlain, int kWidth, int kBelow, int kSize, int... kLarger>
+ShortKernel smallest_kernel(int slots) {
+  if constexpr (sizeof...(kLarger) > 0) {
+    if (slots > kSize) return smallest_kernel<T, kPlain, kWidth, kSize, kLarger...>(slots);
+  }
+  // One lane takes all of a row this short, so a size with no gap below it is filled exactly.
+  constexpr int kFilled = kSize == kBelow + 1 ? kSize : kBelow;
+  return short_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kPlain>;
+}
+
+template <class T, bool kPlain>
+ShortKernel kernel_for(const TilePlan& tile) {
+  if constexpr (kPlain) {
+    return tile.width > 1
+               ? smallest_kernel<T, true, kVector<T>, 0, 8, 16, 24, 32, kReductionSlots>(tile.slots)
+               : smallest_kernel<T, true, 1, 0, 1, 2, 3, 5, 7, 12, 16, 20, 24, 32, kReductionSlots>(
+                     tile.slots);
+  } else {
+    return tile.width > 1
+               ? smallest_kernel<T, false, kVector<T>, 0, 16, 32, kReductionSlots>(tile.slots)
+               : smallest_kernel<T, false, 1, 0, 16, 32, kReductionSlots>(tile.slots);
+  }
+}
+
+}  // namespace
+
+void launch_short(const RowLaunch& call) {
+  const ShortKernel kernel = visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
+    return (call.plan.plain ? kernel_for<T, true> : kernel_for<T, false>)(call.plan.tile);
+  });
+  Grid grid = grid_of(call.plan);
+  grid.dependent = true;
+  launch(kernel, call.queue, grid, call.problem, call.plan.tile);
+}
+
+}  // namespace softfuse::cuda

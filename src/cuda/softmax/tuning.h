@@ -1,0 +1,49 @@
+// Every number that was chosen by measuring, on an H100. They leave a row's bits alone.
+#pragma once
+
+#include "cuda/common/limits.h"
+
+namespace softfuse::cuda {
+
+struct Tuning {
+  // Short rows.
+  int tile_threads = 64;
+  int tile_bytes = 12 * kKiB;
+  int tiles_per_multiprocessor = 16;  // Tiles shrink until there are this many.
+  int widest_pitch = 2;               // In row lengths, of sliced rows that are copied as one run.
+
+  // Rows of segments.
+  int warp_bytes = 8 * kKiB;              // A warp's share of a slice.
+  int block_row_bytes = 104 * kKiB;       // The longest row that one block takes, given clusters.
+  int slice_bytes = 32 * kKiB;            // A block's share of a longer row...
+  int preferred_cluster = 8;              // ...until the cluster is this large;
+  int largest_slice_bytes = 64 * kKiB;    // then slices grow to this, and then the cluster doubles.
+  int cluster_shared_bytes = 113 * kKiB;  // Per block, so that two share a multiprocessor.
+
+  // Small arrays, where latency counts for more than bandwidth.
+  int one_wave_bytes = 32768 * kKiB;    // Up to this in all, clusters are as large as they come.
+  int few_rows_bytes = 8192 * kKiB;     // Up to this in all, a warp takes one segment...
+  int few_block_row_bytes = 32 * kKiB;  // ...a block takes no longer a row than this...
+  int spread_warps = 4;  // ...and streamed blocks are this small, to reach more multiprocessors.
+
+  // The cooperative kernel.
+  int cooperative_bytes = 16384 * kKiB;  // Smaller arrays stay in L2 between two launches.
+  int cooperative_warp_bytes = 4 * kKiB;
+  int stages = 3;  // For these, see SlicePlan.
+  int patience = 1000;
+
+  // A strided axis.
+  int columns = 32;  // Threads side by side in a tile.
+  int column_threads = 128;
+
+  // Backward passes over contiguous rows.
+  int gradient_tile_bytes = 8 * kKiB;  // Of each array, in a block of short rows.
+  int vector_threads = 128;            // In a block that has many rows.
+  int block_segments = 16;             // The longest row that one block takes, given clusters.
+  int slice_segments = 8;  // A block's share of a longer one, while the cluster can grow.
+
+  // Other backward passes and losses. This one does decide the order of their sums.
+  int sweep_runs = 4;  // Per thread, until a row has a whole block.
+};
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,99 @@
+// softmax_topk of rows that some lanes of a warp can hold, as in a router of experts.
+#include "cuda/common/launch.cuh"
+#include "cuda/common/online_softmax.cuh"
+#include "cuda/common/run.cuh"
+#include "cuda/common/staging.cuh"
+#include "cuda/topk/choices.cuh"
+#include "cuda/topk/plan.h"
+
+namespace softfuse::cuda {
+namespace {
+
+// The lanes leave the row's k choices, and all get what turns those into results.
+template <int kSlots>
+__device__ __forceinline__ Normaliser<float> choose(const TopKProblem& problem, int64_t index,
+                                                    int lanes, Choice* choices) {
+  const int lane = lane_index() & (lanes - 1);
+  const int first = lane * kRunSize;
+  const int pitch = lanes * kRunSize;
+  const GlobalRun<kSlots, kRunSize, RowKind::kOneAxis> run(
+      problem.entries, first, 0, static_cast<int>(problem.length()) - first, pitch);
+  Fragment<float, kSlots, kRunSize> scores;
+  float slopes[kSlots];
+  const SourceRow<float> row = problem.row<float>(index);
+  problem.read<Until::kRanking>(row, run, scores.values, slopes);
+  Rank<float>::Key keys[kSlots];
+#pragma unroll
+  for (int i = 0; i < kSlots; ++i) {
+    keys[i] = run.holds(i) ? Rank<float>::of(scores.values[i], slopes[i]) : Rank<float>::kAbsent;
+  }
+  if (problem.has_score_options()) [[unlikely]] {
+    problem.after_ranking(row.scorer).apply(run, scores.values);
+  }
+  const LaneScope scope(lanes);
+  State<float> state = scores.reduce(scope);
+
+  const auto k = static_cast<int>(problem.k);
+#pragma unroll 1
+  for (int place = 0; place < k; ++place) {
+    const Choice best = take_best(keys, lanes, [&](unsigned slot) {
+      return first + static_cast<int>(slot / kRunSize * pitch + slot % kRunSize);
+    });
+    if (lane == 0) choices[place] = best;
+  }
+  __syncwarp();
+  if (problem.renormalize) {
+    state = merge<float>(scope, ceil_div(k - lane, lanes), [&](int i) {
+      const float ranked = choices[lane + i * lanes].score();
+      return state_of_score<float>(score_of_ranked(problem, index, ranked));
+    });
+  }
+  return problem.normaliser(state);
+}
+
+template <int kSlots>
+__global__ __launch_bounds__(kShortTopKThreads) void short_topk_kernel(
+    int64_t first_block, const __grid_constant__ TopKProblem problem, int lanes) {
+  const int lane_bits = __ffs(lanes) - 1;
+  const int most_rows = kWarpSize >> lane_bits;
+  const int warp = warp_index();
+  const int64_t first_row = ((first_block + blockIdx.x) * warp_count() + warp) * most_rows;
+  const auto rows = static_cast<int>(clamped(problem.rows.count - first_row, 0, most_rows));
+  const auto k = static_cast<int>(problem.k);
+  Choice* choices = reinterpret_cast<Choice*>(dynamic_shared_memory()) + warp * most_rows * k;
+  let_next_kernel_start();
+  if (rows == 0) return;
+
+  const int own = lane_index() >> lane_bits;
+  const Normaliser<float> normaliser =
+      choose<kSlots>(problem, first_row + min(own, rows - 1), lanes, choices + own * k);
+
+  // The warp's results are neighbours in memory, whichever rows they belong to.
+  const float inverse_k = 1.0F / static_cast<float>(k);
+#pragma unroll 1
+  for (int done = 0; done < rows * k; done += kWarpSize) {
+    const int item = done + lane_index();
+    const auto row = static_cast<int>((static_cast<float>(item) + 0.5F) * inverse_k);
+    const Normaliser<float> of_row{__shfl_sync(~0U, normaliser.max, row << lane_bits),
+                                   __shfl_sync(~0U, normaliser.factor, row << lane_bits)};
+    if (row >= rows) continue;
+    const Choice choice = choices[item];
+    const float score = score_of_ranked(problem, first_row + row, choice.score());
+    problem.write(first_row + row, item - row * k, score, choice.entry, of_row);
+  }
+}
+
+}  // namespace
+
+void launch_short_topk(const Queue& queue, const TopKProblem& problem, const ShortTopKPlan& plan) {
+  const int rows = kShortTopKThreads / plan.lanes;
+  // Not dependent: started early, its blocks would crowd onto the few multiprocessors that a
+  // product leaves free.
+  const Grid grid{.blocks = ceil_div(problem.rows.count, rows),
+                  .threads = kShortTopKThreads,
+                  .shared_bytes = static_cast<int>(rows * problem.k * sizeof(Choice))};
+  launch(plan.slots == kRunSize ? short_topk_kernel<kRunSize> : short_topk_kernel<2 * kRunSize>,
+         queue, grid, problem, plan.lanes);
+}
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,161 @@
+// The backward pass of attention: a task for each row's terms, and a walk over the scores for each
+// gradient. No two items add to one element, so the order of every sum is fixed.
+#include <variant>
+#include <vector>
+
+#include "ops/attention/call.h"
+#include "ops/common/gradient_call.h"
+#include "ops/common/overlap.h"
+#include "ops/matmul/product_sequence.h"
+
+namespace softfuse {
+namespace {
+
+using Product = FoldedProduct<AttentionGradientProblem>;
+
+const ConstView* given(const std::optional<ConstView>& view) { return view ? &*view : nullptr; }
+
+class BackwardCall {
+ public:
+  BackwardCall(const AttentionInputs& inputs, const ConstPartView& result,
+               const PartUpstream& upstream, const AttentionOptions& options)
+      : call_("attention_backward", inputs, options, task_),
+        flows_(bind_flows(call_.source(), call_.out_shape(), result, upstream, task_)) {}
+
+  void run(const AttentionInputs& inputs, const AttentionGradients& gradients,
+           const Context& context) {
+    SourceCall& source = call_.source();
+    const ScoreOptions& score = source.score();
+    const auto wanted = [&](std::string_view name, const std::optional<View>& gradient,
+                            const ConstView* argument) {
+      const ConstView* view = gradient_of(source, name, gradient, argument);
+      return view != nullptr && is_empty(*view) ? nullptr : view;
+    };
+    const ConstView* of_q = wanted("gradients.q", gradients.q, &inputs.q);
+    const ConstView* of_k = wanted("gradients.k", gradients.k, &inputs.k);
+    const ConstView* of_v = wanted("gradients.v", gradients.v, &inputs.v);
+    const ConstView* of_sinks = wanted("gradients.sinks", gradients.sinks, given(inputs.sinks));
+    if (of_sinks != nullptr) source.keep_narrow();
+    const ConstView* of_mask = wanted("gradients.mask", gradients.mask, given(score.mask));
+    const ConstView* of_temperature = wanted("gradients.temperature", gradients.temperature,
+                                             std::get_if<ConstView>(&score.temperature));
+    call_.finish({{&task_.out, flows_.out}, {&task_.upstream, flows_.upstream}}, false);
+
+    Backend& backend = source.start(context);
+    if (of_q != nullptr) plan(backend, Side::kQueries, *of_q);
+    if (of_k == nullptr || of_v == nullptr || !plan_both(backend, *of_k, *of_v)) {
+      if (of_k != nullptr) plan(backend, Side::kKeys, *of_k);
+      if (of_v != nullptr) plan(backend, Side::kValues, *of_v);
+    }
+    if (of_mask != nullptr) {
+      products_.push_back(plan_scores(backend, GradientOf::kMask, call_.grouped(*of_mask)));
+    }
+    if (of_temperature != nullptr) {
+      const ConstView column = call_.grouped(as_column(*of_temperature));
+      products_.push_back(plan_scores(backend, GradientOf::kTemperature, column));
+    }
+    if (of_sinks != nullptr) {
+      sink_sum_.emplace(call_.checks(), source.layout().row_shape(), call_.along_heads(*of_sinks));
+    }
+    launch(backend, needs_residues(task_) && products_.size() > (takes_values_alone_ ? 1U : 0U));
+  }
+
+ private:
+  template <class Problem>
+  [[nodiscard]] Problem with_operands() const {
+    Problem problem;
+    static_cast<MatmulGradientSource&>(problem) = task_;
+    problem.q = task_.q;
+    problem.k = task_.k;
+    problem.sinks = task_.sinks;
+    problem.queries = task_.queries;
+    return problem;
+  }
+
+  [[nodiscard]] FoldedGradient folded(const ConstView& gradient) const {
+    const std::size_t rank = gradient.shape.size();
+    return {call_.checks(), call_.grouped_shape(), call_.grouped(gradient),
+            gradient.shape[rank - 2], gradient.shape[rank - 1]};
+  }
+
+  AttentionGradientProblem walk(const Backend& backend, Side side, const Fold& fold) {
+    auto problem = with_operands<AttentionGradientProblem>();
+    const std::optional<ConstView>& lengths = call_.source().score().lengths;
+    problem.side = side;
+    problem.fold = fold;
+    problem.lengths_vary_by_query =
+        lengths && !lengths->shape.empty() && lengths->shape[lengths->shape.size() - 1] > 1;
+    problem.set_tiling(backend.tiling(problem));
+    return problem;
+  }
+
+  void plan(const Backend& backend, Side side, const ConstView& view) {
+    const FoldedGradient gradient = folded(view);
+    products_.emplace_back(walk(backend, side, gradient.fold()), gradient);
+    takes_values_alone_ = side == Side::kValues;
+  }
+
+  // False unless one walk serves both.
+  bool plan_both(const Backend& backend, const ConstView& of_k, const ConstView& of_v) {
+    const auto batch_of = [&](const ConstView& view) {
+      const Dims shape = call_.grouped(view).shape;
+      return Dims(std::span(shape.begin(), shape.size() - 2));
+    };
+    if (batch_of(of_k) != batch_of(of_v)) return false;
+    const FoldedGradient keys = folded(of_k);
+    const AttentionGradientProblem problem = walk(backend, Side::kKeysAndValues, keys.fold());
+    if (problem.tiling.takes_both) products_.emplace_back(problem, keys, folded(of_v));
+    return problem.tiling.takes_both;
+  }
+
+  [[nodiscard]] Product plan_scores(const Backend& backend, GradientOf of,
+                                    const ConstView& gradient) const {
+    return plan_score_gradient(backend, call_.grouped_shape(),
+                               with_operands<AttentionGradientProblem>(), of, gradient);
+  }
+
+  void launch(Backend& backend, bool refines) {
+    ProductSequence<AttentionGradientProblem> sequence(backend, task_);
+    const bool reserved = backend.reserve_for([&](Arena& arena) {
+      if (refines) {
+        sequence.place_residues(arena, call_.grouped_shape(), [&](const ConstView& column) {
+          return plan_scores(backend, GradientOf::kResidue, column);
+        });
+      }
+      for (Product& product : products_) sequence.place(arena, product);
+      if (sink_sum_) sink_sum_->place(arena);
+      sequence.place_shared(arena);
+    });
+    if (!reserved) return;
+
+    auto sinks = with_operands<SinkTask>();
+    sinks.state = task_.state;
+    sequence.find_terms([&](double* residues) {
+      sinks.residues = residues;
+      if (sinks.sinks.present()) backend.run_task(sinks);
+    });
+    for (Product& product : products_) sequence.run(product);
+    if (!sink_sum_) return;
+    sinks.residues = nullptr;
+    sinks.gradient_terms = sink_sum_->terms();
+    backend.run_task(sinks);
+    sink_sum_->run(backend);
+  }
+
+  Attending<RowTermsTask> task_;
+  AttentionCall call_;
+  Flows flows_;
+  std::vector<Product> products_;
+  bool takes_values_alone_ = false;  // In a walk of their own, which needs no residues.
+  std::optional<Summation> sink_sum_;
+};
+
+}  // namespace
+
+void attention_backward(const AttentionInputs& inputs, const ConstPartView& result,
+                        const PartUpstream& upstream, const AttentionGradients& gradients,
+                        const AttentionOptions& options, const Context& context) {
+  BackwardCall(inputs, result, upstream, options).run(inputs, gradients, context);
+}
+
+}  // namespace softfuse

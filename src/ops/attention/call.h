@@ -1,0 +1,55 @@
+// The part of a call that attention and its backward pass share: q, k, v and their heads.
+#pragma once
+
+#include "core/attention/attention.h"
+#include "ops/matmul/call.h"
+#include "softfuse/attention.h"
+
+namespace softfuse {
+
+class AttentionCall {
+ public:
+  template <class Problem>
+  AttentionCall(std::string_view operation, const AttentionInputs& inputs,
+                const AttentionOptions& options, Attending<Problem>& problem)
+      : AttentionCall(operation, inputs, options, problem, {problem.q, problem.k, problem.sinks}) {
+    problem.queries = scores_.shape[scores_.shape.size() - 2];
+  }
+
+  [[nodiscard]] SourceCall& source() { return source_; }
+  [[nodiscard]] const Checks& checks() const { return source_.checks(); }
+  [[nodiscard]] Dims out_shape() const;
+
+  // Products see the heads as two axes, (key heads, group), so that keys simply broadcast.
+  [[nodiscard]] const Dims& grouped_shape() const { return grouped_shape_; }
+  [[nodiscard]] ConstView grouped(const ConstView& view) const;
+
+  // An array of the sinks' shape, with an axis for each of the rows'.
+  [[nodiscard]] ConstView along_heads(const ConstView& view) const;
+
+  // As in MatmulCall.
+  void finish(std::initializer_list<Stacked> results, bool joins);
+
+ private:
+  struct Operands {
+    Stack& q;
+    Stack& k;
+    Operand& sinks;
+  };
+
+  AttentionCall(std::string_view operation, const AttentionInputs& inputs,
+                const AttentionOptions& options, MatmulSource& problem, const Operands& operands);
+
+  MatmulSource& problem_;
+  Operands operands_;
+  ConstView scores_;
+  ScoreOptions score_;
+  SourceCall source_;
+  const ConstView& q_;
+  const ConstView& k_;
+  const ConstView& v_;
+  int64_t key_heads_;
+  Dims grouped_shape_;
+};
+
+}  // namespace softfuse

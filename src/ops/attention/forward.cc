@@ -1,0 +1,30 @@
+// attention.
+#include "softfuse/attention.h"
+
+#include "ops/attention/call.h"
+
+namespace softfuse {
+namespace {
+
+void attend(const AttentionInputs& inputs, const View& out, const StateView* state,
+            const AttentionOptions& options, const Context& context) {
+  AttentionProblem problem;
+  AttentionCall call("attention", inputs, options, problem);
+  const ConstView& result = bind_result(call.source(), call.out_shape(), out, state, problem);
+  call.finish({{&problem.out, &result}}, has_few_rows(inputs.q));
+  solve_product(call.source().start(context), problem);
+}
+
+}  // namespace
+
+void attention(const AttentionInputs& inputs, const View& out, const AttentionOptions& options,
+               const Context& context) {
+  attend(inputs, out, nullptr, options, context);
+}
+
+void attention_and_state(const AttentionInputs& inputs, const PartView& result,
+                         const AttentionOptions& options, const Context& context) {
+  attend(inputs, result.out, &result.state, options, context);
+}
+
+}  // namespace softfuse

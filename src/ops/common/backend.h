@@ -1,0 +1,191 @@
+// Sends a problem to the backend of its device, with the scratch memory that it needs.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "ops/common/checks.h"
+#include "softfuse/runtime.h"
+
+namespace softfuse {
+
+// Hands out parts of a workspace. Without one, it only adds up their sizes.
+class Arena {
+ public:
+  static constexpr std::size_t kAlignment = 16;
+
+  // What is taken while this lives is free again afterwards, for later steps.
+  class Loan {
+   public:
+    explicit Loan(Arena& arena) : arena_(arena), used_(arena.used_) {}
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+    ~Loan() { arena_.used_ = used_; }
+
+   private:
+    Arena& arena_;
+    std::size_t used_;
+  };
+
+  explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
+
+  // An `alignment` counts from the start of the workspace.
+  template <class T>
+  T* take(int64_t count, std::size_t alignment = kAlignment) {
+    used_ = round_up(used_, alignment);
+    std::byte* part = memory_ == nullptr ? nullptr : memory_ + used_;
+    used_ += round_up(count * sizeof(T), kAlignment);
+    peak_ = std::max(peak_, used_);
+    return reinterpret_cast<T*>(part);
+  }
+
+  [[nodiscard]] std::size_t used() const { return peak_; }
+
+ private:
+  std::byte* memory_;
+  std::size_t used_ = 0;
+  std::size_t peak_ = 0;
+};
+
+class Backend {
+ public:
+  Backend(const Checks& checks, const Context& context);
+
+  [[nodiscard]] const Checks& checks() const { return checks_; }
+
+  // Whether the call is a query for its workspace's size.
+  [[nodiscard]] bool only_asks() const { return context_.workspace_query != nullptr; }
+
+  // Takes the caller's workspace, or allocates one that lives as long as this object. Nothing if
+  // the call only asks.
+  std::optional<std::byte*> reserve(std::size_t bytes);
+
+  // Calls `share_out(arena)` to size the workspace, and again to place its parts. False if the
+  // call only asks.
+  template <class ShareOut>
+  bool reserve_for(const ShareOut& share_out) {
+    Arena sizes;
+    share_out(sizes);
+    const auto memory = reserve(sizes.used());
+    if (!memory) return false;
+    Arena arena(*memory);
+    share_out(arena);
+    return true;
+  }
+
+  // For a call of many steps, which take their memory as they go. `steps(arena)` is rehearsed to
+  // size the workspace, with nothing run, and then carried out unless the call only asks.
+  template <class Steps>
+  void perform(const Steps& steps) {
+    carry_out(rehearse(steps), steps);
+  }
+
+  template <class Steps>
+  std::size_t rehearse(const Steps& steps) {
+    Arena sizes(nowhere());
+    rehearses_ = true;
+    steps(sizes);
+    rehearses_ = false;
+    return sizes.used();
+  }
+
+  template <class Steps>
+  void carry_out(std::size_t bytes, const Steps& steps) {
+    if (const auto memory = reserve(bytes)) {
+      Arena arena(*memory != nullptr ? *memory : nowhere());
+      steps(arena);
+    }
+  }
+
+  // On the CPU, each thread has scratch memory of its own.
+  [[nodiscard]] int threads() const { return threads_; }
+  void set_threads(int threads) { threads_ = threads; }
+
+  template <class Problem>
+  void run_in(Arena& arena, const Problem& problem) const {
+    const Arena::Loan loan(arena);
+    run(problem, arena.take<std::byte>(static_cast<int64_t>(workspace_size(problem))));
+  }
+
+  // Each of these is the function of the same name in cpu/backend.h or cuda/backend.h.
+#if SOFTFUSE_WITH_CUDA
+#define SOFTFUSE_ON_DEVICE(name) \
+  (queue_ ? cuda::name(*queue_, arguments...) : cpu::name(threads_, arguments...))
+#else
+#define SOFTFUSE_ON_DEVICE(name) cpu::name(threads_, arguments...)
+#endif
+#define SOFTFUSE_QUESTION(name)                    \
+  template <class... Arguments>                    \
+  auto name(const Arguments&... arguments) const { \
+    return SOFTFUSE_ON_DEVICE(name);               \
+  }
+#define SOFTFUSE_ACTION(name)                      \
+  template <class... Arguments>                    \
+  void name(const Arguments&... arguments) const { \
+    if (!rehearses_) SOFTFUSE_ON_DEVICE(name);     \
+  }
+  SOFTFUSE_QUESTION(workspace_size)
+  SOFTFUSE_QUESTION(kernel_name)
+  SOFTFUSE_QUESTION(task_shape)
+  SOFTFUSE_QUESTION(leaf_length)
+  SOFTFUSE_QUESTION(tiling)
+  SOFTFUSE_QUESTION(prefers_copy)
+  SOFTFUSE_ACTION(run)
+  SOFTFUSE_ACTION(run_task)
+  SOFTFUSE_ACTION(sweep)
+#undef SOFTFUSE_ACTION
+#undef SOFTFUSE_QUESTION
+#undef SOFTFUSE_ON_DEVICE
+
+  // Only CUDA has these choices. The CPU packs its operands, and its tiles of logits stay in its
+  // caches as they are.
+#if SOFTFUSE_WITH_CUDA
+  [[nodiscard]] bool prefers_rows(const Patch& x, int64_t uses) const {
+    return queue_ && cuda::prefers_rows(*queue_, x, uses);
+  }
+  template <class Problem>
+  [[nodiscard]] bool prefers_logits(const Problem& problem) const {
+    return queue_ && cuda::prefers_logits(*queue_, problem);
+  }
+  [[nodiscard]] bool fuses_loss(const ScoreSource& source, const Targets& targets,
+                                const Logits& logits) const {
+    return queue_ && cuda::fuses_loss(*queue_, source, targets, logits);
+  }
+  template <class Problem>
+  [[nodiscard]] bool absorbs_task(const Problem& problem) const {
+    return queue_ && cuda::absorbs_task(*queue_, problem);
+  }
+  template <class Problem>
+  void tile_fused(Problem& problem) const {
+    if (queue_) problem.logits.set_tiling(cuda::tiling(*queue_, problem));
+  }
+  template <class Problem>
+  void run_fused(const Problem& problem) const {
+    if (queue_ && !rehearses_) cuda::run(*queue_, problem);
+  }
+#else
+  static bool prefers_rows(const auto&... /*arguments*/) { return false; }
+  static bool prefers_logits(const auto& /*problem*/) { return false; }
+  static bool fuses_loss(const auto&... /*arguments*/) { return false; }
+  static bool absorbs_task(const auto& /*problem*/) { return false; }
+  static void tile_fused(const auto& /*problem*/) {}
+  static void run_fused(const auto& /*problem*/) {}
+#endif
+
+ private:
+  const Checks& checks_;
+  const Context& context_;
+  int threads_;
+  bool rehearses_ = false;
+  std::unique_ptr<std::byte[]> host_memory_;
+#if SOFTFUSE_WITH_CUDA
+  std::optional<cuda::Queue> queue_;
+#endif
+};
+
+}  // namespace softfuse

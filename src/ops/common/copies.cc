@@ -1,0 +1,96 @@
+#include "ops/common/copies.h"
+
+#include <algorithm>
+
+#include "core/array_tasks.h"
+#include "ops/common/overlap.h"
+#include "ops/common/row_layout.h"
+#include "ops/common/sums.h"
+
+namespace softfuse {
+namespace {
+
+constexpr int64_t kLineBytes = 128;
+
+}  // namespace
+
+View scratch_view(const Dims& shape, DType dtype, Device device) {
+  constexpr int64_t kManyLines = 8;
+  if (shape.empty()) return {nowhere(), dtype, {}, {}, device};
+  Dims padded = shape;
+  int64_t& length = padded[shape.size() - 1];
+  const bool is_long = length * size_of(dtype) >= kManyLines * kLineBytes;
+  length = round_up(length, (is_long ? kLineBytes : int64_t{Arena::kAlignment}) / size_of(dtype));
+  return {nowhere(), dtype, shape, dense_strides(padded), device};
+}
+
+void give_memory(Arena& arena, View& scratch) {
+  int64_t elements = is_empty(scratch) ? 0 : 1;
+  if (!scratch.shape.empty()) {
+    const std::size_t last = scratch.shape.size() - 1;
+    // A lone row is padded like any other.
+    elements *=
+        last == 0 ? round_up(scratch.shape[0], kLineBytes) : scratch.shape[0] * scratch.strides[0];
+  }
+  scratch.data = arena.take<std::byte>(elements * size_of(scratch.dtype), kLineBytes);
+}
+
+View take_array(Arena& arena, const Dims& shape, DType dtype, Device device) {
+  View array = scratch_view(shape, dtype, device);
+  give_memory(arena, array);
+  return array;
+}
+
+void follow(Matrix& operand, const View& scratch) {
+  operand.data = static_cast<std::byte*>(scratch.data);
+  operand.end = is_empty(scratch) ? nullptr : end_of(scratch);
+}
+
+void copy(const Backend& backend, Arena& arena, const ConstView& source, const ConstView& target,
+          const Blend& blend, bool only_finite) {
+  constexpr int64_t kFewestPerPart = 16;
+  if (is_empty(target)) return;
+  const std::size_t rank = source.shape.size();
+  AxisList kept(2, Order::kLogical);
+  AxisList summed(1, Order::kLogical);
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    (broadcast_size(target, axis, rank) == 1 ? summed : kept)
+        .add(source.shape[axis], {source.strides[axis], broadcast_stride(target, axis, rank)});
+  }
+  const TaskShape wanted = backend.task_shape();
+  CopyTask task{.kept = checked_extent(backend.checks(), "an array has", kept),
+                .summed = checked_extent(backend.checks(), "a gradient is summed along", summed),
+                .summed_source = summed.strides(0),
+                .blend = blend,
+                .only_finite = only_finite,
+                .width = wanted.run_size};
+  const auto over_kept = [&](const ConstView& view, const Strides& strides) {
+    return Matrix{{operand_of(view).data, view.dtype, strides}, {{strides.step[0]}}};
+  };
+  task.source = over_kept(source, kept.strides(0));
+  task.target = over_kept(target, kept.strides(1));
+  task.parts = std::clamp<int64_t>(wanted.items / task.runs(), 1,
+                                   std::max<int64_t>(task.summed.count / kFewestPerPart, 1));
+  if (task.parts == 1) {
+    backend.run_task(task);
+    return;
+  }
+  const Arena::Loan loan(arena);
+  Summation sum(task.kept, task.parts, task.target);
+  sum.place(arena);
+  task.partials = sum.terms();
+  backend.run_task(task);
+  sum.run(backend);
+}
+
+// As the sum of no terms.
+void set_to_zero(const Backend& backend, Arena& arena, const ConstView& target) {
+  ConstView none{target.data, target.dtype, {0}, {0}, target.device};
+  for (const int64_t size : target.shape) {
+    none.shape.push_back(size);
+    none.strides.push_back(0);
+  }
+  copy(backend, arena, none, target);
+}
+
+}  // namespace softfuse

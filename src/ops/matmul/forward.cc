@@ -1,0 +1,30 @@
+// softmax_matmul.
+#include "softfuse/matmul.h"
+
+#include "ops/matmul/call.h"
+
+namespace softfuse {
+namespace {
+
+void multiply(const ConstView& a, const ConstView& v, const View& out, const StateView* state,
+              const MatmulOptions& options, const Context& context) {
+  MatmulProblem problem;
+  MatmulCall call("softmax_matmul", a, v, options, problem);
+  const ConstView& result = bind_result(call.source(), call.out_shape(), out, state, problem);
+  call.finish({{&problem.out, &result}}, has_few_rows(a));
+  solve_product(call.source().start(context), problem);
+}
+
+}  // namespace
+
+void softmax_matmul(const ConstView& a, const ConstView& v, const View& out,
+                    const MatmulOptions& options, const Context& context) {
+  multiply(a, v, out, nullptr, options, context);
+}
+
+void softmax_matmul_and_state(const ConstView& a, const ConstView& v, const PartView& result,
+                              const MatmulOptions& options, const Context& context) {
+  multiply(a, v, result.out, &result.state, options, context);
+}
+
+}  // namespace softfuse

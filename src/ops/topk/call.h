@@ -1,0 +1,16 @@
+// The arrays of k entries for each row, in every operation that chooses.
+#pragma once
+
+#include "core/topk/topk.h"
+#include "ops/common/source_call.h"
+#include "softfuse/topk.h"
+
+namespace softfuse {
+
+void bind_choice(SourceCall& call, int64_t k, const TopKView& out, TopKProblem& problem);
+
+// For a backward pass. `upstream` gets the gradient of the values.
+void bind_chosen(SourceCall& call, const ConstView& indices, const ConstView& grad_values,
+                 bool renormalize, Chosen& chosen, Matrix& upstream);
+
+}  // namespace softfuse
