@@ -50,14 +50,14 @@ add_library(softfuse_objects OBJECT
   src/cpu/linear/forward.cc
   src/cpu/linear/logits.cc
   src/cpu/linear/topk.cc
-  src/cpu/loss/sweep.cc
+  src/cpu/loss/row_reduction.cc
+  src/cpu/maps.cc
   src/cpu/matmul/backward.cc
   src/cpu/matmul/forward.cc
   src/cpu/parallel.cc
   src/cpu/softmax/column_tiles.cc
   src/cpu/softmax/forward.cc
   src/cpu/softmax/row_tiles.cc
-  src/cpu/tasks.cc
   src/cpu/topk/forward.cc
   src/cuda/attention/plan.cc
   src/cuda/linear/plan.cc
@@ -83,8 +83,8 @@ add_library(softfuse_objects OBJECT
   src/ops/linear/forward.cc
   src/ops/linear/logit_tiles.cc
   src/ops/linear/loss_call.cc
+  src/ops/linear/loss_loops.cc
   src/ops/linear/loss_tile.cc
-  src/ops/linear/loss_walks.cc
   src/ops/linear/losses.cc
   src/ops/linear/products.cc
   src/ops/loss/call.cc
@@ -115,10 +115,11 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/linear/correction_sm80.cu
     src/cuda/linear/dispatch.cc
     src/cuda/linear/forward_sm80.cu
-    src/cuda/linear/loss_leaves_sm80.cu
+    src/cuda/linear/loss_chunks_sm80.cu
     src/cuda/loss/dispatch.cc
-    src/cuda/loss/sweep_sm80.cu
+    src/cuda/loss/row_reduction_sm80.cu
     src/cuda/loss/totals_sm80.cu
+    src/cuda/maps_sm80.cu
     src/cuda/matmul/dispatch.cc
     src/cuda/matmul/forward_sm80.cu
     src/cuda/matmul/merge_sm80.cu
@@ -130,13 +131,12 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/softmax/backward_from_state_sm80.cu
     src/cuda/softmax/backward_short_sm80.cu
     src/cuda/softmax/block_sm80.cu
+    src/cuda/softmax/chunks_sm80.cu
     src/cuda/softmax/cooperative_sm80.cu
     src/cuda/softmax/dispatch.cc
-    src/cuda/softmax/leaves_sm80.cu
     src/cuda/softmax/short_sm80.cu
     src/cuda/softmax/streamed_sm80.cu
     src/cuda/softmax/strided_sm80.cu
-    src/cuda/tasks_sm80.cu
     src/cuda/topk/forward_sm80.cu
     src/cuda/topk/merges_sm80.cu
     src/cuda/topk/short_sm80.cu)

@@ -22,22 +22,22 @@ struct Blend {
   const Factor* factor = nullptr;  // Of the new values, if any.
   bool adds = false;               // To the old ones.
 
-  // Turns `values` into what a run of `target` is to hold. Of several parts that are summed later,
-  // the first takes the old values along.
+  // Turns `values` into what a fragment of `target` is to hold. Of several parts that are summed
+  // later, the first takes the old values along.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void apply(const Run& run, const Matrix& target, int64_t row_offset, int64_t part,
-                             Real* values) const {
+  template <class Real, class Fragment>
+  SOFTFUSE_INLINE void apply(const Fragment& fragment, const Matrix& target, int64_t row_offset,
+                             int64_t part, Real* values) const {
     if (factor != nullptr) {
       const auto by = static_cast<Real>(factor->value);
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) values[i] = weighted(by, values[i]);
+      for (int i = 0; i < fragment.count(); ++i) values[i] = weighted(by, values[i]);
     }
     if (adds && part == 0) {
-      Real old[Run::kSize];
-      run.load(target, row_offset, old);
+      Real old[Fragment::kSize];
+      fragment.load(target, row_offset, old);
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) values[i] += old[i];
+      for (int i = 0; i < fragment.count(); ++i) values[i] += old[i];
     }
   }
 };

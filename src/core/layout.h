@@ -8,7 +8,7 @@
 
 namespace softfuse {
 
-// Axes that a kernel can walk, once neighbours that step evenly have been joined.
+// Axes that a kernel can step along, once neighbours that step evenly have been joined.
 inline constexpr int kMaxAxes = 8;
 
 // Axes are stored innermost first, and there is always at least one.

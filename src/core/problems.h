@@ -33,12 +33,13 @@ SOFTFUSE_INLINE void write_reduction(const State<Real>& result, const Extent& ro
 }
 
 // What becomes of a row's state.
-enum class Sink : std::uint8_t { kSoftmax, kLogSoftmax, kLogSumExp, kState };
+enum class RowEpilogue : std::uint8_t { kSoftmax, kLogSoftmax, kLogSumExp, kState };
 
 struct RowProblem : ScoreSource {
-  Sink sink = Sink::kSoftmax;
-  Matrix out{};          // Absent for Sink::kState.
-  StateOperand state{};  // Written by a reduction; for the other sinks, the state to normalise by.
+  RowEpilogue epilogue = RowEpilogue::kSoftmax;
+  Matrix out{};  // Absent for RowEpilogue::kState.
+  StateOperand
+      state{};  // Written by a reduction; for the other epilogues, the state to normalise by.
 
   // The softmax of a dense matrix that has no data: enough to ask which kernel it would get.
   static RowProblem dense(DType dtype, int64_t rows, int64_t length) {
@@ -50,9 +51,9 @@ struct RowProblem : ScoreSource {
     return problem;
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE bool logs() const { return sink == Sink::kLogSoftmax; }
+  [[nodiscard]] SOFTFUSE_INLINE bool logs() const { return epilogue == RowEpilogue::kLogSoftmax; }
   [[nodiscard]] SOFTFUSE_INLINE bool reduces() const {
-    return sink == Sink::kLogSumExp || sink == Sink::kState;
+    return epilogue == RowEpilogue::kLogSumExp || epilogue == RowEpilogue::kState;
   }
   [[nodiscard]] SOFTFUSE_INLINE bool state_given() const { return !reduces() && state.present(); }
   // No options, no change of type, and evenly spaced entries.

@@ -8,7 +8,7 @@
 namespace softfuse {
 
 // A matrix of any type and strides.
-struct Patch {
+struct MatrixView {
   std::byte* data = nullptr;
   DType dtype = DType::kFloat32;
   int64_t rows = 0;
@@ -17,33 +17,33 @@ struct Patch {
   int64_t column_step = 1;
 
   template <class T>
-  SOFTFUSE_INLINE static Patch dense(T* data, int64_t rows, int64_t columns, int64_t pitch) {
+  SOFTFUSE_INLINE static MatrixView dense(T* data, int64_t rows, int64_t columns, int64_t pitch) {
     return {reinterpret_cast<std::byte*>(data), dtype_of<T>(), rows, columns, pitch, 1};
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE Patch moved(int64_t elements) const {
-    Patch result = *this;
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView moved(int64_t elements) const {
+    MatrixView result = *this;
     result.data += elements * size_of(dtype);
     return result;
   }
 
   // What the matrix has of these rows and columns.
-  [[nodiscard]] SOFTFUSE_INLINE Patch cut(Span of_rows, Span of_columns) const {
-    Patch result = moved(of_rows.first * row_step + of_columns.first * column_step);
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView cut(Span of_rows, Span of_columns) const {
+    MatrixView result = moved(of_rows.first * row_step + of_columns.first * column_step);
     result.rows = clamped(rows - of_rows.first, 0, of_rows.size());
     result.columns = clamped(columns - of_columns.first, 0, of_columns.size());
     return result;
   }
 
   // The same, for some that it is known to have.
-  [[nodiscard]] SOFTFUSE_INLINE Patch rows_from(int64_t first, int count) const {
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView rows_from(int64_t first, int count) const {
     return {moved(first * row_step).data, dtype, count, columns, row_step, column_step};
   }
-  [[nodiscard]] SOFTFUSE_INLINE Patch columns_from(int64_t first, int count) const {
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView columns_from(int64_t first, int count) const {
     return transposed().rows_from(first, count).transposed();
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE Patch transposed() const {
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView transposed() const {
     return {data, dtype, columns, rows, column_step, row_step};
   }
 
@@ -52,18 +52,18 @@ struct Patch {
     return row_step == 1 && column_step != 1;
   }
 
-  // For a run's loads and stores, whose row offset is then row * row_step.
+  // For a fragment's loads and stores, whose row offset is then row * row_step.
   [[nodiscard]] SOFTFUSE_INLINE Matrix as_matrix() const {
     return {{.data = data, .dtype = dtype}, {{column_step}}};
   }
 };
 
 // A matrix for each position of a batch.
-struct Stack {
-  Patch first{};
+struct BatchedView {
+  MatrixView first{};
   Strides strides{};
 
-  [[nodiscard]] SOFTFUSE_INLINE Patch at(const Extent& batch, int64_t position) const {
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView at(const Extent& batch, int64_t position) const {
     return first.moved(offset_of(batch, strides, position));
   }
 };
@@ -73,24 +73,24 @@ struct Tiling {
   int rows = 1;
   int keys = 1;
   int columns = 1;
-  int64_t slots = 1;        // Items that run side by side. It does not depend on the thread count.
-  bool takes_both = false;  // One walk makes the gradients of both operands.
+  int64_t slots = 1;  // Work tiles that run side by side. It does not depend on the thread count.
+  bool takes_both = false;  // One mainloop makes the gradients of both operands.
   bool needs_terms = true;  // A gradient reads its rows' terms.
 
-  // Into how many parts to split each of `items`, which take `steps` tiles, so that they fill their
-  // waves of slots. Each part needs `part_bytes` of scratch memory.
-  [[nodiscard]] int64_t parts_for(int64_t items, int64_t steps, int64_t part_bytes) const {
+  // Into how many parts to split each of `work_tiles`, which take `steps` tiles, so that they fill
+  // their waves of slots. Each part needs `part_bytes` of scratch memory.
+  [[nodiscard]] int64_t parts_for(int64_t work_tiles, int64_t steps, int64_t part_bytes) const {
     constexpr int64_t kStepsToStart = 8;  // What a part costs beside its own.
     constexpr int64_t kMostWaves = 4;
     constexpr int64_t kMostBytes = 32 << 20;
     const auto time = [&](int64_t parts) {
-      return ceil_div(items * parts, slots) * (ceil_div(steps, parts) + kStepsToStart) +
+      return ceil_div(work_tiles * parts, slots) * (ceil_div(steps, parts) + kStepsToStart) +
              (parts > 1 ? kStepsToStart : 0);
     };
     const int64_t most = clamped(kMostBytes / (part_bytes + 1), 1, steps / kStepsToStart + 1);
     int64_t best = 1;
-    for (int64_t waves = 1; waves <= kMostWaves && items > 0; ++waves) {
-      const int64_t parts = clamped(waves * slots / items, 1, most);
+    for (int64_t waves = 1; waves <= kMostWaves && work_tiles > 0; ++waves) {
+      const int64_t parts = clamped(waves * slots / work_tiles, 1, most);
       if (time(parts) < time(best)) best = parts;
     }
     return best;

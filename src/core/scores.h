@@ -15,12 +15,12 @@ namespace softfuse {
 // would not reach from the smallest float to the largest. `boost` is a power of two. No factor
 // undoes another, so a product overflows or underflows only if the result does.
 template <class Real>
-struct Cooling {
+struct TemperatureScale {
   Real inverse = 1;
   Real boost = 1;
 
   // A temperature that is not positive and finite makes every score NaN.
-  SOFTFUSE_INLINE static Cooling by(double temperature) {
+  SOFTFUSE_INLINE static TemperatureScale by(double temperature) {
     if (!(temperature > 0 && temperature < kInfinity<double>)) return {.inverse = kNaN<Real>};
     double boost = 1;
     if (temperature < 0x1p-100) boost = temperature < 0x1p-200 ? 0x1p100 : 0x1p50;
@@ -71,14 +71,16 @@ struct Scorer {
   Real scale = 1;
   Real softcap = 0;  // 0: none.
   Real inverse_softcap = 0;
-  Cooling<Real> cooling{};
+  TemperatureScale<Real> temperature_scale{};
 
   [[nodiscard]] SOFTFUSE_INLINE bool scales() const { return scale != 1; }
   [[nodiscard]] SOFTFUSE_INLINE bool caps() const { return softcap != 0; }
-  [[nodiscard]] SOFTFUSE_INLINE bool cools() const {
-    return cooling.inverse != 1 || cooling.boost != 1;
+  [[nodiscard]] SOFTFUSE_INLINE bool applies_temperature() const {
+    return temperature_scale.inverse != 1 || temperature_scale.boost != 1;
   }
-  [[nodiscard]] SOFTFUSE_INLINE bool changes() const { return scales() || caps() || cools(); }
+  [[nodiscard]] SOFTFUSE_INLINE bool changes() const {
+    return scales() || caps() || applies_temperature();
+  }
   [[nodiscard]] SOFTFUSE_INLINE bool rounds() const {
     return std::is_same_v<Real, double> && fits_float;
   }
@@ -90,11 +92,11 @@ struct Scorer {
     return {.scale = scale == 0 ? scale : std::copysign(Real{1}, scale)};
   }
   [[nodiscard]] SOFTFUSE_INLINE Scorer after_ranking(bool added) const {
-    if (added) return {.cooling = cooling};
+    if (added) return {.temperature_scale = temperature_scale};
     return {.scale = scale == 0 ? 1 : std::fabs(scale),
             .softcap = softcap,
             .inverse_softcap = inverse_softcap,
-            .cooling = cooling};
+            .temperature_scale = temperature_scale};
   }
 
   [[nodiscard]] SOFTFUSE_INLINE Real scaled(Real x) const {
@@ -111,8 +113,8 @@ struct Scorer {
     const Real sum = are_finite ? within(score + mask, kLargest<Real>) : score + mask;
     return score == -kInfinity<Real> || mask == -kInfinity<Real> ? -kInfinity<Real> : sum;
   }
-  [[nodiscard]] SOFTFUSE_INLINE Real cooled(Real score) const {
-    return bounded(score, cooling.divided(score), overflow);
+  [[nodiscard]] SOFTFUSE_INLINE Real with_temperature(Real score) const {
+    return bounded(score, temperature_scale.divided(score), overflow);
   }
 
   // The derivative of capped(), from its result.
@@ -154,7 +156,7 @@ struct Scorer {
     }
   }
 
-  SOFTFUSE_INLINE void cool_all(Real* values, int count) const {
+  SOFTFUSE_INLINE void apply_temperature(Real* values, int count) const {
     if (rounds()) {
       // Without the scale, a value is about as large as the float that it came from.
       const Real shrink = caps() || std::fabs(scale) < 1 ? 1 : 1 / std::fabs(scale);
@@ -163,26 +165,27 @@ struct Scorer {
         const Real before = values[i] * shrink;
         values[i] =
             bounded(static_cast<float>(std::isfinite(before) ? within(before, FLT_MAX) : before),
-                    static_cast<float>(cooled(values[i])), overflow);
+                    static_cast<float>(with_temperature(values[i])), overflow);
       }
-    } else if (!cools()) {
+    } else if (!applies_temperature()) {
       return;
-    } else if (cooling.boost == 1 && is_harmless(cooling.inverse, values, count)) {
+    } else if (temperature_scale.boost == 1 &&
+               is_harmless(temperature_scale.inverse, values, count)) {
       SOFTFUSE_UNROLL
-      for (int i = 0; i < count; ++i) values[i] *= cooling.inverse;
+      for (int i = 0; i < count; ++i) values[i] *= temperature_scale.inverse;
     } else {
       SOFTFUSE_UNROLL
-      for (int i = 0; i < count; ++i) values[i] = cooled(values[i]);
+      for (int i = 0; i < count; ++i) values[i] = with_temperature(values[i]);
     }
   }
 
-  // Every step, for a run without a mask.
+  // Every step, for a fragment without a mask.
   SOFTFUSE_EITHER_SIDE
-  template <class Run>
-  SOFTFUSE_INLINE void apply(const Run& run, Real* values) const {
-    scale_all(values, run.count());
-    if (caps()) run.cap(*this, values);
-    cool_all(values, run.count());
+  template <class Fragment>
+  SOFTFUSE_INLINE void apply(const Fragment& fragment, Real* values) const {
+    scale_all(values, fragment.count());
+    if (caps()) fragment.cap(*this, values);
+    apply_temperature(values, fragment.count());
   }
 
  private:
@@ -209,7 +212,7 @@ struct Scorer {
   }
   [[nodiscard]] SOFTFUSE_INLINE Real slope_of(Real factor) const {
     const Real largest = rounds() ? FLT_MAX : kLargest<Real>;
-    return clamped(cooling.divided(factor), -largest, largest);
+    return clamped(temperature_scale.divided(factor), -largest, largest);
   }
 };
 

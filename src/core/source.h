@@ -1,13 +1,14 @@
 // Scores from memory: an array, and the options that turn its values into scores.
 //
-// The arithmetic of core/ works on *runs*, so that it is written once for every device. A run is
-// some entries of one row, each in a slot of the caller's arrays, and each backend has its own:
+// The arithmetic of core/ works on *fragments*, so that it is written once for every device. A
+// fragment is some entries of one row, each in a slot of the caller's arrays, and each backend has
+// its own:
 //
-//   kSize, count()         the most slots that a run has, and how many this one has
+//   kSize, count()         the most slots that a fragment has, and how many this one has
 //   kAdjacent              slots come in groups of this many, whose entries are neighbours
 //   entry(slot)            where a slot's entry is in the row
 //   holds(slot), is_empty()
-//   within(span)           the same run, holding only the entries in the span
+//   within(span)           the same fragment, holding only the entries in the span
 //   hide(values)           sets the slots that it does not hold to -inf
 //   load, store            move the entries that it holds; other slots load as anything
 //   cap, exp, max, sum     arithmetic on all slots, which compilers do not vectorise unaided
@@ -41,7 +42,7 @@ SOFTFUSE_INLINE bool is_hidden(Real slope) {
 // How far to take the score options: see Scorer::before_ranking().
 enum class Until : std::uint8_t { kRanking, kEnd };
 
-// The run of one entry of a row along one axis, for rare work that should take little code.
+// The fragment of one entry of a row along one axis, for rare work that should take little code.
 struct OneEntry {
   static constexpr int kSize = 1;
   static constexpr int kAdjacent = 1;
@@ -99,7 +100,8 @@ struct ScoreSource {
     } else {
       result = narrow_scorer;
     }
-    if (temperature.present()) result.cooling = Cooling<Real>::by(temperature.read(rows, row));
+    if (temperature.present())
+      result.temperature_scale = TemperatureScale<Real>::by(temperature.read(rows, row));
     return result;
   }
 
@@ -117,46 +119,47 @@ struct ScoreSource {
   }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  [[nodiscard]] SOFTFUSE_INLINE Run visible_part(const SourceRow<Real>& row, const Run& run) const {
-    return masking.narrows() ? run.within(row.visible) : run;
+  template <class Real, class Fragment>
+  [[nodiscard]] SOFTFUSE_INLINE Fragment visible_part(const SourceRow<Real>& row,
+                                                      const Fragment& fragment) const {
+    return masking.narrows() ? fragment.within(row.visible) : fragment;
   }
 
-  // Turns raw values into scores. The run holds only entries in the row's visible span.
+  // Turns raw values into scores. The fragment holds only entries in the row's visible span.
   SOFTFUSE_EITHER_SIDE
-  template <Until kUntil = Until::kEnd, class Real, class Run>
-  SOFTFUSE_INLINE void score(const SourceRow<Real>& row, const Run& run, Real* values,
+  template <Until kUntil = Until::kEnd, class Real, class Fragment>
+  SOFTFUSE_INLINE void score(const SourceRow<Real>& row, const Fragment& fragment, Real* values,
                              std::type_identity_t<Real>* slopes = nullptr) const {
     if (std::is_same_v<Real, float> || wide_scores) {
-      apply(only<kUntil>(row.scorer), row.mask_offset, run, values, slopes);
+      apply(only<kUntil>(row.scorer), row.mask_offset, fragment, values, slopes);
     } else if constexpr (std::is_same_v<Real, double>) {
-      float narrow[Run::kSize];
+      float narrow[Fragment::kSize];
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) narrow[i] = static_cast<float>(values[i]);
-      apply(only<kUntil>(scorer<float>(row.index)), row.mask_offset, run, narrow, slopes);
+      for (int i = 0; i < fragment.count(); ++i) narrow[i] = static_cast<float>(values[i]);
+      apply(only<kUntil>(scorer<float>(row.index)), row.mask_offset, fragment, narrow, slopes);
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) values[i] = narrow[i];
+      for (int i = 0; i < fragment.count(); ++i) values[i] = narrow[i];
     }
-    run.hide(values);
-    if (slopes != nullptr) run.hide(slopes);
+    fragment.hide(values);
+    if (slopes != nullptr) fragment.hide(slopes);
   }
 
-  // Reads what is visible of a run, as scores.
+  // Reads what is visible of a fragment, as scores.
   SOFTFUSE_EITHER_SIDE
-  template <Until kUntil = Until::kEnd, class Real, class Run>
-  SOFTFUSE_INLINE void read(const SourceRow<Real>& row, const Run& run, Real* scores,
+  template <Until kUntil = Until::kEnd, class Real, class Fragment>
+  SOFTFUSE_INLINE void read(const SourceRow<Real>& row, const Fragment& fragment, Real* scores,
                             std::type_identity_t<Real>* slopes = nullptr) const {
-    const Run seen = visible_part(row, run);
+    const Fragment seen = visible_part(row, fragment);
     seen.load(x, row.x_offset, scores);
     score<kUntil>(row, seen, scores, slopes);
   }
 
-  // One entry's score, in the bits that every run gives it.
+  // One entry's score, in the bits that every fragment gives it.
   SOFTFUSE_EITHER_SIDE
-  template <class Run, Until kUntil = Until::kEnd, class Real>
+  template <class Fragment, Until kUntil = Until::kEnd, class Real>
   [[nodiscard]] SOFTFUSE_INLINE Real score_at(const SourceRow<Real>& row, int64_t entry) const {
-    Real scores[Run::kSize];
-    read<kUntil>(row, Run(entries, entry, 1), scores);
+    Real scores[Fragment::kSize];
+    read<kUntil>(row, Fragment(entries, entry, 1), scores);
     return scores[0];
   }
 
@@ -167,23 +170,23 @@ struct ScoreSource {
   }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run, class Slope>
-  SOFTFUSE_INLINE void apply(const Scorer<Real>& scorer, int64_t mask_offset, const Run& run,
-                             Real* values, Slope* slopes) const {
-    const int count = run.count();
+  template <class Real, class Fragment, class Slope>
+  SOFTFUSE_INLINE void apply(const Scorer<Real>& scorer, int64_t mask_offset,
+                             const Fragment& fragment, Real* values, Slope* slopes) const {
+    const int count = fragment.count();
     scorer.scale_all(values, count);
     if (scorer.caps()) {
-      run.cap(scorer, values);
+      fragment.cap(scorer, values);
       SOFTFUSE_UNROLL
       for (int i = 0; i < count && slopes != nullptr; ++i) slopes[i] = scorer.cap_slope(values[i]);
     } else {
       SOFTFUSE_UNROLL
       for (int i = 0; i < count && slopes != nullptr; ++i) slopes[i] = 1;
     }
-    if constexpr (!Run::kOnlyX) {
+    if constexpr (!Fragment::kOnlyX) {
       if (masking.mask.present()) {
-        Real mask[Run::kSize];
-        run.load(masking.mask, mask_offset, mask);
+        Real mask[Fragment::kSize];
+        fragment.load(masking.mask, mask_offset, mask);
         scorer.mask_all(values, mask, count);
         SOFTFUSE_UNROLL
         for (int i = 0; i < count && slopes != nullptr; ++i) {
@@ -191,7 +194,7 @@ struct ScoreSource {
         }
       }
     }
-    scorer.cool_all(values, count);
+    scorer.apply_temperature(values, count);
   }
 };
 

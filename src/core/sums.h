@@ -7,7 +7,7 @@ namespace softfuse {
 
 // One level of a tree. Each of the `kept` positions adds its `summed` terms into `parts` partial
 // sums, or, at the last level, into `out`.
-struct SumTask {
+struct SumMap {
   static constexpr int64_t kTermsPerPart = 32;
 
   Extent kept{};
@@ -30,11 +30,11 @@ struct SumTask {
   static int64_t cost() { return kTermsPerPart; }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t item) const {
     const int64_t position = item % kept.count;
     const int64_t origin = offset_of(kept, kept_terms, position);
-    double sum[Run::kSize] = {add(terms + origin, item / kept.count)};
+    double sum[Fragment::kSize] = {add(terms + origin, item / kept.count)};
     const double weight = is_mean ? add(weights + origin, item / kept.count) : 1;
     if (parts() > 1) {
       partial_terms[item] = sum[0];
@@ -43,7 +43,7 @@ struct SumTask {
     }
     sum[0] = weight == 0 ? kNaN<double> : sum[0] / weight;
     const Extent one;
-    Run(one, 0, 1).store(Matrix{out}, out.offset(kept, position), sum);
+    Fragment(one, 0, 1).store(Matrix{out}, out.offset(kept, position), sum);
     if (total_weight.present()) total_weight.write(kept, position, weight);
   }
 

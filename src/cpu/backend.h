@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/tasks.h"
+#include "core/maps.h"
 
 namespace softfuse::cpu {
 
@@ -40,7 +40,7 @@ std::size_t workspace_size(int threads, const AttentionGradientProblem& problem)
 void run(int threads, const AttentionGradientProblem& problem, std::byte* workspace);
 
 // Its tiles are copied in any case.
-inline bool prefers_copy(int /*threads*/, const Patch& /*factor*/, int64_t /*uses*/) {
+inline bool prefers_copy(int /*threads*/, const MatrixView& /*factor*/, int64_t /*uses*/) {
   return false;
 }
 Tiling tiling(int threads, const LinearProblem& problem);
@@ -53,13 +53,13 @@ Tiling tiling(int threads, const ProductProblem& problem);
 std::size_t workspace_size(int threads, const ProductProblem& problem);
 void run(int threads, const ProductProblem& problem, std::byte* workspace);
 
-TaskShape task_shape(int threads);
-template <class Task>
-void run_task(int threads, const Task& task);
+MapShape map_shape(int threads);
+template <class Map>
+void run_map(int threads, const Map& map);
 
-// The entries in a leaf of a sweep.
-int64_t leaf_length(int threads, const ScoreSource& problem);
+// The entries in a chunk of a row reduction.
+int64_t chunk_length(int threads, const ScoreSource& problem);
 template <class Problem>
-void sweep(int threads, const Problem& problem, Pass pass);
+void reduce_rows(int threads, const Problem& problem, Pass pass);
 
 }  // namespace softfuse::cpu

@@ -8,7 +8,7 @@
 
 namespace softfuse::cpu {
 
-// Leaves merge pairwise, in a tree that splits [first, last) after the largest power of two. Its
+// Chunks merge pairwise, in a tree that splits [first, last) after the largest power of two. Its
 // shape depends on the row's length alone, whichever threads compute the subtrees.
 inline int64_t tree_middle(int64_t first, int64_t last) {
   return first + static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(last - first - 1)));

@@ -7,13 +7,13 @@
 #include <string_view>
 #include <vector>
 
-#include "core/tasks.h"
+#include "core/maps.h"
 #include "cuda/common/limits.h"
 #include "softfuse/runtime.h"
 
 namespace softfuse::cuda {
 
-// Whether sm90/ is linked. Without it, no plan names one of its kernels.
+// Whether Hopper's kernels are linked. Without them, no plan names one.
 inline constexpr bool kWithHopper = SOFTFUSE_WITH_HOPPER != 0;
 
 std::vector<CudaDevice> devices();
@@ -71,9 +71,9 @@ void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte*
 
 // Whether an aligned copy pays for an operand of a product, each of whose elements has so many
 // uses.
-bool prefers_copy(const Queue& queue, const Patch& factor, int64_t uses);
+bool prefers_copy(const Queue& queue, const MatrixView& factor, int64_t uses);
 // The same for a transposed x, and a copy that has contiguous rows.
-bool prefers_rows(const Queue& queue, const Patch& x, int64_t uses);
+bool prefers_rows(const Queue& queue, const MatrixView& x, int64_t uses);
 // Whether a plain product into scratch memory, and a row operation on that, beat the fused kernel.
 bool prefers_logits(const Queue& queue, const LinearProblem& problem);
 bool prefers_logits(const Queue& queue, const LinearTopKProblem& problem);
@@ -95,18 +95,18 @@ void run(const Queue& queue, const LinearLossProblem& problem);
 Tiling tiling(const Queue& queue, const LinearGradientProblem& problem);
 void run(const Queue& queue, const LinearGradientProblem& problem);
 
-TaskShape task_shape(const Queue& queue);
-template <class Task>
-void run_task(const Queue& queue, const Task& task);
+MapShape map_shape(const Queue& queue);
+template <class Map>
+void run_map(const Queue& queue, const Map& map);
 
-// Whether a sweep of Pass::kWhole can stand for a task that finds a few numbers for each row. For
-// short rows, those would be most of the traffic.
-bool absorbs_task(const Queue& queue, const LossProblem& problem);
-bool absorbs_task(const Queue& queue, const GradientProblem& problem);
-// The entries in a leaf of a sweep.
-int64_t leaf_length(const Queue& queue, const LossProblem& problem);
-int64_t leaf_length(const Queue& queue, const GradientProblem& problem);
-void sweep(const Queue& queue, const LossProblem& problem, Pass pass);
-void sweep(const Queue& queue, const GradientProblem& problem, Pass pass);
+// Whether a row reduction of Pass::kWhole can stand for a map that finds a few numbers for each
+// row. For short rows, those would be most of the traffic.
+bool absorbs_map(const Queue& queue, const LossProblem& problem);
+bool absorbs_map(const Queue& queue, const GradientProblem& problem);
+// The entries in a chunk of a row reduction.
+int64_t chunk_length(const Queue& queue, const LossProblem& problem);
+int64_t chunk_length(const Queue& queue, const GradientProblem& problem);
+void reduce_rows(const Queue& queue, const LossProblem& problem, Pass pass);
+void reduce_rows(const Queue& queue, const GradientProblem& problem, Pass pass);
 
 }  // namespace softfuse::cuda

@@ -13,7 +13,7 @@ template <class Problem = AttentionProblem>
 Problem head(int64_t queries, int64_t keys, int64_t size, DType dtype = DType::kBFloat16) {
   const RowProblem dense = RowProblem::dense(dtype, queries, keys);
   const auto matrix = [&](int64_t rows, int64_t columns) {
-    return Patch{.dtype = dtype, .rows = rows, .columns = columns, .row_step = columns};
+    return MatrixView{.dtype = dtype, .rows = rows, .columns = columns, .row_step = columns};
   };
   Problem problem;
   static_cast<ScoreSource&>(problem) = dense;
@@ -33,7 +33,7 @@ TEST(AttentionPlan, HopperTakesAlignedOperandsOf16Bits) {
   EXPECT_FALSE(plan_attention(head(4096, 4096, 128, DType::kFloat32), kH100).hopper);
 }
 
-TEST(AttentionPlan, OnlyHopperMakesBothGradientsInOneWalk) {
+TEST(AttentionPlan, OnlyHopperMakesBothGradientsInOneMainloop) {
   auto problem = head<AttentionGradientProblem>(4096, 4096, 128);
   problem.side = Side::kKeysAndValues;
   EXPECT_TRUE(plan_attention(problem, kH100).tiling.takes_both);
@@ -54,11 +54,11 @@ TEST(AttentionPlan, AWindowsBackwardPassLooksAtAFewTilesForEachThatItSees) {
     problem.side = side;
     problem.sums_keys = side == Side::kScores;
     problem.set_tiling({.rows = 32, .keys = 32, .columns = 64});
-    const FoldItem item = problem.item(problem.items() / 2);
+    const FoldWorkTile work_tile = problem.work_tile(problem.work_tiles() / 2);
     int seen = 0;
     int hidden = 0;
-    for (int64_t visit = item.visits.first; visit < item.visits.last;) {
-      const ScoreTile tile = problem.tile(item, visit);
+    for (int64_t visit = work_tile.visits.first; visit < work_tile.visits.last;) {
+      const ScoreTile tile = problem.tile(work_tile, visit);
       const Span keys = problem.keys_of(tile.matrix, tile.rows);
       const bool is_seen = overlap(tile.keys, keys).size() > 0;
       ++(is_seen ? seen : hidden);
@@ -90,13 +90,13 @@ TEST(AttentionPlan, SmallHeadsOfFloatsLeaveRoomForMoreBlocks) {
   EXPECT_GT(tiling(64).slots, tiling(65).slots);
 }
 
-TEST(AttentionPlan, BlocksClaimItemsOnlyIfThoseAreManyAndUneven) {
+TEST(AttentionPlan, BlocksClaimWorkTilesOnlyIfThoseAreManyAndUneven) {
   const auto claims = [](int64_t queries, bool banded, const DeviceLimits& device) {
     AttentionProblem problem = head(queries, 4096, 128);
     problem.masking.banded = banded;
     const MatmulPlan plan = plan_attention(problem, device);
     problem.set_tiling(plan.tiling);
-    return claims_items(problem, plan);
+    return claims_work_tiles(problem, plan);
   };
   EXPECT_TRUE(claims(32'768, true, kH100));
   EXPECT_FALSE(claims(32'768, false, kH100));

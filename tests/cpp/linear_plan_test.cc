@@ -25,7 +25,7 @@ Problem layer(int64_t rows, int64_t features, int64_t classes, DType dtype = DTy
   return problem;
 }
 
-void transpose_memory(Patch& matrix) {
+void transpose_memory(MatrixView& matrix) {
   matrix.row_step = 1;
   matrix.column_step = matrix.rows;
 }
@@ -57,7 +57,7 @@ TEST(LinearPlan, LogitsStayInABlockOrAClusterWhileTheyFit) {
 
   LinearProblem dropping = layer(65'536, 768, 1000);
   dropping.dropout.active = true;
-  EXPECT_EQ(plan_linear(dropping, kH100).epilogue, Epilogue::kGeneral);
+  EXPECT_EQ(plan_linear(dropping, kH100).epilogue, EpilogueKind::kGeneral);
   EXPECT_EQ(plan_linear(dropping, kH100).tiling.columns, 1024);
 }
 
@@ -89,20 +89,20 @@ TEST(LinearPlan, ARouterChoosesInRegisters) {
     problem.k = k;
     return plan_linear(problem, device).epilogue;
   };
-  EXPECT_EQ(epilogue(256, 8, kH100), Epilogue::kRouting);
-  EXPECT_EQ(epilogue(128, 8, kA100), Epilogue::kRouting);
-  EXPECT_EQ(epilogue(257, 8, kH100), Epilogue::kChoice);
-  EXPECT_EQ(epilogue(256, 17, kH100), Epilogue::kChoice);
+  EXPECT_EQ(epilogue(256, 8, kH100), EpilogueKind::kRouting);
+  EXPECT_EQ(epilogue(128, 8, kA100), EpilogueKind::kRouting);
+  EXPECT_EQ(epilogue(257, 8, kH100), EpilogueKind::kChoice);
+  EXPECT_EQ(epilogue(256, 17, kH100), EpilogueKind::kChoice);
 }
 
 TEST(LinearPlan, TopKSplitsOnlyFewRows) {
-  const auto leaves = [](int64_t rows) {
+  const auto chunks = [](int64_t rows) {
     auto problem = layer<LinearTopKProblem>(rows, 4096, 128'256);
     problem.k = 50;
     return ceil_div(problem.length(), plan_linear(problem, kH100).tiling.columns);
   };
-  EXPECT_GE(leaves(1), 120);
-  EXPECT_EQ(leaves(1 << 20), 1);
+  EXPECT_GE(chunks(1), 120);
+  EXPECT_EQ(chunks(1 << 20), 1);
 }
 
 TEST(LinearPlan, OnlyLargePlainProductsGoToTheLibrary) {

@@ -62,22 +62,22 @@ TileCosts head_of(int64_t tokens) {
           .class_sums = 4 * kFeatures};
 }
 
-TEST(WalkPlan, TakesAllRowsAtOnceWhereTheirSumsFit) {
-  const WalkPlan plan = plan_walk(head_of(8192), 256 * kMiB);
+TEST(LoopPlan, TakesAllRowsAtOnceWhereTheirSumsFit) {
+  const LoopPlan plan = plan_loop(head_of(8192), 256 * kMiB);
   EXPECT_EQ(plan.tile.rows, 8192);
   EXPECT_EQ(plan.tile.classes, 4096);
   EXPECT_FALSE(plan.weight_apart);
 }
 
-TEST(WalkPlan, WalksTwiceOnlyWhereNeitherSumsFit) {
-  EXPECT_FALSE(plan_walk(head_of(1 << 20), 3072 * kMiB).weight_apart);
-  const WalkPlan plan = plan_walk(head_of(1 << 20), 256 * kMiB);
+TEST(LoopPlan, LoopsTwiceOnlyWhereNeitherSumsFit) {
+  EXPECT_FALSE(plan_loop(head_of(1 << 20), 3072 * kMiB).weight_apart);
+  const LoopPlan plan = plan_loop(head_of(1 << 20), 256 * kMiB);
   EXPECT_TRUE(plan.weight_apart);
   EXPECT_GT(std::min(plan.tile.rows, plan.tile.classes), 4096);
 }
 
-TEST(WalkPlan, HasTheSmallestTileWithoutRoom) {
-  const WalkPlan plan = plan_walk(head_of(8192), 0);
+TEST(LoopPlan, HasTheSmallestTileWithoutRoom) {
+  const LoopPlan plan = plan_loop(head_of(8192), 0);
   EXPECT_EQ(plan.tile.rows, kSmallestTile.rows);
   EXPECT_EQ(plan.tile.classes, kSmallestTile.classes);
 }

@@ -90,7 +90,7 @@ TEST_P(MatmulTest, AlignedSizes) {
   check({1, 256, 72, 264});
 }
 
-// On a GPU, enough items that none is split, so that each goes round its stages.
+// On a GPU, enough work tiles that none is split, so that each goes round its stages.
 TEST_P(MatmulTest, TallMatrices) { check({on_gpu() ? 133 : 7, 520, 40, 8}); }
 
 // On a GPU, enough tiles that a block of floats takes a strip of them.

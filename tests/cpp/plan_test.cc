@@ -31,7 +31,7 @@ TEST(Plan, LongerRowsTakeWiderScopes) {
 TEST(Plan, AWarpTakesLongerRowsOfAReduction) {
   const auto kernel_for = [](int64_t length) {
     RowProblem problem = RowProblem::dense(DType::kBFloat16, 4096, length);
-    problem.sink = Sink::kLogSumExp;
+    problem.epilogue = RowEpilogue::kLogSumExp;
     return plan_rows(problem, kH100).kernel;
   };
   EXPECT_EQ(kernel_for(1280), Kernel::kShort);
@@ -80,7 +80,7 @@ TEST(Plan, ABackwardPassKeepsItsRowOnChipWhereThatFits) {
   const auto slices = [](int64_t length, const DeviceLimits& device) {
     const auto plan = std::get<VectorPlan>(
         plan_gradient(backward_from_output(DType::kBFloat16, 64, length), device));
-    return plan.leaves == 1 ? plan.slices : 0;
+    return plan.chunks == 1 ? plan.slices : 0;
   };
   EXPECT_EQ(slices(16'384, kH100), 1);
   EXPECT_EQ(slices(128'256, kH100), 16);
@@ -99,7 +99,7 @@ TEST(Plan, BackwardPassesAndTopKCoverTheirRowsAndFitEveryDevice) {
     const GradientPlan plan = plan_gradient(problem, kH100);
     if (const auto* vectors = std::get_if<VectorPlan>(&plan)) {
       ASSERT_GE(vectors->segments * vectors->segment, length);
-      ASSERT_EQ(ceil_div(length, vectors->leaf_length), vectors->leaves);
+      ASSERT_EQ(ceil_div(length, vectors->chunk_length), vectors->chunks);
       ASSERT_LE(vectors->threads, kMaxVectorThreads) << length;
     }
     if (const auto* tiles = std::get_if<ShortRowPlan>(&plan)) {
@@ -111,7 +111,7 @@ TEST(Plan, BackwardPassesAndTopKCoverTheirRowsAndFitEveryDevice) {
     static_cast<ScoreSource&>(choice) = problem;
     choice.k = 1 + static_cast<int64_t>(random()) % std::min<int64_t>(length, 300);
     const int entry_bytes = choice.wide ? 16 : 8;
-    ASSERT_LE(TopKPlan(choice).leaf_length * entry_bytes, kRtx3060.shared_per_block - 20 * kKiB);
+    ASSERT_LE(TopKPlan(choice).chunk_length * entry_bytes, kRtx3060.shared_per_block - 20 * kKiB);
   }
 }
 
@@ -124,7 +124,7 @@ TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
     const auto dtype = static_cast<DType>(trial % 4);
     const int64_t length = size_up_to(31);
     RowProblem problem = RowProblem::dense(dtype, size_up_to(20), length);
-    problem.sink = static_cast<Sink>(trial / 4 % 4);
+    problem.epilogue = static_cast<RowEpilogue>(trial / 4 % 4);
     if (trial % 5 == 0) problem.out.dtype = reduced_dtype(dtype);
     if (trial % 3 == 0) {
       static std::byte somewhere{};
@@ -143,7 +143,7 @@ TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
       ASSERT_TRUE(plan.kernel != Kernel::kCluster || plan.slice.slices <= device.largest_cluster);
       ASSERT_LE(plan.tile.slots, problem.reduces() ? kReductionSlots : kLaneSlots) << length;
       ASSERT_EQ(plan.tile.lanes, alone.tile.lanes) << length;
-      ASSERT_EQ(plan.slice.leaves, alone.slice.leaves) << length;
+      ASSERT_EQ(plan.slice.chunks, alone.slice.chunks) << length;
       ASSERT_EQ(plan.strided.parts, alone.strided.parts) << length;
     }
   }
@@ -162,7 +162,7 @@ Problem product(DType dtype, int64_t m, int64_t n, int64_t d) {
   return problem;
 }
 
-TEST(MatmulPlan, HopperTakesWhatItsCopyEngineCanReach) {
+TEST(MatmulPlan, HopperTakesWhatTmaCanReach) {
   const auto plan = [](DType dtype, int64_t m, int64_t n, int64_t d) {
     return plan_matmul(product(dtype, m, n, d), kH100);
   };

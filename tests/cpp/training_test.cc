@@ -210,7 +210,7 @@ TEST_P(TrainingTest, PlainRows) {
   }
 }
 
-TEST_P(TrainingTest, RowsOfManyLeaves) { check(2, 270'001); }
+TEST_P(TrainingTest, RowsOfManyChunks) { check(2, 270'001); }
 
 INSTANTIATE_TEST_SUITE_P(Backends, TrainingTest, every_backend_and_type(), name_of);
 

@@ -8,8 +8,8 @@ namespace softfuse {
 // A problem of softmax_matmul whose `a` has a shape and no memory.
 template <class Problem>
 struct Attending : Problem {
-  Stack q{};
-  Stack k{};
+  BatchedView q{};
+  BatchedView k{};
   Operand sinks{};
   int64_t queries = 0;  // Of one head. A matrix may have those of several.
 
@@ -26,12 +26,13 @@ struct Attending : Problem {
 
 struct AttentionProblem : Attending<MatmulProblem> {
   // A sink comes last, so that the keys' weights are not small beside it while they are rounded.
-  [[nodiscard]] SOFTFUSE_INLINE bool ends_with_sink(const MatmulItem& item) const {
-    return sinks.present() && item.part == 0;
+  [[nodiscard]] SOFTFUSE_INLINE bool ends_with_sink(const MatmulWorkTile& work_tile) const {
+    return sinks.present() && work_tile.part == 0;
   }
 };
 
-// What a walk over the tiles of scores adds up. With g their gradient and p their probabilities:
+// What a mainloop over the tiles of scores adds up. With g their gradient and p their
+// probabilities:
 enum class Side : std::uint8_t {
   kScores,   // g, as in a ScoreGradientProblem
   kQueries,  // g times k
@@ -45,8 +46,8 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
   Fold value_fold{};  // For kKeysAndValues, beside the keys' `fold`.
   bool lengths_vary_by_query = false;
 
-  // An item has some keys, and walks down their rows.
-  [[nodiscard]] SOFTFUSE_INLINE bool walks_rows() const { return side >= Side::kKeys; }
+  // A work tile has some keys, and loops over their rows.
+  [[nodiscard]] SOFTFUSE_INLINE bool loops_over_rows() const { return side >= Side::kKeys; }
   [[nodiscard]] SOFTFUSE_INLINE bool wants_values() const { return side >= Side::kValues; }
   [[nodiscard]] SOFTFUSE_INLINE bool wants_scores() const { return side != Side::kValues; }
   [[nodiscard]] SOFTFUSE_INLINE bool may_meet_hidden_keys() const {
@@ -57,38 +58,38 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
   // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
   [[nodiscard]] SOFTFUSE_INLINE int64_t visits() const {
     if (side == Side::kScores) return ScoreGradientProblem::visits();
-    return fold.summed.count * (walks_rows() ? row_tiles : key_tiles);
+    return fold.summed.count * (loops_over_rows() ? row_tiles : key_tiles);
   }
-  [[nodiscard]] SOFTFUSE_INLINE int64_t items() const {
-    if (side == Side::kScores) return ScoreGradientProblem::items();
+  [[nodiscard]] SOFTFUSE_INLINE int64_t work_tiles() const {
+    if (side == Side::kScores) return ScoreGradientProblem::work_tiles();
     return fold.kept.count * own_tiles() * own_panels() * fold.parts;
   }
 
-  // Neighbours share a matrix. Under a causal band, its longest items come first.
-  [[nodiscard]] SOFTFUSE_INLINE FoldItem item(int64_t index) const {
-    if (side == Side::kScores) return ScoreGradientProblem::item(index);
+  // Neighbours share a matrix. Under a causal band, its longest work tiles come first.
+  [[nodiscard]] SOFTFUSE_INLINE FoldWorkTile work_tile(int64_t index) const {
+    if (side == Side::kScores) return ScoreGradientProblem::work_tile(index);
     const Span columns = tile_span(take_digit(index, own_panels()), tiling.columns);
     const int64_t tile = take_digit(index, own_tiles());
     const int64_t part = take_digit(index, fold.parts);
-    const Span own =
-        walks_rows() ? tile_span(tile, tiling.keys) : tile_span(row_tiles - 1 - tile, tiling.rows);
+    const Span own = loops_over_rows() ? tile_span(tile, tiling.keys)
+                                       : tile_span(row_tiles - 1 - tile, tiling.rows);
     return {index, own, columns, share_of({0, visits()}, part, fold.parts),
             fold.out.at(fold.kept, index).moved(part).cut(own, columns)};
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE Patch value_target(int64_t index) const {
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView value_target(int64_t index) const {
     const Span keys = tile_span(take_digit(index, key_tiles), tiling.keys);
     const int64_t part = take_digit(index, fold.parts);
     return value_fold.out.at(value_fold.kept, index).moved(part).cut(keys, {0, width()});
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE ScoreTile tile(const FoldItem& item, int64_t visit) const {
-    if (side == Side::kScores) return ScoreGradientProblem::tile(item, visit);
-    const Span other = walks_rows() ? tile_span(take_digit(visit, row_tiles), tiling.rows)
-                                    : tile_span(take_digit(visit, key_tiles), tiling.keys);
-    return {.matrix = fold.matrix(item.kept, visit),
-            .rows = walks_rows() ? other : item.rows,
-            .keys = walks_rows() ? item.rows : other};
+  [[nodiscard]] SOFTFUSE_INLINE ScoreTile tile(const FoldWorkTile& work_tile, int64_t visit) const {
+    if (side == Side::kScores) return ScoreGradientProblem::tile(work_tile, visit);
+    const Span other = loops_over_rows() ? tile_span(take_digit(visit, row_tiles), tiling.rows)
+                                         : tile_span(take_digit(visit, key_tiles), tiling.keys);
+    return {.matrix = fold.matrix(work_tile.kept, visit),
+            .rows = loops_over_rows() ? other : work_tile.rows,
+            .keys = loops_over_rows() ? work_tile.rows : other};
   }
   // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
@@ -105,7 +106,7 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
   // window would still take a time that grows with the square of the tokens.
   [[nodiscard]] SOFTFUSE_INLINE int64_t hidden_visits(const ScoreTile& tile, Span keys) const {
     const bool along_keys = side == Side::kQueries || sums_keys;
-    if (!along_keys && !walks_rows() && !sums_rows) return 1;
+    if (!along_keys && !loops_over_rows() && !sums_rows) return 1;
     const Span seen = along_keys ? keys : rows_seeing(tile.matrix, tile.keys);
     const int64_t first = along_keys ? tile.keys.first : tile.rows.first;
     const int size = along_keys ? tiling.keys : tiling.rows;
@@ -116,26 +117,27 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
   }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <class Real, class Fragment>
   SOFTFUSE_INLINE void differentiate(const SourceRow<Real>& row, const RowTerms<Real> with,
-                                     const Run& run, const Real* scores, const Real* slopes,
-                                     Real* gradients) const {
+                                     const Fragment& fragment, const Real* scores,
+                                     const Real* slopes, Real* gradients) const {
     // The temperature does not divide a sink, so the scores cannot count from their max.
-    if constexpr (!Run::kOnlyX) {
+    if constexpr (!Fragment::kOnlyX) {
       if (of == GradientOf::kTemperature && sinks.present()) {
-        MatmulGradientSource::differentiate(GradientOf::kMask, row, with, run, scores, slopes,
+        MatmulGradientSource::differentiate(GradientOf::kMask, row, with, fragment, scores, slopes,
                                             gradients);
         SOFTFUSE_UNROLL
-        for (int i = 0; i < run.count(); ++i) gradients[i] = -weighted(gradients[i], scores[i]);
+        for (int i = 0; i < fragment.count(); ++i)
+          gradients[i] = -weighted(gradients[i], scores[i]);
         return;
       }
     }
-    MatmulGradientSource::differentiate(of, row, with, run, scores, slopes, gradients);
+    MatmulGradientSource::differentiate(of, row, with, fragment, scores, slopes, gradients);
   }
 
  private:
   [[nodiscard]] SOFTFUSE_INLINE int64_t own_tiles() const {
-    return walks_rows() ? key_tiles : row_tiles;
+    return loops_over_rows() ? key_tiles : row_tiles;
   }
   [[nodiscard]] SOFTFUSE_INLINE int64_t own_panels() const {
     if (side == Side::kKeysAndValues) return 1;
@@ -144,7 +146,7 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
 };
 
 // Each row's term of its sink's gradient, or else the sink's term of its residue.
-struct SinkTask : Attending<MatmulGradientSource> {
+struct SinkMap : Attending<MatmulGradientSource> {
   StateOperand state{};
   double* gradient_terms = nullptr;
   double* residues = nullptr;
@@ -152,7 +154,7 @@ struct SinkTask : Attending<MatmulGradientSource> {
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count; }
   static int64_t cost() { return 64; }
 
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     if (wide) {
       keep<double>(row);

@@ -28,7 +28,7 @@ class KeySum {
 
   // Each lane has the weight of one of the rows. Those that do not `count` are not read.
   SOFTFUSE_EITHER_SIDE
-  SOFTFUSE_INLINE void add(const Patch& rows, double weight, bool counts) {
+  SOFTFUSE_INLINE void add(const MatrixView& rows, double weight, bool counts) {
     SOFTFUSE_ROLLED
     for (int row = 0; row < rows.rows; ++row) {
       const double own = Team::from(weight, row);
@@ -75,7 +75,8 @@ class KeySum {
 
 // Of a row of each of two matrices of one type.
 template <class Real>
-SOFTFUSE_INLINE Real dot_of_rows(const Patch& a, int64_t of_a, const Patch& b, int64_t of_b) {
+SOFTFUSE_INLINE Real dot_of_rows(const MatrixView& a, int64_t of_a, const MatrixView& b,
+                                 int64_t of_b) {
   return visit_dtype<Real>(a.dtype, [&]<class T>(T /*element*/) {
     const T* left = reinterpret_cast<const T*>(a.data) + of_a * a.row_step;
     const T* right = reinterpret_cast<const T*>(b.data) + of_b * b.row_step;
@@ -88,16 +89,18 @@ SOFTFUSE_INLINE Real dot_of_rows(const Patch& a, int64_t of_a, const Patch& b, i
   });
 }
 
-// Row `i` of an item's matrix, over the item's `keys`. Calls `write(column, value)` for each of the
-// item's columns. The row's state is right as it is.
+// Row `i` of a work tile's matrix, over the work tile's `keys`. Calls `write(column, value)` for
+// each of the work tile's columns. The row's state is right as it is.
 SOFTFUSE_EITHER_SIDE
 template <class Real, class Team, class Problem, class Write>
-SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulItem& item, int64_t i,
-                                   Span keys, const Write& write) {
+SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulWorkTile& work_tile,
+                                   int64_t i, Span keys, const Write& write) {
   constexpr bool kAttends = std::is_same_v<Problem, AttentionProblem>;
-  const auto row = problem.template row<Real>(item.matrix * problem.height() + i);
-  const auto matrix = [&](const Stack& stack) { return stack.at(problem.batch, item.matrix); };
-  const Patch v = matrix(problem.v).cut({0, problem.length()}, item.columns);
+  const auto row = problem.template row<Real>(work_tile.matrix * problem.height() + i);
+  const auto matrix = [&](const BatchedView& batched) {
+    return batched.at(problem.batch, work_tile.matrix);
+  };
+  const MatrixView v = matrix(problem.v).cut({0, problem.length()}, work_tile.columns);
   keys = overlap(keys, row.visible);
   // The weights then add up to under 1, so not even float64 values overflow their sum.
   const double shrink = 1 / (64 * static_cast<double>(keys.size() + 1));
@@ -107,7 +110,8 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulItem& ite
     KeySum<Real, Team> sums;
     RunningState<double> running;
     if constexpr (kAttends) {
-      if (problem.ends_with_sink(item)) running.admit_sink(problem.template sink<Real>(row.index));
+      if (problem.ends_with_sink(work_tile))
+        running.add_sink(problem.template sink<Real>(row.index));
     }
     SOFTFUSE_ROLLED
     for (int64_t first = keys.first; first < keys.last; first += Team::kLanes) {
@@ -120,8 +124,8 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulItem& ite
         }
         problem.score(row, key, &score);
       }
-      const double decay = running.admit(Team{}.max(score));
-      if (decay != 1) sums.scale(decay);
+      const double rescale = running.update_max(Team{}.max(score));
+      if (rescale != 1) sums.scale(rescale);
       double weight = exp_below<double>(score, running.shift());
       running.add(Team{}.sum(weight));
       if (problem.dropout.active && problem.dropout_of(row.index).drops(first + Team::lane())) {
@@ -130,27 +134,30 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulItem& ite
       sums.add(v.cut({first, first + Team::kLanes}, columns), weight * shrink,
                score != -kInfinity<Real>);
     }
-    const double factor = problem.item_factor(running.sum * shrink);
+    const double factor = problem.work_tile_factor(running.sum * shrink);
     sums.for_each_column(v.columns - done,
                          [&](int64_t column, double sum) { write(done + column, sum * factor); });
   }
 }
 
-// The same for row `i` of an item of the gradient of q, which a hidden key can spoil. A row whose
-// gradient is rightly not finite stays as it is.
+// The same for row `i` of a work tile of the gradient of q, which a hidden key can spoil. A row
+// whose gradient is rightly not finite stays as it is.
 SOFTFUSE_EITHER_SIDE
 template <class Real, class Team, class Write>
 SOFTFUSE_INLINE void repair_query_gradient(const AttentionGradientProblem& problem,
-                                           const FoldItem& item, int64_t i, const Write& write) {
+                                           const FoldWorkTile& work_tile, int64_t i,
+                                           const Write& write) {
   SOFTFUSE_ROLLED
-  for (int64_t done = 0; done < item.target.columns; done += KeySum<Real, Team>::kWidth) {
-    const int64_t first_column = item.columns.first + done;
+  for (int64_t done = 0; done < work_tile.target.columns; done += KeySum<Real, Team>::kWidth) {
+    const int64_t first_column = work_tile.columns.first + done;
     const Span columns{first_column, first_column + KeySum<Real, Team>::kWidth};
     KeySum<Real, Team> sums;
     SOFTFUSE_ROLLED
-    for (int64_t visit = item.visits.first; visit < item.visits.last; ++visit) {
-      const ScoreTile tile = problem.tile(item, visit);
-      const auto matrix = [&](const Stack& stack) { return stack.at(problem.batch, tile.matrix); };
+    for (int64_t visit = work_tile.visits.first; visit < work_tile.visits.last; ++visit) {
+      const ScoreTile tile = problem.tile(work_tile, visit);
+      const auto matrix = [&](const BatchedView& batched) {
+        return batched.at(problem.batch, tile.matrix);
+      };
       const auto row = problem.row<Real>(tile.matrix * problem.height() + i);
       const RowTerms<Real> terms = problem.terms<Real>(row.index);
       const Span keys = overlap(tile.keys, row.visible);
@@ -173,7 +180,7 @@ SOFTFUSE_INLINE void repair_query_gradient(const AttentionGradientProblem& probl
                  gradient != 0);
       }
     }
-    sums.for_each_column(item.target.columns - done,
+    sums.for_each_column(work_tile.target.columns - done,
                          [&](int64_t column, double value) { write(done + column, value); });
   }
 }

@@ -10,86 +10,87 @@
 
 namespace softfuse {
 
-// A tile of rows, a *leaf* of their classes, and a part of the features.
-struct LinearItem {
+// A tile of rows, a *chunk* of their classes, and a part of the features.
+struct LinearWorkTile {
   Span rows;
   Span classes;
   Span features;
-  int64_t leaf;
+  int64_t chunk;
   int64_t part;
 };
 
-inline constexpr int kLongestLeaf = 1 << 30;
+inline constexpr int kLongestChunk = 1 << 30;
 
 struct Logits {
-  Patch x{};
-  Patch weight{};
+  MatrixView x{};
+  MatrixView weight{};
   Matrix bias{};  // It and the residual count in the first part.
   Matrix residual{};
   bool tf32 = false;
 
-  Tiling tiling{};  // Its keys are features, and its columns the classes of a leaf.
+  Tiling tiling{};  // Its keys are features, and its columns the classes of a chunk.
   int64_t row_tiles = 0;
-  int64_t leaves = 0;
+  int64_t chunks = 0;
   int64_t parts = 1;
   int64_t group = 1;  // Tiles of rows that stay in cache while the whole weight passes by.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t height() const { return x.rows; }
   [[nodiscard]] SOFTFUSE_INLINE int64_t features() const { return x.columns; }
   [[nodiscard]] SOFTFUSE_INLINE int64_t classes() const { return weight.rows; }
-  [[nodiscard]] SOFTFUSE_INLINE int64_t items() const { return row_tiles * leaves * parts; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t work_tiles() const { return row_tiles * chunks * parts; }
   [[nodiscard]] SOFTFUSE_INLINE int64_t steps() const { return ceil_div(features(), tiling.keys); }
 
   void set_tiling(const Tiling& chosen) {
     constexpr int64_t kCachedBytes = 16 << 20;
     tiling = chosen;
     row_tiles = ceil_div(height(), tiling.rows);
-    leaves = ceil_div(classes(), tiling.columns);
+    chunks = ceil_div(classes(), tiling.columns);
     const int64_t tile_bytes = int64_t{tiling.rows} * size_of(x.dtype) * features();
     const int64_t groups =
         ceil_div(row_tiles, std::max<int64_t>(kCachedBytes / std::max<int64_t>(tile_bytes, 1), 1));
     group = ceil_div(row_tiles, std::max<int64_t>(groups, 1));
   }
 
-  // Neighbours share their leaf of the weight.
-  [[nodiscard]] SOFTFUSE_INLINE LinearItem item(int64_t index) const {
-    LinearItem item{
-        .rows = {}, .classes = {0, classes()}, .features = {0, features()}, .leaf = 0, .part = 0};
+  // Neighbours share their chunk of the weight.
+  [[nodiscard]] SOFTFUSE_INLINE LinearWorkTile work_tile(int64_t index) const {
+    LinearWorkTile work_tile{
+        .rows = {}, .classes = {0, classes()}, .features = {0, features()}, .chunk = 0, .part = 0};
     if (parts > 1) {
-      item.part = take_digit(index, parts);
-      const Span own = share_of({0, steps()}, item.part, parts);
-      item.features = overlap(item.features, {own.first * tiling.keys, own.last * tiling.keys});
+      work_tile.part = take_digit(index, parts);
+      const Span own = share_of({0, steps()}, work_tile.part, parts);
+      work_tile.features =
+          overlap(work_tile.features, {own.first * tiling.keys, own.last * tiling.keys});
     }
-    if (leaves > 1) {
-      item.leaf = take_digit(index, group * leaves);
+    if (chunks > 1) {
+      work_tile.chunk = take_digit(index, group * chunks);
       index *= group;
-      index += take_digit(item.leaf, clamped(row_tiles - index, 1, group));
-      item.classes = overlap(item.classes, tile_span(item.leaf, tiling.columns));
+      index += take_digit(work_tile.chunk, clamped(row_tiles - index, 1, group));
+      work_tile.classes = overlap(work_tile.classes, tile_span(work_tile.chunk, tiling.columns));
     }
-    item.rows = overlap({0, height()}, tile_span(index, tiling.rows));
-    return item;
+    work_tile.rows = overlap({0, height()}, tile_span(index, tiling.rows));
+    return work_tile;
   }
 };
 
 // Softmax or its logarithm. The source's own x is absent.
 //
-// A row of several leaves is written twice. Each leaf is first normalised by its own max alone, and
-// leaves its state; a second pass then corrects it in place. The correction never cancels what was
-// written, so a 16-bit result only rounds once more.
+// A row of several chunks is written twice. Each chunk is first normalised by its own max alone,
+// and leaves its state; a second pass then corrects it in place. The correction never cancels what
+// was written, so a 16-bit result only rounds once more.
 struct LinearProblem : RowProblem {
   Logits logits{};
-  void* leaf_states = nullptr;  // Leaf after leaf within row after row, in the arithmetic type.
+  void* chunk_states = nullptr;  // Chunk after chunk within row after row, in the arithmetic type.
 
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE State<Real>* states_of(int64_t row) const {
-    return static_cast<State<Real>*>(leaf_states) + row * logits.leaves;
+    return static_cast<State<Real>*>(chunk_states) + row * logits.chunks;
   }
 
-  // What a leaf's results are multiplied by or, as logarithms, increased by.
+  // What a chunk's results are multiplied by or, as logarithms, increased by.
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Real correction(Real leaf_max, Normaliser<Real> whole) const {
-    return logs() ? whole.log_probability(leaf_max)
-                  : whole.probability(leaf_max) * static_cast<Real>(dropout.scale);
+  [[nodiscard]] SOFTFUSE_INLINE Real correction(Real chunk_max, Normaliser<Real> whole) const {
+    return logs() ? whole.log_probability(chunk_max)
+                  : whole.probability(chunk_max) * static_cast<Real>(dropout.scale);
   }
 
   // As one multiply-add, so that the choice is made once for many results.
@@ -117,21 +118,22 @@ struct ProductProblem {
   Matrix out{};
   Blend blend{};
   bool in_order = false;    // No sum is split, so a logit's bits do not depend on the others.
-  double* terms = nullptr;  // With several parts, a dense result for each, for a SumTask.
+  double* terms = nullptr;  // With several parts, a dense result for each, for a SumMap.
 
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void write(int64_t row, int64_t part, const Run& run, Real* values) const {
+  template <class Real, class Fragment>
+  SOFTFUSE_INLINE void write(int64_t row, int64_t part, const Fragment& fragment,
+                             Real* values) const {
     const int64_t offset = out.offset(rows, row);
-    blend.apply(run, out, offset, part, values);
+    blend.apply(fragment, out, offset, part, values);
     if (logits.parts == 1) {
-      run.store(out, offset, values);
+      fragment.store(out, offset, values);
       return;
     }
     double* own = terms + (part * rows.count + row) * entries.count;
     SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count(); ++i) {
-      if (run.holds(i)) own[run.entry(i)] = values[i];
+    for (int i = 0; i < fragment.count(); ++i) {
+      if (fragment.holds(i)) own[fragment.entry(i)] = values[i];
     }
   }
 };

@@ -8,20 +8,20 @@
 
 namespace softfuse {
 
-// A leaf's share of its row's totals.
-struct LossLeaf {
+// A chunk's share of its row's totals.
+struct LossChunk {
   float max;
   float sum;
   float gaps;  // Their sum: for an entropy each times its weight, and for smoothing as they are.
 };
 
 // What a fused forward pass leaves of its logits.
-struct LossLeaves {
-  LossLeaf* leaves = nullptr;  // Leaf after leaf within row after row.
+struct LossChunks {
+  LossChunk* chunks = nullptr;  // Chunk after chunk within row after row.
   int64_t per_row = 0;
-  // exp(score - max of the leaf), from which a gradient follows without another product. Absent if
+  // exp(score - max of the chunk), from which a gradient follows without another product. Absent if
   // none will. Its rows are padded to whole aligned vectors.
-  Patch weights{};
+  MatrixView weights{};
   int* target_columns = nullptr;  // Of each row, or -1.
   float* target_scores = nullptr;
 
@@ -31,22 +31,22 @@ struct LossLeaves {
   }
 };
 
-// Measures each row into one leaf of totals, as a sweep over its logits would.
+// Measures each row into one chunk of totals, as a row reduction over its logits would.
 struct LinearLossProblem : LossProblem {
   Logits logits{};
-  LossLeaves left{};
+  LossChunks left{};
 };
 
 // Writes x_gradient from the rows' coefficients: over the weights, if a forward pass left any.
 struct LinearGradientProblem : GradientProblem {
   Logits logits{};
-  LossLeaves left{};
+  LossChunks left{};
 };
 
 // In float16, the gradient of a mean's logits would underflow. So it is stretched by a power of two
 // that brings its largest entries near the type's largest, and its products are shrunk again. The
 // largest of the rows' bounds is taken from the sum of their eighth powers, which loses few bits.
-struct BoundTask {
+struct BoundMap {
   static constexpr int kPower = 8;
 
   GradientProblem problem{};
@@ -55,7 +55,7 @@ struct BoundTask {
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return problem.rows.count; }
   static int64_t cost() { return 64; }
 
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     const Coefficients<double> with = problem.from_saved<double>(row);
     const double spread = weighted(with.uniform, problem.targets.visible.read(problem.rows, row));
@@ -68,8 +68,8 @@ struct BoundTask {
   }
 };
 
-struct StretchTask {
-  const double* sum = nullptr;  // Of a BoundTask's terms.
+struct StretchMap {
+  const double* sum = nullptr;  // Of a BoundMap's terms.
   Operand denominator{};        // The problem's own, if it has one...
   double* divisor = nullptr;    // ...and what takes its place.
   Factor* shrink = nullptr;
@@ -77,11 +77,11 @@ struct StretchTask {
   SOFTFUSE_INLINE static int64_t count() { return 1; }
   static int64_t cost() { return 1; }
 
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t /*item*/) const {
     constexpr int kLargestExponent = 14;
     constexpr int kReach = 100;  // Keeps the factor, and coefficients, within a float's range.
-    const int exponent = *sum > 0 ? std::ilogb(*sum) / BoundTask::kPower + 1 - kLargestExponent : 0;
+    const int exponent = *sum > 0 ? std::ilogb(*sum) / BoundMap::kPower + 1 - kLargestExponent : 0;
     const double value = std::ldexp(1.0, clamped(exponent, -kReach, kReach));
     *shrink = Factor::of(value);
     *divisor = denominator.present() ? denominator.number_at(0) * value : value;
@@ -89,7 +89,7 @@ struct StretchTask {
 };
 
 // Turns the gradients of a sum of losses into those that a backward pass asks for.
-struct UpstreamTask {
+struct UpstreamMap {
   Operand upstream{};
   Operand denominator{};  // Of a mean.
   Factor* factor = nullptr;
@@ -97,7 +97,7 @@ struct UpstreamTask {
   SOFTFUSE_INLINE static int64_t count() { return 1; }
   static int64_t cost() { return 1; }
 
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t /*item*/) const {
     const double divisor = denominator.present() ? denominator.number_at(0) : 1;
     *factor = Factor::of(divisor == 0 ? 0 : upstream.number_at(0) / divisor);

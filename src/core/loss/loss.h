@@ -22,9 +22,9 @@ struct LossSums {
   };
 
   template <class Real>
-  SOFTFUSE_INLINE static void shift(Real* sums, Real step, Real decay) {
-    sums[kWeightGap] = weighted(decay, sums[kWeightGap] + sums[kWeight] * step);
-    sums[kWeight] *= decay;
+  SOFTFUSE_INLINE static void shift(Real* sums, Real step, Real rescale) {
+    sums[kWeightGap] = weighted(rescale, sums[kWeightGap] + sums[kWeight] * step);
+    sums[kWeight] *= rescale;
     sums[kMassGap] += weighted(sums[kMass], step);
     sums[kSpreadGap] += weighted(sums[kSpread], step);
   }
@@ -40,16 +40,17 @@ struct Progress {
   bool finishes = true;          // Otherwise the totals are all that is written.
 };
 
-// A sweep that only measures, where a state is not enough; and a task that then finishes each row.
+// A row reduction that only measures, where a state is not enough; and a map that then finishes
+// each row.
 struct LossProblem : ScoreSource {
   using Sums = LossSums;
   static constexpr bool kApplies = false;
 
   Targets targets{};
-  LeafTotals<Sums> leaves{};  // Without totals, targets.state has been filled.
-  bool tokens = false;        // Log-probabilities, not losses.
-  Operand out{};              // Absent if the rows are to be summed...
-  double* terms = nullptr;    // ...from these.
+  ChunkTotals<Sums> chunks{};  // Without totals, targets.state has been filled.
+  bool tokens = false;         // Log-probabilities, not losses.
+  Operand out{};               // Absent if the rows are to be summed...
+  double* terms = nullptr;     // ...from these.
   double* weights = nullptr;
   Operand entropy{};
   Progress progress{};
@@ -65,7 +66,7 @@ struct LossProblem : ScoreSource {
   };
 
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Row<Real> sweep_row(int64_t index) const {
+  [[nodiscard]] SOFTFUSE_INLINE Row<Real> reduce_row(int64_t index) const {
     Row<Real> result{row<Real>(index), targets.probabilities.offset(rows, index)};
     if (targets.of(*this, index).ignored) result.visible = {};
     return result;
@@ -79,43 +80,44 @@ struct LossProblem : ScoreSource {
   [[nodiscard]] SOFTFUSE_INLINE const Matrix& second_input() const { return targets.probabilities; }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <class Real, class Fragment>
   [[nodiscard]] SOFTFUSE_INLINE Totals<Real, Sums> measure(const Row<Real>& row,
-                                                           const Run& run) const {
-    Real gaps[Run::kSize];
-    Real slopes[Run::kSize];
-    Real factors[Run::kSize];
-    read(row, run, gaps, slopes);
-    Totals<Real, Sums> totals{.max = run.max(gaps)};
+                                                           const Fragment& fragment) const {
+    Real gaps[Fragment::kSize];
+    Real slopes[Fragment::kSize];
+    Real factors[Fragment::kSize];
+    read(row, fragment, gaps, slopes);
+    Totals<Real, Sums> totals{.max = fragment.max(gaps)};
     Real* sums = totals.sums;
     const auto add_pair = [&](int which) {
-      sums[which] = run.sum(factors);
-      sums[which + 1] = sum_over<Real>(run, [&](int i) { return weighted(factors[i], gaps[i]); });
+      sums[which] = fragment.sum(factors);
+      sums[which + 1] =
+          sum_over<Real>(fragment, [&](int i) { return weighted(factors[i], gaps[i]); });
     };
     const Real shift = shift_for(totals.max);
-    run.exp(gaps, shift, factors);
+    fragment.exp(gaps, shift, factors);
     SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count(); ++i) gaps[i] = shift - gaps[i];
+    for (int i = 0; i < fragment.count(); ++i) gaps[i] = shift - gaps[i];
     add_pair(Sums::kWeight);
     if (tokens) return totals;
 
-    Real class_weights[Run::kSize];
-    targets.read_weights(run, class_weights);
+    Real class_weights[Fragment::kSize];
+    targets.read_weights(fragment, class_weights);
     if (targets.probabilities.present()) {
-      run.load(targets.probabilities, row.second_offset, factors);
+      fragment.load(targets.probabilities, row.second_offset, factors);
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) {
-        factors[i] = run.holds(i) ? factors[i] * class_weights[i] : 0;
+      for (int i = 0; i < fragment.count(); ++i) {
+        factors[i] = fragment.holds(i) ? factors[i] * class_weights[i] : 0;
       }
       add_pair(Sums::kMass);
     }
     if (targets.smoothing > 0) {
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i)
+      for (int i = 0; i < fragment.count(); ++i)
         factors[i] = is_hidden(slopes[i]) ? 0 : class_weights[i];
       add_pair(Sums::kSpread);
       sums[Sums::kVisible] =
-          sum_over<Real>(run, [&](int i) { return is_hidden(slopes[i]) ? 0 : 1; });
+          sum_over<Real>(fragment, [&](int i) { return is_hidden(slopes[i]) ? 0 : 1; });
     }
     return totals;
   }
@@ -124,13 +126,14 @@ struct LossProblem : ScoreSource {
   static int64_t cost() { return 128; }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     const Targets::OfRow target = targets.of(*this, row);
     LossTotals totals;
     if (progress.measures) {
       totals = totals_of(row);
-      if (target.index >= 0) add_target(totals, target, score_of_target<Run>(row, target.index));
+      if (target.index >= 0)
+        add_target(totals, target, score_of_target<Fragment>(row, target.index));
     }
     conclude(row, target, totals);
   }
@@ -185,15 +188,15 @@ struct LossProblem : ScoreSource {
   }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Run>
+  template <class Fragment>
   [[nodiscard]] SOFTFUSE_INLINE double score_of_target(int64_t index, int64_t entry) const {
     if (target_scores != nullptr) return target_scores[index];
-    return wide ? score_at<Run>(row<double>(index), entry)
-                : score_at<Run>(row<float>(index), entry);
+    return wide ? score_at<Fragment>(row<double>(index), entry)
+                : score_at<Fragment>(row<float>(index), entry);
   }
 
   [[nodiscard]] SOFTFUSE_INLINE LossTotals totals_of(int64_t index) const {
-    if (leaves.totals != nullptr) return leaves.of_row(index);
+    if (chunks.totals != nullptr) return chunks.of_row(index);
     LossTotals totals{.max = targets.state.max.read(rows, index)};
     totals.sums[Sums::kWeight] = targets.state.sum.read(rows, index);
     return totals;
@@ -201,7 +204,7 @@ struct LossProblem : ScoreSource {
 };
 
 // The totals of several pieces of each row, one piece after another, become one piece's.
-struct MergeTotalsTask {
+struct MergeTotalsMap {
   int64_t pieces = 0;
   int64_t rows = 0;
   const LossTotals* totals = nullptr;
@@ -210,7 +213,7 @@ struct MergeTotalsTask {
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows; }
   [[nodiscard]] int64_t cost() const { return 64 * pieces; }
 
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     LossTotals whole;
     for (int64_t piece = 0; piece < pieces; ++piece) whole.merge(totals[piece * rows + row]);

@@ -58,16 +58,16 @@ struct Targets {
   }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void read_weights(const Run& run, Real* weights) const {
-    if constexpr (!Run::kOnlyX) {
+  template <class Real, class Fragment>
+  SOFTFUSE_INLINE void read_weights(const Fragment& fragment, Real* weights) const {
+    if constexpr (!Fragment::kOnlyX) {
       if (class_weight.present()) {
-        run.load(class_weight, 0, weights);
+        fragment.load(class_weight, 0, weights);
         return;
       }
     }
     SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count(); ++i) weights[i] = 1;
+    for (int i = 0; i < fragment.count(); ++i) weights[i] = 1;
   }
 };
 

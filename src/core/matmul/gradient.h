@@ -34,7 +34,7 @@ struct alignas(16) RowTerms {
 enum class GradientOf : std::uint8_t { kA, kMask, kTemperature, kResidue };
 
 struct MatmulGradientSource : MatmulSource {
-  Stack upstream{};
+  BatchedView upstream{};
   Operand sum_upstream{};     // Of the state.
   void* row_terms = nullptr;  // In the arithmetic type.
 
@@ -43,41 +43,42 @@ struct MatmulGradientSource : MatmulSource {
     return static_cast<RowTerms<Real>*>(row_terms)[row];
   }
 
-  // Turns a run's scores into probabilities, without dropout's scale.
+  // Turns a fragment's scores into probabilities, without dropout's scale.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void weigh(int64_t row, const RowTerms<Real> with, const Run& run,
-                             Real* values) const {
+  template <class Real, class Fragment>
+  SOFTFUSE_INLINE void exponentiate(int64_t row, const RowTerms<Real> with,
+                                    const Fragment& fragment, Real* values) const {
     if (std::isnan(with.inverse_sum)) {
       // A row of NaN must not reach the values that it does not see.
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i)
+      for (int i = 0; i < fragment.count(); ++i)
         values[i] = values[i] == -kInfinity<Real> ? 0 : kNaN<Real>;
       return;
     }
-    run.exp(values, with.max, values);
+    fragment.exp(values, with.max, values);
     SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count(); ++i) values[i] *= with.inverse_sum;
-    if constexpr (!Run::kOnlyX) {
-      if (dropout.active) drop_unscaled(dropout_of(row), run, values);
+    for (int i = 0; i < fragment.count(); ++i) values[i] *= with.inverse_sum;
+    if constexpr (!Fragment::kOnlyX) {
+      if (dropout.active) drop_unscaled(dropout_of(row), fragment, values);
     }
   }
 
-  // Takes what score() made of a run, and u before dropout in `gradients`.
+  // Takes what score() made of a fragment, and u before dropout in `gradients`.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <class Real, class Fragment>
   SOFTFUSE_INLINE void differentiate(GradientOf of, const SourceRow<Real>& row,
-                                     const RowTerms<Real> with, const Run& run, const Real* scores,
-                                     const Real* slopes, Real* gradients) const {
+                                     const RowTerms<Real> with, const Fragment& fragment,
+                                     const Real* scores, const Real* slopes,
+                                     Real* gradients) const {
     const auto for_each_slot = [&](const auto& visit) {
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) visit(i);
+      for (int i = 0; i < fragment.count(); ++i) visit(i);
     };
-    Real probabilities[Run::kSize];
-    run.exp(scores, with.max, probabilities);
-    if constexpr (!Run::kOnlyX) {
+    Real probabilities[Fragment::kSize];
+    fragment.exp(scores, with.max, probabilities);
+    if constexpr (!Fragment::kOnlyX) {
       if (dropout.active) {
-        drop_unscaled(dropout_of(row.index), run, gradients);
+        drop_unscaled(dropout_of(row.index), fragment, gradients);
         for_each_slot([&](int i) { gradients[i] *= static_cast<Real>(dropout.scale); });
       }
     }
@@ -89,7 +90,7 @@ struct MatmulGradientSource : MatmulSource {
     });
 
     Real slope = row.scorer.mask_slope();
-    if (Run::kOnlyX || of == GradientOf::kA) {
+    if (Fragment::kOnlyX || of == GradientOf::kA) {
       slope = row.scorer.linear_slope();
       if (row.scorer.caps()) for_each_slot([&](int i) { gradients[i] *= slopes[i]; });
     } else if (of == GradientOf::kResidue) {
@@ -107,30 +108,30 @@ struct MatmulGradientSource : MatmulSource {
   }
 };
 
-struct RowTermsTask : MatmulGradientSource {
-  Stack out{};
-  // The two as a run's loads take them. Made on a GPU, they would lie in slow local memory.
+struct RowTermsMap : MatmulGradientSource {
+  BatchedView out{};
+  // The two as a fragment's loads take them. Made on a GPU, they would lie in slow local memory.
   Matrix out_rows{};
   Matrix upstream_rows{};
   StateOperand state{};
-  const double* residues = nullptr;  // If set, the task only takes them out of the terms.
+  const double* residues = nullptr;  // If set, the map only takes them out of the terms.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count; }
   [[nodiscard]] int64_t cost() const { return 64 + width(); }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     if (wide) {
-      keep<double, Run>(row);
+      keep<double, Fragment>(row);
     } else {
-      keep<float, Run>(row);
+      keep<float, Fragment>(row);
     }
   }
 
  private:
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <class Real, class Fragment>
   SOFTFUSE_INLINE void keep(int64_t row) const {
     if (residues != nullptr) {
       terms<Real>(row).offset = static_cast<Real>(terms<Real>(row).offset - residues[row]);
@@ -138,19 +139,21 @@ struct RowTermsTask : MatmulGradientSource {
     }
     int64_t matrix = row;
     const int64_t within = take_digit(matrix, height());
-    const auto offset_in = [&](const Stack& stack) {
-      return offset_of(batch, stack.strides, matrix) + within * stack.first.row_step;
+    const auto offset_in = [&](const BatchedView& batched) {
+      return offset_of(batch, batched.strides, matrix) + within * batched.first.row_step;
     };
     const int64_t of_out = offset_in(out);
     const int64_t of_upstream = offset_in(upstream);
     double dot = 0;
-    for (int64_t first = 0; first < width(); first += Run::kSize) {
-      const Run run(entries, first, static_cast<int>(clamped(width() - first, 0, Run::kSize)));
-      Real results[Run::kSize];
-      Real factors[Run::kSize];
-      run.load(out_rows, of_out, results);
-      run.load(upstream_rows, of_upstream, factors);
-      dot += sum_over<Real>(run, [&](int i) { return run.holds(i) ? results[i] * factors[i] : 0; });
+    for (int64_t first = 0; first < width(); first += Fragment::kSize) {
+      const Fragment fragment(entries, first,
+                              static_cast<int>(clamped(width() - first, 0, Fragment::kSize)));
+      Real results[Fragment::kSize];
+      Real factors[Fragment::kSize];
+      fragment.load(out_rows, of_out, results);
+      fragment.load(upstream_rows, of_upstream, factors);
+      dot += sum_over<Real>(fragment,
+                            [&](int i) { return fragment.holds(i) ? results[i] * factors[i] : 0; });
     }
     const State<double> own = state.read<double>(rows, row);
     const double sum = total(own.sum);
@@ -168,14 +171,14 @@ struct RowTermsTask : MatmulGradientSource {
 };
 
 // Where a gradient goes. Each matrix of a broadcast argument sums over the positions of the batch
-// that it was sent to. Items that share a sum write their parts as terms, for a SumTask.
+// that it was sent to. Work tiles that share a sum write their parts as terms, for a SumMap.
 struct Fold {
   Extent kept{};
   Extent summed{};
   Strides kept_batch{};
   Strides summed_batch{};
   int64_t parts = 1;
-  Stack out{};  // Over `kept`. A part's terms lie one element after those of the part before.
+  BatchedView out{};  // Over `kept`. A part's terms lie one element after those of the part before.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t matrix(int64_t of_kept, int64_t of_summed) const {
     return offset_of(kept, kept_batch, of_kept) + offset_of(summed, summed_batch, of_summed);
@@ -183,12 +186,12 @@ struct Fold {
 };
 
 // A tile of a gradient, which is the sum of some visits to tiles of the scores.
-struct FoldItem {
+struct FoldWorkTile {
   int64_t kept;
   Span rows;
   Span columns;
   Span visits;
-  Patch target;
+  MatrixView target;
 };
 
 struct ScoreTile {
@@ -199,16 +202,17 @@ struct ScoreTile {
 
 struct ValueGradientProblem : MatmulGradientSource {
   Fold fold{};
-  Stack a_gradient{};  // On offer: a backend writes it too if its tiling says so.
+  BatchedView a_gradient{};  // On offer: a backend writes it too if its tiling says so.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t visits() const { return fold.summed.count * row_tiles; }
-  [[nodiscard]] SOFTFUSE_INLINE int64_t items() const {
+  [[nodiscard]] SOFTFUSE_INLINE int64_t work_tiles() const {
     return fold.kept.count * key_tiles * panels * fold.parts;
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE FoldItem item(int64_t index) const {
+  [[nodiscard]] SOFTFUSE_INLINE FoldWorkTile work_tile(int64_t index) const {
     const Span columns = tile_span(take_digit(index, panels), tiling.columns);
-    // Under a band, earlier keys have more rows, and come first so that short items fill the gaps.
+    // Under a band, earlier keys have more rows, and come first so that short work tiles fill the
+    // gaps.
     int64_t tile = masking.banded ? 0 : take_digit(index, key_tiles);
     const int64_t part = take_digit(index, fold.parts);
     const int64_t kept = take_digit(index, fold.kept.count);
@@ -218,9 +222,9 @@ struct ValueGradientProblem : MatmulGradientSource {
             fold.out.at(fold.kept, kept).moved(part).cut(keys, columns)};
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE ScoreTile tile(const FoldItem& item, int64_t visit) const {
+  [[nodiscard]] SOFTFUSE_INLINE ScoreTile tile(const FoldWorkTile& work_tile, int64_t visit) const {
     const Span of_rows = tile_span(take_digit(visit, row_tiles), tiling.rows);
-    return {.matrix = fold.matrix(item.kept, visit), .rows = of_rows, .keys = item.rows};
+    return {.matrix = fold.matrix(work_tile.kept, visit), .rows = of_rows, .keys = work_tile.rows};
   }
 };
 
@@ -229,7 +233,7 @@ struct ScoreGradientProblem : MatmulGradientSource {
   GradientOf of = GradientOf::kA;
   Fold fold{};
   // Along what the argument was broadcast. Tiles of rows are then laid over one another, and the
-  // SumTask adds up what is left. An item adds its keys into the first.
+  // SumMap adds up what is left. A work tile adds its keys into the first.
   bool sums_matrices = false;
   bool sums_rows = false;
   bool sums_keys = false;
@@ -240,11 +244,11 @@ struct ScoreGradientProblem : MatmulGradientSource {
   [[nodiscard]] SOFTFUSE_INLINE int64_t visits() const {
     return fold.summed.count * (sums_rows ? row_tiles : 1) * (sums_keys ? key_tiles : 1);
   }
-  [[nodiscard]] SOFTFUSE_INLINE int64_t items() const {
+  [[nodiscard]] SOFTFUSE_INLINE int64_t work_tiles() const {
     return fold.kept.count * (sums_rows ? 1 : row_tiles) * (sums_keys ? 1 : key_tiles) * fold.parts;
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE FoldItem item(int64_t index) const {
+  [[nodiscard]] SOFTFUSE_INLINE FoldWorkTile work_tile(int64_t index) const {
     const Span keys = tile_span(sums_keys ? 0 : take_digit(index, key_tiles), tiling.keys);
     const Span of_rows = tile_span(sums_rows ? 0 : take_digit(index, row_tiles), tiling.rows);
     const int64_t part = take_digit(index, fold.parts);
@@ -252,11 +256,11 @@ struct ScoreGradientProblem : MatmulGradientSource {
             fold.out.at(fold.kept, index).moved(part).cut(of_rows, keys)};
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE ScoreTile tile(const FoldItem& item, int64_t visit) const {
-    ScoreTile result{.matrix = 0, .rows = item.rows, .keys = item.columns};
+  [[nodiscard]] SOFTFUSE_INLINE ScoreTile tile(const FoldWorkTile& work_tile, int64_t visit) const {
+    ScoreTile result{.matrix = 0, .rows = work_tile.rows, .keys = work_tile.columns};
     if (sums_keys) result.keys = tile_span(take_digit(visit, key_tiles), tiling.keys);
     if (sums_rows) result.rows = tile_span(take_digit(visit, row_tiles), tiling.rows);
-    result.matrix = fold.matrix(item.kept, visit);
+    result.matrix = fold.matrix(work_tile.kept, visit);
     return result;
   }
 };

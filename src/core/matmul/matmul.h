@@ -1,4 +1,4 @@
-// softmax(a) times v: each row keeps a running state, and an accumulator that decays with it.
+// softmax(a) times v: each row keeps a running state, and an accumulator that is rescaled with it.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@ namespace softfuse {
 
 // The state of a row whose keys come tile by tile. Weights are measured from a reference that
 // follows the max only when it falls well behind. The accumulator is then seldom rescaled, and a
-// slowly rising row cannot pile up the errors of many decays.
+// slowly rising row cannot pile up the errors of many rescalings.
 template <class Real>
 struct RunningState {
   static constexpr Real kSlack = 4;  // Weights stay far inside float16's range.
@@ -28,39 +28,40 @@ struct RunningState {
   }
 
   // Takes in a tile's max, and returns the factor for all that was accumulated before.
-  SOFTFUSE_INLINE Real admit(Real tile_max) {
+  SOFTFUSE_INLINE Real update_max(Real tile_max) {
     max = max_or_nan(max, tile_max);
     if (!(tile_max - reference > kSlack)) return 1;
-    const Real decay = exp_below(reference, tile_max);
+    const Real rescale = exp_below(reference, tile_max);
     reference = tile_max;
-    sum *= decay;
-    excess *= decay;
-    return decay;
+    sum *= rescale;
+    excess *= rescale;
+    return rescale;
   }
 
   // The same for a score that has no value. Of threads that share a row, one `counts` it.
-  SOFTFUSE_INLINE Real admit_sink(Real score, bool counts = true) {
-    const Real decay = admit(score);
+  SOFTFUSE_INLINE Real add_sink(Real score, bool counts = true) {
+    const Real rescale = update_max(score);
     // Even adding 0 could move the sum's last bit, by the excess.
     if (counts && score != -kInfinity<Real>) add(exp_below(score, shift()));
-    return decay;
+    return rescale;
   }
 
   [[nodiscard]] SOFTFUSE_INLINE Real shift() const { return shift_for(reference); }
 
   [[nodiscard]] SOFTFUSE_INLINE State<Real> state() const {
-    const double decay = reference == max ? 1 : exp_below<double>(reference, max);
-    return State<Real>::from(max, static_cast<Real>(sum * decay));
+    const double rescale = reference == max ? 1 : exp_below<double>(reference, max);
+    return State<Real>::from(max, static_cast<Real>(sum * rescale));
   }
 };
 
-// Zeroes the values of a run's dropped entries.
+// Zeroes the values of a fragment's dropped entries.
 SOFTFUSE_EITHER_SIDE
-template <class Real, class Run>
-SOFTFUSE_INLINE void drop_unscaled(const RowDropout& dropout, const Run& run, Real* values) {
+template <class Real, class Fragment>
+SOFTFUSE_INLINE void drop_unscaled(const RowDropout& dropout, const Fragment& fragment,
+                                   Real* values) {
   SOFTFUSE_UNROLL
-  for (int at = 0; at < run.count(); at += Run::kAdjacent) {
-    dropout.for_each(run.entry(at), clamped(run.count() - at, 0, Run::kAdjacent),
+  for (int at = 0; at < fragment.count(); at += Fragment::kAdjacent) {
+    dropout.for_each(fragment.entry(at), clamped(fragment.count() - at, 0, Fragment::kAdjacent),
                      [&](int i, bool dropped) { values[at + i] = dropped ? 0 : values[at + i]; });
   }
 }
@@ -71,8 +72,8 @@ struct MatmulSource : ScoreSource {
   static constexpr int64_t kPlainLength = 1 << 30;  // Plain kernels count keys in an int.
 
   Extent batch{};
-  Stack a{};
-  Stack v{};
+  BatchedView a{};
+  BatchedView v{};
   bool tf32 = false;
   Tiling tiling{};
   int64_t row_tiles = 0;
@@ -112,7 +113,7 @@ struct MatmulSource : ScoreSource {
 };
 
 // A tile of rows, a panel of columns, and a part of the keys.
-struct MatmulItem {
+struct MatmulWorkTile {
   int64_t matrix;
   Span rows;
   Span columns;
@@ -120,9 +121,9 @@ struct MatmulItem {
 };
 
 struct MatmulProblem : MatmulSource {
-  static constexpr int kPartialAlignment = 8;  // So that a GPU's runs are whole.
+  static constexpr int kPartialAlignment = 8;  // So that a GPU's fragments are whole.
 
-  Stack out{};
+  BatchedView out{};
   StateOperand state{};
   float plain_factor = 1;  // Scale over temperature.
   int64_t parts = 1;
@@ -130,14 +131,14 @@ struct MatmulProblem : MatmulSource {
   void* partial_outs = nullptr;
   void* partial_states = nullptr;
 
-  [[nodiscard]] SOFTFUSE_INLINE int64_t items() const {
+  [[nodiscard]] SOFTFUSE_INLINE int64_t work_tiles() const {
     return batch.count * row_tiles * panels * parts;
   }
 
   // Neighbours share their rows of `a`, and then their `v`. Under a band, later rows see more keys:
-  // they come first in each group of matrices, so that short items fill the gaps at the end. A
+  // they come first in each group of matrices, so that short work tiles fill the gaps at the end. A
   // group also shares the rows of a mask.
-  [[nodiscard]] SOFTFUSE_INLINE MatmulItem item(int64_t index) const {
+  [[nodiscard]] SOFTFUSE_INLINE MatmulWorkTile work_tile(int64_t index) const {
     const int64_t panel = take_digit(index, panels);
     const int64_t part = take_digit(index, parts);
     int64_t group = 1;
@@ -154,10 +155,12 @@ struct MatmulProblem : MatmulSource {
             .part = part};
   }
 
-  // An item's share of the keys that its rows see. It starts at the edge of a tile.
-  [[nodiscard]] SOFTFUSE_INLINE Span keys_for(const MatmulItem& item, Span seen, int tile) const {
+  // A work tile's share of the keys that its rows see. It starts at the edge of a tile.
+  [[nodiscard]] SOFTFUSE_INLINE Span keys_for(const MatmulWorkTile& work_tile, Span seen,
+                                              int tile) const {
     if (seen.size() == 0) return {};
-    const Span own = share_of({seen.first / tile, ceil_div(seen.last, tile)}, item.part, parts);
+    const Span own =
+        share_of({seen.first / tile, ceil_div(seen.last, tile)}, work_tile.part, parts);
     return {.first = own.first * tile,
             .last = clamped(seen.last, own.first * tile, own.last * tile)};
   }
@@ -167,43 +170,44 @@ struct MatmulProblem : MatmulSource {
   }
 
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Patch target(const MatmulItem& item) const {
-    if (parts == 1) return out.at(batch, item.matrix).cut(item.rows, item.columns);
-    Real* first = partial_out<Real>(item.part, item.matrix * height());
-    return Patch::dense(first, height(), width(), partial_pitch()).cut(item.rows, item.columns);
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView target(const MatmulWorkTile& work_tile) const {
+    if (parts == 1) return out.at(batch, work_tile.matrix).cut(work_tile.rows, work_tile.columns);
+    Real* first = partial_out<Real>(work_tile.part, work_tile.matrix * height());
+    return MatrixView::dense(first, height(), width(), partial_pitch())
+        .cut(work_tile.rows, work_tile.columns);
   }
 
   // Returns the factor that makes a row's accumulator its result. The caller that
   // `leads` also keeps the state.
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Real finish(const MatmulItem& item, int64_t row,
+  [[nodiscard]] SOFTFUSE_INLINE Real finish(const MatmulWorkTile& work_tile, int64_t row,
                                             const RunningState<Real>& running, bool leads) const {
-    const bool keeps = leads && item.columns.first == 0;
-    const int64_t index = item.matrix * height() + row;
+    const bool keeps = leads && work_tile.columns.first == 0;
+    const int64_t index = work_tile.matrix * height() + row;
     if (keeps && parts > 1) {
-      partial_state<Real>(item.part, index) = running.state();
+      partial_state<Real>(work_tile.part, index) = running.state();
     } else if (keeps) {
       write_reduction(running.state(), rows, index, state, {});
     }
-    return item_factor(running.sum);
+    return work_tile_factor(running.sum);
   }
 
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Real item_factor(Real sum) const {
+  [[nodiscard]] SOFTFUSE_INLINE Real work_tile_factor(Real sum) const {
     if (parts > 1) return sum == 0 ? 0 : 1 / sum;
     return factor_for(sum);
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE int64_t merge_items(int run_size) const {
-    return rows.count * runs(run_size);
+  [[nodiscard]] SOFTFUSE_INLINE int64_t merge_items(int fragment_size) const {
+    return rows.count * fragments(fragment_size);
   }
 
-  // Merges a run of one row's parts. This is the `lane`th of the `lanes` threads of `scope`.
+  // Merges a fragment of one row's parts. This is the `lane`th of the `lanes` threads of `scope`.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run, class Scope>
+  template <class Real, class Fragment, class Scope>
   SOFTFUSE_INLINE void merge_parts(int64_t item, const Scope& scope, int lane, int lanes,
                                    bool leads) const {
-    const int64_t first = take_digit(item, runs(Run::kSize)) * Run::kSize;
+    const int64_t first = take_digit(item, fragments(Fragment::kSize)) * Fragment::kSize;
     const int64_t row = item;
     const int count = ceil_div(static_cast<int>(parts) - lane, lanes);
     const auto state_of = [&](int i) { return partial_state<Real>(lane + i * lanes, row); };
@@ -212,27 +216,28 @@ struct MatmulProblem : MatmulSource {
     if (width() == 0) return;
 
     const Extent one_axis;
-    const Run run(one_axis, first, static_cast<int>(clamped(width() - first, 0, Run::kSize)));
+    const Fragment fragment(one_axis, first,
+                            static_cast<int>(clamped(width() - first, 0, Fragment::kSize)));
     // The weights are normalised first, or large values would overflow their sum.
     const Real factor = factor_for(total(whole.sum));
-    Real sums[Run::kSize] = {};
+    Real sums[Fragment::kSize] = {};
     for (int i = 0; i < count; ++i) {
       const Real weight = total(rescaled(state_of(i), whole.max)) * factor;
       const auto* own = static_cast<const Real*>(
           __builtin_assume_aligned(partial_out<Real>(lane + i * lanes, row) + first, 16));
       SOFTFUSE_UNROLL
-      for (int j = 0; j < run.count(); ++j) sums[j] += weight * own[j];
+      for (int j = 0; j < fragment.count(); ++j) sums[j] += weight * own[j];
     }
     SOFTFUSE_UNROLL
-    for (int j = 0; j < run.count(); ++j) sums[j] = scope.sum(sums[j]);
+    for (int j = 0; j < fragment.count(); ++j) sums[j] = scope.sum(sums[j]);
     const int64_t within = take_digit(item, height());
-    const Patch result = out.at(batch, item);
-    if (leads) run.store(result.as_matrix(), within * result.row_step, sums);
+    const MatrixView result = out.at(batch, item);
+    if (leads) fragment.store(result.as_matrix(), within * result.row_step, sums);
   }
 
  private:
-  [[nodiscard]] SOFTFUSE_INLINE int64_t runs(int run_size) const {
-    return width() == 0 ? 1 : ceil_div(width(), run_size);
+  [[nodiscard]] SOFTFUSE_INLINE int64_t fragments(int fragment_size) const {
+    return width() == 0 ? 1 : ceil_div(width(), fragment_size);
   }
 
   template <class Real>

@@ -47,13 +47,13 @@ struct GradientSums {
   };
 
   template <class Real>
-  SOFTFUSE_INLINE static void shift(Real* sums, Real /*step*/, Real decay) {
-    sums[kWeight] *= decay;
-    sums[kDot] *= decay;
+  SOFTFUSE_INLINE static void shift(Real* sums, Real /*step*/, Real rescale) {
+    sums[kWeight] *= rescale;
+    sums[kDot] *= rescale;
   }
 };
 
-// A sweep; and, between its two passes, a task that finds each row's coefficients.
+// A row reduction; and, between its two passes, a map that finds each row's coefficients.
 struct GradientProblem : ScoreSource {
   using Sums = GradientSums;
   static constexpr bool kApplies = true;
@@ -70,10 +70,10 @@ struct GradientProblem : ScoreSource {
 
   Matrix x_gradient{};
   Matrix target_gradient{};
-  double* temperature_terms = nullptr;  // For each leaf.
+  double* temperature_terms = nullptr;  // For each chunk.
   double* state_terms = nullptr;        // For each row.
 
-  LeafTotals<Sums> leaves{};
+  ChunkTotals<Sums> chunks{};
   void* coefficients = nullptr;  // Of each row, in the arithmetic type; null if not kept.
 
   [[nodiscard]] SOFTFUSE_INLINE bool needs_totals() const {
@@ -101,7 +101,7 @@ struct GradientProblem : ScoreSource {
   };
 
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Row<Real> sweep_row(int64_t index) const {
+  [[nodiscard]] SOFTFUSE_INLINE Row<Real> reduce_row(int64_t index) const {
     const Matrix& second = second_input();
     return {row<Real>(index), second.present() ? second.offset(rows, index) : 0,
             x_gradient.offset(rows, index), dropout.active ? dropout_of(index) : RowDropout{}};
@@ -121,22 +121,22 @@ struct GradientProblem : ScoreSource {
   };
 
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <class Real, class Fragment>
   [[nodiscard]] SOFTFUSE_INLINE Totals<Real, Sums> measure(const Row<Real>& row,
-                                                           const Run& run) const {
-    Entries<Real, Run::kSize> entries;
-    read_entries(row, run, entries);
-    Totals<Real, Sums> totals{.max = from_output ? 0 : run.max(entries.scores)};
+                                                           const Fragment& fragment) const {
+    Entries<Real, Fragment::kSize> entries;
+    read_entries(row, fragment, entries);
+    Totals<Real, Sums> totals{.max = from_output ? 0 : fragment.max(entries.scores)};
     Real* weights = entries.scores;
     if (!from_output) {
-      run.exp(entries.scores, shift_for(totals.max), weights);
-      totals.sums[Sums::kWeight] = run.sum(weights);
+      fragment.exp(entries.scores, shift_for(totals.max), weights);
+      totals.sums[Sums::kWeight] = fragment.sum(weights);
     }
     if (logs()) {
-      totals.sums[Sums::kUpstream] = run.sum(entries.upstream);
+      totals.sums[Sums::kUpstream] = fragment.sum(entries.upstream);
     } else {
       totals.sums[Sums::kDot] =
-          sum_over<Real>(run, [&](int i) { return weights[i] * entries.upstream[i]; });
+          sum_over<Real>(fragment, [&](int i) { return weights[i] * entries.upstream[i]; });
     }
     return totals;
   }
@@ -217,7 +217,7 @@ struct GradientProblem : ScoreSource {
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count; }
   static int64_t cost() { return 64; }
 
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     if (wide) {
       keep_coefficients<double>(row);
@@ -226,73 +226,74 @@ struct GradientProblem : ScoreSource {
     }
   }
 
-  // Writes a run's gradients, and returns its share of the sum of gradient * score.
+  // Writes a fragment's gradients, and returns its share of the sum of gradient * score.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <class Real, class Fragment>
   [[nodiscard]] SOFTFUSE_INLINE Real apply(const Row<Real>& row, const Coefficients<Real>& with,
-                                           const Run& run) const {
-    Entries<Real, Run::kSize> entries;
-    differentiate(row, with, run, entries);
+                                           const Fragment& fragment) const {
+    Entries<Real, Fragment::kSize> entries;
+    differentiate(row, with, fragment, entries);
     Real* gradients = entries.gradients;
     Real moment = 0;
-    if constexpr (!Run::kOnlyX) {
+    if constexpr (!Fragment::kOnlyX) {
       if (temperature_terms != nullptr) {
         const Real pivot = sums_to_zero() ? with.max : 0;
-        moment = sum_over<Real>(run, [&](int i) {
+        moment = sum_over<Real>(fragment, [&](int i) {
           const Real score = entries.scores[i];
           return score == -kInfinity<Real> ? 0 : weighted(gradients[i], score - pivot);
         });
       }
-      if (target_gradient.present()) write_target_gradient(row, with, run, entries);
+      if (target_gradient.present()) write_target_gradient(row, with, fragment, entries);
       if (!x_gradient.present()) return moment;
     }
     if (row.scorer.caps()) {
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) {
+      for (int i = 0; i < fragment.count(); ++i) {
         gradients[i] = is_hidden(entries.slopes[i]) ? 0 : gradients[i] * entries.slopes[i];
       }
     }
     if (const Real slope = row.scorer.linear_slope(); slope != 1) {
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) gradients[i] *= slope;
+      for (int i = 0; i < fragment.count(); ++i) gradients[i] *= slope;
     }
-    run.store(x_gradient, row.gradient_offset, gradients);
+    fragment.store(x_gradient, row.gradient_offset, gradients);
     return moment;
   }
 
-  SOFTFUSE_INLINE void keep_moment(int64_t row, int64_t leaf, double moment) const {
-    temperature_terms[row * leaves.per_row + leaf] = -moment / temperature.read(rows, row);
+  SOFTFUSE_INLINE void keep_moment(int64_t row, int64_t chunk, double moment) const {
+    temperature_terms[row * chunks.per_row + chunk] = -moment / temperature.read(rows, row);
   }
 
   // Fills `entries`, as far as the gradients of the scores.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <class Real, class Fragment>
   SOFTFUSE_INLINE void differentiate(const Row<Real>& row, const Coefficients<Real>& with,
-                                     const Run& run, Entries<Real, Run::kSize>& entries) const {
+                                     const Fragment& fragment,
+                                     Entries<Real, Fragment::kSize>& entries) const {
     const auto for_each_slot = [&](const auto& visit) {
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) visit(i);
+      for (int i = 0; i < fragment.count(); ++i) visit(i);
     };
     const Real* scores = entries.scores;
     Real* gradients = entries.gradients;
-    if (with.silent || visible_part(row, run).is_empty()) {
+    if (with.silent || visible_part(row, fragment).is_empty()) {
       for_each_slot([&](int i) {
         entries.scores[i] = entries.slopes[i] = -kInfinity<Real>;
         gradients[i] = 0;
       });
       return;
     }
-    read_entries(row, run, entries);
-    if (!Run::kOnlyX && holds_probabilities()) {
+    read_entries(row, fragment, entries);
+    if (!Fragment::kOnlyX && holds_probabilities()) {
       for_each_slot([&](int i) { gradients[i] = scores[i]; });
     } else {
-      run.exp(scores, with.max, gradients);
+      fragment.exp(scores, with.max, gradients);
     }
 
     // By value, so that the compiler knows that writing a gradient leaves them alone.
     const auto [max, inverse_sum, weight, gap, direct, uniform, hit, silent, target] =
         Coefficients<Real>(with);
-    if (!Run::kOnlyX && forward == Forward::kSoftmax) {
+    if (!Fragment::kOnlyX && forward == Forward::kSoftmax) {
       for_each_slot([&](int i) { gradients[i] *= inverse_sum * (weight + entries.upstream[i]); });
     } else if (gap != 0) {
       for_each_slot([&](int i) {
@@ -301,20 +302,20 @@ struct GradientProblem : ScoreSource {
     } else {
       for_each_slot([&](int i) { gradients[i] *= inverse_sum * weight; });
     }
-    if (!Run::kOnlyX && direct != 0) {
+    if (!Fragment::kOnlyX && direct != 0) {
       for_each_slot([&](int i) { gradients[i] += direct * entries.upstream[i]; });
     }
     if (uniform != 0) {
-      Real class_weights[Run::kSize];
-      targets.read_weights(run, class_weights);
+      Real class_weights[Fragment::kSize];
+      targets.read_weights(fragment, class_weights);
       for_each_slot([&](int i) { gradients[i] += uniform * class_weights[i]; });
     }
-    if (const int64_t at = target - run.entry(0); at >= 0 && at < run.count()) {
+    if (const int64_t at = target - fragment.entry(0); at >= 0 && at < fragment.count()) {
       for_each_slot([&](int i) { gradients[i] += i == static_cast<int>(at) ? hit : 0; });
     }
-    if constexpr (!Run::kOnlyX) {
-      if (from_output && masking.mask.present() && std::isnan(run.sum(gradients))) {
-        find_masked(row, visible_part(row, run), entries.slopes);
+    if constexpr (!Fragment::kOnlyX) {
+      if (from_output && masking.mask.present() && std::isnan(fragment.sum(gradients))) {
+        find_masked(row, visible_part(row, fragment), entries.slopes);
       }
     }
     if (masking.given || chosen.renormalize) {
@@ -330,82 +331,85 @@ struct GradientProblem : ScoreSource {
   }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void read_entries(const Row<Real>& row, const Run& run,
-                                    Entries<Real, Run::kSize>& entries) const {
-    const Run seen = visible_part(row, run);
+  template <class Real, class Fragment>
+  SOFTFUSE_INLINE void read_entries(const Row<Real>& row, const Fragment& fragment,
+                                    Entries<Real, Fragment::kSize>& entries) const {
+    const Fragment seen = visible_part(row, fragment);
     Real* scores = entries.scores;
     Real* slopes = entries.slopes;
     seen.load(x, row.x_offset, scores);
-    if constexpr (!Run::kOnlyX) {
+    if constexpr (!Fragment::kOnlyX) {
       if (second_input().present()) seen.load(second_input(), row.second_offset, entries.upstream);
     }
-    if (Run::kOnlyX || !from_output) {
+    if (Fragment::kOnlyX || !from_output) {
       score(row, seen, scores, slopes);
     } else {
       const Real nothing = logs() ? -kInfinity<Real> : 0;
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) {
+      for (int i = 0; i < fragment.count(); ++i) {
         slopes[i] = seen.holds(i) ? 1 : -1;
         scores[i] = seen.holds(i) ? scores[i] : nothing;
       }
     }
-    if constexpr (!Run::kOnlyX) finish_upstream(row, seen, entries);
+    if constexpr (!Fragment::kOnlyX) finish_upstream(row, seen, entries);
   }
 
   // A masked entry's result silences its gradient, but not in a row of NaN. Then the mask is read.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void find_masked(const Row<Real>& row, const Run& run, Real* slopes) const {
-    Real mask[Run::kSize];
-    run.load(masking.mask, row.mask_offset, mask);
+  template <class Real, class Fragment>
+  SOFTFUSE_INLINE void find_masked(const Row<Real>& row, const Fragment& fragment,
+                                   Real* slopes) const {
+    Real mask[Fragment::kSize];
+    fragment.load(masking.mask, row.mask_offset, mask);
     SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count(); ++i) slopes[i] = mask[i] == -kInfinity<Real> ? -1 : slopes[i];
+    for (int i = 0; i < fragment.count(); ++i)
+      slopes[i] = mask[i] == -kInfinity<Real> ? -1 : slopes[i];
   }
 
   // Makes u from what was loaded for it.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void finish_upstream(const Row<Real>& row, const Run& run,
-                                       Entries<Real, Run::kSize>& entries) const {
+  template <class Real, class Fragment>
+  SOFTFUSE_INLINE void finish_upstream(const Row<Real>& row, const Fragment& fragment,
+                                       Entries<Real, Fragment::kSize>& entries) const {
     Real* from = entries.upstream;
     if (chosen.active) {
-      read_chosen(row, run, entries);
+      read_chosen(row, fragment, entries);
     } else if (needs_totals()) {
       if (dropout.active) {
         const auto scale = static_cast<Real>(dropout.scale);
-        row.dropout.for_each(run.entry(0), run.count(),
+        row.dropout.for_each(fragment.entry(0), fragment.count(),
                              [&](int i, bool dropped) { from[i] = dropped ? 0 : from[i] * scale; });
       }
       const Real constant = constant_entry<Real>();
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) {
+      for (int i = 0; i < fragment.count(); ++i) {
         from[i] = is_hidden(entries.slopes[i]) || entries.scores[i] == constant ? 0 : from[i];
       }
     } else if (targets.probabilities.present() && targets.class_weight.present()) {
-      Real class_weights[Run::kSize];
-      run.load(targets.class_weight, 0, class_weights);
+      Real class_weights[Fragment::kSize];
+      fragment.load(targets.class_weight, 0, class_weights);
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) from[i] *= class_weights[i];
+      for (int i = 0; i < fragment.count(); ++i) from[i] *= class_weights[i];
     }
   }
 
   // To renormalize is to hide the entries that were not chosen.
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
-  SOFTFUSE_INLINE void read_chosen(const Row<Real>& source, const Run& run,
-                                   Entries<Real, Run::kSize>& entries) const {
+  template <class Real, class Fragment>
+  SOFTFUSE_INLINE void read_chosen(const Row<Real>& source, const Fragment& fragment,
+                                   Entries<Real, Fragment::kSize>& entries) const {
     const int64_t row = source.index;
-    Real ranked[Run::kSize];
-    run.load(x, source.x_offset, ranked);
-    score<Until::kRanking>(source, run, ranked);
+    Real ranked[Fragment::kSize];
+    fragment.load(x, source.x_offset, ranked);
+    score<Until::kRanking>(source, fragment, ranked);
     const Real lowest =
         chosen.k == 0 ? kNaN<Real> : static_cast<Real>(chosen.scores[(row + 1) * chosen.k - 1]);
     SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count(); ++i) {
+    for (int i = 0; i < fragment.count(); ++i) {
       const Real score = ranked[i];
       const bool may_be = score >= lowest && score > -kInfinity<Real>;
-      const int64_t place = may_be ? chosen.place_of(rows, row, run.entry(i), score) : chosen.k;
+      const int64_t place =
+          may_be ? chosen.place_of(rows, row, fragment.entry(i), score) : chosen.k;
       entries.upstream[i] = 0;
       if (place < chosen.k) {
         entries.upstream[i] = static_cast<Real>(
@@ -417,25 +421,25 @@ struct GradientProblem : ScoreSource {
   }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <class Real, class Fragment>
   SOFTFUSE_INLINE void write_target_gradient(const Row<Real>& row, const Coefficients<Real>& with,
-                                             const Run& run,
-                                             const Entries<Real, Run::kSize>& entries) const {
+                                             const Fragment& fragment,
+                                             const Entries<Real, Fragment::kSize>& entries) const {
     const Normaliser<Real> logs{.max = with.max, .factor = -std::log(with.inverse_sum)};
-    Real results[Run::kSize];
-    targets.read_weights(run, results);
+    Real results[Fragment::kSize];
+    targets.read_weights(fragment, results);
     SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count(); ++i) {
+    for (int i = 0; i < fragment.count(); ++i) {
       const Real weight = is_hidden(entries.slopes[i]) ? 0 : with.direct * results[i];
       results[i] = weighted(weight, logs.log_probability(entries.scores[i]));
     }
-    run.store(target_gradient, target_gradient.offset(rows, row.index), results);
+    fragment.store(target_gradient, target_gradient.offset(rows, row.index), results);
   }
 
   template <class Real>
   SOFTFUSE_INLINE void keep_coefficients(int64_t row) const {
     kept<Real>(row) =
-        needs_totals() ? from_totals<Real>(row, leaves.of_row(row), true) : from_saved<Real>(row);
+        needs_totals() ? from_totals<Real>(row, chunks.of_row(row), true) : from_saved<Real>(row);
   }
 };
 

@@ -103,7 +103,7 @@ struct Chosen {
 };
 
 // Fills Chosen::scores.
-struct ChosenScoresTask {
+struct ChosenScoresMap {
   ScoreSource source;
   Chosen chosen;
 
@@ -111,15 +111,15 @@ struct ChosenScoresTask {
   static int64_t cost() { return 64; }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t item) const {
     constexpr Until kUntil = Until::kRanking;
     const int64_t row = item / chosen.k;
     const int64_t index = chosen.index(source.rows, row, item - row * chosen.k);
     double score = -kInfinity<double>;
     if (index >= 0 && index < source.length()) {
-      score = source.wide ? source.score_at<Run, kUntil>(source.row<double>(row), index)
-                          : source.score_at<Run, kUntil>(source.row<float>(row), index);
+      score = source.wide ? source.score_at<Fragment, kUntil>(source.row<double>(row), index)
+                          : source.score_at<Fragment, kUntil>(source.row<float>(row), index);
     }
     chosen.scores[item] = score;
   }

@@ -7,7 +7,7 @@
 #define SOFTFUSE_CPU_ATTENTION_DOTS_INL_H_
 #endif
 
-#include "cpu/matmul/items.h"
+#include "cpu/matmul/work_tiles.h"
 #include "cpu/simd/few_rows-inl.h"
 #include "cpu/simd/strip-inl.h"
 
@@ -23,7 +23,7 @@ class Dots {
   Dots(std::byte*& scratch, int64_t queries, int64_t depth, int64_t keys)
       : transposed_(scratch, depth, keys), queries_(queries) {}
 
-  void load(const Patch& keys) {
+  void load(const MatrixView& keys) {
     keys_ = keys;
     if (!reads_in_place()) transposed_.load(keys.transposed());
   }
@@ -54,7 +54,7 @@ class Dots {
 
   Strip<Real> transposed_;
   int64_t queries_;
-  Patch keys_{};
+  MatrixView keys_{};
 };
 
 }  // namespace softfuse::cpu::HWY_NAMESPACE

@@ -1,11 +1,11 @@
-// attention: a tile of k and v is copied once for all of an item's rows. These pass by in bands,
-// whose scores stay in the first-level cache from one product to the next.
+// attention: a tile of k and v is copied once for all of a work tile's rows. These pass by in
+// bands, whose scores stay in the first-level cache from one product to the next.
 #include "core/attention/attention.h"
 
 #include "cpu/attention/repair.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
-#include "cpu/matmul/items.h"
+#include "cpu/matmul/work_tiles.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/attention/forward.cc"
@@ -19,47 +19,48 @@ namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class Real>
-class Item {
+class WorkTile {
  public:
-  Item(const AttentionProblem& problem, const MatmulItem& item, const TileSizes& sizes,
-       std::byte* scratch)
+  WorkTile(const AttentionProblem& problem, const MatmulWorkTile& work_tile, const TileSizes& sizes,
+           std::byte* scratch)
       : problem_(problem),
-        item_(item),
-        target_(problem.target<Real>(item)),
+        work_tile_(work_tile),
+        target_(problem.target<Real>(work_tile)),
         queries_(scratch, sizes.rows, problem.depth()),
         dots_(scratch, problem.queries, problem.depth(), sizes.keys),
         values_(scratch, sizes.keys, sizes.columns),
         scores_(scratch, kBandRows, sizes.keys),
         weights_(scratch, kBandRows, sizes.keys),
-        sums_(scratch, sizes.rows, sizes.columns),
+        acc_(scratch, sizes.rows, sizes.columns),
         rows_(reinterpret_cast<SourceRow<Real>*>(scratch)),
         running_(reinterpret_cast<RunningState<Real>*>(rows_ + sizes.rows)) {
     for (int64_t i = 0; i < target_.rows; ++i) {
-      std::construct_at(rows_ + i,
-                        problem.row<Real>(item.matrix * problem.height() + item.rows.first + i));
+      std::construct_at(rows_ + i, problem.row<Real>(work_tile.matrix * problem.height() +
+                                                     work_tile.rows.first + i));
       std::construct_at(running_ + i);
     }
-    queries_.load(problem.q.at(problem.batch, item.matrix).cut(item.rows, {0, problem.depth()}));
-    sums_.clear(target_.rows);
+    queries_.load(
+        problem.q.at(problem.batch, work_tile.matrix).cut(work_tile.rows, {0, problem.depth()}));
+    acc_.clear(target_.rows);
   }
 
   void solve() {
-    const Span own = problem_.keys_for(item_, seen_by({0, target_.rows}), kProductKeys);
+    const Span own = problem_.keys_for(work_tile_, seen_by({0, target_.rows}), kProductKeys);
     for (int64_t first = own.first; first < own.last; first += kProductKeys) {
       add(overlap(own, {first, first + kProductKeys}));
     }
     for (int64_t i = 0; i < target_.rows; ++i) {
       Real factor = 1;
-      if (problem_.ends_with_sink(item_)) {
-        factor = running_[i].admit_sink(problem_.sink<Real>(rows_[i].index));
+      if (problem_.ends_with_sink(work_tile_)) {
+        factor = running_[i].add_sink(problem_.sink<Real>(rows_[i].index));
       }
-      factor *= problem_.finish(item_, item_.rows.first + i, running_[i], true);
-      sums_.scale_row(i, target_.columns, factor);
-      if (!std::isnan(factor) && !are_finite(sums_[i], target_.columns)) {
-        repair_result(problem_, item_, i, own, sums_[i]);
+      factor *= problem_.finish(work_tile_, work_tile_.rows.first + i, running_[i], true);
+      acc_.scale_row(i, target_.columns, factor);
+      if (!std::isnan(factor) && !are_finite(acc_[i], target_.columns)) {
+        repair_result(problem_, work_tile_, i, own, acc_[i]);
       }
     }
-    sums_.store(target_);
+    acc_.store(target_);
   }
 
  private:
@@ -70,8 +71,10 @@ class Item {
   }
 
   void add(Span tile) {
-    const Patch k = problem_.k.at(problem_.batch, item_.matrix).cut(tile, {0, problem_.depth()});
-    const Patch v = problem_.v.at(problem_.batch, item_.matrix).cut(tile, item_.columns);
+    const MatrixView k =
+        problem_.k.at(problem_.batch, work_tile_.matrix).cut(tile, {0, problem_.depth()});
+    const MatrixView v =
+        problem_.v.at(problem_.batch, work_tile_.matrix).cut(tile, work_tile_.columns);
     const bool reads_in_place = target_.rows <= kFewQueries && v.column_step == 1;
     dots_.load(k);
     if (!reads_in_place) values_.load(v);
@@ -81,38 +84,38 @@ class Item {
       if (seen.size() == 0) continue;
       const Span own{(seen.first - tile.first) & -kLanes<Real>, seen.last - tile.first};
       dots_.take(scores_, queries_.from(first, 0), band.size(), own);
-      weigh_band(band, {tile.first + own.first, seen.last});
+      exponentiate_band(band, {tile.first + own.first, seen.last});
       if (reads_in_place) {
-        multiply_few_rows(sums_.from(first, 0), weights_, band.size(),
+        multiply_few_rows(acc_.from(first, 0), weights_, band.size(),
                           v.cut(own, {0, v.columns}).transposed());
       } else {
-        multiply_add(sums_.from(first, 0), Left<Real>::of(weights_), values_.from(own.first, 0),
+        multiply_add(acc_.from(first, 0), Left<Real>::of(weights_), values_.from(own.first, 0),
                      band.size(), target_.columns, own.size());
       }
     }
   }
 
-  HWY_NOINLINE void weigh_band(Span band, Span keys) {
-    const Run run(problem_.entries, keys.first, static_cast<int>(keys.size()));
+  HWY_NOINLINE void exponentiate_band(Span band, Span keys) {
+    const Fragment fragment(problem_.entries, keys.first, static_cast<int>(keys.size()));
     for (int64_t i = band.first; i < band.last; ++i) {
       Real* scores = scores_[i - band.first];
       Real* weights = weights_[i - band.first];
-      problem_.score(rows_[i], problem_.visible_part(rows_[i], run), scores);
-      const Real decay = weigh(problem_, rows_[i], run, scores, running_[i], weights,
-                               reinterpret_cast<std::uintptr_t>(scores + scores_.pitch));
-      if (decay != 1) sums_.scale_row(i, target_.columns, decay);
+      problem_.score(rows_[i], problem_.visible_part(rows_[i], fragment), scores);
+      const Real rescale = exponentiate(problem_, rows_[i], fragment, scores, running_[i], weights,
+                                        reinterpret_cast<std::uintptr_t>(scores + scores_.pitch));
+      if (rescale != 1) acc_.scale_row(i, target_.columns, rescale);
     }
   }
 
   const AttentionProblem& problem_;
-  MatmulItem item_;
-  Patch target_;
+  MatmulWorkTile work_tile_;
+  MatrixView target_;
   Tile<Real> queries_;
   Dots<Real> dots_;
   Tile<Real> values_;
   Tile<Real> scores_;
   Tile<Real> weights_;
-  Tile<Real> sums_;
+  Tile<Real> acc_;
   SourceRow<Real>* rows_;
   RunningState<Real>* running_;
 };
@@ -120,9 +123,9 @@ class Item {
 void solve(const AttentionProblem& problem, int64_t index, std::byte* scratch) {
   const TileSizes sizes(problem);
   if (problem.wide) {
-    Item<double>(problem, problem.item(index), sizes, scratch).solve();
+    WorkTile<double>(problem, problem.work_tile(index), sizes, scratch).solve();
   } else {
-    Item<float>(problem, problem.item(index), sizes, scratch).solve();
+    WorkTile<float>(problem, problem.work_tile(index), sizes, scratch).solve();
   }
 }
 
@@ -156,7 +159,7 @@ std::size_t workspace_size(int threads, const AttentionProblem& problem) {
 }
 
 void run(int threads, const AttentionProblem& problem, std::byte* workspace) {
-  solve_items(threads, problem, workspace, thread_bytes(problem), SOFTFUSE_DISPATCH(solve));
+  solve_work_tiles(threads, problem, workspace, thread_bytes(problem), SOFTFUSE_DISPATCH(solve));
   merge_parts(threads, problem);
 }
 

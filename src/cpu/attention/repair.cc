@@ -14,33 +14,33 @@ struct OneThread : ThreadScope {
 };
 
 template <class Real>
-auto writing_to(Real* sums) {
-  return [sums](int64_t column, double value) { sums[column] = static_cast<Real>(value); };
+auto writing_to(Real* acc) {
+  return [acc](int64_t column, double value) { acc[column] = static_cast<Real>(value); };
 }
 
 }  // namespace
 
 template <class Real, class Problem>
-void repair_result(const Problem& problem, const MatmulItem& item, int64_t row, Span keys,
-                   Real* sums) {
-  softfuse::repair_result<Real, OneThread>(problem, item, item.rows.first + row, keys,
-                                           writing_to(sums));
+void repair_result(const Problem& problem, const MatmulWorkTile& work_tile, int64_t row, Span keys,
+                   Real* acc) {
+  softfuse::repair_result<Real, OneThread>(problem, work_tile, work_tile.rows.first + row, keys,
+                                           writing_to(acc));
 }
 
 template <class Real>
-void repair_query_gradient(const AttentionGradientProblem& problem, const FoldItem& item,
-                           int64_t row, Real* sums) {
-  softfuse::repair_query_gradient<Real, OneThread>(problem, item, item.rows.first + row,
-                                                   writing_to(sums));
+void repair_query_gradient(const AttentionGradientProblem& problem, const FoldWorkTile& work_tile,
+                           int64_t row, Real* acc) {
+  softfuse::repair_query_gradient<Real, OneThread>(problem, work_tile, work_tile.rows.first + row,
+                                                   writing_to(acc));
 }
 
-template void repair_result(const MatmulProblem&, const MatmulItem&, int64_t, Span, float*);
-template void repair_result(const MatmulProblem&, const MatmulItem&, int64_t, Span, double*);
-template void repair_result(const AttentionProblem&, const MatmulItem&, int64_t, Span, float*);
-template void repair_result(const AttentionProblem&, const MatmulItem&, int64_t, Span, double*);
-template void repair_query_gradient(const AttentionGradientProblem&, const FoldItem&, int64_t,
+template void repair_result(const MatmulProblem&, const MatmulWorkTile&, int64_t, Span, float*);
+template void repair_result(const MatmulProblem&, const MatmulWorkTile&, int64_t, Span, double*);
+template void repair_result(const AttentionProblem&, const MatmulWorkTile&, int64_t, Span, float*);
+template void repair_result(const AttentionProblem&, const MatmulWorkTile&, int64_t, Span, double*);
+template void repair_query_gradient(const AttentionGradientProblem&, const FoldWorkTile&, int64_t,
                                     float*);
-template void repair_query_gradient(const AttentionGradientProblem&, const FoldItem&, int64_t,
+template void repair_query_gradient(const AttentionGradientProblem&, const FoldWorkTile&, int64_t,
                                     double*);
 
 }  // namespace softfuse::cpu

@@ -1,5 +1,5 @@
 // Computes the spoiled rows of an accumulator again: see core/attention/repair.h. Each function
-// takes the row's place in the item, and its finished sums.
+// takes the row's place in the work tile, and its finished accumulator.
 #pragma once
 
 #include "core/attention/attention.h"
@@ -7,12 +7,12 @@
 namespace softfuse::cpu {
 
 template <class Real, class Problem>
-void repair_result(const Problem& problem, const MatmulItem& item, int64_t row, Span keys,
-                   Real* sums);
+void repair_result(const Problem& problem, const MatmulWorkTile& work_tile, int64_t row, Span keys,
+                   Real* acc);
 
 template <class Real>
-void repair_query_gradient(const AttentionGradientProblem& problem, const FoldItem& item,
-                           int64_t row, Real* sums);
+void repair_query_gradient(const AttentionGradientProblem& problem, const FoldWorkTile& work_tile,
+                           int64_t row, Real* acc);
 
 template <class Real>
 SOFTFUSE_INLINE bool are_finite(const Real* values, int64_t count) {

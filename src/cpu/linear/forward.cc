@@ -1,4 +1,4 @@
-// linear_softmax, linear_log_softmax and the plain product: the sinks of a tile of logits.
+// linear_softmax, linear_log_softmax and the plain product: the epilogues of a tile of logits.
 #include "cpu/backend.h"
 #include "cpu/isa.h"
 #include "cpu/linear/logits.h"
@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "cpu/linear/forward.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
-#include "cpu/simd/run-inl.h"
+#include "cpu/simd/fragment-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -27,77 +27,78 @@ void normalise_rows(const LinearProblem& problem, Span rows, Real* tile, int64_t
 }
 
 template <class Real>
-HWY_NOINLINE void write_leaf(const LinearProblem& problem, int64_t index, const LinearItem& item,
-                             Real* scores) {
+HWY_NOINLINE void write_chunk(const LinearProblem& problem, int64_t index,
+                              const LinearWorkTile& work_tile, Real* scores) {
   const SourceRow<Real> row = problem.row<Real>(index);
-  for_each_run(problem.entries, item.classes, [&](const Run& run) HWY_ATTR {
-    problem.score(row, problem.visible_part(row, run),
-                  scores + (run.entry(0) - item.classes.first));
+  for_each_fragment(problem.entries, work_tile.classes, [&](const Fragment& fragment) HWY_ATTR {
+    problem.score(row, problem.visible_part(row, fragment),
+                  scores + (fragment.entry(0) - work_tile.classes.first));
   });
-  const auto count = static_cast<int>(item.classes.size());
+  const auto count = static_cast<int>(work_tile.classes.size());
   const int64_t offset = problem.out.offset(problem.rows, index);
-  const std::uintptr_t target = address_of(problem.out, offset + item.classes.first);
+  const std::uintptr_t target = address_of(problem.out, offset + work_tile.classes.first);
   Prefetcher prefetcher(target, target);
   alignas(kCacheLine) Real results[kTileClasses];
   const State<Real> state =
-      reduce_leaf<Real>(scores, count, max_of<Real>(scores, count), results, prefetcher);
-  problem.states_of<Real>(index)[item.leaf] = state;
+      reduce_chunk<Real>(scores, count, max_of<Real>(scores, count), results, prefetcher);
+  problem.states_of<Real>(index)[work_tile.chunk] = state;
   if (problem.logs()) {
     const Real shift = shift_for(state.max);
     for (int i = 0; i < count; ++i) results[i] = scores[i] - shift;
   }
-  const Run leaf(problem.entries, item.classes.first, count);
-  if (problem.dropout.active) drop_unscaled(problem.dropout_of(index), leaf, results);
-  leaf.store(problem.out, offset, results);
+  const Fragment chunk(problem.entries, work_tile.classes.first, count);
+  if (problem.dropout.active) drop_unscaled(problem.dropout_of(index), chunk, results);
+  chunk.store(problem.out, offset, results);
 }
 
 template <class Real>
-void normalise(const LinearProblem& problem, const LinearItem& item, std::byte* memory,
+void normalise(const LinearProblem& problem, const LinearWorkTile& work_tile, std::byte* memory,
                int64_t pitch) {
   auto* tile = reinterpret_cast<Real*>(memory);
-  if (problem.logits.leaves == 1) {
-    normalise_rows(problem, item.rows, tile, pitch);
+  if (problem.logits.chunks == 1) {
+    normalise_rows(problem, work_tile.rows, tile, pitch);
     return;
   }
-  for (int64_t row = item.rows.first; row < item.rows.last; ++row, tile += pitch) {
-    write_leaf(problem, row, item, tile);
+  for (int64_t row = work_tile.rows.first; row < work_tile.rows.last; ++row, tile += pitch) {
+    write_chunk(problem, row, work_tile, tile);
   }
 }
 
-// For the leaves [first, last), counted across rows.
+// For the chunks [first, last), counted across rows.
 template <class Real>
 void correct(const LinearProblem& problem, int64_t first, int64_t last) {
-  const int64_t leaves = problem.logits.leaves;
-  for (int64_t row = first / leaves; row * leaves < last; ++row) {
+  const int64_t chunks = problem.logits.chunks;
+  for (int64_t row = first / chunks; row * chunks < last; ++row) {
     const State<Real>* states = problem.states_of<Real>(row);
     const Normaliser<double> whole = problem.normaliser(
-        merge_in_order(0, leaves, [&](int64_t leaf) { return in_double(states[leaf]); }));
+        merge_in_order(0, chunks, [&](int64_t chunk) { return in_double(states[chunk]); }));
     const int64_t offset = problem.out.offset(problem.rows, row);
-    const Span own = overlap({0, leaves}, {first - row * leaves, last - row * leaves});
-    for (int64_t leaf = own.first; leaf < own.last; ++leaf) {
+    const Span own = overlap({0, chunks}, {first - row * chunks, last - row * chunks});
+    for (int64_t chunk = own.first; chunk < own.last; ++chunk) {
       const Span classes =
-          overlap({0, problem.length()}, tile_span(leaf, problem.logits.tiling.columns));
-      const auto by = static_cast<Real>(problem.correction<double>(states[leaf].max, whole));
-      const Run run(problem.entries, classes.first, static_cast<int>(classes.size()));
+          overlap({0, problem.length()}, tile_span(chunk, problem.logits.tiling.columns));
+      const auto by = static_cast<Real>(problem.correction<double>(states[chunk].max, whole));
+      const Fragment fragment(problem.entries, classes.first, static_cast<int>(classes.size()));
       alignas(kCacheLine) Real results[kTileClasses];
-      run.load(problem.out, offset, results);
+      fragment.load(problem.out, offset, results);
       if (problem.logs()) {
-        for (int i = 0; i < run.count(); ++i) results[i] += by;
+        for (int i = 0; i < fragment.count(); ++i) results[i] += by;
       } else {
-        for (int i = 0; i < run.count(); ++i) results[i] *= by;
+        for (int i = 0; i < fragment.count(); ++i) results[i] *= by;
       }
-      run.store(problem.out, offset, results);
+      fragment.store(problem.out, offset, results);
     }
   }
 }
 
 template <class Real>
-void write_product(const ProductProblem& problem, const LinearItem& item, std::byte* memory,
-                   int64_t pitch) {
+void write_product(const ProductProblem& problem, const LinearWorkTile& work_tile,
+                   std::byte* memory, int64_t pitch) {
   auto* values = reinterpret_cast<Real*>(memory);
-  for (int64_t row = item.rows.first; row < item.rows.last; ++row, values += pitch) {
-    for_each_run(problem.entries, item.classes, [&](const Run& run) HWY_ATTR {
-      problem.write(row, item.part, run, values + (run.entry(0) - item.classes.first));
+  for (int64_t row = work_tile.rows.first; row < work_tile.rows.last; ++row, values += pitch) {
+    for_each_fragment(problem.entries, work_tile.classes, [&](const Fragment& fragment) HWY_ATTR {
+      problem.write(row, work_tile.part, fragment,
+                    values + (fragment.entry(0) - work_tile.classes.first));
     });
   }
 }
@@ -111,12 +112,12 @@ namespace softfuse::cpu {
 namespace {
 
 template <class Problem>
-void pour_into(void (*sink)(const Problem&, const LinearItem&, std::byte*, int64_t), int threads,
-               const Problem& problem, std::byte* workspace) {
+void pour_into(void (*epilogue)(const Problem&, const LinearWorkTile&, std::byte*, int64_t),
+               int threads, const Problem& problem, std::byte* workspace) {
   const LogitTile tile(problem);
-  tile.share_out(threads, workspace, 0, [&](const LinearItem& item, std::byte* scratch) {
-    tile.fill(item, item.classes, scratch);
-    sink(problem, item, scratch, tile.pitch());
+  tile.share_out(threads, workspace, 0, [&](const LinearWorkTile& work_tile, std::byte* scratch) {
+    tile.fill(work_tile, work_tile.classes, scratch);
+    epilogue(problem, work_tile, scratch, tile.pitch());
   });
 }
 
@@ -137,10 +138,10 @@ void run(int threads, const LinearProblem& problem, std::byte* workspace) {
   pour_into(
       problem.wide ? SOFTFUSE_DISPATCH(normalise<double>) : SOFTFUSE_DISPATCH(normalise<float>),
       threads, problem, workspace);
-  if (problem.logits.leaves == 1) return;
+  if (problem.logits.chunks == 1) return;
   auto* pass =
       problem.wide ? SOFTFUSE_DISPATCH(correct<double>) : SOFTFUSE_DISPATCH(correct<float>);
-  parallel_for(problem.rows.count * problem.logits.leaves,
+  parallel_for(problem.rows.count * problem.logits.chunks,
                useful_threads(threads, problem.rows.count * problem.length()),
                [&](int64_t first, int64_t last, int /*thread*/) { pass(problem, first, last); });
 }

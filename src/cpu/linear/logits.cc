@@ -15,7 +15,7 @@ namespace {
 
 // A copy pays only for a left operand that meets many strips.
 template <class Real>
-Left<Real> left_from(const Patch& x, int64_t classes, const Tile<Real>& copy) {
+Left<Real> left_from(const MatrixView& x, int64_t classes, const Tile<Real>& copy) {
   if (x.dtype == dtype_of<Real>() && x.column_step == 1 && classes <= 4 * kStripColumns<Real>) {
     return {reinterpret_cast<const Real*>(x.data), x.row_step, 1};
   }
@@ -26,7 +26,7 @@ Left<Real> left_from(const Patch& x, int64_t classes, const Tile<Real>& copy) {
 // `chain` products are added up at a time.
 template <class Real>
 HWY_INLINE void multiply_rows(Tile<Real> result, Left<Real> left, const Tile<Real>& strip,
-                              int64_t rows, const Patch& source, int64_t chain) {
+                              int64_t rows, const MatrixView& source, int64_t chain) {
   for (int64_t done = 0; done < source.rows; done += chain, left.data += chain * left.depth_step) {
     const int64_t depth = std::min(source.rows - done, chain);
     if (rows >= kBlockRows && source.columns > kStripColumns<Real> - kLanes<Real>) {
@@ -40,7 +40,7 @@ HWY_INLINE void multiply_rows(Tile<Real> result, Left<Real> left, const Tile<Rea
 }
 
 template <class Real>
-void multiply_in_strips(const Tile<Real>& result, const Patch& x, const Patch& weight,
+void multiply_in_strips(const Tile<Real>& result, const MatrixView& x, const MatrixView& weight,
                         int64_t chain, std::byte* scratch) {
   const int64_t depth = std::min<int64_t>(x.columns, kProductKeys);
   const Tile<Real> copy(scratch, x.is_transposed() ? depth : x.rows,
@@ -54,7 +54,7 @@ void multiply_in_strips(const Tile<Real>& result, const Patch& x, const Patch& w
     const Left<Real> left =
         left_from(x.cut({0, x.rows}, {feature, feature + depth}), weight.rows, copy);
     for (int64_t column = 0; column < weight.rows; column += kStripColumns<Real>) {
-      const Patch source = strip_at(feature, column);
+      const MatrixView source = strip_at(feature, column);
       strip.load(source);
       const int64_t next = column + kStripColumns<Real>;
       StripFetcher fetcher(
@@ -71,7 +71,7 @@ void multiply_in_strips(const Tile<Real>& result, const Patch& x, const Patch& w
 }
 
 template <class Real>
-void stream_weight(const Tile<Real>& result, const Patch& x, const Patch& weight,
+void stream_weight(const Tile<Real>& result, const MatrixView& x, const MatrixView& weight,
                    std::byte* scratch) {
   const int64_t depth = std::min<int64_t>(x.columns, kStreamedFeatures);
   const Tile<Real> factors(scratch, x.rows, depth);
@@ -103,13 +103,14 @@ HWY_INLINE void add_to_rows(const Tile<Real>& result, int64_t rows, const Matrix
 }
 
 template <class Real>
-void fill_tile(const LogitTile& tile, const LinearItem& item, Span classes, std::byte* scratch) {
+void fill_tile(const LogitTile& tile, const LinearWorkTile& work_tile, Span classes,
+               std::byte* scratch) {
   // The error of many rows evens out. That of a few must be small in each.
   constexpr int kManyRows = 64;
   constexpr int kShortChain = 64;
   const Logits& logits = tile.logits();
-  const Patch x = logits.x.cut(item.rows, item.features);
-  const Patch weight = logits.weight.cut(classes, item.features);
+  const MatrixView x = logits.x.cut(work_tile.rows, work_tile.features);
+  const MatrixView weight = logits.weight.cut(classes, work_tile.features);
   const Tile<Real> result(scratch, tile.rows(), tile.classes());
   result.clear(x.rows);
   if (tile.streams_weight()) {
@@ -119,12 +120,12 @@ void fill_tile(const LogitTile& tile, const LinearItem& item, Span classes, std:
         logits.height() < kManyRows ? kShortChain : longest_chain(logits.features());
     multiply_in_strips(result, x, weight, chain, scratch);
   }
-  if (item.part > 0) return;
+  if (work_tile.part > 0) return;
   if (logits.bias.present())
     add_to_rows(result, x.rows, logits.bias, classes, [](int64_t) { return 0; });
   if (logits.residual.present()) {
     add_to_rows(result, x.rows, logits.residual, classes, [&](int64_t row) {
-      return logits.residual.offset(tile.all_rows(), item.rows.first + row);
+      return logits.residual.offset(tile.all_rows(), work_tile.rows.first + row);
     });
   }
 }
@@ -149,15 +150,15 @@ int piece_of(int64_t whole, int64_t most, int multiple) {
 Tiling tiling_of(const Logits& logits) {
   constexpr int kFewestClasses = 128;
   constexpr int kFewestRows = 48;
-  constexpr int kSlots = 2 * kFewestLinearItems;
+  constexpr int kSlots = 2 * kFewestLinearWorkTiles;
   const int64_t row_tiles = std::min<int64_t>(ceil_div(logits.height(), kProductRows), kSlots);
   const int classes =
       piece_of(logits.classes(),
-               std::clamp<int64_t>(logits.classes() * row_tiles / kFewestLinearItems,
+               std::clamp<int64_t>(logits.classes() * row_tiles / kFewestLinearWorkTiles,
                                    kFewestClasses, kTileClasses),
                kCacheLine);
   const auto row_pieces =
-      ceil_div<int64_t>(kFewestLinearItems, ceil_div(logits.classes(), classes));
+      ceil_div<int64_t>(kFewestLinearWorkTiles, ceil_div(logits.classes(), classes));
   const int64_t rows =
       std::clamp<int64_t>(ceil_div(logits.height(), row_pieces), kFewestRows, kProductRows);
   return {.rows = piece_of(logits.height(), rows, 6),
@@ -191,20 +192,21 @@ int LogitTile::team(int threads) const {
   constexpr double kRowsPerFetch = 16;      // That take as long as reading the weight.
   const double work = (static_cast<double>(logits_.height()) + kRowsPerFetch) *
                       (logits_.classes() + 16) * (1 + logits_.features() / kFeaturesPerEntry);
-  return team_of(threads, logits_.items(), work);
+  return team_of(threads, logits_.work_tiles(), work);
 }
 
 bool LogitTile::streams_weight() const {
   constexpr int kMostDottedRows = 8;  // Dot products are also the most exact, as few rows need.
   constexpr int kMostRows = 4;
-  const Patch& weight = logits_.weight;
+  const MatrixView& weight = logits_.weight;
   if (weight.column_step == 1) return logits_.height() <= kMostDottedRows;
   return weight.row_step == 1 && logits_.height() <= kMostRows;
 }
 
-void LogitTile::fill(const LinearItem& item, Span classes, std::byte* scratch) const {
-  (size_ == sizeof(double) ? SOFTFUSE_DISPATCH(fill_tile<double>)
-                           : SOFTFUSE_DISPATCH(fill_tile<float>))(*this, item, classes, scratch);
+void LogitTile::fill(const LinearWorkTile& work_tile, Span classes, std::byte* scratch) const {
+  (size_ == sizeof(double)
+       ? SOFTFUSE_DISPATCH(fill_tile<double>)
+       : SOFTFUSE_DISPATCH(fill_tile<float>))(*this, work_tile, classes, scratch);
 }
 
 }  // namespace softfuse::cpu

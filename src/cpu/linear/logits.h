@@ -4,16 +4,16 @@
 #include <algorithm>
 
 #include "core/linear/linear.h"
-#include "cpu/matmul/items.h"
+#include "cpu/matmul/work_tiles.h"
 
 namespace softfuse::cpu {
 
 inline constexpr int kTileClasses = 1024;
 inline constexpr int kStreamedFeatures = 1024;
-// Fewer items than this would leave threads idle, so tiles shrink to reach it.
-inline constexpr int kFewestLinearItems = 16;
+// Fewer work tiles than this would leave threads idle, so tiles shrink to reach it.
+inline constexpr int kFewestLinearWorkTiles = 16;
 
-// For a result of at most kTileClasses in a leaf.
+// For a result of at most kTileClasses in a chunk.
 Tiling tiling_of(const Logits& logits);
 
 // The tile lies at the front of the scratch memory, and what the product needs behind it.
@@ -31,14 +31,15 @@ class LogitTile {
   [[nodiscard]] int64_t bytes() const;
   [[nodiscard]] int64_t pitch() const { return tile_row_bytes(classes_, size_) / size_; }
 
-  // For an item's rows and features, and at most kTileClasses.
-  void fill(const LinearItem& item, Span classes, std::byte* scratch) const;
+  // For a work tile's rows and features, and at most kTileClasses.
+  void fill(const LinearWorkTile& work_tile, Span classes, std::byte* scratch) const;
 
-  // Calls `solve(item, scratch)` for each item, with `extra_bytes` after this tile's.
+  // Calls `solve(work_tile, scratch)` for each work tile, with `extra_bytes` after this tile's.
   template <class Solve>
   void share_out(int threads, std::byte* workspace, int64_t extra_bytes, const Solve& solve) const {
-    share_items(team(threads), logits_.items(), workspace, bytes() + extra_bytes,
-                [&](int64_t index, std::byte* scratch) { solve(logits_.item(index), scratch); });
+    share_work_tiles(
+        team(threads), logits_.work_tiles(), workspace, bytes() + extra_bytes,
+        [&](int64_t index, std::byte* scratch) { solve(logits_.work_tile(index), scratch); });
   }
   [[nodiscard]] std::size_t workspace_size(int threads, int64_t extra_bytes) const {
     return team(threads) * (bytes() + extra_bytes) + kCacheLine;

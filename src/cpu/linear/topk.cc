@@ -1,4 +1,4 @@
-// linear_softmax_topk: each row of an item keeps its choice while the tiles of a leaf pass by.
+// linear_softmax_topk: each row of a work tile keeps its choice while the tiles of a chunk pass by.
 #include <memory>
 
 #include "cpu/backend.h"
@@ -23,73 +23,75 @@ struct RowInProgress {
   State<double> state;
 };
 
-// With several leaves, each leaves its state and its best entries. Those of a row are adjacent.
-struct Leaves {
+// With several chunks, each leaves its state and its best entries. Those of a row are adjacent.
+struct Chunks {
   int64_t per_row;
   int64_t room;
   State<double>* states;
   Candidate* lists;
 
-  Leaves(const LinearTopKProblem& problem, std::byte* memory)
-      : per_row(problem.logits.leaves),
+  Chunks(const LinearTopKProblem& problem, std::byte* memory)
+      : per_row(problem.logits.chunks),
         room(std::min<int64_t>(problem.k, problem.logits.tiling.columns)),
         states(reinterpret_cast<State<double>*>(memory)),
         lists(reinterpret_cast<Candidate*>(states + problem.rows.count * per_row)) {}
 };
 
 template <class Real>
-void choose(const LinearTopKProblem& problem, const LinearItem& item, std::byte* scratch,
+void choose(const LinearTopKProblem& problem, const LinearWorkTile& work_tile, std::byte* scratch,
             std::byte* shared) {
   static_assert(sizeof(RowInProgress<Real>) <= kCacheLine);
   const LogitTile tile(problem);
-  const int64_t room = room_for_choice(problem.k, item.classes.size());
+  const int64_t room = room_for_choice(problem.k, work_tile.classes.size());
   auto* rows = reinterpret_cast<RowInProgress<Real>*>(scratch + tile.bytes());
-  auto* rooms = reinterpret_cast<Candidate*>(rows + item.rows.size());
-  for (int64_t i = 0; i < item.rows.size(); ++i) {
+  auto* rooms = reinterpret_cast<Candidate*>(rows + work_tile.rows.size());
+  for (int64_t i = 0; i < work_tile.rows.size(); ++i) {
     std::construct_at(rows + i,
                       RowInProgress<Real>{{problem.k, rooms + i * room}, State<double>::empty()});
   }
 
-  for (int64_t first = item.classes.first; first < item.classes.last; first += kTileClasses) {
-    const Span classes = overlap(item.classes, {first, first + kTileClasses});
-    tile.fill(item, classes, scratch);
-    for (int64_t i = 0; i < item.rows.size(); ++i) {
-      const SourceRow<Real> row = problem.row<Real>(item.rows.first + i);
-      for_each_run(problem.entries, classes, [&](const Run& run) HWY_ATTR {
-        Real* scores = reinterpret_cast<Real*>(scratch) + i * tile.pitch() + (run.entry(0) - first);
-        alignas(kCacheLine) Real slopes[Run::kSize];
-        problem.score<Until::kRanking>(row, problem.visible_part(row, run), scores, slopes);
+  for (int64_t first = work_tile.classes.first; first < work_tile.classes.last;
+       first += kTileClasses) {
+    const Span classes = overlap(work_tile.classes, {first, first + kTileClasses});
+    tile.fill(work_tile, classes, scratch);
+    for (int64_t i = 0; i < work_tile.rows.size(); ++i) {
+      const SourceRow<Real> row = problem.row<Real>(work_tile.rows.first + i);
+      for_each_fragment(problem.entries, classes, [&](const Fragment& fragment) HWY_ATTR {
+        Real* scores =
+            reinterpret_cast<Real*>(scratch) + i * tile.pitch() + (fragment.entry(0) - first);
+        alignas(kCacheLine) Real slopes[Fragment::kSize];
+        problem.score<Until::kRanking>(row, problem.visible_part(row, fragment), scores, slopes);
         const auto next = reinterpret_cast<std::uintptr_t>(scores + tile.pitch());
         const Scorer<Real> rest = problem.after_ranking(row.scorer);
-        rows[i].state =
-            merge(rows[i].state, rows[i].choice.take_in(run, scores, slopes, rest, {next, next}));
+        rows[i].state = merge(rows[i].state,
+                              rows[i].choice.take_in(fragment, scores, slopes, rest, {next, next}));
       });
     }
   }
 
-  for (int64_t i = 0; i < item.rows.size(); ++i) {
-    const int64_t row = item.rows.first + i;
-    if (problem.logits.leaves == 1) {
+  for (int64_t i = 0; i < work_tile.rows.size(); ++i) {
+    const int64_t row = work_tile.rows.first + i;
+    if (problem.logits.chunks == 1) {
       rows[i].choice.write(problem, row, rows[i].state);
       continue;
     }
-    const Leaves leaves(problem, shared);
-    const int64_t at = row * leaves.per_row + item.leaf;
-    leaves.states[at] = rows[i].state;
-    std::ranges::copy(rows[i].choice.keep_best(), leaves.lists + at * leaves.room);
+    const Chunks chunks(problem, shared);
+    const int64_t at = row * chunks.per_row + work_tile.chunk;
+    chunks.states[at] = rows[i].state;
+    std::ranges::copy(rows[i].choice.keep_best(), chunks.lists + at * chunks.room);
   }
 }
 
 template <class Real>
-void merge_leaves(const LinearTopKProblem& problem, int64_t row, std::byte* shared) {
-  const Leaves leaves(problem, shared);
-  const int64_t first = row * leaves.per_row;
-  const int64_t full = leaves.per_row - 1;
+void merge_chunks(const LinearTopKProblem& problem, int64_t row, std::byte* shared) {
+  const Chunks chunks(problem, shared);
+  const int64_t first = row * chunks.per_row;
+  const int64_t full = chunks.per_row - 1;
   const int64_t in_last =
-      std::min(problem.length() - full * problem.logits.tiling.columns, leaves.room);
-  Choice<Real>(problem.k, leaves.lists + first * leaves.room, full * leaves.room + in_last)
-      .write(problem, row, merge_in_order(first, first + leaves.per_row, [&](int64_t leaf) {
-               return leaves.states[leaf];
+      std::min(problem.length() - full * problem.logits.tiling.columns, chunks.room);
+  Choice<Real>(problem.k, chunks.lists + first * chunks.room, full * chunks.room + in_last)
+      .write(problem, row, merge_in_order(first, first + chunks.per_row, [&](int64_t chunk) {
+               return chunks.states[chunk];
              }));
 }
 
@@ -101,8 +103,8 @@ HWY_AFTER_NAMESPACE();
 namespace softfuse::cpu {
 namespace {
 
-int64_t row_bytes(const LinearTopKProblem& problem, int64_t leaf_length) {
-  const int64_t room = room_for_choice(problem.k, std::min(leaf_length, problem.length()));
+int64_t row_bytes(const LinearTopKProblem& problem, int64_t chunk_length) {
+  const int64_t room = room_for_choice(problem.k, std::min(chunk_length, problem.length()));
   return round_up<int64_t>(room * sizeof(Candidate), kCacheLine) + kCacheLine;
 }
 
@@ -114,21 +116,21 @@ int64_t thread_bytes(const LinearTopKProblem& problem) {
 int64_t shared_bytes(const LinearTopKProblem& problem) {
   const Logits& logits = problem.logits;
   const int64_t room = std::min<int64_t>(problem.k, logits.tiling.columns);
-  return logits.leaves == 1 ? 0
-                            : problem.rows.count * logits.leaves *
+  return logits.chunks == 1 ? 0
+                            : problem.rows.count * logits.chunks *
                                   (sizeof(State<double>) + room * sizeof(Candidate));
 }
 
 }  // namespace
 
-// Leaves are as long as still leaves enough items.
+// Chunks are as long as still leaves enough work tiles.
 Tiling tiling(int /*threads*/, const LinearTopKProblem& problem) {
   constexpr int64_t kMostBytes = 4 << 20;  // For a thread's candidates.
   Tiling result = tiling_of(problem.logits);
-  const auto leaves =
-      ceil_div<int64_t>(kFewestLinearItems, ceil_div(problem.rows.count, result.rows));
+  const auto chunks =
+      ceil_div<int64_t>(kFewestLinearWorkTiles, ceil_div(problem.rows.count, result.rows));
   result.columns = static_cast<int>(std::clamp<int64_t>(
-      round_up(ceil_div(problem.length(), leaves), kCacheLine), result.columns, kLongestLeaf));
+      round_up(ceil_div(problem.length(), chunks), kCacheLine), result.columns, kLongestChunk));
   result.rows = static_cast<int>(
       std::clamp<int64_t>(kMostBytes / row_bytes(problem, result.columns), 1, result.rows));
   return result;
@@ -141,12 +143,12 @@ std::size_t workspace_size(int threads, const LinearTopKProblem& problem) {
 void run(int threads, const LinearTopKProblem& problem, std::byte* workspace) {
   auto* solve = problem.wide ? SOFTFUSE_DISPATCH(choose<double>) : SOFTFUSE_DISPATCH(choose<float>);
   LogitTile(problem).share_out(threads, workspace + shared_bytes(problem), thread_bytes(problem),
-                               [&](const LinearItem& item, std::byte* scratch) {
-                                 solve(problem, item, scratch, workspace);
+                               [&](const LinearWorkTile& work_tile, std::byte* scratch) {
+                                 solve(problem, work_tile, scratch, workspace);
                                });
-  if (problem.logits.leaves == 1) return;
-  auto* merge = problem.wide ? SOFTFUSE_DISPATCH(merge_leaves<double>)
-                             : SOFTFUSE_DISPATCH(merge_leaves<float>);
+  if (problem.logits.chunks == 1) return;
+  auto* merge = problem.wide ? SOFTFUSE_DISPATCH(merge_chunks<double>)
+                             : SOFTFUSE_DISPATCH(merge_chunks<float>);
   parallel_for(problem.rows.count, useful_threads(threads, shared_bytes(problem)),
                [&](int64_t first, int64_t last, int /*thread*/) {
                  for (int64_t row = first; row < last; ++row) merge(problem, row, workspace);

@@ -1,73 +1,75 @@
 // The two products of softmax_matmul's backward pass.
 #include "cpu/backend.h"
 #include "cpu/isa.h"
-#include "cpu/matmul/items.h"
+#include "cpu/matmul/work_tiles.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/matmul/backward.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
+#include "cpu/simd/fragment-inl.h"
 #include "cpu/simd/gemm-inl.h"
-#include "cpu/simd/run-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
-// A row's run of a tile. Its exp() fetches a row further down.
+// A row's fragment of a tile. Its exp() fetches a row further down.
 template <class Real>
-HWY_INLINE Run run_of(const MatmulSource& problem, const SourceRow<Real>& row, Span keys) {
-  Run run(problem.entries, keys.first, static_cast<int>(keys.size()));
+HWY_INLINE Fragment fragment_of(const MatmulSource& problem, const SourceRow<Real>& row,
+                                Span keys) {
+  Fragment fragment(problem.entries, keys.first, static_cast<int>(keys.size()));
   const std::uintptr_t ahead = address_below(problem, row.x_offset + keys.first);
-  run.prefetch({ahead, ahead}, size_of(problem.x.dtype));
-  return run;
+  fragment.prefetch({ahead, ahead}, size_of(problem.x.dtype));
+  return fragment;
 }
 
 template <class Real>
 void solve_in(const ValueGradientProblem& problem, int64_t index, std::byte* scratch) {
-  const FoldItem item = problem.item(index);
+  const FoldWorkTile work_tile = problem.work_tile(index);
   const TileSizes sizes(problem);
   const Tile<Real> weights(scratch, sizes.rows, sizes.keys);
   const Tile<Real> upstream(scratch, sizes.rows, sizes.columns);
-  const Tile<Real> sums(scratch, sizes.keys, sizes.columns);
-  sums.clear(item.target.rows);
-  for_each_tile(problem, item, [&](const ScoreTile& tile) HWY_ATTR {
+  const Tile<Real> acc(scratch, sizes.keys, sizes.columns);
+  acc.clear(work_tile.target.rows);
+  for_each_tile(problem, work_tile, [&](const ScoreTile& tile) HWY_ATTR {
     for (int64_t i = 0; i < tile.rows.size(); ++i) {
       const auto row = problem.row<Real>(tile.matrix * problem.height() + tile.rows.first + i);
-      const Run run = run_of(problem, row, tile.keys);
-      problem.read(row, run, weights[i]);
-      problem.weigh(row.index, problem.terms<Real>(row.index), run, weights[i]);
+      const Fragment fragment = fragment_of(problem, row, tile.keys);
+      problem.read(row, fragment, weights[i]);
+      problem.exponentiate(row.index, problem.terms<Real>(row.index), fragment, weights[i]);
     }
-    upstream.load(problem.upstream.at(problem.batch, tile.matrix).cut(tile.rows, item.columns));
+    upstream.load(
+        problem.upstream.at(problem.batch, tile.matrix).cut(tile.rows, work_tile.columns));
     for (int64_t i = 0; i < tile.rows.size(); ++i) {
       const int64_t row = tile.matrix * problem.height() + tile.rows.first + i;
       if (problem.terms<Real>(row).is_silent())
-        std::fill_n(upstream[i], item.target.columns, Real{0});
+        std::fill_n(upstream[i], work_tile.target.columns, Real{0});
     }
-    multiply_add(sums, Left<Real>::transposed(weights), upstream, tile.keys.size(),
-                 item.target.columns, tile.rows.size());
+    multiply_add(acc, Left<Real>::transposed(weights), upstream, tile.keys.size(),
+                 work_tile.target.columns, tile.rows.size());
   });
-  for (int64_t i = 0; problem.dropout.active && i < item.target.rows; ++i) {
-    sums.scale_row(i, item.target.columns, static_cast<Real>(problem.dropout.scale));
+  for (int64_t i = 0; problem.dropout.active && i < work_tile.target.rows; ++i) {
+    acc.scale_row(i, work_tile.target.columns, static_cast<Real>(problem.dropout.scale));
   }
-  sums.store(item.target);
+  acc.store(work_tile.target);
 }
 
 template <class Real>
 void solve_in(const ScoreGradientProblem& problem, int64_t index, std::byte* scratch) {
-  const FoldItem item = problem.item(index);
+  const FoldWorkTile work_tile = problem.work_tile(index);
   const TileSizes sizes(problem);
   // A sum along an empty axis still has a row or column of zeros.
-  const Tile<Real> sums(scratch, sizes.rows + 1, sizes.keys);
+  const Tile<Real> acc(scratch, sizes.rows + 1, sizes.keys);
   const Tile<Real> gradients(scratch, sizes.rows, sizes.keys);
   const Tile<Real> upstream(scratch, sizes.rows, sizes.columns);
   const Tile<Real> values(scratch, sizes.columns, sizes.keys);
-  sums.clear(item.target.rows);
-  for_each_tile(problem, item, [&](const ScoreTile& tile) HWY_ATTR {
+  acc.clear(work_tile.target.rows);
+  for_each_tile(problem, work_tile, [&](const ScoreTile& tile) HWY_ATTR {
     gradients.clear(tile.rows.size());
     for (int64_t panel = 0; panel < problem.panels; ++panel) {
       const Span depth = tile_span(panel, problem.tiling.columns);
-      const Patch from = problem.upstream.at(problem.batch, tile.matrix).cut(tile.rows, depth);
+      const MatrixView from = problem.upstream.at(problem.batch, tile.matrix).cut(tile.rows, depth);
       upstream.load(from);
       values.load(problem.v.at(problem.batch, tile.matrix).cut(tile.keys, depth).transposed());
       multiply_add(gradients, Left<Real>::of(upstream), values, from.rows, tile.keys.size(),
@@ -77,17 +79,17 @@ void solve_in(const ScoreGradientProblem& problem, int64_t index, std::byte* scr
       alignas(kCacheLine) Real scores[kProductKeys];
       alignas(kCacheLine) Real slopes[kProductKeys];
       const auto row = problem.row<Real>(tile.matrix * problem.height() + tile.rows.first + i);
-      const Run run = run_of(problem, row, tile.keys);
-      problem.read(row, run, scores, slopes);
-      problem.differentiate(problem.of, row, problem.terms<Real>(row.index), run, scores, slopes,
-                            gradients[i]);
-      for (int j = 0; j < run.count(); ++j) sums[i][j] += gradients[i][j];
+      const Fragment fragment = fragment_of(problem, row, tile.keys);
+      problem.read(row, fragment, scores, slopes);
+      problem.differentiate(problem.of, row, problem.terms<Real>(row.index), fragment, scores,
+                            slopes, gradients[i]);
+      for (int j = 0; j < fragment.count(); ++j) acc[i][j] += gradients[i][j];
     }
   });
-  for (int64_t i = 0; problem.sums_keys && i < item.target.rows; ++i) {
-    sums[i][0] = Run(problem.entries, 0, static_cast<int>(sizes.keys)).sum(sums[i]);
+  for (int64_t i = 0; problem.sums_keys && i < work_tile.target.rows; ++i) {
+    acc[i][0] = Fragment(problem.entries, 0, static_cast<int>(sizes.keys)).sum(acc[i]);
   }
-  sums.store(item.target);
+  acc.store(work_tile.target);
 }
 
 template <class Problem>
@@ -129,13 +131,13 @@ std::size_t workspace_size(int threads, const ScoreGradientProblem& problem) {
 }
 
 void run(int threads, const ValueGradientProblem& problem, std::byte* workspace) {
-  solve_items(threads, problem, workspace, thread_bytes(problem),
-              SOFTFUSE_DISPATCH(solve<ValueGradientProblem>));
+  solve_work_tiles(threads, problem, workspace, thread_bytes(problem),
+                   SOFTFUSE_DISPATCH(solve<ValueGradientProblem>));
 }
 
 void run(int threads, const ScoreGradientProblem& problem, std::byte* workspace) {
-  solve_items(threads, problem, workspace, thread_bytes(problem),
-              SOFTFUSE_DISPATCH(solve<ScoreGradientProblem>));
+  solve_work_tiles(threads, problem, workspace, thread_bytes(problem),
+                   SOFTFUSE_DISPATCH(solve<ScoreGradientProblem>));
 }
 
 }  // namespace softfuse::cpu

@@ -2,7 +2,7 @@
 #include "cpu/attention/repair.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
-#include "cpu/matmul/items.h"
+#include "cpu/matmul/work_tiles.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/matmul/forward.cc"
@@ -15,62 +15,63 @@ HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
-// Makes one row's weights for a tile of keys, and returns the decay of its accumulator.
+// Makes one row's weights for a tile of keys, and returns the rescale factor of its accumulator.
 template <class Real>
-HWY_NOINLINE Real read_and_weigh(const MatmulProblem& problem, const SourceRow<Real>& row,
-                                 Span keys, RunningState<Real>& running, Real* weights) {
-  const Run run(problem.entries, keys.first, static_cast<int>(keys.size()));
+HWY_NOINLINE Real read_and_exponentiate(const MatmulProblem& problem, const SourceRow<Real>& row,
+                                        Span keys, RunningState<Real>& running, Real* weights) {
+  const Fragment fragment(problem.entries, keys.first, static_cast<int>(keys.size()));
   alignas(kCacheLine) Real scores[kProductKeys];
-  problem.read(row, run, scores);
-  return weigh(problem, row, run, scores, running, weights,
-               address_below(problem, row.x_offset + keys.first));
+  problem.read(row, fragment, scores);
+  return exponentiate(problem, row, fragment, scores, running, weights,
+                      address_below(problem, row.x_offset + keys.first));
 }
 
 template <class Real>
 void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
-  const MatmulItem item = problem.item(index);
-  const Patch target = problem.target<Real>(item);
-  const Patch v = problem.v.at(problem.batch, item.matrix);
+  const MatmulWorkTile work_tile = problem.work_tile(index);
+  const MatrixView target = problem.target<Real>(work_tile);
+  const MatrixView v = problem.v.at(problem.batch, work_tile.matrix);
   const TileSizes sizes(problem);
   const Tile<Real> weights(scratch, sizes.rows, sizes.keys);
   const Tile<Real> values(scratch, sizes.keys, sizes.columns);
-  const Tile<Real> sums(scratch, sizes.rows, sizes.columns);
+  const Tile<Real> acc(scratch, sizes.rows, sizes.columns);
   auto* rows = reinterpret_cast<SourceRow<Real>*>(scratch);
   auto* running = reinterpret_cast<RunningState<Real>*>(rows + sizes.rows);
   for (int64_t i = 0; i < target.rows; ++i) {
-    std::construct_at(rows + i,
-                      problem.row<Real>(item.matrix * problem.height() + item.rows.first + i));
+    std::construct_at(rows + i, problem.row<Real>(work_tile.matrix * problem.height() +
+                                                  work_tile.rows.first + i));
     std::construct_at(running + i);
   }
-  sums.clear(target.rows);
+  acc.clear(target.rows);
 
-  const Span own = problem.keys_for(item, problem.keys_of(item.matrix, item.rows), kProductKeys);
+  const Span own =
+      problem.keys_for(work_tile, problem.keys_of(work_tile.matrix, work_tile.rows), kProductKeys);
   for (int64_t first = own.first; first < own.last; first += kProductKeys) {
     const Span keys = overlap(own, {first, first + kProductKeys});
     for (int64_t i = 0; i < target.rows; ++i) {
-      const Real decay = read_and_weigh(problem, rows[i], keys, running[i], weights[i]);
-      if (decay != 1) sums.scale_row(i, target.columns, decay);
+      const Real rescale = read_and_exponentiate(problem, rows[i], keys, running[i], weights[i]);
+      if (rescale != 1) acc.scale_row(i, target.columns, rescale);
     }
-    values.load(v.cut(keys, item.columns));
-    multiply_add(sums, Left<Real>::of(weights), values, target.rows, target.columns, keys.size());
+    values.load(v.cut(keys, work_tile.columns));
+    multiply_add(acc, Left<Real>::of(weights), values, target.rows, target.columns, keys.size());
   }
 
   for (int64_t i = 0; i < target.rows; ++i) {
-    const Real factor = problem.finish(item, item.rows.first + i, running[i], true);
-    sums.scale_row(i, target.columns, factor);
-    if (!std::isnan(factor) && !are_finite(sums[i], target.columns)) {
-      repair_result(problem, item, i, own, sums[i]);
+    const Real factor = problem.finish(work_tile, work_tile.rows.first + i, running[i], true);
+    acc.scale_row(i, target.columns, factor);
+    if (!std::isnan(factor) && !are_finite(acc[i], target.columns)) {
+      repair_result(problem, work_tile, i, own, acc[i]);
     }
   }
-  sums.store(target);
+  acc.store(target);
 }
 
 void merge_items(const MatmulProblem& problem, int64_t first, int64_t last) {
   for (int64_t item = first; item < last; ++item) {
     if (problem.wide) {
-      problem.merge_parts<double, Run>(item, ThreadScope{}, 0, 1, true);
+      problem.merge_parts<double, Fragment>(item, ThreadScope{}, 0, 1, true);
     } else {
-      problem.merge_parts<float, Run>(item, ThreadScope{}, 0, 1, true);
+      problem.merge_parts<float, Fragment>(item, ThreadScope{}, 0, 1, true);
     }
   }
 }
@@ -105,14 +106,14 @@ std::size_t workspace_size(int threads, const MatmulProblem& problem) {
 }
 
 void run(int threads, const MatmulProblem& problem, std::byte* workspace) {
-  solve_items(threads, problem, workspace, thread_bytes(problem), SOFTFUSE_DISPATCH(solve));
+  solve_work_tiles(threads, problem, workspace, thread_bytes(problem), SOFTFUSE_DISPATCH(solve));
   merge_parts(threads, problem);
 }
 
 void merge_parts(int threads, const MatmulProblem& problem) {
   if (problem.parts == 1) return;
   auto* merge = SOFTFUSE_DISPATCH(merge_items);
-  parallel_for(problem.merge_items(kRunSize),
+  parallel_for(problem.merge_items(kFragmentSize),
                useful_threads(threads, problem.rows.count * problem.width()),
                [&](int64_t first, int64_t last, int /*thread*/) { merge(problem, first, last); });
 }

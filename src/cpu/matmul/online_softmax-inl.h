@@ -7,25 +7,25 @@
 #endif
 
 #include "core/matmul/matmul.h"
-#include "cpu/simd/run-inl.h"
+#include "cpu/simd/fragment-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 
-// Makes a run's weights, and returns the decay of the row's accumulator. Meanwhile, the memory from
-// `ahead` is fetched.
+// Makes a fragment's weights, and returns the rescale factor of the row's accumulator. Meanwhile,
+// the memory from `ahead` is fetched.
 template <class Real>
-HWY_INLINE Real weigh(const MatmulSource& problem, const SourceRow<Real>& row, const Run& run,
-                      const Real* scores, RunningState<Real>& running, Real* weights,
-                      std::uintptr_t ahead) {
-  const Real decay = running.admit(run.max(scores));
+HWY_INLINE Real exponentiate(const MatmulSource& problem, const SourceRow<Real>& row,
+                             const Fragment& fragment, const Real* scores,
+                             RunningState<Real>& running, Real* weights, std::uintptr_t ahead) {
+  const Real rescale = running.update_max(fragment.max(scores));
   Prefetcher prefetcher(ahead, ahead);
   const State<Real> tile =
-      reduce_leaf<Real>(scores, run.count(), running.reference, weights, prefetcher);
+      reduce_chunk<Real>(scores, fragment.count(), running.reference, weights, prefetcher);
   running.add(total(tile.sum));
   if (std::isnan(total(tile.sum))) running.max = max_or_nan(running.max, tile.max);
-  if (problem.dropout.active) drop_unscaled(problem.dropout_of(row.index), run, weights);
-  return decay;
+  if (problem.dropout.active) drop_unscaled(problem.dropout_of(row.index), fragment, weights);
+  return rescale;
 }
 
 }  // namespace softfuse::cpu::HWY_NAMESPACE

@@ -39,9 +39,9 @@ HWY_INLINE void fetch_ahead(const T* place, std::ptrdiff_t step) {
   __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
 }
 
-// sums[i] += x . line i
+// acc[i] += x . line i
 template <int kLines, bool kFetches, class Real, class T>
-HWY_NOINLINE void add_dots(Real* sums, const Real* x, const T* lines, std::ptrdiff_t step,
+HWY_NOINLINE void add_dots(Real* acc, const Real* x, const T* lines, std::ptrdiff_t step,
                            int64_t length) {
   constexpr int kChain = 16 * kLanes<Real>;
   Vector<Real> totals[kLines];
@@ -61,12 +61,12 @@ HWY_NOINLINE void add_dots(Real* sums, const Real* x, const T* lines, std::ptrdi
     for_each_vector<Real>(std::min<int64_t>(length - done, kChain), add);
     for (int i = 0; i < kLines; ++i) totals[i] = hn::Add(totals[i], dots[i]);
   }
-  for (int i = 0; i < kLines; ++i) sums[i] += hn::ReduceSum(hn::ScalableTag<Real>(), totals[i]);
+  for (int i = 0; i < kLines; ++i) acc[i] += hn::ReduceSum(hn::ScalableTag<Real>(), totals[i]);
 }
 
-// sums += x[i] * line i, for each i
+// acc += x[i] * line i, for each i
 template <int kLines, bool kFetches, class Real, class T>
-HWY_NOINLINE void add_lines(Real* sums, const Real* x, const T* lines, std::ptrdiff_t step,
+HWY_NOINLINE void add_lines(Real* acc, const Real* x, const T* lines, std::ptrdiff_t step,
                             int64_t length) {
   Vector<Real> factors[kLines];
   for (int i = 0; i < kLines; ++i) factors[i] = splat(x[i]);
@@ -77,16 +77,16 @@ HWY_NOINLINE void add_lines(Real* sums, const Real* x, const T* lines, std::ptrd
       if constexpr (kFetches) fetch_ahead(lines + i * step + at, step);
       sum = hn::MulAdd(factors[i], vector_of(lines + i * step + at), sum);
     }
-    store<Real>(hn::Add(load<Real>(sums + at), sum), sums + at);
+    store<Real>(hn::Add(load<Real>(acc + at), sum), acc + at);
   });
 }
 
 // result += x * the transpose of `weight`, one of whose steps is 1.
 template <class Real>
 void multiply_few_rows(const Tile<Real>& result, const Tile<Real>& x, int64_t rows,
-                       const Patch& weight) {
+                       const MatrixView& weight) {
   const bool by_class = weight.column_step == 1;
-  const Patch lines = by_class ? weight : weight.transposed();
+  const MatrixView lines = by_class ? weight : weight.transposed();
   with_element<Real>(weight.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
     int64_t line = 0;
     const auto take = [&]<int kLines>(std::integral_constant<int, kLines>) HWY_ATTR {

@@ -1,4 +1,4 @@
-// The product of two tiles that are in cache, for every fused product.
+// The GEMM of two tiles that are in cache, for every fused product.
 #if defined(SOFTFUSE_CPU_SIMD_GEMM_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef SOFTFUSE_CPU_SIMD_GEMM_INL_H_
 #undef SOFTFUSE_CPU_SIMD_GEMM_INL_H_
@@ -47,7 +47,7 @@ struct Tile {
   }
 
   // The lanes past the last column are zeroed, since subnormal leftovers would slow a product.
-  HWY_NOINLINE void load(const Patch& source) const {
+  HWY_NOINLINE void load(const MatrixView& source) const {
     const auto columns = static_cast<int>(source.columns);
     for (int64_t row = 0; row < source.rows; ++row) {
       gather(line_of(source, row), (*this)[row], columns);
@@ -55,7 +55,7 @@ struct Tile {
     }
   }
 
-  HWY_NOINLINE void store(const Patch& target) const {
+  HWY_NOINLINE void store(const MatrixView& target) const {
     for (int64_t row = 0; row < target.rows; ++row) {
       const Line line = line_of(target, row);
       if (std::is_same_v<Real, double> || target.dtype != DType::kFloat64) {
@@ -69,8 +69,9 @@ struct Tile {
   }
 
  private:
-  static Line line_of(const Patch& patch, int64_t row) {
-    return {patch.moved(row * patch.row_step).data, patch.dtype, patch.column_step};
+  static Line line_of(const MatrixView& matrix_view, int64_t row) {
+    return {matrix_view.moved(row * matrix_view.row_step).data, matrix_view.dtype,
+            matrix_view.column_step};
   }
 };
 
@@ -94,9 +95,9 @@ template <bool kAdds, int kRows, int kVectors, class Real>
 HWY_NOINLINE void multiply_block(Real* result, std::ptrdiff_t result_pitch, Left<Real> left,
                                  const Real* right, std::ptrdiff_t right_pitch, int64_t depth) {
   const hn::ScalableTag<Real> d;
-  Vector<Real> sums[kRows * kVectors];
+  Vector<Real> acc[kRows * kVectors];
   HWY_UNROLL(32)
-  for (int i = 0; i < kRows * kVectors; ++i) sums[i] = hn::Zero(d);
+  for (int i = 0; i < kRows * kVectors; ++i) acc[i] = hn::Zero(d);
   HWY_UNROLL(4)
   for (int64_t step = 0; step < depth; ++step) {
     Vector<Real> values[kVectors];
@@ -107,7 +108,7 @@ HWY_NOINLINE void multiply_block(Real* result, std::ptrdiff_t result_pitch, Left
       const Vector<Real> factor = splat(left.data[row * left.row_step]);
       HWY_UNROLL(4)
       for (int i = 0; i < kVectors; ++i) {
-        sums[row * kVectors + i] = hn::MulAdd(factor, values[i], sums[row * kVectors + i]);
+        acc[row * kVectors + i] = hn::MulAdd(factor, values[i], acc[row * kVectors + i]);
       }
     }
     left.data += left.depth_step;
@@ -116,7 +117,7 @@ HWY_NOINLINE void multiply_block(Real* result, std::ptrdiff_t result_pitch, Left
   HWY_UNROLL(32)
   for (int i = 0; i < kRows * kVectors; ++i) {
     Real* at = result + i / kVectors * result_pitch + i % kVectors * kLanes<Real>;
-    hn::StoreU(kAdds ? hn::Add(hn::LoadU(d, at), sums[i]) : sums[i], d, at);
+    hn::StoreU(kAdds ? hn::Add(hn::LoadU(d, at), acc[i]) : acc[i], d, at);
   }
 }
 

@@ -8,8 +8,8 @@
 namespace softfuse::cpu {
 
 inline constexpr int kCacheLine = 64;
-inline constexpr int kRunSize = 512;
-inline constexpr int kRowLeaf = 2048;
+inline constexpr int kFragmentSize = 512;
+inline constexpr int kRowChunk = 2048;
 
 // Of a product's tile: an odd number of cache lines.
 inline int64_t tile_row_bytes(int64_t columns, int64_t element_bytes) {

@@ -62,7 +62,7 @@ class Strip {
 
   [[nodiscard]] const Tile<Real>& tile() const { return tile_; }
 
-  HWY_NOINLINE void load(const Patch& source) const {
+  HWY_NOINLINE void load(const MatrixView& source) const {
     if (source.is_transposed()) {
       for (int column = 0; column < source.columns; column += kLanes<Real>) {
         load_columns(source.transposed().cut({column, column + kLanes<Real>}, {0, source.rows}),
@@ -89,7 +89,7 @@ class Strip {
   }
 
   // The rows of `lines` are contiguous, and become the columns from `first`.
-  HWY_INLINE void load_columns(const Patch& lines, int first) const {
+  HWY_INLINE void load_columns(const MatrixView& lines, int first) const {
     const auto* source = reinterpret_cast<const Real*>(lines.data);
     std::ptrdiff_t step = lines.row_step;
     if (lines.dtype != dtype_of<Real>() || lines.rows < kLanes<Real>) {
@@ -116,8 +116,8 @@ class Strip {
 // Fetches a coming strip in some `turns`, between which a product runs.
 class StripFetcher {
  public:
-  StripFetcher(const Patch& strip, int64_t turns) {
-    const Patch lines = strip.is_transposed() ? strip.transposed() : strip;
+  StripFetcher(const MatrixView& strip, int64_t turns) {
+    const MatrixView lines = strip.is_transposed() ? strip.transposed() : strip;
     if (lines.column_step != 1 || lines.columns == 0) return;
     next_ = reinterpret_cast<std::uintptr_t>(lines.data);
     step_ = lines.row_step * size_of(lines.dtype);

@@ -10,21 +10,21 @@
 #define HWY_TARGET_INCLUDE "cpu/softmax/column_tiles.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
-#include "cpu/simd/run-inl.h"
+#include "cpu/simd/fragment-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
-// One leaf of a tile in scratch memory: a line of kColumns values for each entry.
+// One chunk of a tile in scratch memory: a line of kColumns values for each entry.
 template <class Real>
-class ColumnLeaf {
+class ColumnChunk {
  public:
-  ColumnLeaf(const RowProblem& problem, int64_t tile, int64_t leaf, std::byte* scratch)
+  ColumnChunk(const RowProblem& problem, int64_t tile, int64_t chunk, std::byte* scratch)
       : problem_(problem),
         tile_(ColumnTile::at(problem.rows, tile)),
-        start_(leaf * kColumnLeaf),
-        length_(static_cast<int>(std::min<int64_t>(problem.length() - start_, kColumnLeaf))),
+        start_(chunk * kColumnChunk),
+        length_(static_cast<int>(std::min<int64_t>(problem.length() - start_, kColumnChunk))),
         values_(reinterpret_cast<Real*>(scratch)) {
     if (problem.temperature.present() || problem.masking.given) {
       read_row_by_row();
@@ -104,7 +104,7 @@ class ColumnLeaf {
   }
 
   void read_row_by_row() {
-    std::array<Real, kColumnLeaf> row{};
+    std::array<Real, kColumnChunk> row{};
     for (int column = 0; column < round_up(tile_.rows, kStep); ++column) {
       if (column < tile_.rows)
         read_scores(problem_, tile_.first_row + column, start_, length_, row.data());
@@ -112,12 +112,13 @@ class ColumnLeaf {
     }
   }
 
-  // The options are the same everywhere, so the leaf passes for one row.
+  // The options are the same everywhere, so the chunk passes for one row.
   void score_all_alike() {
     const SourceRow<Real> any = problem_.row<Real>(0);
     Real* const values = values_;
-    for_each_run(problem_.entries, {0, length_ * kColumns},
-                 [&](const Run& run) HWY_ATTR { problem_.score(any, run, values + run.entry(0)); });
+    for_each_fragment(problem_.entries, {0, length_ * kColumns},
+                      [&](const Fragment& fragment)
+                          HWY_ATTR { problem_.score(any, fragment, values + fragment.entry(0)); });
   }
 
   const RowProblem& problem_;
@@ -131,34 +132,34 @@ template <class Real>
 void solve(const RowProblem& problem, int64_t first, int64_t last, std::byte* scratch) {
   std::array<State<double>, kColumns> states;
   for (int64_t tile = first; tile < last; ++tile) {
-    ColumnLeaf<Real> leaf(problem, tile, 0, scratch);
-    leaf.reduce(states.data());
+    ColumnChunk<Real> chunk(problem, tile, 0, scratch);
+    chunk.reduce(states.data());
     if (!problem.reduces()) {
-      leaf.normalise(states.data());
+      chunk.normalise(states.data());
       continue;
     }
-    for (int i = 0; i < leaf.tile().rows; ++i)
-      problem.write_result(leaf.tile().first_row + i, states[i]);
+    for (int i = 0; i < chunk.tile().rows; ++i)
+      problem.write_result(chunk.tile().first_row + i, states[i]);
   }
 }
 
 template <class Real>
-void reduce(const RowProblem& problem, int64_t tile, int64_t leaf, State<double>* states,
+void reduce(const RowProblem& problem, int64_t tile, int64_t chunk, State<double>* states,
             std::byte* scratch) {
-  ColumnLeaf<Real>(problem, tile, leaf, scratch).reduce(states);
+  ColumnChunk<Real>(problem, tile, chunk, scratch).reduce(states);
 }
 
 template <class Real>
 void normalise(const RowProblem& problem, int64_t tile, int64_t first, int64_t last,
                const State<double>* states, std::byte* scratch) {
-  for (int64_t leaf = first; leaf < last; ++leaf) {
-    ColumnLeaf<Real>(problem, tile, leaf, scratch).normalise(states);
+  for (int64_t chunk = first; chunk < last; ++chunk) {
+    ColumnChunk<Real>(problem, tile, chunk, scratch).normalise(states);
   }
 }
 
 template <class Real>
 constexpr TileKernels kTable{
-    .solve = solve<Real>, .reduce_leaf = reduce<Real>, .normalise = normalise<Real>};
+    .solve = solve<Real>, .reduce_chunk = reduce<Real>, .normalise = normalise<Real>};
 
 TileKernels pick_column_kernels(const RowProblem& problem) {
   return problem.wide ? kTable<double> : kTable<float>;

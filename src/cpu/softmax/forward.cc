@@ -23,30 +23,30 @@ struct Schedule {
   Schedule(const RowProblem& problem, int most_threads)
       : in_columns(prefers_columns(problem)),
         tiles(in_columns ? ColumnTile::count(problem.rows) : problem.rows.count),
-        leaves(ceil_div(problem.length(), in_columns ? kColumnLeaf : kRowLeaf)),
+        chunks(ceil_div(problem.length(), in_columns ? kColumnChunk : kRowChunk)),
         threads(useful_threads(most_threads, problem.rows.count * problem.length())),
-        splits_rows(threads > 1 && leaves > 1 && tiles < int64_t{2} * threads &&
+        splits_rows(threads > 1 && chunks > 1 && tiles < int64_t{2} * threads &&
                     tiles % threads != 0),
-        fused(!splits_rows && !problem.state_given() && leaves >= 1 &&
-              leaves <= (in_columns ? 1 : most_kept_leaves(problem, threads))) {
-    const bool keeps_weights = fused && problem.sink == Sink::kSoftmax;
-    const int64_t values = in_columns ? kColumns * std::min<int64_t>(problem.length(), kColumnLeaf)
-                                      : kRowLeaf * (keeps_weights && leaves > 1 ? leaves : 0);
+        fused(!splits_rows && !problem.state_given() && chunks >= 1 &&
+              chunks <= (in_columns ? 1 : most_kept_chunks(problem, threads))) {
+    const bool keeps_weights = fused && problem.epilogue == RowEpilogue::kSoftmax;
+    const int64_t values = in_columns ? kColumns * std::min<int64_t>(problem.length(), kColumnChunk)
+                                      : kRowChunk * (keeps_weights && chunks > 1 ? chunks : 0);
     scratch_bytes = values * (problem.wide ? sizeof(double) : sizeof(float));
     if (splits_rows) {
       const auto even =
-          static_cast<std::uint64_t>(ceil_div(leaves, int64_t{threads} * kPiecesPerThread));
-      piece_leaves = static_cast<int64_t>(std::bit_ceil(even));
-      pieces = ceil_div(leaves, piece_leaves);
+          static_cast<std::uint64_t>(ceil_div(chunks, int64_t{threads} * kPiecesPerThread));
+      piece_chunks = static_cast<int64_t>(std::bit_ceil(even));
+      pieces = ceil_div(chunks, piece_chunks);
     }
   }
 
   // Kept exponentials pay while they stay in cache: each thread's own, or one that all share.
-  static int most_kept_leaves(const RowProblem& problem, int threads) {
-    constexpr int kPrivateLeaves = 64;
-    constexpr int kSharedLeaves = 2048;
-    if (problem.sink != Sink::kSoftmax) return kKeptLeaves;
-    return std::clamp(kSharedLeaves / threads, kPrivateLeaves, kKeptLeaves);
+  static int most_kept_chunks(const RowProblem& problem, int threads) {
+    constexpr int kPrivateChunks = 64;
+    constexpr int kSharedChunks = 2048;
+    if (problem.epilogue != RowEpilogue::kSoftmax) return kKeptChunks;
+    return std::clamp(kSharedChunks / threads, kPrivateChunks, kKeptChunks);
   }
 
   static bool prefers_columns(const RowProblem& problem) {
@@ -63,12 +63,12 @@ struct Schedule {
 
   bool in_columns;
   int64_t tiles;
-  int64_t leaves;
+  int64_t chunks;
   int threads;
   bool splits_rows;  // Too few tiles to go round, so the threads share each one.
   bool fused;
   std::size_t scratch_bytes = 0;  // Per thread.
-  int64_t piece_leaves = 0;       // A power of two, so that a piece is a subtree of its row.
+  int64_t piece_chunks = 0;       // A power of two, so that a piece is a subtree of its row.
   int64_t pieces = 0;
 };
 
@@ -84,9 +84,9 @@ class OnlineTile {
         rows_(schedule.in_columns ? ColumnTile::at(problem.rows, tile) : ColumnTile{tile, 1}) {}
 
   void solve(std::byte* scratch) const {
-    finish([&](TileStates& states) { reduce(0, schedule_.leaves, states, scratch); },
+    finish([&](TileStates& states) { reduce(0, schedule_.chunks, states, scratch); },
            [&](const TileStates& states) {
-             kernels_.normalise(problem_, tile_, 0, schedule_.leaves, states.data(), scratch);
+             kernels_.normalise(problem_, tile_, 0, schedule_.chunks, states.data(), scratch);
            });
   }
 
@@ -95,8 +95,8 @@ class OnlineTile {
     auto* pieces = reinterpret_cast<TileStates*>(scratch_of(schedule_.threads));
     const auto reduce_pieces = [&](int64_t first, int64_t last, int thread) {
       for (int64_t piece = first; piece < last; ++piece) {
-        const int64_t leaf = piece * schedule_.piece_leaves;
-        reduce(leaf, std::min(leaf + schedule_.piece_leaves, schedule_.leaves), pieces[piece],
+        const int64_t chunk = piece * schedule_.piece_chunks;
+        reduce(chunk, std::min(chunk + schedule_.piece_chunks, schedule_.chunks), pieces[piece],
                scratch_of(thread));
       }
     };
@@ -109,7 +109,7 @@ class OnlineTile {
         },
         [&](const TileStates& states) {
           parallel_for(
-              schedule_.leaves, schedule_.threads, [&](int64_t first, int64_t last, int thread) {
+              schedule_.chunks, schedule_.threads, [&](int64_t first, int64_t last, int thread) {
                 kernels_.normalise(problem_, tile_, first, last, states.data(), scratch_of(thread));
               });
         });
@@ -134,21 +134,21 @@ class OnlineTile {
       states.fill(State<double>::empty());
       return;
     }
-    merge_tree(first, last, states, [&](int64_t leaf, TileStates& result) {
-      kernels_.reduce_leaf(problem_, tile_, leaf, result.data(), scratch);
+    merge_tree(first, last, states, [&](int64_t chunk, TileStates& result) {
+      kernels_.reduce_chunk(problem_, tile_, chunk, result.data(), scratch);
     });
   }
 
-  template <class Leaf>
-  void merge_tree(int64_t first, int64_t last, TileStates& states, const Leaf& leaf) const {
+  template <class Chunk>
+  void merge_tree(int64_t first, int64_t last, TileStates& states, const Chunk& chunk) const {
     if (last - first == 1) {
-      leaf(first, states);
+      chunk(first, states);
       return;
     }
     const int64_t middle = tree_middle(first, last);
     TileStates later;
-    merge_tree(first, middle, states, leaf);
-    merge_tree(middle, last, later, leaf);
+    merge_tree(first, middle, states, chunk);
+    merge_tree(middle, last, later, chunk);
     for (int i = 0; i < rows_.rows; ++i) states[i] = merge(states[i], later[i]);
   }
 

@@ -11,17 +11,17 @@
 #include <cstdint>
 
 #include "core/problems.h"
-#include "cpu/simd/run-inl.h"
+#include "cpu/simd/fragment-inl.h"
 #include "cpu/simd/stream-inl.h"
 #include "cpu/softmax/tiles.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 
-// The address one leaf after an entry, if entries and rows follow one another as they usually do.
-HWY_INLINE std::uintptr_t leaf_after(const RowProblem& problem, const Operand& array, int64_t row,
-                                     int64_t entry) {
-  const int64_t offset = offset_of(problem.rows, array.strides, row) + entry + kRowLeaf;
+// The address one chunk after an entry, if entries and rows follow one another as they usually do.
+HWY_INLINE std::uintptr_t chunk_after(const RowProblem& problem, const Operand& array, int64_t row,
+                                      int64_t entry) {
+  const int64_t offset = offset_of(problem.rows, array.strides, row) + entry + kRowChunk;
   return reinterpret_cast<std::uintptr_t>(array.data) + offset * size_of(array.dtype);
 }
 
@@ -29,9 +29,9 @@ inline constexpr int64_t kNoRow = -1;
 
 HWY_INLINE Prefetcher prefetcher_for(const RowProblem& problem, int64_t row, int64_t entry,
                                      int64_t written_row) {
-  const std::uintptr_t read = leaf_after(problem, problem.x, row, entry);
+  const std::uintptr_t read = chunk_after(problem, problem.x, row, entry);
   const bool writes = written_row != kNoRow && !problem.reduces();
-  return {read, writes ? leaf_after(problem, problem.out, written_row, entry) : read};
+  return {read, writes ? chunk_after(problem, problem.out, written_row, entry) : read};
 }
 
 // Rows of one type, unit stride and no score options, which are read where they lie.
@@ -49,17 +49,17 @@ class PlainRows {
     return problem_.x.at<const T>(problem_.rows, row) + start;
   }
 
-  // For the time that a leaf of `row` is reduced, if that leaf of `written_row` is written about
+  // For the time that a chunk of `row` is reduced, if that chunk of `written_row` is written about
   // then.
   [[nodiscard]] HWY_INLINE Prefetcher prefetcher(int64_t row, int64_t start,
                                                  int64_t written_row) const {
     return prefetcher_for(problem_, row, start, streams_ ? kNoRow : written_row);
   }
 
-  template <Sink kSink, class In, class Function>
+  template <RowEpilogue kEpilogue, class In, class Function>
   HWY_INLINE void write(int64_t row, int64_t start, int count, const In* source,
                         Function function) {
-    constexpr bool kTiesUp = kSink == Sink::kSoftmax && std::is_same_v<T, BFloat16>;
+    constexpr bool kTiesUp = kEpilogue == RowEpilogue::kSoftmax && std::is_same_v<T, BFloat16>;
     auto* out =
         problem_.out.at<std::conditional_t<kTiesUp, TiesUpBFloat16, T>>(problem_.rows, row) + start;
     if (!streams_) {
@@ -81,7 +81,7 @@ class PlainRows {
     constexpr int64_t kLargeBytes = 8 << 20;
     return HWY_TARGET != HWY_AVX2 && !problem.reduces() && problem.out.data != problem.x.data &&
            problem.rows.count * problem.length() >= kLargeBytes / int64_t{sizeof(T)} &&
-           (problem.length() >= kRowLeaf || problem.out.strides.step[0] == problem.length());
+           (problem.length() >= kRowChunk || problem.out.strides.step[0] == problem.length());
   }
 
   LineStream stream_;
@@ -108,12 +108,12 @@ class GeneralRows {
     return prefetcher_for(problem_, row, start, written_row);
   }
 
-  template <Sink kSink, class Function>
+  template <RowEpilogue kEpilogue, class Function>
   void write(int64_t row, int64_t start, int count, const Real* source, Function function) const {
-    alignas(kCacheLine) Real results[kRowLeaf];
+    alignas(kCacheLine) Real results[kRowChunk];
     transform<Real>(source, results, count, function);
     if (problem_.dropout.active) drop(problem_, row, start, count, results, 1);
-    Run(problem_.entries, start, count)
+    Fragment(problem_.entries, start, count)
         .store(problem_.out, problem_.out.offset(problem_.rows, row), results);
   }
 

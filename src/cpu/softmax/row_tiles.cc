@@ -16,8 +16,8 @@ HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
-int leaf_length(const RowProblem& problem, int64_t leaf) {
-  return static_cast<int>(std::min<int64_t>(problem.length() - leaf * kRowLeaf, kRowLeaf));
+int chunk_length(const RowProblem& problem, int64_t chunk) {
+  return static_cast<int>(std::min<int64_t>(problem.length() - chunk * kRowChunk, kRowChunk));
 }
 
 // Exponentials are exact enough for a `Result`.
@@ -26,13 +26,13 @@ class RowSolver {
  public:
   explicit RowSolver(const RowProblem& problem) : rows_(problem), problem_(problem) {}
 
-  // Rows of one leaf go through each step in batches. Alone, a short row would wait on the
+  // Rows of one chunk go through each step in batches. Alone, a short row would wait on the
   // latency of its own max, sum and division.
   void solve_short_rows(int64_t first, int64_t last) {
     constexpr int kLargestBatch = 8;
     const auto length = static_cast<int>(problem_.length());
     const int pitch = round_up(length, kLanes<Real>);
-    const int batch = std::clamp(kRowLeaf / 2 / pitch, 1, kLargestBatch);
+    const int batch = std::clamp(kRowChunk / 2 / pitch, 1, kLargestBatch);
     const Score* scores[kLargestBatch];
     Real maxima[kLargestBatch];
     State<Real> states[kLargestBatch];
@@ -46,9 +46,9 @@ class RowSolver {
       }
       Prefetcher prefetcher = rows_.prefetcher(row, 0, row);
       for (int i = 0; i < size; ++i)
-        states[i] = reduce_leaf<Result>(scores[i], length, maxima[i], weights(i), prefetcher);
+        states[i] = reduce_chunk<Result>(scores[i], length, maxima[i], weights(i), prefetcher);
 
-      if (problem_.sink == Sink::kSoftmax) {
+      if (problem_.epilogue == RowEpilogue::kSoftmax) {
         for (int i = 0; i < size; ++i)
           write_scaled(row + i, 0, length, weights(i), 1 / total(settle(states[i]).sum));
       } else if (problem_.logs()) {
@@ -62,48 +62,49 @@ class RowSolver {
   }
 
   // Softmax keeps a row's exponentials in `scratch`, and log_softmax finds the row still in cache.
-  // Each leaf is written just before that leaf of the next row is reduced, so memory and arithmetic
-  // are both busy throughout.
+  // Each chunk is written just before that chunk of the next row is reduced, so memory and
+  // arithmetic are both busy throughout.
   void solve_long_rows(int64_t first, int64_t last, std::byte* scratch) {
     auto* kept = reinterpret_cast<Real*>(scratch);
-    const int64_t leaves = ceil_div(problem_.length(), kRowLeaf);
-    const bool keeps = problem_.sink == Sink::kSoftmax;
-    State<double> states[kKeptLeaves];
+    const int64_t chunks = ceil_div(problem_.length(), kRowChunk);
+    const bool keeps = problem_.epilogue == RowEpilogue::kSoftmax;
+    State<double> states[kKeptChunks];
     State<double> state{};
     for (int64_t row = first; row <= last; ++row) {
       const int64_t written = row == first || problem_.reduces() ? kNoRow : row - 1;
-      for (int64_t leaf = 0; leaf < leaves; ++leaf) {
-        Real* weights = keeps ? kept + leaf * kRowLeaf : weights_;
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+        Real* weights = keeps ? kept + chunk * kRowChunk : weights_;
         if (written != kNoRow && keeps) {
-          write_from_weights(written, leaf, weights, leaf_factor(states[leaf].max, state));
+          write_from_weights(written, chunk, weights, chunk_factor(states[chunk].max, state));
         } else if (written != kNoRow) {
-          write_leaf_logs(written, leaf, state);
+          write_chunk_logs(written, chunk, state);
         }
-        if (row < last) states[leaf] = reduce(row, leaf, weights, written);
+        if (row < last) states[chunk] = reduce(row, chunk, weights, written);
       }
       if (row == last) break;
-      state = merge_in_order(0, leaves, [&](int64_t leaf) { return states[leaf]; });
+      state = merge_in_order(0, chunks, [&](int64_t chunk) { return states[chunk]; });
       if (problem_.reduces()) problem_.write_result(row, state);
       state = settle(state);
     }
   }
 
-  State<double> reduce(int64_t row, int64_t leaf) { return reduce(row, leaf, weights_, kNoRow); }
+  State<double> reduce(int64_t row, int64_t chunk) { return reduce(row, chunk, weights_, kNoRow); }
 
   void normalise(int64_t row, int64_t first, int64_t last, const State<double>& state) {
     // A row that may also be solved whole must get the same bits here.
-    const bool by_own_max = problem_.length() <= kKeptLeaves * kRowLeaf;
-    for (int64_t leaf = first; leaf < last; ++leaf) {
+    const bool by_own_max = problem_.length() <= kKeptChunks * kRowChunk;
+    for (int64_t chunk = first; chunk < last; ++chunk) {
       if (problem_.logs()) {
-        write_leaf_logs(row, leaf, state);
+        write_chunk_logs(row, chunk, state);
       } else if (problem_.state_given()) {
-        write_from_scores(row, leaf, state,
+        write_from_scores(row, chunk, state,
                           [](auto x) HWY_ATTR { return unbounded_exp<Result>(x); });
       } else if (by_own_max) {
-        const State<double> own = reduce(row, leaf, weights_, row);
-        write_from_weights(row, leaf, weights_, leaf_factor(own.max, state));
+        const State<double> own = reduce(row, chunk, weights_, row);
+        write_from_weights(row, chunk, weights_, chunk_factor(own.max, state));
       } else {
-        write_from_scores(row, leaf, state, [](auto x) HWY_ATTR { return bounded_exp<Result>(x); });
+        write_from_scores(row, chunk, state,
+                          [](auto x) HWY_ATTR { return bounded_exp<Result>(x); });
       }
     }
   }
@@ -116,44 +117,45 @@ class RowSolver {
     return settled(state, !Rows::kIsPlain && problem_.masking.given);
   }
 
-  // A probability is exp(score - its leaf's max) times this, whether that exponential was kept or
-  // is computed again; so a row has the same bits however its leaves were shared among threads.
-  HWY_INLINE static Real leaf_factor(double leaf_max, const State<double>& row) {
+  // A probability is exp(score - its chunk's max) times this, whether that exponential was kept or
+  // is computed again; so a row has the same bits however its chunks were shared among threads.
+  HWY_INLINE static Real chunk_factor(double chunk_max, const State<double>& row) {
     const double inverse = 1 / total(row.sum);
-    return static_cast<Real>(leaf_max == row.max ? inverse
-                                                 : exp_below(leaf_max, row.max) * inverse);
+    return static_cast<Real>(chunk_max == row.max ? inverse
+                                                  : exp_below(chunk_max, row.max) * inverse);
   }
 
-  HWY_NOINLINE State<double> reduce(int64_t row, int64_t leaf, Real* weights, int64_t written_row) {
-    const int64_t start = leaf * kRowLeaf;
-    const int count = leaf_length(problem_, leaf);
+  HWY_NOINLINE State<double> reduce(int64_t row, int64_t chunk, Real* weights,
+                                    int64_t written_row) {
+    const int64_t start = chunk * kRowChunk;
+    const int count = chunk_length(problem_, chunk);
     const Score* scores = rows_.scores(row, start, count, buffer_);
     const Real max = max_of<Real>(scores, count);
     Prefetcher prefetcher = rows_.prefetcher(row, start, written_row);
-    return in_double(reduce_leaf<Result>(scores, count, max, weights, prefetcher));
+    return in_double(reduce_chunk<Result>(scores, count, max, weights, prefetcher));
   }
 
-  HWY_NOINLINE void write_leaf_logs(int64_t row, int64_t leaf, const State<double>& state) {
-    const int64_t start = leaf * kRowLeaf;
-    const int count = leaf_length(problem_, leaf);
+  HWY_NOINLINE void write_chunk_logs(int64_t row, int64_t chunk, const State<double>& state) {
+    const int64_t start = chunk * kRowChunk;
+    const int count = chunk_length(problem_, chunk);
     write_logs(row, start, count, rows_.scores(row, start, count, buffer_),
                Normaliser<Real>::of(state, true));
   }
 
-  HWY_NOINLINE void write_from_weights(int64_t row, int64_t leaf, const Real* weights,
+  HWY_NOINLINE void write_from_weights(int64_t row, int64_t chunk, const Real* weights,
                                        Real factor) {
-    write_scaled(row, leaf * kRowLeaf, leaf_length(problem_, leaf), weights, factor);
+    write_scaled(row, chunk * kRowChunk, chunk_length(problem_, chunk), weights, factor);
   }
 
   template <class Exp>
-  HWY_NOINLINE void write_from_scores(int64_t row, int64_t leaf, const State<double>& state,
+  HWY_NOINLINE void write_from_scores(int64_t row, int64_t chunk, const State<double>& state,
                                       const Exp& exp) {
-    const int64_t start = leaf * kRowLeaf;
-    const int count = leaf_length(problem_, leaf);
+    const int64_t start = chunk * kRowChunk;
+    const int count = chunk_length(problem_, chunk);
     const auto max = splat(static_cast<Real>(state.max));
     Prefetcher prefetcher = rows_.prefetcher(row, start, row);
     write_scaled(row, start, count, rows_.scores(row, start, count, buffer_),
-                 leaf_factor(state.max, state), [&](Vector<Real> score) HWY_ATTR {
+                 chunk_factor(state.max, state), [&](Vector<Real> score) HWY_ATTR {
                    prefetcher.advance<kLanes<Real> * sizeof(Score)>();
                    return exp(hn::Sub(score, max));
                  });
@@ -167,7 +169,7 @@ class RowSolver {
       write_nans(row, start, count, source);
       return;
     }
-    rows_.template write<Sink::kSoftmax>(
+    rows_.template write<RowEpilogue::kSoftmax>(
         row, start, count, source,
         [=](Vector<Real> value) HWY_ATTR { return hn::Mul(weight(value), splat(factor)); });
   }
@@ -176,28 +178,28 @@ class RowSolver {
   // TiesUpBFloat16 also needs a NaN without low bits.
   template <class In>
   HWY_NOINLINE void write_nans(int64_t row, int64_t start, int count, const In* source) {
-    rows_.template write<Sink::kSoftmax>(row, start, count, source,
-                                         [](Vector<Real> /*unused*/)
-                                             HWY_ATTR { return splat(kNaN<Real>); });
+    rows_.template write<RowEpilogue::kSoftmax>(row, start, count, source,
+                                                [](Vector<Real> /*unused*/)
+                                                    HWY_ATTR { return splat(kNaN<Real>); });
   }
 
   HWY_INLINE void write_logs(int64_t row, int64_t start, int count, const Score* scores,
                              Normaliser<Real> logs) {
-    rows_.template write<Sink::kLogSoftmax>(
+    rows_.template write<RowEpilogue::kLogSoftmax>(
         row, start, count, scores, [=](Vector<Real> score) HWY_ATTR {
           return hn::Sub(hn::Sub(score, splat(logs.max)), splat(logs.factor));
         });
   }
 
-  alignas(kCacheLine) Real buffer_[kRowLeaf];  // For scores that are not read where they lie.
-  alignas(kCacheLine) Real weights_[kRowLeaf];
+  alignas(kCacheLine) Real buffer_[kRowChunk];  // For scores that are not read where they lie.
+  alignas(kCacheLine) Real weights_[kRowChunk];
   Rows rows_;
   const RowProblem& problem_;
 };
 
 template <class Solver>
 void solve(const RowProblem& problem, int64_t first, int64_t last, std::byte* scratch) {
-  if (problem.length() <= kRowLeaf) {
+  if (problem.length() <= kRowChunk) {
     Solver(problem).solve_short_rows(first, last);
   } else {
     Solver(problem).solve_long_rows(first, last, scratch);
@@ -205,9 +207,9 @@ void solve(const RowProblem& problem, int64_t first, int64_t last, std::byte* sc
 }
 
 template <class Solver>
-void reduce(const RowProblem& problem, int64_t row, int64_t leaf, State<double>* state,
+void reduce(const RowProblem& problem, int64_t row, int64_t chunk, State<double>* state,
             std::byte* /*scratch*/) {
-  *state = Solver(problem).reduce(row, leaf);
+  *state = Solver(problem).reduce(row, chunk);
 }
 
 template <class Solver>
@@ -218,7 +220,7 @@ void normalise(const RowProblem& problem, int64_t row, int64_t first, int64_t la
 
 template <class Rows, class Result = typename Rows::Real, class Solver = RowSolver<Rows, Result>>
 constexpr TileKernels kTable{
-    .solve = solve<Solver>, .reduce_leaf = reduce<Solver>, .normalise = normalise<Solver>};
+    .solve = solve<Solver>, .reduce_chunk = reduce<Solver>, .normalise = normalise<Solver>};
 
 TileKernels pick_row_kernels(const RowProblem& problem) {
   const bool plain = problem.is_plain() && problem.has_unit_stride();
@@ -229,8 +231,8 @@ TileKernels pick_row_kernels(const RowProblem& problem) {
   if (!plain) return kTable<GeneralRows<float>>;
   return visit_narrow_dtype(problem.x.dtype, [&]<class T>(T /*element*/) {
     // The other results have, or subtract, a logarithm of the sum in float32.
-    return problem.sink == Sink::kSoftmax ? kTable<PlainRows<float, T>, T>
-                                          : kTable<PlainRows<float, T>>;
+    return problem.epilogue == RowEpilogue::kSoftmax ? kTable<PlainRows<float, T>, T>
+                                                     : kTable<PlainRows<float, T>>;
   });
 }
 

@@ -1,8 +1,8 @@
 // The vector kernels of the row operations, as the code that schedules them sees them.
 //
 // A tile is the rows that one thread takes together: one row, with vectors along it, or up to
-// kColumns neighbouring rows, with a lane for each. A leaf is a stretch of a tile's entries that is
-// reduced against its own max while it is in cache.
+// kColumns neighbouring rows, with a lane for each. A chunk is a stretch of a tile's entries that
+// is reduced against its own max while it is in cache.
 #pragma once
 
 #include <cstddef>
@@ -13,17 +13,17 @@
 
 namespace softfuse::cpu {
 
-inline constexpr int kKeptLeaves = 512;  // A row of up to this many may keep its exponentials.
+inline constexpr int kKeptChunks = 512;  // A row of up to this many may keep its exponentials.
 inline constexpr int kColumns = 64;
-inline constexpr int kColumnLeaf = 256;
+inline constexpr int kColumnChunk = 256;
 
 struct TileKernels {
   // Solves the tiles [first, last), whose rows are short enough for the scratch memory.
   void (*solve)(const RowProblem&, int64_t first, int64_t last, std::byte* scratch);
-  // Writes the state of each row's entries in one leaf.
-  void (*reduce_leaf)(const RowProblem&, int64_t tile, int64_t leaf, State<double>* states,
-                      std::byte* scratch);
-  // Writes the results for the leaves [first, last), given the state of each whole row.
+  // Writes the state of each row's entries in one chunk.
+  void (*reduce_chunk)(const RowProblem&, int64_t tile, int64_t chunk, State<double>* states,
+                       std::byte* scratch);
+  // Writes the results for the chunks [first, last), given the state of each whole row.
   void (*normalise)(const RowProblem&, int64_t tile, int64_t first, int64_t last,
                     const State<double>* states, std::byte* scratch);
 };

@@ -17,9 +17,9 @@ struct Candidate {
   }
 };
 
-// Under 2k candidates wait for the next run's.
+// Under 2k candidates wait for the next fragment's.
 inline int64_t room_for_choice(int64_t k, int64_t entries) {
-  return clamped(2 * k + kRunSize, 0, entries);
+  return clamped(2 * k + kFragmentSize, 0, entries);
 }
 
 }  // namespace softfuse::cpu

@@ -1,4 +1,4 @@
-// The best k of a row's entries, which come run by run and in order.
+// The best k of a row's entries, which come fragment by fragment and in order.
 #if defined(SOFTFUSE_CPU_TOPK_CHOICE_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef SOFTFUSE_CPU_TOPK_CHOICE_INL_H_
 #undef SOFTFUSE_CPU_TOPK_CHOICE_INL_H_
@@ -11,7 +11,7 @@
 
 #include "core/topk/topk.h"
 #include "cpu/merge_tree.h"
-#include "cpu/simd/run-inl.h"
+#include "cpu/simd/fragment-inl.h"
 #include "cpu/topk/candidate.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -25,26 +25,27 @@ class Choice {
 
   // Sets aside the entries that may be chosen, and returns the state of all. `rest` has the steps
   // that turn `ranked` values into scores.
-  HWY_NOINLINE State<double> take_in(const Run& run, const Real* ranked, const Real* slopes,
-                                     const Scorer<Real>& rest, Prefetcher prefetcher) {
-    const int count = run.count();
+  HWY_NOINLINE State<double> take_in(const Fragment& fragment, const Real* ranked,
+                                     const Real* slopes, const Scorer<Real>& rest,
+                                     Prefetcher prefetcher) {
+    const int count = fragment.count();
     const Real best = max_of<Real>(ranked, count);
-    alignas(kCacheLine) Real scores[Run::kSize];
-    alignas(kCacheLine) Real weights[Run::kSize];
+    alignas(kCacheLine) Real scores[Fragment::kSize];
+    alignas(kCacheLine) Real weights[Fragment::kSize];
     State<Real> state;
     if (rest.changes()) {
       std::copy_n(ranked, count, scores);
-      rest.apply(run, scores);
-      state = reduce_leaf<Real>(scores, count, max_of<Real>(scores, count), weights, prefetcher);
+      rest.apply(fragment, scores);
+      state = reduce_chunk<Real>(scores, count, max_of<Real>(scores, count), weights, prefetcher);
     } else {
-      state = reduce_leaf<Real>(ranked, count, best, weights, prefetcher);
+      state = reduce_chunk<Real>(ranked, count, best, weights, prefetcher);
     }
 
     // Entries come in order, so one that ties with the bar has lost.
     if (Rank<Real>::of(std::isnan(state.max) ? state.max : best, 1) > bar_) {
       for (int i = 0; i < count; ++i) {
         const auto key = Rank<Real>::of(ranked[i], slopes[i]);
-        if (key > bar_) room_[held_++] = {.key = key, .index = run.entry(i)};
+        if (key > bar_) room_[held_++] = {.key = key, .index = fragment.entry(i)};
       }
       if (held_ >= 2 * k_) keep_best();
     }
@@ -67,7 +68,7 @@ class Choice {
     const Scorer<Real> rest = problem.after_ranking(problem.scorer<Real>(row));
     const auto score_at = [&](int64_t place) HWY_ATTR {
       Real score = Rank<Real>::score(room_[place].key);
-      rest.apply(Run(problem.entries, 0, 1), &score);
+      rest.apply(Fragment(problem.entries, 0, 1), &score);
       return score;
     };
     if (problem.renormalize) {

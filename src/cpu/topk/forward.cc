@@ -1,4 +1,4 @@
-// softmax_topk: while a run is in cache for the state, its entries that may be chosen are set
+// softmax_topk: while a fragment is in cache for the state, its entries that may be chosen are set
 // aside.
 #include <algorithm>
 
@@ -24,15 +24,17 @@ void choose(const TopKProblem& problem, int64_t index, Candidate* room) {
   Choice<Real> choice(problem.k, room);
   const auto take_in = [&](int64_t number) HWY_ATTR {
     const Span span =
-        overlap({0, problem.length()}, {number * Run::kSize, (number + 1) * Run::kSize});
-    const Run run(problem.entries, span.first, static_cast<int>(span.size()));
-    alignas(kCacheLine) Real scores[Run::kSize];
-    alignas(kCacheLine) Real slopes[Run::kSize];
-    problem.read<Until::kRanking>(row, run, scores, slopes);
+        overlap({0, problem.length()}, {number * Fragment::kSize, (number + 1) * Fragment::kSize});
+    const Fragment fragment(problem.entries, span.first, static_cast<int>(span.size()));
+    alignas(kCacheLine) Real scores[Fragment::kSize];
+    alignas(kCacheLine) Real slopes[Fragment::kSize];
+    problem.read<Until::kRanking>(row, fragment, scores, slopes);
     const std::uintptr_t next = address_of(problem.x, row.x_offset + span.last);
-    return choice.take_in(run, scores, slopes, problem.after_ranking(row.scorer), {next, next});
+    return choice.take_in(fragment, scores, slopes, problem.after_ranking(row.scorer),
+                          {next, next});
   };
-  choice.write(problem, index, merge_in_order(0, ceil_div(problem.length(), Run::kSize), take_in));
+  choice.write(problem, index,
+               merge_in_order(0, ceil_div(problem.length(), Fragment::kSize), take_in));
 }
 
 }  // namespace

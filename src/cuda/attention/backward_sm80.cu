@@ -1,5 +1,5 @@
-// Every walk of attention's backward pass, for any type, strides and options. A block makes each
-// square tile of scores again. What has to be transposed passes through shared memory.
+// Every mainloop of attention's backward pass, for any type, strides and options. A block makes
+// each square tile of scores again. What has to be transposed passes through shared memory.
 #include "cuda/attention/panels.cuh"
 #include "cuda/matmul/repair.cuh"
 
@@ -13,12 +13,12 @@ template <class T, int kColumns>
 constexpr int kBlocks = kColumns < kPanel<T> ? 5 : 1;
 
 template <class T, bool kPlain, int kColumns>
-class Walk {
+class Mainloop {
  public:
   using Real = Arithmetic<T>;
   static constexpr int kSide = kDepth<T>;
 
-  __device__ __forceinline__ Walk(const AttentionGradientProblem& problem, Span columns)
+  __device__ __forceinline__ Mainloop(const AttentionGradientProblem& problem, Span columns)
       : problem_(problem),
         first_row_(warp_index() * kWarpRows),
         own_panel_(problem.side == Side::kScores ? -1
@@ -26,15 +26,15 @@ class Walk {
 
   // `seen` is what the tile's rows see of its keys.
   __device__ __forceinline__ void add(const ScoreTile& tile, Span seen) {
-    TileSums scores;
-    TileSums gradients;
+    TileAccumulator scores;
+    TileAccumulator gradients;
     // Keys that no row sees may be NaN, which a gradient of 0 would not silence.
-    multiply(tile, problem_.walks_rows() ? problem_.length() : seen.last, scores, gradients);
+    multiply(tile, problem_.loops_over_rows() ? problem_.length() : seen.last, scores, gradients);
     differentiate(tile, scores, gradients);
 
     if (!kPlain && problem_.side == Side::kScores) {
 #pragma unroll
-      for (int i = 0; i < kSide / 2; ++i) sums_.values[i] += gradients.values[i];
+      for (int i = 0; i < kSide / 2; ++i) acc_.values[i] += gradients.values[i];
       return;
     }
     Left<T> left;
@@ -43,42 +43,42 @@ class Walk {
       Real row[kRowSlots<T>];
       gradients.get_row(half, row);
       left.set_row(half, row);
-      if (problem_.walks_rows()) write_slots(square(), first_row_ + row_in_warp(half), 0, row);
+      if (problem_.loops_over_rows()) write_slots(square(), first_row_ + row_in_warp(half), 0, row);
     }
     Panel right = keys();
-    if (problem_.walks_rows()) {
+    if (problem_.loops_over_rows()) {
       __syncthreads();
       left = Left<T>::template load<true>(square().from(0, first_row_));
       right = problem_.wants_values() ? upstream() : queries();
     }
     const int64_t columns = problem_.wants_values() ? problem_.width() : problem_.depth();
-    multiply_add<false, Range::kAny>(sums_, left, right, padded_columns<T>(columns, own_panel_),
+    multiply_add<false, Range::kAny>(acc_, left, right, padded_columns<T>(columns, own_panel_),
                                      problem_.tf32);
   }
 
   __device__ __forceinline__ void store(int64_t index) {
-    const Patch target =
-        problem_.item(index).target.cut({first_row_, first_row_ + kWarpRows}, {0, kColumns});
+    const MatrixView target =
+        problem_.work_tile(index).target.cut({first_row_, first_row_ + kWarpRows}, {0, kColumns});
     __syncthreads();
     if (!kPlain && problem_.side == Side::kScores) {
-      TileSums total;
+      TileAccumulator total;
 #pragma unroll
-      for (int i = 0; i < kSide / 2; ++i) total.values[i] = sums_.values[i];
+      for (int i = 0; i < kSide / 2; ++i) total.values[i] = acc_.values[i];
       if (problem_.sums_keys) add_keys_into_first(total);
-      store_sums<T, true>(target, total, queries().end(first_row_));
+      store_accumulator<T, true>(target, total, queries().end(first_row_));
       return;
     }
     if (!kPlain && problem_.wants_values()) {
       const auto scale = static_cast<Real>(problem_.dropout.scale);
-      sums_.map([&](int /*half*/, int /*slot*/, Real sum) { return sum * scale; });
+      acc_.map([&](int /*half*/, int /*slot*/, Real sum) { return sum * scale; });
     }
-    store_sums<T, false>(target, sums_, queries().end(first_row_));
-    check_query_gradients(problem_, index, first_row_, sums_);
+    store_accumulator<T, false>(target, acc_, queries().end(first_row_));
+    check_query_gradients(problem_, index, first_row_, acc_);
   }
 
  private:
   using Panel = SharedTile<T, kColumns>;
-  using TileSums = Sums<Real, kSide>;
+  using TileAccumulator = Accumulator<Real, kSide>;
 
   __device__ static Panel queries() { return Panel::in(dynamic_shared_memory()); }
   __device__ static Panel upstream() { return queries().from(kSide, 0); }
@@ -86,15 +86,15 @@ class Walk {
   __device__ static Panel values() { return keys().from(kSide, 0); }
   __device__ static auto square() { return SharedTile<T, kSide>::in(values().end(kSide)); }
 
-  // The raw scores, and upstream times v transposed. It leaves the item's own panel staged.
-  __device__ __forceinline__ void multiply(const ScoreTile& tile, int64_t key_end, TileSums& scores,
-                                           TileSums& gradients) {
+  // The raw scores, and upstream times v transposed. It leaves the work tile's own panel staged.
+  __device__ __forceinline__ void multiply(const ScoreTile& tile, int64_t key_end,
+                                           TileAccumulator& scores, TileAccumulator& gradients) {
     const int of_depth = panels_of<T>(problem_.depth());
     const int of_width = panels_of<T>(problem_.width());
     const int panels = max(of_depth, of_width);
     const bool is_staged = panels == 1 && tile.matrix == staged_.matrix;
     const bool has_rows = is_staged && tile.rows.first == staged_.rows.first;
-    const bool has_keys = is_staged && problem_.walks_rows();
+    const bool has_keys = is_staged && problem_.loops_over_rows();
     staged_ = tile;
     const int turns = panels + (own_panel_ >= 0 && own_panel_ < panels - 1 ? 1 : 0);
 #pragma unroll 1
@@ -104,7 +104,7 @@ class Walk {
 #pragma unroll 1
       for (int second = 0; second < 2; ++second) {
         if (panel >= (second == 0 ? of_depth : of_width)) continue;
-        const auto matrix_of = [&](const Stack& of_first, const Stack& of_second) {
+        const auto matrix_of = [&](const BatchedView& of_first, const BatchedView& of_second) {
           return operand<T>(second == 0 ? of_first : of_second, problem_.batch, tile.matrix);
         };
         if (!has_rows) {
@@ -113,7 +113,7 @@ class Walk {
                                                  tile.rows.first, panel);
         }
         if (has_keys || (second == 1 && !problem_.wants_scores())) continue;
-        Patch matrix = matrix_of(problem_.k, problem_.v);
+        MatrixView matrix = matrix_of(problem_.k, problem_.v);
         matrix.rows = key_end;
         stage_panel<kThreads<T>, kSide, true>(keys().from(second * kSide, 0), matrix,
                                               tile.keys.first, panel);
@@ -133,31 +133,32 @@ class Walk {
   }
 
   // Leaves in `gradients` those of the scores, or for the values' sum the probabilities.
-  __device__ __forceinline__ void differentiate(const ScoreTile& tile, TileSums& raw,
-                                                TileSums& gradients) const {
+  __device__ __forceinline__ void differentiate(const ScoreTile& tile, TileAccumulator& raw,
+                                                TileAccumulator& gradients) const {
     using Rows = ThreadRows<T, kPlain>;
     const Rows rows(problem_, tile.matrix, tile.rows.first + first_row_);
     const auto key = static_cast<typename Rows::Key>(tile.keys.first);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTerms<Real> terms = problem_.terms<Real>(rows[half].index);
-      const auto run = rows.run(half, key);
+      const auto fragment = rows.fragment(half, key);
       Real scores[kRowSlots<T>];
       Real slopes[kRowSlots<T>];
       raw.get_row(half, scores);
       rows.score(half, key, scores, slopes);
-      if (problem_.walks_rows()) {
-        const bool sees_none = LaneScope(kQuad).max(Rows::Run::max(scores)) == -kInfinity<Real>;
+      if (problem_.loops_over_rows()) {
+        const bool sees_none =
+            LaneScope(kQuad).max(Rows::Fragment::max(scores)) == -kInfinity<Real>;
         __syncwarp();
         if (sees_none || terms.is_silent()) silence(first_row_ + row_in_warp(half));
       }
       if (problem_.wants_values()) {
-        problem_.weigh(rows[half].index, terms, run, scores);
+        problem_.exponentiate(rows[half].index, terms, fragment, scores);
         gradients.set_row(half, scores);
       } else {
         Real own[kRowSlots<T>];
         gradients.get_row(half, own);
-        problem_.differentiate(rows[half], terms, run, scores, slopes, own);
+        problem_.differentiate(rows[half], terms, fragment, scores, slopes, own);
         gradients.set_row(half, own);
       }
     }
@@ -174,27 +175,27 @@ class Walk {
   int first_row_;
   int own_panel_;
   ScoreTile staged_{.matrix = -1};
-  Sums<Real, kColumns> sums_;
+  Accumulator<Real, kColumns> acc_;
 };
 
 template <class T, bool kPlain, int kColumns>
 __global__ __launch_bounds__(kThreads<T>, kBlocks<T, kColumns>) void attention_gradient_kernel(
     int64_t first_block, const __grid_constant__ AttentionGradientProblem problem,
     const __grid_constant__ MatmulPlan /*plan*/) {
-  const FoldItem item = problem.item(first_block + blockIdx.x);
-  Walk<T, kPlain, kColumns> walk(problem, item.columns);
+  const FoldWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
+  Mainloop<T, kPlain, kColumns> mainloop(problem, work_tile.columns);
 #pragma unroll 1
-  for (int64_t visit = item.visits.first; visit < item.visits.last; ++visit) {
-    const ScoreTile tile = problem.tile(item, visit);
+  for (int64_t visit = work_tile.visits.first; visit < work_tile.visits.last; ++visit) {
+    const ScoreTile tile = problem.tile(work_tile, visit);
     const Span keys = keys_in_warp(problem, tile.matrix, tile.rows);
     if (const Span seen = overlap(tile.keys, keys); seen.size() > 0) {
-      walk.add(tile, seen);
+      mainloop.add(tile, seen);
     } else {
       visit += problem.hidden_visits(tile, keys) - 1;
     }
   }
   // Found again, so that it takes no registers on the way.
-  walk.store(opaque(first_block) + blockIdx.x);
+  mainloop.store(opaque(first_block) + blockIdx.x);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ Tiling tiling(const Queue& queue, const AttentionGradientProblem& problem) {
 }
 
 std::size_t workspace_size(const Queue& queue, const AttentionProblem& problem) {
-  const bool counts = claims_items(problem, plan_attention(problem, queue.limits()));
+  const bool counts = claims_work_tiles(problem, plan_attention(problem, queue.limits()));
   return counts ? sizeof(sm90::ClaimCount) : 0;
 }
 
@@ -34,7 +34,7 @@ void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte*
     const auto of_keys = plan.plain ? sm90::launch_key_gradient : sm90::launch_general_key_gradient;
     const auto of_queries =
         plan.plain ? sm90::launch_query_gradient : sm90::launch_general_query_gradient;
-    (problem.walks_rows() ? of_keys : of_queries)(queue, problem, plan);
+    (problem.loops_over_rows() ? of_keys : of_queries)(queue, problem, plan);
   }
 }
 

@@ -1,5 +1,5 @@
 // attention for any type, strides and options. A warp has 16 rows. A tile of v loads while the
-// scores are made and weighed, and the next tile of k while the weights meet v.
+// scores are made and exponentiated, and the next tile of k while the weights meet v.
 #include "cuda/attention/panels.cuh"
 #include "cuda/matmul/online_softmax.cuh"
 
@@ -21,33 +21,35 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
   constexpr int kKeys = kDepth<T>;
   constexpr int kThreads = kTileThreads<T, false>;
   constexpr int kRows = kThreads / kWarpSize * kWarpRows;
-  const MatmulItem item = problem.item(first_block + blockIdx.x);
-  const Span own = problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), kKeys);
-  const Patch k =
-      operand<T>(problem.k, problem.batch, item.matrix).cut({0, own.last}, {0, problem.depth()});
-  const Patch v =
-      operand<T>(problem.v, problem.batch, item.matrix).cut({0, own.last}, item.columns);
+  const MatmulWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
+  const Span own =
+      problem.keys_for(work_tile, keys_in_warp(problem, work_tile.matrix, work_tile.rows), kKeys);
+  const MatrixView k = operand<T>(problem.k, problem.batch, work_tile.matrix)
+                           .cut({0, own.last}, {0, problem.depth()});
+  const MatrixView v =
+      operand<T>(problem.v, problem.batch, work_tile.matrix).cut({0, own.last}, work_tile.columns);
   const int panels = panels_of<T>(problem.depth());
   const auto queries = SharedTile<T, kColumns>::in(dynamic_shared_memory());
   const auto keys = queries.from(kRows, 0);
   const auto values = keys.from(kKeys, 0);
 
   const int first_row = warp_index() * kWarpRows;
-  const bool has_rows = item.rows.first + first_row < problem.height();
-  Rows rows(problem, item.matrix, item.rows.first + first_row);
-  Sums<Real, kColumns> sums;
+  const bool has_rows = work_tile.rows.first + first_row < problem.height();
+  Rows rows(problem, work_tile.matrix, work_tile.rows.first + first_row);
+  Accumulator<Real, kColumns> acc;
 
   const auto begin = static_cast<Key>(own.first);
   const auto end = static_cast<Key>(own.last);
 #pragma unroll 1
   for (Key first = begin; first < end; first += kKeys) {
-    Sums<Real, kKeys> raw;
+    Accumulator<Real, kKeys> raw;
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel) {
       if (panels > 1 || first == begin) {
         __syncthreads();
-        stage_panel<kThreads, kRows, false>(
-            queries, operand<T>(problem.q, problem.batch, item.matrix), item.rows.first, panel);
+        stage_panel<kThreads, kRows, false>(queries,
+                                            operand<T>(problem.q, problem.batch, work_tile.matrix),
+                                            work_tile.rows.first, panel);
         stage_panel<kThreads, kKeys, true>(keys, k, first, panel);
         commit_staged();
       }
@@ -69,8 +71,8 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
       if (!has_rows) continue;
       Real row[kRowSlots<T>];
       raw.get_row(half, row);
-      const Real decay = rows.weigh(half, first, row);
-      if (!all_in_warp(decay == 1)) sums.scale_row(half, decay);
+      const Real rescale = rows.exponentiate(half, first, row);
+      if (!all_in_warp(rescale == 1)) acc.scale_row(half, rescale);
       weights.set_row(half, row);
     }
 
@@ -81,19 +83,19 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
       commit_staged();
     }
     if (!has_rows) continue;
-    multiply_add<false>(sums, weights, values, round_up(static_cast<int>(v.columns), 16),
+    multiply_add<false>(acc, weights, values, round_up(static_cast<int>(v.columns), 16),
                         problem.tf32);
   }
 
   // Found again, so that it takes no registers on the way.
-  const MatmulItem again = problem.item(opaque(first_block) + blockIdx.x);
+  const MatmulWorkTile again = problem.work_tile(opaque(first_block) + blockIdx.x);
   if (problem.ends_with_sink(again)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      sums.scale_row(half, rows.admit_sink(half, problem.sink<Real>(rows.index(half))));
+      acc.scale_row(half, rows.add_sink(half, problem.sink<Real>(rows.index(half))));
     }
   }
-  rows.finish(problem, again, first_row, sums, queries.end(first_row));
+  rows.finish(problem, again, first_row, acc, queries.end(first_row));
 }
 
 }  // namespace

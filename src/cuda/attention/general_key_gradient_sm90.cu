@@ -1,13 +1,13 @@
 // The gradients of k and v on Hopper, with softcap, a mask or dropout, or for wide heads.
-#include "cuda/attention/key_walk_sm90.cuh"
+#include "cuda/attention/key_mainloop_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
 namespace {
 
 template <int kSize>
 struct alignas(kVectorBytes) GeneralNotes {
-  // A small size leaves the filling warps the registers to have a row's mask in flight at once.
-  static constexpr int kOfFiller = kSize == kBox ? 72 : kFillerRegisters;
+  // A small size leaves the producer warps the registers to have a row's mask in flight at once.
+  static constexpr int kProducerRegisters = kSize == kBox ? 72 : kUsualProducerRegisters;
   static constexpr int kVectorsInFlight = kSize == kBox ? 9 : 3;
 
   float exponents[kBox];
@@ -124,31 +124,32 @@ struct RowBits {
   }
 };
 
-// A thread's two rows of sums are keys here, and its slots are queries.
+// A thread's two rows of the accumulator are keys here, and its slots are queries.
 template <class T, int kSize>
-struct GeneralKeyWalk : KeyWalk<T, kSize, GeneralNotes<kSize>> {
+struct GeneralKeyMainloop : KeyMainloop<T, kSize, GeneralNotes<kSize>> {
   using Notes = GeneralNotes<kSize>;
-  using Base = KeyWalk<T, kSize, Notes>;
-  using Base::memory, Base::problem, Base::ring, Base::rows_in;
-  using Tile = Sums<float, kBox>;
+  using Base = KeyMainloop<T, kSize, Notes>;
+  using Base::memory, Base::problem, Base::pipeline, Base::rows_in;
+  using Tile = Accumulator<float, kBox>;
 
-  __device__ __forceinline__ void drain(int warp) const {
+  __device__ __forceinline__ void consume(int warp) const {
     const RowDropout dropout = problem.dropout_of(0);
-    this->walk(warp, static_cast<float>(problem.dropout.scale),
-               [&](int first_key, Sums<float, kSize>& of_keys, Sums<float, kSize>& of_values) {
-                 const int stage = ring.take();
-                 if (same_in_warp(static_cast<int>(this->notes_in(stage).see_none)) == 0) {
-                   add(warp, stage, first_key, dropout, of_keys, of_values);
-                 }
-                 ring.release_own_reads(stage);
-               });
+    this->mainloop(warp, static_cast<float>(problem.dropout.scale),
+                   [&](int first_key, Accumulator<float, kSize>& of_keys,
+                       Accumulator<float, kSize>& of_values) {
+                     const int stage = pipeline.take();
+                     if (same_in_warp(static_cast<int>(this->notes_in(stage).see_none)) == 0) {
+                       add(warp, stage, first_key, dropout, of_keys, of_values);
+                     }
+                     pipeline.release_own_reads(stage);
+                   });
   }
 
  private:
   // The second product starts only once the options are done with their registers.
   __device__ __forceinline__ void add(int warp, int stage, int first_key, const RowDropout& dropout,
-                                      Sums<float, kSize>& of_keys,
-                                      Sums<float, kSize>& of_values) const {
+                                      Accumulator<float, kSize>& of_keys,
+                                      Accumulator<float, kSize>& of_values) const {
     const Notes& notes = this->notes_in(stage);
     const int warpgroup = warp / kWarpsInGroup;
     Tile scores;
@@ -171,7 +172,7 @@ struct GeneralKeyWalk : KeyWalk<T, kSize, GeneralNotes<kSize>> {
     await_product<0>(scores);
     const Tile slopes = score_tile(problem, scores, added);
     const bool are_usual = same_in_warp(static_cast<int>(notes.are_usual)) != 0;
-    weigh(notes, warp, are_usual, scores);
+    exponentiate(notes, warp, are_usual, scores);
     Weights<T, kBox> probabilities(scores);
     if (problem.dropout.active) {
       Tile dropped = scores;
@@ -219,8 +220,8 @@ struct GeneralKeyWalk : KeyWalk<T, kSize, GeneralNotes<kSize>> {
     return added;
   }
 
-  __device__ __forceinline__ static void weigh(const Notes& notes, int warp, bool are_usual,
-                                               Tile& scores) {
+  __device__ __forceinline__ static void exponentiate(const Notes& notes, int warp, bool are_usual,
+                                                      Tile& scores) {
     if (same_in_warp(static_cast<int>(notes.see_all)) == 0) {
       const auto* words = reinterpret_cast<const unsigned*>(notes.shown[warp]);
       const auto shown = RowBits::from([&](int pair) { return words[pair]; });
@@ -228,7 +229,7 @@ struct GeneralKeyWalk : KeyWalk<T, kSize, GeneralNotes<kSize>> {
         return shown.has(half, slot) ? score : -kInfinity<float>;
       });
     }
-    weigh_tile(
+    exponentiate_tile(
         scores, are_usual, [&](int /*half*/, int slot) { return pair_at(notes.exponents, slot); },
         [&](int /*half*/, int slot) { return notes.terms[column_of(slot)]; });
   }
@@ -238,7 +239,7 @@ struct GeneralKeyWalk : KeyWalk<T, kSize, GeneralNotes<kSize>> {
 
 void launch_general_key_gradient(const Queue& queue, const AttentionGradientProblem& problem,
                                  const MatmulPlan& plan) {
-  launch_walk<GeneralKeyWalk, 4 * kBox>(queue, problem, plan, kBox);
+  launch_mainloop<GeneralKeyMainloop, 4 * kBox>(queue, problem, plan, kBox);
 }
 
 }  // namespace softfuse::cuda::sm90

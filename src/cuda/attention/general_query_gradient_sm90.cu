@@ -1,5 +1,5 @@
 // The gradient of q on Hopper, with softcap, a mask or dropout, or for wide heads.
-#include "cuda/attention/query_walk_sm90.cuh"
+#include "cuda/attention/query_mainloop_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
 namespace {
@@ -16,13 +16,13 @@ __device__ inline bool any_in_warpgroup(int warpgroup, bool holds) {
 }
 
 template <class T, int kSize>
-struct GeneralQueryWalk : QueryWalk<T, kSize, false> {
-  using Base = QueryWalk<T, kSize, false>;
-  using Base::kKeys, Base::memory, Base::problem, Base::ring;
+struct GeneralQueryMainloop : QueryMainloop<T, kSize, false> {
+  using Base = QueryMainloop<T, kSize, false>;
+  using Base::kKeys, Base::memory, Base::problem, Base::pipeline;
   using Keys = typename Base::Keys;
-  using Tile = Sums<float, kKeys>;
+  using Tile = Accumulator<float, kKeys>;
 
-  __device__ __forceinline__ void drain(int warp) const {
+  __device__ __forceinline__ void consume(int warp) const {
     const ScoreTile own = this->strip();
     const int64_t first_row = own.rows.first + warp * kWarpRows;
     const SeenKeys seen(problem, own.matrix, first_row);
@@ -36,19 +36,19 @@ struct GeneralQueryWalk : QueryWalk<T, kSize, false> {
     const bool hides = has_boolean_mask(problem);
     KeyBits<kKeys> shown;
     if (hides && first < last) mask.read(first, shown);
-    Sums<float, kSize> sums;
+    Accumulator<float, kSize> acc;
 
-    this->kept_ring.take();
+    this->kept_pipeline.take();
 #pragma unroll 1
     for (int key = first; key < last; key += kKeys) {
-      const int of_values = ring.take();
-      const int of_keys = ring.take();
+      const int of_values = pipeline.take();
+      const int of_keys = pipeline.take();
       const auto look_ahead = [&] {
         if (hides && key + kKeys < last) mask.read(key + kKeys, shown);
       };
       if (hides && !any_in_warpgroup(warpgroup, shown.has_any())) {
-        ring.release(of_values);
-        ring.release(of_keys);
+        pipeline.release(of_values);
+        pipeline.release(of_keys);
         look_ahead();
         continue;
       }
@@ -65,14 +65,14 @@ struct GeneralQueryWalk : QueryWalk<T, kSize, false> {
       const Tile slopes = score_tile(problem, scores, extra);
       if (hides) shown.replace_others(scores, -kInfinity<float>);
       if (!seen.has_all(key, kKeys)) seen.hide_others(scores, key, -kInfinity<float>);
-      weigh_tile(
+      exponentiate_tile(
           scores, rows.are_usual, [&](int half, int /*slot*/) { return rows.exponents[half]; },
           [&](int half, int /*slot*/) { return rows.terms[half]; });
       take_slopes(problem, scores, slopes);
       pin(scores);
 
       await_product<0>(gradients);
-      ring.release(of_values);
+      pipeline.release(of_values);
       if (problem.dropout.active) {
         const auto scale = static_cast<float>(problem.dropout.scale);
         gradients.map(
@@ -81,12 +81,12 @@ struct GeneralQueryWalk : QueryWalk<T, kSize, false> {
       gradients.map([&](int half, int slot, float dot) {
         return gradient_of(scores.at(half, slot), dot, rows.terms[half]);
       });
-      Weights<T, kKeys>(gradients).start_adding(sums, keys);
+      Weights<T, kKeys>(gradients).start_adding(acc, keys);
       look_ahead();
-      await_product<0>(sums);
-      ring.release(of_keys);
+      await_product<0>(acc);
+      pipeline.release(of_keys);
     }
-    this->store(sums, warp);
+    this->store(acc, warp);
   }
 
  private:
@@ -107,7 +107,7 @@ struct GeneralQueryWalk : QueryWalk<T, kSize, false> {
 
 void launch_general_query_gradient(const Queue& queue, const AttentionGradientProblem& problem,
                                    const MatmulPlan& plan) {
-  launch_walk<GeneralQueryWalk, 4 * kBox>(queue, problem, plan, gradient_keys(false));
+  launch_mainloop<GeneralQueryMainloop, 4 * kBox>(queue, problem, plan, gradient_keys(false));
 }
 
 }  // namespace softfuse::cuda::sm90

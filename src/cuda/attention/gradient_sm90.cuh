@@ -6,7 +6,7 @@
 
 namespace softfuse::cuda::sm90 {
 
-inline constexpr int kFillerRegisters = 40;
+inline constexpr int kUsualProducerRegisters = 40;
 inline constexpr int kRegistersOfThree = 504;  // Threads, one of each warpgroup.
 
 inline constexpr int kGradientWarps = 2 * kWarpsInGroup;
@@ -25,7 +25,7 @@ struct GradientMaps {
   }
 };
 
-// The ring's stages are followed by the tiles that stay, and the warps' spare memory.
+// The pipeline's stages are followed by the tiles that stay, and the warps' spare memory.
 template <int kSize>
 struct GradientMemory {
   using Tile = BoxTile<kBox, kSize>;
@@ -40,9 +40,9 @@ struct GradientMemory {
   }
 
   // For one thread.
-  __device__ __forceinline__ void copy_kept(const Ring& ring, const BoxSource& first,
+  __device__ __forceinline__ void copy_kept(const Pipeline& pipeline, const BoxSource& first,
                                             const BoxSource& second, int row) const {
-    std::uint64_t* barrier = ring.expect(4 * Tile::kBytes);
+    std::uint64_t* barrier = pipeline.expect(4 * Tile::kBytes);
 #pragma unroll
     for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
       kept(warpgroup, 0).copy(first, row + warpgroup * kBox, barrier);
@@ -50,24 +50,25 @@ struct GradientMemory {
     }
   }
 
-  // A warp writes its rows of an item's target.
+  // A warp writes its rows of a work tile's target.
   template <class T>
-  __device__ __forceinline__ void store(const Patch& target, Sums<float, kSize>& sums, float factor,
-                                        int warp) const {
-    sums.scale_row(0, factor);
-    sums.scale_row(1, factor);
-    store_sums<T, false>(target.cut(tile_span(warp, kWarpRows), {0, kSize}), sums, spare(warp));
+  __device__ __forceinline__ void store(const MatrixView& target, Accumulator<float, kSize>& acc,
+                                        float factor, int warp) const {
+    acc.scale_row(0, factor);
+    acc.scale_row(1, factor);
+    store_accumulator<T, false>(target.cut(tile_span(warp, kWarpRows), {0, kSize}), acc,
+                                spare(warp));
   }
 };
 
-// What a block works with, whichever way it walks.
+// What a block works with, whether it loops over rows or keys.
 template <int kSize>
-struct GradientWalk {
+struct GradientMainloop {
   const AttentionGradientProblem& problem;
   int64_t index;
   GradientMemory<kSize> memory;
-  Ring& ring;
-  Ring& kept_ring;
+  Pipeline& pipeline;
+  Pipeline& kept_pipeline;
 };
 
 // Where usual rows see a whole tile, a probability is two_to_the(raw * scale * kLog2E + exponent).
@@ -89,9 +90,9 @@ __device__ inline float gradient_of(float probability, float dot, const RowTerms
 // Turns raw values into scores. A call has a softcap or an `added` mask, and never both. Returns
 // what take_slopes() needs.
 template <int kColumns>
-__device__ __forceinline__ Sums<float, kColumns> score_tile(const ScoreSource& problem,
-                                                            Sums<float, kColumns>& values,
-                                                            Sums<float, kColumns> added) {
+__device__ __forceinline__ Accumulator<float, kColumns> score_tile(
+    const ScoreSource& problem, Accumulator<float, kColumns>& values,
+    Accumulator<float, kColumns> added) {
   const Scorer<float>& scorer = problem.narrow_scorer;
   if (scorer.caps()) {
     values.map([&](int half, int slot, float raw) {
@@ -108,8 +109,9 @@ __device__ __forceinline__ Sums<float, kColumns> score_tile(const ScoreSource& p
 
 // Turns scores into probabilities. Each function of (half, slot) describes that score's row.
 template <int kColumns, class ExponentAt, class TermsAt>
-__device__ __forceinline__ void weigh_tile(Sums<float, kColumns>& scores, bool are_usual,
-                                           const ExponentAt& exponent_at, const TermsAt& terms_at) {
+__device__ __forceinline__ void exponentiate_tile(Accumulator<float, kColumns>& scores,
+                                                  bool are_usual, const ExponentAt& exponent_at,
+                                                  const TermsAt& terms_at) {
   if (are_usual) {
     scores.map([&](int half, int slot, float score) {
       return two_to_the(fmaf(score, kLog2E, exponent_at(half, slot)));
@@ -123,8 +125,8 @@ __device__ __forceinline__ void weigh_tile(Sums<float, kColumns>& scores, bool a
 
 template <int kColumns>
 __device__ __forceinline__ void take_slopes(const ScoreSource& problem,
-                                            Sums<float, kColumns>& probabilities,
-                                            const Sums<float, kColumns>& slopes) {
+                                            Accumulator<float, kColumns>& probabilities,
+                                            const Accumulator<float, kColumns>& slopes) {
   if (!problem.narrow_scorer.caps()) return;
 #pragma unroll
   for (int i = 0; i < kColumns / 2; ++i) {
@@ -133,38 +135,40 @@ __device__ __forceinline__ void take_slopes(const ScoreSource& problem,
 }
 
 // Gives the first two warpgroups the third one's registers.
-template <class Walk>
+template <class Mainloop>
 __device__ __forceinline__ void take_roles(int64_t index, const GradientMaps& maps,
                                            const AttentionGradientProblem& problem) {
-  __shared__ RingBarriers barriers[2];
-  RingBarriers* held = held_in_register(barriers);
-  constexpr int kLanes = Walk::kHasNotes ? kWarpSize : 1;  // Of each warp, that signal.
-  Ring ring(held[0], Walk::kStages, Walk::kHasNotes ? kLanes : 0, kGradientWarps * kLanes, 1);
-  Ring kept_ring(held[1], 1, 0, kGradientWarps, 1);
-  const Walk walk{{{problem, index, {memory_for_boxes()}, ring, kept_ring}}};
+  __shared__ PipelineBarriers barriers[2];
+  PipelineBarriers* held = held_in_register(barriers);
+  constexpr int kLanes = Mainloop::kHasNotes ? kWarpSize : 1;  // Of each warp, that signal.
+  Pipeline pipeline(held[0], Mainloop::kStages, Mainloop::kHasNotes ? kLanes : 0,
+                    kGradientWarps * kLanes, 1);
+  Pipeline kept_pipeline(held[1], 1, 0, kGradientWarps, 1);
+  const Mainloop mainloop{{{problem, index, {memory_for_boxes()}, pipeline, kept_pipeline}}};
   if (const int warp = warp_index(); warp >= kGradientWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<Walk::kOfFiller>();
-    walk.fill(maps, warp - kGradientWarps);
+    cutlass::arch::warpgroup_reg_dealloc<Mainloop::kProducerRegisters>();
+    mainloop.produce(maps, warp - kGradientWarps);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<(kRegistersOfThree - Walk::kOfFiller) / 2>();
-    walk.drain(warp);
+    cutlass::arch::warpgroup_reg_alloc<(kRegistersOfThree - Mainloop::kProducerRegisters) / 2>();
+    mainloop.consume(warp);
   }
 }
 
-template <class Walk>
+template <class Mainloop>
 __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_gradient_kernel(
     int64_t first_block, const __grid_constant__ GradientMaps maps,
     const __grid_constant__ AttentionGradientProblem problem,
     const __grid_constant__ MatmulPlan /*plan*/) {
-  take_roles<Walk>(first_block + blockIdx.x, maps, problem);
+  take_roles<Mainloop>(first_block + blockIdx.x, maps, problem);
 }
 
-template <template <class, int> class Walk, int kLargestSize>
-void launch_walk(const Queue& queue, const AttentionGradientProblem& problem,
-                 const MatmulPlan& plan, int box_keys) {
-  launch_sized<kLargestSize>(
-      queue, GradientMaps::of(problem, box_keys), problem, plan,
-      []<class T, class Size>(T, Size) { return hopper_gradient_kernel<Walk<T, Size::value>>; });
+template <template <class, int> class Mainloop, int kLargestSize>
+void launch_mainloop(const Queue& queue, const AttentionGradientProblem& problem,
+                     const MatmulPlan& plan, int box_keys) {
+  launch_sized<kLargestSize>(queue, GradientMaps::of(problem, box_keys), problem, plan,
+                             []<class T, class Size>(T, Size) {
+                               return hopper_gradient_kernel<Mainloop<T, Size::value>>;
+                             });
 }
 
 }  // namespace softfuse::cuda::sm90

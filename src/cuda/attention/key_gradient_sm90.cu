@@ -1,11 +1,11 @@
 // The gradients of k and v on Hopper, where the options at most hide a range.
-#include "cuda/attention/key_walk_sm90.cuh"
+#include "cuda/attention/key_mainloop_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
 namespace {
 
 struct alignas(kVectorBytes) RowNotes {
-  static constexpr int kOfFiller = kFillerRegisters;
+  static constexpr int kProducerRegisters = kUsualProducerRegisters;
 
   float exponents[kBox];
   float offsets[kBox];
@@ -38,25 +38,26 @@ struct alignas(kVectorBytes) RowNotes {
 static_assert(sizeof(RowNotes) == row_note_bytes(true));
 
 template <class T, int kSize>
-struct PlainKeyWalk : KeyWalk<T, kSize, RowNotes> {
-  using Base = KeyWalk<T, kSize, RowNotes>;
-  using Base::memory, Base::problem, Base::ring, Base::rows_in;
+struct PlainKeyMainloop : KeyMainloop<T, kSize, RowNotes> {
+  using Base = KeyMainloop<T, kSize, RowNotes>;
+  using Base::memory, Base::problem, Base::pipeline, Base::rows_in;
 
-  __device__ __forceinline__ void drain(int warp) const {
-    this->walk(warp, 1,
-               [&](int first_key, Sums<float, kSize>& of_keys, Sums<float, kSize>& of_values) {
-                 add(warp / kWarpsInGroup, first_key + warp * kWarpRows, of_keys, of_values);
-               });
+  __device__ __forceinline__ void consume(int warp) const {
+    this->mainloop(warp, 1,
+                   [&](int first_key, Accumulator<float, kSize>& of_keys,
+                       Accumulator<float, kSize>& of_values) {
+                     add(warp / kWarpsInGroup, first_key + warp * kWarpRows, of_keys, of_values);
+                   });
   }
 
  private:
-  // A thread's two rows of sums are keys here, and its slots are queries.
+  // A thread's two rows of the accumulator are keys here, and its slots are queries.
   __device__ __forceinline__ void add(int warpgroup, int warps_first_key,
-                                      Sums<float, kSize>& of_keys,
-                                      Sums<float, kSize>& of_values) const {
-    Sums<float, kBox> scores;
-    Sums<float, kBox> gradients;
-    const int stage = ring.take();
+                                      Accumulator<float, kSize>& of_keys,
+                                      Accumulator<float, kSize>& of_values) const {
+    Accumulator<float, kBox> scores;
+    Accumulator<float, kBox> gradients;
+    const int stage = pipeline.take();
     start_dots<T>(scores, memory.kept(warpgroup, 0), rows_in(stage, 0));
     start_dots<T>(gradients, memory.kept(warpgroup, 1), rows_in(stage, 1));
     const RowNotes& notes = this->notes_in(stage);
@@ -95,7 +96,7 @@ struct PlainKeyWalk : KeyWalk<T, kSize, RowNotes> {
     of_scores.start_adding(of_keys, rows_in(stage, 0));
     await_product<0>(of_keys);
     pin(of_values);
-    ring.release_own_reads(stage);
+    pipeline.release_own_reads(stage);
   }
 };
 
@@ -103,7 +104,7 @@ struct PlainKeyWalk : KeyWalk<T, kSize, RowNotes> {
 
 void launch_key_gradient(const Queue& queue, const AttentionGradientProblem& problem,
                          const MatmulPlan& plan) {
-  launch_walk<PlainKeyWalk, 2 * kBox>(queue, problem, plan, kBox);
+  launch_mainloop<PlainKeyMainloop, 2 * kBox>(queue, problem, plan, kBox);
 }
 
 }  // namespace softfuse::cuda::sm90

@@ -84,7 +84,8 @@ struct KeyBits {
     return (any & kOwnSlots) != 0;
   }
 
-  __device__ __forceinline__ void replace_others(Sums<float, kKeys>& values, float with) const {
+  __device__ __forceinline__ void replace_others(Accumulator<float, kKeys>& values,
+                                                 float with) const {
     values.map([&](int half, int slot, float value) { return has(half, slot) ? value : with; });
   }
 

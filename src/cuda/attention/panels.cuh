@@ -24,22 +24,22 @@ __device__ int padded_columns(int64_t columns, int panel) {
 
 // The block starts to fill a tile from kRows of a matrix.
 template <int kThreads, int kRows, bool kInterleaves, class T, int kColumns>
-__device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile, const Patch& matrix,
+__device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile, const MatrixView& matrix,
                                             int64_t first_row, int panel) {
   stage_tile<kThreads, kRows, kInterleaves>(
       tile, matrix.cut({first_row, first_row + kRows}, tile_span(panel, kPanel<T>)), kRows,
       padded_columns<T>(matrix.columns, panel));
 }
 
-// sums += a warp's rows times the transpose of `keys`. The forward and backward passes must get the
+// acc += a warp's rows times the transpose of `keys`. The forward and backward passes must get the
 // same bits from it, since the last place of a large score decides its weight.
 template <class T, int kColumns>
-__device__ __forceinline__ void add_dots(Sums<Arithmetic<T>, kDepth<T>>& sums,
+__device__ __forceinline__ void add_dots(Accumulator<Arithmetic<T>, kDepth<T>>& acc,
                                          SharedTile<T, kColumns> rows, SharedTile<T, kColumns> keys,
                                          int columns, bool tf32) {
 #pragma unroll 1
   for (int at = 0; at < columns; at += kDepth<T>) {
-    multiply_add<true, Range::kAny>(sums, Left<T>::template load<false>(rows.from(0, at)),
+    multiply_add<true, Range::kAny>(acc, Left<T>::template load<false>(rows.from(0, at)),
                                     keys.from(0, at), kDepth<T>, tf32);
   }
 }

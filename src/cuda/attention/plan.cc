@@ -12,13 +12,13 @@ using sm90::kBox;
 template <class Problem>
 bool suits_hopper(const Attending<Problem>& problem, const DeviceLimits& limits) {
   const Scorer<float>& scorer = problem.narrow_scorer;
-  const auto fits = [&](const Stack& stack) {
-    const Patch& matrix = stack.first;
+  const auto fits = [&](const BatchedView& batched) {
+    const MatrixView& matrix = batched.first;
     return matrix.columns > 0 && matrix.columns <= 4 * kBox &&
-           matrix.rows < MatmulSource::kPlainLength && has_aligned_rows(stack, problem.batch);
+           matrix.rows < MatmulSource::kPlainLength && has_aligned_rows(batched, problem.batch);
   };
   return limits.largest_cluster > 1 && !problem.wide && size_of(problem.x.dtype) == 2 &&
-         scorer.scale > 0 && scorer.scale <= 1 && !scorer.cools() &&
+         scorer.scale > 0 && scorer.scale <= 1 && !scorer.applies_temperature() &&
          !problem.temperature.present() && problem.rows.count > 0 && problem.length() > kBox &&
          problem.batch.rank <= sm90::kMostBatchAxes &&
          problem.batch.count < MatmulSource::kPlainLength && fits(problem.q) && fits(problem.k) &&
@@ -62,7 +62,7 @@ MatmulPlan hopper_plan(const Attending<Problem>& problem, const DeviceLimits& li
   return plan;
 }
 
-// Short products leave the weighing exposed, and registers for a third warpgroup to hide it.
+// Short products leave the softmax exposed, and registers for a third warpgroup to hide it.
 int forward_warpgroups(const AttentionProblem& problem) {
   const int64_t height = problem.height();
   if (height <= kBox) return 1;
@@ -107,14 +107,14 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
   const bool is_wide = std::max(problem.depth(), problem.width()) > 2 * kBox;
   const bool takes_both = problem.side == Side::kKeysAndValues;
   const bool has_own_queries = problem.side == Side::kQueries && problem.fold.summed.count == 1;
-  if ((problem.walks_rows() ? takes_both != is_wide : has_own_queries) &&
+  if ((problem.loops_over_rows() ? takes_both != is_wide : has_own_queries) &&
       has_hopper_gradient(problem) && suits_hopper(problem, limits) &&
       has_aligned_rows(problem.upstream, problem.batch)) {
     MatmulPlan plan = hopper_plan(problem, limits, 2, 2);
     plan.plain &= !is_wide;
     plan.stage_bytes = 2 * kBox * plan.tiling.columns;
     add_stages(plan, sm90::streamed_tiles(plan.tiling.columns));
-    if (problem.walks_rows()) {
+    if (problem.loops_over_rows()) {
       plan.tiling.rows = kBox;
       plan.tiling.keys = 2 * kBox;
       plan.tiling.takes_both = takes_both;
@@ -135,8 +135,8 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
   return plan;
 }
 
-bool claims_items(const AttentionProblem& problem, const MatmulPlan& plan) {
-  return plan.persistent && problem.masking.narrows() && problem.items() > plan.tiling.slots;
+bool claims_work_tiles(const AttentionProblem& problem, const MatmulPlan& plan) {
+  return plan.persistent && problem.masking.narrows() && problem.work_tiles() > plan.tiling.slots;
 }
 
 }  // namespace softfuse::cuda

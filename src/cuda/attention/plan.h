@@ -10,7 +10,7 @@ namespace sm90 {
 // In a tile that streams past a warpgroup's rows. A wide result leaves fewer registers for scores.
 SOFTFUSE_INLINE constexpr int attention_keys(int size) { return size > 2 * kBox ? kBox : 2 * kBox; }
 
-// Of kBox rows or keys, in the ring of a backward kernel.
+// Of kBox rows or keys, in the pipeline of a backward kernel.
 SOFTFUSE_INLINE constexpr int streamed_tiles(int size) { return size > 2 * kBox ? 2 : 8; }
 
 // Beside a stage's tiles of rows.
@@ -34,7 +34,8 @@ SOFTFUSE_INLINE constexpr int small_head_panel(TileShape shape) {
 MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits);
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits);
 
-// Whether items differ in length, so that a block should claim its next one only when it is ready.
-bool claims_items(const AttentionProblem& problem, const MatmulPlan& plan);
+// Whether work tiles differ in length, so that a block should claim its next one only when it is
+// ready.
+bool claims_work_tiles(const AttentionProblem& problem, const MatmulPlan& plan);
 
 }  // namespace softfuse::cuda

@@ -22,36 +22,37 @@ __device__ inline float two_to_the(float power) {
   return power;
 }
 
-// One matrix of k or v, whose tiles a warp feeds to a ring.
+// One matrix of k or v, whose tiles a warp feeds to a pipeline.
 template <class T, class Tile>
 class KeyStream {
  public:
-  __device__ __forceinline__ KeyStream(const CUtensorMap& map, const Stack& stack,
+  __device__ __forceinline__ KeyStream(const CUtensorMap& map, const BatchedView& batched,
                                        const Extent& batch, int64_t matrix)
-      : boxes_(map, stack, batch, matrix),
-        stack_(stack),
+      : boxes_(map, batched, batch, matrix),
+        batched_(batched),
         batch_(batch),
         matrix_(static_cast<int>(matrix)) {}
 
   // With `only_before`, later keys arrive as zeros.
-  __device__ __forceinline__ void feed(Ring& ring, std::byte* stages, int key,
+  __device__ __forceinline__ void feed(Pipeline& pipeline, std::byte* stages, int key,
                                        int only_before = 0) const {
-    const Tile tile = Tile::in(stages, ring.stage());
-    ring.await_drained();
+    const Tile tile = Tile::in(stages, pipeline.stage());
+    pipeline.await_empty();
     if (only_before > 0) {
-      const Patch keys = operand<T>(stack_, batch_, matrix_).rows_from(key, only_before - key);
+      const MatrixView keys =
+          operand<T>(batched_, batch_, matrix_).rows_from(key, only_before - key);
       tile.copy_only(keys, [](int /*row*/) { return true; });
-      if (lane_index() == 0) ring.expect(0);
+      if (lane_index() == 0) pipeline.expect(0);
     } else if (lane_index() == 0) {
-      tile.copy(boxes_, key, ring.expect(Tile::kBytes));
+      tile.copy(boxes_, key, pipeline.expect(Tile::kBytes));
     }
     __syncwarp();
-    ring.advance();
+    pipeline.advance();
   }
 
  private:
   BoxSource boxes_;
-  const Stack& stack_;
+  const BatchedView& batched_;
   const Extent& batch_;
   int matrix_;
 };
@@ -89,7 +90,7 @@ class SeenKeys {
   }
 
   template <int kKeys>
-  __device__ __forceinline__ void hide_others(Sums<float, kKeys>& values, int first,
+  __device__ __forceinline__ void hide_others(Accumulator<float, kKeys>& values, int first,
                                               float with) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -121,7 +122,7 @@ void launch_sized(const Queue& queue, const Maps& maps, const Problem& problem,
     return kernel_for(element, std::integral_constant<int, kLargestSize>());
   };
   launch(plan.operands == DType::kFloat16 ? of_type(Float16{}) : of_type(BFloat16{}), queue,
-         swizzled_grid(plan, problem.items()), maps, problem, plan);
+         swizzled_grid(plan, problem.work_tiles()), maps, problem, plan);
 }
 
 }  // namespace softfuse::cuda::sm90

@@ -49,21 +49,21 @@ cublasLtHandle_t handle() {
 }
 
 // cuBLAS's matrices have contiguous columns, so it sees the transpose of one with contiguous rows.
-bool has_contiguous_rows(const EvenStack& stack) { return stack.first.column_step == 1; }
+bool has_contiguous_rows(const EvenBatchedView& batched) { return batched.first.column_step == 1; }
 
 cudaDataType_t type_of(DType dtype) {
   if (dtype == DType::kFloat32) return CUDA_R_32F;
   return dtype == DType::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
-cublasLtMatrixLayoutOpaque_t layout_of(const EvenStack& stack, int count) {
-  const Patch seen = has_contiguous_rows(stack) ? stack.first.transposed() : stack.first;
+cublasLtMatrixLayoutOpaque_t layout_of(const EvenBatchedView& batched, int count) {
+  const MatrixView seen = has_contiguous_rows(batched) ? batched.first.transposed() : batched.first;
   cublasLtMatrixLayoutOpaque_t layout;
   SOFTFUSE_BLAS(cublasLtMatrixLayoutInit_internal, &layout, sizeof layout, type_of(seen.dtype),
                 seen.rows, seen.columns, seen.column_step);
   SOFTFUSE_BLAS(cublasLtMatrixLayoutSetAttribute, &layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
                 &count, sizeof count);
-  const int64_t step = count > 1 ? stack.step : 0;
+  const int64_t step = count > 1 ? batched.step : 0;
   SOFTFUSE_BLAS(cublasLtMatrixLayoutSetAttribute, &layout,
                 CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &step, sizeof step);
   return layout;
@@ -92,8 +92,8 @@ cublasLtMatmulPreferenceOpaque_t preference(bool in_order) {
 
 bool has_blas() { return library() != nullptr; }
 
-void multiply(const Queue& queue, const EvenStack& left, const EvenStack& right,
-              const EvenStack& result, int count, std::byte* workspace, const Blend& blend,
+void multiply(const Queue& queue, const EvenBatchedView& left, const EvenBatchedView& right,
+              const EvenBatchedView& result, int count, std::byte* workspace, const Blend& blend,
               bool in_order) {
   // The result's transpose is that of `right` times that of `left`.
   cublasLtMatmulDescOpaque_t product;

@@ -1,4 +1,4 @@
-// Plain matrix products, from cuBLASLt. It is loaded at first use, and may be missing.
+// Plain GEMMs, from cuBLASLt. It is loaded at first use, and may be missing.
 #pragma once
 
 #include <span>
@@ -11,8 +11,8 @@ namespace softfuse::cuda {
 
 // Matrices that lie `step` elements apart. One of their own steps is 1, and the other, like their
 // addresses, is a multiple of 16 bytes.
-struct EvenStack {
-  Patch first;
+struct EvenBatchedView {
+  MatrixView first;
   int64_t step;
 };
 
@@ -22,8 +22,8 @@ bool has_blas();
 
 // result = left * right for `count` matrices of one 16-bit type, with sums in float32. `result` has
 // that type or float32, and contiguous rows. `in_order` is as in ProductProblem.
-void multiply(const Queue& queue, const EvenStack& left, const EvenStack& right,
-              const EvenStack& result, int count, std::byte* workspace, const Blend& blend = {},
-              bool in_order = false);
+void multiply(const Queue& queue, const EvenBatchedView& left, const EvenBatchedView& right,
+              const EvenBatchedView& result, int count, std::byte* workspace,
+              const Blend& blend = {}, bool in_order = false);
 
 }  // namespace softfuse::cuda

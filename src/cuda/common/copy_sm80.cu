@@ -1,4 +1,4 @@
-// The copy of one contiguous array to another. As a task, it would have too few loads in flight.
+// The copy of one contiguous array to another. As a map, it would have too few loads in flight.
 #include "cuda/common/copy.h"
 
 #include "cuda/common/launch.cuh"
@@ -9,34 +9,34 @@ namespace softfuse::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kRunsInFlight = 4;  // For each thread.
-constexpr int kBlockLength = kThreads * kRunsInFlight * kRunSize;
+constexpr int kFragmentsInFlight = 4;  // For each thread.
+constexpr int kBlockLength = kThreads * kFragmentsInFlight * kFragmentSize;
 
 template <class In, class Out>
 __global__ __launch_bounds__(kThreads) void copy_kernel(int64_t first_block,
-                                                        const __grid_constant__ CopyTask task) {
-  const int64_t first = (first_block + blockIdx.x) * kBlockLength + threadIdx.x * kRunSize;
-  const In* source = in_global_memory(reinterpret_cast<const In*>(task.source.data)) + first;
-  Out* target = in_global_memory(reinterpret_cast<Out*>(task.target.data)) + first;
-  const auto for_each_run = [&](const auto& visit) {
+                                                        const __grid_constant__ CopyMap map) {
+  const int64_t first = (first_block + blockIdx.x) * kBlockLength + threadIdx.x * kFragmentSize;
+  const In* source = in_global_memory(reinterpret_cast<const In*>(map.source.data)) + first;
+  Out* target = in_global_memory(reinterpret_cast<Out*>(map.target.data)) + first;
+  const auto for_each_fragment = [&](const auto& visit) {
 #pragma unroll
-    for (int i = 0; i < kRunsInFlight; ++i) {
-      if (const int at = i * kThreads * kRunSize; first + at < task.kept.count) visit(i, at);
+    for (int i = 0; i < kFragmentsInFlight; ++i) {
+      if (const int at = i * kThreads * kFragmentSize; first + at < map.kept.count) visit(i, at);
     }
   };
   await_previous_kernel();
 
-  Packed<In, kRunSize> runs[kRunsInFlight];
-  for_each_run([&](int i, int at) {
-    runs[i] = *reinterpret_cast<const Packed<In, kRunSize>*>(source + at);
+  Packed<In, kFragmentSize> fragments[kFragmentsInFlight];
+  for_each_fragment([&](int i, int at) {
+    fragments[i] = *reinterpret_cast<const Packed<In, kFragmentSize>*>(source + at);
   });
-  const float factor = task.blend.factor != nullptr ? task.blend.factor->narrow : 1;
-  for_each_run([&](int i, int at) {
-    float values[kRunSize];
-    runs[i].unpack(values);
+  const float factor = map.blend.factor != nullptr ? map.blend.factor->narrow : 1;
+  for_each_fragment([&](int i, int at) {
+    float values[kFragmentSize];
+    fragments[i].unpack(values);
 #pragma unroll
-    for (float& value : values) value = weighted(factor, task.filtered(value));
-    store_packed(target + at, Packed<Out, kRunSize>::pack(values));
+    for (float& value : values) value = weighted(factor, map.filtered(value));
+    store_packed(target + at, Packed<Out, kFragmentSize>::pack(values));
   });
 }
 
@@ -47,25 +47,24 @@ bool has_vectors(const Matrix& array) {
 
 }  // namespace
 
-bool try_launch_copy(const Queue& queue, const CopyTask& task) {
-  if (task.summed.count != 1 || task.blend.adds) return false;
-  const auto transposition = Transposition::of(task.kept, task.source, task.target);
-  if (transposition && task.blend.factor == nullptr && !task.only_finite) {
+bool try_launch_copy(const Queue& queue, const CopyMap& map) {
+  if (map.summed.count != 1 || map.blend.adds) return false;
+  const auto transposition = Transposition::of(map.kept, map.source, map.target);
+  if (transposition && map.blend.factor == nullptr && !map.only_finite) {
     launch_transposition(queue, *transposition);
     return true;
   }
-  if (task.kept.rank != 1 || task.kept.count % kRunSize != 0 || !has_vectors(task.source) ||
-      !has_vectors(task.target)) {
+  if (map.kept.rank != 1 || map.kept.count % kFragmentSize != 0 || !has_vectors(map.source) ||
+      !has_vectors(map.target)) {
     return false;
   }
-  const auto kernel = visit_narrow_dtype(task.source.dtype, [&]<class In>(In /*element*/) {
-    return visit_narrow_dtype(task.target.dtype,
+  const auto kernel = visit_narrow_dtype(map.source.dtype, [&]<class In>(In /*element*/) {
+    return visit_narrow_dtype(map.target.dtype,
                               []<class Out>(Out /*element*/) { return copy_kernel<In, Out>; });
   });
-  launch(
-      kernel, queue,
-      {.blocks = ceil_div(task.kept.count, kBlockLength), .threads = kThreads, .dependent = true},
-      task);
+  launch(kernel, queue,
+         {.blocks = ceil_div(map.kept.count, kBlockLength), .threads = kThreads, .dependent = true},
+         map);
   return true;
 }
 

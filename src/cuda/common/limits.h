@@ -12,7 +12,7 @@ namespace softfuse::cuda {
 inline constexpr int kKiB = 1024;
 inline constexpr int kWarpSize = 32;
 inline constexpr int kVectorBytes = 16;
-inline constexpr int kRunSize = 8;
+inline constexpr int kFragmentSize = 8;
 
 inline int power_of_two_above(int64_t value) {
   return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::max<int64_t>(value, 1))));
@@ -23,18 +23,18 @@ inline int at_most(int64_t value, int limit) {
 }
 
 // The shape of the summation tree. It depends on a row's length and type, on the options, and on
-// whether the result is a reduction, and every kernel that can be given the row walks the same
+// whether the result is a reduction, and every kernel that can be given the row follows the same
 // tree:
 //   - a warp, or part of one, reduces a short row or a segment of a longer one;
-//   - a warp merges up to kFanIn states, which are the leaves of the row;
-//   - in a row of more than kFanIn segments, a leaf is the merge of kLeafBytes of segments;
-//   - more than kFanIn leaves are merged kFanIn at a time, level by level.
+//   - a warp merges up to kFanIn states, which are the chunks of the row;
+//   - in a row of more than kFanIn segments, a chunk is the merge of kChunkBytes of segments;
+//   - more than kFanIn chunks are merged kFanIn at a time, level by level.
 inline constexpr int kLaneSlots = 32;
 inline constexpr int kSegment = kWarpSize * kLaneSlots;
 // Just past a segment, a reduction would spend more on its second segment than on reading it.
 inline constexpr int kReductionSlots = 40;
 inline constexpr int kFanIn = 512;
-inline constexpr int kLeafBytes = 32 * kKiB;
+inline constexpr int kChunkBytes = 32 * kKiB;
 
 inline constexpr int kMaxStridedThreads = 512;
 

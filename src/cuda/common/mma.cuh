@@ -1,7 +1,8 @@
-// A warp's product of 16 rows in registers and a tile in shared memory, on the tensor cores.
+// A warp's GEMM of 16 rows in registers and a tile in shared memory, by mma.sync.
 //
 // A thread has two rows, 8 apart, which it shares with the other threads of its *quad*. In both the
-// left operand and the sums, its slots 2j and 2j + 1 of a row are neighbours in the jth 8 columns.
+// left operand and the accumulator, its slots 2j and 2j + 1 of a row are neighbours in the jth 8
+// columns.
 #pragma once
 
 #include <cfloat>
@@ -71,7 +72,7 @@ struct SharedTile {
 
 // In the order of the instructions' registers.
 template <class Real, int kColumns>
-struct Sums {
+struct Accumulator {
   Real values[kColumns / 2] = {};
 
   __device__ Real& at(int half, int slot) { return values[slot / 2 * 4 + 2 * half + slot % 2]; }
@@ -190,15 +191,15 @@ struct Right {
 };
 
 template <class Mma>
-__device__ __forceinline__ void multiply_block(float* sums, const std::uint32_t (&left)[2][8],
+__device__ __forceinline__ void multiply_block(float* acc, const std::uint32_t (&left)[2][8],
                                                int at, const std::uint32_t* right) {
-  Mma::fma(sums[0], sums[1], sums[2], sums[3], left[0][at], left[1][at], left[0][at + 1],
-           left[1][at + 1], right[0], right[1], sums[0], sums[1], sums[2], sums[3]);
+  Mma::fma(acc[0], acc[1], acc[2], acc[3], left[0][at], left[1][at], left[0][at + 1],
+           left[1][at + 1], right[0], right[1], acc[0], acc[1], acc[2], acc[3]);
 }
 
-// Each of these adds 16 columns to `sums`; or kCount, whose products overlap better.
+// Each of these adds 16 columns to `acc`; or kCount, whose products overlap better.
 template <int kCount, class T, class AnyRight>
-__device__ __forceinline__ void multiply_halves(float* sums, const Left<T>& left,
+__device__ __forceinline__ void multiply_halves(float* acc, const Left<T>& left,
                                                 const AnyRight& right, int column) {
   using Mma = std::conditional_t<std::is_same_v<T, BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
                                  cute::SM80_16x8x16_F32F16F16F32_TN>;
@@ -208,22 +209,22 @@ __device__ __forceinline__ void multiply_halves(float* sums, const Left<T>& left
     for (int at = 0; at < kCount; at += 16) {
       std::uint32_t words[4];
       right.load(8 * i, column + at, words);
-      multiply_block<Mma>(sums + at / 2, left.words, i, words);
-      multiply_block<Mma>(sums + at / 2 + 4, left.words, i, words + 2);
+      multiply_block<Mma>(acc + at / 2, left.words, i, words);
+      multiply_block<Mma>(acc + at / 2 + 4, left.words, i, words + 2);
     }
   }
 }
 
 template <class AnyRight>
-__device__ __forceinline__ void multiply_doubles(double* sums, const Left<double>& left,
+__device__ __forceinline__ void multiply_doubles(double* acc, const Left<double>& left,
                                                  const AnyRight& right, int column) {
 #pragma unroll
   for (int slot = 0; slot < Left<double>::kWords; ++slot) {
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
-      cute::SM80_8x8x4_F64F64F64F64_TN::fma(sums[i], sums[i + 1], left.words[i / 2 % 2][slot],
-                                            right.element(slot, column + i / 4 * 8), sums[i],
-                                            sums[i + 1]);
+      cute::SM80_8x8x4_F64F64F64F64_TN::fma(acc[i], acc[i + 1], left.words[i / 2 % 2][slot],
+                                            right.element(slot, column + i / 4 * 8), acc[i],
+                                            acc[i + 1]);
     }
   }
 }
@@ -266,7 +267,7 @@ struct SplitLeft {
 
 // The tensor cores round their sums toward zero, so those start afresh and are added outside.
 template <bool kExact, Range kRange, class AnyRight>
-__device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft<kRange>& left,
+__device__ __forceinline__ void multiply_floats(float* acc, const SplitLeft<kRange>& left,
                                                 const AnyRight& right, int column) {
   using Mma = cute::SM80_16x8x8_F32TF32TF32F32_TN;
   float large[8] = {};
@@ -299,14 +300,14 @@ __device__ __forceinline__ void multiply_floats(float* sums, const SplitLeft<kRa
   for (int i = 0; i < 8; ++i) {
     float rest = fmaxf(small[i], -FLT_MAX);  // That of an infinity is NaN.
     if (kRange == Range::kAny) rest = fmaf(large[i], kLost, rest);
-    sums[i] += kExact ? large[i] + rest : large[i];
+    acc[i] += kExact ? large[i] + rest : large[i];
   }
 }
 
-// sums += left * right, as far as `columns`, a multiple of 16.
+// acc += left * right, as far as `columns`, a multiple of 16.
 template <bool kTransposed, Range kRange = Range::kModerate, class T, int kColumns,
           int kTileColumns>
-__device__ __forceinline__ void multiply_add(Sums<Arithmetic<T>, kColumns>& sums,
+__device__ __forceinline__ void multiply_add(Accumulator<Arithmetic<T>, kColumns>& acc,
                                              const Left<T>& left, SharedTile<T, kTileColumns> tile,
                                              int columns, bool tf32) {
   const Right<T, kTileColumns, kTransposed> right{tile};
@@ -314,7 +315,7 @@ __device__ __forceinline__ void multiply_add(Sums<Arithmetic<T>, kColumns>& sums
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       if (column >= columns) break;
-      multiply(sums.values + column / 2, column);
+      multiply(acc.values + column / 2, column);
     }
   };
   if constexpr (sizeof(T) == 2) {
@@ -322,11 +323,11 @@ __device__ __forceinline__ void multiply_add(Sums<Arithmetic<T>, kColumns>& sums
 #pragma unroll
     for (int first = 0; first < kColumns; first += kMany) {
       if (first + kMany <= columns) {
-        multiply_halves<kMany>(sums.values + first / 2, left, right, first);
+        multiply_halves<kMany>(acc.values + first / 2, left, right, first);
       } else if (first < columns) {
 #pragma unroll
         for (int column = first; column < first + kMany - 16; column += 16) {
-          if (column < columns) multiply_halves<16>(sums.values + column / 2, left, right, column);
+          if (column < columns) multiply_halves<16>(acc.values + column / 2, left, right, column);
         }
       }
     }

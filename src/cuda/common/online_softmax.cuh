@@ -1,4 +1,4 @@
-// A thread's share of a row, held in registers.
+// The online softmax of a thread's share of a row, held in registers.
 #pragma once
 
 #include "core/problems.h"
@@ -6,11 +6,11 @@
 
 namespace softfuse::cuda {
 
-// kSlots scores; a slot that has no entry holds -inf. They are summed pairwise in chunks of kChunk,
-// and then chunk after chunk. Trailing zeros change no bit of such a sum, so fragments of any size
-// that hold the same entries agree.
-template <class Real, int kSlots, int kChunk = 4>
-struct Fragment {
+// kSlots scores; a slot that has no entry holds -inf. They are summed pairwise in groups of
+// kPairwise, and then group after group. Trailing zeros change no bit of such a sum, so shares of
+// any size that hold the same entries agree.
+template <class Real, int kSlots, int kPairwise = 4>
+struct ThreadScores {
   static constexpr int kSize = kSlots;
 
   Real values[kSlots];
@@ -61,29 +61,30 @@ struct Fragment {
   // For a row that `scope` holds whole: the scores become the results of softmax or log_softmax,
   // or stay as they are for a reduction. `masked` is as for settled().
   template <class Scope>
-  __device__ __forceinline__ State<Real> solve(const Scope& scope, Sink sink, bool masked) {
-    if (sink == Sink::kSoftmax) {
+  __device__ __forceinline__ State<Real> solve(const Scope& scope, RowEpilogue epilogue,
+                                               bool masked) {
+    if (epilogue == RowEpilogue::kSoftmax) {
       const State<Real> state = reduce<true>(scope);
       const Real factor = Normaliser<Real>::of(settled(state, masked), false).factor;
       map([&](Real weight) { return weight * factor; });
       return state;
     }
     const State<Real> state = reduce(scope);
-    if (sink == Sink::kLogSoftmax) normalise(settled(state, masked), true);
+    if (epilogue == RowEpilogue::kLogSoftmax) normalise(settled(state, masked), true);
     return state;
   }
 
  private:
   __device__ __forceinline__ static Sum<Real> sum_of(Sum<Real> (&terms)[kSlots]) {
 #pragma unroll
-    for (int distance = 1; distance < kChunk; distance *= 2) {
+    for (int distance = 1; distance < kPairwise; distance *= 2) {
 #pragma unroll
       for (int i = 0; i + distance < kSlots; i += 2 * distance) {
         terms[i] = terms[i] + terms[i + distance];
       }
     }
 #pragma unroll
-    for (int i = kChunk; i < kSlots; i += kChunk) terms[0] = terms[0] + terms[i];
+    for (int i = kPairwise; i < kSlots; i += kPairwise) terms[0] = terms[0] + terms[i];
     return terms[0];
   }
 };

@@ -1,4 +1,4 @@
-// Writes a warp's sums of a product to global memory.
+// Writes a warp's accumulator to global memory.
 #pragma once
 
 #include "cuda/common/tiles.cuh"
@@ -22,9 +22,10 @@ __device__ __forceinline__ void transpose_in_quad(std::uint32_t* words) {
 }
 
 template <class T, bool kInterleaved, int kColumns>
-__device__ __forceinline__ void store_vectors(const Patch& target, Sums<float, kColumns>& sums) {
-  constexpr bool kInRuns = kInterleaved || sizeof(T) == 2;
-  constexpr int kWidth = kInRuns ? kRunSize : 2;
+__device__ __forceinline__ void store_vectors(const MatrixView& target,
+                                              Accumulator<float, kColumns>& acc) {
+  constexpr bool kInFragments = kInterleaved || sizeof(T) == 2;
+  constexpr int kWidth = kInFragments ? kFragmentSize : 2;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = row_in_warp(half);
@@ -35,9 +36,9 @@ __device__ __forceinline__ void store_vectors(const Patch& target, Sums<float, k
     for (int slot = 0; slot < kColumns / kQuad; slot += kWidth) {
       float values[kWidth];
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = sums.at(half, slot + i);
+      for (int i = 0; i < kWidth; ++i) values[i] = acc.at(half, slot + i);
       auto packed = Packed<T, kWidth>::pack(values);
-      if constexpr (kInRuns && !kInterleaved) transpose_in_quad(packed.words);
+      if constexpr (kInFragments && !kInterleaved) transpose_in_quad(packed.words);
       if (first + kQuad * slot < columns) store_packed(own + kQuad * slot, packed);
     }
   }
@@ -57,14 +58,15 @@ __device__ __noinline__ void store_column(std::byte* first, DType dtype, int64_t
   });
 }
 
-// A warp writes what `target` has of its sums. They are usually wanted as aligned vectors of T. For
-// any other type or layout they pass through its `spare` shared memory.
+// A warp writes what `target` has of its accumulator. That is usually wanted as aligned vectors of
+// T. For any other type or layout they pass through its `spare` shared memory.
 template <class T, bool kInterleaved, class Real, int kColumns>
-__device__ __forceinline__ void store_sums(const Patch& target, Sums<Real, kColumns>& sums,
-                                           std::byte* spare) {
+__device__ __forceinline__ void store_accumulator(const MatrixView& target,
+                                                  Accumulator<Real, kColumns>& acc,
+                                                  std::byte* spare) {
   if constexpr (!std::is_same_v<T, double>) {
-    if (has_vectors<T>(target) && target.columns % kRunSize == 0) {
-      store_vectors<T, kInterleaved>(target, sums);
+    if (has_vectors<T>(target) && target.columns % kFragmentSize == 0) {
+      store_vectors<T, kInterleaved>(target, acc);
       return;
     }
   }
@@ -74,10 +76,11 @@ __device__ __forceinline__ void store_sums(const Patch& target, Sums<Real, kColu
     if (first >= static_cast<int>(target.columns)) break;
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < 2 * kRunSize; ++i) {
-      const int slot = i % kRunSize;
-      const int column = kInterleaved ? kRunSize * place_in_quad() + slot : column_of(slot);
-      *tile.at(row_in_warp(i / kRunSize), column) = sums.at(i / kRunSize, first / kQuad + slot);
+    for (int i = 0; i < 2 * kFragmentSize; ++i) {
+      const int slot = i % kFragmentSize;
+      const int column = kInterleaved ? kFragmentSize * place_in_quad() + slot : column_of(slot);
+      *tile.at(row_in_warp(i / kFragmentSize), column) =
+          acc.at(i / kFragmentSize, first / kQuad + slot);
     }
     __syncwarp();
     if (const int column = first + lane_index(); column < static_cast<int>(target.columns)) {
@@ -89,11 +92,11 @@ __device__ __forceinline__ void store_sums(const Patch& target, Sums<Real, kColu
 
 // The same, but that short rows which follow each other in memory leave as one long row.
 template <class T, int kColumns>
-__device__ __forceinline__ void store_rows(const Patch& target, Sums<float, kColumns>& sums,
-                                           std::byte* spare) {
+__device__ __forceinline__ void store_rows(const MatrixView& target,
+                                           Accumulator<float, kColumns>& acc, std::byte* spare) {
   const auto columns = static_cast<int>(target.columns);
   if (kColumns > kSpareColumns || target.row_step != columns || target.column_step != 1) {
-    store_sums<T, false>(target, sums, spare);
+    store_accumulator<T, false>(target, acc, spare);
     return;
   }
   auto* joined = reinterpret_cast<float*>(spare);
@@ -101,7 +104,7 @@ __device__ __forceinline__ void store_rows(const Patch& target, Sums<float, kCol
 #pragma unroll
   for (int i = 0; i < kColumns / 2; ++i) {
     if (const int column = column_of(i / 4 * 2 + i % 2); column < columns)
-      joined[row_in_warp(i / 2 % 2) * columns + column] = sums.values[i];
+      joined[row_in_warp(i / 2 % 2) * columns + column] = acc.values[i];
   }
   __syncwarp();
   const int count = static_cast<int>(target.rows) * columns;

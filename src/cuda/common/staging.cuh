@@ -1,5 +1,5 @@
-// Copies runs between global and shared memory. A staged run keeps its phase, the distance from a
-// 16-byte boundary, so that every access to global memory is a whole aligned vector.
+// Copies stretches between global and shared memory. A staged stretch keeps its phase, the distance
+// from a 16-byte boundary, so that every access to global memory is a whole aligned vector.
 #pragma once
 
 #include "cuda/common/threads.cuh"
@@ -12,10 +12,10 @@ __device__ inline std::byte* dynamic_shared_memory() {
   return memory;
 }
 
-// Where a run's first element lies when it is staged in `room`, which is aligned.
+// Where a stretch's first element lies when it is staged in `room`, which is aligned.
 template <class T>
-__device__ T* staged_at(std::byte* room, const T* run) {
-  return reinterpret_cast<T*>(room + phase_of(run));
+__device__ T* staged_at(std::byte* room, const T* fragment) {
+  return reinterpret_cast<T*>(room + phase_of(fragment));
 }
 
 __device__ inline void copy_vector(unsigned shared_target, const std::byte* source) {
@@ -23,19 +23,19 @@ __device__ inline void copy_vector(unsigned shared_target, const std::byte* sour
 }
 
 // `warps` warps start the copy, each kSteps vectors per lane at a time. The first and last vectors
-// take in the run's neighbours. Allocations start aligned, so only their end needs care: a vector
-// that would pass `array_end` is copied element by element instead.
+// take in the stretch's neighbours. Allocations start aligned, so only their end needs care: a
+// vector that would pass `array_end` is copied element by element instead.
 template <int kSteps, class T>
-__device__ __forceinline__ void stage_in(std::byte* room, const T* run, int count,
+__device__ __forceinline__ void stage_in(std::byte* room, const T* fragment, int count,
                                          const std::byte* array_end, int warp, int warps) {
   constexpr int kStepBytes = kWarpSize * kVectorBytes;
-  const std::byte* source = reinterpret_cast<const std::byte*>(run) - phase_of(run);
-  int bytes = (phase_of(run) + count * int{sizeof(T)} + kVectorBytes - 1) & -kVectorBytes;
+  const std::byte* source = reinterpret_cast<const std::byte*>(fragment) - phase_of(fragment);
+  int bytes = (phase_of(fragment) + count * int{sizeof(T)} + kVectorBytes - 1) & -kVectorBytes;
   if (source + bytes > array_end) {
     bytes -= kVectorBytes;
     const int entry = count - 1 - lane_index();
-    if (warp == 0 && entry >= 0 && phase_of(run) + entry * int{sizeof(T)} >= bytes) {
-      staged_at(room, run)[entry] = run[entry];
+    if (warp == 0 && entry >= 0 && phase_of(fragment) + entry * int{sizeof(T)} >= bytes) {
+      staged_at(room, fragment)[entry] = fragment[entry];
     }
   }
   const auto target = static_cast<unsigned>(__cvta_generic_to_shared(room));
@@ -53,11 +53,12 @@ __device__ __forceinline__ void stage_in(std::byte* room, const T* run, int coun
 }
 
 // A warp starts to copy a whole, aligned segment.
-__device__ __forceinline__ void stage_in_whole(std::byte* room, const std::byte* run, int bytes) {
+__device__ __forceinline__ void stage_in_whole(std::byte* room, const std::byte* fragment,
+                                               int bytes) {
   constexpr int kStepBytes = kWarpSize * kVectorBytes;
   const auto target =
       static_cast<unsigned>(__cvta_generic_to_shared(room)) + lane_index() * kVectorBytes;
-  const std::byte* source = run + lane_index() * kVectorBytes;
+  const std::byte* source = fragment + lane_index() * kVectorBytes;
 #pragma unroll
   for (int at = 0; at < kSegment * int{sizeof(float)}; at += kStepBytes) {
     if (at / kKiB * kKiB < bytes) copy_vector(target + at, source + at);
@@ -80,22 +81,22 @@ __device__ inline void await_staged(int newest = 0) {
   }
 }
 
-// The block writes a run that was staged in `room`.
+// The block writes a stretch that was staged in `room`.
 template <int kSteps, class T>
-__device__ void stage_out(T* run, std::byte* room, int count, int warp) {
-  const T* staged = staged_at(room, run);
-  const AlignedSplit split(run, count);
+__device__ void stage_out(T* fragment, std::byte* room, int count, int warp) {
+  const T* staged = staged_at(room, fragment);
+  const AlignedSplit split(fragment, count);
 #pragma unroll 1
   for (int own = warp * kSteps * kWarpSize + lane_index(); own < split.vectors;
        own += kSteps * blockDim.x) {
-    auto* target = reinterpret_cast<uint4*>(in_global_memory(run) + split.head) + own;
+    auto* target = reinterpret_cast<uint4*>(in_global_memory(fragment) + split.head) + own;
     const auto* source = reinterpret_cast<const uint4*>(staged + split.head) + own;
 #pragma unroll
     for (int at = 0; at < kSteps * kWarpSize; at += kWarpSize) {
       if (at < split.vectors - own) target[at] = source[at];
     }
   }
-  if (const int edge = split.edge(threadIdx.x); edge < count) run[edge] = staged[edge];
+  if (const int edge = split.edge(threadIdx.x); edge < count) fragment[edge] = staged[edge];
 }
 
 }  // namespace softfuse::cuda

@@ -1,7 +1,7 @@
 // Moves the tiles of a product from global memory to shared.
 //
 // A sum does not care for the order of its terms, nor a result for that of its columns. So keys may
-// be *interleaved*: placed so that each thread's slots of a row are runs of 8 neighbours.
+// be *interleaved*: placed so that each thread's slots of a row are fragments of 8 neighbours.
 #pragma once
 
 #include "core/product.h"
@@ -45,26 +45,28 @@ __device__ __forceinline__ void copy_vector_before(const std::byte* end, T* shar
 
 // Tells the compiler an operand's type, which is T unless that is double.
 template <class T>
-__device__ __forceinline__ Patch operand(const Stack& stack, const Extent& batch, int64_t matrix) {
-  Patch first = stack.first;
+__device__ __forceinline__ MatrixView operand(const BatchedView& batched, const Extent& batch,
+                                              int64_t matrix) {
+  MatrixView first = batched.first;
   if constexpr (!std::is_same_v<T, double>) first.dtype = dtype_of<T>();
-  return first.moved(offset_of(batch, stack.strides, matrix));
+  return first.moved(offset_of(batch, batched.strides, matrix));
 }
 
 template <class T>
-__device__ bool has_adjacent(const Patch& patch) {
-  return patch.column_step == 1 && patch.dtype == dtype_of<T>();
+__device__ bool has_adjacent(const MatrixView& matrix_view) {
+  return matrix_view.column_step == 1 && matrix_view.dtype == dtype_of<T>();
 }
 
 template <class T>
-__device__ bool has_vectors(const Patch& patch) {
-  return has_adjacent<T>(patch) && phase_of(patch.data) == 0 && patch.row_step % kVector<T> == 0;
+__device__ bool has_vectors(const MatrixView& matrix_view) {
+  return has_adjacent<T>(matrix_view) && phase_of(matrix_view.data) == 0 &&
+         matrix_view.row_step % kVector<T> == 0;
 }
 
 // For any strides. Neighbouring threads follow the shorter one.
 template <bool kInterleaves, class T, int kColumns>
-__device__ __forceinline__ void stage_elements(SharedTile<T, kColumns> tile, const Patch& source,
-                                               int rows, int columns) {
+__device__ __forceinline__ void stage_elements(SharedTile<T, kColumns> tile,
+                                               const MatrixView& source, int rows, int columns) {
   constexpr int kInFlight = 4;
   const bool down = source.columns > 1 && llabs(source.row_step) < llabs(source.column_step);
   const int bits = 32 - __clz((down ? rows : columns) - 1);
@@ -101,7 +103,7 @@ __device__ __forceinline__ void stage_elements(SharedTile<T, kColumns> tile, con
 // Most tiles are whole, in blocks of their kernel's full kThreads. Those need few instructions for
 // each copy.
 template <int kThreads, class T>
-__device__ __forceinline__ bool copies_quickly(const Patch& source) {
+__device__ __forceinline__ bool copies_quickly(const MatrixView& source) {
   constexpr int64_t kLongestStep = 1 << 22;
   return has_adjacent<T>(source) && blockDim.x == kThreads && llabs(source.row_step) < kLongestStep;
 }
@@ -109,7 +111,7 @@ __device__ __forceinline__ bool copies_quickly(const Patch& source) {
 // The block starts to fill `rows` x `columns` of a tile, with zeros where the source has nothing.
 // `rows` is kRows in a block of kThreads.
 template <int kThreads, int kRows, bool kInterleaves, class T, int kColumns>
-__device__ __forceinline__ void stage_tile(SharedTile<T, kColumns> tile, const Patch& source,
+__device__ __forceinline__ void stage_tile(SharedTile<T, kColumns> tile, const MatrixView& source,
                                            int rows, int columns) {
   constexpr int kLine = kLineVectors * kVector<T>;
   const int first = static_cast<int>(threadIdx.x % kLineVectors) * kVector<T>;
@@ -154,7 +156,7 @@ class RawTile {
   static constexpr int kMargin = kVector<T>;
 
   // `matrix` is cut for each tile at a multiple of kColumns.
-  __device__ RawTile(std::byte* memory, const Patch& matrix)
+  __device__ RawTile(std::byte* memory, const MatrixView& matrix)
       : tile_(SharedTile<T, kColumns>::in(memory)),
         phase_(has_adjacent<T>(matrix) ? phase_of(matrix.data) : 0),
         phase_step_(has_adjacent<T>(matrix)
@@ -165,7 +167,8 @@ class RawTile {
 
   // The source goes on for up to kMargin columns past the tile.
   template <int kThreads>
-  __device__ __forceinline__ void stage(const Patch& source, const std::byte* array_end) const {
+  __device__ __forceinline__ void stage(const MatrixView& source,
+                                        const std::byte* array_end) const {
     const auto rows = static_cast<int>(source.rows);
     if (copies_quickly<kThreads, T>(source) &&
         static_cast<int>(source.columns) >= kColumns + (is_shifted() ? kMargin : 0)) {
@@ -217,13 +220,15 @@ class RawTile {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = first_row + row_in_warp(half);
-        visit(left.words[half], tile_.at(row, first_column + kRunSize * place_in_quad()),
+        visit(left.words[half], tile_.at(row, first_column + kFragmentSize * place_in_quad()),
               (phase_ + row * phase_step_) & (kVectorBytes - 1));
       }
     };
     using Word = typename Left<T>::Word;
-    constexpr int kRunWords = kRunSize / Left<T>::kPerWord;
-    const auto place = [](int i) { return i / kRunWords * kQuad * kRunWords + i % kRunWords; };
+    constexpr int kFragmentWords = kFragmentSize / Left<T>::kPerWord;
+    const auto place = [](int i) {
+      return i / kFragmentWords * kQuad * kFragmentWords + i % kFragmentWords;
+    };
     if (is_shifted()) {
       for_each_row([&](Word* words, const T* first, int phase) {
         const Word* own = reinterpret_cast<const Word*>(first) + phase / int{sizeof(Word)};
@@ -237,13 +242,14 @@ class RawTile {
     } else {
       for_each_row([&](Word* words, const T* first, int /*phase*/) {
         struct alignas(kVectorBytes) Whole {
-          Word words[kRunWords];
+          Word words[kFragmentWords];
         };
 #pragma unroll
-        for (int run = 0; run < Left<T>::kWords / kRunWords; ++run) {
-          const Whole whole = reinterpret_cast<const Whole*>(first)[run * kQuad];
+        for (int fragment = 0; fragment < Left<T>::kWords / kFragmentWords; ++fragment) {
+          const Whole whole = reinterpret_cast<const Whole*>(first)[fragment * kQuad];
 #pragma unroll
-          for (int i = 0; i < kRunWords; ++i) words[run * kRunWords + i] = whole.words[i];
+          for (int i = 0; i < kFragmentWords; ++i)
+            words[fragment * kFragmentWords + i] = whole.words[i];
         }
       });
     }

@@ -3,15 +3,15 @@
 
 #include <optional>
 
-#include "core/array_tasks.h"
+#include "core/array_maps.h"
 #include "cuda/backend.h"
 
 namespace softfuse::cuda {
 
 // The target is contiguous along the columns of each matrix, and the source along its rows.
 struct Transposition {
-  Stack source;
-  Stack target;
+  BatchedView source;
+  BatchedView target;
   Extent batch;
 
   // Nothing unless the arrays have one type, and both such axes fill a good part of a tile.

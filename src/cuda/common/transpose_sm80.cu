@@ -13,17 +13,17 @@ constexpr int kLines = kThreads / kSide;  // That the block moves at once.
 
 template <class Bits>
 __global__ __launch_bounds__(kThreads) void transpose_kernel(
-    int64_t first_block, const __grid_constant__ Transposition task) {
+    int64_t first_block, const __grid_constant__ Transposition map) {
   // Lines an odd number of words apart.
   __shared__ Bits tile[kSide][kSide + 4 / sizeof(Bits)];
   // Neighbours finish each other's partly written sectors while those are in L2.
   int64_t matrix = first_block + blockIdx.x;
-  const Patch& whole = task.target.first;
+  const MatrixView& whole = map.target.first;
   const Span columns = tile_span(take_digit(matrix, ceil_div(whole.columns, kSide)), kSide);
   const Span rows = tile_span(take_digit(matrix, ceil_div(whole.rows, kSide)), kSide);
   const int line = static_cast<int>(threadIdx.x) / kSide;
   const int place = static_cast<int>(threadIdx.x) % kSide;
-  const auto for_each_line = [&](const Patch& lines, const auto& visit) {
+  const auto for_each_line = [&](const MatrixView& lines, const auto& visit) {
     Bits* at =
         in_global_memory(reinterpret_cast<Bits*>(lines.data)) + line * lines.row_step + place;
     const int count = place < lines.columns ? static_cast<int>(lines.rows) - line : 0;
@@ -35,12 +35,12 @@ __global__ __launch_bounds__(kThreads) void transpose_kernel(
   await_previous_kernel();
 
   Bits held[kSide / kLines] = {};
-  for_each_line(task.source.at(task.batch, matrix).cut(rows, columns).transposed(),
+  for_each_line(map.source.at(map.batch, matrix).cut(rows, columns).transposed(),
                 [&](int i, const Bits* at) { held[i / kLines] = *at; });
 #pragma unroll
   for (int i = 0; i < kSide; i += kLines) tile[line + i][place] = held[i / kLines];
   __syncthreads();
-  for_each_line(task.target.at(task.batch, matrix).cut(rows, columns),
+  for_each_line(map.target.at(map.batch, matrix).cut(rows, columns),
                 [&](int i, Bits* at) { *at = tile[place][line + i]; });
 }
 
@@ -60,12 +60,13 @@ std::optional<Transposition> Transposition::of(const Extent& axes, const Operand
       std::min(axes.size[down], axes.size[across]) < kShortestSide) {
     return std::nullopt;
   }
-  const auto stack_of = [&](const Operand& array) {
+  const auto batched_view_of = [&](const Operand& array) {
     const int64_t* steps = array.strides.step;
-    return Stack{
+    return BatchedView{
         {array.data, array.dtype, axes.size[down], axes.size[across], steps[down], steps[across]}};
   };
-  Transposition result{stack_of(source), stack_of(target), {.rank = std::max(axes.rank - 2, 1)}};
+  Transposition result{
+      batched_view_of(source), batched_view_of(target), {.rank = std::max(axes.rank - 2, 1)}};
   for (int axis = 0, outer = 0; axis < axes.rank; ++axis) {
     if (axis == down || axis == across) continue;
     result.batch.size[outer] = axes.size[axis];
@@ -90,7 +91,7 @@ std::optional<Transposition> Transposition::of(const ScoreSource& problem, const
 }
 
 void launch_transposition(const Queue& queue, const Transposition& transposition) {
-  const Patch& matrix = transposition.target.first;
+  const MatrixView& matrix = transposition.target.first;
   const int64_t tiles = ceil_div(matrix.rows, kSide) * ceil_div(matrix.columns, kSide);
   launch(size_of(matrix.dtype) == 2 ? transpose_kernel<std::uint16_t>
                                     : transpose_kernel<std::uint32_t>,

@@ -1,4 +1,4 @@
-// Moves runs of elements between memory and arithmetic registers, in the widest accesses.
+// Moves fragments of elements between memory and arithmetic registers, in the widest accesses.
 #pragma once
 
 #include <cstdint>
@@ -137,8 +137,8 @@ __device__ void store_vector(T* target, const float* values) {
   store_packed(target, Packed<T, kVector<T>>::pack(values));
 }
 
-// Reads runs of kCount from shared memory at any element address, word by word. The runs start a
-// whole number of words after `first`, and up to 4 bytes past each may be read.
+// Reads fragments of kCount from shared memory at any element address, word by word. The fragments
+// start a whole number of words after `first`, and up to 4 bytes past each may be read.
 template <int kCount, class T>
 class ShiftedReader {
  public:
@@ -163,7 +163,7 @@ class ShiftedReader {
   const std::uint32_t* words_;
 };
 
-// The same, where `first` and every run pass is_aligned<kCount>.
+// The same, where `first` and every fragment pass is_aligned<kCount>.
 template <int kCount, class T>
 struct AlignedReader {
   const T* first;
@@ -200,7 +200,7 @@ __device__ __forceinline__ void with_phased_reader(const T* first, int skip, con
   }
 }
 
-// A run of `count` elements as a head up to the first boundary of a memory sector, vectors that
+// A stretch of `count` elements as a head up to the first boundary of a memory sector, vectors that
 // fill whole sectors, and a tail. Head and tail together are fewer than a warp's lanes, unless
 // the sectors are made wider.
 template <class T, int kSectorBytes = 32>
@@ -214,7 +214,8 @@ struct AlignedSplit {
         vectors(static_cast<unsigned>(count - head) / (kSectorBytes / sizeof(T)) *
                 (kSectorBytes / kVectorBytes)) {}
 
-  // The position of the `i`th element of the head and tail together; past the run if there is none.
+  // The position of the `i`th element of the head and tail together; past the stretch if there is
+  // none.
   [[nodiscard]] __device__ int edge(int i) const { return i < head ? i : i + vectors * kVector<T>; }
 };
 

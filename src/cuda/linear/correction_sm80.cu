@@ -1,8 +1,8 @@
-// The second pass over rows of several leaves, in place. A block takes a stretch of one row, and
+// The second pass over rows of several chunks, in place. A block takes a stretch of one row, and
 // merges the row's states while its first results arrive.
+#include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/reduce.cuh"
-#include "cuda/common/run.cuh"
 #include "cuda/linear/kernels.h"
 
 namespace softfuse::cuda {
@@ -17,7 +17,7 @@ template <class Real>
 class OwnStates {
  public:
   __device__ __forceinline__ OwnStates(const LinearProblem& problem, int64_t row)
-      : all_(problem.states_of<Real>(row)), count_(problem.logits.leaves) {
+      : all_(problem.states_of<Real>(row)), count_(problem.logits.chunks) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
       held_[i] = place_of(i) < count_ ? all_[place_of(i)] : State<Real>::empty();
@@ -53,19 +53,19 @@ class Corrections {
   __device__ __forceinline__ Corrections(const LinearProblem& problem,
                                          const OwnStates<Real>& states, int64_t first)
       : problem_(problem) {
-    leaf_bits_ = __ffs(problem.logits.tiling.columns) - 1;
+    chunk_bits_ = __ffs(problem.logits.tiling.columns) - 1;
     whole_ = problem.normaliser(states.of_row());
-    states_ = states.all() + (first >> leaf_bits_);
+    states_ = states.all() + (first >> chunk_bits_);
   }
 
   [[nodiscard]] __device__ Real of(int entry) const {
-    return problem_.correction(states_[entry >> leaf_bits_].max, whole_);
+    return problem_.correction(states_[entry >> chunk_bits_].max, whole_);
   }
 
-  // Neighbours, which may reach into a second leaf.
+  // Neighbours, which may reach into a second chunk.
   template <int kCount>
   __device__ __forceinline__ void apply(int first, Real* values) const {
-    const int earlier = (((first >> leaf_bits_) + 1) << leaf_bits_) - first;
+    const int earlier = (((first >> chunk_bits_) + 1) << chunk_bits_) - first;
     const Real of_first = of(first);
     const Real of_last = of(first + kCount - 1);
 #pragma unroll
@@ -77,12 +77,12 @@ class Corrections {
 
  private:
   const LinearProblem& problem_;
-  int leaf_bits_;
+  int chunk_bits_;
   Normaliser<Real> whole_;
   const State<Real>* states_;
 };
 
-// Whole leaves of a row.
+// Whole chunks of a row.
 struct Stretch {
   int64_t row;
   int64_t first;
@@ -172,7 +172,7 @@ auto kernel_for(const LinearProblem& problem) {
 void launch_correction(const Queue& queue, const LinearProblem& problem) {
   constexpr int kEntriesPerState = 8;  // At least, so that merging stays the smaller part.
   const int per_thread = kBatch * kVectorBytes / size_of(problem.out.dtype);
-  const int64_t longest = std::max(at_most(kEntriesPerState * problem.logits.leaves, kLongestLeaf),
+  const int64_t longest = std::max(at_most(kEntriesPerState * problem.logits.chunks, kLongestChunk),
                                    kMostThreads * per_thread);
   const int length =
       round_up(static_cast<int>(ceil_div(problem.length(), ceil_div(problem.length(), longest))),

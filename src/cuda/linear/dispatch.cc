@@ -20,7 +20,7 @@ void launch_planned(const Queue& queue, const Problem& problem) {
 }
 
 bool routes(const Queue& queue, const LinearTopKProblem& problem) {
-  return plan_linear(problem, queue.limits()).epilogue == Epilogue::kRouting;
+  return plan_linear(problem, queue.limits()).epilogue == EpilogueKind::kRouting;
 }
 
 bool goes_to_blas(const ProductProblem& problem) {
@@ -30,14 +30,14 @@ bool goes_to_blas(const ProductProblem& problem) {
 // cuBLAS is 5 to 40 times slower unless each operand's contiguous lines are whole vectors, however
 // far apart they start. So what lies past the last whole one is a product of its own.
 std::array<Span, 2> ragged_and_whole(int64_t size, bool is_contiguous) {
-  const int64_t whole = is_contiguous ? size / kRunSize * kRunSize : size;
+  const int64_t whole = is_contiguous ? size / kFragmentSize * kFragmentSize : size;
   return {Span{whole, size}, Span{0, whole}};
 }
 
 void multiply_in_blas(const Queue& queue, const ProductProblem& problem, std::byte* workspace) {
-  const Patch& left = problem.logits.x;
-  const Patch right = problem.logits.weight.transposed();
-  const Patch out = as_patch(problem.out, problem.logits);
+  const MatrixView& left = problem.logits.x;
+  const MatrixView right = problem.logits.weight.transposed();
+  const MatrixView out = as_matrix_view(problem.out, problem.logits);
   for (const Span rows : ragged_and_whole(out.rows, left.is_transposed())) {
     for (const Span columns : ragged_and_whole(out.columns, true)) {
       Blend blend = problem.blend;
@@ -55,12 +55,12 @@ void multiply_in_blas(const Queue& queue, const ProductProblem& problem, std::by
 }  // namespace
 
 // Any other operand is staged element by element, for every tile that it meets.
-bool prefers_copy(const Queue& /*queue*/, const Patch& factor, int64_t uses) {
+bool prefers_copy(const Queue& /*queue*/, const MatrixView& factor, int64_t uses) {
   return uses >= kManyUses && !is_aligned_either_way(factor);
 }
 
 // Hopper's kernel takes only the weight transposed.
-bool prefers_rows(const Queue& queue, const Patch& x, int64_t uses) {
+bool prefers_rows(const Queue& queue, const MatrixView& x, int64_t uses) {
   return uses >= kManyUses && queue.limits().largest_cluster > 1 && size_of(x.dtype) == 2;
 }
 
@@ -80,7 +80,7 @@ std::size_t workspace_size(const Queue& /*queue*/, const LinearProblem& /*proble
 
 void run(const Queue& queue, const LinearProblem& problem, std::byte* /*workspace*/) {
   launch_planned(queue, problem);
-  if (problem.logits.leaves > 1) launch_correction(queue, problem);
+  if (problem.logits.chunks > 1) launch_correction(queue, problem);
 }
 
 Tiling tiling(const Queue& queue, const LinearTopKProblem& problem) {
@@ -132,7 +132,7 @@ void run(const Queue& queue, const LinearLossProblem& problem) {
   launch_target_columns(queue, problem);
   if constexpr (kWithHopper)
     sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
-  launch_leaf_merge(queue, problem);
+  launch_chunk_merge(queue, problem);
 }
 
 Tiling tiling(const Queue& queue, const LinearGradientProblem& problem) {

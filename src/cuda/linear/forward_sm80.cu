@@ -2,9 +2,9 @@
 // steps ahead, and each warp multiplies 16 rows by all of the tile's classes.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/results.cuh"
-#include "cuda/linear/choice_sink.cuh"
-#include "cuda/linear/routing_sink.cuh"
-#include "cuda/linear/softmax_sinks.cuh"
+#include "cuda/linear/choice_epilogue.cuh"
+#include "cuda/linear/routing_epilogue.cuh"
+#include "cuda/linear/softmax_epilogues.cuh"
 
 namespace softfuse::cuda {
 namespace {
@@ -18,7 +18,7 @@ constexpr int kBlocks = TileShape{sizeof(T), true}.blocks();
 template <class T, int kMost>
 class Factor {
  public:
-  __device__ Factor(Patch whole, Span rows, Span features) {
+  __device__ Factor(MatrixView whole, Span rows, Span features) {
     if constexpr (!std::is_same_v<T, double>) whole.dtype = dtype_of<T>();
     source_ = whole.cut(rows, features);
   }
@@ -30,7 +30,7 @@ class Factor {
   __device__ __forceinline__ void stage(std::byte* memory, int64_t step) const {
     constexpr int kThreads = kWarps<T> * kWarpSize;
     const int64_t first = step * kDepth<T>;
-    const Patch part = source_.columns_from(
+    const MatrixView part = source_.columns_from(
         first, static_cast<int>(min(source_.columns - first, int64_t{kDepth<T>})));
     if (source_.is_transposed()) {
       stage_tile<kThreads, kDepth<T>, false>(Transposed::in(memory), part.transposed(), kDepth<T>,
@@ -46,13 +46,14 @@ class Factor {
                : Left<T>::template load<false>(Upright::in(memory).from(first_row, 0));
   }
 
-  // sums += left * the transpose of these rows.
-  __device__ __forceinline__ void multiply(Sums<Arithmetic<T>, kMost>& sums, const Left<T>& left,
-                                           std::byte* memory, bool tf32) const {
+  // acc += left * the transpose of these rows.
+  __device__ __forceinline__ void multiply(Accumulator<Arithmetic<T>, kMost>& acc,
+                                           const Left<T>& left, std::byte* memory,
+                                           bool tf32) const {
     if (source_.is_transposed()) {
-      multiply_add<false, Range::kAny>(sums, left, Transposed::in(memory), padded_rows(), tf32);
+      multiply_add<false, Range::kAny>(acc, left, Transposed::in(memory), padded_rows(), tf32);
     } else {
-      multiply_add<true, Range::kAny>(sums, left, Upright::in(memory), padded_rows(), tf32);
+      multiply_add<true, Range::kAny>(acc, left, Upright::in(memory), padded_rows(), tf32);
     }
   }
 
@@ -70,7 +71,7 @@ class Factor {
   using Upright = SharedTile<T, kDepth<T>>;
   using Transposed = SharedTile<T, kMost>;
 
-  Patch source_;
+  MatrixView source_;
 };
 
 template <class T>
@@ -109,7 +110,7 @@ __device__ __forceinline__ void for_each_step(const Logits& logits, const Linear
 // The error of three TF32 products evens out over many rows, but a few can miss float32's bound.
 // They also leave most warps idle. So each thread takes a class, without the tensor cores.
 constexpr int kFewRows = 8;
-__device__ __forceinline__ void multiply_few_rows(Sums<float, kPanel<float>>& sums,
+__device__ __forceinline__ void multiply_few_rows(Accumulator<float, kPanel<float>>& acc,
                                                   const Logits& logits, const LinearPlan& plan,
                                                   const Tile& tile) {
   static_assert(kWarps<float> * kWarpSize == kPanel<float>);
@@ -147,13 +148,13 @@ __device__ __forceinline__ void multiply_few_rows(Sums<float, kPanel<float>>& su
 #pragma unroll
   for (int slot = 0; slot < kPanel<float> / kQuad; slot += 2)
     load_aligned<2>(results.at(row_in_warp(0), kQuad * slot + 2 * place_in_quad()),
-                    &sums.at(0, slot));
+                    &acc.at(0, slot));
   __syncthreads();
 }
 
 // Nor does that error hide among the roundings of a sum that has only a few terms.
 constexpr int kFewFeatures = 8;
-__device__ __forceinline__ void multiply_few_features(Sums<float, kPanel<float>>& sums,
+__device__ __forceinline__ void multiply_few_features(Accumulator<float, kPanel<float>>& acc,
                                                       const Logits& logits, const LinearPlan& plan,
                                                       const Tile& tile) {
   constexpr int kWidth = kVector<float>;
@@ -173,7 +174,7 @@ __device__ __forceinline__ void multiply_few_features(Sums<float, kPanel<float>>
             weight.read(weight_memory, column_of(slot), at, weights);
 #pragma unroll
             for (int i = 0; i < 2 * kWidth; ++i) {
-              float& sum = sums.at(i % 2, slot);
+              float& sum = acc.at(i % 2, slot);
               sum = fmaf(values[i % 2][i / 2], weights[i / 2], sum);
             }
           }
@@ -182,16 +183,16 @@ __device__ __forceinline__ void multiply_few_features(Sums<float, kPanel<float>>
 }
 
 template <class T>
-__device__ __forceinline__ void multiply_tile(Sums<Arithmetic<T>, kPanel<T>>& sums,
+__device__ __forceinline__ void multiply_tile(Accumulator<Arithmetic<T>, kPanel<T>>& acc,
                                               const Logits& logits, const LinearPlan& plan,
                                               const Tile& tile) {
   if constexpr (std::is_same_v<T, float>) {
     if (logits.height() <= kFewRows) {
-      multiply_few_rows(sums, logits, plan, tile);
+      multiply_few_rows(acc, logits, plan, tile);
       return;
     }
     if (logits.features() <= kFewFeatures) {
-      multiply_few_features(sums, logits, plan, tile);
+      multiply_few_features(acc, logits, plan, tile);
       return;
     }
   }
@@ -199,93 +200,94 @@ __device__ __forceinline__ void multiply_tile(Sums<Arithmetic<T>, kPanel<T>>& su
       logits, plan, tile,
       [&](const auto& x, std::byte* x_memory, const auto& weight, std::byte* weight_memory) {
         if (tile.warps_height() > 0)
-          weight.multiply(sums, x.as_left(x_memory, tile.warps_first()), weight_memory,
-                          logits.tf32);
+          weight.multiply(acc, x.as_left(x_memory, tile.warps_first()), weight_memory, logits.tf32);
       });
 }
 
-// A block has its leaf to itself, and stores at once.
+// A block has its chunk to itself, and stores at once.
 template <class T>
 struct Link {
-  std::byte* outbox;
+  std::byte* epilogue_buffer;
 
   template <class Real>
   __device__ static State<Real> exchange(const State<Real>& own, int /*row*/, bool /*leads*/) {
     return own;
   }
-  [[nodiscard]] __device__ std::byte* scratch() const { return outbox; }
+  [[nodiscard]] __device__ std::byte* scratch() const { return epilogue_buffer; }
   template <int kColumns>
-  __device__ __forceinline__ void store(const Patch& target, Sums<float, kColumns>& sums) const {
-    store_rows<T>(target, sums, outbox);
+  __device__ __forceinline__ void store(const MatrixView& target,
+                                        Accumulator<float, kColumns>& acc) const {
+    store_rows<T>(target, acc, epilogue_buffer);
   }
 };
 
-template <class T, template <class, int> class Sink>
+template <class T, template <class, int> class Epilogue>
 __global__ __launch_bounds__(kWarps<T>* kWarpSize, kBlocks<T>) void linear_kernel(
-    int64_t first_block, const __grid_constant__ typename Sink<T, kPanel<T>>::Problem problem,
+    int64_t first_block, const __grid_constant__ typename Epilogue<T, kPanel<T>>::Problem problem,
     const __grid_constant__ LinearPlan plan) {
-  const LinearItem item = problem.logits.item(first_block + blockIdx.x);
-  Tile tile{item, dynamic_shared_memory(), warp_index(), kWarps<T>};
-  Link<T> link{tile.spare + plan.spare_bytes + tile.warp * plan.outbox_bytes};
+  const LinearWorkTile work_tile = problem.logits.work_tile(first_block + blockIdx.x);
+  Tile tile{work_tile, dynamic_shared_memory(), warp_index(), kWarps<T>};
+  Link<T> link{tile.spare + plan.spare_bytes + tile.warp * plan.epilogue_buffer_bytes};
 #pragma unroll 1
-  for (int64_t first = item.classes.first; first < item.classes.last; first += kPanel<T>) {
-    tile.classes = overlap(item.classes, {first, first + kPanel<T>});
-    Sums<Arithmetic<T>, kPanel<T>> sums;
-    multiply_tile<T>(sums, problem.logits, plan, tile);
-    if constexpr (Plain<Sink<T, kPanel<T>>>) {
+  for (int64_t first = work_tile.classes.first; first < work_tile.classes.last;
+       first += kPanel<T>) {
+    tile.classes = overlap(work_tile.classes, {first, first + kPanel<T>});
+    Accumulator<Arithmetic<T>, kPanel<T>> acc;
+    multiply_tile<T>(acc, problem.logits, plan, tile);
+    if constexpr (Plain<Epilogue<T, kPanel<T>>>) {
       if (tile.warps_height() <= 0) continue;
       float* bias = reinterpret_cast<float*>(tile.spare) + tile.warp * kPanel<T>;
       stage_bias<kPanel<T>>(problem, tile.classes, bias);
       tile.bias = bias;
       if (tile.width() <= kFewClasses) {
-        Sums<float, kFewClasses> few;
-        memcpy(few.values, sums.values, sizeof few);
-        Sink<T, kFewClasses>(problem, tile).take(few, link);
+        Accumulator<float, kFewClasses> few;
+        memcpy(few.values, acc.values, sizeof few);
+        Epilogue<T, kFewClasses>(problem, tile).take(few, link);
         continue;
       }
     }
-    Sink<T, kPanel<T>>(problem, tile).take(sums, link);
+    Epilogue<T, kPanel<T>>(problem, tile).take(acc, link);
   }
 }
 
-template <class T, template <class, int> class Sink, class Problem>
+template <class T, template <class, int> class Epilogue, class Problem>
 void launch_as(const Queue& queue, const Problem& problem, const LinearPlan& plan) {
-  const Grid grid{.blocks = problem.logits.items(),
+  const Grid grid{.blocks = problem.logits.work_tiles(),
                   .threads = kWarps<T> * kWarpSize,
                   .shared_bytes = plan.shared_bytes};
-  launch(linear_kernel<T, Sink>, queue, grid, problem, plan);
+  launch(linear_kernel<T, Epilogue>, queue, grid, problem, plan);
 }
 
-template <template <class, int> class Sink, class Problem>
+template <template <class, int> class Epilogue, class Problem>
 void launch_any(const Queue& queue, const Problem& problem, const LinearPlan& plan) {
-  visit_dtype<double>(plan.operands,
-                      [&]<class T>(T /*element*/) { launch_as<T, Sink>(queue, problem, plan); });
+  visit_dtype<double>(
+      plan.operands, [&]<class T>(T /*element*/) { launch_as<T, Epilogue>(queue, problem, plan); });
 }
 
 }  // namespace
 
 void launch_linear(const Queue& queue, const LinearProblem& problem, const LinearPlan& plan) {
-  if (plan.epilogue == Epilogue::kGeneral) {
-    launch_any<GeneralSink>(queue, problem, plan);
+  if (plan.epilogue == EpilogueKind::kGeneral) {
+    launch_any<GeneralEpilogue>(queue, problem, plan);
     return;
   }
   visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) {
-    launch_as<T, PlainSink>(queue, problem, plan);
+    launch_as<T, PlainEpilogue>(queue, problem, plan);
   });
 }
 
 void launch_linear(const Queue& queue, const LinearTopKProblem& problem, const LinearPlan& plan) {
   visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) {
-    launch_as<T, RoutingSink>(queue, problem, plan);
+    launch_as<T, RoutingEpilogue>(queue, problem, plan);
   });
 }
 
 void launch_linear(const Queue& queue, const ChoiceProblem& problem, const LinearPlan& plan) {
-  launch_any<ChoiceSink>(queue, problem, plan);
+  launch_any<ChoiceEpilogue>(queue, problem, plan);
 }
 
 void launch_linear(const Queue& queue, const ProductProblem& problem, const LinearPlan& plan) {
-  launch_any<ProductSink>(queue, problem, plan);
+  launch_any<ProductEpilogue>(queue, problem, plan);
 }
 
 }  // namespace softfuse::cuda

@@ -7,7 +7,7 @@
 
 namespace softfuse::cuda {
 
-// The first step of top-k, which leaves a list and a state for each leaf of each row.
+// The first step of top-k, which leaves a list and a state for each chunk of each row.
 struct ChoiceProblem : LinearTopKProblem {
   Lists lists;
   State<double>* states;
@@ -20,7 +20,7 @@ void launch_linear(const Queue& queue, const ProductProblem& problem, const Line
 void launch_correction(const Queue& queue, const LinearProblem& problem);
 
 void launch_target_columns(const Queue& queue, const LinearLossProblem& problem);
-void launch_leaf_merge(const Queue& queue, const LinearLossProblem& problem);
+void launch_chunk_merge(const Queue& queue, const LinearLossProblem& problem);
 void launch_gradient_of_weights(const Queue& queue, const LinearGradientProblem& problem);
 
 namespace sm90 {

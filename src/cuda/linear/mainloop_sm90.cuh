@@ -1,14 +1,15 @@
-// The linear operations on Hopper, for aligned 16-bit operands. A block takes tile after tile. One
-// warp keeps a ring of stages filled, also across tiles, and two warpgroups multiply 64 rows each.
+// The linear operations on Hopper, for aligned 16-bit operands. A block takes tile after tile. A
+// producer warp keeps a pipeline filled, also across tiles, and two consumer warpgroups multiply 64
+// rows each.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "cuda/common/launch.cuh"
 #include "cuda/linear/exchange_sm90.cuh"
-#include "cuda/linear/itinerary_sm90.cuh"
 #include "cuda/linear/plain_scores.cuh"
-#include "cuda/sm90/outbox.cuh"
+#include "cuda/linear/scheduler_sm90.cuh"
+#include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -24,8 +25,8 @@ struct FactorMaps {
   CUtensorMap weight;
 };
 
-// Its shared memory has the stages, the weight if that is kept, the sinks' spare bytes, the warps'
-// outboxes, and the exchange's inboxes.
+// Its shared memory has the stages, the weight if that is kept, the epilogues' spare bytes, the
+// warps' epilogue buffers, and the exchange's inboxes.
 template <int kColumns>
 struct Block {
   static constexpr int kClasses = staged_classes(kColumns);
@@ -48,10 +49,12 @@ struct Block {
   [[nodiscard]] __device__ float* bias(int slot) const {
     return reinterpret_cast<float*>(spare()) + slot * kColumns;
   }
-  [[nodiscard]] __device__ std::byte* outbox(int warp) const {
-    return spare() + plan.spare_bytes + warp * plan.outbox_bytes;
+  [[nodiscard]] __device__ std::byte* epilogue_buffer(int warp) const {
+    return spare() + plan.spare_bytes + warp * plan.epilogue_buffer_bytes;
   }
-  [[nodiscard]] __device__ std::byte* inboxes() const { return outbox(plan.x_rows / kWarpRows); }
+  [[nodiscard]] __device__ std::byte* inboxes() const {
+    return epilogue_buffer(plan.x_rows / kWarpRows);
+  }
 
   [[nodiscard]] __device__ int multiplying_warps() const {
     return round_up(plan.x_rows, kBox) / kWarpRows;
@@ -66,19 +69,21 @@ struct Block {
     const int width = plan.splits_classes ? kColumns << bits : kColumns;
     bool repeats_classes = false;
 #pragma unroll 1
-    for (int64_t index = blockIdx.x >> bits; index < logits.items(); index += gridDim.x >> bits) {
-      const LinearItem item = logits.item(index);
-      LinearItem tile = item;
-      // The copy engine counts in 32 bits too.
+    for (int64_t index = blockIdx.x >> bits; index < logits.work_tiles();
+         index += gridDim.x >> bits) {
+      const LinearWorkTile work_tile = logits.work_tile(index);
+      LinearWorkTile tile = work_tile;
+      // TMA counts in 32 bits too.
       const auto narrowed = [](Span whole, int first, int count) {
         const int last = static_cast<int>(whole.last);
         return Span{min(first, last), min(first + count, last)};
       };
-      tile.rows = narrowed(item.rows, static_cast<int>(item.rows.first) + own_row, kLinearRows);
-      const auto last = static_cast<int>(item.classes.last);
+      tile.rows =
+          narrowed(work_tile.rows, static_cast<int>(work_tile.rows.first) + own_row, kLinearRows);
+      const auto last = static_cast<int>(work_tile.classes.last);
 #pragma unroll 1
-      for (auto first = static_cast<int>(item.classes.first); first < last; first += width) {
-        tile.classes = narrowed(item.classes, first + own_class, kColumns);
+      for (auto first = static_cast<int>(work_tile.classes.first); first < last; first += width) {
+        tile.classes = narrowed(work_tile.classes, first + own_class, kColumns);
         visit(tile, repeats_classes);
         repeats_classes = logits.classes() <= width;
       }
@@ -89,8 +94,8 @@ struct Block {
 // Of what a cluster shares, each block fetches a part for all. A transposed weight has a box for
 // each kBox classes; any other operand's part is one box.
 template <gmma::Major kWeight, int kColumns>
-__device__ __forceinline__ void fill(const Block<kColumns>& block, const FactorMaps& maps,
-                                     Ring& ring) {
+__device__ __forceinline__ void produce(const Block<kColumns>& block, const FactorMaps& maps,
+                                        Pipeline& pipeline) {
   constexpr bool kIsTransposed = kWeight == gmma::Major::MN;
   constexpr int kClasses = Block<kColumns>::kClasses;
   const LinearPlan& plan = block.plan;
@@ -101,7 +106,7 @@ __device__ __forceinline__ void fill(const Block<kColumns>& block, const FactorM
   const int classes = kClasses / weight_sharers;
   const int own_row = (block.rank() & (x_sharers - 1)) * plan.box_rows;
   const int own_class = (block.rank() & (weight_sharers - 1)) * classes;
-  block.for_each_tile([&](const LinearItem& tile, bool repeats_classes) {
+  block.for_each_tile([&](const LinearWorkTile& tile, bool repeats_classes) {
     const int row = static_cast<int>(tile.rows.first) + own_row;
     // An empty tile starts where the classes end, but a box has to start at a whole vector.
     const int first_class = round_up(static_cast<int>(tile.classes.first), kBox) + own_class;
@@ -110,11 +115,11 @@ __device__ __forceinline__ void fill(const Block<kColumns>& block, const FactorM
     const auto last = static_cast<int>(tile.features.last);
 #pragma unroll 1
     for (int at = static_cast<int>(tile.features.first), step = 0; at < last; at += kBox, ++step) {
-      std::byte* x_target = block.x(ring.stage()) + own_row * kBoxRowBytes;
-      std::byte* weight_target = block.weight(ring.stage(), step) + own_class * kBoxRowBytes;
-      ring.await_drained();
+      std::byte* x_target = block.x(pipeline.stage()) + own_row * kBoxRowBytes;
+      std::byte* weight_target = block.weight(pipeline.stage(), step) + own_class * kBoxRowBytes;
+      pipeline.await_empty();
       if (cute::elect_one_sync() != 0) {
-        std::uint64_t* barrier = ring.expect(bytes);
+        std::uint64_t* barrier = pipeline.expect(bytes);
         x.copy(x_target, row, at, barrier, x_sharers, plan.evicts_x);
 #pragma unroll
         for (int i = 0; i < (kIsTransposed ? kClasses : 1); i += kBox) {
@@ -125,92 +130,95 @@ __device__ __forceinline__ void fill(const Block<kColumns>& block, const FactorM
         }
         if (const int ahead = at + plan.x_lead; ahead > at && ahead < last) x.prefetch(row, ahead);
       }
-      ring.advance();
+      pipeline.advance();
     }
   });
-  ring.close();
+  pipeline.close();
 }
 
-template <class Sink, int kColumns>
-__device__ __forceinline__ void tell_tiles(const typename Sink::Problem& problem,
-                                           const Block<kColumns>& block, Itinerary& itinerary) {
-  block.for_each_tile([&](const LinearItem& tile, [[maybe_unused]] bool repeats_classes) {
-    itinerary.await_slot();
-    if constexpr (Plain<Sink>) {
-      if (!repeats_classes || itinerary.is_first_lap())
-        stage_bias<kColumns>(problem, tile.classes, block.bias(itinerary.slot()));
+template <class Epilogue, int kColumns>
+__device__ __forceinline__ void tell_tiles(const typename Epilogue::Problem& problem,
+                                           const Block<kColumns>& block,
+                                           LinearTileScheduler& scheduler) {
+  block.for_each_tile([&](const LinearWorkTile& tile, [[maybe_unused]] bool repeats_classes) {
+    scheduler.await_slot();
+    if constexpr (Plain<Epilogue>) {
+      if (!repeats_classes || scheduler.is_first_lap())
+        stage_bias<kColumns>(problem, tile.classes, block.bias(scheduler.slot()));
     }
-    itinerary.tell(tile);
+    scheduler.tell(tile);
   });
-  itinerary.tell_end();
+  scheduler.tell_end();
 }
 
 template <class T, int kColumns>
 struct Link {
   Exchange& exchange;
-  Outbox<T, kColumns> outbox;
+  EpilogueBuffer<T, kColumns> epilogue_buffer;
 
-  [[nodiscard]] __device__ std::byte* scratch() const { return outbox.memory(); }
-  __device__ __forceinline__ void store(const Patch& target, Sums<float, kColumns>& sums) {
-    outbox.put(target, sums);
+  [[nodiscard]] __device__ std::byte* scratch() const { return epilogue_buffer.memory(); }
+  __device__ __forceinline__ void store(const MatrixView& target,
+                                        Accumulator<float, kColumns>& acc) {
+    epilogue_buffer.put(target, acc);
   }
 };
 
 // The last product is left running, and its stage is returned.
 template <gmma::Major kWeight, class T, int kColumns>
 __device__ __forceinline__ int start_products(SharedProduct<T, kColumns>& product,
-                                              const Block<kColumns>& block, Ring& ring,
-                                              Outbox<T, kColumns>& outbox, int steps,
-                                              int first_row) {
+                                              const Block<kColumns>& block, Pipeline& pipeline,
+                                              EpilogueBuffer<T, kColumns>& epilogue_buffer,
+                                              int steps, int first_row) {
   int running = -1;
-  pin(product.sums());  // Or the compiler clears them twice.
+  pin(product.acc());  // Or the compiler clears them twice.
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    ring.await_filled();
-    product.template start<kWeight>(block.x(ring.stage()) + first_row * kBoxRowBytes,
-                                    block.weight(ring.stage(), step));
+  for (int step = 0; step < steps; ++step, pipeline.advance()) {
+    pipeline.await_full();
+    product.template start<kWeight>(block.x(pipeline.stage()) + first_row * kBoxRowBytes,
+                                    block.weight(pipeline.stage(), step));
     cute::warpgroup_wait<1>();
-    ring.release(running);
-    running = ring.stage();
-    outbox.send_some();
+    pipeline.release(running);
+    running = pipeline.stage();
+    epilogue_buffer.send_some();
   }
   return running;
 }
 
-template <class T, int kColumns, gmma::Major kWeight, class Sink>
-__device__ __forceinline__ void drain(const typename Sink::Problem& problem,
-                                      const Block<kColumns>& block, Ring& ring,
-                                      Itinerary& itinerary, Exchange& exchange, int warp) {
+template <class T, int kColumns, gmma::Major kWeight, class Epilogue>
+__device__ __forceinline__ void consume(const typename Epilogue::Problem& problem,
+                                        const Block<kColumns>& block, Pipeline& pipeline,
+                                        LinearTileScheduler& scheduler, Exchange& exchange,
+                                        int warp) {
   const LinearPlan& plan = block.plan;
   const int first_row = warp * kWarpRows / kBox * kBox;
-  Link<T, kColumns> link{exchange, {block.outbox(warp), plan.defers_stores}};
+  Link<T, kColumns> link{exchange, {block.epilogue_buffer(warp), plan.defers_stores}};
 #pragma unroll 1
-  for (; itinerary.await_tile(); itinerary.leave()) {
-    const auto features = static_cast<unsigned>(itinerary.tile().features.size());
+  for (; scheduler.await_tile(); scheduler.leave()) {
+    const auto features = static_cast<unsigned>(scheduler.tile().features.size());
     const int steps = same_in_warp(warp < block.multiplying_warps() ? ceil_div(features, kBox) : 0);
     SharedProduct<T, kColumns> product;
     const int running =
-        start_products<kWeight>(product, block, ring, link.outbox, steps, first_row);
+        start_products<kWeight>(product, block, pipeline, link.epilogue_buffer, steps, first_row);
     const Tile tile{
-        itinerary.tile(),  block.spare(), warp, kLinearWarps, block.bias(itinerary.slot()),
+        scheduler.tile(),  block.spare(), warp, kLinearWarps, block.bias(scheduler.slot()),
         plan.hurried_warps};
-    const Sink sink(problem, tile);
-    link.outbox.send_all();
+    const Epilogue epilogue(problem, tile);
+    link.epilogue_buffer.send_all();
     product.await();
-    ring.release(running);
-    sink.take(product.sums(), link);
+    pipeline.release(running);
+    epilogue.take(product.acc(), link);
   }
-  link.outbox.send_all();
+  link.epilogue_buffer.send_all();
 }
 
-template <class T, int kColumns, gmma::Major kWeight, template <class, int> class Sink>
+template <class T, int kColumns, gmma::Major kWeight, template <class, int> class Epilogue>
 __global__ __launch_bounds__(kLinearThreads<kColumns>, linear_blocks(kColumns)) void linear_kernel(
     int64_t /*first_block*/, const __grid_constant__ FactorMaps maps,
-    const __grid_constant__ typename Sink<T, kColumns>::Problem problem,
+    const __grid_constant__ typename Epilogue<T, kColumns>::Problem problem,
     const __grid_constant__ LinearPlan plan) {
-  __shared__ RingBarriers barriers;
+  __shared__ PipelineBarriers barriers;
   __shared__ Exchange::Barriers arrivals;
-  __shared__ Itinerary::Memory tiles;
+  __shared__ LinearTileScheduler::Memory tiles;
   std::byte* memory = dynamic_shared_memory();
   memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
   const Block<kColumns> block{problem.logits, plan, held_in_register(memory)};
@@ -220,29 +228,31 @@ __global__ __launch_bounds__(kLinearThreads<kColumns>, linear_blocks(kColumns)) 
     prefetch_map(maps.weight);
   }
   Exchange exchange(arrivals, block.inboxes(), warp, block.rank(), plan.x_sharers());
-  Itinerary itinerary(tiles);
-  Ring ring(*held_in_register(&barriers), plan.stages, 0, block.multiplying_warps(), plan.cluster);
+  LinearTileScheduler scheduler(tiles);
+  Pipeline pipeline(*held_in_register(&barriers), plan.stages, 0, block.multiplying_warps(),
+                    plan.cluster);
   await_previous_kernel();
   let_next_kernel_start();
 
   constexpr bool kMovesRegisters = linear_blocks(kColumns) == 1;
   if (warp >= kLinearWarps) {
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<56>();
-    if (warp == kLinearWarps) fill<kWeight>(block, maps, ring);
-    if (warp == kLinearWarps + 1) tell_tiles<Sink<T, kColumns>>(problem, block, itinerary);
+    if (warp == kLinearWarps) produce<kWeight>(block, maps, pipeline);
+    if (warp == kLinearWarps + 1) tell_tiles<Epilogue<T, kColumns>>(problem, block, scheduler);
   } else {
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<224>();
-    drain<T, kColumns, kWeight, Sink<T, kColumns>>(problem, block, ring, itinerary, exchange, warp);
+    consume<T, kColumns, kWeight, Epilogue<T, kColumns>>(problem, block, pipeline, scheduler,
+                                                         exchange, warp);
   }
 }
 
-template <int kColumns, template <class, int> class Sink, class Problem>
+template <int kColumns, template <class, int> class Epilogue, class Problem>
 void launch_form(const Queue& queue, const Problem& problem, const LinearPlan& plan) {
   const Logits& logits = problem.logits;
   const bool is_transposed = logits.weight.is_transposed();
   const auto kernel_for = [&]<class T>(T /*element*/) {
-    return is_transposed ? linear_kernel<T, kColumns, gmma::Major::MN, Sink>
-                         : linear_kernel<T, kColumns, gmma::Major::K, Sink>;
+    return is_transposed ? linear_kernel<T, kColumns, gmma::Major::MN, Epilogue>
+                         : linear_kernel<T, kColumns, gmma::Major::K, Epilogue>;
   };
   const auto kernel =
       plan.operands == DType::kFloat16 ? kernel_for(Float16{}) : kernel_for(BFloat16{});
@@ -251,7 +261,7 @@ void launch_form(const Queue& queue, const Problem& problem, const LinearPlan& p
       .weight = is_transposed ? tensor_map_of({logits.weight.transposed()}, {}, kBox)
                               : tensor_map_of({logits.weight}, {},
                                               staged_classes(kColumns) / plan.weight_sharers())};
-  Grid grid{.blocks = std::min(logits.items(), plan.tiling.slots) * plan.cluster,
+  Grid grid{.blocks = std::min(logits.work_tiles(), plan.tiling.slots) * plan.cluster,
             .threads = kLinearThreads<kColumns>,
             .shared_bytes = plan.shared_bytes,
             .static_shared_bytes = kSwizzleBytes,
@@ -260,8 +270,8 @@ void launch_form(const Queue& queue, const Problem& problem, const LinearPlan& p
   // Large clusters leave some multiprocessors out, and a late one would start its share at the end.
   if (plan.cluster > 2) grid.blocks = std::min(grid.blocks, resident_blocks(kernel, queue, grid));
   if (plan.evens_turns) {
-    const int64_t turns = ceil_div(logits.items() * plan.cluster, grid.blocks);
-    grid.blocks = ceil_div(logits.items(), turns) * plan.cluster;
+    const int64_t turns = ceil_div(logits.work_tiles() * plan.cluster, grid.blocks);
+    grid.blocks = ceil_div(logits.work_tiles(), turns) * plan.cluster;
   }
   launch(kernel, queue, grid, maps, problem, plan);
 }

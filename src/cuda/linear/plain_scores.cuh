@@ -10,14 +10,14 @@ namespace softfuse::cuda {
 // value that makes its whole row NaN.
 template <int kColumns, class Problem>
 __device__ __forceinline__ void stage_bias(const Problem& problem, Span classes, float* target) {
-  static_assert(kColumns <= kWarpSize * kRunSize);
-  if (const int column = lane_index() * kRunSize; column < kColumns) {
-    const ClassRun<kRunSize> run(problem.entries, classes.first + column,
-                                 static_cast<int>(classes.size()) - column);
-    float bias[kRunSize] = {};
-    if (problem.logits.bias.present()) add_terms(run, problem.logits.bias, 0, bias);
-    run.hide(bias);
-    store_aligned<kRunSize>(target + column, bias);
+  static_assert(kColumns <= kWarpSize * kFragmentSize);
+  if (const int column = lane_index() * kFragmentSize; column < kColumns) {
+    const ClassFragment<kFragmentSize> fragment(problem.entries, classes.first + column,
+                                                static_cast<int>(classes.size()) - column);
+    float bias[kFragmentSize] = {};
+    if (problem.logits.bias.present()) add_terms(fragment, problem.logits.bias, 0, bias);
+    fragment.hide(bias);
+    store_aligned<kFragmentSize>(target + column, bias);
   }
   __syncwarp();
 }
@@ -28,9 +28,9 @@ enum class Leave : std::uint8_t { kScores, kWeights, kLogWeights };
 template <int kColumns>
 class PlainScores {
  public:
-  __device__ __forceinline__ PlainScores(Sums<float, kColumns>& sums, const float* bias,
+  __device__ __forceinline__ PlainScores(Accumulator<float, kColumns>& acc, const float* bias,
                                          const Scorer<float>& scorer, bool adds_bias = true)
-      : sums_(sums) {
+      : acc_(acc) {
     if (adds_bias) {
       float pair[2];
       for_each([&](float& value, int half, int slot) {
@@ -40,8 +40,8 @@ class PlainScores {
     }
     find_maxima();  // Before the branch, so that it overlaps the additions.
     if (scorer.changes()) {
-      scorer.scale_all(sums.values, kColumns / 2);
-      scorer.cool_all(sums.values, kColumns / 2);
+      scorer.scale_all(acc.values, kColumns / 2);
+      scorer.apply_temperature(acc.values, kColumns / 2);
       find_maxima();
     }
   }
@@ -50,7 +50,7 @@ class PlainScores {
   template <class Visit>
   __device__ __forceinline__ void for_each(const Visit& visit) const {
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) visit(sums_.at(i % 2, i / 2), i % 2, i / 2);
+    for (int i = 0; i < kColumns / 2; ++i) visit(acc_.at(i % 2, i / 2), i % 2, i / 2);
   }
 
   // The states of the two rows. A weight is exp(score - max).
@@ -92,11 +92,11 @@ class PlainScores {
       float& chain = chains[half][slot % kChains];
       chain = slot < kChains ? value : max_or_nan(chain, value);
     });
-    maxima_[0] = ClassRun<kChains>::max(chains[0]);
-    maxima_[1] = ClassRun<kChains>::max(chains[1]);
+    maxima_[0] = ClassFragment<kChains>::max(chains[0]);
+    maxima_[1] = ClassFragment<kChains>::max(chains[1]);
   }
 
-  Sums<float, kColumns>& sums_;
+  Accumulator<float, kColumns>& acc_;
   float maxima_[2];  // Of the thread's own scores.
 };
 

@@ -11,7 +11,7 @@ constexpr int kMostPortableStages = 4;  // As many as await_staged() tells apart
 // With the weight kept. More reads in flight than this hold up the writes.
 constexpr int kStagesOfX = 4;
 
-bool has_separate_aligned_rows(const Patch& matrix) {
+bool has_separate_aligned_rows(const MatrixView& matrix) {
   return has_aligned_rows({matrix}, {}) && matrix.row_step >= matrix.columns &&
          std::max(matrix.rows, matrix.row_step) < MatmulSource::kPlainLength;
 }
@@ -20,23 +20,23 @@ bool has_separate_aligned_rows(const Patch& matrix) {
 int size_epilogue(LinearPlan& plan, int warps) {
   const int busy_warps = plan.x_rows / kWarpRows;
   if (plan.is_plain()) {
-    const int biases = plan.hopper ? sm90::kItinerarySlots : busy_warps;
+    const int biases = plan.hopper ? sm90::kSchedulerSlots : busy_warps;
     plan.spare_bytes = biases * plan.columns * int{sizeof(float)};
-    plan.outbox_bytes =
+    plan.epilogue_buffer_bytes =
         plan.defers_stores ? kWarpRows * plan.columns * size_of(plan.operands) : kSpareBytes;
   } else {
     plan.spare_bytes =
         TileShape{size_of(reduced_dtype(plan.operands)), false}.bytes(plan.x_rows, plan.columns) +
-        (plan.epilogue == Epilogue::kChoice ? warps * kChoiceBytes : 0);
+        (plan.epilogue == EpilogueKind::kChoice ? warps * kChoiceBytes : 0);
   }
-  return plan.spare_bytes + busy_warps * plan.outbox_bytes;
+  return plan.spare_bytes + busy_warps * plan.epilogue_buffer_bytes;
 }
 
 // Stages are cut to the operands, so that few rows or classes get more of them.
 LinearPlan portable_plan(const Logits& logits, LinearPlan plan, const DeviceLimits& limits) {
   const TileShape shape{size_of(plan.operands), true};
   const int rows = shape.warps() * kWarpRows;
-  const auto room_for = [&](const Patch& factor, int most) {
+  const auto room_for = [&](const MatrixView& factor, int most) {
     return factor.is_transposed()
                ? shape.bytes(shape.depth(), most)
                : shape.bytes(round_up(at_most(factor.rows, most), kWarpRows), shape.depth());
@@ -58,9 +58,10 @@ LinearPlan portable_plan(const Logits& logits, LinearPlan plan, const DeviceLimi
 int hopper_columns(const Logits& logits, const LinearPlan& plan, const DeviceLimits& limits) {
   using namespace sm90;
   if (!plan.is_plain()) return 2 * kBox;
-  if (plan.epilogue == Epilogue::kLoss || plan.epilogue == Epilogue::kTotals) return kWidestLinear;
+  if (plan.epilogue == EpilogueKind::kLoss || plan.epilogue == EpilogueKind::kTotals)
+    return kWidestLinear;
   const int enough = power_of_two_above(at_most(logits.classes(), kWidestLinear));
-  if (plan.epilogue == Epilogue::kRouting) return std::max(enough, kBox);
+  if (plan.epilogue == EpilogueKind::kRouting) return std::max(enough, kBox);
 
   // As wide as still gives most multiprocessors a tile. A few rows only stream the weight, which
   // narrow tiles share out more evenly.
@@ -81,7 +82,7 @@ void split_classes(int64_t slices, LinearPlan& plan, const DeviceLimits& limits)
   if (plan.splits_classes) plan.cluster = cluster;
 }
 
-// The copy engine is slow to make up rows past the last. The tensor cores read 64 all the same, and
+// TMA is slow to make up rows past the last. The tensor cores read 64 all the same, and
 // what they make of the bytes that follow is never used.
 void size_x(int height, LinearPlan& plan) {
   using namespace sm90;
@@ -111,7 +112,8 @@ void spend_on_many_tiles(const Logits& logits, int steps, LinearPlan& plan,
   using namespace sm90;
   constexpr int kFewestStages = 3;
   const auto keep_weight = [&] {
-    if (logits.classes() > plan.columns * plan.x_sharers() || plan.epilogue == Epilogue::kProduct)
+    if (logits.classes() > plan.columns * plan.x_sharers() ||
+        plan.epilogue == EpilogueKind::kProduct)
       return;
     LinearPlan keeping = plan;
     keeping.kept_bytes = steps * staged_classes(plan.columns) * kBoxRowBytes;
@@ -128,7 +130,7 @@ void spend_on_many_tiles(const Logits& logits, int steps, LinearPlan& plan,
   };
   // Where there is room for only one, deferring gains more unless a block stores whole aligned
   // rows.
-  if (!plan.splits_classes && logits.classes() % kRunSize == 0) {
+  if (!plan.splits_classes && logits.classes() % kFragmentSize == 0) {
     keep_weight();
     defer_stores();
   } else {
@@ -149,7 +151,7 @@ LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits
   const int64_t row_tiles = ceil_div(logits.height(), kLinearRows);
   const int64_t slices = ceil_div(logits.classes(), plan.columns);
 
-  if (plan.epilogue == Epilogue::kPlain || plan.epilogue == Epilogue::kGeneral)
+  if (plan.epilogue == EpilogueKind::kPlain || plan.epilogue == EpilogueKind::kGeneral)
     split_classes(slices, plan, limits);
   size_x(height, plan);
   plan = with_stages(plan, limits);
@@ -181,7 +183,7 @@ bool suits_hopper(const Logits& logits, const DeviceLimits& limits) {
          has_separate_aligned_rows(logits.x) && is_aligned_either_way(logits.weight);
 }
 
-LinearPlan plan_for(const Logits& logits, bool wide, Epilogue epilogue,
+LinearPlan plan_for(const Logits& logits, bool wide, EpilogueKind epilogue,
                     const DeviceLimits& limits) {
   const LinearPlan plan{
       .tiling = {}, .operands = wide ? DType::kFloat64 : logits.x.dtype, .epilogue = epilogue};
@@ -194,7 +196,7 @@ bool has_small_logits(const ScoreSource& problem) {
   return !problem.wide && problem.rows.count <= kMostLogits / problem.length();
 }
 
-// A few blocks would walk all of the features, which a plain product shares out.
+// A few blocks would loop over all of the features, which a plain product shares out.
 bool leaves_device_idle(const ScoreSource& problem, const Logits& logits, const LinearPlan& plan,
                         const DeviceLimits& limits) {
   // That take longer than two more launches. A float32 step takes several times as long.
@@ -207,7 +209,7 @@ bool leaves_device_idle(const ScoreSource& problem, const Logits& logits, const 
 
 }  // namespace
 
-bool is_aligned_either_way(const Patch& factor) {
+bool is_aligned_either_way(const MatrixView& factor) {
   return has_separate_aligned_rows(factor.is_transposed() ? factor.transposed() : factor);
 }
 
@@ -221,49 +223,50 @@ bool is_library_product(const ProductProblem& problem) {
          !logits.bias.present() && !logits.residual.present() && problem.rows.rank == 1 &&
          std::min({logits.height(), logits.features(), logits.classes()}) >= shortest_side &&
          is_aligned_either_way(logits.x) && is_aligned_either_way(logits.weight) &&
-         has_separate_aligned_rows(as_patch(problem.out, logits));
+         has_separate_aligned_rows(as_matrix_view(problem.out, logits));
 }
 
 LinearPlan plan_linear(const LinearProblem& problem, const DeviceLimits& limits) {
   const bool is_plain = has_plain_scores(problem, problem.logits) && !problem.dropout.active &&
                         problem.rows.rank == 1;
-  return plan_for(problem.logits, problem.wide, is_plain ? Epilogue::kPlain : Epilogue::kGeneral,
-                  limits);
+  return plan_for(problem.logits, problem.wide,
+                  is_plain ? EpilogueKind::kPlain : EpilogueKind::kGeneral, limits);
 }
 
-// A leaf is as many tiles as still fill the device, since fewer entries get into a longer list.
+// A chunk is as many tiles as still fill the device, since fewer entries get into a longer list.
 LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& limits) {
-  // Each tile moves a list's entries. Where most entries are kept, short leaves cost no memory.
+  // Each tile moves a list's entries. Where most entries are kept, short chunks cost no memory.
   constexpr int64_t kLongestList = 4096;
   constexpr int64_t kEntryBytes = 16;
   const Logits& logits = problem.logits;
   if (has_plain_scores(problem, logits) && problem.narrow_scorer.scale > 0 &&
       problem.k <= kMostRouted) {
-    const LinearPlan plan = plan_for(logits, false, Epilogue::kRouting, limits);
+    const LinearPlan plan = plan_for(logits, false, EpilogueKind::kRouting, limits);
     if (logits.classes() <= plan.columns) return plan;
   }
-  LinearPlan plan = plan_for(logits, problem.wide, Epilogue::kChoice, limits);
+  LinearPlan plan = plan_for(logits, problem.wide, EpilogueKind::kChoice, limits);
   const int64_t tiles = ceil_div(logits.classes(), plan.columns);
   const int64_t steps = std::max<int64_t>(ceil_div(logits.features(), plan.tiling.keys), 1);
-  const int64_t leaves =
+  const int64_t chunks =
       plan.tiling.parts_for(ceil_div(logits.height(), plan.tiling.rows), tiles * steps,
                             logits.height() * (problem.k + 2) * kEntryBytes);
-  plan.tiling.columns = at_most(ceil_div(tiles, leaves) * plan.columns,
-                                2 * problem.k > kLongestList ? kLongestList : kLongestLeaf);
+  plan.tiling.columns = at_most(ceil_div(tiles, chunks) * plan.columns,
+                                2 * problem.k > kLongestList ? kLongestList : kLongestChunk);
   return plan;
 }
 
 LinearPlan plan_linear(const ProductProblem& problem, const DeviceLimits& limits) {
-  return plan_for(problem.logits, problem.wide, Epilogue::kProduct, limits);
+  return plan_for(problem.logits, problem.wide, EpilogueKind::kProduct, limits);
 }
 
 LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& limits) {
   const bool stores = problem.left.weights.data != nullptr;
-  return plan_for(problem.logits, false, stores ? Epilogue::kLoss : Epilogue::kTotals, limits);
+  return plan_for(problem.logits, false, stores ? EpilogueKind::kLoss : EpilogueKind::kTotals,
+                  limits);
 }
 
 LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits& limits) {
-  return plan_for(problem.logits, false, Epilogue::kLoss, limits);
+  return plan_for(problem.logits, false, EpilogueKind::kLoss, limits);
 }
 
 bool prefers_logits(const LinearProblem& problem, const DeviceLimits& limits) {
@@ -277,10 +280,10 @@ bool prefers_logits(const LinearTopKProblem& problem, const DeviceLimits& limits
   constexpr int64_t kManyClasses = 8192;
   const Logits& logits = problem.logits;
   const LinearPlan plan = plan_linear(problem, limits);
-  const bool lists_show = plan.epilogue == Epilogue::kChoice &&
+  const bool lists_show = plan.epilogue == EpilogueKind::kChoice &&
                           (logits.height() > kFewRows || logits.classes() < kManyClasses);
   // cuBLAS would sum these last classes in another order, which could break ties.
-  const bool has_ragged_edge = logits.classes() % kRunSize == kRunSize / 2;
+  const bool has_ragged_edge = logits.classes() % kFragmentSize == kFragmentSize / 2;
   return has_small_logits(problem) && !has_ragged_edge &&
          (lists_show || leaves_device_idle(problem, logits, plan, limits));
 }

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "core/linear/linear.h"
-#include "core/tasks.h"
+#include "core/maps.h"
 #include "cuda/matmul/plan.h"
 
 namespace softfuse::cuda {
 
 // What becomes of a tile of logits.
-enum class Epilogue : std::uint8_t {
+enum class EpilogueKind : std::uint8_t {
   kPlain,    // A softmax with at most a bias, a scale and one temperature, in registers.
   kLoss,     // A loss of such scores, or its gradient, that stores a number for each.
   kTotals,   // One that stores only a few for each row.
@@ -28,7 +28,7 @@ inline constexpr int kLinearRows = 2 * kBox;  // Of a block.
 inline constexpr int kLinearWarps = kLinearRows / kWarpRows;
 inline constexpr int kWidestLinear = 4 * kBox;
 inline constexpr int kLargestLinearCluster = 8;  // That every device with clusters has.
-inline constexpr int kItinerarySlots = 2;
+inline constexpr int kSchedulerSlots = 2;
 
 // Where a warp collects one block's states of its rows, for two tiles in turn.
 inline constexpr int kInboxBytes = 2 * kWarpRows * sizeof(State<float>);
@@ -46,14 +46,14 @@ SOFTFUSE_INLINE constexpr int linear_blocks(int columns) { return columns <= kBo
 struct LinearPlan {
   Tiling tiling;  // Its rows and columns are those of a whole cluster.
   DType operands;
-  Epilogue epilogue;
+  EpilogueKind epilogue;
   int columns = 0;  // Of a block's tile.
   int x_rows = 0;   // Of it, in whole warps.
   int x_bytes = 0;  // Of a stage; the weight follows.
   int stage_bytes = 0;
   int stages = 0;
-  int spare_bytes = 0;   // For the epilogue.
-  int outbox_bytes = 0;  // Of each warp, through which it stores.
+  int spare_bytes = 0;            // For the epilogue.
+  int epilogue_buffer_bytes = 0;  // Of each warp, through which it stores.
   int shared_bytes = 0;
 
   // Hopper's kernel, and what only that has.
@@ -70,8 +70,8 @@ struct LinearPlan {
   int x_lead = 0;         // The features by which a prefetch runs ahead of the stages.
   int hurried_warps = 0;  // See Tile.
 
-  [[nodiscard]] bool is_plain() const { return epilogue <= Epilogue::kRouting; }
-  [[nodiscard]] bool stores_plainly() const { return epilogue <= Epilogue::kLoss; }
+  [[nodiscard]] bool is_plain() const { return epilogue <= EpilogueKind::kRouting; }
+  [[nodiscard]] bool stores_plainly() const { return epilogue <= EpilogueKind::kLoss; }
   [[nodiscard]] SOFTFUSE_INLINE int x_sharers() const { return splits_classes ? cluster : 1; }
   [[nodiscard]] SOFTFUSE_INLINE int weight_sharers() const { return splits_classes ? 1 : cluster; }
 };
@@ -90,14 +90,14 @@ bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits&
 bool prefers_logits(const LinearProblem& problem, const DeviceLimits& limits);
 bool prefers_logits(const LinearTopKProblem& problem, const DeviceLimits& limits);
 
-// Whether it, or its transpose, has rows that the copy engine and cuBLAS can take.
-bool is_aligned_either_way(const Patch& factor);
+// Whether it, or its transpose, has rows that TMA and cuBLAS can take.
+bool is_aligned_either_way(const MatrixView& factor);
 
 // Whether nothing is fused with it, and it is large enough for cuBLAS to be the better choice.
 bool is_library_product(const ProductProblem& problem);
 
 // A matrix of results whose rows are evenly spaced.
-SOFTFUSE_INLINE Patch as_patch(const Matrix& out, const Logits& logits) {
+SOFTFUSE_INLINE MatrixView as_matrix_view(const Matrix& out, const Logits& logits) {
   return {out.data,         out.dtype,           logits.height(),
           logits.classes(), out.strides.step[0], out.entries.step[0]};
 }

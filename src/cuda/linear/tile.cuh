@@ -1,25 +1,25 @@
-// A block's tile of logits, as its *sink* gets it: 16 rows in the registers of each warp.
+// A block's tile of logits, as its *epilogue* gets it: 16 rows in the registers of each warp.
 //
-// Both paths' kernels make a sink for each tile. They construct it while the last product may still
-// run, and then call take(sums, link) with all of the tile's warps; a plain sink needs only those
-// that have rows. The *link* outlasts the tile:
-//   exchange() turns the states of the tile's rows into those of their leaf, across a cluster;
+// Both paths' kernels make an epilogue for each tile. They construct it while the last product may
+// still run, and then call take(acc, link) with all of the tile's warps; a plain epilogue needs
+// only those that have rows. The *link* outlasts the tile:
+//   exchange() turns the states of the tile's rows into those of their chunk, across a cluster;
 //   store() writes results, now or later;
-//   scratch() is the warp's shared memory, for a sink that does not call store().
+//   scratch() is the warp's shared memory, for an epilogue that does not call store().
 #pragma once
 
+#include "cuda/common/fragment.cuh"
 #include "cuda/common/mma.cuh"
 #include "cuda/common/reduce.cuh"
-#include "cuda/common/run.cuh"
 #include "cuda/linear/kernels.h"
 
 namespace softfuse::cuda {
 
-struct Tile : LinearItem {
+struct Tile : LinearWorkTile {
   std::byte* spare;  // The block's, in shared memory.
   int warp;
   int warps;
-  const float* bias = nullptr;  // Staged, for a plain sink.
+  const float* bias = nullptr;  // Staged, for a plain epilogue.
   // The first so many should get back to their products; the rest have none.
   int hurried_warps = 0;
 
@@ -30,62 +30,63 @@ struct Tile : LinearItem {
     return min(height() - warps_first(), kWarpRows);
   }
   // What this warp has of a matrix in the shape of all logits.
-  [[nodiscard]] __device__ Patch warps_part(const Patch& whole) const {
+  [[nodiscard]] __device__ MatrixView warps_part(const MatrixView& whole) const {
     return whole.rows_from(rows.first + warps_first(), warps_height())
         .columns_from(classes.first, width());
   }
 };
 
 // One of those on plain_scores.cuh.
-template <class Sink>
-concept Plain = Sink::kIsPlain;
+template <class Epilogue>
+concept Plain = Epilogue::kIsPlain;
 
 // Neighbouring classes. Vectors are whole words.
 template <int kSlots>
-using ClassRun = GlobalRun<kSlots, kSlots % 4 == 0 ? kSlots : 1, RowKind::kOneAxis>;
+using ClassFragment = GlobalFragment<kSlots, kSlots % 4 == 0 ? kSlots : 1, RowKind::kOneAxis>;
 
 // Adds a bias or a residual, which may be wider than the arithmetic.
-template <class AnyRun, class Real>
-__device__ __forceinline__ void add_terms(const AnyRun& run, const Matrix& array,
+template <class AnyFragment, class Real>
+__device__ __forceinline__ void add_terms(const AnyFragment& fragment, const Matrix& array,
                                           int64_t row_offset, Real* values) {
-  Real terms[AnyRun::kSize];
+  Real terms[AnyFragment::kSize];
   if (std::is_same_v<Real, float> && array.dtype == DType::kFloat64) {
     const auto* row = reinterpret_cast<const double*>(array.data) + row_offset;
 #pragma unroll
-    for (int i = 0; i < AnyRun::kSize; ++i)
-      terms[i] = run.holds(i) ? static_cast<Real>(row[run.entry(i) * array.entries.step[0]]) : 0;
+    for (int i = 0; i < AnyFragment::kSize; ++i)
+      terms[i] =
+          fragment.holds(i) ? static_cast<Real>(row[fragment.entry(i) * array.entries.step[0]]) : 0;
   } else {
-    run.load(array, row_offset, terms);
+    fragment.load(array, row_offset, terms);
   }
 #pragma unroll
-  for (int i = 0; i < AnyRun::kSize; ++i) values[i] += terms[i];
+  for (int i = 0; i < AnyFragment::kSize; ++i) values[i] += terms[i];
 }
 
-// The tile in shared memory, from where lanes take runs of kSlots neighbouring classes.
+// The tile in shared memory, from where lanes take fragments of kSlots neighbouring classes.
 template <class Real, int kColumns, int kSlots>
 class SharedLogits {
  public:
-  using LaneRun = ClassRun<kSlots>;
+  using LaneFragment = ClassFragment<kSlots>;
 
   // They start `offset` bytes into the spare memory.
   __device__ explicit SharedLogits(const Tile& tile, int offset = 0)
       : tile_(tile), values_(SharedTile<Real, kColumns>::in(tile.spare + offset)) {}
 
   // For a warp that has rows.
-  __device__ __forceinline__ void fill(Sums<Real, kColumns>& sums) const {
+  __device__ __forceinline__ void fill(Accumulator<Real, kColumns>& acc) const {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += 2) {
       const int row = tile_.warps_first() + row_in_warp(i / 2 % 2);
-      write<2>(row, column_of(i / 4 * 2), sums.values + i);
+      write<2>(row, column_of(i / 4 * 2), acc.values + i);
     }
     __syncwarp();
   }
 
   // It holds nothing in a row that the tile lacks.
-  [[nodiscard]] __device__ LaneRun run(const Extent& entries, int row, int column) const {
-    return LaneRun(entries, tile_.classes.first + column,
-                   row < tile_.height() ? tile_.width() - column : 0);
+  [[nodiscard]] __device__ LaneFragment fragment(const Extent& entries, int row, int column) const {
+    return LaneFragment(entries, tile_.classes.first + column,
+                        row < tile_.height() ? tile_.width() - column : 0);
   }
 
   template <int kCount = kSlots>
@@ -100,10 +101,10 @@ class SharedLogits {
     memcpy(values, group.values, sizeof group);
   }
 
-  // The same with the bias and the residual, for the entries that `run` holds.
+  // The same with the bias and the residual, for the entries that `fragment` holds.
   template <class Problem>
   __device__ __forceinline__ void read_whole(const Problem& problem, int row, int column,
-                                             const LaneRun& run, Real* values) const {
+                                             const LaneFragment& fragment, Real* values) const {
     read(row, column, values);
     if (tile_.part > 0) return;
     const Logits& logits = problem.logits;
@@ -111,7 +112,7 @@ class SharedLogits {
     for (int i = 0; i < 2; ++i) {
       const Matrix& terms = i == 0 ? logits.bias : logits.residual;
       if (!terms.present()) continue;
-      add_terms(run, terms, i == 0 ? 0 : terms.offset(problem.rows, index_of(row)), values);
+      add_terms(fragment, terms, i == 0 ? 0 : terms.offset(problem.rows, index_of(row)), values);
     }
   }
 
@@ -152,26 +153,26 @@ class SharedLogits {
   SharedTile<Real, kColumns> values_;
 };
 
-// The sink that writes the logits as they are.
+// The epilogue that writes the logits as they are.
 template <class T, int kColumns>
-class ProductSink {
+class ProductEpilogue {
  public:
   using Problem = ProductProblem;
   using Real = Arithmetic<T>;
 
-  __device__ ProductSink(const Problem& problem, const Tile& tile)
+  __device__ ProductEpilogue(const Problem& problem, const Tile& tile)
       : problem_(problem), tile_(tile) {}
 
   template <class Link>
-  __device__ __forceinline__ void take(Sums<Real, kColumns>& sums, Link& /*link*/) const {
+  __device__ __forceinline__ void take(Accumulator<Real, kColumns>& acc, Link& /*link*/) const {
     if (tile_.warps_height() <= 0) return;
-    const SharedLogits<Real, kColumns, kRunSize> logits(tile_);
-    logits.fill(sums);
+    const SharedLogits<Real, kColumns, kFragmentSize> logits(tile_);
+    logits.fill(acc);
     logits.for_each_pass([&](int /*pass*/, int row, int column) {
-      const auto run = logits.run(problem_.entries, row, column);
-      Real values[kRunSize];
-      logits.read_whole(problem_, row, column, run, values);
-      problem_.write(logits.index_of(row), tile_.part, run, values);
+      const auto fragment = logits.fragment(problem_.entries, row, column);
+      Real values[kFragmentSize];
+      logits.read_whole(problem_, row, column, fragment, values);
+      problem_.write(logits.index_of(row), tile_.part, fragment, values);
     });
   }
 

@@ -25,39 +25,39 @@ struct Realigned {
 };
 
 template <class Plan>
-int64_t leaf_length_of(const Plan& any) {
-  return std::visit([](const auto& plan) { return plan.leaf_length; }, any);
+int64_t chunk_length_of(const Plan& any) {
+  return std::visit([](const auto& plan) { return plan.chunk_length; }, any);
 }
 
 template <class Problem, class Plan>
 void launch_planned(const Queue& queue, const Problem& problem, const Plan& any, Pass pass) {
-  std::visit([&](const auto& plan) { launch_sweep(queue, problem, plan, pass); }, any);
+  std::visit([&](const auto& plan) { launch_row_reduction(queue, problem, plan, pass); }, any);
 }
 
 }  // namespace
 
-bool absorbs_task(const Queue& /*queue*/, const LossProblem& problem) {
-  return absorbs_task(problem);
+bool absorbs_map(const Queue& /*queue*/, const LossProblem& problem) {
+  return absorbs_map(problem);
 }
 
-bool absorbs_task(const Queue& queue, const GradientProblem& problem) {
-  return absorbs_task(problem, queue.limits());
+bool absorbs_map(const Queue& queue, const GradientProblem& problem) {
+  return absorbs_map(problem, queue.limits());
 }
 
-int64_t leaf_length(const Queue& /*queue*/, const LossProblem& problem) {
-  return leaf_length_of(plan_loss(problem));
+int64_t chunk_length(const Queue& /*queue*/, const LossProblem& problem) {
+  return chunk_length_of(plan_loss(problem));
 }
 
-int64_t leaf_length(const Queue& queue, const GradientProblem& problem) {
+int64_t chunk_length(const Queue& queue, const GradientProblem& problem) {
   const auto realigned = Realigned::of(problem);
-  return leaf_length_of(plan_gradient(realigned ? realigned->problem : problem, queue.limits()));
+  return chunk_length_of(plan_gradient(realigned ? realigned->problem : problem, queue.limits()));
 }
 
-void sweep(const Queue& queue, const LossProblem& problem, Pass pass) {
+void reduce_rows(const Queue& queue, const LossProblem& problem, Pass pass) {
   launch_planned(queue, problem, plan_loss(problem), pass);
 }
 
-void sweep(const Queue& queue, const GradientProblem& problem, Pass pass) {
+void reduce_rows(const Queue& queue, const GradientProblem& problem, Pass pass) {
   const auto realigned = Realigned::of(problem);
   if (realigned && pass != Pass::kApply) launch_transposition(queue, realigned->transposition);
   const GradientProblem& ready = realigned ? realigned->problem : problem;

@@ -7,24 +7,25 @@
 namespace softfuse::cuda {
 
 template <class Problem>
-void launch_sweep(const Queue& queue, const Problem& problem, const SweepPlan& plan, Pass pass);
+void launch_row_reduction(const Queue& queue, const Problem& problem, const RowReductionPlan& plan,
+                          Pass pass);
 
-void launch_sweep(const Queue& queue, const LossProblem& problem, const ThreadPlan& plan,
-                  Pass pass);
-void launch_sweep(const Queue& queue, const LossProblem& problem, const TotalsPlan& plan,
-                  Pass pass);
+void launch_row_reduction(const Queue& queue, const LossProblem& problem, const ThreadPlan& plan,
+                          Pass pass);
+void launch_row_reduction(const Queue& queue, const LossProblem& problem, const TotalsPlan& plan,
+                          Pass pass);
 
-void launch_sweep(const Queue& queue, const GradientProblem& problem, const ShortRowPlan& plan,
-                  Pass pass);
-void launch_sweep(const Queue& queue, const GradientProblem& problem, const ColumnPlan& plan,
-                  Pass pass);
+void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
+                          const ShortRowPlan& plan, Pass pass);
+void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
+                          const ColumnPlan& plan, Pass pass);
 
 void launch_from_output(const Queue& queue, const GradientProblem& problem, const VectorPlan& plan,
                         Pass pass);
 void launch_from_state(const Queue& queue, const GradientProblem& problem, const VectorPlan& plan,
                        Pass pass);
-inline void launch_sweep(const Queue& queue, const GradientProblem& problem, const VectorPlan& plan,
-                         Pass pass) {
+inline void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
+                                 const VectorPlan& plan, Pass pass) {
   (problem.from_output ? launch_from_output : launch_from_state)(queue, problem, plan, pass);
 }
 

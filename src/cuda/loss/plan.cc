@@ -20,7 +20,7 @@ VectorPlan cut_into_segments(const ScoreSource& problem, const Tuning& tuning) {
   plan.segment = plan.lanes * kLaneVectors * width - slack;
   plan.segments = ceil_div(length, plan.segment);
   plan.blocks = ceil_div(problem.rows.count * plan.segments, plan.threads / plan.lanes);
-  plan.leaf_length = length;
+  plan.chunk_length = length;
   return plan;
 }
 
@@ -70,16 +70,16 @@ bool wastes_vectors(const GradientProblem& problem, const Tuning& tuning) {
   return problem.from_output && size_of(problem.x.dtype) == 2 && 16 * length < 9 * slots;
 }
 
-SweepPlan plan_sweep(const ScoreSource& problem, const Tuning& tuning) {
-  constexpr int kMostRuns = 16;  // That a thread adds up one after another.
+RowReductionPlan plan_row_reduction(const ScoreSource& problem, const Tuning& tuning) {
+  constexpr int kMostFragments = 16;  // That a thread adds up one after another.
   const int64_t row_step = std::abs(problem.x.strides.step[0]);
-  SweepPlan plan{.along = problem.rows.count < kWarpSize || row_step == 0 ||
-                          std::abs(problem.x.entries.step[0]) <= row_step};
-  const int64_t parts = ceil_div(problem.length(), kRunSize * tuning.sweep_runs);
-  plan.parts =
-      power_of_two_above(at_most(parts, plan.along ? kSweepThreads : kSweepThreads / kWarpSize));
-  plan.columns = plan.parts > kWarpSize ? 1 : kSweepThreads / plan.parts;
-  plan.leaf_length = int64_t{plan.parts} * kRunSize * kMostRuns;
+  RowReductionPlan plan{.along = problem.rows.count < kWarpSize || row_step == 0 ||
+                                 std::abs(problem.x.entries.step[0]) <= row_step};
+  const int64_t parts = ceil_div(problem.length(), kFragmentSize * tuning.reduction_fragments);
+  plan.parts = power_of_two_above(
+      at_most(parts, plan.along ? kRowReductionThreads : kRowReductionThreads / kWarpSize));
+  plan.columns = plan.parts > kWarpSize ? 1 : kRowReductionThreads / plan.parts;
+  plan.chunk_length = int64_t{plan.parts} * kFragmentSize * kMostFragments;
   return plan;
 }
 
@@ -108,9 +108,9 @@ std::optional<VectorPlan> plan_from_output(const GradientProblem& problem,
   if (warps * kWarpSize > (plan.slices > 1 ? kMaxSliceThreads : kMaxVectorThreads)) {
     plan.slices = 1;
     plan.threads = tuning.slice_segments * kWarpSize;
-    plan.leaves = ceil_div(plan.segments, tuning.slice_segments);
-    plan.blocks = problem.rows.count * plan.leaves;
-    plan.leaf_length = int64_t{tuning.slice_segments} * plan.segment;
+    plan.chunks = ceil_div(plan.segments, tuning.slice_segments);
+    plan.blocks = problem.rows.count * plan.chunks;
+    plan.chunk_length = int64_t{tuning.slice_segments} * plan.segment;
     return plan;
   }
   plan.threads = static_cast<int>(warps) * kWarpSize;
@@ -188,7 +188,7 @@ std::optional<ColumnPlan> plan_columns(const GradientProblem& problem) {
   plan.lanes = kColumnThreads / plan.parts;
   plan.tiles = ceil_div(rows.size[0], int64_t{plan.lanes} * plan.width);
   // It sizes the workspace, so no address counts.
-  plan.leaf_length = int64_t{parts_for(has_vectors ? vector : 1)} * kMostPerPart;
+  plan.chunk_length = int64_t{parts_for(has_vectors ? vector : 1)} * kMostPerPart;
   return plan;
 }
 
@@ -203,10 +203,10 @@ TotalsPlan plan_totals(const LossProblem& problem, const Tuning& tuning) {
   constexpr int kMostTurns = 8;
   TotalsPlan plan{.vectors = cut_into_segments(problem, tuning)};
   const int64_t segments = plan.vectors.segments;
-  const int64_t leaves = ceil_div(segments, kMostLossWarps * kMostTurns);
-  plan.leaf_segments = static_cast<int>(ceil_div(segments, leaves));
-  plan.leaf_length = int64_t{plan.leaf_segments} * plan.vectors.segment;
-  plan.warps = std::min(ceil_div(plan.leaf_segments, kUsualTurns), kMostLossWarps);
+  const int64_t chunks = ceil_div(segments, kMostLossWarps * kMostTurns);
+  plan.chunk_segments = static_cast<int>(ceil_div(segments, chunks));
+  plan.chunk_length = int64_t{plan.chunk_segments} * plan.vectors.segment;
+  plan.warps = std::min(ceil_div(plan.chunk_segments, kUsualTurns), kMostLossWarps);
   if (plan.warps == 1) plan.rows = kLossThreads / plan.vectors.lanes;
   return plan;
 }
@@ -217,13 +217,13 @@ LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning) {
   // A warp's loads of longer contiguous rows would each meet too many cache lines.
   constexpr int kLongestContiguous = 16;
   constexpr int kLongestSideBySide = 256;
-  if (!is_plain(problem)) return plan_sweep(problem, tuning);
+  if (!is_plain(problem)) return plan_row_reduction(problem, tuning);
   if (problem.length() <= kLongestContiguous) return ThreadPlan{problem.length()};
   if (problem.is_contiguous(problem.x)) return plan_totals(problem, tuning);
   if (problem.x.strides.step[0] == 1 && problem.length() <= kLongestSideBySide) {
     return ThreadPlan{problem.length()};
   }
-  return plan_sweep(problem, tuning);
+  return plan_row_reduction(problem, tuning);
 }
 
 GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& device,
@@ -232,11 +232,11 @@ GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& d
   if (const auto vectors = plan_from_output(problem, device, tuning)) return *vectors;
   if (const auto vectors = plan_from_state(problem, tuning)) return *vectors;
   if (const auto columns = plan_columns(problem)) return *columns;
-  return plan_sweep(problem, tuning);
+  return plan_row_reduction(problem, tuning);
 }
 
-// Where a state is enough, the row kernels and a task are faster, but for the shortest rows.
-bool absorbs_task(const LossProblem& problem) {
+// Where a state is enough, the row kernels and a map are faster, but for the shortest rows.
+bool absorbs_map(const LossProblem& problem) {
   constexpr int kFewClasses = 32;
   const LossPlan plan = plan_loss(problem);
   if (const auto* totals = std::get_if<TotalsPlan>(&plan)) {
@@ -246,13 +246,13 @@ bool absorbs_task(const LossProblem& problem) {
          (problem.needs_totals() || problem.length() <= kFewClasses);
 }
 
-bool absorbs_task(const GradientProblem& problem, const DeviceLimits& device) {
+bool absorbs_map(const GradientProblem& problem, const DeviceLimits& device) {
   constexpr int kFewLanes = 2;
   const GradientPlan plan = plan_gradient(problem, device);
   if (const auto* vectors = std::get_if<VectorPlan>(&plan)) {
     return !problem.has_score_options() && vectors->lanes <= kFewLanes;
   }
-  return !std::holds_alternative<SweepPlan>(plan);
+  return !std::holds_alternative<RowReductionPlan>(plan);
 }
 
 }  // namespace softfuse::cuda

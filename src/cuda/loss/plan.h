@@ -1,23 +1,23 @@
-// Which kernel a loss or a backward pass gets, and in what shape. Plain host code, like plan.h.
+// Which kernel a loss or a backward pass gets, and in what shape. Plain host code.
 #pragma once
 
 #include <optional>
 #include <variant>
 
+#include "core/maps.h"
 #include "core/softmax/gradient.h"
-#include "core/tasks.h"
 #include "cuda/softmax/plan.h"
 
 namespace softfuse::cuda {
 
-inline constexpr int kSweepThreads = 256;
+inline constexpr int kRowReductionThreads = 256;
 
 // The general kernel, for every option, type and layout.
-struct SweepPlan {
+struct RowReductionPlan {
   bool along = true;  // A warp's lanes follow a row; otherwise they take neighbouring rows.
   int parts = 1;      // Threads that share a row. A power of two, as is...
   int columns = 1;    // ...the number of rows in a block.
-  int64_t leaf_length = 0;
+  int64_t chunk_length = 0;
 };
 
 inline constexpr int kLaneVectors = 4;  // Of each array, in a lane's registers.
@@ -30,10 +30,10 @@ struct VectorPlan {
   int64_t segments = 0;     // Per row.
   bool by_address = false;  // Vectors start at the aligned address below the segment.
   int slices = 1;           // Blocks in a row's cluster.
-  int64_t leaves = 1;       // Blocks of a row too long for that. They read it twice.
+  int64_t chunks = 1;       // Blocks of a row too long for that. They read it twice.
   int threads = 0;
   int64_t blocks = 0;
-  int64_t leaf_length = 0;
+  int64_t chunk_length = 0;
 };
 
 // The two kernels for calls without options, where short rows do not suit vectors...
@@ -45,7 +45,7 @@ struct ShortRowPlan {
   int rows = 0;         // Per block.
   bool staged = false;  // Each array's rows follow one another, and pass through shared memory.
   int room_bytes = 0;   // For one array's.
-  int64_t leaf_length = 0;
+  int64_t chunk_length = 0;
 };
 
 // ...and where they lie side by side in memory.
@@ -56,7 +56,7 @@ struct ColumnPlan {
   int parts = 0;      // Threads that share a row. A power of two, as is...
   int lanes = 0;      // ...the number that lie side by side.
   int64_t tiles = 0;  // Along the innermost axis of the rows.
-  int64_t leaf_length = 0;
+  int64_t chunk_length = 0;
 };
 
 // The entries that a thread of that kernel has in flight, of each array.
@@ -67,27 +67,27 @@ inline constexpr int kLossThreads = 128;
 inline constexpr int kMostLossWarps = 8;
 
 struct ThreadPlan {
-  int64_t leaf_length = 0;
+  int64_t chunk_length = 0;
 };
 
 // ...and in the other, lanes hold segments of a contiguous row as for a gradient.
 struct TotalsPlan {
   VectorPlan vectors;  // Without its blocks.
-  int warps = 1;       // That take turns at the segments of a leaf.
+  int warps = 1;       // That take turns at the segments of a chunk.
   int rows = 1;        // Per block; several only if there is one such warp.
-  int leaf_segments = 0;
-  int64_t leaf_length = 0;
+  int chunk_segments = 0;
+  int64_t chunk_length = 0;
 };
 
-using LossPlan = std::variant<ThreadPlan, TotalsPlan, SweepPlan>;
-using GradientPlan = std::variant<ShortRowPlan, VectorPlan, ColumnPlan, SweepPlan>;
+using LossPlan = std::variant<ThreadPlan, TotalsPlan, RowReductionPlan>;
+using GradientPlan = std::variant<ShortRowPlan, VectorPlan, ColumnPlan, RowReductionPlan>;
 
 LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning = {});
 GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& device,
                            const Tuning& tuning = {});
 
 // See backend.h.
-bool absorbs_task(const LossProblem& problem);
-bool absorbs_task(const GradientProblem& problem, const DeviceLimits& device);
+bool absorbs_map(const LossProblem& problem);
+bool absorbs_map(const GradientProblem& problem, const DeviceLimits& device);
 
 }  // namespace softfuse::cuda

@@ -13,20 +13,20 @@ namespace {
 
 using NarrowTotals = Totals<float, LossSums>;
 
-// Sums of some runs whose max is known, kept slot by slot.
+// Sums of some fragments whose max is known, kept slot by slot.
 template <int kSlots, bool kSmooths>
 class SlotSums {
  public:
   __device__ explicit SlotSums(float max) : max_(max) {}
 
-  // Slots that the run does not hold have scores of -inf.
-  template <class Run>
-  __device__ __forceinline__ void add(const Run& run, const float* scores) {
+  // Slots that the fragment does not hold have scores of -inf.
+  template <class Fragment>
+  __device__ __forceinline__ void add(const Fragment& fragment, const float* scores) {
     const float shift = shift_for(max_);
     float gaps[kSlots];
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) gaps[i] = -(scores[i] - shift);  // As exp_below has it.
-    if (kSmooths) run.hide(gaps, 0.0F);
+    if (kSmooths) fragment.hide(gaps, 0.0F);
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) {
       const float weight = exp_below(scores[i], shift);
@@ -54,11 +54,11 @@ class SlotSums {
   float gaps_[kSlots] = {};
 };
 
-// To the problem's task, or in its place.
+// To the problem's map, or in its place.
 __device__ __forceinline__ void deliver(const LossProblem& problem, Pass pass, int64_t row,
-                                        int64_t leaf, LossTotals totals) {
+                                        int64_t chunk, LossTotals totals) {
   if (pass == Pass::kMeasure) {
-    problem.leaves.at(row, leaf) = totals;
+    problem.chunks.at(row, chunk) = totals;
     return;
   }
   const Matrix& x = problem.x;
@@ -82,15 +82,17 @@ __global__ __launch_bounds__(kLossThreads) void thread_totals_kernel(
   const auto length = static_cast<int>(problem.length());
   NarrowTotals totals;
 #pragma unroll 1
-  for (int first = 0; first < length; first += kRunSize) {
-    const int count = min(length - first, kRunSize);
-    const GlobalRun<kRunSize, kRunSize, RowKind::kOneAxis> run(problem.entries, first, count);
-    float scores[kRunSize];
-    run.load(problem.x, offset, scores);
-    run.hide(scores);
-    SlotSums<kRunSize, kSmooths> sums(Run::max(scores));
-    sums.add(run, scores);
-    const NarrowTotals own = sums.totals(count, [](const float* terms) { return Run::sum(terms); });
+  for (int first = 0; first < length; first += kFragmentSize) {
+    const int count = min(length - first, kFragmentSize);
+    const GlobalFragment<kFragmentSize, kFragmentSize, RowKind::kOneAxis> fragment(problem.entries,
+                                                                                   first, count);
+    float scores[kFragmentSize];
+    fragment.load(problem.x, offset, scores);
+    fragment.hide(scores);
+    SlotSums<kFragmentSize, kSmooths> sums(Fragment::max(scores));
+    sums.add(fragment, scores);
+    const NarrowTotals own =
+        sums.totals(count, [](const float* terms) { return Fragment::sum(terms); });
     if (first == 0) {
       totals = own;
     } else {
@@ -113,12 +115,12 @@ __device__ __forceinline__ NarrowTotals measure_segment(const LossProblem& probl
 #pragma unroll
   for (int step = 0; step < kLaneVectors; ++step) {
     x[step].unpack(scores[step]);
-    segment.run(step).hide(scores[step]);
-    max = max_or_nan(max, Segment<T>::Run::max(scores[step]));
+    segment.fragment(step).hide(scores[step]);
+    max = max_or_nan(max, Segment<T>::Fragment::max(scores[step]));
   }
   SlotSums<kWidth, kSmooths> sums(LaneScope(plan.lanes).max(max));
 #pragma unroll
-  for (int step = 0; step < kLaneVectors; ++step) sums.add(segment.run(step), scores[step]);
+  for (int step = 0; step < kLaneVectors; ++step) sums.add(segment.fragment(step), scores[step]);
   return sums.totals(clamped(problem.length() - index * plan.segment, 0, plan.segment),
                      [&](float (&terms)[kWidth]) { return segment.total(terms); });
 }
@@ -131,12 +133,12 @@ __global__ __maxnreg__(kSmooths ? 96 : 80) void segment_totals_kernel(
   __builtin_assume(problem.masking.lengths.data == nullptr);
   const VectorPlan& vectors = plan.vectors;
   int64_t tile = first_block + blockIdx.x;
-  const int64_t leaf = problem.leaves.per_row == 1 ? 0 : take_digit(tile, problem.leaves.per_row);
+  const int64_t chunk = problem.chunks.per_row == 1 ? 0 : take_digit(tile, problem.chunks.per_row);
   const int64_t first_row = tile * plan.rows;
   const auto group = static_cast<int>(group_index(0, vectors));
   const int64_t row = min(first_row + (plan.warps == 1 ? group : 0), problem.rows.count - 1);
-  int64_t index = leaf * plan.leaf_segments + (plan.warps == 1 ? 0 : group);
-  const int64_t last = min((leaf + 1) * plan.leaf_segments, vectors.segments);
+  int64_t index = chunk * plan.chunk_segments + (plan.warps == 1 ? 0 : group);
+  const int64_t last = min((chunk + 1) * plan.chunk_segments, vectors.segments);
   await_previous_kernel();
 
   // Only a long row is worth the wait for its target.
@@ -157,13 +159,13 @@ __global__ __maxnreg__(kSmooths ? 96 : 80) void segment_totals_kernel(
   totals = of_groups[own];
 #pragma unroll 1
   for (int warp = 1; warp < plan.warps; ++warp) totals.merge(of_groups[warp]);
-  deliver(problem, pass, first_row + own, leaf, totals.as<double>());
+  deliver(problem, pass, first_row + own, chunk, totals.as<double>());
 }
 
 }  // namespace
 
-void launch_sweep(const Queue& queue, const LossProblem& problem, const ThreadPlan& /*plan*/,
-                  Pass pass) {
+void launch_row_reduction(const Queue& queue, const LossProblem& problem,
+                          const ThreadPlan& /*plan*/, Pass pass) {
   const Grid grid{.blocks = ceil_div(problem.rows.count, kLossThreads),
                   .threads = kLossThreads,
                   .dependent = true};
@@ -171,13 +173,13 @@ void launch_sweep(const Queue& queue, const LossProblem& problem, const ThreadPl
          queue, grid, problem, pass);
 }
 
-void launch_sweep(const Queue& queue, const LossProblem& problem, const TotalsPlan& plan,
-                  Pass pass) {
+void launch_row_reduction(const Queue& queue, const LossProblem& problem, const TotalsPlan& plan,
+                          Pass pass) {
   const auto kernel = visit_narrow_dtype(problem.x.dtype, [&]<class T>(T /*element*/) {
     return problem.targets.smoothing > 0 ? segment_totals_kernel<T, true>
                                          : segment_totals_kernel<T, false>;
   });
-  const Grid grid{.blocks = ceil_div(problem.rows.count, plan.rows) * problem.leaves.per_row,
+  const Grid grid{.blocks = ceil_div(problem.rows.count, plan.rows) * problem.chunks.per_row,
                   .threads = plan.rows * plan.warps * plan.vectors.lanes,
                   .dependent = true};
   launch(kernel, queue, grid, problem, plan, pass);

@@ -1,5 +1,5 @@
 // Both gradients of softmax(a) times v on Hopper, where nothing is hidden. A warpgroup keeps its
-// keys of v, and walks down the rows. It reads each tile of a transposed, so that the probabilities
+// keys of v, and loops over the rows. It reads each tile of a transposed, so that the probabilities
 // are the next product's left operand, and the tile's gradient goes back out from the same place.
 #include "cuda/common/results.cuh"
 #include "cuda/matmul/grid_sm90.cuh"
@@ -26,7 +26,7 @@ class TransposedStrip {
     first_ = box + (lane / 16 * 8 + lane % 8) * kBoxRowBytes + (vector ^ lane % 8) * kVectorBytes;
   }
 
-  __device__ __forceinline__ void read(Sums<float, kBox>& tile) const {
+  __device__ __forceinline__ void read(Accumulator<float, kBox>& tile) const {
 #pragma unroll
     for (int i = 0; i < kBox / 16; ++i) {
       Vector vector;
@@ -36,7 +36,7 @@ class TransposedStrip {
     }
   }
 
-  __device__ __forceinline__ void write(const Sums<float, kBox>& tile) const {
+  __device__ __forceinline__ void write(const Accumulator<float, kBox>& tile) const {
 #pragma unroll
     for (int i = 0; i < kBox / 16; ++i) {
       const auto [words] = Vector::pack(tile.values + i * kVector<T>);
@@ -57,7 +57,7 @@ class TransposedStrip {
 // A stage has a tile of a, one of upstream, and the rows' terms. After the stages come the tiles of
 // v, and the warps' spare memory.
 template <class T, int kWidth>
-struct JointWalk {
+struct JointMainloop {
   using Scores = BoxTile<kBox, kJointKeys>;
   using Rows = BoxTile<kBox, kWidth>;
   static constexpr int kTermBytes = sizeof(RowTerms<float>);
@@ -66,8 +66,8 @@ struct JointWalk {
   const MatmulPlan& plan;
   int64_t index;
   std::byte* memory;
-  Ring& ring;
-  Ring& kept_ring;
+  Pipeline& pipeline;
+  Pipeline& kept_pipeline;
 
   [[nodiscard]] __device__ Scores scores_in(int stage) const {
     return {memory + stage * plan.stage_bytes};
@@ -84,41 +84,41 @@ struct JointWalk {
 
   // A stage is sent off before it is filled again. Waiting for that would hold up the next load, so
   // four warps take turns. With fewer stages than that, one could mistake a lap for the next.
-  __device__ __forceinline__ void fill(const JointMaps& maps, int warp) const {
-    const FoldItem item = problem.item(index);
-    const auto first_key = static_cast<int>(item.rows.first);
+  __device__ __forceinline__ void produce(const JointMaps& maps, int warp) const {
+    const FoldWorkTile work_tile = problem.work_tile(index);
+    const auto first_key = static_cast<int>(work_tile.rows.first);
     if (warp == 0 && lane_index() == 0) {
-      const BoxSource v(maps.v, problem.v, problem.batch, problem.fold.matrix(item.kept, 0));
-      std::uint64_t* barrier = kept_ring.expect(2 * Rows::kBytes);
+      const BoxSource v(maps.v, problem.v, problem.batch, problem.fold.matrix(work_tile.kept, 0));
+      std::uint64_t* barrier = kept_pipeline.expect(2 * Rows::kBytes);
       values_of(0).copy(v, first_key, barrier);
       values_of(1).copy(v, first_key + kBox, barrier);
     }
 #pragma unroll 1
-    for (int64_t visit = item.visits.first; visit < item.visits.last + plan.stages;
-         ++visit, ring.advance()) {
+    for (int64_t visit = work_tile.visits.first; visit < work_tile.visits.last + plan.stages;
+         ++visit, pipeline.advance()) {
       if ((visit & (kWarpsInGroup - 1)) != warp) continue;
-      ring.await_drained();
-      if (const int64_t done = visit - plan.stages; done >= item.visits.first)
-        send(maps, problem.tile(item, done));
-      if (visit < item.visits.last) fetch(maps, problem.tile(item, visit));
+      pipeline.await_empty();
+      if (const int64_t done = visit - plan.stages; done >= work_tile.visits.first)
+        send(maps, problem.tile(work_tile, done));
+      if (visit < work_tile.visits.last) fetch(maps, problem.tile(work_tile, visit));
     }
     // It must stay while its copies land.
     commit_staged();
     await_staged();
   }
 
-  __device__ __forceinline__ void drain(int warp) const {
+  __device__ __forceinline__ void consume(int warp) const {
     const int warpgroup = warp / kWarpsInGroup;
-    Sums<float, kWidth> sums;
-    kept_ring.take();
+    Accumulator<float, kWidth> acc;
+    kept_pipeline.take();
 #pragma unroll 1
-    for (int64_t left = problem.item(index).visits.size(); left > 0; --left) {
-      const int stage = ring.take();
-      Sums<float, kBox> gradients;
+    for (int64_t left = problem.work_tile(index).visits.size(); left > 0; --left) {
+      const int stage = pipeline.take();
+      Accumulator<float, kBox> gradients;
       start_dots<T>(gradients, values_of(warpgroup), upstream_in(stage));
       const TransposedStrip<T> strip(scores_in(stage).data + warpgroup * kBoxBytes,
                                      warp % kWarpsInGroup);
-      Sums<float, kBox> scores;
+      Accumulator<float, kBox> scores;
       strip.read(scores);
       await_product<0>(gradients);
 
@@ -133,25 +133,25 @@ struct JointWalk {
         }
       }
       Weights<T, kBox> probabilities(scores);
-      probabilities.start_adding(sums, upstream_in(stage));
+      probabilities.start_adding(acc, upstream_in(stage));
       strip.write(gradients);
       cutlass::arch::fence_view_async_shared();
-      await_product<0>(sums);
-      ring.release_own_reads(stage);
+      await_product<0>(acc);
+      pipeline.release_own_reads(stage);
     }
     // Found anew, so that it takes no registers on the way.
-    const Patch target = problem.item(opaque(index)).target;
-    store_sums<T, false>(target.cut(tile_span(warp, kWarpRows), {0, kWidth}), sums,
-                         values_of(2).data + warp * kSpareBytes);
+    const MatrixView target = problem.work_tile(opaque(index)).target;
+    store_accumulator<T, false>(target.cut(tile_span(warp, kWarpRows), {0, kWidth}), acc,
+                                values_of(2).data + warp * kSpareBytes);
   }
 
  private:
   // Rows past the end arrive as zeros, terms too, and so add nothing.
   __device__ __forceinline__ void fetch(const JointMaps& maps, const ScoreTile& tile) const {
     const auto row = static_cast<int>(tile.rows.first);
-    const int stage = ring.stage();
+    const int stage = pipeline.stage();
     if (lane_index() == 0) {
-      std::uint64_t* barrier = ring.expect(Scores::kBytes + Rows::kBytes);
+      std::uint64_t* barrier = pipeline.expect(Scores::kBytes + Rows::kBytes);
       scores_in(stage).copy(BoxSource(maps.a, problem.a, problem.batch, tile.matrix), row, barrier,
                             static_cast<int>(tile.keys.first));
       upstream_in(stage).copy(
@@ -164,14 +164,14 @@ struct JointWalk {
       copy_vector_or_zeros(terms_in(stage) + own * kTermBytes, &problem.terms<float>(index),
                            exists);
     }
-    ring.count_own_copies();
+    pipeline.count_own_copies();
   }
 
   __device__ __forceinline__ void send(const JointMaps& maps, const ScoreTile& tile) const {
     if (lane_index() == 0) {
       const BoxSource target(maps.a_gradient, problem.a_gradient, problem.batch, tile.matrix);
       for (int box = 0; box < kJointKeys / kBox; ++box) {
-        target.start_storing(scores_in(ring.stage()).data + box * kBoxBytes,
+        target.start_storing(scores_in(pipeline.stage()).data + box * kBoxBytes,
                              static_cast<int>(tile.rows.first),
                              static_cast<int>(tile.keys.first) + box * kBox);
       }
@@ -186,16 +186,16 @@ template <class T, int kWidth>
 __global__ __launch_bounds__(3 * kWarpgroup, 1) void joint_gradient_kernel(
     int64_t first_block, const __grid_constant__ JointMaps maps,
     const __grid_constant__ ValueGradientProblem problem, const __grid_constant__ MatmulPlan plan) {
-  __shared__ RingBarriers barriers[2];
-  RingBarriers* held = held_in_register(barriers);
-  Ring ring(held[0], plan.stages, kWarpSize, kJointWarps * kWarpSize, 1);
-  Ring kept_ring(held[1], 1, 0, 1, 1);
-  const JointWalk<T, kWidth> walk{problem, plan,     first_block + blockIdx.x, memory_for_boxes(),
-                                  ring,    kept_ring};
+  __shared__ PipelineBarriers barriers[2];
+  PipelineBarriers* held = held_in_register(barriers);
+  Pipeline pipeline(held[0], plan.stages, kWarpSize, kJointWarps * kWarpSize, 1);
+  Pipeline kept_pipeline(held[1], 1, 0, 1, 1);
+  const JointMainloop<T, kWidth> mainloop{
+      problem, plan, first_block + blockIdx.x, memory_for_boxes(), pipeline, kept_pipeline};
   if (const int warp = warp_index(); warp >= kJointWarps) {
-    walk.fill(maps, warp - kJointWarps);
+    mainloop.produce(maps, warp - kJointWarps);
   } else {
-    walk.drain(warp);
+    mainloop.consume(warp);
   }
 }
 
@@ -203,7 +203,9 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void joint_gradient_kernel(
 
 void launch_matmul(const Queue& queue, const ValueGradientProblem& problem,
                    const MatmulPlan& plan) {
-  const auto map_of = [&](const Stack& stack) { return tensor_map_of(stack, problem.batch, kBox); };
+  const auto map_of = [&](const BatchedView& batched) {
+    return tensor_map_of(batched, problem.batch, kBox);
+  };
   const JointMaps maps{map_of(problem.a), map_of(problem.v), map_of(problem.upstream),
                        map_of(problem.a_gradient)};
   const auto of_type = [&]<class T>(T /*element*/) {
@@ -211,7 +213,7 @@ void launch_matmul(const Queue& queue, const ValueGradientProblem& problem,
                                        : joint_gradient_kernel<T, 2 * kBox>;
   };
   launch(plan.operands == DType::kFloat16 ? of_type(Float16{}) : of_type(BFloat16{}), queue,
-         swizzled_grid(plan, problem.items()), maps, problem, plan);
+         swizzled_grid(plan, problem.work_tiles()), maps, problem, plan);
 }
 
 }  // namespace softfuse::cuda::sm90

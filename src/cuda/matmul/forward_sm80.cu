@@ -16,11 +16,13 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
   using Values = SharedTile<T, kPanel<T>>;
   constexpr int kKeys = kDepth<T>;
   constexpr int kThreads = kTileThreads<T, false>;
-  const MatmulItem item = problem.item(first_block + blockIdx.x);
-  const Span keys = problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), kKeys);
-  const Patch a = operand<T>(problem.a, problem.batch, item.matrix).cut(item.rows, {0, keys.last});
-  const Patch v =
-      operand<T>(problem.v, problem.batch, item.matrix).cut({0, keys.last}, item.columns);
+  const MatmulWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
+  const Span keys =
+      problem.keys_for(work_tile, keys_in_warp(problem, work_tile.matrix, work_tile.rows), kKeys);
+  const MatrixView a =
+      operand<T>(problem.a, problem.batch, work_tile.matrix).cut(work_tile.rows, {0, keys.last});
+  const MatrixView v =
+      operand<T>(problem.v, problem.batch, work_tile.matrix).cut({0, keys.last}, work_tile.columns);
   const int columns = round_up(static_cast<int>(v.columns), 16);
   const auto raw_in = [&](int stage) {
     return Raw(dynamic_shared_memory() + stage * plan.stage_bytes, a);
@@ -28,8 +30,8 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
   const auto values_in = [&](int stage) { return Values::in(raw_in(stage).end(plan.tiling.rows)); };
 
   const int first_row = warp_index() * kWarpRows;
-  Rows rows(problem, item.matrix, item.rows.first + first_row);
-  Sums<Real, kPanel<T>> sums;
+  Rows rows(problem, work_tile.matrix, work_tile.rows.first + first_row);
+  Accumulator<Real, kPanel<T>> acc;
 
   // The first turn only loads.
   const auto begin = static_cast<Key>(keys.first);
@@ -51,28 +53,28 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
     if (first < begin || first_row >= static_cast<int>(a.rows)) continue;
 
     Left<T> weights;
-    bool weighed = false;
+    bool exponentiated = false;
     if constexpr (kPlain) {
-      weighed =
-          rows.try_to_weigh(first, raw_in(stage).read(first_row, 0), true,
-                            [&](int half, const Real* values) { weights.set_row(half, values); });
+      exponentiated = rows.try_to_exponentiate(
+          first, raw_in(stage).read(first_row, 0), true,
+          [&](int half, const Real* values) { weights.set_row(half, values); });
     }
-    if (!weighed) {
+    if (!exponentiated) {
       // Read again, so that it takes no registers on the way.
       weights = raw_in(kPlain ? opaque(stage) : stage).read(first_row, 0);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Real values[kRowSlots<T>];
         weights.get_row(half, values);
-        const Real decay = rows.weigh(half, first, values);
-        if (!all_in_warp(decay == 1)) sums.scale_row(half, decay);
+        const Real rescale = rows.exponentiate(half, first, values);
+        if (!all_in_warp(rescale == 1)) acc.scale_row(half, rescale);
         weights.set_row(half, values);
       }
     }
-    multiply_add<false>(sums, weights, values_in(stage), columns, problem.tf32);
+    multiply_add<false>(acc, weights, values_in(stage), columns, problem.tf32);
   }
   // Found again, so that it takes no registers on the way.
-  rows.finish(problem, problem.item(opaque(first_block) + blockIdx.x), first_row, sums,
+  rows.finish(problem, problem.work_tile(opaque(first_block) + blockIdx.x), first_row, acc,
               raw_in(stage).spare(first_row));
 }
 

@@ -1,5 +1,5 @@
-// Plain softmax_matmul on Hopper. One warpgroup keeps a ring of stages filled. One or two others
-// weigh each tile while the tensor cores multiply the one before.
+// Plain softmax_matmul on Hopper. A producer warpgroup keeps a pipeline filled. One or two
+// consumers exponentiate each tile while wgmma multiplies the one before.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "cuda/matmul/grid_sm90.cuh"
@@ -10,61 +10,63 @@ namespace softfuse::cuda::sm90 {
 namespace {
 
 template <class T, int kColumns, Form kForm>
-__device__ __forceinline__ void drain(const Block& block, Ring& ring, int warp) {
+__device__ __forceinline__ void consume(const Block& block, Pipeline& pipeline, int warp) {
   constexpr int kKeys = kDepth<T>;
   const MatmulProblem& problem = block.problem;
   const int own_row = warp * kWarpRows;
   const int first_row = block.rank() * block.rows() + own_row;
-  block.for_each_item<kKeys>([&](const MatmulItem& item, int first, int last) {
+  block.for_each_work_tile<kKeys>([&](const MatmulWorkTile& work_tile, int first, int last) {
     const auto reader = [&] {
       if constexpr (kForm == Form::kShifted) {
-        const Patch a = operand<T>(problem.a, problem.batch, item.matrix);
-        return ShiftedRows<T>(a.rows_from(item.rows.first + first_row - own_row, 0), own_row);
+        const MatrixView a = operand<T>(problem.a, problem.batch, work_tile.matrix);
+        return ShiftedRows<T>(a.rows_from(work_tile.rows.first + first_row - own_row, 0), own_row);
       } else {
         return SwizzledRows<T>(own_row);
       }
     }();
-    RunningRows<T, true, Left<T>::kPerWord> rows(problem, item.matrix, item.rows.first + first_row);
+    RunningRows<T, true, Left<T>::kPerWord> rows(problem, work_tile.matrix,
+                                                 work_tile.rows.first + first_row);
     Product<T, kColumns, kForm != Form::kTf32> product;
     int multiplying = -1;
-    bool is_filled = false;
+    bool is_full = false;
 #pragma unroll 1
     for (int key = first; key < last; key += kKeys) {
-      const int stage = ring.stage();
-      if (!is_filled) ring.await_filled();
-      ring.advance();
+      const int stage = pipeline.stage();
+      if (!is_full) pipeline.await_full();
+      pipeline.advance();
       const Left<T> raw = reader.read(block.scores(stage));
-      is_filled = ring.is_filled();  // Asked early, since the answer is slow to come.
+      is_full = pipeline.is_full();  // Asked early, since the answer is slow to come.
 
       float weights[2][kRowSlots<T>];
       const auto keep = [&](int half, const float* values) {
 #pragma unroll
         for (int i = 0; i < kRowSlots<T>; ++i) weights[half][i] = values[i];
       };
-      if (const bool is_whole = last - key >= kKeys; !rows.try_to_weigh(key, raw, is_whole, keep)) {
+      if (const bool is_whole = last - key >= kKeys;
+          !rows.try_to_exponentiate(key, raw, is_whole, keep)) {
         if (!is_whole && problem.masking.lengths.present()) {
           zero_values_from<T>(block, block.values(stage), last - key);
         }
         // Read again, so that it takes no registers on the way.
         const Left<T> again = reader.read(block.scores(opaque(stage)));
-        float decays[2];
+        float rescales[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           again.get_row(half, weights[half]);
-          decays[half] = rows.weigh(half, key, weights[half]);
+          rescales[half] = rows.exponentiate(half, key, weights[half]);
         }
-        product.decay(decays);
+        product.rescale(rescales);
       }
 
       product.await();
-      ring.release(multiplying);
+      pipeline.release(multiplying);
       product.start(weights, block.values(stage));
       multiplying = stage;
     }
     product.await();
-    ring.release(multiplying);
+    pipeline.release(multiplying);
     if (problem.parts > 1) let_next_kernel_start();
-    rows.finish(problem, item, first_row, product.sums(),
+    rows.finish(problem, work_tile, first_row, product.acc(),
                 block.scores(block.plan.stages) + warp * kSpareBytes);
   });
 }
@@ -76,21 +78,21 @@ __global__ __launch_bounds__(3 * kWarpgroup,
                                                    const __grid_constant__ MatmulProblem problem,
                                                    const __grid_constant__ MatmulPlan plan) {
   constexpr bool kShifted = kForm == Form::kShifted;
-  __shared__ RingBarriers barriers;
+  __shared__ PipelineBarriers barriers;
   std::byte* memory = dynamic_shared_memory();
   memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
   const Block block{problem, plan, first_block + blockIdx.x, held_in_register(memory)};
-  const int draining_warps = block.rows() / kWarpRows;
-  Ring ring(*held_in_register(&barriers), plan.stages, kShifted ? kWarpgroup : 0, draining_warps,
-            plan.cluster);
+  const int consumer_warps = block.rows() / kWarpRows;
+  Pipeline pipeline(*held_in_register(&barriers), plan.stages, kShifted ? kWarpgroup : 0,
+                    consumer_warps, plan.cluster);
 
-  // The filling warpgroup hands its registers to the others.
-  if (const int warp = warp_index(); warp >= draining_warps) {
+  // The producer warpgroup hands its registers to the others.
+  if (const int warp = warp_index(); warp >= consumer_warps) {
     cutlass::arch::warpgroup_reg_dealloc<kShifted ? 72 : 40>();
-    if (kShifted || warp == draining_warps) fill<T, kColumns, kShifted>(block, maps, ring);
+    if (kShifted || warp == consumer_warps) produce<T, kColumns, kShifted>(block, maps, pipeline);
   } else {
     cutlass::arch::warpgroup_reg_alloc<kShifted ? 216 : 232>();
-    drain<T, kColumns, kForm>(block, ring, warp);
+    consume<T, kColumns, kForm>(block, pipeline, warp);
   }
 }
 
@@ -111,7 +113,7 @@ auto kernel_for(const MatmulPlan& plan) {
 
 void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan,
                    std::byte* workspace) {
-  Stack v = problem.v;
+  BatchedView v = problem.v;
   if (plan.packs_values) {
     const PackedValues values(problem, workspace);
     launch_pack(queue, values);
@@ -123,7 +125,7 @@ void launch_matmul(const Queue& queue, const MatmulProblem& problem, const Matmu
   if (plan.form != Form::kShifted) maps.a = tensor_map_of(problem.a, problem.batch, plan.box_rows);
   const auto kernel = visit_narrow_dtype(
       plan.operands, [&]<class T>(T /*element*/) { return kernel_for<T>(plan); });
-  launch(kernel, queue, swizzled_grid(plan, problem.items()), maps, problem, plan);
+  launch(kernel, queue, swizzled_grid(plan, problem.work_tiles()), maps, problem, plan);
 }
 
 }  // namespace softfuse::cuda::sm90

@@ -8,8 +8,9 @@
 
 namespace softfuse::cuda::sm90 {
 
-inline Grid swizzled_grid(const MatmulPlan& plan, int64_t items) {
-  return {.blocks = (plan.persistent ? std::min(items, plan.tiling.slots) : items) * plan.cluster,
+inline Grid swizzled_grid(const MatmulPlan& plan, int64_t work_tiles) {
+  return {.blocks = (plan.persistent ? std::min(work_tiles, plan.tiling.slots) : work_tiles) *
+                    plan.cluster,
           .threads = plan.threads,
           .shared_bytes = plan.shared_bytes,
           .static_shared_bytes = kSwizzleBytes,

@@ -18,13 +18,14 @@ __device__ __forceinline__ Word larger_word(Word a, Word b) {
   return a;
 }
 
-// Writes a warp's rows, which begin `first` into the item's. `whole_row(half)` gives their states.
+// Writes a warp's rows, which begin `first` into the work tile's. `whole_row(half)` gives their
+// states.
 template <class T, class Problem, class Real, int kColumns, class WholeRow>
-__device__ __forceinline__ void finish_rows(const Problem& problem, const MatmulItem& item,
-                                            int first, Sums<Real, kColumns>& sums, std::byte* spare,
-                                            const WholeRow& whole_row) {
-  const Patch target =
-      problem.template target<Real>(item).cut({first, first + kWarpRows}, {0, kColumns});
+__device__ __forceinline__ void finish_rows(const Problem& problem, const MatmulWorkTile& work_tile,
+                                            int first, Accumulator<Real, kColumns>& acc,
+                                            std::byte* spare, const WholeRow& whole_row) {
+  const MatrixView target =
+      problem.template target<Real>(work_tile).cut({first, first + kWarpRows}, {0, kColumns});
   if (target.rows == 0) return;
   // Lanes 0 and 1 of a quad each finish one of its rows.
   const int own = place_in_quad() % 2;
@@ -32,25 +33,25 @@ __device__ __forceinline__ void finish_rows(const Problem& problem, const Matmul
   if (const RunningState<Real> second = whole_row(1); own == 1) whole = second;
   const bool leads = place_in_quad() < 2 && row_in_warp(own) < target.rows;
   const Real factor =
-      problem.finish(item, item.rows.first + first + row_in_warp(own), whole, leads);
+      problem.finish(work_tile, work_tile.rows.first + first + row_in_warp(own), whole, leads);
 #pragma unroll
-  for (int half = 0; half < 2; ++half) sums.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
-  store_sums<T, false>(target, sums, spare);
-  unsigned spoiled = spoiled_rows(sums);
+  for (int half = 0; half < 2; ++half) acc.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
+  store_accumulator<T, false>(target, acc, spare);
+  unsigned spoiled = spoiled_rows(acc);
   if (spoiled == 0) return;
   // A row whose scores are NaN is right as it is, and one past the end does not count.
   spoiled &= __reduce_or_sync(~0U, (leads && !isnan(factor) ? 1U : 0U) << row_in_warp(own));
-  if (spoiled != 0) repair_results<Real>(problem, item, first, spoiled);
+  if (spoiled != 0) repair_results<Real>(problem, work_tile, first, spoiled);
 }
 
 // A thread's state has its row's reference, and the max and the sum of its own slots.
-template <class T, bool kPlain, int kWidth = kRunSize>
+template <class T, bool kPlain, int kWidth = kFragmentSize>
 class RunningRows {
  public:
   using Rows = ThreadRows<T, kPlain, kWidth>;
   using Real = typename Rows::Real;
   using Key = typename Rows::Key;
-  using Run = typename Rows::Run;
+  using Fragment = typename Rows::Fragment;
 
   __device__ __forceinline__ RunningRows(const MatmulProblem& problem, int64_t matrix,
                                          int64_t first_row)
@@ -61,24 +62,24 @@ class RunningRows {
     }
   }
 
-  // Weighs a tile against the references as they are, with no max to wait for and no special case.
-  // Anything unusual shows in a sum; then this returns false to the whole warp, and weigh() has to
-  // take the tile. Calls `take(half, weights)` either way.
+  // Exponentiates a tile against the references as they are, with no max to wait for and no special
+  // case. Anything unusual shows in a sum; then this returns false to the whole warp, and
+  // exponentiate() has to take the tile. Calls `take(half, weights)` either way.
   template <class Take>
-  __device__ __forceinline__ bool try_to_weigh(Key first, const Left<T>& raw, bool allowed,
-                                               const Take& take) {
+  __device__ __forceinline__ bool try_to_exponentiate(Key first, const Left<T>& raw, bool allowed,
+                                                      const Take& take) {
     // Far inside float16's range; and under 2^24, so that a lone heavy entry gets the weight 1.
     constexpr float kLargestSum = 4096;
     float sums[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float values[Run::kSize];
+      float values[Fragment::kSize];
       raw.get_row(half, values);
 #pragma unroll
       for (float& value : values)
         value = exp_below(fmaf(value, problem_.plain_factor, -anchors_[half]), 0.0F);
       take(half, values);
-      sums[half] = Run::sum(values);
+      sums[half] = Fragment::sum(values);
       const bool is_usual = rows_.sees_all(half, first) && !isnan(anchors_[half]);
       auto peak = peaks_[half];
 #pragma unroll
@@ -95,37 +96,40 @@ class RunningRows {
     return true;
   }
 
-  // Turns a row's raw values into weights, and returns the decay of its sums.
-  __device__ __forceinline__ Real weigh(int half, Key first, Real* values) {
-    // Beyond this, a score's rounding would set it apart from try_to_weigh()'s unrounded one.
+  // Turns a row's raw values into weights, and returns the rescale factor of its accumulator.
+  __device__ __forceinline__ Real exponentiate(int half, Key first, Real* values) {
+    // Beyond this, a score's rounding would set it apart from try_to_exponentiate()'s unrounded
+    // one.
     constexpr float kLargestAnchor = 4096;
     RunningState<Real>& running = running_[half];
     rows_.score(half, first, values);
-    const Real decay = running.admit(LaneScope(kQuad).max(Run::max(values)));
-    Run::exp(values, running.shift(), values);
-    running.add(Run::sum(values));
+    const Real rescale = running.update_max(LaneScope(kQuad).max(Fragment::max(values)));
+    Fragment::exp(values, running.shift(), values);
+    running.add(Fragment::sum(values));
     if constexpr (kPlain) {
       const bool serves = fabsf(running.reference) < kLargestAnchor && problem_.plain_factor > 0;
       anchors_[half] = serves ? running.reference : kNaN<float>;
     } else if (problem_.dropout.active) {
-      drop_unscaled(problem_.dropout_of(rows_[half].index), rows_.run(half, first), values);
+      drop_unscaled(problem_.dropout_of(rows_[half].index), rows_.fragment(half, first), values);
     }
-    return decay;
+    return rescale;
   }
 
   [[nodiscard]] __device__ int64_t index(int half) const { return rows_[half].index; }
 
-  __device__ __forceinline__ Real admit_sink(int half, Real score) {
-    return running_[half].admit_sink(score, place_in_quad() == 0);
+  __device__ __forceinline__ Real add_sink(int half, Real score) {
+    return running_[half].add_sink(score, place_in_quad() == 0);
   }
 
   __device__ __forceinline__ void prefetch_mask(Key first) const { rows_.prefetch_mask(first); }
 
   // `problem` is the same one, with its own type.
   template <class Problem, int kColumns>
-  __device__ __forceinline__ void finish(const Problem& problem, const MatmulItem& item, int first,
-                                         Sums<Real, kColumns>& sums, std::byte* spare) {
-    finish_rows<T>(problem, item, first, sums, spare, [&](int half) { return whole_row(half); });
+  __device__ __forceinline__ void finish(const Problem& problem, const MatmulWorkTile& work_tile,
+                                         int first, Accumulator<Real, kColumns>& acc,
+                                         std::byte* spare) {
+    finish_rows<T>(problem, work_tile, first, acc, spare,
+                   [&](int half) { return whole_row(half); });
   }
 
  private:
@@ -135,7 +139,8 @@ class RunningRows {
       float peaks[2] = {-kInfinity<float>, -kInfinity<float>};
       Left<T>::values_of(peaks_[half], peaks);
       const Scorer<float>& scorer = problem_.narrow_scorer;
-      whole.max = max_or_nan(whole.max, scorer.cooled(scorer.scaled(fmaxf(peaks[0], peaks[1]))));
+      whole.max =
+          max_or_nan(whole.max, scorer.with_temperature(scorer.scaled(fmaxf(peaks[0], peaks[1]))));
     }
     whole.max = LaneScope(kQuad).max(whole.max);
     whole.sum = LaneScope(kQuad).sum(whole.sum);
@@ -146,7 +151,7 @@ class RunningRows {
   Rows rows_;
   RunningState<Real> running_[2];
   float anchors_[2] = {kNaN<float>,
-                       kNaN<float>};  // The references, where try_to_weigh() can use them.
+                       kNaN<float>};  // The references, where try_to_exponentiate() can use them.
   typename Left<T>::Word peaks_[2];   // The largest raw values that it has taken.
 };
 

@@ -1,4 +1,4 @@
-// Copies v to where the copy engine and the tensor cores can take it: see PackedValues.
+// Copies v to where TMA and the tensor cores can take it: see PackedValues.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/mma.cuh"
 #include "cuda/matmul/kernels.h"
@@ -21,12 +21,12 @@ template <class T>
 __global__ __launch_bounds__(kWarps* kWarpSize) void pack_kernel(
     int64_t first_block, const __grid_constant__ PackedValues values) {
   __shared__ T tile[kSide][kSide + 1];
-  const Patch& whole = values.source.first;
+  const MatrixView& whole = values.source.first;
   int64_t matrix = first_block + blockIdx.x;
   const Span columns = tile_span(take_digit(matrix, ceil_div(whole.columns, kSide)), kSide);
   const Span rows = tile_span(take_digit(matrix, ceil_div(whole.rows, kSide)), kSide);
-  const Patch source = values.source.at(values.distinct, matrix).cut(rows, columns);
-  const Patch target = values.packed.at(values.distinct, matrix).cut(rows, columns);
+  const MatrixView source = values.source.at(values.distinct, matrix).cut(rows, columns);
+  const MatrixView target = values.packed.at(values.distinct, matrix).cut(rows, columns);
 
   const auto for_each_element = [&](bool down, const auto& visit) {
 #pragma unroll
@@ -55,7 +55,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void pack_kernel(
 }  // namespace
 
 void launch_pack(const Queue& queue, const PackedValues& values) {
-  const Patch& matrix = values.source.first;
+  const MatrixView& matrix = values.source.first;
   const Grid grid{.blocks = values.distinct.count * ceil_div(matrix.rows, kSide) *
                             ceil_div(matrix.columns, kSide),
                   .threads = kWarps * kWarpSize};

@@ -1,6 +1,6 @@
-// softmax_matmul and its gradients for a very wide v. Its product takes so long that weighing each
-// tile again for each panel of columns costs more than a pass that writes some rows' probabilities
-// to scratch memory.
+// softmax_matmul and its gradients for a very wide v. Its product takes so long that exponentiating
+// each tile again for each panel of columns costs more than a pass that writes some rows'
+// probabilities to scratch memory.
 #include "core/softmax/gradient.h"
 #include "cuda/common/blas.h"
 #include "cuda/matmul/kernels.h"
@@ -14,19 +14,20 @@ struct Panel {
   Span rows;
 };
 
-EvenStack cut(const Stack& stack, const Panel& panel, Span rows) {
-  const int64_t step = stack.strides.step[0];
-  return {stack.first.moved(panel.matrices.first * step).cut(rows, {0, stack.first.columns}), step};
+EvenBatchedView cut(const BatchedView& batched, const Panel& panel, Span rows) {
+  const int64_t step = batched.strides.step[0];
+  return {batched.first.moved(panel.matrices.first * step).cut(rows, {0, batched.first.columns}),
+          step};
 }
 
-Matrix as_rows(const EvenStack& stack) {
-  Matrix matrix = stack.first.as_matrix();
-  matrix.strides = {{stack.first.row_step, stack.step}};
+Matrix as_rows(const EvenBatchedView& batched) {
+  Matrix matrix = batched.first.as_matrix();
+  matrix.strides = {{batched.first.row_step, batched.step}};
   return matrix;
 }
 
-EvenStack probabilities_in(std::byte* memory, const MatmulSource& problem, const PanelPlan& plan,
-                           const Panel& panel) {
+EvenBatchedView probabilities_in(std::byte* memory, const MatmulSource& problem,
+                                 const PanelPlan& plan, const Panel& panel) {
   return {{memory, problem.x.dtype, panel.rows.size(), problem.length(), plan.pitch, 1},
           panel.rows.size() * plan.pitch};
 }
@@ -51,11 +52,11 @@ Panel whole(const MatmulSource& problem) {
 }
 
 // With its `end`, for strides that are not negative.
-Matrix as_array(const EvenStack& stack, const Panel& panel) {
-  const Patch& first = stack.first;
-  Matrix matrix = as_rows(stack);
+Matrix as_array(const EvenBatchedView& batched, const Panel& panel) {
+  const MatrixView& first = batched.first;
+  Matrix matrix = as_rows(batched);
   matrix.end = first
-                   .moved((panel.matrices.size() - 1) * stack.step +
+                   .moved((panel.matrices.size() - 1) * batched.step +
                           (first.rows - 1) * first.row_step + first.columns)
                    .data;
   return matrix;
@@ -71,12 +72,12 @@ RowProblem probabilities_for(const ValueGradientProblem& problem) {
 
 // The row operations that fill a panel: its states first, if those are wanted.
 template <class Visit>
-void for_each_pass(const MatmulProblem& problem, const Panel& panel, const EvenStack& probabilities,
-                   const Visit& visit) {
+void for_each_pass(const MatmulProblem& problem, const Panel& panel,
+                   const EvenBatchedView& probabilities, const Visit& visit) {
   RowProblem rows{scores_of(problem, panel)};
   if (problem.state.present()) {
     RowProblem states = rows;
-    states.sink = Sink::kState;
+    states.epilogue = RowEpilogue::kState;
     states.state = problem.state;
     for (Operand* half : {&states.state.max, &states.state.sum}) {
       half->data +=
@@ -117,7 +118,7 @@ void launch_panels(const Queue& queue, const MatmulProblem& problem, const Panel
                    std::byte* workspace) {
   std::byte* rest = workspace + plan.bytes;
   for_each_panel(problem, plan, [&](const Panel& panel) {
-    const EvenStack probabilities = probabilities_in(workspace, problem, plan, panel);
+    const EvenBatchedView probabilities = probabilities_in(workspace, problem, plan, panel);
     for_each_pass(problem, panel, probabilities,
                   [&](const RowProblem& pass) { run(queue, pass, rest); });
     multiply(queue, probabilities, cut(problem.v, panel, {0, problem.length()}),
@@ -133,8 +134,8 @@ std::size_t panel_workspace_size(const Queue& queue, const ValueGradientProblem&
 
 void launch_panels(const Queue& queue, const ValueGradientProblem& problem, const PanelPlan& plan,
                    std::byte* workspace) {
-  const auto transposed = [](const EvenStack& stack) {
-    return EvenStack{stack.first.transposed(), stack.step};
+  const auto transposed = [](const EvenBatchedView& batched) {
+    return EvenBatchedView{batched.first.transposed(), batched.step};
   };
   std::byte* rest = workspace + plan.bytes;
   const Panel all = whole(problem);
@@ -145,7 +146,7 @@ void launch_panels(const Queue& queue, const ValueGradientProblem& problem, cons
            static_cast<int>(all.matrices.size()), rest);
 
   for_each_panel(problem, plan, [&](const Panel& panel) {
-    const EvenStack of_probabilities = probabilities_in(workspace, problem, plan, panel);
+    const EvenBatchedView of_probabilities = probabilities_in(workspace, problem, plan, panel);
     multiply(queue, cut(problem.upstream, panel, panel.rows),
              transposed(cut(problem.v, panel, keys)), of_probabilities,
              static_cast<int>(panel.matrices.size()), rest);
@@ -153,7 +154,7 @@ void launch_panels(const Queue& queue, const ValueGradientProblem& problem, cons
     rows.from_output = true;
     rows.x = rows.x_gradient = as_array(cut(problem.a_gradient, panel, panel.rows), panel);
     rows.upstream = as_array(of_probabilities, panel);
-    sweep(queue, rows, Pass::kWhole);
+    reduce_rows(queue, rows, Pass::kWhole);
   });
 }
 

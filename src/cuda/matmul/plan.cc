@@ -13,7 +13,7 @@ int warps_for(const MatmulSource& problem, TileShape shape) {
   return std::max(2 * at_most(ceil_div(problem.height(), 2 * kWarpRows), shape.warps() / 2), 2);
 }
 
-// The copy engine and cuBLAS count in 32 bits.
+// TMA and cuBLAS count in 32 bits.
 bool has_short_axes(const MatmulSource& problem) {
   return std::max({problem.batch.count, problem.height(), problem.width()}) <
          MatmulSource::kPlainLength;
@@ -25,9 +25,9 @@ bool may_have_panels(const MatmulSource& problem) {
 }
 
 // Whether cuBLAS can take it.
-bool is_library_operand(const MatmulSource& problem, const Stack& stack) {
-  const Patch& matrix = stack.first;
-  return matrix.dtype == problem.x.dtype && has_aligned_rows(stack, problem.batch) &&
+bool is_library_operand(const MatmulSource& problem, const BatchedView& batched) {
+  const MatrixView& matrix = batched.first;
+  return matrix.dtype == problem.x.dtype && has_aligned_rows(batched, problem.batch) &&
          matrix.row_step >= matrix.columns && matrix.row_step < MatmulSource::kPlainLength;
 }
 
@@ -81,7 +81,7 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
   plan.stages = std::min(
       (limits.shared_per_block - spare_bytes - 2 * kSwizzleBytes) / plan.stage_bytes, kMostStages);
   plan.shared_bytes = plan.stages * plan.stage_bytes + spare_bytes + kSwizzleBytes;
-  // Items whose lengths are known only on the device are left to its own scheduler.
+  // Work tiles whose lengths are known only on the device are left to its own scheduler.
   plan.persistent = !problem.masking.lengths.present();
   plan.evicts_scores = problem.width() <= columns && !is_float;
   const bool pairs_up = !problem.masking.narrows() && ceil_div(problem.height(), rows) % 2 == 0;
@@ -91,22 +91,22 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
   return plan;
 }
 
-// Whether one walk can make both gradients, given the registers; see differentiate_plainly.
+// Whether one mainloop can make both gradients, given the registers; see differentiate_plainly.
 bool may_take_both(const ValueGradientProblem& problem) {
   const Scorer<float>& scorer = problem.narrow_scorer;
-  const bool only_shrinks = scorer.scale > 0 && scorer.scale <= 1 && !scorer.cools();
-  const Stack& of_a = problem.a_gradient;
+  const bool only_shrinks = scorer.scale > 0 && scorer.scale <= 1 && !scorer.applies_temperature();
+  const BatchedView& of_a = problem.a_gradient;
   return problem.is_plain() && only_shrinks && size_of(problem.x.dtype) == 2 &&
          !problem.masking.given && of_a.first.data != nullptr &&
-         of_a.first.dtype == problem.x.dtype && problem.length() % kRunSize == 0 &&
+         of_a.first.dtype == problem.x.dtype && problem.length() % kFragmentSize == 0 &&
          has_aligned_rows(of_a, problem.batch);
 }
 
 std::optional<MatmulPlan> hopper_plan(const ValueGradientProblem& problem,
                                       const DeviceLimits& limits) {
   using namespace sm90;
-  const auto has_boxes = [&](const Stack& stack) {
-    return stack.first.dtype == problem.x.dtype && has_aligned_rows(stack, problem.batch);
+  const auto has_boxes = [&](const BatchedView& batched) {
+    return batched.first.dtype == problem.x.dtype && has_aligned_rows(batched, problem.batch);
   };
   if (limits.largest_cluster == 1 || !may_take_both(problem) || problem.width() > 2 * kBox ||
       problem.batch.rank > kMostBatchAxes || !has_short_axes(problem) || problem.batch.count == 0 ||
@@ -122,7 +122,7 @@ std::optional<MatmulPlan> hopper_plan(const ValueGradientProblem& problem,
   plan.stage_bytes = (kJointKeys + columns) * kBoxRowBytes + kBox * int{sizeof(RowTerms<float>)};
   plan.stages =
       std::min((limits.shared_per_block - kSwizzleBytes - others) / plan.stage_bytes, kMostStages);
-  if (plan.stages < kWarpgroup / kWarpSize) return std::nullopt;  // See JointWalk::fill.
+  if (plan.stages < kWarpgroup / kWarpSize) return std::nullopt;  // See JointMainloop::produce.
   plan.shared_bytes = plan.stages * plan.stage_bytes + others;
   plan.tiling = {kBox, kJointKeys, columns, limits.multiprocessors, true};
   return plan;
@@ -142,8 +142,8 @@ int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLim
   return int64_t{limits.multiprocessors} * std::clamp(by_memory, 1, by_registers);
 }
 
-bool has_aligned_rows(const Stack& stack, const Extent& batch) {
-  const Patch& matrix = stack.first;
+bool has_aligned_rows(const BatchedView& batched, const Extent& batch) {
+  const MatrixView& matrix = batched.first;
   const auto is_aligned = [&](int64_t step) {
     return step >= 0 && step < int64_t{1} << 37 && step * size_of(matrix.dtype) % kVectorBytes == 0;
   };
@@ -151,7 +151,7 @@ bool has_aligned_rows(const Stack& stack, const Extent& batch) {
          reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
          is_aligned(matrix.row_step) && (matrix.row_step > 0 || matrix.rows == 1) &&
          (batch.count == 1 ||
-          std::all_of(stack.strides.step, stack.strides.step + batch.rank, is_aligned));
+          std::all_of(batched.strides.step, batched.strides.step + batch.rank, is_aligned));
 }
 
 namespace sm90 {
@@ -178,8 +178,8 @@ int64_t PackedValues::bytes() const {
   return distinct.count * packed.first.rows * packed.first.row_step * size_of(packed.first.dtype);
 }
 
-Stack PackedValues::over_batch(const MatmulSource& problem) const {
-  Stack result = packed;
+BatchedView PackedValues::over_batch(const MatmulSource& problem) const {
+  BatchedView result = packed;
   for (int axis = 0; axis < distinct.rank; ++axis) {
     if (problem.v.strides.step[axis] == 0) result.strides.step[axis] = 0;
   }
@@ -209,9 +209,11 @@ std::optional<PanelPlan> plan_panels(const ValueGradientProblem& problem,
                                      const DeviceLimits& /*limits*/) {
   constexpr int64_t kLongestRow = 32'768;  // Whose gradient takes one pass on every path.
   const Fold& fold = problem.fold;
-  const auto takes = [&](const Stack& stack) { return is_library_operand(problem, stack); };
+  const auto takes = [&](const BatchedView& batched) {
+    return is_library_operand(problem, batched);
+  };
   const bool has_whole_vectors =
-      problem.length() % kRunSize == 0 && problem.width() % kRunSize == 0;
+      problem.length() % kFragmentSize == 0 && problem.width() % kFragmentSize == 0;
   if (!may_have_panels(problem) || problem.width() <= kTuning.widest_gradient ||
       problem.length() > kLongestRow || !has_whole_vectors || problem.sum_upstream.present() ||
       problem.a_gradient.first.data == nullptr || fold.summed.count != 1 || fold.kept.rank != 1 ||

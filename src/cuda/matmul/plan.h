@@ -26,14 +26,14 @@ enum class Form : std::uint8_t {
 // their TF32 parts above their rests.
 struct PackedValues {
   Extent distinct;
-  Stack source;
-  Stack packed;
+  BatchedView source;
+  BatchedView packed;
 
   PackedValues(const MatmulSource& problem, std::byte* memory);
 
   [[nodiscard]] int64_t bytes() const;
   // In place of the problem's v.
-  [[nodiscard]] Stack over_batch(const MatmulSource& problem) const;
+  [[nodiscard]] BatchedView over_batch(const MatmulSource& problem) const;
 };
 
 }  // namespace sm90
@@ -45,7 +45,7 @@ struct ProductTuning {
   int fewest_packed_rows = 256;          // That share a matrix of v, for a copy of it to pay.
   int shared_value_bytes = 32 * kKiB;  // From this much in a stage, pairs of blocks share their v.
   int most_packed_bytes = 256 << 20;
-  // Beyond these widths, probabilities in scratch memory beat weighing each tile many times.
+  // Beyond these widths, probabilities in scratch memory beat exponentiating each tile many times.
   int widest_hopper = 1024;
   int widest_portable = 256;
   int widest_gradient = 192;
@@ -65,10 +65,10 @@ struct MatmulPlan {
   // Hopper's kernel, and what only that has.
   bool hopper = false;
   sm90::Form form = sm90::Form::kAligned;
-  int box_rows = 0;            // Of a, which are no more than a matrix has.
-  int score_bytes = 0;         // Of a stage.
-  int cluster = 1;             // Blocks that share their tiles of v.
-  bool persistent = false;     // A block takes item after item, and loads ahead across them.
+  int box_rows = 0;         // Of a, which are no more than a matrix has.
+  int score_bytes = 0;      // Of a stage.
+  int cluster = 1;          // Blocks that share their tiles of v.
+  bool persistent = false;  // A block takes work tile after work tile, and loads ahead across them.
   bool evicts_scores = false;  // First from L2, which measures faster for 16-bit types.
   bool packs_values = false;
 };
@@ -78,7 +78,7 @@ MatmulPlan portable_plan(const MatmulSource& problem, bool plain);
 int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLimits& limits);
 
 // Rows of unit stride that start at aligned addresses.
-bool has_aligned_rows(const Stack& stack, const Extent& batch);
+bool has_aligned_rows(const BatchedView& batched, const Extent& batch);
 
 // Probabilities, or their gradient, of some whole matrices at a time, or of some rows of one.
 struct PanelPlan {

@@ -20,14 +20,14 @@ struct WholeWarp : LaneScope {
   }
 };
 
-// A bit for each of the warp's rows whose sums may not all be finite. One multiply-add tests two of
-// them, so those beyond the square root of the largest number count too.
+// A bit for each of the warp's rows whose accumulator may not be finite. One multiply-add tests two
+// of them, so those beyond the square root of the largest number count too.
 template <class Real, int kColumns>
-__device__ __forceinline__ unsigned spoiled_rows(const Sums<Real, kColumns>& sums) {
+__device__ __forceinline__ unsigned spoiled_rows(const Accumulator<Real, kColumns>& acc) {
   Real probes[2] = {};
 #pragma unroll
   for (int i = 0; i < kColumns / 2; i += 2) {
-    probes[i / 2 % 2] = fma(sums.values[i], sums.values[i + 1], probes[i / 2 % 2]);
+    probes[i / 2 % 2] = fma(acc.values[i], acc.values[i + 1], probes[i / 2 % 2]);
   }
   if (all_in_warp(isfinite(probes[0] + probes[1]))) return 0;
   const auto bit = [&](int half) {
@@ -38,8 +38,8 @@ __device__ __forceinline__ unsigned spoiled_rows(const Sums<Real, kColumns>& sum
 
 // Calls `repair(row, write)` for each of the `spoiled` rows of `target`, counted from `first`.
 template <class Repair>
-__device__ __forceinline__ void overwrite_rows(const Patch& target, int first, unsigned spoiled,
-                                               const Repair& repair) {
+__device__ __forceinline__ void overwrite_rows(const MatrixView& target, int first,
+                                               unsigned spoiled, const Repair& repair) {
   __syncwarp();  // Other lanes have written these elements.
 #pragma unroll 1
   for (; spoiled != 0; spoiled &= spoiled - 1) {
@@ -55,33 +55,34 @@ __device__ __forceinline__ void overwrite_rows(const Patch& target, int first, u
 }
 
 // These two are not inlined, so that they cost a kernel's loops no registers. The warp's rows begin
-// `first` into the item's.
+// `first` into the work tile's.
 template <class Real, class Problem>
-__device__ __noinline__ void repair_results(const Problem& problem, MatmulItem item, int first,
-                                            unsigned spoiled) {
-  const Span keys =
-      problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), problem.tiling.keys);
-  overwrite_rows(problem.template target<Real>(item), first, spoiled, [&](int row, auto write) {
-    repair_result<Real, WholeWarp>(problem, item, item.rows.first + row, keys, write);
-  });
+__device__ __noinline__ void repair_results(const Problem& problem, MatmulWorkTile work_tile,
+                                            int first, unsigned spoiled) {
+  const Span keys = problem.keys_for(
+      work_tile, keys_in_warp(problem, work_tile.matrix, work_tile.rows), problem.tiling.keys);
+  overwrite_rows(
+      problem.template target<Real>(work_tile), first, spoiled, [&](int row, auto write) {
+        repair_result<Real, WholeWarp>(problem, work_tile, work_tile.rows.first + row, keys, write);
+      });
 }
 
 template <class Real>
 __device__ __noinline__ void repair_query_gradients(const AttentionGradientProblem& problem,
                                                     int64_t index, int first, unsigned spoiled) {
-  const FoldItem item = problem.item(index);
-  overwrite_rows(item.target, first, spoiled, [&](int row, auto write) {
-    repair_query_gradient<Real, WholeWarp>(problem, item, item.rows.first + row, write);
+  const FoldWorkTile work_tile = problem.work_tile(index);
+  overwrite_rows(work_tile.target, first, spoiled, [&](int row, auto write) {
+    repair_query_gradient<Real, WholeWarp>(problem, work_tile, work_tile.rows.first + row, write);
   });
 }
 
-// After a warp has stored its `sums` of the item with this `index`.
+// After a warp has stored its `acc` of the work tile with this `index`.
 template <class Real, int kColumns>
 __device__ __forceinline__ void check_query_gradients(const AttentionGradientProblem& problem,
                                                       int64_t index, int first,
-                                                      Sums<Real, kColumns>& sums) {
+                                                      Accumulator<Real, kColumns>& acc) {
   if (!problem.may_meet_hidden_keys()) return;
-  const unsigned spoiled = spoiled_rows(sums);
+  const unsigned spoiled = spoiled_rows(acc);
   if (spoiled != 0) repair_query_gradients<Real>(problem, index, first, spoiled);
 }
 

@@ -1,4 +1,4 @@
-// The gradient of a, of a mask or of a temperature. A block walks along a strip of keys. It makes
+// The gradient of a, of a mask or of a temperature. A block loops over a strip of keys. It makes
 // each tile of upstream times v transposed, and differentiates the scores in the same registers.
 #include "cuda/matmul/score_tile.cuh"
 
@@ -6,7 +6,7 @@ namespace softfuse::cuda {
 namespace {
 
 template <class T>
-using TileSums = Sums<Arithmetic<T>, kDepth<T>>;
+using TileAccumulator = Accumulator<Arithmetic<T>, kDepth<T>>;
 
 // A step multiplies kDepth columns for one tile, while the next step's operands load.
 template <class T, bool kPlain>
@@ -40,8 +40,8 @@ class Strip {
   }
 
   // For each tile in turn.
-  __device__ __forceinline__ TileSums<T> differentiate(Key key) {
-    TileSums<T> gradients;
+  __device__ __forceinline__ TileAccumulator<T> differentiate(Key key) {
+    TileAccumulator<T> gradients;
     if (key < begin_ || key >= end_) return gradients;
     if (key == begin_) {
       __syncthreads();
@@ -122,9 +122,9 @@ class Strip {
   Rows rows_;
   RowTerms<Real> terms_[2];
   int first_row_;
-  Patch a_;
-  Patch upstream_;
-  Patch v_;
+  MatrixView a_;
+  MatrixView upstream_;
+  MatrixView v_;
   Key begin_;
   Key end_;
   int turn_ = 0;
@@ -137,10 +137,10 @@ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void score_gr
     const __grid_constant__ MatmulPlan plan) {
   using Own = Strip<T, kPlain>;
   constexpr int kSums = kDepth<T> / 2;
-  const FoldItem item = problem.item(first_block + blockIdx.x);
+  const FoldWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
   const int first_row = warp_index() * kWarpRows;
-  const Patch target =
-      item.target.cut({first_row, first_row + kWarpRows}, {0, item.target.columns});
+  const MatrixView target =
+      work_tile.target.cut({first_row, first_row + kWarpRows}, {0, work_tile.target.columns});
 
   // A sum lays all of its tiles over one another. It waits in shared memory, to spare registers.
   const bool sums = !kPlain && problem.sums();
@@ -148,31 +148,31 @@ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void score_gr
   for (int i = 0; i < kSums && sums; ++i) waiting[i * blockDim.x] = 0;
 
 #pragma unroll 1
-  for (int64_t visit = item.visits.first;
-       visit < (kPlain ? item.visits.first + 1 : item.visits.last); ++visit) {
-    const ScoreTile tile = problem.tile(item, kPlain ? 0 : visit);
+  for (int64_t visit = work_tile.visits.first;
+       visit < (kPlain ? work_tile.visits.first + 1 : work_tile.visits.last); ++visit) {
+    const ScoreTile tile = problem.tile(work_tile, kPlain ? 0 : visit);
     const auto columns = static_cast<int>(overlap(tile.keys, {0, problem.length()}).size());
     Own strip(problem, plan, tile, first_row);
 #pragma unroll 1
     for (int at = 0; at < columns; at += kDepth<T>) {
-      TileSums<T> gradients = strip.differentiate(tile.keys.first + at);
+      TileAccumulator<T> gradients = strip.differentiate(tile.keys.first + at);
       if (sums) {
 #pragma unroll
         for (int i = 0; i < kSums; ++i) waiting[i * blockDim.x] += gradients.values[i];
       } else {
-        store_sums<T, true>(target.columns_from(at, min(columns - at, kDepth<T>)), gradients,
-                            strip.spare(tile.keys.first + at));
+        store_accumulator<T, true>(target.columns_from(at, min(columns - at, kDepth<T>)), gradients,
+                                   strip.spare(tile.keys.first + at));
       }
     }
   }
 
   if (!sums) return;
-  TileSums<T> total;
+  TileAccumulator<T> total;
 #pragma unroll
   for (int i = 0; i < kSums; ++i) total.values[i] = waiting[i * blockDim.x];
   if (problem.sums_keys) add_keys_into_first(total);
-  store_sums<T, true>(target, total,
-                      SharedTile<T, kDepth<T>>::in(dynamic_shared_memory()).end(first_row));
+  store_accumulator<T, true>(target, total,
+                             SharedTile<T, kDepth<T>>::in(dynamic_shared_memory()).end(first_row));
 }
 
 }  // namespace

@@ -1,10 +1,10 @@
 // A thread's two rows of a tile of scores: what every kernel of softmax_matmul does with them.
 #pragma once
 
+#include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/reduce.cuh"
 #include "cuda/common/results.cuh"
-#include "cuda/common/run.cuh"
 #include "cuda/common/tiles.cuh"
 #include "cuda/matmul/kernels.h"
 
@@ -15,25 +15,26 @@ inline constexpr int kTileThreads = TileShape{sizeof(T), kLean}.warps() * kWarpS
 template <class T, bool kLean>
 inline constexpr int kTileBlocks = TileShape{sizeof(T), kLean}.blocks();
 
-// The run of a plain problem, which loads no array for its options.
+// The fragment of a plain problem, which loads no array for its options.
 template <int kSlots, int kWidth>
-class PlainRun : public RunSlots<PlainRun<kSlots, kWidth>, kSlots, kWidth> {
+class PlainFragment : public FragmentSlots<PlainFragment<kSlots, kWidth>, kSlots, kWidth> {
  public:
   static constexpr bool kOnlyX = true;
 
-  __device__ PlainRun(const Extent& /*entries*/, int64_t first, int begin, int end, int pitch)
-      : PlainRun::RunSlots(first, PlainRun::slots_between(begin, end, pitch), pitch) {}
+  __device__ PlainFragment(const Extent& /*entries*/, int64_t first, int begin, int end, int pitch)
+      : PlainFragment::FragmentSlots(first, PlainFragment::slots_between(begin, end, pitch),
+                                     pitch) {}
 };
 
 // The two rows, kDepth keys at a time. A thread's slots are groups of kWidth neighbouring keys. A
 // row past the end of its matrix is the last one, with nothing visible.
-template <class T, bool kPlain, int kWidth = kRunSize>
+template <class T, bool kPlain, int kWidth = kFragmentSize>
 class ThreadRows {
  public:
   using Real = Arithmetic<T>;
   using Key = std::conditional_t<kPlain, int, int64_t>;
-  using Run =
-      std::conditional_t<kPlain, PlainRun<kRowSlots<T>, kWidth>, GlobalRun<kRowSlots<T>, kWidth>>;
+  using Fragment = std::conditional_t<kPlain, PlainFragment<kRowSlots<T>, kWidth>,
+                                      GlobalFragment<kRowSlots<T>, kWidth>>;
 
   __device__ __forceinline__ ThreadRows(const MatmulSource& problem, int64_t matrix,
                                         int64_t warps_first)
@@ -67,15 +68,15 @@ class ThreadRows {
   }
 
   // It holds what the row sees.
-  [[nodiscard]] __device__ __forceinline__ Run run(int half, Key first) const {
+  [[nodiscard]] __device__ __forceinline__ Fragment fragment(int half, Key first) const {
     __builtin_assume(problem_.entries.rank == 1);
     const int own = kWidth * place_in_quad();
     const auto near = [&](int64_t key) {
       return static_cast<int>(clamped<Key>(static_cast<Key>(key) - first, 0, kDepth<T>)) - own;
     };
     const Span visible = rows_[half].visible;
-    return Run(problem_.entries, first + own, near(visible.first), near(visible.last),
-               kQuad * kWidth);
+    return Fragment(problem_.entries, first + own, near(visible.first), near(visible.last),
+                    kQuad * kWidth);
   }
 
   // Turns raw values into scores.
@@ -84,20 +85,20 @@ class ThreadRows {
     const SourceRow<Real>& row = rows_[half];
     if constexpr (kPlain) {
       if (row.scorer.changes()) {
-        row.scorer.scale_all(values, Run::kSize);
-        row.scorer.cool_all(values, Run::kSize);
+        row.scorer.scale_all(values, Fragment::kSize);
+        row.scorer.apply_temperature(values, Fragment::kSize);
       }
       if (sees_all(half, first)) return;
       const int begin = static_cast<int>(row.visible.first) - first - kWidth * place_in_quad();
       const auto count = static_cast<unsigned>(row.visible.size());
 #pragma unroll
-      for (int i = 0; i < Run::kSize; ++i) {
+      for (int i = 0; i < Fragment::kSize; ++i) {
         const int key = i / kWidth * kQuad * kWidth + i % kWidth;
         const unsigned place = key - begin;  // Wraps around before the span.
         values[i] = place < count ? values[i] : -kInfinity<Real>;
       }
     } else {
-      problem_.score(row, run(half, first), values, slopes);
+      problem_.score(row, fragment(half, first), values, slopes);
     }
   }
 
@@ -105,10 +106,10 @@ class ThreadRows {
   __device__ __forceinline__ void differentiate(const MatmulGradientSource& problem, GradientOf of,
                                                 int half, Key first, const RowTerms<Real>& terms,
                                                 const Real* scores, const Real* slopes,
-                                                Sums<Real, kDepth<T>>& gradients) const {
-    Real own[Run::kSize];
+                                                Accumulator<Real, kDepth<T>>& gradients) const {
+    Real own[Fragment::kSize];
     gradients.get_row(half, own);
-    problem.differentiate(of, rows_[half], terms, run(half, first), scores, slopes, own);
+    problem.differentiate(of, rows_[half], terms, fragment(half, first), scores, slopes, own);
     gradients.set_row(half, own);
   }
 
@@ -135,24 +136,24 @@ class ThreadRows {
 template <class T, int kColumns>
 __device__ __forceinline__ void write_slots(SharedTile<T, kColumns> tile, int row, int first_key,
                                             const Arithmetic<T>* values) {
-  T* own = tile.at(row, first_key + kRunSize * place_in_quad());
+  T* own = tile.at(row, first_key + kFragmentSize * place_in_quad());
 #pragma unroll
-  for (int i = 0; i < kRowSlots<T>; i += std::is_same_v<T, double> ? 1 : kRunSize) {
+  for (int i = 0; i < kRowSlots<T>; i += std::is_same_v<T, double> ? 1 : kFragmentSize) {
     if constexpr (std::is_same_v<T, double>) {
       own[i] = values[i];
     } else {
-      store_aligned<kRunSize>(own + kQuad * i, values + i);
+      store_aligned<kFragmentSize>(own + kQuad * i, values + i);
     }
   }
 }
 
 template <class Real, int kKeys>
-__device__ __forceinline__ void add_keys_into_first(Sums<Real, kKeys>& sums) {
+__device__ __forceinline__ void add_keys_into_first(Accumulator<Real, kKeys>& acc) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     Real own[kKeys / kQuad];
-    sums.get_row(half, own);
-    sums.at(half, 0) = LaneScope(kQuad).sum(pairwise_sum<kKeys / kQuad>(own));
+    acc.get_row(half, own);
+    acc.at(half, 0) = LaneScope(kQuad).sum(pairwise_sum<kKeys / kQuad>(own));
   }
 }
 
@@ -184,7 +185,7 @@ void launch_form(const Queue& queue, const Problem& problem, const MatmulPlan& p
                                                 : kernel_for(element, std::false_type());
                             });
   const Grid grid{
-      .blocks = problem.items(), .threads = plan.threads, .shared_bytes = plan.shared_bytes};
+      .blocks = problem.work_tiles(), .threads = plan.threads, .shared_bytes = plan.shared_bytes};
   launch(kernel, queue, grid, problem, plan);
 }
 

@@ -1,4 +1,4 @@
-// Hopper's softmax_matmul: a block's items, its stages, and the warpgroup that fills them.
+// Hopper's softmax_matmul: a block's work tiles, its stages, and the producer warpgroup.
 #pragma once
 
 #include "cuda/matmul/score_tile.cuh"
@@ -28,28 +28,29 @@ struct Block {
     return scores(stage) + plan.score_bytes;
   }
 
-  // Calls `visit(item, first, last)` with the keys of each of its items. Every other wave runs
-  // backward, so that a block that had a long item gets a short one.
+  // Calls `visit(work_tile, first, last)` with the keys of each of its work tiles. Every other wave
+  // runs backward, so that a block that had a long work tile gets a short one.
   template <int kKeys, class Visit>
-  __device__ __forceinline__ void for_each_item(const Visit& visit) const {
-    const int64_t wave = plan.persistent ? plan.tiling.slots : problem.items();
+  __device__ __forceinline__ void for_each_work_tile(const Visit& visit) const {
+    const int64_t wave = plan.persistent ? plan.tiling.slots : problem.work_tiles();
     int64_t place = index >> (plan.cluster - 1);
 #pragma unroll 1
-    for (int64_t done = 0; done + place < problem.items(); done += wave, place = wave - 1 - place) {
-      const MatmulItem item = problem.item(done + place);
-      const Span keys =
-          problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), kKeys);
-      visit(item, same_in_warp(static_cast<int>(keys.first)),
+    for (int64_t done = 0; done + place < problem.work_tiles();
+         done += wave, place = wave - 1 - place) {
+      const MatmulWorkTile work_tile = problem.work_tile(done + place);
+      const Span keys = problem.keys_for(
+          work_tile, keys_in_warp(problem, work_tile.matrix, work_tile.rows), kKeys);
+      visit(work_tile, same_in_warp(static_cast<int>(keys.first)),
             same_in_warp(static_cast<int>(keys.last)));
     }
   }
 };
 
-// The copy engine cannot start a row at just any address. So the warpgroup copies such rows of a
+// TMA cannot start a row at just any address. So the warpgroup copies such rows of a
 // from the vector in which they start, and each keeps its phase.
 template <class T>
-__device__ __forceinline__ void copy_shifted(std::byte* tile, const Patch& rows, int key, int last,
-                                             const std::byte* array_end) {
+__device__ __forceinline__ void copy_shifted(std::byte* tile, const MatrixView& rows, int key,
+                                             int last, const std::byte* array_end) {
   const auto copy = [&](int first_row, int count, int vector) {
     const T* start = reinterpret_cast<const T*>(rows.data) +
                      (first_row * rows.row_step + key + vector * kVector<T>);
@@ -76,7 +77,7 @@ __device__ __forceinline__ void copy_shifted(std::byte* tile, const Patch& rows,
 template <class T>
 class ShiftedRows {
  public:
-  __device__ ShiftedRows(const Patch& rows, int first_row) {
+  __device__ ShiftedRows(const MatrixView& rows, int first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + row_in_warp(half);
@@ -126,35 +127,35 @@ __device__ __forceinline__ void copy_values(const Block& block, const BoxSource&
 
 // For the whole warpgroup if kShifted, and otherwise for its first warp.
 template <class T, int kColumns, bool kShifted>
-__device__ __forceinline__ void fill(const Block& block, const Maps& maps, Ring& ring) {
+__device__ __forceinline__ void produce(const Block& block, const Maps& maps, Pipeline& pipeline) {
   const MatmulProblem& problem = block.problem;
   const bool leads = threadIdx.x % kWarpgroup == 0;
   const int bytes = block.plan.stage_bytes - block.plan.score_bytes +
                     (kShifted ? 0 : block.plan.box_rows * kBoxRowBytes);
-  block.for_each_item<kDepth<T>>([&](const MatmulItem& item, int first, int last) {
-    const BoxSource a(maps.a, problem.a, problem.batch, item.matrix);
-    const BoxSource v(maps.v, problem.v, problem.batch, item.matrix);
-    const int row = static_cast<int>(item.rows.first) + block.rank() * block.rows();
-    const Patch rows =
-        operand<T>(problem.a, problem.batch, item.matrix).cut({row, row + block.rows()}, {0, last});
+  block.for_each_work_tile<kDepth<T>>([&](const MatmulWorkTile& work_tile, int first, int last) {
+    const BoxSource a(maps.a, problem.a, problem.batch, work_tile.matrix);
+    const BoxSource v(maps.v, problem.v, problem.batch, work_tile.matrix);
+    const int row = static_cast<int>(work_tile.rows.first) + block.rank() * block.rows();
+    const MatrixView rows = operand<T>(problem.a, problem.batch, work_tile.matrix)
+                                .cut({row, row + block.rows()}, {0, last});
 #pragma unroll 1
-    for (int key = first; key < last; key += kDepth<T>, ring.advance()) {
-      ring.await_drained();
+    for (int key = first; key < last; key += kDepth<T>, pipeline.advance()) {
+      pipeline.await_empty();
       if constexpr (kShifted) {
-        copy_shifted<T>(block.scores(ring.stage()), rows, key, last, problem.x.end);
-        ring.count_own_copies();
+        copy_shifted<T>(block.scores(pipeline.stage()), rows, key, last, problem.x.end);
+        pipeline.count_own_copies();
       }
       if (leads) {
-        std::uint64_t* barrier = ring.expect(bytes);
+        std::uint64_t* barrier = pipeline.expect(bytes);
         if constexpr (!kShifted)
-          a.copy(block.scores(ring.stage()), row, key, barrier, 1, block.plan.evicts_scores);
-        copy_values<T, kColumns>(block, v, ring.stage(), key, static_cast<int>(item.columns.first),
-                                 barrier);
+          a.copy(block.scores(pipeline.stage()), row, key, barrier, 1, block.plan.evicts_scores);
+        copy_values<T, kColumns>(block, v, pipeline.stage(), key,
+                                 static_cast<int>(work_tile.columns.first), barrier);
       }
       __syncwarp();
     }
   });
-  ring.close();
+  pipeline.close();
 }
 
 // Values past every row's length may be NaN, which a weight of 0 would not silence.

@@ -1,6 +1,6 @@
-// The gradient of v. A block has some keys, and walks down their rows. Each tile's probabilities
+// The gradient of v. A block has some keys, and loops over their rows. Each tile's probabilities
 // pass through shared memory, where they are transposed. With kBoth, it also makes that tile of the
-// gradient of a, so that a is read and weighed once.
+// gradient of a, so that a is read and exponentiated once.
 #include "cuda/matmul/score_tile.cuh"
 
 namespace softfuse::cuda {
@@ -26,10 +26,9 @@ __device__ __forceinline__ Span seeing_rows(const MatmulSource& problem, const S
 
 // Keys past the end may be anything: they reach no result.
 template <class T>
-__device__ __forceinline__ void weigh_and_differentiate(Left<T> raw, int half, float scale,
-                                                        const RowTerms<float> with,
-                                                        float* probabilities,
-                                                        Sums<float, kDepth<T>>& gradients) {
+__device__ __forceinline__ void exponentiate_and_differentiate(
+    Left<T> raw, int half, float scale, const RowTerms<float> with, float* probabilities,
+    Accumulator<float, kDepth<T>>& gradients) {
   // A row past the end has terms of 0, and raw values of anything.
 #pragma unroll
   for (auto& word : raw.words[half]) word = with.inverse_sum == 0 ? 0 : word;
@@ -47,16 +46,16 @@ constexpr int kColumns = kBoth ? kDepth<T> : kPanel<T>;
 template <class T, bool kPlain, bool kBoth>
 __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
                                          const MatmulPlan& plan, const ScoreTile& tiles, Span panel,
-                                         Sums<Arithmetic<T>, kColumns<T, kBoth>>& sums) {
+                                         Accumulator<Arithmetic<T>, kColumns<T, kBoth>>& acc) {
   using Real = Arithmetic<T>;
   constexpr int kRows = kDepth<T>;
   constexpr int kThreads = kTileThreads<T, kPlain>;
   constexpr int kKeys = kThreads / kWarpSize * kWarpRows;
   const Span all = seeing_rows(problem, tiles, kRows);
-  const Patch a =
+  const MatrixView a =
       operand<T>(problem.a, problem.batch, tiles.matrix)
           .cut({0, all.last}, {tiles.keys.first, tiles.keys.last + RawTile<T, kKeys>::kMargin});
-  const Patch upstream =
+  const MatrixView upstream =
       operand<T>(problem.upstream, problem.batch, tiles.matrix).cut({0, all.last}, panel);
   const int columns = kBoth ? kDepth<T> : round_up(static_cast<int>(upstream.columns), 16);
   const auto weights = SharedTile<T, kKeys>::in(dynamic_shared_memory());
@@ -80,8 +79,8 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
   const int first_row = warp % (kRows / kWarpRows) * kWarpRows;
   const int first_key = warp / (kRows / kWarpRows) * kDepth<T>;
   const int64_t key = tiles.keys.first + first_key;
-  const Patch a_gradient = operand<T>(problem.a_gradient, problem.batch, tiles.matrix)
-                               .cut({0, all.last}, {key, key + kDepth<T>});
+  const MatrixView a_gradient = operand<T>(problem.a_gradient, problem.batch, tiles.matrix)
+                                    .cut({0, all.last}, {key, key + kDepth<T>});
   int stage = 0;
   // The first turn only loads.
 #pragma unroll 1
@@ -106,7 +105,7 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
     const Left<T> raw = raw_in(stage).read(first_row, first_key);
     const auto* terms = reinterpret_cast<const RowTerms<Real>*>(terms_in(stage));
     if constexpr (kBoth) {
-      Sums<float, kDepth<T>> gradients;
+      Accumulator<float, kDepth<T>> gradients;
       multiply_add<true>(gradients,
                          Left<T>::template load<false>(upstream_in(stage).from(first_row, 0)),
                          v.from(first_key, 0), kDepth<T>, false);
@@ -114,8 +113,8 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
       for (int half = 0; half < 2; ++half) {
         const int row = first_row + row_in_warp(half);
         float values[kRowSlots<T>];
-        weigh_and_differentiate(raw, half, problem.narrow_scorer.scale, terms[row], values,
-                                gradients);
+        exponentiate_and_differentiate(raw, half, problem.narrow_scorer.scale, terms[row], values,
+                                       gradients);
         write_slots(weights, row, first_key, values);
       }
       const auto count = static_cast<int>(clamped(all.last - first - first_row, 0, kWarpRows));
@@ -128,7 +127,7 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
         Real values[kRowSlots<T>];
         raw.get_row(half, values);
         rows.score(half, key, values);
-        problem.weigh(rows[half].index, terms[row], rows.run(half, key), values);
+        problem.exponentiate(rows[half].index, terms[row], rows.fragment(half, key), values);
         write_slots(weights, row, first_key, values);
         if (first_key > 0 || !terms[row].is_silent()) continue;
 #pragma unroll 1
@@ -136,7 +135,7 @@ __device__ __forceinline__ void add_rows(const ValueGradientProblem& problem,
       }
     }
     __syncthreads();
-    multiply_add<false>(sums, Left<T>::template load<true>(weights.from(0, warp * kWarpRows)),
+    multiply_add<false>(acc, Left<T>::template load<true>(weights.from(0, warp * kWarpRows)),
                         upstream_in(stage), columns, problem.tf32);
   }
 }
@@ -148,28 +147,29 @@ __launch_bounds__(kTileThreads<T, kPlain>, kTileBlocks<T, kPlain>) void value_gr
     const __grid_constant__ MatmulPlan plan) {
   using Real = Arithmetic<T>;
   // Found anew each time, so that it takes no registers on the way.
-  const auto item = [&] { return problem.item(opaque(first_block) + blockIdx.x); };
-  Sums<Real, kColumns<T, kBoth>> sums;
+  const auto work_tile = [&] { return problem.work_tile(opaque(first_block) + blockIdx.x); };
+  Accumulator<Real, kColumns<T, kBoth>> acc;
 #pragma unroll 1
   for (int64_t done = 0;;) {
-    const FoldItem own = item();
+    const FoldWorkTile own = work_tile();
     const int64_t left = own.visits.size() - done;
     if (left == 0) break;
     ScoreTile tiles = problem.tile(own, own.visits.first + done);
     const int64_t count = clamped(problem.row_tiles - tiles.rows.first / kDepth<T>, 0, left);
     tiles.rows.last = tiles.rows.first + count * kDepth<T>;
     done += count;
-    add_rows<T, kPlain, kBoth>(problem, plan, tiles, own.columns, sums);
+    add_rows<T, kPlain, kBoth>(problem, plan, tiles, own.columns, acc);
   }
 
 #pragma unroll
   for (int half = 0; half < 2 && !kPlain; ++half) {
-    sums.scale_row(half, static_cast<Real>(problem.dropout.scale));
+    acc.scale_row(half, static_cast<Real>(problem.dropout.scale));
   }
   __syncthreads();
   const int first_key = warp_index() * kWarpRows;
-  store_sums<T, false>(item().target.cut({first_key, first_key + kWarpRows}, {0, kPanel<T>}), sums,
-                       SharedTile<Real, kSpareColumns>::in(dynamic_shared_memory()).end(first_key));
+  store_accumulator<T, false>(
+      work_tile().target.cut({first_key, first_key + kWarpRows}, {0, kPanel<T>}), acc,
+      SharedTile<Real, kSpareColumns>::in(dynamic_shared_memory()).end(first_key));
 }
 
 }  // namespace

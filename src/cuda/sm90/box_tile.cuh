@@ -1,4 +1,4 @@
-// 16-bit tiles that the copy engine brings, and a warpgroup's two kinds of product over them.
+// 16-bit tiles that TMA brings, and a warpgroup's two kinds of GEMM over them.
 #pragma once
 
 #include "cuda/common/tiles.cuh"
@@ -36,7 +36,7 @@ struct BoxTile {
   // A warp's own copy, with zeros for the rows that `source` lacks or that it does not `keep`. A
   // weight of 0 would not silence their NaN.
   template <class Keeps>
-  __device__ __forceinline__ void copy_only(const Patch& source, const Keeps& keeps) const {
+  __device__ __forceinline__ void copy_only(const MatrixView& source, const Keeps& keeps) const {
     constexpr int kVectors = kSize / kBox * kLineVectors;
     const int vector = lane_index() % kVectors;
     const int bytes =
@@ -57,10 +57,10 @@ struct BoxTile {
   }
 };
 
-// Starts sums = left times right transposed.
+// Starts acc = left times right transposed.
 template <class T, int kRows, int kSize>
-__device__ __forceinline__ void start_dots(Sums<float, kRows>& sums, BoxTile<kBox, kSize> left,
-                                           BoxTile<kRows, kSize> right) {
+__device__ __forceinline__ void start_dots(Accumulator<float, kRows>& acc,
+                                           BoxTile<kBox, kSize> left, BoxTile<kRows, kSize> right) {
   using Layout = Boxes<gmma::Major::K>;
   const std::uint64_t lefts = Layout::at(left.data);
   const std::uint64_t rights = Layout::at(right.data);
@@ -69,40 +69,40 @@ __device__ __forceinline__ void start_dots(Sums<float, kRows>& sums, BoxTile<kBo
       return i / 4 * (box_bytes / kVectorBytes) + i % 4 * Layout::kStep;
     };
     SharedInstruction<T, kRows, gmma::Major::K>::fma(
-        lefts + step(left.kEachBoxBytes), rights + step(right.kEachBoxBytes), sums.values[kSums]...,
+        lefts + step(left.kEachBoxBytes), rights + step(right.kEachBoxBytes), acc.values[kSums]...,
         i == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
   };
-  pin(sums);
+  pin(acc);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int i = 0; i < kSize / 16; ++i) issue(i, std::make_index_sequence<kRows / 2>());
   cute::warpgroup_commit_batch();
 }
 
-// The sums of one product, rounded to be the left operand of the next.
+// The accumulator of one GEMM, rounded to be the left operand of the next.
 template <class T, int kTerms>
 struct Weights {
   std::uint32_t words[kTerms / 4];
 
-  __device__ __forceinline__ explicit Weights(const Sums<float, kTerms>& sums) {
+  __device__ __forceinline__ explicit Weights(const Accumulator<float, kTerms>& acc) {
 #pragma unroll
-    for (int i = 0; i < kTerms / 4; ++i) words[i] = Left<T>::word_of(sums.values + 2 * i);
+    for (int i = 0; i < kTerms / 4; ++i) words[i] = Left<T>::word_of(acc.values + 2 * i);
   }
 
-  // Starts sums += these times right.
+  // Starts acc += these times right.
   template <int kSize>
-  __device__ __forceinline__ void start_adding(Sums<float, kSize>& sums,
+  __device__ __forceinline__ void start_adding(Accumulator<float, kSize>& acc,
                                                BoxTile<kTerms, kSize> right) {
     using Layout = Boxes<gmma::Major::MN>;
     using Mma = decltype(instruction_for<T, kSize>());
     const std::uint64_t rights = Layout::at(right.data, right.kEachBoxBytes);
     const auto issue = [&]<std::size_t... kSums>(int i, std::index_sequence<kSums...> /*all*/) {
       const std::uint32_t* own = words + 4 * i;
-      Mma::fma(own[0], own[1], own[2], own[3], rights + i * Layout::kStep, sums.values[kSums]...);
+      Mma::fma(own[0], own[1], own[2], own[3], rights + i * Layout::kStep, acc.values[kSums]...);
     };
 #pragma unroll
     for (int i = 0; i < kTerms / 4; ++i) cute::warpgroup_fence_operand(words[i]);
-    pin(sums);
+    pin(acc);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kTerms / 16; ++i) issue(i, std::make_index_sequence<kSize / 2>());
@@ -110,11 +110,11 @@ struct Weights {
   }
 };
 
-// Waits for all products but the kNewest, and with that for `sums`.
+// Waits for all wgmma groups but the kNewest, and with that for `acc`.
 template <int kNewest, int kColumns>
-__device__ __forceinline__ void await_product(Sums<float, kColumns>& sums) {
+__device__ __forceinline__ void await_product(Accumulator<float, kColumns>& acc) {
   cute::warpgroup_wait<kNewest>();
-  pin(sums);
+  pin(acc);
 }
 
 }  // namespace softfuse::cuda::sm90

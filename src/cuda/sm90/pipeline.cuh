@@ -1,4 +1,5 @@
-// A ring of stages in shared memory, which the copy engine fills and warps drain.
+// A pipeline of stages in shared memory. A producer fills them by TMA, and consumer warps read
+// them.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -19,25 +20,25 @@ __device__ T* held_in_register(T* pointer) {
   return static_cast<T*>(__cvta_shared_to_generic(static_cast<unsigned>(address)));
 }
 
-struct RingBarriers {
-  std::uint64_t filled[kMostStages];
-  std::uint64_t drained[kMostStages];
+struct PipelineBarriers {
+  std::uint64_t full[kMostStages];
+  std::uint64_t empty[kMostStages];
 };
 
 // Each warp has its own, and goes round the stages in the same order. In a cluster, a stage may be
-// filled by any block, and so has to be drained in all.
-class Ring {
+// filled by any block, and so has to be released in all.
+class Pipeline {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
  public:
-  // Every thread of the cluster takes part. Some threads may write beside the copy engine. The
-  // `drainers` are warps, or threads if they call release_own_reads().
-  __device__ Ring(RingBarriers& barriers, int stages, int writing_threads, int drainers,
-                  int cluster)
+  // Every thread of the cluster takes part. Some threads may write beside TMA. The
+  // `consumers` are warps, or threads if they call release_own_reads().
+  __device__ Pipeline(PipelineBarriers& barriers, int stages, int writing_threads, int consumers,
+                      int cluster)
       : barriers_(barriers), stages_(stages), cluster_(cluster) {
     if (const int thread = threadIdx.x; thread < stages) {
-      Barrier::init(&barriers.filled[thread], 1 + writing_threads);
-      Barrier::init(&barriers.drained[thread], drainers * cluster);
+      Barrier::init(&barriers.full[thread], 1 + writing_threads);
+      Barrier::init(&barriers.empty[thread], consumers * cluster);
     }
     cutlass::arch::fence_barrier_init();
     __syncthreads();
@@ -52,35 +53,35 @@ class Ring {
     lap_ ^= static_cast<unsigned>(wraps);
   }
 
-  __device__ void await_drained() const { Barrier::wait(&barriers_.drained[stage_], lap_ ^ 1U); }
+  __device__ void await_empty() const { Barrier::wait(&barriers_.empty[stage_], lap_ ^ 1U); }
 
-  // For one thread. Returns the barrier that counts the `bytes` that the copy engine brings.
+  // For one thread. Returns the barrier that counts the `bytes` that TMA brings.
   __device__ std::uint64_t* expect(int bytes) const {
-    Barrier::arrive_and_expect_tx(&barriers_.filled[stage_], bytes);
-    return &barriers_.filled[stage_];
+    Barrier::arrive_and_expect_tx(&barriers_.full[stage_], bytes);
+    return &barriers_.full[stage_];
   }
 
   // For each of the writing threads, once it has started its copies or made its stores.
   __device__ void count_own_copies() const {
-    cutlass::arch::cpasync_barrier_arrive_noinc(&barriers_.filled[stage_]);
+    cutlass::arch::cpasync_barrier_arrive_noinc(&barriers_.full[stage_]);
   }
-  __device__ void count_own_stores() const { Barrier::arrive(&barriers_.filled[stage_]); }
+  __device__ void count_own_stores() const { Barrier::arrive(&barriers_.full[stage_]); }
 
-  // The fillers' last call: they must stay while copies land and other blocks signal this one.
+  // The producers' last call: they must stay while copies land and other blocks signal this one.
   __device__ void close() {
 #pragma unroll 1
-    for (int i = 0; i < stages_; ++i, advance()) await_drained();
+    for (int i = 0; i < stages_; ++i, advance()) await_empty();
   }
 
-  __device__ void await_filled() const { Barrier::wait(&barriers_.filled[stage_], lap_); }
-  [[nodiscard]] __device__ bool is_filled() const {
-    return Barrier::test_wait(&barriers_.filled[stage_], lap_, 1);
+  __device__ void await_full() const { Barrier::wait(&barriers_.full[stage_], lap_); }
+  [[nodiscard]] __device__ bool is_full() const {
+    return Barrier::test_wait(&barriers_.full[stage_], lap_, 1);
   }
 
   // Waits for the next stage, moves on, and returns it.
   __device__ int take() {
     const int own = stage_;
-    await_filled();
+    await_full();
     advance();
     return own;
   }
@@ -89,17 +90,17 @@ class Ring {
   __device__ void release(int stage) const {
     __syncwarp();
     const bool signals = stage >= 0 && lane_index() < cluster_;
-    if (signals) Barrier::arrive(&barriers_.drained[stage], lane_index(), 1);
+    if (signals) Barrier::arrive(&barriers_.empty[stage], lane_index(), 1);
   }
 
   // The same for a stage with notes that threads store and load. With release(), racecheck
   // reports those loads against the next stores.
   __device__ void release_own_reads(int stage) const {
-    if (stage >= 0) Barrier::arrive(&barriers_.drained[stage]);
+    if (stage >= 0) Barrier::arrive(&barriers_.empty[stage]);
   }
 
  private:
-  RingBarriers& barriers_;
+  PipelineBarriers& barriers_;
   int stages_;
   int cluster_;
   int stage_ = 0;
@@ -114,13 +115,13 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
 class BoxSource {
  public:
   __device__ explicit BoxSource(const CUtensorMap& map) : map_(map), at_{} {}
-  __device__ BoxSource(const CUtensorMap& map, const Stack& stack, const Extent& batch,
+  __device__ BoxSource(const CUtensorMap& map, const BatchedView& batched, const Extent& batch,
                        int64_t matrix)
       : map_(map) {
 #pragma unroll
     for (int axis = 0; axis < kMostBatchAxes; ++axis) {
       const int64_t index = axis < batch.rank ? take_digit(matrix, batch.size[axis]) : 0;
-      at_[axis] = stack.strides.step[axis] == 0 ? 0 : static_cast<int>(index);
+      at_[axis] = batched.strides.step[axis] == 0 ? 0 : static_cast<int>(index);
     }
   }
 

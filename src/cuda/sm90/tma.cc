@@ -22,9 +22,9 @@ decltype(&cuTensorMapEncodeTiled) encoder() {
 
 }  // namespace
 
-CUtensorMap tensor_map_of(const Stack& stack, const Extent& batch, int box_rows) {
+CUtensorMap tensor_map_of(const BatchedView& batched, const Extent& batch, int box_rows) {
   constexpr int kRank = 2 + kMostBatchAxes;
-  const Patch& matrix = stack.first;
+  const MatrixView& matrix = batched.first;
   const cuuint32_t bytes = size_of(matrix.dtype);
   const auto type = bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   std::array<cuuint64_t, kRank> sizes{static_cast<cuuint64_t>(matrix.columns)};
@@ -36,7 +36,7 @@ CUtensorMap tensor_map_of(const Stack& stack, const Extent& batch, int box_rows)
   };
   describe(1, matrix.rows, matrix.row_step);
   for (int axis = 0; axis < kMostBatchAxes; ++axis) {
-    describe(2 + axis, axis < batch.rank ? batch.size[axis] : 1, stack.strides.step[axis]);
+    describe(2 + axis, axis < batch.rank ? batch.size[axis] : 1, batched.strides.step[axis]);
   }
   const std::array<cuuint32_t, kRank> box{kBoxRowBytes / bytes, static_cast<cuuint32_t>(box_rows),
                                           1, 1, 1};

@@ -1,5 +1,5 @@
-// A warpgroup's products of 64 rows and swizzled boxes in shared memory. Each warp's sums are laid
-// out as in primitives/product.cuh.
+// wgmma: a warpgroup's GEMMs of 64 rows and swizzled boxes in shared memory. A warp's accumulator
+// is laid out as in cuda/common/mma.cuh.
 #pragma once
 
 #include <cute/arch/mma_sm90_desc.hpp>
@@ -42,7 +42,7 @@ class SwizzledRows {
   int start_;
 };
 
-// Describes boxes to the tensor cores, in vectors. A box's rows run along the sum if it is K-major;
+// Describes boxes to wgmma, in vectors. A box's rows run along the sum if it is K-major;
 // otherwise they are the sum's terms, and each kBox columns have a box.
 template <gmma::Major kMajor>
 struct Boxes {
@@ -60,11 +60,11 @@ struct Boxes {
   }
 };
 
-// Keeps the compiler from moving its own uses of the sums past the start or end of a product.
+// Keeps the compiler from moving its own uses of the accumulator past the start or end of a wgmma.
 template <int kColumns>
-__device__ __forceinline__ void pin(Sums<float, kColumns>& sums) {
+__device__ __forceinline__ void pin(Accumulator<float, kColumns>& acc) {
 #pragma unroll
-  for (int i = 0; i < kColumns / 2; ++i) cute::warpgroup_fence_operand(sums.values[i]);
+  for (int i = 0; i < kColumns / 2; ++i) cute::warpgroup_fence_operand(acc.values[i]);
 }
 
 template <class T, int kColumns>
@@ -101,8 +101,8 @@ using SharedInstruction = std::tuple_element_t<
                                   gmma::MMA_64x128x16_F32BF16BF16_SS<kLeft, kRight>,
                                   gmma::MMA_64x256x16_F32BF16BF16_SS<kLeft, kRight>>>>;
 
-// Sums of products that run while the warpgroup works on. The left operands are in registers, and
-// not negative.
+// An accumulator of wgmma products that run while the warpgroup works on. The left operands are in
+// registers, and not negative.
 //
 // A 16-bit right operand is a box of keys for each kBox columns. The tensor cores take floats only
 // transposed: theirs is a box of columns for their TF32 parts, and one for their rests.
@@ -145,8 +145,8 @@ class Product {
     for (int i = 0; i < kColumns / 2 && kSplits; ++i) earlier_.values[i] += running_.values[i];
   }
 
-  // Scales each row's sums so far.
-  __device__ __forceinline__ void decay(const float* factors) {
+  // Rescales each row's accumulator.
+  __device__ __forceinline__ void rescale(const float* factors) {
     cute::warpgroup_wait<0>();
     pin(running_);
 #pragma unroll
@@ -156,7 +156,7 @@ class Product {
     }
   }
 
-  __device__ Sums<float, kColumns>& sums() { return kSplits ? earlier_ : running_; }
+  __device__ Accumulator<float, kColumns>& acc() { return kSplits ? earlier_ : running_; }
 
  private:
   using Words = std::uint32_t[2][Left<T>::kWords];
@@ -183,8 +183,8 @@ class Product {
              running_.values[kSums]..., keeps);
   }
 
-  Sums<float, kColumns> running_;
-  Sums<float, kColumns> earlier_;
+  Accumulator<float, kColumns> running_;
+  Accumulator<float, kColumns> earlier_;
 };
 
 // The same for 16-bit operands that are both in shared memory.
@@ -194,7 +194,7 @@ class SharedProduct {
   template <gmma::Major kRight>
   __device__ __forceinline__ void start(const std::byte* left, const std::byte* right) {
     using LeftBox = Boxes<gmma::Major::K>;
-    pin(sums_);
+    pin(acc_);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kBox / 16; ++i) {
@@ -207,20 +207,20 @@ class SharedProduct {
 
   __device__ __forceinline__ void await() {
     cute::warpgroup_wait<0>();
-    pin(sums_);
+    pin(acc_);
   }
 
-  __device__ Sums<float, kColumns>& sums() { return sums_; }
+  __device__ Accumulator<float, kColumns>& acc() { return acc_; }
 
  private:
   template <gmma::Major kRight, std::size_t... kSums>
   __device__ __forceinline__ void issue(std::uint64_t left, std::uint64_t right,
                                         std::index_sequence<kSums...> /*all*/) {
-    SharedInstruction<T, kColumns, kRight>::fma(left, right, sums_.values[kSums]...,
+    SharedInstruction<T, kColumns, kRight>::fma(left, right, acc_.values[kSums]...,
                                                 gmma::ScaleOut::One);
   }
 
-  Sums<float, kColumns> sums_;
+  Accumulator<float, kColumns> acc_;
 };
 
 }  // namespace softfuse::cuda::sm90

@@ -1,5 +1,5 @@
-// Gradients of rows that lie side by side in memory. A block has a leaf of some neighbouring rows,
-// and a warp's lanes have different ones. A short leaf's second reading finds it in cache.
+// Gradients of rows that lie side by side in memory. A block has a chunk of some neighbouring rows,
+// and a warp's lanes have different ones. A short chunk's second reading finds it in cache.
 #include "core/product.h"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/staging.cuh"
@@ -31,22 +31,22 @@ struct Across {
   }
 };
 
-// A thread's rows, and every `parts`th entry of the block's leaf.
+// A thread's rows, and every `parts`th entry of the block's chunk.
 template <class T, int kWidth, bool kHasUpstream>
 class Columns {
  public:
   __device__ Columns(const GradientProblem& problem, const ColumnPlan& plan, int64_t block)
       : problem_(problem), plan_(plan) {
     const int64_t within = take_digit(block, plan.tiles) * plan.lanes * kWidth;
-    leaf_ = take_digit(block, problem.leaves.per_row);
+    chunk_ = take_digit(block, problem.chunks.per_row);
     first_row_ = block * problem.rows.size[0] + within;
     rows_ = static_cast<int>(clamped(problem.rows.size[0] - within, 0, plan.lanes * kWidth));
-    const Span span = problem.leaves.span_of(leaf_, problem.length());
+    const Span span = problem.chunks.span_of(chunk_, problem.length());
     first_ = span.first + part();
     count_ = has_rows() ? ceil_div(static_cast<int>(span.size()) - part(), plan.parts) : 0;
   }
 
-  [[nodiscard]] __device__ int64_t leaf() const { return leaf_; }
+  [[nodiscard]] __device__ int64_t chunk() const { return chunk_; }
   [[nodiscard]] __device__ int64_t first_row() const { return first_row_; }
   [[nodiscard]] __device__ int rows() const { return rows_; }
   [[nodiscard]] __device__ int own_row() const {
@@ -94,7 +94,7 @@ class Columns {
 
   const GradientProblem& problem_;
   const ColumnPlan& plan_;
-  int64_t leaf_;
+  int64_t chunk_;
   int64_t first_row_;
   int rows_;
   int64_t first_;
@@ -133,7 +133,7 @@ __global__ __launch_bounds__(kColumnThreads, 4) void column_gradient_kernel(
       for (int row = static_cast<int>(threadIdx.x); row < columns.rows(); row += kColumnThreads) {
         Totals<double, GradientSums> totals{.max = 0};
         totals.sums[Formula::kSum] = sums[row];
-        problem.leaves.at(columns.first_row() + row, columns.leaf()) = totals;
+        problem.chunks.at(columns.first_row() + row, columns.chunk()) = totals;
       }
       return;
     }
@@ -167,8 +167,8 @@ __global__ __launch_bounds__(kColumnThreads, 4) void column_gradient_kernel(
 
 }  // namespace
 
-void launch_sweep(const Queue& queue, const GradientProblem& problem, const ColumnPlan& plan,
-                  Pass pass) {
+void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
+                          const ColumnPlan& plan, Pass pass) {
   const auto kernel = plain_kernel(problem, [&]<class T, class Formula>(T, Formula) {
     if constexpr (Formula::kSums) {
       if (plan.width > 1) return column_gradient_kernel<T, kVector<T>, Formula>;
@@ -176,7 +176,7 @@ void launch_sweep(const Queue& queue, const GradientProblem& problem, const Colu
     return column_gradient_kernel<T, 1, Formula>;
   });
   const int64_t lines = problem.rows.count / problem.rows.size[0];
-  const Grid grid{.blocks = lines * problem.leaves.per_row * plan.tiles,
+  const Grid grid{.blocks = lines * problem.chunks.per_row * plan.tiles,
                   .threads = kColumnThreads,
                   .shared_bytes = coefficient_bytes(problem, plan.lanes),
                   .dependent = true};

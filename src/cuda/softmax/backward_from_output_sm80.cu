@@ -39,7 +39,7 @@ class Operands {
     float sums[kWidth] = {};
 #pragma unroll
     for (int step = 0; step < kLaneVectors; ++step) {
-      if (segment_.run(step).is_empty()) continue;
+      if (segment_.fragment(step).is_empty()) continue;
       float results[kWidth];
       float upstream[kWidth];
       silence_constants(step, results, upstream);
@@ -54,8 +54,8 @@ class Operands {
   __device__ __forceinline__ void write(float weight, float slope) const {
 #pragma unroll
     for (int step = 0; step < kLaneVectors; ++step) {
-      const auto run = segment_.run(step);
-      if (run.is_empty()) continue;
+      const auto fragment = segment_.fragment(step);
+      if (fragment.is_empty()) continue;
       float results[kWidth];
       float gradients[kWidth];
       results_[step].unpack(results);
@@ -68,21 +68,21 @@ class Operands {
 #pragma unroll
         for (float& gradient : gradients) gradient *= slope;
       }
-      run.store(problem_.x_gradient, 0, gradients);
+      fragment.store(problem_.x_gradient, 0, gradients);
     }
   }
 
  private:
   // Entries that are not held, or are constants of the result, come to add nothing to either pass.
   __device__ __forceinline__ void silence_constants(int step, float* results, float* upstream) {
-    const auto run = segment_.visible_run(step);
+    const auto fragment = segment_.visible_fragment(step);
     results_[step].unpack(results);
     upstream_[step].unpack(upstream);
     constexpr float kNothing = kLogs ? -kInfinity<float> : 0;
     // Without masking there are no constants, and what is not held is not written either.
-    run.hide(upstream, 0.0F);
+    fragment.hide(upstream, 0.0F);
     if (kLogs && !problem_.masking.given) return;
-    run.hide(results, kNothing);
+    fragment.hide(results, kNothing);
     if (!problem_.masking.given) return;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -204,24 +204,24 @@ __global__ __launch_bounds__(kMaxVectorThreads) void from_output_kernel(
   }
 }
 
-// A block has a leaf of a longer row. The second pass starts with what the first left in L2.
+// A block has a chunk of a longer row. The second pass starts with what the first left in L2.
 template <class T, class Out, bool kLogs>
-__global__ __maxnreg__(64) void from_output_in_leaves_kernel(
+__global__ __maxnreg__(64) void from_output_in_chunks_kernel(
     int64_t first_block, const __grid_constant__ GradientProblem problem,
     const __grid_constant__ VectorPlan plan, Pass pass) {
   int64_t row = first_block + blockIdx.x;
   if (pass == Pass::kApply) row = plan.blocks - 1 - row;
-  const int64_t leaf = take_digit(row, plan.leaves);
+  const int64_t chunk = take_digit(row, plan.chunks);
   const int warp = warp_index();
 
   await_previous_kernel();
-  Operands<T, Out, kLogs> operands(problem, plan, row, leaf * warp_count() + warp);
+  Operands<T, Out, kLogs> operands(problem, plan, row, chunk * warp_count() + warp);
   operands.fetch(pass == Pass::kMeasure);
   const float own = operands.sum();
   if (pass == Pass::kApply) {
     operands.write(problem.kept<float>(row).weight, slope_of(problem, row));
     if (const float sum = own + problem.kept<float>(row).weight; spoils_hidden(problem, sum)) {
-      clear_hidden<Out>(problem, plan, row, leaf * warp_count() + warp, sum);
+      clear_hidden<Out>(problem, plan, row, chunk * warp_count() + warp, sum);
     }
     return;
   }
@@ -232,7 +232,7 @@ __global__ __maxnreg__(64) void from_output_in_leaves_kernel(
   Totals<double, GradientSums> totals{.max = 0};
   totals.sums[FromOutput<kLogs>::kSum] =
       LaneScope().sum(lane_index() < warp_count() ? sums[lane_index()] : 0);
-  if (lane_index() == 0) problem.leaves.at(row, leaf) = totals;
+  if (lane_index() == 0) problem.chunks.at(row, chunk) = totals;
 }
 
 template <class T, class Out, bool kLogs>
@@ -240,10 +240,10 @@ void launch_with(const Queue& queue, const GradientProblem& problem, const Vecto
                  Pass pass) {
   const Grid grid{
       .blocks = plan.blocks, .threads = plan.threads, .cluster = plan.slices, .dependent = true};
-  if (plan.leaves == 1) {
+  if (plan.chunks == 1) {
     launch(from_output_kernel<T, Out, kLogs>, queue, grid, problem, plan);
   } else {
-    launch(from_output_in_leaves_kernel<T, Out, kLogs>, queue, grid, problem, plan, pass);
+    launch(from_output_in_chunks_kernel<T, Out, kLogs>, queue, grid, problem, plan, pass);
   }
 }
 

@@ -46,8 +46,8 @@ __global__ __maxnreg__(64) void from_state_kernel(int64_t first_block,
   constexpr int kUnroll = kPlain ? kLaneVectors : 1;
 #pragma unroll kUnroll
   for (int step = 0; step < kLaneVectors; ++step) {
-    const auto run = segment.run(step, x);
-    if (!run.is_empty()) static_cast<void>(problem.apply(row, coefficients, run));
+    const auto fragment = segment.fragment(step, x);
+    if (!fragment.is_empty()) static_cast<void>(problem.apply(row, coefficients, fragment));
 #pragma unroll
     for (int i = 1; i < kLaneVectors; ++i) x[i - 1] = x[i];
   }

@@ -97,8 +97,8 @@ __global__ __launch_bounds__(kTiledThreads) void short_gradient_kernel(
 
 }  // namespace
 
-void launch_sweep(const Queue& queue, const GradientProblem& problem, const ShortRowPlan& plan,
-                  Pass /*whole*/) {
+void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
+                          const ShortRowPlan& plan, Pass /*whole*/) {
   const Grid grid{.blocks = ceil_div(problem.rows.count, plan.rows),
                   .threads = kTiledThreads,
                   .shared_bytes = (problem.from_output ? 3 : 2) * plan.room_bytes +

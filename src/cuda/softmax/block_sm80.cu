@@ -16,7 +16,7 @@ __global__ __maxnreg__(Form::kRegisters) void block_rows_kernel(
   slice.reduce_segments();
   __syncthreads();
   if (problem.reduces() && threadIdx.x >= kWarpSize) return;
-  const State<float> state = merge_in_warp(slice.segment_states(), plan.leaves);
+  const State<float> state = merge_in_warp(slice.segment_states(), plan.chunks);
   if (!problem.reduces()) {
     slice.normalise(state);
   } else if (threadIdx.x == 0) {

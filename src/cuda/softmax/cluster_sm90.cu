@@ -17,14 +17,14 @@ __global__ __maxnreg__(Form::kRegisters) void cluster_rows_kernel(
   await_previous_kernel();
   const Form slice(problem, plan, first_row + __clusterIdx().x, __clusterRelativeBlockRank());
   slice.fetch_all();
-  const Inbox inbox(reinterpret_cast<std::uint64_t*>(slice.leaves() + plan.leaves));
-  inbox.open(plan.leaves * int{sizeof(State<float>)});
+  const Inbox inbox(reinterpret_cast<std::uint64_t*>(slice.chunks() + plan.chunks));
+  inbox.open(plan.chunks * int{sizeof(State<float>)});
   slice.reduce([&](int segment, State<float> state) {
     if (lane_index() < plan.slices)
-      inbox.send(state, slice.leaves() + slice.leaf_of(segment), lane_index());
+      inbox.send(state, slice.chunks() + slice.chunk_of(segment), lane_index());
   });
   inbox.await_full();
-  slice.normalise(merge_in_warp(slice.leaves(), plan.leaves));
+  slice.normalise(merge_in_warp(slice.chunks(), plan.chunks));
 }
 
 }  // namespace

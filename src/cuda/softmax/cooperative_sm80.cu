@@ -1,23 +1,23 @@
 // A row that fits the shared memory of the whole chip: still read once and written once. The launch
-// is cooperative, so all blocks are resident and may wait for one another's leaves, which travel
+// is cooperative, so all blocks are resident and may wait for one another's chunks, which travel
 // through L2. Blocks take slices in turn, and write each one `stages` - 1 turns after reducing it,
 // so memory stays busy through the exchange.
 #include "cuda/common/launch.cuh"
+#include "cuda/softmax/exchange.cuh"
 #include "cuda/softmax/grid.cuh"
 #include "cuda/softmax/kernels.h"
-#include "cuda/softmax/mailbox.cuh"
 #include "cuda/softmax/slices.cuh"
 
 namespace softfuse::cuda {
 namespace {
 
 // The last warp is the block's messenger, so that the others never wait on L2. A row's slices lie
-// within that many turns of one another, and a turn's leaves are sent before it waits; hence the
-// earliest unfinished row always gets all of its leaves, and no block waits for ever.
+// within that many turns of one another, and a turn's chunks are sent before it waits; hence the
+// earliest unfinished row always gets all of its chunks, and no block waits for ever.
 template <class Form>
 __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ RowProblem problem,
                                                         const __grid_constant__ SlicePlan plan,
-                                                        Mailbox* mailboxes) {
+                                                        ExchangeSlot* exchange) {
   const auto turns =
       static_cast<int>(ceil_div(problem.rows.count * plan.slices - blockIdx.x, gridDim.x));
   const auto is_turn = [&](int turn) { return turn >= 0 && turn < turns; };
@@ -27,16 +27,16 @@ __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ 
   };
   const int warp = warp_index();
   const bool is_messenger = warp == plan.warps;
-  State<float>* leaves = slice_of(0, 0).leaves();
-  State<float>* row_states = leaves + plan.leaves;  // One for each stage.
+  State<float>* chunks = slice_of(0, 0).chunks();
+  State<float>* row_states = chunks + plan.chunks;  // One for each stage.
 
   int stage = 1;  // Of the slice to write.
 #pragma unroll 1
   for (int turn = 1 - plan.stages; turn < turns; ++turn) {
     if (is_messenger) {
       if (is_turn(turn)) {
-        const State<float> state = receive(mailboxes + slice_of(turn, 0).row() * plan.leaves,
-                                           plan.leaves, plan.patience, leaves);
+        const State<float> state = receive(exchange + slice_of(turn, 0).row() * plan.chunks,
+                                           plan.chunks, plan.patience, chunks);
         if (lane_index() == 0) row_states[stage] = state;
       }
     } else {
@@ -47,8 +47,8 @@ __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ 
         reducing.reduce_segments();
         sync_first_warps(plan.warps);
         if (warp == 0) {
-          Mailbox* own = mailboxes + reducing.row() * plan.leaves;
-          reducing.publish_leaves([&](int leaf, State<float> state) { send(own[leaf], state); });
+          ExchangeSlot* own = exchange + reducing.row() * plan.chunks;
+          reducing.publish_chunks([&](int chunk, State<float> state) { send(own[chunk], state); });
         }
       }
     }
@@ -72,13 +72,13 @@ bool try_launch(Function* kernel, const RowLaunch& call) {
   if (resident * (slice.stages - 1) < slice.slices) return false;
   const int64_t blocks = std::min(grid.blocks, resident);
 
-  check(cudaMemsetAsync(call.workspace, 0xff, rows * slice.leaves * sizeof(Mailbox),
+  check(cudaMemsetAsync(call.workspace, 0xff, rows * slice.chunks * sizeof(ExchangeSlot),
                         static_cast<cudaStream_t>(call.queue.stream())),
         "clear the workspace");
   grid.cooperative = true;
   const cudaError_t status =
       cudaLaunchKernelEx(LaunchConfig(call.queue, grid).with_blocks(blocks), kernel, call.problem,
-                         slice, reinterpret_cast<Mailbox*>(call.workspace));
+                         slice, reinterpret_cast<ExchangeSlot*>(call.workspace));
   // A context may own fewer multiprocessors than its device reports.
   if (status == cudaErrorCooperativeLaunchTooLarge) {
     cudaGetLastError();

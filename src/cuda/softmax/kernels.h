@@ -23,17 +23,17 @@ void launch_strided(const RowLaunch& call);
 // False, with nothing written, if the device cannot hold a whole row's blocks at once.
 bool try_launch_cooperative(const RowLaunch& call);
 
-// Leaves in memory: `per_row` states for one row after another.
+// Chunks in memory: `per_row` states for one row after another.
 template <class Real>
-struct Leaves {
+struct Chunks {
   State<Real>* states;
   int64_t per_row;
 };
 
-// Merges the leaves at the start of the workspace until each row has at most `at_most`. If the
+// Merges the chunks at the start of the workspace until each row has at most `at_most`. If the
 // problem is a reduction, the last level writes its result.
 template <class Real>
-Leaves<Real> merge_leaves(const RowLaunch& call, int64_t per_row, int at_most);
+Chunks<Real> merge_chunks(const RowLaunch& call, int64_t per_row, int at_most);
 
 namespace sm90 {
 void launch_cluster(const RowLaunch& call);

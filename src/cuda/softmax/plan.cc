@@ -11,12 +11,12 @@ std::uintptr_t address_of(const Operand& array) {
   return reinterpret_cast<std::uintptr_t>(array.data);
 }
 
-// Room for a row's leaves, and for each level of their merge.
-std::size_t leaf_workspace(const RowProblem& problem, int64_t leaves) {
-  int64_t states = leaves;
-  while (leaves > 1) {
-    leaves = ceil_div(leaves, kFanIn);
-    states += leaves;
+// Room for a row's chunks, and for each level of their merge.
+std::size_t chunk_workspace(const RowProblem& problem, int64_t chunks) {
+  int64_t states = chunks;
+  while (chunks > 1) {
+    chunks = ceil_div(chunks, kFanIn);
+    states += chunks;
   }
   return problem.rows.count * states *
          (problem.wide ? sizeof(State<double>) : sizeof(State<float>));
@@ -90,8 +90,8 @@ bool keeps_scores(const RowProblem& problem) {
 bool is_usual(const RowProblem& problem) {
   const DType dtype = problem.x.dtype;
   const Matrix& mask = problem.masking.mask;
-  return keeps_scores(problem) && problem.sink == Sink::kSoftmax && size_of(dtype) == 2 &&
-         problem.out.dtype == dtype && !problem.narrow_scorer.caps() &&
+  return keeps_scores(problem) && problem.epilogue == RowEpilogue::kSoftmax &&
+         size_of(dtype) == 2 && problem.out.dtype == dtype && !problem.narrow_scorer.caps() &&
          !problem.temperature.present() &&
          (!mask.present() ||
           (problem.is_contiguous(mask) && (mask.dtype == dtype || mask.dtype == DType::kBool)));
@@ -117,7 +117,7 @@ class SlicePlanner {
         row_bytes_(segments_ * segment_bytes_) {}
 
   [[nodiscard]] Plan plan() const {
-    if (segments_ > kFanIn) return across_chip(kLeafBytes / segment_bytes_);
+    if (segments_ > kFanIn) return across_chip(kChunkBytes / segment_bytes_);
 
     // Without clusters, one block is the better choice for as long as the row fits it.
     const bool has_clusters = device_.largest_cluster > 1;
@@ -164,7 +164,7 @@ class SlicePlanner {
     const int resident =
         device_.multiprocessors * (device_.shared_per_multiprocessor / (plan.shared_bytes + kKiB));
     const bool pays = !problem_.reduces() && !problem_.state_given() &&
-                      !is_under(tuning_.cooperative_bytes) && plan.slice.leaves <= kFanIn &&
+                      !is_under(tuning_.cooperative_bytes) && plan.slice.chunks <= kFanIn &&
                       fits(plan) && plan.slice.slices <= resident * (plan.slice.stages - 1);
     return device_.cooperative_launch && pays ? plan : with(Kernel::kStreamed, slice_segments);
   }
@@ -172,12 +172,12 @@ class SlicePlanner {
   [[nodiscard]] Plan with(Kernel kernel, int slice_segments) const {
     SlicePlan slice{.segments = slice_segments,
                     .slices = static_cast<int>(ceil_div(segments_, slice_segments)),
-                    .leaf_is_slice = segments_ > kFanIn,
+                    .chunk_is_slice = segments_ > kFanIn,
                     .keeps_scores = keeps_scores(problem_),
                     .x_bytes = size_of(problem_.x.dtype),
                     .mask_bytes = mask_bytes_of(problem_),
                     .room_bytes = room_bytes_};
-    slice.leaves = slice.leaf_is_slice ? slice.slices : static_cast<int>(segments_);
+    slice.chunks = slice.chunk_is_slice ? slice.slices : static_cast<int>(segments_);
 
     const bool cooperative = kernel == Kernel::kCooperative;
     if (cooperative) {
@@ -192,8 +192,8 @@ class SlicePlanner {
       most_threads = slice.keeps_scores ? kMaxScoredClusterThreads : kMaxGeneralClusterThreads;
     }
     slice.warps = std::min(ceil_div(slice_segments, per_warp), most_threads / kWarpSize);
-    // The row's leaves, and a few words for the kernel's own exchange.
-    const int states = std::min(slice.leaves, kFanIn) + std::max(slice.stages, 2);
+    // The row's chunks, and a few words for the kernel's own exchange.
+    const int states = std::min(slice.chunks, kFanIn) + std::max(slice.stages, 2);
     const bool exchanges_in_memory =
         (cooperative || kernel == Kernel::kStreamed) && !problem_.state_given();
     return {.kernel = kernel,
@@ -203,7 +203,7 @@ class SlicePlanner {
             .threads = (slice.warps + (cooperative ? 1 : 0)) * kWarpSize,
             .shared_bytes = slice.stages * stage_bytes(slice_segments, room_bytes_) +
                             states * static_cast<int>(sizeof(State<float>)),
-            .workspace_bytes = exchanges_in_memory ? leaf_workspace(problem_, slice.leaves) : 0,
+            .workspace_bytes = exchanges_in_memory ? chunk_workspace(problem_, slice.chunks) : 0,
             .slice = slice};
   }
 
@@ -256,15 +256,15 @@ Plan plan_strided(const RowProblem& problem, const Tuning& tuning) {
     strided.parts = parts_needed <= most_parts ? static_cast<int>(parts_needed) : most_parts / 4;
     strided.parts = round_up(strided.parts, std::max(1, kWarpSize / strided.columns));
   }
-  strided.leaves = ceil_div(parts_needed, strided.parts);
+  strided.chunks = ceil_div(parts_needed, strided.parts);
   strided.row_tiles = ceil_div(problem.rows.count, int64_t{strided.columns} * strided.width);
 
-  const bool needs_leaves = strided.leaves > 1 && !problem.state_given();
+  const bool needs_chunks = strided.chunks > 1 && !problem.state_given();
   return {.kernel = Kernel::kStrided,
           .plain = plain,
-          .blocks = strided.row_tiles * strided.leaves,
+          .blocks = strided.row_tiles * strided.chunks,
           .threads = strided.columns * strided.parts,
-          .workspace_bytes = needs_leaves ? leaf_workspace(problem, strided.leaves) : 0,
+          .workspace_bytes = needs_chunks ? chunk_workspace(problem, strided.chunks) : 0,
           .strided = strided};
 }
 

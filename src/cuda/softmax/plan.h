@@ -18,7 +18,7 @@ inline constexpr int kMaxSliceThreads = 512;
 inline constexpr int kMaxGeneralClusterThreads = 384;
 inline constexpr int kMaxScoredClusterThreads = 320;
 // Entries that a thread of the strided kernel holds of each of its rows.
-inline constexpr int kFewSlots = kRunSize;
+inline constexpr int kFewSlots = kFragmentSize;
 inline constexpr int kManySlots = 32;
 
 // A segment's room in shared memory. It starts at the aligned address below the first entry, and
@@ -36,30 +36,31 @@ enum class Kernel : std::uint8_t {
   kShort,        // Many rows per block, each reduced within a warp.
   kBlock,        // A row in one block's shared memory.
   kCluster,      // A row in the shared memory of a cluster.
-  kCooperative,  // A row in the shared memory of many blocks, which exchange leaves through L2.
-  kStreamed,     // One launch finds the leaves, and another reads the row again to normalise it.
+  kCooperative,  // A row in the shared memory of many blocks, which exchange chunks through L2.
+  kStreamed,     // One launch finds the chunks, and another reads the row again to normalise it.
   kStrided,      // Any layout, and float64.
 };
 
 struct TilePlan {
-  int width = 0;          // Adjacent entries that a lane holds together: 1, or a 16-byte vector's.
-  int lanes = 0;          // Per row; a power of two.
-  int slots = 0;          // Entries per lane.
-  int spacing = 0;        // Between the rows of one warp, chosen so that they meet different banks.
-  int rows = 0;           // Per block.
-  int pitch = 0;          // Between staged rows of x, with the gaps that they have in memory.
-  int out_start = 0;      // Of the results in shared memory; 0 if they overwrite the input there.
-  bool stage_in = false;  // The rows follow one another in x, so the block copies them as one run.
+  int width = 0;      // Adjacent entries that a lane holds together: 1, or a 16-byte vector's.
+  int lanes = 0;      // Per row; a power of two.
+  int slots = 0;      // Entries per lane.
+  int spacing = 0;    // Between the rows of one warp, chosen so that they meet different banks.
+  int rows = 0;       // Per block.
+  int pitch = 0;      // Between staged rows of x, with the gaps that they have in memory.
+  int out_start = 0;  // Of the results in shared memory; 0 if they overwrite the input there.
+  bool stage_in =
+      false;  // The rows follow one another in x, so the block copies them as one stretch.
   bool stage_out = false;
 };
 
 struct SlicePlan {
   int segments = 0;  // Per slice, which is a block's share of a row.
   int slices = 0;    // Per row.
-  int leaves = 0;    // Per row.
-  bool leaf_is_slice = false;
+  int chunks = 0;    // Per row.
+  bool chunk_is_slice = false;
   int stages = 1;    // Slices that a block holds at once.
-  int patience = 0;  // Nanoseconds between a cooperative block's looks for its row's leaves.
+  int patience = 0;  // Nanoseconds between a cooperative block's looks for its row's chunks.
   int warps = 0;     // That hold segments.
   bool keeps_scores = false;  // A ScoredSlice, not a RawSlice.
   int x_bytes = 0;            // Of an element.
@@ -73,7 +74,7 @@ struct StridedPlan {
   int columns = 0;  // Threads with different rows; a power of two.
   int parts = 0;    // Threads that share a row.
   int64_t row_tiles = 0;
-  int64_t leaves = 0;  // Tiles along a row.
+  int64_t chunks = 0;  // Tiles along a row.
 };
 
 struct Plan {

@@ -54,7 +54,7 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
   __device__ __forceinline__ void score(float* values, int count) const {
     if (kPlain) return;
     scorer_.scale_all(values, count);
-    scorer_.cool_all(values, count);
+    scorer_.apply_temperature(values, count);
   }
 
   __device__ void fetch(int segment) const {
@@ -82,7 +82,7 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
   // does not depend on where the row lies. Every lane has an entry in its first kFilled slots.
   template <int kSlots, int kFilled>
   __device__ __forceinline__ State<float> state_of(const T* entries, int length) const {
-    Fragment<float, kSlots, kWidth> scores;
+    ThreadScores<float, kSlots, kWidth> scores;
     const auto load = [&](const auto& read) {
 #pragma unroll
       for (int slot = 0; slot < kSlots; slot += kWidth)
@@ -108,14 +108,14 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
   // Here lanes take entries by their address in `out`, so that every store is a whole vector.
   template <class Out>
   __device__ __forceinline__ void write(int segment, Out* out, Normaliser<float> normaliser) const {
-    const auto finish_run = [&]<int kSize>(float (&run)[kSize], bool log) {
-      score(run, kSize);
+    const auto finish_fragment = [&]<int kSize>(float (&fragment)[kSize], bool log) {
+      score(fragment, kSize);
       if (log) {
 #pragma unroll
-        for (float& score : run) score = normaliser.log_probability(score);
+        for (float& score : fragment) score = normaliser.log_probability(score);
       } else {
 #pragma unroll
-        for (float& score : run) score = normaliser.probability(score);
+        for (float& score : fragment) score = normaliser.probability(score);
       }
     };
 
@@ -129,11 +129,11 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
 #pragma unroll kUnroll
       for (int step = 0; step < kLaneSlots / kCount; ++step) {
         if (step * kWarpSize >= split.vectors) break;
-        float run[kCount];
-        read(step * kWarpSize * kCount, run);
-        finish_run(run, log);
+        float fragment[kCount];
+        read(step * kWarpSize * kCount, fragment);
+        finish_fragment(fragment, log);
         if (step * kWarpSize < split.vectors - lane_index()) {
-          store_vector(target + step * kWarpSize * kCount, run);
+          store_vector(target + step * kWarpSize * kCount, fragment);
         }
       }
     };
@@ -148,9 +148,9 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
 
     if (split.vectors * kCount == length) return;
     if (const int edge = split.edge(lane_index()); edge < length) {
-      float run[] = {widen(source[edge])};
-      finish_run(run, problem_->logs());
-      store_aligned<1>(out + edge, run);
+      float fragment[] = {widen(source[edge])};
+      finish_fragment(fragment, problem_->logs());
+      store_aligned<1>(out + edge, fragment);
     }
   }
 

@@ -3,31 +3,33 @@
 // scores, so the options are applied once and the second pass is one multiplication.
 #pragma once
 
-#include "cuda/common/run.cuh"
+#include "cuda/common/fragment.cuh"
 #include "cuda/softmax/slice.cuh"
 
 namespace softfuse::cuda {
 
 // A lane's entries of a segment that has been staged, with its mask. They count from its start.
-class StagedRun : public RunSlots<StagedRun, kLaneSlots, kRunSize> {
+class StagedFragment : public FragmentSlots<StagedFragment, kLaneSlots, kFragmentSize> {
  public:
-  static constexpr int kPitch = kRunSize * kWarpSize;
+  static constexpr int kPitch = kFragmentSize * kWarpSize;
 
-  __device__ StagedRun(const std::byte* mask, int begin, int end)
-      : RunSlots(own(), slots_between(begin - own(), end - own(), kPitch), kPitch), mask_(mask) {}
+  __device__ StagedFragment(const std::byte* mask, int begin, int end)
+      : FragmentSlots(own(), slots_between(begin - own(), end - own(), kPitch), kPitch),
+        mask_(mask) {}
 
   // From any address.
   __device__ __forceinline__ static void read(const std::byte* staged, DType dtype, float* values) {
     visit_loadable<float>(dtype, [&]<class T>(T /*element*/) {
       const auto read_all = [&](const auto& read) {
 #pragma unroll
-        for (int slot = 0; slot < kSize; slot += kRunSize) read(slot * kWarpSize, values + slot);
+        for (int slot = 0; slot < kSize; slot += kFragmentSize)
+          read(slot * kWarpSize, values + slot);
       };
       const T* first = reinterpret_cast<const T*>(staged) + own();
-      if (__cvta_generic_to_shared(staged) % alignof(Packed<T, kRunSize>) == 0) {
-        read_all(AlignedReader<kRunSize, T>{first});
+      if (__cvta_generic_to_shared(staged) % alignof(Packed<T, kFragmentSize>) == 0) {
+        read_all(AlignedReader<kFragmentSize, T>{first});
       } else {
-        read_all(ShiftedReader<kRunSize, T>(first));
+        read_all(ShiftedReader<kFragmentSize, T>(first));
       }
     });
   }
@@ -38,7 +40,7 @@ class StagedRun : public RunSlots<StagedRun, kLaneSlots, kRunSize> {
   }
 
  private:
-  __device__ static int own() { return lane_index() * kRunSize; }
+  __device__ static int own() { return lane_index() * kFragmentSize; }
 
   const std::byte* mask_;
 };
@@ -58,7 +60,7 @@ struct UsualCall {
   static constexpr int kRoomBytes = 2 * slot_bytes(sizeof(T));
 
   __device__ __forceinline__ static void assume(const RowProblem& problem, const SlicePlan& plan) {
-    __builtin_assume(problem.sink == Sink::kSoftmax);
+    __builtin_assume(problem.epilogue == RowEpilogue::kSoftmax);
     __builtin_assume(problem.x.dtype == kType);
     __builtin_assume(problem.out.dtype == kType);
     __builtin_assume(plan.x_bytes == sizeof(T));
@@ -123,9 +125,9 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
   friend Base;
   using Base::for_each_segment, Base::length_of, Base::room, Base::start;
   using Base::length_, Base::plan_, Base::problem_, Base::row_;
-  using Scores = Fragment<float, kLaneSlots, kRunSize>;
-  static constexpr int kRuns = kLaneSlots / kRunSize;
-  static constexpr int kRunPitch = StagedRun::kPitch;
+  using Scores = ThreadScores<float, kLaneSlots, kFragmentSize>;
+  static constexpr int kFragments = kLaneSlots / kFragmentSize;
+  static constexpr int kFragmentPitch = StagedFragment::kPitch;
 
   struct Visible {
     int begin;
@@ -178,25 +180,25 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
 
   __device__ __forceinline__ Scores scores_of(int segment, Visible visible) const {
     Scores scores;
-    StagedRun::read(staged_at(room(segment), x_), problem_->x.dtype, scores.values);
-    const StagedRun run(staged_at(mask_room(segment), mask_), visible.begin, visible.end);
+    StagedFragment::read(staged_at(room(segment), x_), problem_->x.dtype, scores.values);
+    const StagedFragment fragment(staged_at(mask_room(segment), mask_), visible.begin, visible.end);
     // What was never staged would look extreme, and slow the mask down.
-    if (plan_->mask_bytes != 0) run.hide(scores.values, 0.0F);
-    problem_->score(source_, run, scores.values);
+    if (plan_->mask_bytes != 0) fragment.hide(scores.values, 0.0F);
+    problem_->score(source_, fragment, scores.values);
     return scores;
   }
 
   __device__ __forceinline__ State<float> state_of(int segment) const {
     const Visible visible = visible_of(segment);
-    const bool weighs = problem_->sink == Sink::kSoftmax;
+    const bool exponentiates = problem_->epilogue == RowEpilogue::kSoftmax;
     auto state = State<float>::empty();
     Scores values;
     if (visible.begin >= visible.end) {
 #pragma unroll
-      for (float& value : values.values) value = weighs ? 0 : -kInfinity<float>;
+      for (float& value : values.values) value = exponentiates ? 0 : -kInfinity<float>;
     } else {
       values = scores_of(segment, visible);
-      state = weighs ? values.reduce<true>(LaneScope()) : values.reduce(LaneScope());
+      state = exponentiates ? values.reduce<true>(LaneScope()) : values.reduce(LaneScope());
       if (problem_->dropout.active) drop(segment, values);
     }
     if (problem_->reduces()) return state;
@@ -205,32 +207,33 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
     if (lane_index() == 0) this->segment_states()[segment] = state;
 #pragma unroll
     for (int slot = 0; slot < kLaneSlots; slot += 4) {
-      const int unit = 2 * lane_index() + slot % kRunSize / 4;
-      store_aligned<4>(kept(segment, unit) + slot / kRunSize * kRunPitch, values.values + slot);
+      const int unit = 2 * lane_index() + slot % kFragmentSize / 4;
+      store_aligned<4>(kept(segment, unit) + slot / kFragmentSize * kFragmentPitch,
+                       values.values + slot);
     }
     return state;
   }
 
   __device__ __forceinline__ void drop(int segment, Scores& weights) const {
     const RowDropout dropout = problem_->dropout_of(row_);
-    const int64_t own = start() + segment * kSegment + lane_index() * kRunSize;
+    const int64_t own = start() + segment * kSegment + lane_index() * kFragmentSize;
     if (dropout.start % kDrawsPerBlock == 0) {
       // Without a branch between them, the draws overlap.
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        const Draws draws = dropout.block_at(own + i * kRunPitch);
+      for (int i = 0; i < kFragments; ++i) {
+        const Draws draws = dropout.block_at(own + i * kFragmentPitch);
 #pragma unroll
-        for (int slot = 0; slot < kRunSize; ++slot) {
-          if (draws.is_below(slot, dropout.threshold)) weights.values[i * kRunSize + slot] = 0;
+        for (int slot = 0; slot < kFragmentSize; ++slot) {
+          if (draws.is_below(slot, dropout.threshold)) weights.values[i * kFragmentSize + slot] = 0;
         }
       }
       return;
     }
     unsigned dropped = 0;
 #pragma unroll 1
-    for (int i = 0; i < kRuns; ++i) {
-      dropout.for_each(own + i * kRunPitch, kRunSize, [&](int slot, bool drops) {
-        dropped |= (drops ? 1U : 0U) << (i * kRunSize + slot);
+    for (int i = 0; i < kFragments; ++i) {
+      dropout.for_each(own + i * kFragmentPitch, kFragmentSize, [&](int slot, bool drops) {
+        dropped |= (drops ? 1U : 0U) << (i * kFragmentSize + slot);
       });
     }
 #pragma unroll
@@ -247,11 +250,11 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
 
   // By up to three places, without moving the values from registers to memory.
   template <int kCount>
-  __device__ __forceinline__ static void shift_down(float* run, int skip) {
+  __device__ __forceinline__ static void shift_down(float* fragment, int skip) {
 #pragma unroll
-    for (int i = 0; i <= kCount; ++i) run[i] = skip >= 2 ? run[i + 2] : run[i];
+    for (int i = 0; i <= kCount; ++i) fragment[i] = skip >= 2 ? fragment[i + 2] : fragment[i];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) run[i] = skip % 2 != 0 ? run[i + 1] : run[i];
+    for (int i = 0; i < kCount; ++i) fragment[i] = skip % 2 != 0 ? fragment[i + 1] : fragment[i];
   }
 
   // Lanes take entries by their address in `out`, so that every store is a whole vector.
@@ -270,21 +273,21 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
       for (int step = 0; step < kLaneSlots / kCount; ++step) {
         if (step * kWarpSize >= vectors) break;
         const int at = step * kWarpSize * kCount;
-        float run[kCount + 4];
+        float fragment[kCount + 4];
 #pragma unroll
-        for (int i = 0; i < kUnits; ++i) load_aligned<4>(units[i] + at, run + 4 * i);
+        for (int i = 0; i < kUnits; ++i) load_aligned<4>(units[i] + at, fragment + 4 * i);
         if (skip != 0) {
-          load_aligned<4>(units[kUnits] + at, run + kCount);
-          shift_down<kCount>(run, skip);
+          load_aligned<4>(units[kUnits] + at, fragment + kCount);
+          shift_down<kCount>(fragment, skip);
         }
         if (log) {
 #pragma unroll
-          for (int i = 0; i < kCount; ++i) run[i] = normaliser.log_probability(run[i]);
+          for (int i = 0; i < kCount; ++i) fragment[i] = normaliser.log_probability(fragment[i]);
         } else {
 #pragma unroll
-          for (int i = 0; i < kCount; ++i) run[i] *= normaliser.factor;
+          for (int i = 0; i < kCount; ++i) fragment[i] *= normaliser.factor;
         }
-        if (step * kWarpSize < vectors - lane_index()) store_vector(out + own + at, run);
+        if (step * kWarpSize < vectors - lane_index()) store_vector(out + own + at, fragment);
       }
     };
     // The usual case, with every test folded away.

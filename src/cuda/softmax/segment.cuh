@@ -2,8 +2,8 @@
 // rows of any length are read and written in aligned accesses, with no shared memory between.
 #pragma once
 
+#include "cuda/common/fragment.cuh"
 #include "cuda/common/reduce.cuh"
-#include "cuda/common/run.cuh"
 #include "cuda/loss/plan.h"
 
 namespace softfuse::cuda {
@@ -13,13 +13,13 @@ using Vector = Packed<T, kVector<T>>;
 
 // One of a lane's vectors. It may stick out of its segment at either end.
 template <class T, class Out>
-class VectorRun : public RunSlots<VectorRun<T, Out>, kVector<T>> {
+class VectorFragment : public FragmentSlots<VectorFragment<T, Out>, kVector<T>> {
  public:
   static constexpr bool kOnlyX = true;
   static constexpr int kWidth = kVector<T>;
 
-  __device__ VectorRun(int64_t first, unsigned held, const Vector<T>* fetched, Out* target)
-      : VectorRun::RunSlots(first, held), fetched_(fetched), target_(target) {}
+  __device__ VectorFragment(int64_t first, unsigned held, const Vector<T>* fetched, Out* target)
+      : VectorFragment::FragmentSlots(first, held), fetched_(fetched), target_(target) {}
 
   __device__ __forceinline__ void load(const Matrix& /*x*/, int64_t /*row_offset*/,
                                        float* values) const {
@@ -61,7 +61,7 @@ __device__ __forceinline__ Vector<T> fetch_by_element(const T* source, unsigned 
 template <class T, class Out = T>
 class Segment {
  public:
-  using Run = VectorRun<T, Out>;
+  using Fragment = VectorFragment<T, Out>;
   static constexpr int kWidth = kVector<T>;
 
   // The vectors are aligned in `target_array`, where any stores go. `index` may lie past the row,
@@ -85,7 +85,8 @@ class Segment {
       unsigned slots = 0;
 #pragma unroll
       for (int step = 0; step < kLaneVectors; ++step) {
-        slots |= Run::slots_between(begin - step * pitch_, end - step * pitch_) << step * kWidth;
+        slots |= Fragment::slots_between(begin - step * pitch_, end - step * pitch_)
+                 << step * kWidth;
       }
       return slots;
     };
@@ -93,10 +94,10 @@ class Segment {
     seen_ = problem.masking.narrows() ? slots_of(visible) : held_;
   }
 
-  [[nodiscard]] __device__ Run run(int step, const Vector<T>* fetched = nullptr) const {
+  [[nodiscard]] __device__ Fragment fragment(int step, const Vector<T>* fetched = nullptr) const {
     return {first_ + step * pitch_, of_step(held_, step), fetched, target_ + step * pitch_};
   }
-  [[nodiscard]] __device__ Run visible_run(int step) const {
+  [[nodiscard]] __device__ Fragment visible_fragment(int step) const {
     return {first_ + step * pitch_, of_step(seen_, step), nullptr, nullptr};
   }
 

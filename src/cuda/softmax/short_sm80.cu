@@ -1,10 +1,10 @@
 // Rows that one warp can hold. A block copies a tile of whole rows into shared memory, groups of
 // lanes solve them there, and the block writes the tile back: however short or misaligned the rows,
 // global memory sees only wide, coalesced accesses.
+#include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/online_softmax.cuh"
 #include "cuda/common/reduce.cuh"
-#include "cuda/common/run.cuh"
 #include "cuda/common/staging.cuh"
 #include "cuda/softmax/grid.cuh"
 #include "cuda/softmax/kernels.h"
@@ -14,13 +14,13 @@ namespace {
 
 constexpr int kCopySteps = 4;
 
-// One lane's share of a row: of every `lanes` runs of kWidth entries, it takes one. It has room for
-// kSlots entries, and at least kFilled.
-template <int kRunLength, int kSlots, int kFilled>
+// One lane's share of a row: of every `lanes` fragments of kWidth entries, it takes one. It has
+// room for kSlots entries, and at least kFilled.
+template <int kFragmentLength, int kSlots, int kFilled>
 class LaneShare {
  public:
-  static constexpr int kWidth = kRunLength;
-  using Scores = Fragment<float, kSlots, (kWidth > 4 ? kWidth : 4)>;
+  static constexpr int kWidth = kFragmentLength;
+  using Scores = ThreadScores<float, kSlots, (kWidth > 4 ? kWidth : 4)>;
 
   __device__ LaneShare(int length, const TilePlan& tile)
       : lanes_(kWidth == 1 && kSlots <= kLaneSlots / 2 ? 1 : tile.lanes),
@@ -34,7 +34,7 @@ class LaneShare {
     return slot < kFilled || slot / kWidth * kWidth < held_;
   }
 
-  // Reads the runs that `wanted(first entry)` picks.
+  // Reads the fragments that `wanted(first entry)` picks.
   template <class T, class Wanted>
   __device__ __forceinline__ Scores load(const T* row, bool aligned, float otherwise,
                                          const Wanted& wanted) const {
@@ -42,14 +42,14 @@ class LaneShare {
 #pragma unroll
     for (float& value : scores.values) value = otherwise;
     if (aligned) {
-      for_each_run(row, [&](int slot, const T* run) {
-        if (wanted(first_ + slot * lanes_)) load_aligned<kWidth>(run, scores.values + slot);
+      for_each_fragment(row, [&](int slot, const T* fragment) {
+        if (wanted(first_ + slot * lanes_)) load_aligned<kWidth>(fragment, scores.values + slot);
       });
     } else {
-      for_each_run(row, [&](int slot, const T* run) {
+      for_each_fragment(row, [&](int slot, const T* fragment) {
         if (!wanted(first_ + slot * lanes_)) return;
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) scores.values[slot + i] = widen(run[i]);
+        for (int i = 0; i < kWidth; ++i) scores.values[slot + i] = widen(fragment[i]);
       });
     }
     return scores;
@@ -77,9 +77,9 @@ class LaneShare {
                          [&](int first) { return first + kWidth > begin && first < end; });
     const auto score = [&]<int kCount>(std::integral_constant<int, kCount>, int slot) {
       const int first = first_ + slot * lanes_;
-      const GlobalRun<kCount, kWidth, RowKind::kInGroups> run(problem.entries, first, begin - first,
-                                                              end - first, kWidth * lanes_);
-      problem.score(row, run, scores.values + slot);
+      const GlobalFragment<kCount, kWidth, RowKind::kInGroups> fragment(
+          problem.entries, first, begin - first, end - first, kWidth * lanes_);
+      problem.score(row, fragment, scores.values + slot);
     };
     score(std::integral_constant<int, std::min(kSlots, +kLaneSlots)>{}, 0);
     if constexpr (kSlots > kLaneSlots)
@@ -87,8 +87,8 @@ class LaneShare {
     return scores;
   }
 
-  // Scales the probabilities. Where a lane's runs are whole draws, it also drops entries; otherwise
-  // it returns true, and drop() is left to do.
+  // Scales the probabilities. Where a lane's fragments are whole draws, it also drops entries;
+  // otherwise it returns true, and drop() is left to do.
   __device__ __forceinline__ bool start_dropout(const RowProblem& problem, int64_t row,
                                                 Scores& scores) const {
     const auto scale = static_cast<float>(problem.dropout.scale);
@@ -133,19 +133,20 @@ class LaneShare {
   template <class T>
   __device__ __forceinline__ void store(T* row, bool aligned, const Scores& scores) const {
     if (aligned) {
-      for_each_run(row,
-                   [&](int slot, T* run) { store_aligned<kWidth>(run, scores.values + slot); });
+      for_each_fragment(row, [&](int slot, T* fragment) {
+        store_aligned<kWidth>(fragment, scores.values + slot);
+      });
     } else {
-      for_each_run(row, [&](int slot, T* run) {
+      for_each_fragment(row, [&](int slot, T* fragment) {
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) run[i] = narrow<T>(scores.values[slot + i]);
+        for (int i = 0; i < kWidth; ++i) fragment[i] = narrow<T>(scores.values[slot + i]);
       });
     }
   }
 
  private:
   template <class T, class Visit>
-  __device__ __forceinline__ void for_each_run(T* row, const Visit& visit) const {
+  __device__ __forceinline__ void for_each_fragment(T* row, const Visit& visit) const {
 #pragma unroll
     for (int slot = 0; slot < kSlots; slot += kWidth) {
       if (holds(slot)) visit(slot, row + first_ + slot * lanes_);
@@ -171,7 +172,7 @@ __global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_r
   const int rows = static_cast<int>(min(int64_t{tile.rows}, problem.rows.count - first_row));
   // Only a reduction gives a warp more than a segment.
   constexpr bool kOnlyReduces = Share::Scores::kSize > kLaneSlots;
-  const Sink sink = kOnlyReduces ? Sink::kState : problem.sink;
+  const RowEpilogue epilogue = kOnlyReduces ? RowEpilogue::kState : problem.epilogue;
   const bool reduces = kOnlyReduces || problem.reduces();
   const bool staged_in = kPlain || tile.stage_in;
   const bool staged_out = kPlain || tile.stage_out;
@@ -218,7 +219,7 @@ __global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_r
     if (!kPlain && !kOnlyReduces && problem.state_given()) {
       scores.normalise(settled(problem.state.read<float>(problem.rows, global_row), masked),
                        problem.logs());
-    } else if (const auto state = scores.solve(share.scope(), sink, masked); reduces) {
+    } else if (const auto state = scores.solve(share.scope(), epilogue, masked); reduces) {
       if (row < rows && share.leads()) problem.write_result(global_row, state);
       continue;
     }

@@ -22,16 +22,16 @@ class Slice {
 
   [[nodiscard]] __device__ int64_t row() const { return row_; }
   [[nodiscard]] __device__ int segments() const { return ceil_div(length_, kSegment); }
-  // A segment's place in the whole row, if segments are the row's leaves.
-  [[nodiscard]] __device__ int leaf_of(int segment) const {
+  // A segment's place in the whole row, if segments are the row's chunks.
+  [[nodiscard]] __device__ int chunk_of(int segment) const {
     return index_ * plan_->segments + segment;
   }
 
-  // Shared memory for the states of this slice's segments, and for the row's leaves.
+  // Shared memory for the states of this slice's segments, and for the row's chunks.
   [[nodiscard]] __device__ State<float>* segment_states() const {
     return reinterpret_cast<State<float>*>(room(plan_->segments));
   }
-  [[nodiscard]] __device__ State<float>* leaves() const {
+  [[nodiscard]] __device__ State<float>* chunks() const {
     return reinterpret_cast<State<float>*>(
         dynamic_shared_memory() + plan_->stages * stage_bytes(plan_->segments, room_bytes_));
   }
@@ -63,16 +63,16 @@ class Slice {
     });
   }
 
-  // One warp, after a barrier, calls `publish(leaf, state)` once for each of this slice's leaves.
+  // One warp, after a barrier, calls `publish(chunk, state)` once for each of this slice's chunks.
   template <class Publish>
-  __device__ __forceinline__ void publish_leaves(const Publish& publish) const {
-    if (plan_->leaf_is_slice) {
+  __device__ __forceinline__ void publish_chunks(const Publish& publish) const {
+    if (plan_->chunk_is_slice) {
       const State<float> state = merge_in_warp(segment_states(), segments());
       if (lane_index() == 0) publish(index_, state);
       return;
     }
     for (int segment = lane_index(); segment < segments(); segment += kWarpSize) {
-      publish(leaf_of(segment), segment_states()[segment]);
+      publish(chunk_of(segment), segment_states()[segment]);
     }
   }
 

@@ -9,9 +9,9 @@ namespace softfuse::cuda {
 namespace {
 
 template <class Form>
-__global__ __maxnreg__(Form::kRegisters) void streamed_leaves_kernel(
+__global__ __maxnreg__(Form::kRegisters) void streamed_chunks_kernel(
     int64_t first_block, const __grid_constant__ RowProblem problem,
-    const __grid_constant__ SlicePlan plan, State<float>* leaves) {
+    const __grid_constant__ SlicePlan plan, State<float>* chunks) {
   await_previous_kernel();
   // Only now: the second pass reads x before it waits for this one.
   let_next_kernel_start();
@@ -20,14 +20,14 @@ __global__ __maxnreg__(Form::kRegisters) void streamed_leaves_kernel(
   slice.reduce_segments();
   __syncthreads();
   if (threadIdx.x >= kWarpSize) return;
-  slice.publish_leaves(
-      [&](int leaf, State<float> state) { leaves[slice.row() * plan.leaves + leaf] = state; });
+  slice.publish_chunks(
+      [&](int chunk, State<float> state) { chunks[slice.row() * plan.chunks + chunk] = state; });
 }
 
 template <class Form>
 __global__ __maxnreg__(Form::kRegisters) void streamed_normalise_kernel(
     int64_t first_block, const __grid_constant__ RowProblem problem,
-    const __grid_constant__ SlicePlan plan, Leaves<float> leaves) {
+    const __grid_constant__ SlicePlan plan, Chunks<float> chunks) {
   // Backwards, to start with what the first pass left in L2.
   const int64_t block = problem.rows.count * plan.slices - 1 - (first_block + blockIdx.x);
   const auto slice = Form::at(problem, plan, block);
@@ -38,12 +38,12 @@ __global__ __maxnreg__(Form::kRegisters) void streamed_normalise_kernel(
     state = problem.state.read<float>(problem.rows, slice.row());
   } else {
     await_previous_kernel();
-    const int count = static_cast<int>(leaves.per_row);
-    for (int leaf = static_cast<int>(threadIdx.x); leaf < count; leaf += blockDim.x) {
-      slice.leaves()[leaf] = leaves.states[slice.row() * count + leaf];
+    const int count = static_cast<int>(chunks.per_row);
+    for (int chunk = static_cast<int>(threadIdx.x); chunk < count; chunk += blockDim.x) {
+      slice.chunks()[chunk] = chunks.states[slice.row() * count + chunk];
     }
     __syncthreads();
-    state = merge_in_warp(slice.leaves(), count);
+    state = merge_in_warp(slice.chunks(), count);
   }
   slice.await();
   slice.normalise(state);
@@ -56,15 +56,15 @@ void launch_streamed(const RowLaunch& call) {
   const SlicePlan& plan = call.plan.slice;
   visit_slice(problem, call.plan, [&]<class Form>(std::type_identity<Form>) {
     Grid grid = grid_of(call.plan);
-    Leaves<float> leaves{};
+    Chunks<float> chunks{};
     if (!problem.state_given()) {
       grid.dependent = true;
-      launch(streamed_leaves_kernel<Form>, call.queue, grid, problem, plan,
+      launch(streamed_chunks_kernel<Form>, call.queue, grid, problem, plan,
              reinterpret_cast<State<float>*>(call.workspace));
-      leaves = merge_leaves<float>(call, plan.leaves, problem.reduces() ? 1 : kFanIn);
+      chunks = merge_chunks<float>(call, plan.chunks, problem.reduces() ? 1 : kFanIn);
     }
     if (!problem.reduces()) {
-      launch(streamed_normalise_kernel<Form>, call.queue, grid, problem, plan, leaves);
+      launch(streamed_normalise_kernel<Form>, call.queue, grid, problem, plan, chunks);
     }
   });
 }

@@ -1,10 +1,10 @@
 // Rows along a strided axis, rows in any rarer layout, and float64. A block holds a tile of
 // neighbouring rows in registers. Where those rows are adjacent in memory, so are a warp's lanes.
-// A row longer than a tile is done online: leaves, their merge, and a second pass.
+// A row longer than a tile is done online: chunks, their merge, and a second pass.
+#include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/online_softmax.cuh"
 #include "cuda/common/reduce.cuh"
-#include "cuda/common/run.cuh"
 #include "cuda/softmax/grid.cuh"
 #include "cuda/softmax/kernels.h"
 
@@ -26,7 +26,7 @@ template <class T, int kRows, int kSlots>
 class PlainEntries {
  public:
   using Real = float;
-  using Scores = Fragment<float, kSlots>;
+  using Scores = ThreadScores<float, kSlots>;
   static constexpr int kWidth = kRows;
   static constexpr bool kIsPlain = true;
 
@@ -93,15 +93,15 @@ template <class Arithmetic>
 class GeneralEntries {
  public:
   using Real = Arithmetic;
-  using Scores = Fragment<Real, kFewSlots>;
+  using Scores = ThreadScores<Real, kFewSlots>;
   static constexpr int kWidth = 1;
   static constexpr bool kIsPlain = false;
 
   __device__ __forceinline__ GeneralEntries(const RowProblem& problem, const Share& share)
       : problem_(problem),
         row_(share.row),
-        run_(problem.entries, share.first, 0, share.held * share.step, share.step) {
-    problem.read(problem.row<Real>(row_), run_, scores_.values);
+        fragment_(problem.entries, share.first, 0, share.held * share.step, share.step) {
+    problem.read(problem.row<Real>(row_), fragment_, scores_.values);
   }
 
   __device__ __forceinline__ Scores scores(int /*row*/) const { return scores_; }
@@ -111,7 +111,7 @@ class GeneralEntries {
 
   __device__ __forceinline__ void store() {
     if (problem_.dropout.active) drop();
-    run_.store(problem_.out, problem_.out.offset(problem_.rows, row_), scores_.values);
+    fragment_.store(problem_.out, problem_.out.offset(problem_.rows, row_), scores_.values);
   }
 
  private:
@@ -120,7 +120,7 @@ class GeneralEntries {
     unsigned dropped = 0;
 #pragma unroll 1
     for (int slot = 0; slot < kFewSlots; ++slot)
-      dropped |= (dropout.drops(run_.entry(slot)) ? 1U : 0U) << slot;
+      dropped |= (dropout.drops(fragment_.entry(slot)) ? 1U : 0U) << slot;
 #pragma unroll
     for (int slot = 0; slot < kFewSlots; ++slot) {
       scores_.values[slot] *=
@@ -130,13 +130,13 @@ class GeneralEntries {
 
   const RowProblem& problem_;
   int64_t row_;
-  GlobalRun<kFewSlots, 1> run_;
+  GlobalFragment<kFewSlots, 1> fragment_;
   Scores scores_;
 };
 
-enum class Stage : std::uint8_t { kWhole, kLeaves, kNormalise };
+enum class Stage : std::uint8_t { kWhole, kChunks, kNormalise };
 
-// `states` receives the leaves, or holds the state of each row to normalise by.
+// `states` receives the chunks, or holds the state of each row to normalise by.
 template <class Entries, class Real = typename Entries::Real>
 __global__ __maxnreg__(96) void strided_rows_kernel(int64_t first_block,
                                                     const __grid_constant__ RowProblem problem,
@@ -145,13 +145,13 @@ __global__ __maxnreg__(96) void strided_rows_kernel(int64_t first_block,
   constexpr int kWidth = Entries::kWidth;
   constexpr int kSlots = Entries::Scores::kSize;
   const int64_t block = first_block + blockIdx.x;
-  const int64_t leaf = plan.leaves == 1 ? 0 : block / plan.row_tiles;
+  const int64_t chunk = plan.chunks == 1 ? 0 : block / plan.row_tiles;
   const int column = static_cast<int>(threadIdx.x) & (plan.columns - 1);
   const int part = static_cast<int>(threadIdx.x) >> (__ffs(plan.columns) - 1);
-  const int64_t row = ((block - leaf * plan.row_tiles) * plan.columns + column) * kWidth;
+  const int64_t row = ((block - chunk * plan.row_tiles) * plan.columns + column) * kWidth;
   const bool has_row = row < problem.rows.count;
 
-  const int64_t start = leaf * plan.parts * kSlots;
+  const int64_t start = chunk * plan.parts * kSlots;
   const int length = static_cast<int>(min(problem.length() - start, int64_t{plan.parts} * kSlots));
   const Share share{.row = has_row ? row : 0,
                     .first = start + part,
@@ -172,17 +172,17 @@ __global__ __maxnreg__(96) void strided_rows_kernel(int64_t first_block,
     } else {
       const State<Real> state =
           scores.solve(ColumnScope<Real>(plan.columns),
-                       stage == Stage::kLeaves ? Sink::kState : problem.sink, masked);
+                       stage == Stage::kChunks ? RowEpilogue::kState : problem.epilogue, masked);
       const bool leads = has_row && part == 0;
-      if (leads && stage == Stage::kLeaves) {
-        states[own_row * plan.leaves + leaf] = state;
+      if (leads && stage == Stage::kChunks) {
+        states[own_row * plan.chunks + chunk] = state;
       } else if (leads && problem.reduces()) {
         problem.write_result(own_row, state);
       }
     }
     entries.set_results(i, scores);
   }
-  if (stage != Stage::kLeaves && !problem.reduces()) entries.store();
+  if (stage != Stage::kChunks && !problem.reduces()) entries.store();
 }
 
 template <class Entries>
@@ -195,11 +195,11 @@ void launch_stages(const RowLaunch& call) {
   };
   if (call.problem.state_given()) {
     run(Stage::kNormalise, nullptr);
-  } else if (plan.leaves == 1) {
+  } else if (plan.chunks == 1) {
     run(Stage::kWhole, nullptr);
   } else {
-    run(Stage::kLeaves, reinterpret_cast<State<Real>*>(call.workspace));
-    const Leaves<Real> merged = merge_leaves<Real>(call, plan.leaves, 1);
+    run(Stage::kChunks, reinterpret_cast<State<Real>*>(call.workspace));
+    const Chunks<Real> merged = merge_chunks<Real>(call, plan.chunks, 1);
     if (!call.problem.reduces()) run(Stage::kNormalise, merged.states);
   }
 }

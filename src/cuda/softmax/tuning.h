@@ -10,7 +10,7 @@ struct Tuning {
   int tile_threads = 64;
   int tile_bytes = 12 * kKiB;
   int tiles_per_multiprocessor = 16;  // Tiles shrink until there are this many.
-  int widest_pitch = 2;               // In row lengths, of sliced rows that are copied as one run.
+  int widest_pitch = 2;  // In row lengths, of sliced rows that are copied as one stretch.
 
   // Rows of segments.
   int warp_bytes = 8 * kKiB;              // A warp's share of a slice.
@@ -43,7 +43,7 @@ struct Tuning {
   int slice_segments = 8;  // A block's share of a longer one, while the cluster can grow.
 
   // Other backward passes and losses. This one does decide the order of their sums.
-  int sweep_runs = 4;  // Per thread, until a row has a whole block.
+  int reduction_fragments = 4;  // Per thread, until a row has a whole block.
 };
 
 }  // namespace softfuse::cuda

@@ -1,9 +1,9 @@
-// softmax_topk. One read of the row gives each leaf's state and its best entries; see topk_plan.h.
+// softmax_topk. One read of the row gives each chunk's state and its best entries; see plan.h.
 #include "cuda/backend.h"
+#include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/online_softmax.cuh"
 #include "cuda/common/reduce.cuh"
-#include "cuda/common/run.cuh"
 #include "cuda/common/staging.cuh"
 #include "cuda/topk/plan.h"
 #include "cuda/topk/ranking.cuh"
@@ -11,17 +11,17 @@
 namespace softfuse::cuda {
 namespace {
 
-// A thread's values to rank, in runs that lie a block's width apart.
+// A thread's values to rank, in fragments that lie a block's width apart.
 template <class Real, int kSlots>
 class Share {
  public:
   using Item = Entry<Real>;
 
   __device__ __forceinline__ Share(const TopKProblem& problem, const SourceRow<Real>& row,
-                                   Span leaf) {
-    const int ahead = static_cast<int>(leaf.last - leaf.first) - place_of(0);
-    const GlobalRun<kSlots, kRunSize> all(problem.entries, leaf.first + place_of(0), 0, ahead,
-                                          kRunSize * blockDim.x);
+                                   Span chunk) {
+    const int ahead = static_cast<int>(chunk.last - chunk.first) - place_of(0);
+    const GlobalFragment<kSlots, kFragmentSize> all(problem.entries, chunk.first + place_of(0), 0,
+                                                    ahead, kFragmentSize * blockDim.x);
     const auto seen = problem.visible_part(row, all);
     held_ = all.held();
     visible_ = seen.held();
@@ -35,13 +35,13 @@ class Share {
 
     // Which -inf came from the mask.
 #pragma unroll 1
-    for (int slot = 0; slot < kSlots; slot += kRunSize) {
-      Real mask[kRunSize];
-      Run(problem.entries, all.entry(slot), kRunSize)
-          .within(overlap(leaf, row.visible))
+    for (int slot = 0; slot < kSlots; slot += kFragmentSize) {
+      Real mask[kFragmentSize];
+      Fragment(problem.entries, all.entry(slot), kFragmentSize)
+          .within(overlap(chunk, row.visible))
           .load(problem.masking.mask, row.mask_offset, mask);
 #pragma unroll
-      for (int i = 0; i < kRunSize; ++i)
+      for (int i = 0; i < kFragmentSize; ++i)
         visible_ &= mask[i] == -kInfinity<Real> ? ~(1U << (slot + i)) : ~0U;
     }
   }
@@ -52,7 +52,7 @@ class Share {
     if (!row.scorer.changes()) [[likely]]
       return scores_.reduce(ColumnScope<Real>(1));
     auto scores = scores_;
-    rest.apply(GlobalRun<kSlots, kRunSize>(problem.entries, 0, 0), scores.values);
+    rest.apply(GlobalFragment<kSlots, kFragmentSize>(problem.entries, 0, 0), scores.values);
     return scores.reduce(ColumnScope<Real>(1));
   }
 
@@ -87,8 +87,8 @@ class Share {
   using Key = typename Rank<Real>::Key;
 
   __device__ static int place_of(int slot) {
-    return static_cast<int>(slot / kRunSize * blockDim.x + threadIdx.x) * kRunSize +
-           slot % kRunSize;
+    return static_cast<int>(slot / kFragmentSize * blockDim.x + threadIdx.x) * kFragmentSize +
+           slot % kFragmentSize;
   }
   [[nodiscard]] __device__ Key key_of(Real score, int slot) const {
     if ((visible_ >> slot & 1U) != 0) return Rank<Real>::of(score, 1);
@@ -96,7 +96,7 @@ class Share {
   }
   __device__ static Item item_of(Key key, int slot) { return entry_of<Real>(key, place_of(slot)); }
 
-  Fragment<Real, kSlots, kRunSize> scores_;
+  ThreadScores<Real, kSlots, kFragmentSize> scores_;
   unsigned held_;
   unsigned visible_;
 };
@@ -113,8 +113,8 @@ __global__ __maxnreg__(registers_for(sizeof(Real), kSlots)) void choose_kernel(
   using Item = Entry<Real>;
   const int64_t block = first_block + blockIdx.x;
   const int64_t row = lists.per_row == 1 ? block : block / lists.per_row;
-  const int64_t leaf = block - row * lists.per_row;
-  const Span span = overlap({0, problem.length()}, {leaf * lists.span, (leaf + 1) * lists.span});
+  const int64_t chunk = block - row * lists.per_row;
+  const Span span = overlap({0, problem.length()}, {chunk * lists.span, (chunk + 1) * lists.span});
   await_previous_kernel();
   let_next_kernel_start();
 
@@ -122,11 +122,11 @@ __global__ __maxnreg__(registers_for(sizeof(Real), kSlots)) void choose_kernel(
   Share<Real, kSlots> share(problem, source, span);
   const State<Real> state = share.state_of_block(problem, source);
   if (threadIdx.x == 0) states[block] = in_double(state);
-  const auto length = static_cast<int>(lists.length_of(problem, leaf));
+  const auto length = static_cast<int>(lists.length_of(problem, chunk));
   rank_best(share, problem.k, reinterpret_cast<Item*>(dynamic_shared_memory()),
             [&](int rank, Item item) {
               if (rank >= length) return;
-              const int64_t at = lists.start_of(row, leaf) + rank;
+              const int64_t at = lists.start_of(row, chunk) + rank;
               reinterpret_cast<typename Rank<Real>::Key*>(lists.keys)[at] = item >> kPlaceBits;
               lists.indices[at] = span.first + ~static_cast<std::uint32_t>(item);
             });
@@ -136,18 +136,18 @@ template <class Real>
 auto choose_kernel_for(int slots) {
   if constexpr (std::is_same_v<Real, float>) {
     if (slots == kManyTopKSlots) return choose_kernel<float, kManyTopKSlots>;
-    if (slots == 2 * kRunSize) return choose_kernel<float, 2 * kRunSize>;
+    if (slots == 2 * kFragmentSize) return choose_kernel<float, 2 * kFragmentSize>;
   }
-  return choose_kernel<Real, kRunSize>;
+  return choose_kernel<Real, kFragmentSize>;
 }
 
 template <class Real>
 void launch_all(const Queue& queue, const TopKProblem& problem, std::byte* workspace) {
   const TopKPlan plan(problem);
-  const ListLevels lists(problem, plan.leaf_length, workspace);
+  const ListLevels lists(problem, plan.chunk_length, workspace);
   const Grid grid{.blocks = problem.rows.count * lists.levels.front().per_row,
                   .threads = plan.threads,
-                  .shared_bytes = plan.leaf_length * int{sizeof(Entry<Real>)},
+                  .shared_bytes = plan.chunk_length * int{sizeof(Entry<Real>)},
                   .static_shared_bytes = 20 * kKiB,
                   .dependent = true};
   launch(choose_kernel_for<Real>(plan.slots), queue, grid, problem, lists.levels.front(),
@@ -159,7 +159,7 @@ void launch_all(const Queue& queue, const TopKProblem& problem, std::byte* works
 
 std::size_t workspace_size(const Queue& /*queue*/, const TopKProblem& problem) {
   if (ShortTopKPlan::of(problem)) return 0;
-  return ListLevels(problem, TopKPlan(problem).leaf_length, nullptr).bytes;
+  return ListLevels(problem, TopKPlan(problem).chunk_length, nullptr).bytes;
 }
 
 void run(const Queue& queue, const TopKProblem& problem, std::byte* workspace) {

@@ -1,4 +1,4 @@
-// From the leaves' lists to the results of top-k; see topk_plan.h.
+// From the chunks' lists to the results of top-k; see plan.h.
 #include <climits>
 
 #include "cuda/common/launch.cuh"
@@ -94,18 +94,18 @@ __global__ __launch_bounds__(kMergeThreads) void merge_lists_kernel(
 // The block turns a row's k chosen entries into results.
 template <class Real, class KeyAt, class IndexAt>
 __device__ __forceinline__ void write_results(const TopKProblem& problem, int64_t row,
-                                              const State<double>* states, int64_t leaves,
+                                              const State<double>* states, int64_t chunks,
                                               const KeyAt& key_at, const IndexAt& index_at) {
   const auto score_at = [&](int64_t place) {
     return score_of_ranked(problem, row, Rank<Real>::score(key_at(place)));
   };
   int64_t place = threadIdx.x;
   int64_t index = place < problem.k ? index_at(place) : 0;  // It arrives during the merge.
-  const int64_t parts = problem.renormalize ? problem.k : leaves;
+  const int64_t parts = problem.renormalize ? problem.k : chunks;
   const auto own = static_cast<int>(ceil_div(parts - threadIdx.x, blockDim.x));
   const State<double> state = merge<double>(ColumnScope<double>(1), own, [&](int i) {
     const int64_t part = int64_t{i} * blockDim.x + threadIdx.x;
-    return problem.renormalize ? state_of_score(score_at(part)) : states[row * leaves + part];
+    return problem.renormalize ? state_of_score(score_at(part)) : states[row * chunks + part];
   });
   const Normaliser<double> normaliser = problem.normaliser(state);
   while (place < problem.k) {
@@ -119,13 +119,13 @@ __device__ __forceinline__ void write_results(const TopKProblem& problem, int64_
 template <class Real>
 __global__ __launch_bounds__(kMaxTopKThreads) void finish_kernel(
     int64_t first_block, const __grid_constant__ TopKProblem problem, Lists lists,
-    const State<double>* states, int64_t leaves) {
+    const State<double>* states, int64_t chunks) {
   const int64_t row = first_block + blockIdx.x;
   const int64_t start = lists.start_of(row, 0);
   const auto* keys = reinterpret_cast<const typename Rank<Real>::Key*>(lists.keys) + start;
   await_previous_kernel();
   write_results<Real>(
-      problem, row, states, leaves, [&](int64_t place) { return keys[place]; },
+      problem, row, states, chunks, [&](int64_t place) { return keys[place]; },
       [&](int64_t place) { return lists.indices[start + place]; });
 }
 
@@ -171,7 +171,7 @@ class ListShare {
 // The same from several lists. It saves launches, which are most of the time of a few rows.
 __global__ __launch_bounds__(kMaxTopKThreads) void choose_and_finish_kernel(
     int64_t first_block, const __grid_constant__ TopKProblem problem, Lists lists,
-    const State<double>* states, int64_t leaves) {
+    const State<double>* states, int64_t chunks) {
   using Item = ListShare::Item;
   __shared__ Item chosen[kMostFinishedK];
   const int64_t row = first_block + blockIdx.x;
@@ -188,7 +188,7 @@ __global__ __launch_bounds__(kMaxTopKThreads) void choose_and_finish_kernel(
             });
   __syncthreads();
   write_results<float>(
-      problem, row, states, leaves, [&](int64_t place) { return chosen[place] >> kPlaceBits; },
+      problem, row, states, chunks, [&](int64_t place) { return chosen[place] >> kPlaceBits; },
       [&](int64_t place) {
         return lists.indices[start + ~static_cast<std::uint32_t>(chosen[place])];
       });
@@ -206,7 +206,7 @@ void launch_merges(const Queue& queue, const TopKProblem& problem, const ListLev
            {.blocks = rows * to.per_row * blocks, .threads = kMergeThreads, .dependent = true},
            problem, from, to, blocks);
   }
-  const int64_t leaves = lists.levels.front().per_row;
+  const int64_t chunks = lists.levels.front().per_row;
   if (const Lists& last = lists.levels.back(); last.per_row > 1) {
     const int room = power_of_two_above(
         static_cast<int>(std::max<int64_t>(last.per_row * last.room, kMaxTopKThreads)));
@@ -216,13 +216,13 @@ void launch_merges(const Queue& queue, const TopKProblem& problem, const ListLev
             .shared_bytes = room * int{sizeof(ListShare::Item)},
             .static_shared_bytes = 20 * kKiB,
             .dependent = true},
-           problem, last, lists.states, leaves);
+           problem, last, lists.states, chunks);
     return;
   }
   // As many states to a thread as above, so that a row's bits do not depend on the other rows.
-  const int threads = round_up(at_most(std::max(problem.k, leaves), kMaxTopKThreads), kWarpSize);
+  const int threads = round_up(at_most(std::max(problem.k, chunks), kMaxTopKThreads), kWarpSize);
   launch(finish_kernel<Real>, queue, {.blocks = rows, .threads = threads, .dependent = true},
-         problem, lists.levels.back(), lists.states, leaves);
+         problem, lists.levels.back(), lists.states, chunks);
 }
 
 }  // namespace

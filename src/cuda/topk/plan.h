@@ -1,6 +1,6 @@
-// How top-k shares out a row, and its workspace. Plain host code, like plan.h.
+// How top-k shares out a row, and its workspace. Plain host code.
 //
-// A block chooses from a leaf of the row, and leaves a sorted list. Level by level, kListFanIn
+// A block chooses from a chunk of the row, and leaves a sorted list. Level by level, kListFanIn
 // lists merge into one that is cut off at k, until a block can take all that are left.
 #pragma once
 
@@ -55,8 +55,9 @@ struct ShortTopKPlan {
   int lanes;
 
   static std::optional<ShortTopKPlan> of(const TopKProblem& problem) {
-    const int slots = problem.length() <= int64_t{kWarpSize} * kRunSize ? kRunSize : 2 * kRunSize;
-    const int most_turns = slots == kRunSize ? 64 : 16;  // Beyond these, ranking is faster.
+    const int slots =
+        problem.length() <= int64_t{kWarpSize} * kFragmentSize ? kFragmentSize : 2 * kFragmentSize;
+    const int most_turns = slots == kFragmentSize ? 64 : 16;  // Beyond these, ranking is faster.
     if (problem.wide || problem.length() > int64_t{kWarpSize} * slots || problem.k > most_turns) {
       return std::nullopt;
     }
@@ -68,32 +69,32 @@ struct ShortTopKPlan {
 struct TopKPlan {
   int slots;  // Entries per thread.
   int threads;
-  int leaf_length;
+  int chunk_length;
 
   // A block wants a few times as many threads as k, or its bar lets too many entries through.
   explicit TopKPlan(const TopKProblem& problem) {
     const bool many_slots = 2 * problem.k * kManyTopKSlots <=
                                 at_most(problem.length(), kMaxTopKThreads / 2 * kManyTopKSlots) &&
                             problem.length() >= kWarpSize * kManyTopKSlots;
-    slots = many_slots && !problem.wide ? kManyTopKSlots : kRunSize;
-    if (!problem.wide && !many_slots && problem.length() > kRunSize * kMaxTopKThreads)
-      slots = 2 * kRunSize;
+    slots = many_slots && !problem.wide ? kManyTopKSlots : kFragmentSize;
+    if (!problem.wide && !many_slots && problem.length() > kFragmentSize * kMaxTopKThreads)
+      slots = 2 * kFragmentSize;
     const int most = slots == kManyTopKSlots ? kMaxTopKThreads / 2 : kMaxTopKThreads;
     threads =
         std::max(kWarpSize, power_of_two_above(at_most(ceil_div(problem.length(), slots), most)));
-    leaf_length = threads * slots;
+    chunk_length = threads * slots;
   }
 };
 
-// The workspace: the leaves' states, and the lists of each level. Without memory, only its size.
+// The workspace: the chunks' states, and the lists of each level. Without memory, only its size.
 struct ListLevels {
   State<double>* states;
   std::vector<Lists> levels;
   std::size_t bytes;
 
-  ListLevels(const TopKProblem& problem, int64_t leaf_length, std::byte* memory)
+  ListLevels(const TopKProblem& problem, int64_t chunk_length, std::byte* memory)
       : states(reinterpret_cast<State<double>*>(memory)),
-        levels{Lists::over(problem, leaf_length)} {
+        levels{Lists::over(problem, chunk_length)} {
     const bool ends_early =
         !problem.wide && problem.k <= kMostFinishedK && problem.rows.count <= kMostFinishedRows;
     while (levels.back().per_row > (ends_early ? kMostFinished / levels.back().room : 1))
@@ -115,7 +116,7 @@ class Queue;
 
 void launch_short_topk(const Queue& queue, const TopKProblem& problem, const ShortTopKPlan& plan);
 
-// From the leaves' lists and states to the results.
+// From the chunks' lists and states to the results.
 void launch_list_merges(const Queue& queue, const TopKProblem& problem, const ListLevels& lists);
 
 }  // namespace softfuse::cuda

@@ -1,7 +1,7 @@
 // softmax_topk of rows that some lanes of a warp can hold, as in a router of experts.
+#include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/online_softmax.cuh"
-#include "cuda/common/run.cuh"
 #include "cuda/common/staging.cuh"
 #include "cuda/topk/choices.cuh"
 #include "cuda/topk/plan.h"
@@ -14,21 +14,22 @@ template <int kSlots>
 __device__ __forceinline__ Normaliser<float> choose(const TopKProblem& problem, int64_t index,
                                                     int lanes, Choice* choices) {
   const int lane = lane_index() & (lanes - 1);
-  const int first = lane * kRunSize;
-  const int pitch = lanes * kRunSize;
-  const GlobalRun<kSlots, kRunSize, RowKind::kOneAxis> run(
+  const int first = lane * kFragmentSize;
+  const int pitch = lanes * kFragmentSize;
+  const GlobalFragment<kSlots, kFragmentSize, RowKind::kOneAxis> fragment(
       problem.entries, first, 0, static_cast<int>(problem.length()) - first, pitch);
-  Fragment<float, kSlots, kRunSize> scores;
+  ThreadScores<float, kSlots, kFragmentSize> scores;
   float slopes[kSlots];
   const SourceRow<float> row = problem.row<float>(index);
-  problem.read<Until::kRanking>(row, run, scores.values, slopes);
+  problem.read<Until::kRanking>(row, fragment, scores.values, slopes);
   Rank<float>::Key keys[kSlots];
 #pragma unroll
   for (int i = 0; i < kSlots; ++i) {
-    keys[i] = run.holds(i) ? Rank<float>::of(scores.values[i], slopes[i]) : Rank<float>::kAbsent;
+    keys[i] =
+        fragment.holds(i) ? Rank<float>::of(scores.values[i], slopes[i]) : Rank<float>::kAbsent;
   }
   if (problem.has_score_options()) [[unlikely]] {
-    problem.after_ranking(row.scorer).apply(run, scores.values);
+    problem.after_ranking(row.scorer).apply(fragment, scores.values);
   }
   const LaneScope scope(lanes);
   State<float> state = scores.reduce(scope);
@@ -37,7 +38,7 @@ __device__ __forceinline__ Normaliser<float> choose(const TopKProblem& problem, 
 #pragma unroll 1
   for (int place = 0; place < k; ++place) {
     const Choice best = take_best(keys, lanes, [&](unsigned slot) {
-      return first + static_cast<int>(slot / kRunSize * pitch + slot % kRunSize);
+      return first + static_cast<int>(slot / kFragmentSize * pitch + slot % kFragmentSize);
     });
     if (lane == 0) choices[place] = best;
   }
@@ -92,7 +93,8 @@ void launch_short_topk(const Queue& queue, const TopKProblem& problem, const Sho
   const Grid grid{.blocks = ceil_div(problem.rows.count, rows),
                   .threads = kShortTopKThreads,
                   .shared_bytes = static_cast<int>(rows * problem.k * sizeof(Choice))};
-  launch(plan.slots == kRunSize ? short_topk_kernel<kRunSize> : short_topk_kernel<2 * kRunSize>,
+  launch(plan.slots == kFragmentSize ? short_topk_kernel<kFragmentSize>
+                                     : short_topk_kernel<2 * kFragmentSize>,
          queue, grid, problem, plan.lanes);
 }
 

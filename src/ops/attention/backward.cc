@@ -1,5 +1,5 @@
-// The backward pass of attention: a task for each row's terms, and a walk over the scores for each
-// gradient. No two items add to one element, so the order of every sum is fixed.
+// The backward pass of attention: a map for each row's terms, and a mainloop over the scores for
+// each gradient. No two work tiles add to one element, so the order of every sum is fixed.
 #include <variant>
 #include <vector>
 
@@ -19,8 +19,8 @@ class BackwardCall {
  public:
   BackwardCall(const AttentionInputs& inputs, const ConstPartView& result,
                const PartUpstream& upstream, const AttentionOptions& options)
-      : call_("attention_backward", inputs, options, task_),
-        flows_(bind_flows(call_.source(), call_.out_shape(), result, upstream, task_)) {}
+      : call_("attention_backward", inputs, options, map_),
+        flows_(bind_flows(call_.source(), call_.out_shape(), result, upstream, map_)) {}
 
   void run(const AttentionInputs& inputs, const AttentionGradients& gradients,
            const Context& context) {
@@ -39,7 +39,7 @@ class BackwardCall {
     const ConstView* of_mask = wanted("gradients.mask", gradients.mask, given(score.mask));
     const ConstView* of_temperature = wanted("gradients.temperature", gradients.temperature,
                                              std::get_if<ConstView>(&score.temperature));
-    call_.finish({{&task_.out, flows_.out}, {&task_.upstream, flows_.upstream}}, false);
+    call_.finish({{&map_.out, flows_.out}, {&map_.upstream, flows_.upstream}}, false);
 
     Backend& backend = source.start(context);
     if (of_q != nullptr) plan(backend, Side::kQueries, *of_q);
@@ -57,18 +57,18 @@ class BackwardCall {
     if (of_sinks != nullptr) {
       sink_sum_.emplace(call_.checks(), source.layout().row_shape(), call_.along_heads(*of_sinks));
     }
-    launch(backend, needs_residues(task_) && products_.size() > (takes_values_alone_ ? 1U : 0U));
+    launch(backend, needs_residues(map_) && products_.size() > (takes_values_alone_ ? 1U : 0U));
   }
 
  private:
   template <class Problem>
   [[nodiscard]] Problem with_operands() const {
     Problem problem;
-    static_cast<MatmulGradientSource&>(problem) = task_;
-    problem.q = task_.q;
-    problem.k = task_.k;
-    problem.sinks = task_.sinks;
-    problem.queries = task_.queries;
+    static_cast<MatmulGradientSource&>(problem) = map_;
+    problem.q = map_.q;
+    problem.k = map_.k;
+    problem.sinks = map_.sinks;
+    problem.queries = map_.queries;
     return problem;
   }
 
@@ -78,7 +78,7 @@ class BackwardCall {
             gradient.shape[rank - 2], gradient.shape[rank - 1]};
   }
 
-  AttentionGradientProblem walk(const Backend& backend, Side side, const Fold& fold) {
+  AttentionGradientProblem mainloop_for(const Backend& backend, Side side, const Fold& fold) {
     auto problem = with_operands<AttentionGradientProblem>();
     const std::optional<ConstView>& lengths = call_.source().score().lengths;
     problem.side = side;
@@ -91,11 +91,11 @@ class BackwardCall {
 
   void plan(const Backend& backend, Side side, const ConstView& view) {
     const FoldedGradient gradient = folded(view);
-    products_.emplace_back(walk(backend, side, gradient.fold()), gradient);
+    products_.emplace_back(mainloop_for(backend, side, gradient.fold()), gradient);
     takes_values_alone_ = side == Side::kValues;
   }
 
-  // False unless one walk serves both.
+  // False unless one mainloop serves both.
   bool plan_both(const Backend& backend, const ConstView& of_k, const ConstView& of_v) {
     const auto batch_of = [&](const ConstView& view) {
       const Dims shape = call_.grouped(view).shape;
@@ -103,7 +103,8 @@ class BackwardCall {
     };
     if (batch_of(of_k) != batch_of(of_v)) return false;
     const FoldedGradient keys = folded(of_k);
-    const AttentionGradientProblem problem = walk(backend, Side::kKeysAndValues, keys.fold());
+    const AttentionGradientProblem problem =
+        mainloop_for(backend, Side::kKeysAndValues, keys.fold());
     if (problem.tiling.takes_both) products_.emplace_back(problem, keys, folded(of_v));
     return problem.tiling.takes_both;
   }
@@ -115,7 +116,7 @@ class BackwardCall {
   }
 
   void launch(Backend& backend, bool refines) {
-    ProductSequence<AttentionGradientProblem> sequence(backend, task_);
+    ProductSequence<AttentionGradientProblem> sequence(backend, map_);
     const bool reserved = backend.reserve_for([&](Arena& arena) {
       if (refines) {
         sequence.place_residues(arena, call_.grouped_shape(), [&](const ConstView& column) {
@@ -128,25 +129,25 @@ class BackwardCall {
     });
     if (!reserved) return;
 
-    auto sinks = with_operands<SinkTask>();
-    sinks.state = task_.state;
+    auto sinks = with_operands<SinkMap>();
+    sinks.state = map_.state;
     sequence.find_terms([&](double* residues) {
       sinks.residues = residues;
-      if (sinks.sinks.present()) backend.run_task(sinks);
+      if (sinks.sinks.present()) backend.run_map(sinks);
     });
     for (Product& product : products_) sequence.run(product);
     if (!sink_sum_) return;
     sinks.residues = nullptr;
     sinks.gradient_terms = sink_sum_->terms();
-    backend.run_task(sinks);
+    backend.run_map(sinks);
     sink_sum_->run(backend);
   }
 
-  Attending<RowTermsTask> task_;
+  Attending<RowTermsMap> map_;
   AttentionCall call_;
   Flows flows_;
   std::vector<Product> products_;
-  bool takes_values_alone_ = false;  // In a walk of their own, which needs no residues.
+  bool takes_values_alone_ = false;  // In a mainloop of their own, which needs no residues.
   std::optional<Summation> sink_sum_;
 };
 

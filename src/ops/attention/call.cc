@@ -132,12 +132,12 @@ ConstView AttentionCall::along_heads(const ConstView& view) const {
   return result;
 }
 
-void AttentionCall::finish(std::initializer_list<Stacked> results, bool joins) {
+void AttentionCall::finish(std::initializer_list<BatchedArray> results, bool joins) {
   source_.finish(Order::kLogical);
-  std::array<Stacked, 6> arrays{{{&problem_.a, &scores_},
-                                 {&operands_.q, &q_},
-                                 {&operands_.k, &k_, Along::kKeys},
-                                 {&problem_.v, &v_, Along::kKeys}}};
+  std::array<BatchedArray, 6> arrays{{{&problem_.a, &scores_},
+                                      {&operands_.q, &q_},
+                                      {&operands_.k, &k_, Along::kKeys},
+                                      {&problem_.v, &v_, Along::kKeys}}};
   std::ranges::copy(results, arrays.begin() + 4);
   const auto used = std::span(arrays).first(4 + results.size());
   std::array<ConstView, 6> views;

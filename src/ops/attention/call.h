@@ -28,12 +28,12 @@ class AttentionCall {
   [[nodiscard]] ConstView along_heads(const ConstView& view) const;
 
   // As in MatmulCall.
-  void finish(std::initializer_list<Stacked> results, bool joins);
+  void finish(std::initializer_list<BatchedArray> results, bool joins);
 
  private:
   struct Operands {
-    Stack& q;
-    Stack& k;
+    BatchedView& q;
+    BatchedView& k;
     Operand& sinks;
   };
 

@@ -1,4 +1,4 @@
-// Simplifies the axes that several arrays walk together.
+// Simplifies the axes that several arrays step along together.
 #pragma once
 
 #include <algorithm>
@@ -92,7 +92,7 @@ class AxisList {
 
   [[nodiscard]] std::size_t rank() const { return rank_; }
 
-  // The innermost axes, as many as a kernel can walk.
+  // The innermost axes, as many as a kernel can step along.
   [[nodiscard]] Extent extent() const {
     Extent extent{.rank = static_cast<int>(kernel_rank())};
     for (std::size_t axis = 0; axis < kernel_rank(); ++axis) {
@@ -115,7 +115,7 @@ class AxisList {
   // moved there. Nearly always there are no such axes, and one call.
   template <class Launch>
   void for_each_batch(std::span<Operand* const> operands, const Launch& launch) const {
-    walk(rank_, operands, launch);
+    traverse(rank_, operands, launch);
   }
 
  private:
@@ -127,7 +127,7 @@ class AxisList {
   [[nodiscard]] std::size_t kernel_rank() const { return std::min<std::size_t>(rank_, kMaxAxes); }
 
   template <class Launch>
-  void walk(std::size_t rank, std::span<Operand* const> operands, const Launch& launch) const {
+  void traverse(std::size_t rank, std::span<Operand* const> operands, const Launch& launch) const {
     if (rank <= kMaxAxes) {
       launch();
       return;
@@ -141,7 +141,7 @@ class AxisList {
     };
     for (int64_t position = 0; position < axis.size; ++position) {
       move(position);
-      walk(rank - 1, operands, launch);
+      traverse(rank - 1, operands, launch);
       move(-position);
     }
   }

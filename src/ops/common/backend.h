@@ -78,19 +78,19 @@ class Backend {
     return true;
   }
 
-  // For a call of many steps, which take their memory as they go. `steps(arena)` is rehearsed to
-  // size the workspace, with nothing run, and then carried out unless the call only asks.
+  // For a call of many steps, which take their memory as they go. `steps(arena)` gets a dry run to
+  // size the workspace, and is then carried out unless the call only asks.
   template <class Steps>
   void perform(const Steps& steps) {
-    carry_out(rehearse(steps), steps);
+    carry_out(dry_run(steps), steps);
   }
 
   template <class Steps>
-  std::size_t rehearse(const Steps& steps) {
+  std::size_t dry_run(const Steps& steps) {
     Arena sizes(nowhere());
-    rehearses_ = true;
+    is_dry_run_ = true;
     steps(sizes);
-    rehearses_ = false;
+    is_dry_run_ = false;
     return sizes.used();
   }
 
@@ -127,17 +127,17 @@ class Backend {
 #define SOFTFUSE_ACTION(name)                      \
   template <class... Arguments>                    \
   void name(const Arguments&... arguments) const { \
-    if (!rehearses_) SOFTFUSE_ON_DEVICE(name);     \
+    if (!is_dry_run_) SOFTFUSE_ON_DEVICE(name);    \
   }
   SOFTFUSE_QUESTION(workspace_size)
   SOFTFUSE_QUESTION(kernel_name)
-  SOFTFUSE_QUESTION(task_shape)
-  SOFTFUSE_QUESTION(leaf_length)
+  SOFTFUSE_QUESTION(map_shape)
+  SOFTFUSE_QUESTION(chunk_length)
   SOFTFUSE_QUESTION(tiling)
   SOFTFUSE_QUESTION(prefers_copy)
   SOFTFUSE_ACTION(run)
-  SOFTFUSE_ACTION(run_task)
-  SOFTFUSE_ACTION(sweep)
+  SOFTFUSE_ACTION(run_map)
+  SOFTFUSE_ACTION(reduce_rows)
 #undef SOFTFUSE_ACTION
 #undef SOFTFUSE_QUESTION
 #undef SOFTFUSE_ON_DEVICE
@@ -145,7 +145,7 @@ class Backend {
   // Only CUDA has these choices. The CPU packs its operands, and its tiles of logits stay in its
   // caches as they are.
 #if SOFTFUSE_WITH_CUDA
-  [[nodiscard]] bool prefers_rows(const Patch& x, int64_t uses) const {
+  [[nodiscard]] bool prefers_rows(const MatrixView& x, int64_t uses) const {
     return queue_ && cuda::prefers_rows(*queue_, x, uses);
   }
   template <class Problem>
@@ -157,8 +157,8 @@ class Backend {
     return queue_ && cuda::fuses_loss(*queue_, source, targets, logits);
   }
   template <class Problem>
-  [[nodiscard]] bool absorbs_task(const Problem& problem) const {
-    return queue_ && cuda::absorbs_task(*queue_, problem);
+  [[nodiscard]] bool absorbs_map(const Problem& problem) const {
+    return queue_ && cuda::absorbs_map(*queue_, problem);
   }
   template <class Problem>
   void tile_fused(Problem& problem) const {
@@ -166,13 +166,13 @@ class Backend {
   }
   template <class Problem>
   void run_fused(const Problem& problem) const {
-    if (queue_ && !rehearses_) cuda::run(*queue_, problem);
+    if (queue_ && !is_dry_run_) cuda::run(*queue_, problem);
   }
 #else
   static bool prefers_rows(const auto&... /*arguments*/) { return false; }
   static bool prefers_logits(const auto& /*problem*/) { return false; }
   static bool fuses_loss(const auto&... /*arguments*/) { return false; }
-  static bool absorbs_task(const auto& /*problem*/) { return false; }
+  static bool absorbs_map(const auto& /*problem*/) { return false; }
   static void tile_fused(const auto& /*problem*/) {}
   static void run_fused(const auto& /*problem*/) {}
 #endif
@@ -181,7 +181,7 @@ class Backend {
   const Checks& checks_;
   const Context& context_;
   int threads_;
-  bool rehearses_ = false;
+  bool is_dry_run_ = false;
   std::unique_ptr<std::byte[]> host_memory_;
 #if SOFTFUSE_WITH_CUDA
   std::optional<cuda::Queue> queue_;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/array_tasks.h"
+#include "core/array_maps.h"
 #include "ops/common/overlap.h"
 #include "ops/common/row_layout.h"
 #include "ops/common/sums.h"
@@ -57,29 +57,29 @@ void copy(const Backend& backend, Arena& arena, const ConstView& source, const C
     (broadcast_size(target, axis, rank) == 1 ? summed : kept)
         .add(source.shape[axis], {source.strides[axis], broadcast_stride(target, axis, rank)});
   }
-  const TaskShape wanted = backend.task_shape();
-  CopyTask task{.kept = checked_extent(backend.checks(), "an array has", kept),
-                .summed = checked_extent(backend.checks(), "a gradient is summed along", summed),
-                .summed_source = summed.strides(0),
-                .blend = blend,
-                .only_finite = only_finite,
-                .width = wanted.run_size};
+  const MapShape wanted = backend.map_shape();
+  CopyMap map{.kept = checked_extent(backend.checks(), "an array has", kept),
+              .summed = checked_extent(backend.checks(), "a gradient is summed along", summed),
+              .summed_source = summed.strides(0),
+              .blend = blend,
+              .only_finite = only_finite,
+              .width = wanted.fragment_size};
   const auto over_kept = [&](const ConstView& view, const Strides& strides) {
     return Matrix{{operand_of(view).data, view.dtype, strides}, {{strides.step[0]}}};
   };
-  task.source = over_kept(source, kept.strides(0));
-  task.target = over_kept(target, kept.strides(1));
-  task.parts = std::clamp<int64_t>(wanted.items / task.runs(), 1,
-                                   std::max<int64_t>(task.summed.count / kFewestPerPart, 1));
-  if (task.parts == 1) {
-    backend.run_task(task);
+  map.source = over_kept(source, kept.strides(0));
+  map.target = over_kept(target, kept.strides(1));
+  map.parts = std::clamp<int64_t>(wanted.items / map.fragments(), 1,
+                                  std::max<int64_t>(map.summed.count / kFewestPerPart, 1));
+  if (map.parts == 1) {
+    backend.run_map(map);
     return;
   }
   const Arena::Loan loan(arena);
-  Summation sum(task.kept, task.parts, task.target);
+  Summation sum(map.kept, map.parts, map.target);
   sum.place(arena);
-  task.partials = sum.terms();
-  backend.run_task(task);
+  map.partials = sum.terms();
+  backend.run_map(map);
   sum.run(backend);
 }
 

@@ -54,7 +54,7 @@ void GradientCall::bind_gradients(const Gradients& gradients, const ConstView* s
   }
 }
 
-MaskGradientTask GradientCall::plan_mask_gradient(const Backend& backend) const {
+MaskGradientMap GradientCall::plan_mask_gradient(const Backend& backend) const {
   constexpr int64_t kFewestPerPart = 16;
   const RowLayout& layout = source_.layout();
   const Dims& shape = layout.shape();
@@ -71,18 +71,19 @@ MaskGradientTask GradientCall::plan_mask_gradient(const Backend& backend) const 
         .add(shape[axis], {reduced ? 0 : row_steps[axis], reduced ? entry_steps[axis] : 0,
                            broadcast_stride(out, axis, shape.size())});
   }
-  const auto walk_of = [&](AxisList& axes) {
+  const auto traversal_of = [&](AxisList& axes) {
     const Extent extent = checked_extent(source_.checks(), "the mask's gradient has", axes);
-    return MaskGradientTask::Walk{extent, axes.strides(0), axes.strides(1)};
+    return MaskGradientMap::Traversal{extent, axes.strides(0), axes.strides(1)};
   };
-  MaskGradientTask task{.kept = walk_of(kept), .summed = walk_of(summed), .out = operand_of(out)};
-  task.out.strides = kept.strides(2);
+  MaskGradientMap map{
+      .kept = traversal_of(kept), .summed = traversal_of(summed), .out = operand_of(out)};
+  map.out.strides = kept.strides(2);
 
-  const TaskShape wanted = backend.task_shape();
-  if (task.kept.rows.step[0] == 0 && task.kept.entries.step[0] == 1) task.width = wanted.run_size;
-  const int64_t most_parts = std::max<int64_t>(task.summed.extent.count / kFewestPerPart, 1);
-  task.parts = std::clamp<int64_t>(wanted.items / task.runs(), 1, most_parts);
-  return task;
+  const MapShape wanted = backend.map_shape();
+  if (map.kept.rows.step[0] == 0 && map.kept.entries.step[0] == 1) map.width = wanted.fragment_size;
+  const int64_t most_parts = std::max<int64_t>(map.summed.extent.count / kFewestPerPart, 1);
+  map.parts = std::clamp<int64_t>(wanted.items / map.fragments(), 1, most_parts);
+  return map;
 }
 
 void GradientCall::run(Backend& backend) {
@@ -97,14 +98,14 @@ void GradientCall::run_in(Arena& arena, const Backend& backend) {
 }
 
 void GradientCall::plan(const Backend& backend) {
-  auto& leaves = problem_.leaves;
-  leaves.length = backend.leaf_length(problem_);
-  leaves.per_row = std::max<int64_t>(ceil_div(problem_.length(), leaves.length), 1);
-  is_one_pass_ = problem_.needs_totals() ? leaves.per_row == 1 : backend.absorbs_task(problem_);
+  auto& chunks = problem_.chunks;
+  chunks.length = backend.chunk_length(problem_);
+  chunks.per_row = std::max<int64_t>(ceil_div(problem_.length(), chunks.length), 1);
+  is_one_pass_ = problem_.needs_totals() ? chunks.per_row == 1 : backend.absorbs_map(problem_);
 
   Dims shape = source_.layout().row_shape();
   if (state_gradient_ != nullptr) state_sum_.emplace(source_.checks(), shape, *state_gradient_);
-  shape.push_back(leaves.per_row);
+  shape.push_back(chunks.per_row);
   if (temperature_gradient_ != nullptr) {
     temperature_sum_.emplace(source_.checks(), shape, *temperature_gradient_);
   }
@@ -116,9 +117,9 @@ void GradientCall::plan(const Backend& backend) {
 
 void GradientCall::place(Arena& arena) {
   const int64_t rows = problem_.rows.count;
-  auto& leaves = problem_.leaves;
+  auto& chunks = problem_.chunks;
   if (!is_one_pass_ && problem_.needs_totals()) {
-    leaves.totals = arena.take<Totals<double, GradientSums>>(rows * leaves.per_row);
+    chunks.totals = arena.take<Totals<double, GradientSums>>(rows * chunks.per_row);
   }
   if (!is_one_pass_ || mask_) {
     problem_.coefficients = problem_.wide
@@ -134,28 +135,28 @@ void GradientCall::place(Arena& arena) {
 void GradientCall::launch(const Backend& backend) {
   if (temperature_sum_) problem_.temperature_terms = temperature_sum_->terms();
   if (state_sum_) problem_.state_terms = state_sum_->terms();
-  if (problem_.rows.count > 0) sweep(backend);
+  if (problem_.rows.count > 0) reduce_rows(backend);
   if (mask_) {
     mask_->problem = problem_;
     if (mask_sum_) mask_->partials = mask_sum_->terms();
-    backend.run_task(*mask_);
+    backend.run_map(*mask_);
   }
   for (const auto* sum : {&temperature_sum_, &state_sum_, &mask_sum_}) {
     if (*sum) (*sum)->run(backend);
   }
 }
 
-void GradientCall::sweep(const Backend& backend) const {
-  if (problem_.chosen.k > 0) backend.run_task(ChosenScoresTask{problem_, problem_.chosen});
+void GradientCall::reduce_rows(const Backend& backend) const {
+  if (problem_.chosen.k > 0) backend.run_map(ChosenScoresMap{problem_, problem_.chosen});
   if (is_one_pass_) {
-    backend.sweep(problem_, Pass::kWhole);
+    backend.reduce_rows(problem_, Pass::kWhole);
     return;
   }
-  if (problem_.needs_totals()) backend.sweep(problem_, Pass::kMeasure);
-  backend.run_task(problem_);
+  if (problem_.needs_totals()) backend.reduce_rows(problem_, Pass::kMeasure);
+  backend.run_map(problem_);
   if (problem_.x_gradient.present() || problem_.target_gradient.present() ||
       problem_.temperature_terms != nullptr) {
-    backend.sweep(problem_, Pass::kApply);
+    backend.reduce_rows(problem_, Pass::kApply);
   }
 }
 

@@ -39,8 +39,8 @@ class GradientCall {
   void plan(const Backend& backend);
   void place(Arena& arena);
   void launch(const Backend& backend);
-  [[nodiscard]] MaskGradientTask plan_mask_gradient(const Backend& backend) const;
-  void sweep(const Backend& backend) const;
+  [[nodiscard]] MaskGradientMap plan_mask_gradient(const Backend& backend) const;
+  void reduce_rows(const Backend& backend) const;
 
   GradientProblem problem_;
   bool is_one_pass_ = false;
@@ -50,7 +50,7 @@ class GradientCall {
   const ConstView* state_gradient_ = nullptr;
   std::optional<Summation> temperature_sum_;
   std::optional<Summation> state_sum_;
-  std::optional<MaskGradientTask> mask_;
+  std::optional<MaskGradientMap> mask_;
   std::optional<Summation> mask_sum_;
 };
 

@@ -114,7 +114,7 @@ bool may_overlap(const ConstView& a, const ConstView& b) {
   const Bounds in_b = bounds_of(b);
   if (in_a.last < in_b.first || in_b.last < in_a.first) return false;
 
-  // Walk up from a's first byte and down from b's last: they share a byte if the walks can meet.
+  // Step up from a's first byte and down from b's last: they share a byte if the two can meet.
   Terms terms;
   terms.add_axes(a);
   terms.add_axes(b);

@@ -1,4 +1,4 @@
-// Tasks whose arrays meet position by position.
+// Maps whose arrays meet position by position.
 #pragma once
 
 #include <span>
@@ -8,15 +8,15 @@
 
 namespace softfuse {
 
-// An operand and its checked view, which is 0-d or begins with the task's axes. A view with null
+// An operand and its checked view, which is 0-d or begins with the map's axes. A view with null
 // data leaves the operand absent.
 struct Binding {
   Operand* operand;
   const ConstView* view;
 };
 
-template <class Task>
-void run_over(const Backend& backend, const Dims& shape, Task& task,
+template <class Map>
+void run_over(const Backend& backend, const Dims& shape, Map& map,
               std::span<const Binding> bindings) {
   AxisList axes(bindings.size(), Order::kMemory);
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
@@ -26,7 +26,7 @@ void run_over(const Backend& backend, const Dims& shape, Task& task,
     axes.add(shape[axis], steps);
   }
   axes.simplify();
-  task.rows = axes.extent();
+  map.rows = axes.extent();
   std::array<Operand*, AxisList::kMostArrays> operands{};
   for (std::size_t i = 0; i < bindings.size(); ++i) {
     operands[i] = bindings[i].operand;
@@ -34,7 +34,7 @@ void run_over(const Backend& backend, const Dims& shape, Task& task,
     operands[i]->strides = axes.strides(i);
   }
   if (backend.only_asks()) return;
-  axes.for_each_batch(std::span(operands).first(bindings.size()), [&] { backend.run_task(task); });
+  axes.for_each_batch(std::span(operands).first(bindings.size()), [&] { backend.run_map(map); });
 }
 
 }  // namespace softfuse

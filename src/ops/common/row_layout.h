@@ -59,7 +59,7 @@ class RowLayout {
   AxisList rows_{0, Order::kMemory};
 };
 
-// The axes as a kernel walks them; an error that begins with `what` if they are too many.
+// The axes as a kernel steps along them; an error that begins with `what` if they are too many.
 Extent checked_extent(const Checks& checks, std::string_view what, AxisList& axes);
 
 }  // namespace softfuse

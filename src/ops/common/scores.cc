@@ -22,7 +22,7 @@ Scorer<Real> scorer_from(double scale, double softcap, double temperature, Overf
           .scale = static_cast<Real>(scale),
           .softcap = static_cast<Real>(softcap),
           .inverse_softcap = static_cast<Real>(softcap == 0 ? 0 : 1 / softcap),
-          .cooling = Cooling<Real>::by(temperature)};
+          .temperature_scale = TemperatureScale<Real>::by(temperature)};
 }
 
 }  // namespace

@@ -6,10 +6,10 @@ namespace softfuse {
 namespace {
 
 // For terms that are `arrays` dense arrays over the kept axes, one after another.
-void stack(SumTask& task, int64_t arrays) {
-  task.summed = {.count = arrays, .size = {arrays}};
-  task.summed_terms = {{task.kept.count}};
-  task.kept_terms = dense_strides(task.kept);
+void batched(SumMap& map, int64_t arrays) {
+  map.summed = {.count = arrays, .size = {arrays}};
+  map.summed_terms = {{map.kept.count}};
+  map.kept_terms = dense_strides(map.kept);
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ Summation::Summation(const Checks& checks, const Dims& shape, const ConstView& o
 
 Summation::Summation(const Extent& kept, int64_t arrays, const Operand& out)
     : first_{.kept = kept, .out = out} {
-  stack(first_, arrays);
+  batched(first_, arrays);
 }
 
 void Summation::make_mean(const Operand& total_weight) {
@@ -45,7 +45,7 @@ void Summation::make_mean(const Operand& total_weight) {
 
 void Summation::place(Arena& arena) {
   int64_t arrays = first_.summed.count;
-  for (SumTask level = first_; level.parts() > 1; stack(level, level.parts())) {
+  for (SumMap level = first_; level.parts() > 1; batched(level, level.parts())) {
     arrays += level.parts();
   }
   terms_ = arena.take<double>(arrays * first_.kept.count);
@@ -53,8 +53,8 @@ void Summation::place(Arena& arena) {
 }
 
 void Summation::run(const Backend& backend) const {
-  SumTask level = first_;
-  for (int64_t first = 0;; stack(level, level.parts())) {
+  SumMap level = first_;
+  for (int64_t first = 0;; batched(level, level.parts())) {
     const int64_t next = first + level.kept.count * level.summed.count;
     level.terms = terms_ + first;
     level.partial_terms = terms_ + next;
@@ -62,7 +62,7 @@ void Summation::run(const Backend& backend) const {
       level.weights = weights_ + first;
       level.partial_weights = weights_ + next;
     }
-    backend.run_task(level);
+    backend.run_map(level);
     if (level.parts() == 1) return;
     first = next;
   }

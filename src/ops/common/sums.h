@@ -24,7 +24,7 @@ class Summation {
   void run(const Backend& backend) const;
 
  private:
-  SumTask first_;
+  SumMap first_;
   double* terms_ = nullptr;  // Each followed by the partial sums of every level.
   double* weights_ = nullptr;
 };

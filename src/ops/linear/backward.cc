@@ -2,7 +2,7 @@
 // scratch memory, in the operands' type, and the layer's gradients are its products and sums.
 #include <variant>
 
-#include "core/array_tasks.h"
+#include "core/array_maps.h"
 #include "ops/common/copies.h"
 #include "ops/common/gradient_call.h"
 #include "ops/common/overlap.h"
@@ -108,12 +108,12 @@ class BackwardCall {
     if (is_empty(upstream_)) return;
     const auto spread = [&](const Matrix& source, bool by_index, double others) {
       const Matrix& target = problem.upstream;
-      backend.run_task(FillTask{.target = {target, {{1}}},
-                                .elements = (target.end - target.data) / size_of(target.dtype),
-                                .value = others,
-                                .width = backend.task_shape().run_size});
-      backend.run_task(ScatterTask{problem.rows, problem.length(), chosen_.k, chosen_.indices,
-                                   source, by_index, target});
+      backend.run_map(FillMap{.target = {target, {{1}}},
+                              .elements = (target.end - target.data) / size_of(target.dtype),
+                              .value = others,
+                              .width = backend.map_shape().fragment_size});
+      backend.run_map(ScatterMap{problem.rows, problem.length(), chosen_.k, chosen_.indices, source,
+                                 by_index, target});
     };
     if (chosen_.renormalize) {
       spread(problem.x, true, -kInfinity<double>);
@@ -133,11 +133,12 @@ class BackwardCall {
   void pass_back(const Backend& backend, Arena& arena, const ConstView& out,
                  const ConstView& of_logits, const ConstView& array, bool transposes) {
     const Arena::Loan loan(arena);
-    const Patch whole = as_factor(backend, arena, of_logits, 0);
-    const Patch left = transposes ? whole.transposed() : whole;
+    const MatrixView whole = as_factor(backend, arena, of_logits, 0);
+    const MatrixView left = transposes ? whole.transposed() : whole;
     // A hidden score's gradient is 0, which would not silence a NaN in the row or class that made
     // it. Where such a score is visible, its gradient has the NaN already.
-    const Patch right = as_factor(backend, arena, array, left.rows, rows_.problem().masking.given);
+    const MatrixView right =
+        as_factor(backend, arena, array, left.rows, rows_.problem().masking.given);
     multiply_into(backend, arena, product_of(left, right, remaking_.logits.tf32), out);
   }
 

@@ -11,7 +11,7 @@ Budget::Budget(Backend& backend, const std::optional<std::size_t>& max_workspace
 
 std::size_t Budget::need(const Steps& steps, const Attempt& attempt, int threads) const {
   backend_.set_threads(threads);
-  return held_ + backend_.rehearse([&](Arena& arena) { steps(arena, attempt); });
+  return held_ + backend_.dry_run([&](Arena& arena) { steps(arena, attempt); });
 }
 
 std::size_t Budget::least_for(const Steps& steps) const {

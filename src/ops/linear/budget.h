@@ -1,9 +1,9 @@
-// Fits a call's steps into max_workspace, by rehearsing them with less and less room.
+// Fits a call's steps into max_workspace, by dry runs with less and less room.
 #pragma once
 
 #include <functional>
 
-#include "ops/linear/loss_walks.h"
+#include "ops/linear/loss_loops.h"
 
 namespace softfuse {
 

@@ -44,10 +44,10 @@ void run_on_logits(const Backend& backend, Arena& arena, const Problem& problem)
   backend.run_in(arena, rows);
 }
 
-void normalise(std::string_view name, Sink sink, const LinearInputs& inputs, const View& out,
-               const LinearOptions& options, const Context& context) {
+void normalise(std::string_view name, RowEpilogue epilogue, const LinearInputs& inputs,
+               const View& out, const LinearOptions& options, const Context& context) {
   LinearProblem problem;
-  problem.sink = sink;
+  problem.epilogue = epilogue;
   SourceCall source(name, "x", absent_logits(name, inputs), -1, options.score, problem);
   const LinearCall call(source, inputs, options.tf32, problem.logits);
   if (problem.logs()) source.checks().no_dropout(options.dropout);
@@ -66,10 +66,10 @@ void normalise(std::string_view name, Sink sink, const LinearInputs& inputs, con
       return;
     }
     problem.logits.set_tiling(backend.tiling(problem));
-    if (problem.logits.leaves > 1) {
-      const int64_t states = problem.rows.count * problem.logits.leaves;
-      problem.leaf_states = problem.wide ? static_cast<void*>(arena.take<State<double>>(states))
-                                         : arena.take<State<float>>(states);
+    if (problem.logits.chunks > 1) {
+      const int64_t states = problem.rows.count * problem.logits.chunks;
+      problem.chunk_states = problem.wide ? static_cast<void*>(arena.take<State<double>>(states))
+                                          : arena.take<State<float>>(states);
     }
     backend.run_in(arena, problem);
   });
@@ -79,12 +79,12 @@ void normalise(std::string_view name, Sink sink, const LinearInputs& inputs, con
 
 void linear_softmax(const LinearInputs& inputs, const View& out, const LinearOptions& options,
                     const Context& context) {
-  normalise("linear_softmax", Sink::kSoftmax, inputs, out, options, context);
+  normalise("linear_softmax", RowEpilogue::kSoftmax, inputs, out, options, context);
 }
 
 void linear_log_softmax(const LinearInputs& inputs, const View& out, const LinearOptions& options,
                         const Context& context) {
-  normalise("linear_log_softmax", Sink::kLogSoftmax, inputs, out, options, context);
+  normalise("linear_log_softmax", RowEpilogue::kLogSoftmax, inputs, out, options, context);
 }
 
 void linear_softmax_topk(const LinearInputs& inputs, int64_t k, const TopKView& out,

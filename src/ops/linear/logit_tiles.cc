@@ -144,7 +144,7 @@ TileSize whole_rows_within(const TileCosts& costs, double room) {
   return {clamped_size(wanted, kSmallestTile.rows, rows), std::max<int64_t>(classes, 1)};
 }
 
-WalkPlan plan_walk(const TileCosts& costs, double room) {
+LoopPlan plan_loop(const TileCosts& costs, double room) {
   constexpr int64_t kManyClasses = 1024;  // Over which adding to the sums of x costs little.
   constexpr double kMostForSums = 0.75;
   const auto [rows, classes] = costs.whole;

@@ -98,7 +98,7 @@ class Tiles {
   Split classes_;
 };
 
-// A guess at the bytes that a walk over tiles needs.
+// A guess at the bytes that a loop over tiles needs.
 struct TileCosts {
   TileSize whole;
   double per_logit = 0;
@@ -109,14 +109,14 @@ struct TileCosts {
   double class_sums = 0;  // That of the weight, for each class.
 };
 
-struct WalkPlan {
+struct LoopPlan {
   TileSize tile;
-  // The weight's sums do not fit, so its gradient takes a second walk, class by class.
+  // The weight's sums do not fit, so its gradient takes a second loop, class by class.
   bool weight_apart = false;
 };
 
 // As large as `room` allows, and kSmallestTile for none.
-WalkPlan plan_walk(const TileCosts& costs, double room);
+LoopPlan plan_loop(const TileCosts& costs, double room);
 TileSize whole_rows_within(const TileCosts& costs, double room);
 
 }  // namespace softfuse

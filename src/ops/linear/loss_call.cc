@@ -99,7 +99,7 @@ LinearLoss LinearLossCall::checked(const Backend& backend) const {
   const bool is_wide = has_few_float_rows(inputs_.x) || inputs_.x.dtype == DType::kFloat64 ||
                        (inputs_.bias && inputs_.bias->dtype == DType::kFloat64);
   // Tiles of any other operand are usually copied.
-  const Patch aligned{nowhere(), inputs_.x.dtype, 1, 1, Arena::kAlignment, 1};
+  const MatrixView aligned{nowhere(), inputs_.x.dtype, 1, 1, Arena::kAlignment, 1};
   return {.name = name_,
           .inputs = inputs_,
           .loss = loss_,

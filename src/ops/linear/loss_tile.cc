@@ -31,7 +31,7 @@ Loss cut_loss(const LinearLoss& call, const Box& box) {
 }  // namespace
 
 LossTile::LossTile(const Backend& backend, Arena& arena, const LinearLoss& call, const Box& box,
-                   const Patch& x, const TileGradients* gradients)
+                   const MatrixView& x, const TileGradients* gradients)
     : backend_(backend),
       arena_(arena),
       loan_(arena),
@@ -94,10 +94,10 @@ void LossTile::measure(const TokenResults& out, const Progress& progress, const 
     measure_fused(problem);
   } else {
     make_logits(problem);
-    place_leaves(backend_, arena_, problem);
-    backend_.sweep(problem, Pass::kMeasure);
+    place_chunks(backend_, arena_, problem);
+    backend_.reduce_rows(problem, Pass::kMeasure);
   }
-  backend_.run_task(problem);
+  backend_.run_map(problem);
 }
 
 void LossTile::measure_fused(LossProblem& problem) {
@@ -106,11 +106,11 @@ void LossTile::measure_fused(LossProblem& problem) {
   if (gradients_ != nullptr)
     fused.left.weights = as_factor(backend_, arena_, gradients_->logits, 0);
   backend_.tile_fused(fused);
-  fused.left.per_row = fused.logits.leaves;
-  fused.left.leaves = arena_.take<LossLeaf>(rows * fused.left.per_row);
+  fused.left.per_row = fused.logits.chunks;
+  fused.left.chunks = arena_.take<LossChunk>(rows * fused.left.per_row);
   fused.left.target_columns = arena_.take<int>(rows);
   problem.target_scores = fused.left.target_scores = arena_.take<float>(rows);
-  problem.leaves.totals = fused.leaves.totals = arena_.take<LossTotals>(rows);
+  problem.chunks.totals = fused.chunks.totals = arena_.take<LossTotals>(rows);
   backend_.run_fused(fused);
   left_ = fused.left;
 }
@@ -133,7 +133,7 @@ void LossTile::differentiate(const LossUpstream& upstream, Factor* shrink) {
     return;
   }
   problem.coefficients = arena_.take<Coefficients<float>>(problem.rows.count);
-  backend_.run_task(problem);
+  backend_.run_map(problem);
   LinearGradientProblem fused{problem, factors_, left_};
   backend_.tile_fused(fused);
   backend_.run_fused(fused);
@@ -145,9 +145,9 @@ void LossTile::stretch(GradientProblem& problem, Factor* shrink) {
   const Arena::Loan loan(arena_);
   Summation sum(backend_.checks(), {problem.rows.count}, view(total, {}));
   sum.place(arena_);
-  backend_.run_task(BoundTask{problem, sum.terms()});
+  backend_.run_map(BoundMap{problem, sum.terms()});
   sum.run(backend_);
-  backend_.run_task(StretchTask{total, problem.denominator, divisor, shrink});
+  backend_.run_map(StretchMap{total, problem.denominator, divisor, shrink});
   problem.denominator = operand_of(view(divisor, {}));
 }
 

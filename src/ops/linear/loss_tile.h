@@ -38,7 +38,7 @@ class LossTile {
  public:
   // `x` has the box's rows. A gradient is needed only if differentiate() is to be called.
   LossTile(const Backend& backend, Arena& arena, const LinearLoss& call, const Box& box,
-           const Patch& x, const TileGradients* gradients);
+           const MatrixView& x, const TileGradients* gradients);
 
   // `sum` has the terms of all rows, if the loss is reduced. The totals are the box's own.
   void measure(const TokenResults& out, const Progress& progress, const Summation* sum);
@@ -66,7 +66,7 @@ class LossTile {
   View logits_;
   bool shares_memory_;  // The logits lie where their gradient will.
   bool has_logits_ = false;
-  LossLeaves left_;
+  LossChunks left_;
 };
 
 }  // namespace softfuse

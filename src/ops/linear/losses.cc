@@ -46,10 +46,10 @@ void forward(std::string_view name, const LinearInputs& inputs, const Loss& loss
   const bool keeps = kept.logits || kept.x || kept.weight || kept.bias;
   const Gradients to_keep{.x = kept.x, .weight = kept.weight, .bias = kept.bias};
 
-  const auto with_sum = [&](const auto& walk) -> Budget::Steps {
-    return [&, walk](Arena& arena, const Attempt& attempt) {
+  const auto with_sum = [&](const auto& loop) -> Budget::Steps {
+    return [&, loop](Arena& arena, const Attempt& attempt) {
       if (results.sum != nullptr) results.sum->place(arena);
-      walk(arena, attempt);
+      loop(arena, attempt);
       if (results.sum != nullptr) results.sum->run(backend);
       if (const auto& padded = settings.kept.logits) zero_padding(backend, arena, *padded, call);
     };
@@ -64,7 +64,7 @@ void forward(std::string_view name, const LinearInputs& inputs, const Loss& loss
     } else {
       LossProblem finishing = problem;
       direct_terms(finishing, results.sum);
-      backend.run_task(finishing);
+      backend.run_map(finishing);
     }
     if (keeps) differentiate_tiles(backend, arena, call, {.kept = kept.logits}, to_keep, attempt);
   });
@@ -101,7 +101,7 @@ void backward(std::string_view name, const LinearInputs& inputs, const Loss& los
       return;
     }
     auto* factor = arena.take<Factor>(1);
-    backend.run_task(UpstreamTask{problem.row_upstream, problem.denominator, factor});
+    backend.run_map(UpstreamMap{problem.row_upstream, problem.denominator, factor});
     if (!has_all) {
       differentiate_tiles(backend, arena, call, {.kept = kept.logits, .of_kept = factor}, out,
                           attempt);

@@ -8,22 +8,23 @@
 namespace softfuse {
 namespace {
 
-std::optional<Patch> as_matrix(const ConstView& array) {
+std::optional<MatrixView> as_matrix(const ConstView& array) {
   const std::size_t last = array.shape.size() - 1;
   AxisList rows(1, Order::kLogical);
   for (std::size_t axis = 0; axis < last; ++axis)
     rows.add(array.shape[axis], {array.strides[axis]});
   rows.simplify();
   if (rows.rank() > 1) return std::nullopt;
-  Patch matrix{operand_of(array).data,  array.dtype,        rows.extent().count, array.shape[last],
-               rows.strides(0).step[0], array.strides[last]};
+  MatrixView matrix{operand_of(array).data,  array.dtype,
+                    rows.extent().count,     array.shape[last],
+                    rows.strides(0).step[0], array.strides[last]};
   // Steps that are never taken get the values that kernels like best.
   if (matrix.columns <= 1) matrix.column_step = 1;
   if (matrix.rows <= 1) matrix.row_step = round_up(matrix.columns, Arena::kAlignment);
   return matrix;
 }
 
-ConstView as_view(const Patch& matrix, Device device) {
+ConstView as_view(const MatrixView& matrix, Device device) {
   return {matrix.data,
           matrix.dtype,
           {matrix.rows, matrix.columns},
@@ -31,17 +32,17 @@ ConstView as_view(const Patch& matrix, Device device) {
           device};
 }
 
-Patch copy_of(const Backend& backend, Arena& arena, const ConstView& array, bool only_finite) {
+MatrixView copy_of(const Backend& backend, Arena& arena, const ConstView& array, bool only_finite) {
   const View target = take_array(arena, array.shape, array.dtype, array.device);
   copy(backend, arena, array, target, {}, only_finite);
-  return as_matrix(target).value_or(Patch{});
+  return as_matrix(target).value_or(MatrixView{});
 }
 
 }  // namespace
 
-Patch as_factor(const Backend& backend, Arena& arena, const ConstView& array, int64_t uses,
-                bool only_finite) {
-  const std::optional<Patch> matrix = as_matrix(array);
+MatrixView as_factor(const Backend& backend, Arena& arena, const ConstView& array, int64_t uses,
+                     bool only_finite) {
+  const std::optional<MatrixView> matrix = as_matrix(array);
   if (matrix && (is_empty(array) || !(only_finite || backend.prefers_copy(*matrix, uses)))) {
     return *matrix;
   }
@@ -50,9 +51,9 @@ Patch as_factor(const Backend& backend, Arena& arena, const ConstView& array, in
       .transposed();
 }
 
-Patch as_inputs(const Backend& backend, Arena& arena, const ConstView& x, int64_t uses,
-                bool only_finite) {
-  const std::optional<Patch> matrix = as_matrix(x);
+MatrixView as_inputs(const Backend& backend, Arena& arena, const ConstView& x, int64_t uses,
+                     bool only_finite) {
+  const std::optional<MatrixView> matrix = as_matrix(x);
   if (matrix && matrix->is_transposed() && !only_finite && backend.prefers_rows(*matrix, uses)) {
     return copy_of(backend, arena, x, false);
   }
@@ -71,8 +72,8 @@ void multiply(const Backend& backend, Arena& arena, ProductProblem& problem) {
   const Arena::Loan loan(arena);
   const int64_t elements = logits.height() * logits.classes();
   if (problem.rows.rank == 1 && !problem.in_order) {
-    logits.parts =
-        logits.tiling.parts_for(logits.items(), logits.steps(), elements * int64_t{sizeof(double)});
+    logits.parts = logits.tiling.parts_for(logits.work_tiles(), logits.steps(),
+                                           elements * int64_t{sizeof(double)});
   }
   if (logits.parts == 1) {
     backend.run_in(arena, problem);

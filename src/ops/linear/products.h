@@ -1,4 +1,4 @@
-// Plain matrix products. These are steps for Backend::perform().
+// Plain GEMMs. These are steps for Backend::perform().
 #pragma once
 
 #include "core/linear/linear.h"
@@ -8,12 +8,12 @@ namespace softfuse {
 
 // An array as a matrix of its last axis and all the others. It is a copy in `arena` if no such
 // matrix exists, if that is faster for so many `uses` of each element, or with `only_finite`.
-Patch as_factor(const Backend& backend, Arena& arena, const ConstView& array, int64_t uses,
-                bool only_finite = false);
+MatrixView as_factor(const Backend& backend, Arena& arena, const ConstView& array, int64_t uses,
+                     bool only_finite = false);
 
 // The same for a layer's x, which may also be copied for being transposed.
-Patch as_inputs(const Backend& backend, Arena& arena, const ConstView& x, int64_t uses,
-                bool only_finite = false);
+MatrixView as_inputs(const Backend& backend, Arena& arena, const ConstView& x, int64_t uses,
+                     bool only_finite = false);
 
 // For a problem that has its `rows` and `out`.
 void multiply(const Backend& backend, Arena& arena, ProductProblem& problem);
@@ -21,7 +21,7 @@ void multiply(const Backend& backend, Arena& arena, ProductProblem& problem);
 void multiply_into(const Backend& backend, Arena& arena, ProductProblem problem,
                    const ConstView& out);
 
-inline ProductProblem product_of(const Patch& left, const Patch& right, bool tf32,
+inline ProductProblem product_of(const MatrixView& left, const MatrixView& right, bool tf32,
                                  const Blend& blend = {}) {
   return {.logits = {.x = left, .weight = right.transposed(), .tf32 = tf32}, .blend = blend};
 }

@@ -183,11 +183,11 @@ void direct_terms(LossProblem& problem, const Summation* sum, int64_t first_row)
   if (sum->weights() != nullptr) problem.weights = sum->weights() + first_row;
 }
 
-void place_leaves(const Backend& backend, Arena& arena, LossProblem& problem) {
-  auto& leaves = problem.leaves;
-  leaves.length = backend.leaf_length(problem);
-  leaves.per_row = std::max<int64_t>(ceil_div(problem.length(), leaves.length), 1);
-  leaves.totals = arena.take<LossTotals>(problem.rows.count * leaves.per_row);
+void place_chunks(const Backend& backend, Arena& arena, LossProblem& problem) {
+  auto& chunks = problem.chunks;
+  chunks.length = backend.chunk_length(problem);
+  chunks.per_row = std::max<int64_t>(ceil_div(problem.length(), chunks.length), 1);
+  chunks.totals = arena.take<LossTotals>(problem.rows.count * chunks.per_row);
 }
 
 }  // namespace softfuse

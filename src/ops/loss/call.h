@@ -68,7 +68,7 @@ class LossCall {
 // Has a problem's rows, the first of which is `first_row` of all, leave their terms for a sum.
 void direct_terms(LossProblem& problem, const Summation* sum, int64_t first_row = 0);
 
-// Gives a problem its leaves, for a sweep that measures them.
-void place_leaves(const Backend& backend, Arena& arena, LossProblem& problem);
+// Gives a problem its chunks, for a row reduction that measures them.
+void place_chunks(const Backend& backend, Arena& arena, LossProblem& problem);
 
 }  // namespace softfuse

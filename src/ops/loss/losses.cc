@@ -20,11 +20,11 @@ int64_t class_axis(std::string_view operation, const ConstView& logits,
 
 Kind target_kind(const Loss& loss) { return loss.tokens ? Kind::kInteger : Kind::kNumber; }
 
-// For the problem's task. Where a state is all that it needs, the row kernels find that.
+// For the problem's map. Where a state is all that it needs, the row kernels find that.
 void measure(const Backend& backend, Arena& arena, LossProblem& problem) {
   if (problem.needs_totals()) {
-    place_leaves(backend, arena, problem);
-    backend.sweep(problem, Pass::kMeasure);
+    place_chunks(backend, arena, problem);
+    backend.reduce_rows(problem, Pass::kMeasure);
     return;
   }
   StateOperand& state = problem.targets.state;
@@ -37,7 +37,7 @@ void measure(const Backend& backend, Arena& arena, LossProblem& problem) {
   }
   RowProblem states;
   static_cast<ScoreSource&>(states) = problem;
-  states.sink = Sink::kState;
+  states.epilogue = RowEpilogue::kState;
   states.state = state;
   backend.run_in(arena, states);
 }
@@ -57,11 +57,11 @@ void forward(std::string_view name, const ConstView& logits, int64_t axis, const
     if (sum != nullptr) sum->place(arena);
     direct_terms(problem, sum);
     const bool measures = problem.rows.count > 0 && problem.progress.measures;
-    if (measures && backend.absorbs_task(problem)) {
-      backend.sweep(problem, Pass::kWhole);
+    if (measures && backend.absorbs_map(problem)) {
+      backend.reduce_rows(problem, Pass::kWhole);
     } else {
       if (measures) measure(backend, arena, problem);
-      backend.run_task(problem);
+      backend.run_map(problem);
     }
     if (sum != nullptr) sum->run(backend);
   });
@@ -115,13 +115,13 @@ void merge_loss_totals(const ConstView& totals, const View& merged, const Contex
   }
   const std::span but_last(all.shape.begin(), all.shape.size() - 1);
   const Dims row_shape(but_last.subspan(1));
-  const MergeTotalsTask task{.pieces = all.shape[0],
-                             .rows = element_count(row_shape),
-                             .totals = totals_in(checks, "totals", all, Dims(but_last)),
-                             .merged = totals_in(checks, "merged", out, row_shape)};
+  const MergeTotalsMap map{.pieces = all.shape[0],
+                           .rows = element_count(row_shape),
+                           .totals = totals_in(checks, "totals", all, Dims(but_last)),
+                           .merged = totals_in(checks, "merged", out, row_shape)};
   checks.disjoint("merged", out, "totals", all);
   const Backend backend(checks, context);
-  if (!backend.only_asks()) backend.run_task(task);
+  if (!backend.only_asks()) backend.run_map(map);
 }
 
 }  // namespace softfuse

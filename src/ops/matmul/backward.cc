@@ -1,4 +1,4 @@
-// The backward pass of softmax_matmul: a task for each row's terms, and a product for each
+// The backward pass of softmax_matmul: a map for each row's terms, and a product for each
 // gradient.
 #include <variant>
 #include <vector>
@@ -15,8 +15,8 @@ class BackwardCall {
  public:
   BackwardCall(const ConstView& a, const ConstView& v, const ConstPartView& result,
                const PartUpstream& upstream, const MatmulOptions& options)
-      : call_("softmax_matmul_backward", a, v, options, task_),
-        flows_(bind_flows(call_.source(), call_.out_shape(), result, upstream, task_)) {}
+      : call_("softmax_matmul_backward", a, v, options, map_),
+        flows_(bind_flows(call_.source(), call_.out_shape(), result, upstream, map_)) {}
 
   void run(const ConstView& a, const ConstView& v, const Gradients& gradients,
            const Context& context) {
@@ -32,17 +32,17 @@ class BackwardCall {
     const ConstView* of_temperature =
         gradient_of(source, "gradients.temperature", gradients.temperature,
                     std::get_if<ConstView>(&score.temperature));
-    Stack whole_a;
+    BatchedView whole_a;
     if (of_a != nullptr && of_a->shape == call_.score_shape()) {
-      call_.finish({{&task_.out, flows_.out}, {&task_.upstream, flows_.upstream}, {&whole_a, of_a}},
+      call_.finish({{&map_.out, flows_.out}, {&map_.upstream, flows_.upstream}, {&whole_a, of_a}},
                    false);
     } else {
-      call_.finish({{&task_.out, flows_.out}, {&task_.upstream, flows_.upstream}}, false);
+      call_.finish({{&map_.out, flows_.out}, {&map_.upstream, flows_.upstream}}, false);
     }
 
     Backend& backend = source.start(context);
     refines_ = (of_a != nullptr || of_mask != nullptr || of_temperature != nullptr) &&
-               needs_residues(task_);
+               needs_residues(map_);
     const bool has_a = of_v != nullptr && !is_empty(*of_v) && plan_values(backend, *of_v, whole_a);
     const auto want = [&](GradientOf of, const ConstView& gradient) {
       if (!is_empty(gradient)) scores_.push_back(plan_scores(backend, of, gradient));
@@ -57,16 +57,15 @@ class BackwardCall {
   [[nodiscard]] FoldedProduct<ScoreGradientProblem> plan_scores(const Backend& backend,
                                                                 GradientOf of,
                                                                 const ConstView& given) const {
-    return plan_score_gradient(backend, call_.score_shape(), ScoreGradientProblem{task_}, of,
-                               given);
+    return plan_score_gradient(backend, call_.score_shape(), ScoreGradientProblem{map_}, of, given);
   }
 
   // Returns whether the product also makes the gradient of `a`.
-  bool plan_values(const Backend& backend, const ConstView& given, const Stack& a_gradient) {
+  bool plan_values(const Backend& backend, const ConstView& given, const BatchedView& a_gradient) {
     const Dims& shape = call_.score_shape();
     const FoldedGradient gradient(call_.checks(), shape, with_rank(given, shape.size()),
-                                  task_.length(), task_.width());
-    ValueGradientProblem problem{task_, gradient.fold(), a_gradient};
+                                  map_.length(), map_.width());
+    ValueGradientProblem problem{map_, gradient.fold(), a_gradient};
     problem.set_tiling(backend.tiling(problem));
     values_.emplace(problem, gradient);
     values_need_terms_ = problem.tiling.needs_terms;
@@ -80,7 +79,7 @@ class BackwardCall {
   }
 
   void launch(Backend& backend) {
-    ProductSequence<ScoreGradientProblem> sequence(backend, task_);
+    ProductSequence<ScoreGradientProblem> sequence(backend, map_);
     const bool reserved = backend.reserve_for([&](Arena& arena) {
       if (refines_) {
         sequence.place_residues(arena, call_.score_shape(), [&](const ConstView& column) {
@@ -95,7 +94,7 @@ class BackwardCall {
     for_each_product([&](auto& each) { sequence.run(each); });
   }
 
-  RowTermsTask task_;
+  RowTermsMap map_;
   MatmulCall call_;
   Flows flows_;
   bool refines_ = false;

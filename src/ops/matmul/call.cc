@@ -37,7 +37,7 @@ ConstView broadcast_scores(std::string_view operation, const ConstView& given_a,
 
 }  // namespace
 
-Stack stack_of(const ConstView& view) {
+BatchedView batched_view_of(const ConstView& view) {
   const std::size_t rank = view.shape.size();
   const int64_t columns = view.shape[rank - 1];
   return {.first = {.data = operand_of(view).data,
@@ -53,13 +53,13 @@ bool has_few_rows(const ConstView& matrices) {
   return matrices.shape[matrices.shape.size() - 2] < kManyRows;
 }
 
-Extent lay_out_batch(const Checks& checks, const Dims& score_shape, std::span<const Stacked> arrays,
-                     bool joins) {
-  for (const Stacked& array : arrays) *array.stack = stack_of(*array.view);
+Extent lay_out_batch(const Checks& checks, const Dims& score_shape,
+                     std::span<const BatchedArray> arrays, bool joins) {
+  for (const BatchedArray& array : arrays) *array.batched = batched_view_of(*array.view);
   const std::size_t rank = score_shape.size();
   const auto steps_along = [&](std::size_t axis) {
     AxisList::Steps steps{};
-    std::ranges::transform(arrays, steps.begin(), [&](const Stacked& array) {
+    std::ranges::transform(arrays, steps.begin(), [&](const BatchedArray& array) {
       return broadcast_stride(*array.view, axis, rank);
     });
     return steps;
@@ -68,25 +68,25 @@ Extent lay_out_batch(const Checks& checks, const Dims& score_shape, std::span<co
   for (; joins && axes > 0; --axes) {
     const int64_t size = score_shape[axes - 1];
     const AxisList::Steps steps = steps_along(axes - 1);
-    const int64_t height = arrays[0].stack->first.rows;
+    const int64_t height = arrays[0].batched->first.rows;
     const auto continues = [&](std::size_t i) {
       return arrays[i].along == Along::kKeys
                  ? steps[i] == 0
-                 : height == 1 || steps[i] == height * arrays[i].stack->first.row_step;
+                 : height == 1 || steps[i] == height * arrays[i].batched->first.row_step;
     };
     if (size == 1) continue;
     if (!std::ranges::all_of(std::views::iota(std::size_t{0}, arrays.size()), continues)) break;
     for (std::size_t i = 0; i < arrays.size(); ++i) {
       if (arrays[i].along == Along::kKeys) continue;
-      arrays[i].stack->first.rows *= size;
-      if (height == 1) arrays[i].stack->first.row_step = steps[i];
+      arrays[i].batched->first.rows *= size;
+      if (height == 1) arrays[i].batched->first.row_step = steps[i];
     }
   }
 
   AxisList batch(arrays.size(), Order::kLogical);
   for (std::size_t axis = 0; axis < axes; ++axis) batch.add(score_shape[axis], steps_along(axis));
   const Extent extent = checked_extent(checks, "the batch has", batch);
-  for (std::size_t i = 0; i < arrays.size(); ++i) arrays[i].stack->strides = batch.strides(i);
+  for (std::size_t i = 0; i < arrays.size(); ++i) arrays[i].batched->strides = batch.strides(i);
   return extent;
 }
 
@@ -102,16 +102,16 @@ const ConstView& bind_result(SourceCall& source, const Dims& out_shape, const Vi
 }
 
 Flows bind_flows(SourceCall& source, const Dims& out_shape, const ConstPartView& result,
-                 const PartUpstream& upstream, RowTermsTask& task) {
+                 const PartUpstream& upstream, RowTermsMap& map) {
   const Checks& checks = source.checks();
   checks.shape("result.out", result.out, out_shape);
   checks.shape("upstream.out", upstream.out, out_shape);
   checks.dtype("upstream.out", upstream.out, source.x().dtype);
   const Flows flows{.out = &source.input("result.out", result.out),
                     .upstream = &source.input("upstream.out", upstream.out)};
-  source.bind_state(task.state, result.state);
+  source.bind_state(map.state, result.state);
   if (upstream.state_sum) {
-    source.bind_per_row(task.sum_upstream, "upstream.state_sum", *upstream.state_sum);
+    source.bind_per_row(map.sum_upstream, "upstream.state_sum", *upstream.state_sum);
   }
   return flows;
 }
@@ -125,12 +125,12 @@ void place_partials(Arena& arena, MatmulProblem& problem) {
   problem.wide ? place(double{}) : place(float{});
 }
 
-void place_terms(Arena& arena, RowTermsTask& task) {
-  const int64_t rows = task.rows.count;
-  task.row_terms = task.wide ? static_cast<void*>(arena.take<RowTerms<double>>(rows))
-                             : arena.take<RowTerms<float>>(rows);
-  task.out_rows = task.out.first.as_matrix();
-  task.upstream_rows = task.upstream.first.as_matrix();
+void place_terms(Arena& arena, RowTermsMap& map) {
+  const int64_t rows = map.rows.count;
+  map.row_terms = map.wide ? static_cast<void*>(arena.take<RowTerms<double>>(rows))
+                           : arena.take<RowTerms<float>>(rows);
+  map.out_rows = map.out.first.as_matrix();
+  map.upstream_rows = map.upstream.first.as_matrix();
 }
 
 MatmulCall::MatmulCall(std::string_view operation, const ConstView& a, const ConstView& v,
@@ -144,9 +144,10 @@ MatmulCall::MatmulCall(std::string_view operation, const ConstView& a, const Con
   source_.bind_dropout(options.dropout);
 }
 
-void MatmulCall::finish(std::initializer_list<Stacked> results, bool joins) {
+void MatmulCall::finish(std::initializer_list<BatchedArray> results, bool joins) {
   source_.finish(Order::kLogical);
-  std::array<Stacked, 5> arrays{{{&problem_.a, &source_.x()}, {&problem_.v, &v_, Along::kKeys}}};
+  std::array<BatchedArray, 5> arrays{
+      {{&problem_.a, &source_.x()}, {&problem_.v, &v_, Along::kKeys}}};
   std::ranges::copy(results, arrays.begin() + 2);
   problem_.batch =
       lay_out_batch(checks(), score_shape(), std::span(arrays).first(2 + results.size()), joins);

@@ -10,14 +10,14 @@
 
 namespace softfuse {
 
-// The view as the last two axes of a stack whose strides are yet to be set.
-Stack stack_of(const ConstView& view);
+// The view as the last two axes of a batched view whose strides are yet to be set.
+BatchedView batched_view_of(const ConstView& view);
 
 // What an array's matrices have a row for.
 enum class Along : std::uint8_t { kRows, kKeys };
 
-struct Stacked {
-  Stack* stack;
+struct BatchedArray {
+  BatchedView* batched;
   const ConstView* view;
   Along along = Along::kRows;
 };
@@ -25,10 +25,10 @@ struct Stacked {
 // A matrix of so few leaves much of a kernel's tile idle.
 bool has_few_rows(const ConstView& matrices);
 
-// Sets the stacks, the first of which is the scores'. If `joins`, matrices that share their keys
-// may become one, which has fewer tiles of rows to fill.
-Extent lay_out_batch(const Checks& checks, const Dims& score_shape, std::span<const Stacked> arrays,
-                     bool joins);
+// Sets the batched views, the first of which is the scores'. If `joins`, matrices that share their
+// keys may become one, which has fewer tiles of rows to fill.
+Extent lay_out_batch(const Checks& checks, const Dims& score_shape,
+                     std::span<const BatchedArray> arrays, bool joins);
 
 // Checks a forward pass's results, and returns `out`.
 const ConstView& bind_result(SourceCall& source, const Dims& out_shape, const View& out,
@@ -41,21 +41,22 @@ struct Flows {
 };
 
 Flows bind_flows(SourceCall& source, const Dims& out_shape, const ConstPartView& result,
-                 const PartUpstream& upstream, RowTermsTask& task);
+                 const PartUpstream& upstream, RowTermsMap& map);
 
 void place_partials(Arena& arena, MatmulProblem& problem);
-void place_terms(Arena& arena, RowTermsTask& task);
+void place_terms(Arena& arena, RowTermsMap& map);
 
 // For a MatmulProblem that has been laid out.
 template <class Problem>
 void solve_product(Backend& backend, Problem& problem) {
   if (problem.rows.count == 0) return;
   const Scorer<double>& scorer = problem.wide_scorer;
-  problem.plain_factor = static_cast<float>(scorer.scale * scorer.cooling.inverse);
+  problem.plain_factor = static_cast<float>(scorer.scale * scorer.temperature_scale.inverse);
   problem.set_tiling(backend.tiling(problem));
   Arena one_part;
   place_partials(one_part, problem);
-  problem.parts = problem.tiling.parts_for(problem.items(), problem.key_tiles, one_part.used());
+  problem.parts =
+      problem.tiling.parts_for(problem.work_tiles(), problem.key_tiles, one_part.used());
   std::byte* scratch = nullptr;
   const bool reserved = backend.reserve_for([&](Arena& arena) {
     scratch = arena.take<std::byte>(backend.workspace_size(problem));
@@ -75,7 +76,7 @@ class MatmulCall {
   [[nodiscard]] const Dims& out_shape() const { return out_shape_; }
 
   // Lays the problem out, with its arrays of the result's shape. `joins` is for lay_out_batch().
-  void finish(std::initializer_list<Stacked> results, bool joins);
+  void finish(std::initializer_list<BatchedArray> results, bool joins);
 
  private:
   MatmulSource& problem_;

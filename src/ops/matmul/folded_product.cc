@@ -85,7 +85,7 @@ void FoldedGradient::lay_out(const ConstView& target) {
   fold_.summed = checked_extent(checks_, "a gradient is summed along", summed);
   fold_.kept_batch = kept.strides(0);
   fold_.summed_batch = summed.strides(0);
-  fold_.out = stack_of(target);
+  fold_.out = batched_view_of(target);
   fold_.out.strides = kept.strides(1);
 }
 

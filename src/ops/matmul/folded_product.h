@@ -1,5 +1,5 @@
 // A gradient that is a product over tiles of scores, and the sum that follows if several of its
-// items share an element.
+// work tiles share an element.
 #pragma once
 
 #include <algorithm>
@@ -55,7 +55,8 @@ class FoldedProduct {
       : problem_(problem), gradient_(std::move(gradient)), of_values_(std::move(of_values)) {
     follow();
     const int64_t bytes = gradient_.part_bytes() + (of_values_ ? of_values_->part_bytes() : 0);
-    const int64_t parts = problem_.tiling.parts_for(problem_.items(), problem_.visits(), bytes);
+    const int64_t parts =
+        problem_.tiling.parts_for(problem_.work_tiles(), problem_.visits(), bytes);
     for_each_gradient([&](FoldedGradient& each) { each.split(parts); });
     follow();
   }

@@ -1,7 +1,7 @@
 // merge_outputs, forward and backward.
 #include <vector>
 
-#include "core/matmul/output_tasks.h"
+#include "core/matmul/output_maps.h"
 #include "ops/common/positions.h"
 #include "softfuse/matmul.h"
 
@@ -66,10 +66,10 @@ class Bindings {
     add(operand.state.sum, part.state.sum);
   }
 
-  template <class Task>
-  void run(const Backend& backend, const Dims& rows, Task& task) const {
-    task.wide = is_wide_;
-    run_over(backend, rows, task, list_);
+  template <class Map>
+  void run(const Backend& backend, const Dims& rows, Map& map) const {
+    map.wide = is_wide_;
+    run_over(backend, rows, map, list_);
   }
 
  private:
@@ -79,13 +79,13 @@ class Bindings {
 
 void merge_few(const Backend& backend, std::span<const ConstPartView> parts,
                const ConstPartView& merged) {
-  MergeOutputsTask task{.width = last_of(merged.out.shape),
-                        .run_size = backend.task_shape().run_size,
-                        .part_count = static_cast<int>(parts.size())};
+  MergeOutputsMap map{.width = last_of(merged.out.shape),
+                      .fragment_size = backend.map_shape().fragment_size,
+                      .part_count = static_cast<int>(parts.size())};
   Bindings bindings;
-  bindings.add(task.merged, merged);
-  for (std::size_t i = 0; i < parts.size(); ++i) bindings.add(task.parts[i], parts[i]);
-  bindings.run(backend, merged.state.max.shape, task);
+  bindings.add(map.merged, merged);
+  for (std::size_t i = 0; i < parts.size(); ++i) bindings.add(map.parts[i], parts[i]);
+  bindings.run(backend, merged.state.max.shape, map);
 }
 
 ConstView float64_like(const ConstView& view, Arena& arena) {
@@ -115,7 +115,7 @@ void merge_outputs(std::span<const ConstPartView> parts, const PartView& merged,
                               call.output("out.sum", merged.state.sum, true)}};
 
   // Many parts merge a few at a time, into two float64 parts that take turns.
-  constexpr std::size_t kFew = MergeOutputsTask::kMostParts;
+  constexpr std::size_t kFew = MergeOutputsMap::kMostParts;
   Backend backend(checks, context);
   std::vector<ConstPartView> carried(
       std::min<std::size_t>(ceil_div(parts.size() - 1, kFew - 1), 3));
@@ -154,15 +154,15 @@ void merge_outputs_backward(const ConstPartView& part, const ConstPartView& merg
   if (gradients.x) of_out = call.output("gradients.x", *gradients.x, false);
   if (gradients.state_sum) of_sum = call.output("gradients.state_sum", *gradients.state_sum, true);
 
-  OutputGradientTask task{.width = last_of(whole.out.shape)};
+  OutputGradientMap map{.width = last_of(whole.out.shape)};
   Bindings bindings;
-  bindings.add(task.part, own);
-  bindings.add(task.merged, whole);
-  bindings.add(task.upstream, from);
-  bindings.add(task.sum_upstream, sum_from);
-  bindings.add(task.out_gradient, of_out);
-  bindings.add(task.sum_gradient, of_sum);
-  bindings.run(Backend(call.checks(), context), call.rows(), task);
+  bindings.add(map.part, own);
+  bindings.add(map.merged, whole);
+  bindings.add(map.upstream, from);
+  bindings.add(map.sum_upstream, sum_from);
+  bindings.add(map.out_gradient, of_out);
+  bindings.add(map.sum_gradient, of_sum);
+  bindings.run(Backend(call.checks(), context), call.rows(), map);
 }
 
 }  // namespace softfuse

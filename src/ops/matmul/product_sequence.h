@@ -11,7 +11,7 @@ namespace softfuse {
 template <class Problem>
 class ProductSequence {
  public:
-  ProductSequence(const Backend& backend, RowTermsTask& terms) : backend_(backend), terms_(terms) {}
+  ProductSequence(const Backend& backend, RowTermsMap& terms) : backend_(backend), terms_(terms) {}
 
   // `plan(column)` gives the product that writes the residues there.
   template <class Plan>
@@ -35,12 +35,12 @@ class ProductSequence {
   // `amend(residues)` may add to them, before they are taken out of the terms.
   template <class Amend>
   void find_terms(const Amend& amend) {
-    backend_.run_task(terms_);
+    backend_.run_map(terms_);
     if (!of_residues_) return;
     run(*of_residues_);
     amend(residues_);
     terms_.residues = residues_;
-    backend_.run_task(terms_);
+    backend_.run_map(terms_);
   }
 
   template <class Product>
@@ -50,7 +50,7 @@ class ProductSequence {
 
  private:
   const Backend& backend_;
-  RowTermsTask& terms_;
+  RowTermsMap& terms_;
   double* residues_ = nullptr;
   std::optional<FoldedProduct<Problem>> of_residues_;
   std::size_t scratch_bytes_ = 0;

@@ -1,4 +1,4 @@
-// softmax, log_softmax, logsumexp and softmax_state: one source of scores, four sinks.
+// softmax, log_softmax, logsumexp and softmax_state: one source of scores, four epilogues.
 #include "softfuse/rows.h"
 
 #include "core/problems.h"
@@ -14,10 +14,10 @@ void run(SourceCall& call, const RowProblem& problem, const Context& context) {
   if (workspace) call.layout().for_each_batch([&] { backend.run(problem, *workspace); });
 }
 
-void normalise(std::string_view name, Sink sink, const ConstView& x, const View& out,
+void normalise(std::string_view name, RowEpilogue epilogue, const ConstView& x, const View& out,
                const SoftmaxOptions& options, const Context& context) {
   RowProblem problem;
-  problem.sink = sink;
+  problem.epilogue = epilogue;
   SourceCall call(name, "x", x, options.dim, options.score, problem);
   if (problem.logs()) call.checks().no_dropout(options.dropout);
   call.bind_dropout(options.dropout);
@@ -33,7 +33,7 @@ void normalise(std::string_view name, Sink sink, const ConstView& x, const View&
 void reduce(std::string_view name, const ConstView& x, const View* out, const StateView* state,
             const ReduceOptions& options, const Context& context) {
   RowProblem problem;
-  problem.sink = out != nullptr ? Sink::kLogSumExp : Sink::kState;
+  problem.epilogue = out != nullptr ? RowEpilogue::kLogSumExp : RowEpilogue::kState;
   SourceCall call(name, "x", x, options.dim, options.score, problem);
   if (out != nullptr) {
     call.set_use({.overflow = Overflow::kSaturates});
@@ -51,12 +51,12 @@ void reduce(std::string_view name, const ConstView& x, const View* out, const St
 
 void softmax(const ConstView& x, const View& out, const SoftmaxOptions& options,
              const Context& context) {
-  normalise("softmax", Sink::kSoftmax, x, out, options, context);
+  normalise("softmax", RowEpilogue::kSoftmax, x, out, options, context);
 }
 
 void log_softmax(const ConstView& x, const View& out, const SoftmaxOptions& options,
                  const Context& context) {
-  normalise("log_softmax", Sink::kLogSoftmax, x, out, options, context);
+  normalise("log_softmax", RowEpilogue::kLogSoftmax, x, out, options, context);
 }
 
 void logsumexp(const ConstView& x, const View& out, const ReduceOptions& options,

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/softmax/state_tasks.h"
+#include "core/softmax/state_maps.h"
 #include "ops/common/positions.h"
 
 namespace softfuse {
@@ -13,12 +13,12 @@ namespace {
 void merge_pair(const Backend& backend, const Dims& shape, const ConstStateView& first,
                 const ConstStateView& second, const ConstStateView& merged,
                 const ConstView& logsumexp = {}) {
-  MergeTask task;
-  const Binding bindings[] = {{&task.first.max, &first.max},   {&task.first.sum, &first.sum},
-                              {&task.second.max, &second.max}, {&task.second.sum, &second.sum},
-                              {&task.merged.max, &merged.max}, {&task.merged.sum, &merged.sum},
-                              {&task.logsumexp, &logsumexp}};
-  run_over(backend, shape, task, bindings);
+  MergeMap map;
+  const Binding bindings[] = {{&map.first.max, &first.max},   {&map.first.sum, &first.sum},
+                              {&map.second.max, &second.max}, {&map.second.sum, &second.sum},
+                              {&map.merged.max, &merged.max}, {&map.merged.sum, &merged.sum},
+                              {&map.logsumexp, &logsumexp}};
+  run_over(backend, shape, map, bindings);
 }
 
 void state_backward(std::string_view operation, const ConstStateView& given,
@@ -35,13 +35,13 @@ void state_backward(std::string_view operation, const ConstStateView& given,
     if (!input->shape.empty()) checks.shape("an input", *input, gradient.shape);
     checks.disjoint("grad_sum", gradient, "an input", *input);
   }
-  StateGradientTask task;
-  const Binding bindings[] = {{&task.gradient, &gradient},
-                              {&task.state.max, &state.max},
-                              {&task.state.sum, &state.sum},
-                              {&task.merged_max, &merged.max},
-                              {&task.upstream, &upstream}};
-  run_over(Backend(checks, context), gradient.shape, task, bindings);
+  StateGradientMap map;
+  const Binding bindings[] = {{&map.gradient, &gradient},
+                              {&map.state.max, &state.max},
+                              {&map.state.sum, &state.sum},
+                              {&map.merged_max, &merged.max},
+                              {&map.upstream, &upstream}};
+  run_over(Backend(checks, context), gradient.shape, map, bindings);
 }
 
 // Merges pairwise, so that the error grows with the logarithm of the number of states. Results on

@@ -1,5 +1,5 @@
-// The sink of linear_softmax_topk for a few of few classes, as in a router of experts. The tile has
-// whole rows, and each quad takes the best that is left of its two, k times over.
+// The epilogue of linear_softmax_topk for a few of few classes, as in a router of experts. The tile
+// has whole rows, and each quad takes the best that is left of its two, k times over.
 #pragma once
 
 #include "cuda/linear/plain_scores.cuh"
@@ -8,19 +8,19 @@
 namespace softfuse::cuda {
 
 template <class T, int kColumns>
-class RoutingSink {
+class RoutingEpilogue {
  public:
   using Problem = LinearTopKProblem;
   static constexpr bool kIsPlain = true;
 
-  __device__ RoutingSink(const Problem& problem, const Tile& tile)
+  __device__ RoutingEpilogue(const Problem& problem, const Tile& tile)
       : problem_(problem), tile_(tile) {}
 
   template <class Link>
-  __device__ __forceinline__ void take(Sums<float, kColumns>& sums, Link& link) const {
+  __device__ __forceinline__ void take(Accumulator<float, kColumns>& acc, Link& link) const {
     if (same_in_warp(tile_.warps_height()) <= 0) return;
     // The scale is positive, so the logits rank as their scores would without rounding.
-    const PlainScores<kColumns> logits(sums, tile_.bias, {});
+    const PlainScores<kColumns> logits(acc, tile_.bias, {});
     State<float> states[2] = {{logits.max_of_row(0), 0}, {logits.max_of_row(1), 0}};
     Key keys[2][kSlots];
     logits.for_each([&](float logit, int half, int slot) {
@@ -59,7 +59,7 @@ class RoutingSink {
   // Measured from its row's largest, so that it cannot overflow.
   [[nodiscard]] __device__ __forceinline__ float score_of(float logit, float largest) const {
     const Scorer<float>& scorer = problem_.narrow_scorer;
-    return (logit - shift_for(largest)) * (scorer.scale * scorer.cooling.inverse);
+    return (logit - shift_for(largest)) * (scorer.scale * scorer.temperature_scale.inverse);
   }
 
   // Every second result of one of the warp's rows, from `first` on. The state's max is a logit.

@@ -5,34 +5,35 @@
 
 namespace softfuse::cuda::sm90 {
 
-// An item and its keys. Finding them takes many divisions, which the filling warp does ahead of
-// time.
+// A work tile and its keys. Finding them takes many divisions, which the producer warp does ahead
+// of time.
 struct Assignment {
-  MatmulItem item;
+  MatmulWorkTile work_tile;
   int first;
   int last;
 
   // For a whole warp.
   __device__ __forceinline__ static Assignment of(const MatmulProblem& problem, int64_t index,
                                                   int tile) {
-    const MatmulItem item = problem.item(index);
-    const Span keys = problem.keys_for(item, keys_in_warp(problem, item.matrix, item.rows), tile);
-    return {item, same_in_warp(static_cast<int>(keys.first)),
+    const MatmulWorkTile work_tile = problem.work_tile(index);
+    const Span keys =
+        problem.keys_for(work_tile, keys_in_warp(problem, work_tile.matrix, work_tile.rows), tile);
+    return {work_tile, same_in_warp(static_cast<int>(keys.first)),
             same_in_warp(static_cast<int>(keys.last))};
   }
 
-  __device__ static Assignment end() { return {.item = {}, .first = 0, .last = -1}; }
+  __device__ static Assignment end() { return {.work_tile = {}, .first = 0, .last = -1}; }
   __device__ static bool is_end(int last) { return last < 0; }
 
   [[nodiscard]] __device__ bool has_keys() const { return first < last; }
 };
 
 // Assignments in shared memory. A warp still reads one for its results while the next is written.
-class Agenda {
+class AttentionTileScheduler {
  public:
   static constexpr int kPlaces = 2;
 
-  __device__ explicit Agenda(Assignment* places) : places_(places) {}
+  __device__ explicit AttentionTileScheduler(Assignment* places) : places_(places) {}
 
   __device__ Assignment& next() { return places_[place_ ^= 1]; }
 
@@ -41,18 +42,18 @@ class Agenda {
   int place_ = 0;
 };
 
-// For a whole warp. Without a count of the items `claimed` after the first wave, blocks take equal
-// shares.
-__device__ inline int64_t next_item(int64_t index, ClaimCount* claimed) {
+// For a whole warp. Without a count of the work tiles `claimed` after the first wave, blocks take
+// equal shares.
+__device__ inline int64_t next_work_tile(int64_t index, ClaimCount* claimed) {
   if (claimed == nullptr) return index + gridDim.x;
   const ClaimCount earlier = lane_index() == 0 ? atomicAdd(claimed, 1) : 0;
   return gridDim.x + static_cast<int64_t>(__shfl_sync(~0U, earlier, 0));
 }
 
-// Warpgroups start their products in turn, so that the others weigh while one multiplies.
-class Turns {
+// Warpgroups start their GEMMs in turn, so that the others do their softmax while one multiplies.
+class PingPong {
  public:
-  __device__ Turns(int warpgroup, int warpgroups)
+  __device__ PingPong(int warpgroup, int warpgroups)
       : own_(warpgroup),
         next_(warpgroup + 1 == warpgroups ? 0 : warpgroup + 1),
         are_taken_(warpgroups > 1) {

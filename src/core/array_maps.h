@@ -1,4 +1,4 @@
-// Tasks that only move numbers, to and from scratch memory.
+// Maps that only move numbers, to and from scratch memory.
 #pragma once
 
 #include "core/blend.h"
@@ -6,9 +6,9 @@
 
 namespace softfuse {
 
-// Copies an array, and sums it along the axes that the target lacks. An item is a run along the
-// first kept axis, and one part of its terms.
-struct CopyTask {
+// Copies an array, and sums it along the axes that the target lacks. An item is a fragment along
+// the first kept axis, and one part of its terms.
+struct CopyMap {
   Extent kept{};
   Extent summed{};
   Matrix source{};  // Its strides, like the target's, are over the kept axes.
@@ -16,17 +16,17 @@ struct CopyTask {
   Matrix target{};
   Blend blend{};
   bool only_finite = false;  // Any other number becomes 0.
-  int width = 1;             // Of a run.
+  int width = 1;             // Of a fragment.
   int64_t parts = 1;
-  double* partials = nullptr;  // Several parts go here, densely, for a SumTask.
+  double* partials = nullptr;  // Several parts go here, densely, for a SumMap.
 
-  [[nodiscard]] SOFTFUSE_INLINE int64_t runs_per_line() const {
+  [[nodiscard]] SOFTFUSE_INLINE int64_t fragments_per_line() const {
     return ceil_div(kept.size[0], width);
   }
-  [[nodiscard]] SOFTFUSE_INLINE int64_t runs() const {
-    return kept.count / kept.size[0] * runs_per_line();
+  [[nodiscard]] SOFTFUSE_INLINE int64_t fragments() const {
+    return kept.count / kept.size[0] * fragments_per_line();
   }
-  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return runs() * parts; }
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return fragments() * parts; }
   [[nodiscard]] int64_t cost() const {
     return (clamped(kept.size[0], 0, width) + 16) * (summed.count / parts + 1);
   }
@@ -37,54 +37,54 @@ struct CopyTask {
   }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t item) const {
     if (source.dtype == DType::kFloat64 || target.dtype == DType::kFloat64) {
-      solve_in<double, Run>(item);
+      solve_in<double, Fragment>(item);
     } else {
-      solve_in<float, Run>(item);
+      solve_in<float, Fragment>(item);
     }
   }
 
  private:
   SOFTFUSE_EITHER_SIDE
-  template <class Real, class Run>
+  template <class Real, class Fragment>
   SOFTFUSE_INLINE void solve_in(int64_t item) const {
-    const int64_t along = take_digit(item, runs_per_line()) * width;
+    const int64_t along = take_digit(item, fragments_per_line()) * width;
     const int64_t line = parts == 1 ? item : take_digit(item, kept.count / kept.size[0]);
     const int64_t part = parts == 1 ? 0 : item;
     const int64_t position = line * kept.size[0] + along;
     const int64_t origin = source.offset(kept, position);
     const int64_t place = target.offset(kept, position);
     const Extent one_axis;
-    const Run run(one_axis, 0, static_cast<int>(clamped(kept.size[0] - along, 0, width)));
-    Real values[Run::kSize];
+    const Fragment fragment(one_axis, 0, static_cast<int>(clamped(kept.size[0] - along, 0, width)));
+    Real values[Fragment::kSize];
     if (summed.count == 1) {
-      run.load(source, origin, values);
+      fragment.load(source, origin, values);
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count() && only_finite; ++i) values[i] = filtered(values[i]);
-      blend.apply(run, target, place, part, values);
-      run.store(target, place, values);
+      for (int i = 0; i < fragment.count() && only_finite; ++i) values[i] = filtered(values[i]);
+      blend.apply(fragment, target, place, part, values);
+      fragment.store(target, place, values);
       return;
     }
 
-    double sums[Run::kSize] = {};
+    double sums[Fragment::kSize] = {};
     for (int64_t term = part; term < summed.count; term += parts) {
-      run.load(source, origin + offset_of(summed, summed_source, term), values);
+      fragment.load(source, origin + offset_of(summed, summed_source, term), values);
       SOFTFUSE_UNROLL
-      for (int i = 0; i < run.count(); ++i) sums[i] += values[i];
+      for (int i = 0; i < fragment.count(); ++i) sums[i] += values[i];
     }
-    blend.apply(run, target, place, part, sums);
-    if (parts == 1) run.store(target, place, sums);
+    blend.apply(fragment, target, place, part, sums);
+    if (parts == 1) fragment.store(target, place, sums);
     SOFTFUSE_UNROLL
-    for (int i = 0; i < run.count() && parts > 1; ++i) {
-      if (run.holds(i)) partials[part * kept.count + position + i] = sums[i];
+    for (int i = 0; i < fragment.count() && parts > 1; ++i) {
+      if (fragment.holds(i)) partials[part * kept.count + position + i] = sums[i];
     }
   }
 };
 
 // Sets every element of a contiguous array.
-struct FillTask {
+struct FillMap {
   Matrix target{};
   int64_t elements = 0;
   double value = 0;
@@ -94,19 +94,20 @@ struct FillTask {
   [[nodiscard]] int64_t cost() const { return width; }
 
   SOFTFUSE_EITHER_SIDE
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t item) const {
     const Extent one_axis;
-    const Run run(one_axis, 0, static_cast<int>(clamped(elements - item * width, 0, width)));
-    double values[Run::kSize];
+    const Fragment fragment(one_axis, 0,
+                            static_cast<int>(clamped(elements - item * width, 0, width)));
+    double values[Fragment::kSize];
     SOFTFUSE_UNROLL
     for (double& each : values) each = value;
-    run.store(target, item * width, values);
+    fragment.store(target, item * width, values);
   }
 };
 
 // Puts a number at each of k indices in each row of a float32 or float64 array.
-struct ScatterTask {
+struct ScatterMap {
   Extent rows{};
   int64_t length = 0;
   int64_t k = 0;
@@ -118,7 +119,7 @@ struct ScatterTask {
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count * k; }
   static int64_t cost() { return 16; }
 
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t item) const {
     const int64_t row = item / k;
     const int64_t place = item - row * k;

@@ -1,5 +1,5 @@
-// The sinks of the linear losses and of their gradients, for plain scores. Each asks for its rows'
-// numbers while the last product still runs. A tile is a leaf.
+// The epilogues of the linear losses and of their gradients, for plain scores. Each asks for its
+// rows' numbers while the last product still runs. A tile is a chunk.
 #pragma once
 
 #include "core/linear/loss.h"
@@ -17,9 +17,9 @@ __device__ inline int64_t row_or_any(const Tile& tile, int half) {
 // Few language models have a bias, and then only their last tile needs the staged one.
 template <int kColumns, class Problem>
 __device__ __forceinline__ PlainScores<kColumns> scores_of(const Problem& problem, const Tile& tile,
-                                                           Sums<float, kColumns>& sums) {
+                                                           Accumulator<float, kColumns>& acc) {
   const bool adds = problem.logits.bias.present() || !all_in_warp(tile.width() == kColumns);
-  return {sums, tile.bias, problem.narrow_scorer, adds};
+  return {acc, tile.bias, problem.narrow_scorer, adds};
 }
 
 // Calls `visit(value, half)` for the entry at each row's column, in the thread that has it. Few
@@ -35,21 +35,21 @@ __device__ __forceinline__ void visit_targets(const PlainScores<kColumns>& score
 }
 
 template <class T, int kColumns>
-class LossSink {
+class LossEpilogue {
  public:
   using Problem = LinearLossProblem;
   static constexpr bool kIsPlain = true;
 
-  __device__ __forceinline__ LossSink(const Problem& problem, const Tile& tile)
+  __device__ __forceinline__ LossEpilogue(const Problem& problem, const Tile& tile)
       : problem_(problem),
         tile_(tile),
         targets_{problem.left.target_columns[row_or_any(tile, 0)],
                  problem.left.target_columns[row_or_any(tile, 1)]} {}
 
   template <class Link>
-  __device__ __forceinline__ void take(Sums<float, kColumns>& sums, Link& link) const {
+  __device__ __forceinline__ void take(Accumulator<float, kColumns>& acc, Link& link) const {
     if (same_in_warp(tile_.warps_height()) <= 0) return;
-    const auto scores = scores_of(problem_, tile_, sums);
+    const auto scores = scores_of(problem_, tile_, acc);
     keep_target_scores(scores);
 
     State<float> states[2];
@@ -69,20 +69,20 @@ class LossSink {
       scores.template measure<Leave::kWeights>(states);
     }
 
-    const LossLeaves& left = problem_.left;
+    const LossChunks& left = problem_.left;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = LaneScope(kQuad).sum(pairwise_sum<kChains>(gaps[half]));
       if (place_in_quad() == 0 && has_row(half)) {
-        left.leaves[row_or_any(tile_, half) * left.per_row + tile_.leaf] = {states[half].max,
-                                                                            states[half].sum, sum};
+        left.chunks[row_or_any(tile_, half) * left.per_row + tile_.chunk] = {states[half].max,
+                                                                             states[half].sum, sum};
       }
     }
     if (left.weights.data == nullptr) return;
-    if constexpr (constexpr float kStretch = LossLeaves::stretch(dtype_of<T>()); kStretch != 1) {
+    if constexpr (constexpr float kStretch = LossChunks::stretch(dtype_of<T>()); kStretch != 1) {
       scores.for_each([](float& weight, int /*half*/, int /*slot*/) { weight *= kStretch; });
     }
-    link.store(tile_.warps_part(left.weights), sums);
+    link.store(tile_.warps_part(left.weights), acc);
   }
 
  private:
@@ -113,20 +113,20 @@ class LossSink {
 };
 
 template <class T, int kColumns>
-class GradientSink {
+class GradientEpilogue {
  public:
   using Problem = LinearGradientProblem;
   static constexpr bool kIsPlain = true;
 
-  __device__ __forceinline__ GradientSink(const Problem& problem, const Tile& tile)
+  __device__ __forceinline__ GradientEpilogue(const Problem& problem, const Tile& tile)
       : problem_(problem),
         tile_(tile),
         rows_{{problem, row_or_any(tile, 0)}, {problem, row_or_any(tile, 1)}} {}
 
   template <class Link>
-  __device__ __forceinline__ void take(Sums<float, kColumns>& sums, Link& link) const {
+  __device__ __forceinline__ void take(Accumulator<float, kColumns>& acc, Link& link) const {
     if (same_in_warp(tile_.warps_height()) <= 0) return;
-    const auto scores = scores_of(problem_, tile_, sums);
+    const auto scores = scores_of(problem_, tile_, acc);
     if (problem_.entropy_upstream.present()) {
       scores.for_each(
           [&](float& value, int half, int /*slot*/) { value = rows_[half].with_entropy(value); });
@@ -143,7 +143,7 @@ class GradientSink {
         value = rows_[half].is_silent() ? 0 : value;
       });
     }
-    link.store(tile_.warps_part(as_patch(problem_.x_gradient, problem_.logits)), sums);
+    link.store(tile_.warps_part(as_matrix_view(problem_.x_gradient, problem_.logits)), acc);
   }
 
  private:

@@ -1,9 +1,9 @@
-// The general kernel of losses and backward passes. The threads that share a leaf walk it run by
-// run; a second pass in the same launch finds it in cache.
+// The general kernel of losses and backward passes. The threads that share a chunk go through it
+// fragment by fragment; a second pass in the same launch finds it in cache.
 #include "core/loss/loss.h"
+#include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/reduce.cuh"
-#include "cuda/common/run.cuh"
 #include "cuda/loss/kernels.h"
 
 namespace softfuse::cuda {
@@ -13,7 +13,7 @@ namespace {
 template <class Real>
 class Team {
  public:
-  __device__ explicit Team(const SweepPlan& plan) : plan_(plan) {}
+  __device__ explicit Team(const RowReductionPlan& plan) : plan_(plan) {}
 
   [[nodiscard]] __device__ int part() const {
     const int thread = static_cast<int>(threadIdx.x);
@@ -31,19 +31,21 @@ class Team {
     return reduce(value, [](Real a, Real b) { return a + b; });
   }
 
-  // Calls `visit(run)` for this thread's runs of a span, which start `skip` entries before it.
+  // Calls `visit(fragment)` for this thread's fragments of a span, which start `skip` entries
+  // before it.
   template <int kSlots, class Visit>
-  __device__ __forceinline__ void for_each_run(const Extent& entries, Span span, int skip,
-                                               const Visit& visit) const {
+  __device__ __forceinline__ void for_each_fragment(const Extent& entries, Span span, int skip,
+                                                    const Visit& visit) const {
     const auto length = static_cast<int>(span.last - span.first);
-    const int pitch = plan_.parts * kRunSize;
+    const int pitch = plan_.parts * kFragmentSize;
 #pragma unroll 1
-    for (int at = part() * kRunSize - skip; at < length; at += plan_.parts * kSlots) {
-      visit(GlobalRun<kSlots, kRunSize>(entries, span.first + at, -at, length - at, pitch));
+    for (int at = part() * kFragmentSize - skip; at < length; at += plan_.parts * kSlots) {
+      visit(
+          GlobalFragment<kSlots, kFragmentSize>(entries, span.first + at, -at, length - at, pitch));
     }
   }
 
-  // Asks L2 for a span of the row, which the team would otherwise wait for run by run.
+  // Asks L2 for a span of the row, which the team would otherwise wait for fragment by fragment.
   __device__ void prefetch(const Matrix& array, int64_t row_offset, Span span) const {
     constexpr int kLineBytes = 128;
     const int64_t entry_bytes = array.entries.step[0] * size_of(array.dtype);
@@ -69,7 +71,7 @@ class Team {
     return ColumnScope<Real>(plan_.columns).template reduce<0>(value, operation);
   }
 
-  const SweepPlan& plan_;
+  const RowReductionPlan& plan_;
 };
 
 template <class Real, class Problem, class Row>
@@ -78,11 +80,11 @@ __device__ __forceinline__ auto measure(const Problem& problem, const Team<Real>
   Totals<Real, typename Problem::Sums> totals;
   // A loss holds fewer arrays than a gradient, and so can have more loads in flight.
   constexpr int kSlots =
-      Problem::kApplies || sizeof(Real) > sizeof(float) ? kRunSize : 2 * kRunSize;
+      Problem::kApplies || sizeof(Real) > sizeof(float) ? kFragmentSize : 2 * kFragmentSize;
   const Span wanted = overlap(span, problem.measured(row));
   const bool is_all = wanted.first == span.first && wanted.last == span.last;
-  team.template for_each_run<kSlots>(problem.entries, span, 0, [&](const auto& run) {
-    if (is_all || !run.within(wanted).is_empty()) totals.merge(problem.measure(row, run));
+  team.template for_each_fragment<kSlots>(problem.entries, span, 0, [&](const auto& fragment) {
+    if (is_all || !fragment.within(wanted).is_empty()) totals.merge(problem.measure(row, fragment));
   });
   totals.raise_to(team.max(totals.max));
 #pragma unroll
@@ -90,36 +92,35 @@ __device__ __forceinline__ auto measure(const Problem& problem, const Team<Real>
   return totals;
 }
 
-// How far before a leaf its runs start, so that their stores are vectors. A sum's order must not
-// depend on an address.
+// How far before a chunk its fragments start, so that their stores are vectors. A sum's order must
+// not depend on an address.
 template <class Real>
 __device__ int skip_for(const GradientProblem& problem, const GradientProblem::Row<Real>& row) {
   const Matrix& out = problem.x_gradient;
   if (problem.temperature_terms != nullptr || !problem.is_contiguous(out)) return 0;
   const auto element =
       reinterpret_cast<std::uintptr_t>(out.data) >> (__ffs(size_of(out.dtype)) - 1);
-  return static_cast<int>((element + row.gradient_offset) % kRunSize);
+  return static_cast<int>((element + row.gradient_offset) % kFragmentSize);
 }
 
 template <class Real, class Problem>
-__global__ __launch_bounds__(kSweepThreads,
-                             sizeof(Real) == sizeof(float)
-                                 ? 2
-                                 : 1) void sweep_kernel(int64_t first_block,
-                                                        const __grid_constant__ Problem problem,
-                                                        const __grid_constant__ SweepPlan plan,
-                                                        Pass pass) {
+__global__ __launch_bounds__(
+    kRowReductionThreads,
+    sizeof(Real) == sizeof(float)
+        ? 2
+        : 1) void row_reduction_kernel(int64_t first_block, const __grid_constant__ Problem problem,
+                                       const __grid_constant__ RowReductionPlan plan, Pass pass) {
   const Team<Real> team(plan);
   const int64_t block = first_block + blockIdx.x;
-  const int64_t tile = block / problem.leaves.per_row;
-  const int64_t leaf = block - tile * problem.leaves.per_row;
+  const int64_t tile = block / problem.chunks.per_row;
+  const int64_t chunk = block - tile * problem.chunks.per_row;
   const int64_t index = tile * plan.columns + team.column();
   const bool has_row = index < problem.rows.count;
   const bool leads = has_row && team.part() == 0;
-  const Span span = has_row ? problem.leaves.span_of(leaf, problem.length()) : Span{};
+  const Span span = has_row ? problem.chunks.span_of(chunk, problem.length()) : Span{};
 
   await_previous_kernel();
-  const auto row = problem.template sweep_row<Real>(has_row ? index : 0);
+  const auto row = problem.template reduce_row<Real>(has_row ? index : 0);
   const auto prefetch = [&](const Matrix& array, int64_t row_offset) {
     if (array.present() && problem.entries.rank == 1)
       team.prefetch(array, row_offset, overlap(span, row.visible));
@@ -130,33 +131,36 @@ __global__ __launch_bounds__(kSweepThreads,
   Totals<Real, typename Problem::Sums> totals;
   if (pass != Pass::kApply) totals = measure(problem, team, row, span);
   if (pass == Pass::kMeasure) {
-    if (leads) problem.leaves.at(index, leaf) = totals.template as<double>();
+    if (leads) problem.chunks.at(index, chunk) = totals.template as<double>();
   } else if constexpr (Problem::kApplies) {
     const Coefficients<Real> coefficients =
         pass == Pass::kApply ? problem.template kept<Real>(row.index)
                              : problem.template from_totals<Real>(row.index, totals, leads);
     Real moment = 0;
-    team.template for_each_run<kRunSize>(
+    team.template for_each_fragment<kFragmentSize>(
         problem.entries, span, has_row ? skip_for(problem, row) : 0,
-        [&](const Run& run) { moment += problem.apply(row, coefficients, run); });
+        [&](const Fragment& fragment) { moment += problem.apply(row, coefficients, fragment); });
     if (problem.temperature_terms == nullptr) return;
     moment = team.sum(moment);
-    if (leads) problem.keep_moment(index, leaf, moment);
+    if (leads) problem.keep_moment(index, chunk, moment);
   }
 }
 
 }  // namespace
 
 template <class Problem>
-void launch_sweep(const Queue& queue, const Problem& problem, const SweepPlan& plan, Pass pass) {
-  const Grid grid{.blocks = ceil_div(problem.rows.count, plan.columns) * problem.leaves.per_row,
+void launch_row_reduction(const Queue& queue, const Problem& problem, const RowReductionPlan& plan,
+                          Pass pass) {
+  const Grid grid{.blocks = ceil_div(problem.rows.count, plan.columns) * problem.chunks.per_row,
                   .threads = plan.columns * plan.parts,
                   .dependent = true};
-  launch(problem.wide ? sweep_kernel<double, Problem> : sweep_kernel<float, Problem>, queue, grid,
-         problem, plan, pass);
+  launch(
+      problem.wide ? row_reduction_kernel<double, Problem> : row_reduction_kernel<float, Problem>,
+      queue, grid, problem, plan, pass);
 }
 
-template void launch_sweep(const Queue&, const LossProblem&, const SweepPlan&, Pass);
-template void launch_sweep(const Queue&, const GradientProblem&, const SweepPlan&, Pass);
+template void launch_row_reduction(const Queue&, const LossProblem&, const RowReductionPlan&, Pass);
+template void launch_row_reduction(const Queue&, const GradientProblem&, const RowReductionPlan&,
+                                   Pass);
 
 }  // namespace softfuse::cuda

@@ -11,23 +11,23 @@
 namespace softfuse::cuda::sm90 {
 
 template <class T, int kColumns>
-class Outbox {
+class EpilogueBuffer {
  public:
   // One that does not defer, as no narrow one does, needs only kSpareBytes.
-  __device__ Outbox(std::byte* memory, bool defers) : memory_(memory), defers_(defers) {}
+  __device__ EpilogueBuffer(std::byte* memory, bool defers) : memory_(memory), defers_(defers) {}
 
   [[nodiscard]] __device__ std::byte* memory() const { return memory_; }
 
   // After send_all().
-  __device__ __forceinline__ void put(const Patch& target, Sums<float, kColumns>& sums) {
+  __device__ __forceinline__ void put(const MatrixView& target, Accumulator<float, kColumns>& acc) {
     if (kColumns <= kBox || !defers_ || !has_adjacent<T>(target)) {
-      store_rows<T>(target, sums, memory_);
+      store_rows<T>(target, acc, memory_);
       return;
     }
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kLanes; i += 2) {
-      const auto [words] = Vector::pack(sums.values + kQuad * i);
+      const auto [words] = Vector::pack(acc.values + kQuad * i);
       Vector* place = vector_at(lane() % kWarpRows, i % 8 + lane() / kWarpRows) + i / 8 * 8;
       cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
                                     *reinterpret_cast<cute::uint128_t*>(place));

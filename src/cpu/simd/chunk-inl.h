@@ -1,9 +1,9 @@
-// The state of a run of scores that fits the first-level cache.
-#if defined(SOFTFUSE_CPU_SIMD_LEAF_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef SOFTFUSE_CPU_SIMD_LEAF_INL_H_
-#undef SOFTFUSE_CPU_SIMD_LEAF_INL_H_
+// The state of a fragment of scores that fits the first-level cache.
+#if defined(SOFTFUSE_CPU_SIMD_CHUNK_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOFTFUSE_CPU_SIMD_CHUNK_INL_H_
+#undef SOFTFUSE_CPU_SIMD_CHUNK_INL_H_
 #else
-#define SOFTFUSE_CPU_SIMD_LEAF_INL_H_
+#define SOFTFUSE_CPU_SIMD_CHUNK_INL_H_
 #endif
 
 #include <hwy/highway.h>
@@ -83,8 +83,8 @@ HWY_INLINE Real max_of(const T* scores, int count) {
 // Also stores each exp(score - max) in `weights`, which has room for a whole last vector. They and
 // their sum are exact enough for a `Result`.
 template <class Result, class Real, class T>
-HWY_INLINE State<Real> reduce_leaf(const T* scores, int count, Real max, Real* weights,
-                                   Prefetcher& prefetcher) {
+HWY_INLINE State<Real> reduce_chunk(const T* scores, int count, Real max, Real* weights,
+                                    Prefetcher& prefetcher) {
   constexpr int kStep = kLanes<Real>;
   constexpr int kPair = 2 * kStep;
   // Compensation stays out of the inner loop, whose constants need all of AVX2's registers. Adding
@@ -92,13 +92,14 @@ HWY_INLINE State<Real> reduce_leaf(const T* scores, int count, Real max, Real* w
   constexpr int kPlainPairs = 8;
   const hn::ScalableTag<Real> d;
   WeightSum<Real, Result> sum(splat(shift_for(max)));
-  const auto weigh = [&](Vector<Real> score, std::ptrdiff_t i) HWY_ATTR {
+  const auto exponentiate = [&](Vector<Real> score, std::ptrdiff_t i) HWY_ATTR {
     Vector<Real> weight;
     const Vector<Real> term = sum.term(score, weight);
     hn::StoreU(weight, d, weights + i);
     return term;
   };
-  const auto term = [&](std::ptrdiff_t i) HWY_ATTR { return weigh(load<Real>(scores + i), i); };
+  const auto term = [&](std::ptrdiff_t i)
+                        HWY_ATTR { return exponentiate(load<Real>(scores + i), i); };
 
   const std::ptrdiff_t paired = count & -kPair;
   std::ptrdiff_t i = 0;
@@ -117,7 +118,7 @@ HWY_INLINE State<Real> reduce_leaf(const T* scores, int count, Real max, Real* w
     prefetcher.advance<kPair * sizeof(T)>();
     auto tail = splat(Real{0});
     if (i + kStep <= count) tail = term(std::exchange(i, i + kStep));
-    if (i < count) tail = hn::Add(tail, weigh(load<Real>(scores + i, count % kStep), i));
+    if (i < count) tail = hn::Add(tail, exponentiate(load<Real>(scores + i, count % kStep), i));
     terms = hn::Add(terms, tail);
   }
 

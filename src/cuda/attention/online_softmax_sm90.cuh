@@ -10,9 +10,9 @@ namespace softfuse::cuda::sm90 {
 enum class Options : std::uint8_t { kNone, kCapAndBooleanMask, kAll };
 
 template <class T, int kKeys, Options kOptions>
-class WeighedRows {
+class SoftmaxRows {
  public:
-  __device__ __forceinline__ WeighedRows(const AttentionProblem& problem, int64_t matrix,
+  __device__ __forceinline__ SoftmaxRows(const AttentionProblem& problem, int64_t matrix,
                                          int64_t warps_first)
       : problem_(problem),
         seen_(problem, matrix, warps_first),
@@ -25,15 +25,16 @@ class WeighedRows {
     if (hides()) mask_.read(first, shown_);
   }
 
-  // Also gives the decay of each row's sums.
-  __device__ __forceinline__ void weigh(Sums<float, kKeys>& values, int first, float* decays) {
+  // Also gives the rescale factor of each row's accumulator.
+  __device__ __forceinline__ void exponentiate(Accumulator<float, kKeys>& values, int first,
+                                               float* rescales) {
     float factor = score(values, first);
     float shifts[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float row[kSlots];
       values.get_row(half, row);
-      decays[half] = running_[half].admit(LaneScope(kQuad).max(largest_of(row)) * factor);
+      rescales[half] = running_[half].update_max(LaneScope(kQuad).max(largest_of(row)) * factor);
       shifts[half] = running_[half].shift();
     }
     if (!all_in_warp(fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) < kModerateScore)) {
@@ -56,20 +57,20 @@ class WeighedRows {
     if (drops()) KeyBits<kKeys>::kept(dropout_, first).replace_others(values, 0);
   }
 
-  // Writes the warp's rows, which begin `first` into the item's.
+  // Writes the warp's rows, which begin `first` into the work tile's.
   template <int kSize>
-  __device__ __forceinline__ void finish(const MatmulItem& item, int first,
-                                         Sums<float, kSize>& sums, std::byte* spare) {
-    if (problem_.ends_with_sink(item)) {
+  __device__ __forceinline__ void finish(const MatmulWorkTile& work_tile, int first,
+                                         Accumulator<float, kSize>& acc, std::byte* spare) {
+    if (problem_.ends_with_sink(work_tile)) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int64_t row =
-            SeenKeys::row_index(problem_, item.matrix, item.rows.first + first, half);
+            SeenKeys::row_index(problem_, work_tile.matrix, work_tile.rows.first + first, half);
         const auto sink = problem_.sink<float>(row);
-        sums.scale_row(half, running_[half].admit_sink(sink, place_in_quad() == 0));
+        acc.scale_row(half, running_[half].add_sink(sink, place_in_quad() == 0));
       }
     }
-    finish_rows<T>(problem_, item, first, sums, spare, [&](int half) {
+    finish_rows<T>(problem_, work_tile, first, acc, spare, [&](int half) {
       RunningState<float> whole = running_[half];
       whole.sum = LaneScope(kQuad).sum(whole.sum);
       return whole;
@@ -88,7 +89,7 @@ class WeighedRows {
   }
 
   // Leaves values that are the scores but for a positive factor, and returns that.
-  __device__ __forceinline__ float score(Sums<float, kKeys>& values, int first) const {
+  __device__ __forceinline__ float score(Accumulator<float, kKeys>& values, int first) const {
     const Scorer<float>& scorer = problem_.narrow_scorer;
     float factor = scorer.scale;
     if (kOptions != Options::kNone && scorer.caps()) {
@@ -104,7 +105,7 @@ class WeighedRows {
     return factor;
   }
 
-  __device__ __forceinline__ void add_mask(Sums<float, kKeys>& values, int first,
+  __device__ __forceinline__ void add_mask(Accumulator<float, kKeys>& values, int first,
                                            float factor) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

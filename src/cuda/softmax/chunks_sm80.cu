@@ -1,4 +1,4 @@
-// Merges the leaves that a first pass left in the workspace: a warp for each kFanIn of them.
+// Merges the chunks that a first pass left in the workspace: a warp for each kFanIn of them.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/reduce.cuh"
 #include "cuda/softmax/kernels.h"
@@ -9,8 +9,8 @@ namespace {
 constexpr int kWarps = 4;
 
 template <class Real>
-__global__ void merge_leaves_kernel(int64_t first_block, const __grid_constant__ RowProblem problem,
-                                    Leaves<Real> from, Leaves<Real> to) {
+__global__ void merge_chunks_kernel(int64_t first_block, const __grid_constant__ RowProblem problem,
+                                    Chunks<Real> from, Chunks<Real> to) {
   let_next_kernel_start();
   const int64_t group = (first_block + blockIdx.x) * kWarps + warp_index();
   const int64_t row = group / to.per_row;
@@ -31,22 +31,22 @@ __global__ void merge_leaves_kernel(int64_t first_block, const __grid_constant__
 }  // namespace
 
 template <class Real>
-Leaves<Real> merge_leaves(const RowLaunch& call, int64_t per_row, int at_most) {
+Chunks<Real> merge_chunks(const RowLaunch& call, int64_t per_row, int at_most) {
   const int64_t rows = call.problem.rows.count;
-  Leaves<Real> leaves{.states = reinterpret_cast<State<Real>*>(call.workspace), .per_row = per_row};
-  while (leaves.per_row > at_most) {
-    const Leaves<Real> merged{.states = leaves.states + rows * leaves.per_row,
-                              .per_row = ceil_div(leaves.per_row, kFanIn)};
+  Chunks<Real> chunks{.states = reinterpret_cast<State<Real>*>(call.workspace), .per_row = per_row};
+  while (chunks.per_row > at_most) {
+    const Chunks<Real> merged{.states = chunks.states + rows * chunks.per_row,
+                              .per_row = ceil_div(chunks.per_row, kFanIn)};
     const Grid grid{.blocks = ceil_div(rows * merged.per_row, kWarps),
                     .threads = kWarps * kWarpSize,
                     .dependent = true};
-    launch(merge_leaves_kernel<Real>, call.queue, grid, call.problem, leaves, merged);
-    leaves = merged;
+    launch(merge_chunks_kernel<Real>, call.queue, grid, call.problem, chunks, merged);
+    chunks = merged;
   }
-  return leaves;
+  return chunks;
 }
 
-template Leaves<float> merge_leaves(const RowLaunch&, int64_t, int);
-template Leaves<double> merge_leaves(const RowLaunch&, int64_t, int);
+template Chunks<float> merge_chunks(const RowLaunch&, int64_t, int);
+template Chunks<double> merge_chunks(const RowLaunch&, int64_t, int);
 
 }  // namespace softfuse::cuda

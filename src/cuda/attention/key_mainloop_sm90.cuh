@@ -1,5 +1,5 @@
 // What the two forms of the gradients of k and v on Hopper share. A warpgroup keeps its keys of
-// both, and walks down the rows of every head that shares them. It makes the scores transposed,
+// both, and loops over the rows of every head that shares them. It makes the scores transposed,
 // which suits the products that follow.
 #pragma once
 
@@ -39,14 +39,14 @@ __device__ __forceinline__ float pair_at(const float* by_row, int slot) {
   return slot % 2 == 0 ? pair.x : pair.y;
 }
 
-// `Notes` are what the filling warps find out about a stage's rows.
+// `Notes` are what the producer warps find out about a stage's rows.
 template <class T, int kSize, class Notes>
-struct KeyWalk : GradientWalk<kSize> {
-  using Base = GradientWalk<kSize>;
-  using Base::index, Base::kept_ring, Base::memory, Base::problem, Base::ring;
+struct KeyMainloop : GradientMainloop<kSize> {
+  using Base = GradientMainloop<kSize>;
+  using Base::index, Base::kept_pipeline, Base::memory, Base::problem, Base::pipeline;
   static constexpr int kStages = streamed_tiles(kSize) / 2;
   static constexpr bool kTakesBoth = kSize <= 2 * kBox;
-  static constexpr int kOfFiller = Notes::kOfFiller;
+  static constexpr int kProducerRegisters = Notes::kProducerRegisters;
   static constexpr bool kHasNotes = true;
   using Rows = BoxTile<kBox, kSize>;
 
@@ -58,62 +58,63 @@ struct KeyWalk : GradientWalk<kSize> {
     return reinterpret_cast<Notes*>(memory.spare(kGradientWarps))[stage];
   }
 
-  // Calls `visit(matrix, first_key, first_row)` for each of the item's tiles that is not hidden.
+  // Calls `visit(matrix, first_key, first_row)` for each tile of scores in the work tile that is
+  // not hidden.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(const Visit& visit) const {
 #pragma unroll 1
     for (int done = 0;; ++done) {
       // Found anew, so that it takes no registers on the way.
-      const FoldItem item = problem.item(opaque(index));
-      const int64_t summed = item.visits.first / problem.row_tiles + done;
+      const FoldWorkTile work_tile = problem.work_tile(opaque(index));
+      const int64_t summed = work_tile.visits.first / problem.row_tiles + done;
       const int64_t before = summed * problem.row_tiles;
-      if (before >= item.visits.last || item.visits.size() == 0) return;
-      const int64_t matrix = problem.fold.matrix(item.kept, summed);
-      const Span seeing = problem.rows_seeing(matrix, item.rows);
-      const Span own = overlap(
-          seeing, {(item.visits.first - before) * kBox, (item.visits.last - before) * kBox});
+      if (before >= work_tile.visits.last || work_tile.visits.size() == 0) return;
+      const int64_t matrix = problem.fold.matrix(work_tile.kept, summed);
+      const Span seeing = problem.rows_seeing(matrix, work_tile.rows);
+      const Span own = overlap(seeing, {(work_tile.visits.first - before) * kBox,
+                                        (work_tile.visits.last - before) * kBox});
       const int last = same_in_warp(own.size() > 0 ? static_cast<int>(own.last) : 0);
 #pragma unroll 1
       for (int row = same_in_warp(static_cast<int>(own.first) & -kBox); row < last; row += kBox) {
-        visit(static_cast<int>(matrix), static_cast<int>(item.rows.first), row);
+        visit(static_cast<int>(matrix), static_cast<int>(work_tile.rows.first), row);
       }
     }
   }
 
   // Each warp has a stage of its own, which gives it time to fetch the rows' terms.
-  __device__ __forceinline__ void fill(const GradientMaps& maps, int warp) const {
+  __device__ __forceinline__ void produce(const GradientMaps& maps, int warp) const {
     if (warp == 0 && lane_index() == 0) {
-      const FoldItem item = problem.item(index);
-      const int64_t matrix = problem.fold.matrix(item.kept, 0);
-      memory.copy_kept(kept_ring, BoxSource(maps.k, problem.k, problem.batch, matrix),
+      const FoldWorkTile work_tile = problem.work_tile(index);
+      const int64_t matrix = problem.fold.matrix(work_tile.kept, 0);
+      memory.copy_kept(kept_pipeline, BoxSource(maps.k, problem.k, problem.batch, matrix),
                        BoxSource(maps.v, problem.v, problem.batch, matrix),
-                       static_cast<int>(item.rows.first));
+                       static_cast<int>(work_tile.rows.first));
     }
     __syncwarp();
     for_each_tile([&](int matrix, int first_key, int first_row) {
-      if (ring.stage() == warp) {
-        ring.await_drained();
+      if (pipeline.stage() == warp) {
+        pipeline.await_empty();
         copy_rows(maps, matrix, first_row,
                   notes_in(warp).take(problem, matrix, first_key, first_row));
-        ring.count_own_stores();
+        pipeline.count_own_stores();
       }
-      ring.advance();
+      pipeline.advance();
     });
   }
 
-  // Calls `add(first_key, of_keys, of_values)` for each stage, and stores the sums. Unless it takes
-  // both, they are the same one, which the problem's side names.
+  // Calls `add(first_key, of_keys, of_values)` for each stage, and stores the accumulators. Unless
+  // it takes both, they are the same one, which the problem's side names.
   template <class Add>
-  __device__ __forceinline__ void walk(int warp, float value_factor, const Add& add) const {
-    Sums<float, kSize> sums[kTakesBoth ? 2 : 1];
-    kept_ring.take();
+  __device__ __forceinline__ void mainloop(int warp, float value_factor, const Add& add) const {
+    Accumulator<float, kSize> acc[kTakesBoth ? 2 : 1];
+    kept_pipeline.take();
     for_each_tile([&](int /*matrix*/, int first_key, int /*first_row*/) {
-      add(first_key, sums[0], sums[kTakesBoth ? 1 : 0]);
+      add(first_key, acc[0], acc[kTakesBoth ? 1 : 0]);
     });
     const float factor = makes_keys() ? problem.narrow_scorer.scale : value_factor;
-    memory.template store<T>(problem.item(opaque(index)).target, sums[0], factor, warp);
+    memory.template store<T>(problem.work_tile(opaque(index)).target, acc[0], factor, warp);
     if constexpr (kTakesBoth) {
-      memory.template store<T>(problem.value_target(opaque(index)), sums[1], value_factor, warp);
+      memory.template store<T>(problem.value_target(opaque(index)), acc[1], value_factor, warp);
     }
   }
 
@@ -123,22 +124,23 @@ struct KeyWalk : GradientWalk<kSize> {
   __device__ __forceinline__ void copy_rows(const GradientMaps& maps, int matrix, int first_row,
                                             NotedRows noted) const {
     if (!noted.are_needed) {
-      if (lane_index() == 0) ring.expect(0);
+      if (lane_index() == 0) pipeline.expect(0);
     } else if (noted.unsafe != 0) {
 #pragma unroll 1
       for (int i = 0; i < 2; ++i) {
-        const Patch rows = operand<T>(i == 0 ? problem.q : problem.upstream, problem.batch, matrix);
-        rows_in(ring.stage(), i)
+        const MatrixView rows =
+            operand<T>(i == 0 ? problem.q : problem.upstream, problem.batch, matrix);
+        rows_in(pipeline.stage(), i)
             .copy_only(rows.rows_from(first_row, static_cast<int>(rows.rows) - first_row),
                        [&](int row) { return (noted.unsafe >> row & 1U) == 0; });
       }
-      if (lane_index() == 0) ring.expect(0);
+      if (lane_index() == 0) pipeline.expect(0);
     } else if (lane_index() == 0) {
-      std::uint64_t* barrier = ring.expect(2 * Rows::kBytes);
+      std::uint64_t* barrier = pipeline.expect(2 * Rows::kBytes);
       const BoxSource q(maps.q, problem.q, problem.batch, matrix);
-      rows_in(ring.stage(), 0).copy(q, first_row, barrier);
+      rows_in(pipeline.stage(), 0).copy(q, first_row, barrier);
       const BoxSource upstream(maps.upstream, problem.upstream, problem.batch, matrix);
-      rows_in(ring.stage(), 1).copy(upstream, first_row, barrier);
+      rows_in(pipeline.stage(), 1).copy(upstream, first_row, barrier);
     }
     __syncwarp();
   }

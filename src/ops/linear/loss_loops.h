@@ -1,4 +1,4 @@
-// Walks over the tiles of a linear loss. They are steps for Backend::perform(), and choose their
+// Loops over the tiles of a linear loss. They are steps for Backend::perform(), and choose their
 // tiles by the room that they are given.
 #pragma once
 
@@ -24,9 +24,9 @@ void measure_tiles(const Backend& backend, Arena& arena, const LinearLoss& call,
 // Where the logits' gradient comes from: by default from the logits, made again.
 struct GradientSource {
   LossUpstream upstream{};
-  // The forward pass takes place in the same walk, on tiles of whole rows.
+  // The forward pass takes place in the same loop, on tiles of whole rows.
   const Measurement* measures = nullptr;
-  std::optional<View> kept{};       // The walk writes it there, or with...
+  std::optional<View> kept{};       // The loop writes it there, or with...
   const Factor* of_kept = nullptr;  // ...this, finds it there.
 };
 

@@ -1,4 +1,4 @@
-// Shares the items of a fused product among threads, each with scratch memory for its tiles.
+// Shares the work tiles of a fused product among threads, each with scratch memory for its tiles.
 #pragma once
 
 #include <algorithm>
@@ -51,11 +51,12 @@ inline std::uintptr_t address_below(const MatmulSource& problem, int64_t offset)
   return address_of(problem.x, offset + kRowsAhead * problem.a.first.row_step);
 }
 
-// Calls `visit(tile)` for each of an item's tiles that has a visible entry, cut to the scores.
+// Calls `visit(tile)` for each tile of scores in a work tile that has a visible entry, cut to the
+// scores.
 template <class Problem, class Visit>
-void for_each_tile(const Problem& problem, const FoldItem& item, const Visit& visit) {
-  for (int64_t at = item.visits.first; at < item.visits.last; ++at) {
-    ScoreTile tile = problem.tile(item, at);
+void for_each_tile(const Problem& problem, const FoldWorkTile& work_tile, const Visit& visit) {
+  for (int64_t at = work_tile.visits.first; at < work_tile.visits.last; ++at) {
+    ScoreTile tile = problem.tile(work_tile, at);
     const Span keys = problem.keys_of(tile.matrix, tile.rows);
     const Span seen = overlap(tile.keys, keys);
     if constexpr (requires { problem.hidden_visits(tile, keys); }) {
@@ -68,20 +69,20 @@ void for_each_tile(const Problem& problem, const FoldItem& item, const Visit& vi
 }
 
 // `work` counts in entries of a softmax.
-inline int team_of(int threads, int64_t items, double work) {
+inline int team_of(int threads, int64_t work_tiles, double work) {
   const int useful = useful_threads(threads, static_cast<int64_t>(std::min(work, 0x1p60)));
-  return static_cast<int>(std::clamp<int64_t>(items, 1, useful));
+  return static_cast<int>(std::clamp<int64_t>(work_tiles, 1, useful));
 }
 
-// Threads take the next item as they come free, since some items are short.
+// Threads take the next work tile as they come free, since some work tiles are short.
 template <class Solve>
-void share_items(int team, int64_t items, std::byte* workspace, int64_t thread_bytes,
-                 const Solve& solve) {
+void share_work_tiles(int team, int64_t work_tiles, std::byte* workspace, int64_t thread_bytes,
+                      const Solve& solve) {
   workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kCacheLine;
   std::atomic<int64_t> next = 0;
   parallel_for(team, team, [&](int64_t /*first*/, int64_t /*last*/, int thread) {
-    for (int64_t item = next++; item < items; item = next++) {
-      solve(item, workspace + thread * thread_bytes);
+    for (int64_t work_tile = next++; work_tile < work_tiles; work_tile = next++) {
+      solve(work_tile, workspace + thread * thread_bytes);
     }
   });
 }
@@ -90,7 +91,7 @@ template <class Problem>
 int team_for(int threads, const Problem& problem) {
   constexpr double kColumnsPerEntry = 16;  // That take as long as a score's softmax.
   const double scores = static_cast<double>(problem.rows.count) * (problem.length() + 16);
-  return team_of(threads, problem.items(), scores * (1 + problem.width() / kColumnsPerEntry));
+  return team_of(threads, problem.work_tiles(), scores * (1 + problem.width() / kColumnsPerEntry));
 }
 
 template <class Problem>
@@ -99,13 +100,15 @@ std::size_t team_bytes(int threads, const Problem& problem, int64_t thread_bytes
 }
 
 template <class Problem>
-void solve_items(int threads, const Problem& problem, std::byte* workspace, int64_t thread_bytes,
-                 void (*solve)(const Problem&, int64_t item, std::byte* scratch)) {
-  share_items(team_for(threads, problem), problem.items(), workspace, thread_bytes,
-              [&](int64_t item, std::byte* scratch) { solve(problem, item, scratch); });
+void solve_work_tiles(int threads, const Problem& problem, std::byte* workspace,
+                      int64_t thread_bytes,
+                      void (*solve)(const Problem&, int64_t work_tile, std::byte* scratch)) {
+  share_work_tiles(
+      team_for(threads, problem), problem.work_tiles(), workspace, thread_bytes,
+      [&](int64_t work_tile, std::byte* scratch) { solve(problem, work_tile, scratch); });
 }
 
-// Finishes the rows whose keys were split among items, if any were.
+// Finishes the rows whose keys were split among work tiles, if any were.
 void merge_parts(int threads, const MatmulProblem& problem);
 
 }  // namespace softfuse::cpu

@@ -1,10 +1,10 @@
-// The CPU's run: see core/source.h. Each step is a short loop over buffers in the first-level
+// The CPU's fragment: see core/source.h. Each step is a short loop over buffers in the first-level
 // cache.
-#if defined(SOFTFUSE_CPU_SIMD_RUN_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef SOFTFUSE_CPU_SIMD_RUN_INL_H_
-#undef SOFTFUSE_CPU_SIMD_RUN_INL_H_
+#if defined(SOFTFUSE_CPU_SIMD_FRAGMENT_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOFTFUSE_CPU_SIMD_FRAGMENT_INL_H_
+#undef SOFTFUSE_CPU_SIMD_FRAGMENT_INL_H_
 #else
-#define SOFTFUSE_CPU_SIMD_RUN_INL_H_
+#define SOFTFUSE_CPU_SIMD_FRAGMENT_INL_H_
 #endif
 
 #include <hwy/contrib/math/math-inl.h>
@@ -14,19 +14,19 @@
 #include <cstdint>
 
 #include "core/source.h"
-#include "cpu/simd/leaf-inl.h"
+#include "cpu/simd/chunk-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 
 // Consecutive entries.
-class Run {
+class Fragment {
  public:
-  static constexpr int kSize = kRunSize;
+  static constexpr int kSize = kFragmentSize;
   static constexpr int kAdjacent = kSize;
   static constexpr bool kOnlyX = false;
 
-  Run(const Extent& entries, int64_t first, int count)
+  Fragment(const Extent& entries, int64_t first, int count)
       : entries_(&entries), first_(first), count_(count), end_(count) {}
 
   [[nodiscard]] int count() const { return count_; }
@@ -34,14 +34,14 @@ class Run {
   [[nodiscard]] bool holds(int slot) const { return slot >= begin_ && slot < end_; }
   [[nodiscard]] bool is_empty() const { return begin_ == end_; }
 
-  [[nodiscard]] Run within(Span span) const {
-    Run run = *this;
-    run.begin_ = static_cast<int>(clamped(span.first - first_, begin_, end_));
-    run.end_ = static_cast<int>(clamped(span.last - first_, run.begin_, end_));
-    return run;
+  [[nodiscard]] Fragment within(Span span) const {
+    Fragment fragment = *this;
+    fragment.begin_ = static_cast<int>(clamped(span.first - first_, begin_, end_));
+    fragment.end_ = static_cast<int>(clamped(span.last - first_, fragment.begin_, end_));
+    return fragment;
   }
 
-  // While exp() works, the next run's memory is fetched: as many `bytes` for each entry.
+  // While exp() works, the next fragment's memory is fetched: as many `bytes` for each entry.
   void prefetch(const Prefetcher& prefetcher, int bytes) {
     prefetcher_ = prefetcher;
     prefetched_bytes_ = bytes;
@@ -144,11 +144,12 @@ class Run {
   int prefetched_bytes_ = 0;
 };
 
-// Calls `visit(run)` for each run of a span.
+// Calls `visit(fragment)` for each fragment of a span.
 template <class Visit>
-HWY_INLINE void for_each_run(const Extent& entries, Span span, const Visit& visit) {
-  for (int64_t first = span.first; first < span.last; first += Run::kSize) {
-    visit(Run(entries, first, static_cast<int>(std::min<int64_t>(span.last - first, Run::kSize))));
+HWY_INLINE void for_each_fragment(const Extent& entries, Span span, const Visit& visit) {
+  for (int64_t first = span.first; first < span.last; first += Fragment::kSize) {
+    visit(Fragment(entries, first,
+                   static_cast<int>(std::min<int64_t>(span.last - first, Fragment::kSize))));
   }
 }
 
@@ -157,8 +158,8 @@ template <class Real>
 HWY_NOINLINE void read_scores(const ScoreSource& source, int64_t index, int64_t start, int count,
                               Real* HWY_RESTRICT scores) {
   const SourceRow<Real> row = source.row<Real>(index);
-  for_each_run(source.entries, {start, start + count}, [&](const Run& run) HWY_ATTR {
-    source.read(row, run, scores + (run.entry(0) - start));
+  for_each_fragment(source.entries, {start, start + count}, [&](const Fragment& fragment) HWY_ATTR {
+    source.read(row, fragment, scores + (fragment.entry(0) - start));
   });
 }
 

@@ -1,4 +1,4 @@
-// A thread's runs, in registers: see core/source.h.
+// A thread's fragments, in registers: see core/source.h.
 #pragma once
 
 #include "core/source.h"
@@ -6,10 +6,10 @@
 
 namespace softfuse::cuda {
 
-// Everything of a run but its loads and stores. Its slots are groups of kWidth adjacent entries,
-// `pitch` apart.
+// Everything of a fragment but its loads and stores. Its slots are groups of kWidth adjacent
+// entries, `pitch` apart.
 template <class Derived, int kSlots, int kWidth = kSlots>
-class RunSlots {
+class FragmentSlots {
  public:
   static constexpr int kSize = kSlots;
   static constexpr int kAdjacent = kWidth;
@@ -40,9 +40,9 @@ class RunSlots {
     const auto near = [&](int64_t entry) {
       return static_cast<int>(clamped(entry - first_, 0, offset(kSize - 1) + 1));
     };
-    Derived run = static_cast<const Derived&>(*this);
-    run.held_ &= slots_between(near(span.first), near(span.last), pitch_);
-    return run;
+    Derived fragment = static_cast<const Derived&>(*this);
+    fragment.held_ &= slots_between(near(span.first), near(span.last), pitch_);
+    return fragment;
   }
 
   template <class Real>
@@ -88,7 +88,7 @@ class RunSlots {
  private:
   friend Derived;
 
-  __device__ RunSlots(int64_t first, unsigned held, int pitch = kWidth)
+  __device__ FragmentSlots(int64_t first, unsigned held, int pitch = kWidth)
       : first_(first), held_(held), pitch_(pitch) {}
 
   int64_t first_;
@@ -115,12 +115,13 @@ enum class RowKind : std::uint8_t {
 
 // In global memory, of any type and strides. Whole aligned groups move as vectors.
 template <int kSlots, int kWidth, RowKind kKind = RowKind::kAny>
-class GlobalRun : public RunSlots<GlobalRun<kSlots, kWidth, kKind>, kSlots, kWidth> {
+class GlobalFragment : public FragmentSlots<GlobalFragment<kSlots, kWidth, kKind>, kSlots, kWidth> {
  public:
-  __device__ GlobalRun(const Extent& entries, int64_t first, int count)
-      : GlobalRun(entries, first, 0, count, kWidth) {}
-  __device__ GlobalRun(const Extent& entries, int64_t first, int begin, int end, int pitch)
-      : GlobalRun::RunSlots(first, GlobalRun::slots_between(begin, end, pitch), pitch),
+  __device__ GlobalFragment(const Extent& entries, int64_t first, int count)
+      : GlobalFragment(entries, first, 0, count, kWidth) {}
+  __device__ GlobalFragment(const Extent& entries, int64_t first, int begin, int end, int pitch)
+      : GlobalFragment::FragmentSlots(first, GlobalFragment::slots_between(begin, end, pitch),
+                                      pitch),
         entries_(&entries) {}
 
   template <class Real>
@@ -240,6 +241,6 @@ class GlobalRun : public RunSlots<GlobalRun<kSlots, kWidth, kKind>, kSlots, kWid
   const Extent* entries_;
 };
 
-using Run = GlobalRun<kRunSize, kRunSize>;
+using Fragment = GlobalFragment<kFragmentSize, kFragmentSize>;
 
 }  // namespace softfuse::cuda

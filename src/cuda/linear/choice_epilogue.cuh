@@ -1,5 +1,5 @@
-// The sink of linear_softmax_topk. Each row has a sorted list for its leaf, as in topk_plan.h, and
-// the few entries of a tile that beat its last one are inserted.
+// The epilogue of linear_softmax_topk. Each row has a sorted list for its chunk, as in
+// cuda/topk/plan.h, and the few entries of a tile that beat its last one are inserted.
 #pragma once
 
 #include "cuda/common/online_softmax.cuh"
@@ -11,21 +11,21 @@ namespace softfuse::cuda {
 // A warp takes a whole row at a time. Rows are dealt to the warps in turn, so that few rows keep
 // many busy, and a warp's lane i keeps the account of its ith.
 template <class T, int kColumns>
-class ChoiceSink {
+class ChoiceEpilogue {
  public:
   using Problem = ChoiceProblem;
   using Real = Arithmetic<T>;
 
-  __device__ __forceinline__ ChoiceSink(const Problem& problem, const Tile& tile)
+  __device__ __forceinline__ ChoiceEpilogue(const Problem& problem, const Tile& tile)
       : problem_(problem), tile_(tile) {
-    const int64_t first = tile.leaf * problem.lists.span;
-    const bool ends_leaf = tile.classes.last == min(first + problem.lists.span, problem.length());
+    const int64_t first = tile.chunk * problem.lists.span;
+    const bool ends_chunk = tile.classes.last == min(first + problem.lists.span, problem.length());
     length_ = static_cast<int>(min(tile.classes.first - first, problem.lists.room));
-    first_warp_ = ends_leaf ? 0 : tile.hurried_warps;
+    first_warp_ = ends_chunk ? 0 : tile.hurried_warps;
   }
 
   template <class Link>
-  __device__ __forceinline__ void take(Sums<Real, kColumns>& sums, Link& /*link*/) const {
+  __device__ __forceinline__ void take(Accumulator<Real, kColumns>& acc, Link& /*link*/) const {
     const SharedLogits<Real, kColumns, kSlots> logits(tile_, tile_.warps * kChoiceBytes);
     sync_first_warps(tile_.warps);
     const int own_row = row_of(lane_index());
@@ -36,7 +36,7 @@ class ChoiceSink {
       earlier = state_of(own_row);
       if (length_ == room()) bar = keys()[start_of(own_row) + length_ - 1];
     }
-    if (tile_.warps_height() > 0) logits.fill(sums);
+    if (tile_.warps_height() > 0) logits.fill(acc);
     sync_first_warps(tile_.warps);
     if (tile_.warp < first_warp_) return;
 
@@ -62,10 +62,10 @@ class ChoiceSink {
   [[nodiscard]] __device__ int room() const { return static_cast<int>(problem_.lists.room); }
   [[nodiscard]] __device__ Key* keys() const { return reinterpret_cast<Key*>(problem_.lists.keys); }
   [[nodiscard]] __device__ int64_t start_of(int row) const {
-    return problem_.lists.start_of(tile_.rows.first + row, tile_.leaf);
+    return problem_.lists.start_of(tile_.rows.first + row, tile_.chunk);
   }
   [[nodiscard]] __device__ State<double>& state_of(int row) const {
-    return problem_.states[(tile_.rows.first + row) * problem_.lists.per_row + tile_.leaf];
+    return problem_.states[(tile_.rows.first + row) * problem_.lists.per_row + tile_.chunk];
   }
 
   [[nodiscard]] __device__ __forceinline__ State<Real> choose(
@@ -74,9 +74,9 @@ class ChoiceSink {
     const typename Candidates<Real, kSlots>::Stretch end(
         keys() + start_of(row), problem_.lists.indices + start_of(row), length_);
     const SourceRow<Real> source = problem_.template row<Real>(tile_.rows.first + row);
-    const auto run = logits.run(problem_.entries, row, column);
-    const auto seen = problem_.visible_part(source, run);
-    Fragment<Real, kSlots> scores;
+    const auto fragment = logits.fragment(problem_.entries, row, column);
+    const auto seen = problem_.visible_part(source, fragment);
+    ThreadScores<Real, kSlots> scores;
     Real slopes[kSlots];
     logits.read_whole(problem_, row, column, seen, scores.values);
     problem_.template score<Until::kRanking>(source, seen, scores.values, slopes);
@@ -84,13 +84,14 @@ class ChoiceSink {
     Key own[kSlots];
 #pragma unroll
     for (int i = 0; i < kSlots; ++i)
-      own[i] = run.holds(i) ? Rank<Real>::of(scores.values[i], slopes[i]) : Rank<Real>::kAbsent;
+      own[i] =
+          fragment.holds(i) ? Rank<Real>::of(scores.values[i], slopes[i]) : Rank<Real>::kAbsent;
     if (length_ < room() && room() < tile_.width()) bar = bar_in_warp(own, room());
     if (const Candidates<Real, kSlots> candidates(scratch(), own, bar); candidates.any()) {
       candidates.insert(keys() + start_of(row), problem_.lists.indices + start_of(row), end, room(),
                         tile_.classes.first);
     }
-    problem_.after_ranking(source.scorer).apply(run, scores.values);
+    problem_.after_ranking(source.scorer).apply(fragment, scores.values);
     return scores.reduce(LaneScope());
   }
 

@@ -6,7 +6,7 @@
 namespace softfuse {
 
 // Merges two arrays of states, position by position. An absent `second` is the empty state.
-struct MergeTask {
+struct MergeMap {
   Extent rows{};
   StateOperand first{};
   StateOperand second{};
@@ -16,7 +16,7 @@ struct MergeTask {
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count; }
   static int64_t cost() { return 32; }
 
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     const auto other = second.present() ? second.read<double>(rows, row) : State<double>::empty();
     write_reduction(merge(first.read<double>(rows, row), other), rows, row, merged, logsumexp);
@@ -24,7 +24,7 @@ struct MergeTask {
 };
 
 // The gradient of a state's sum: through its merge or, where `merged_max` is absent, its logsumexp.
-struct StateGradientTask {
+struct StateGradientMap {
   Extent rows{};
   StateOperand state{};
   Operand merged_max{};
@@ -34,7 +34,7 @@ struct StateGradientTask {
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count; }
   static int64_t cost() { return 32; }
 
-  template <class Run>
+  template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     const State<double> own = state.read<double>(rows, row);
     double slope = 0;

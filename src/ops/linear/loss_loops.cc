@@ -1,4 +1,4 @@
-#include "ops/linear/loss_walks.h"
+#include "ops/linear/loss_loops.h"
 
 #include "ops/common/copies.h"
 #include "ops/linear/products.h"
@@ -14,18 +14,18 @@ bool is_narrow(const std::optional<View>& gradient) {
 
 // Those of measuring alone.
 TileCosts costs_of(const LinearLoss& call) {
-  constexpr double kRowBytes = 256;                        // Totals, coefficients and terms.
-  constexpr double kLeafBytes = sizeof(LossLeaf) / 256.0;  // For each logit.
+  constexpr double kRowBytes = 256;                          // Totals, coefficients and terms.
+  constexpr double kChunkBytes = sizeof(LossChunk) / 256.0;  // For each logit.
   const bool is_cuda = call.device().kind == Device::Kind::kCuda;
   const Box all = Box::whole(call.shape);
   return {.whole = {all.rows(), all.classes().size()},
-          .per_logit = call.is_fusable ? kLeafBytes : size_of(reduced_dtype(call.dtype())),
+          .per_logit = call.is_fusable ? kChunkBytes : size_of(reduced_dtype(call.dtype())),
           .per_row = kRowBytes,
           .most_for_logits = (is_cuda && !call.is_fusable ? 512 : 32) * kMiB};
 }
 
-Patch x_of(const Backend& backend, Arena& arena, const LinearLoss& call, const Box& rows,
-           int64_t uses, bool only_finite = false) {
+MatrixView x_of(const Backend& backend, Arena& arena, const LinearLoss& call, const Box& rows,
+                int64_t uses, bool only_finite = false) {
   return as_inputs(backend, arena, rows.cut(call.inputs.x, Along::kRows), uses, only_finite);
 }
 
@@ -49,9 +49,9 @@ class RunningSum {
   std::optional<View> sums_;
 };
 
-class GradientWalk {
+class GradientLoop {
  public:
-  GradientWalk(const Backend& backend, Arena& arena, const LinearLoss& call,
+  GradientLoop(const Backend& backend, Arena& arena, const LinearLoss& call,
                const GradientSource& source, const Gradients& gradients, const Attempt& attempt)
       : backend_(backend),
         arena_(arena),
@@ -66,9 +66,9 @@ class GradientWalk {
     if (plan_.weight_apart) by_rows.weight.reset();
     if (by_rows.x || by_rows.weight || by_rows.bias || by_rows.mask || by_rows.temperature ||
         (source_.kept && source_.of_kept == nullptr)) {
-      walk_by_rows(by_rows);
+      loop_by_rows(by_rows);
     }
-    if (plan_.weight_apart) walk_by_classes();
+    if (plan_.weight_apart) loop_by_classes();
   }
 
  private:
@@ -88,11 +88,11 @@ class GradientWalk {
   // Some rows of x. An ignored row's gradient is 0, which would not silence a NaN in it. Where a
   // row counts, its gradient has the NaN already.
   struct RowsOfX {
-    Patch as_given;
-    Patch finite;
+    MatrixView as_given;
+    MatrixView finite;
   };
 
-  [[nodiscard]] WalkPlan plan(double room) const {
+  [[nodiscard]] LoopPlan plan(double room) const {
     constexpr double kMostForLogits = 1024 * kMiB;
     const int size = size_of(call_.dtype());
     const auto features = static_cast<double>(call_.inputs.weight.shape[1]);
@@ -104,7 +104,7 @@ class GradientWalk {
     if (is_narrow(wanted_.x)) costs.row_sums = sizeof(float) * features;
     if (is_narrow(wanted_.weight)) costs.class_sums = sizeof(float) * features;
     if (call_.device().kind == Device::Kind::kCuda) costs.most_for_logits = kMostForLogits;
-    if (source_.measures == nullptr) return plan_walk(costs, room);
+    if (source_.measures == nullptr) return plan_loop(costs, room);
     costs.most_for_logits = std::max(costs.most_for_logits, wanted_.weight ? room : 0);
     return {whole_rows_within(costs, room)};
   }
@@ -120,11 +120,11 @@ class GradientWalk {
 
   [[nodiscard]] RowsOfX take_x(const Box& rows, bool for_weight) const {
     const int64_t uses = plan_.tile.classes;
-    return {source_.of_kept == nullptr ? x_of(backend_, arena_, call_, rows, uses) : Patch{},
-            for_weight ? x_of(backend_, arena_, call_, rows, uses, true) : Patch{}};
+    return {source_.of_kept == nullptr ? x_of(backend_, arena_, call_, rows, uses) : MatrixView{},
+            for_weight ? x_of(backend_, arena_, call_, rows, uses, true) : MatrixView{}};
   }
 
-  void walk_by_rows(const Gradients& out) const {
+  void loop_by_rows(const Gradients& out) const {
     const Arena::Loan loan(arena_);
     const RunningSum weight = sum_over_tiles(out.weight, Along::kClasses);
     const RunningSum bias = sum_over_tiles(out.bias, Along::kClasses);
@@ -150,7 +150,7 @@ class GradientWalk {
       sum->finish(backend_, arena_);
   }
 
-  void walk_by_classes() const {
+  void loop_by_classes() const {
     tiles_.for_each_class_stripe([&](Span classes) {
       const Arena::Loan loan(arena_);
       const Box all = Box::whole(call_.shape).with_classes(classes);
@@ -185,7 +185,7 @@ class GradientWalk {
     add(own.mask, to.mask);
     add(own.temperature, to.temperature);
 
-    const Patch of_logits = as_factor(backend_, arena_, own.logits, 0);
+    const MatrixView of_logits = as_factor(backend_, arena_, own.logits, 0);
     if (to.weight.sums) {
       multiply_into(
           backend_, arena_,
@@ -194,7 +194,7 @@ class GradientWalk {
     }
     if (to.x.sums) {
       // Likewise, a hidden class may hold anything.
-      const Patch weight =
+      const MatrixView weight =
           as_factor(backend_, arena_, box.cut(call_.inputs.weight, Along::kClasses), of_logits.rows,
                     call_.is_masked);
       multiply_into(backend_, arena_,
@@ -217,7 +217,7 @@ class GradientWalk {
   const LinearLoss& call_;
   const GradientSource& source_;
   const Gradients& wanted_;
-  WalkPlan plan_;
+  LoopPlan plan_;
   Tiles tiles_;
 };
 
@@ -225,11 +225,11 @@ class GradientWalk {
 
 void measure_tiles(const Backend& backend, Arena& arena, const LinearLoss& call,
                    const Measurement& results, const Attempt& attempt) {
-  const TileSize size = plan_walk(costs_of(call), attempt.room).tile;
+  const TileSize size = plan_loop(costs_of(call), attempt.room).tile;
   const Tiles tiles(call.shape, size, attempt.corners_only);
   tiles.for_each_row_stripe([&](const Box& rows) {
     const Arena::Loan loan(arena);
-    const Patch x = x_of(backend, arena, call, rows, size.classes);
+    const MatrixView x = x_of(backend, arena, call, rows, size.classes);
     LossTotals* totals = results.progress.totals != nullptr
                              ? results.progress.totals + rows.first_row
                              : arena.take<LossTotals>(rows.rows());
@@ -247,7 +247,7 @@ void measure_tiles(const Backend& backend, Arena& arena, const LinearLoss& call,
 void differentiate_tiles(const Backend& backend, Arena& arena, const LinearLoss& call,
                          const GradientSource& source, const Gradients& gradients,
                          const Attempt& attempt) {
-  GradientWalk(backend, arena, call, source, gradients, attempt).run();
+  GradientLoop(backend, arena, call, source, gradients, attempt).run();
 }
 
 }  // namespace softfuse

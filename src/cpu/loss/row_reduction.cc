@@ -1,0 +1,101 @@
+// Losses and backward passes: each thread takes chunks, and goes through them fragment by fragment.
+#include <algorithm>
+
+#include "core/loss/loss.h"
+#include "core/softmax/gradient.h"
+#include "cpu/backend.h"
+#include "cpu/isa.h"
+#include "cpu/parallel.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/loss/row_reduction.cc"
+#include <hwy/foreach_target.h>  // Before every other Highway header.
+
+#include "cpu/simd/fragment-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace softfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// The address one fragment after an entry, if entries and rows follow one another as they usually
+// do.
+std::uintptr_t fragment_after(const Matrix& array, int64_t row_offset, int64_t entry) {
+  return address_of(array, row_offset + entry + Fragment::kSize);
+}
+
+template <class Problem, class Row>
+HWY_NOINLINE auto measure(const Problem& problem, const Row& row, Span chunk) {
+  Totals<double, typename Problem::Sums> totals;
+  for_each_fragment(
+      problem.entries, overlap(chunk, problem.measured(row)), [&](Fragment fragment) HWY_ATTR {
+        const std::uintptr_t next = fragment_after(problem.x, row.x_offset, fragment.entry(0));
+        fragment.prefetch({next, next}, size_of(problem.x.dtype));
+        totals.merge(problem.measure(row, fragment));
+      });
+  return totals;
+}
+
+template <class Real>
+HWY_NOINLINE double apply(const GradientProblem& problem, const GradientProblem::Row<Real>& row,
+                          const Coefficients<Real>& coefficients, Span chunk) {
+  double moment = 0;
+  for_each_fragment(problem.entries, chunk, [&](Fragment fragment) HWY_ATTR {
+    fragment.prefetch({fragment_after(problem.x, row.x_offset, fragment.entry(0)),
+                       fragment_after(problem.x_gradient, row.gradient_offset, fragment.entry(0))},
+                      size_of(problem.x.dtype));
+    moment += problem.apply(row, coefficients, fragment);
+  });
+  return moment;
+}
+
+template <class Real, class Problem>
+void reduce_one_chunk(const Problem& problem, Pass pass, int64_t index, int64_t chunk) {
+  const auto row = problem.template reduce_row<Real>(index);
+  const Span span = problem.chunks.span_of(chunk, problem.length());
+  if (pass == Pass::kMeasure) {
+    problem.chunks.at(index, chunk) = measure(problem, row, span);
+  } else if constexpr (Problem::kApplies) {
+    const Coefficients<Real> coefficients =
+        pass == Pass::kApply
+            ? problem.template kept<Real>(index)
+            : problem.template from_totals<Real>(index, measure(problem, row, span), true);
+    const double moment = apply(problem, row, coefficients, span);
+    if (problem.temperature_terms != nullptr) problem.keep_moment(index, chunk, moment);
+  }
+}
+
+template <class Problem>
+void reduce_chunks(const Problem& problem, Pass pass, int64_t first, int64_t last) {
+  const int64_t per_row = problem.chunks.per_row;
+  for (int64_t item = first; item < last; ++item) {
+    (problem.wide
+         ? reduce_one_chunk<double, Problem>
+         : reduce_one_chunk<float, Problem>)(problem, pass, item / per_row, item % per_row);
+  }
+}
+
+}  // namespace
+}  // namespace softfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace softfuse::cpu {
+
+// A row of one chunk is still in cache for its second pass.
+int64_t chunk_length(int /*threads*/, const ScoreSource& /*problem*/) { return int64_t{1} << 18; }
+
+template <class Problem>
+void reduce_rows(int threads, const Problem& problem, Pass pass) {
+  constexpr int64_t kRowCost = 64;  // In entries.
+  auto* solve = SOFTFUSE_DISPATCH(reduce_chunks<Problem>);
+  parallel_for(
+      problem.rows.count * problem.chunks.per_row,
+      useful_threads(threads, problem.rows.count * (problem.length() + kRowCost)),
+      [&](int64_t first, int64_t last, int /*thread*/) { solve(problem, pass, first, last); });
+}
+
+template void reduce_rows(int, const LossProblem&, Pass);
+template void reduce_rows(int, const GradientProblem&, Pass);
+
+}  // namespace softfuse::cpu
+#endif
