@@ -14,10 +14,12 @@ __device__ __noinline__ Real with_remaining_steps(const TopKProblem& problem, in
   return ranked;
 }
 
-template <class Real>
+// A plain kernel is one for calls without score options.
+template <bool kPlain, class Real>
 __device__ __forceinline__ Real score_of_ranked(const TopKProblem& problem, int64_t row,
                                                 Real ranked) {
-  return problem.has_score_options() ? with_remaining_steps(problem, row, ranked) : ranked;
+  return !kPlain && problem.has_score_options() ? with_remaining_steps(problem, row, ranked)
+                                                : ranked;
 }
 
 struct alignas(8) Choice {

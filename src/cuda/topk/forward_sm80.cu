@@ -12,7 +12,7 @@ namespace softfuse::cuda {
 namespace {
 
 // A thread's values to rank, in fragments that lie a block's width apart.
-template <class Real, int kSlots>
+template <class Real, int kSlots, bool kPlain>
 class Share {
  public:
   using Item = Entry<Real>;
@@ -22,11 +22,11 @@ class Share {
     const int ahead = static_cast<int>(chunk.last - chunk.first) - place_of(0);
     const GlobalFragment<kSlots, kFragmentSize> all(problem.entries, chunk.first + place_of(0), 0,
                                                     ahead, kFragmentSize * blockDim.x);
-    const auto seen = problem.visible_part(row, all);
+    const auto seen = kPlain ? all : problem.visible_part(row, all);
     held_ = all.held();
     visible_ = seen.held();
     seen.load(problem.x, row.x_offset, scores_.values);
-    if (!problem.has_score_options()) [[likely]] {
+    if (kPlain) {
       seen.hide(scores_.values);
       return;
     }
@@ -49,8 +49,7 @@ class Share {
   [[nodiscard]] __device__ __forceinline__ State<Real> state_of_block(const TopKProblem& problem,
                                                                       const SourceRow<Real>& row) {
     const Scorer<Real> rest = problem.after_ranking(row.scorer);
-    if (!row.scorer.changes()) [[likely]]
-      return scores_.reduce(ColumnScope<Real>(1));
+    if (kPlain || !rest.changes()) return scores_.reduce(ColumnScope<Real>(1));
     auto scores = scores_;
     rest.apply(GlobalFragment<kSlots, kFragmentSize>(problem.entries, 0, 0), scores.values);
     return scores.reduce(ColumnScope<Real>(1));
@@ -106,7 +105,7 @@ constexpr int registers_for(std::size_t real_bytes, int slots) {
   return slots == kManyTopKSlots ? 80 : 64;
 }
 
-template <class Real, int kSlots>
+template <class Real, int kSlots, bool kPlain>
 __global__ __maxnreg__(registers_for(sizeof(Real), kSlots)) void choose_kernel(
     int64_t first_block, const __grid_constant__ TopKProblem problem, Lists lists,
     State<double>* states) {
@@ -119,7 +118,7 @@ __global__ __maxnreg__(registers_for(sizeof(Real), kSlots)) void choose_kernel(
   let_next_kernel_start();
 
   const SourceRow<Real> source = problem.row<Real>(row);
-  Share<Real, kSlots> share(problem, source, span);
+  Share<Real, kSlots, kPlain> share(problem, source, span);
   const State<Real> state = share.state_of_block(problem, source);
   if (threadIdx.x == 0) states[block] = in_double(state);
   const auto length = static_cast<int>(lists.length_of(problem, chunk));
@@ -132,13 +131,13 @@ __global__ __maxnreg__(registers_for(sizeof(Real), kSlots)) void choose_kernel(
             });
 }
 
-template <class Real>
+template <class Real, bool kPlain>
 auto choose_kernel_for(int slots) {
   if constexpr (std::is_same_v<Real, float>) {
-    if (slots == kManyTopKSlots) return choose_kernel<float, kManyTopKSlots>;
-    if (slots == 2 * kFragmentSize) return choose_kernel<float, 2 * kFragmentSize>;
+    if (slots == kManyTopKSlots) return choose_kernel<float, kManyTopKSlots, kPlain>;
+    if (slots == 2 * kFragmentSize) return choose_kernel<float, 2 * kFragmentSize, kPlain>;
   }
-  return choose_kernel<Real, kFragmentSize>;
+  return choose_kernel<Real, kFragmentSize, kPlain>;
 }
 
 template <class Real>
@@ -150,8 +149,10 @@ void launch_all(const Queue& queue, const TopKProblem& problem, std::byte* works
                   .shared_bytes = plan.chunk_length * int{sizeof(Entry<Real>)},
                   .static_shared_bytes = 20 * kKiB,
                   .dependent = true};
-  launch(choose_kernel_for<Real>(plan.slots), queue, grid, problem, lists.levels.front(),
-         lists.states);
+  constexpr bool kHasPlainForm = std::is_same_v<Real, float>;
+  const auto kernel_for = problem.has_score_options() ? choose_kernel_for<Real, false>
+                                                      : choose_kernel_for<Real, kHasPlainForm>;
+  launch(kernel_for(plan.slots), queue, grid, problem, lists.levels.front(), lists.states);
   launch_list_merges(queue, problem, lists);
 }
 

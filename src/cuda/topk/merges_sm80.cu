@@ -92,12 +92,12 @@ __global__ __launch_bounds__(kMergeThreads) void merge_lists_kernel(
 }
 
 // The block turns a row's k chosen entries into results.
-template <class Real, class KeyAt, class IndexAt>
+template <class Real, bool kPlain, class KeyAt, class IndexAt>
 __device__ __forceinline__ void write_results(const TopKProblem& problem, int64_t row,
                                               const State<double>* states, int64_t chunks,
                                               const KeyAt& key_at, const IndexAt& index_at) {
   const auto score_at = [&](int64_t place) {
-    return score_of_ranked(problem, row, Rank<Real>::score(key_at(place)));
+    return score_of_ranked<kPlain>(problem, row, Rank<Real>::score(key_at(place)));
   };
   int64_t place = threadIdx.x;
   int64_t index = place < problem.k ? index_at(place) : 0;  // It arrives during the merge.
@@ -124,7 +124,7 @@ __global__ __launch_bounds__(kMaxTopKThreads) void finish_kernel(
   const int64_t start = lists.start_of(row, 0);
   const auto* keys = reinterpret_cast<const typename Rank<Real>::Key*>(lists.keys) + start;
   await_previous_kernel();
-  write_results<Real>(
+  write_results<Real, false>(
       problem, row, states, chunks, [&](int64_t place) { return keys[place]; },
       [&](int64_t place) { return lists.indices[start + place]; });
 }
@@ -169,6 +169,7 @@ class ListShare {
 };
 
 // The same from several lists. It saves launches, which are most of the time of a few rows.
+template <bool kPlain>
 __global__ __launch_bounds__(kMaxTopKThreads) void choose_and_finish_kernel(
     int64_t first_block, const __grid_constant__ TopKProblem problem, Lists lists,
     const State<double>* states, int64_t chunks) {
@@ -187,7 +188,7 @@ __global__ __launch_bounds__(kMaxTopKThreads) void choose_and_finish_kernel(
               if (rank < problem.k) chosen[rank] = item;
             });
   __syncthreads();
-  write_results<float>(
+  write_results<float, kPlain>(
       problem, row, states, chunks, [&](int64_t place) { return chosen[place] >> kPlaceBits; },
       [&](int64_t place) {
         return lists.indices[start + ~static_cast<std::uint32_t>(chosen[place])];
@@ -210,7 +211,9 @@ void launch_merges(const Queue& queue, const TopKProblem& problem, const ListLev
   if (const Lists& last = lists.levels.back(); last.per_row > 1) {
     const int room = power_of_two_above(
         static_cast<int>(std::max<int64_t>(last.per_row * last.room, kMaxTopKThreads)));
-    launch(choose_and_finish_kernel, queue,
+    launch(problem.has_score_options() ? choose_and_finish_kernel<false>
+                                       : choose_and_finish_kernel<true>,
+           queue,
            {.blocks = rows,
             .threads = kMaxTopKThreads,
             .shared_bytes = room * int{sizeof(ListShare::Item)},

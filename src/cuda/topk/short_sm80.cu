@@ -10,7 +10,7 @@ namespace softfuse::cuda {
 namespace {
 
 // The lanes leave the row's k choices, and all get what turns those into results.
-template <int kSlots>
+template <int kSlots, bool kPlain>
 __device__ __forceinline__ Normaliser<float> choose(const TopKProblem& problem, int64_t index,
                                                     int lanes, Choice* choices) {
   const int lane = lane_index() & (lanes - 1);
@@ -19,18 +19,21 @@ __device__ __forceinline__ Normaliser<float> choose(const TopKProblem& problem, 
   const GlobalFragment<kSlots, kFragmentSize, RowKind::kOneAxis> fragment(
       problem.entries, first, 0, static_cast<int>(problem.length()) - first, pitch);
   ThreadScores<float, kSlots, kFragmentSize> scores;
-  float slopes[kSlots];
+  float slopes[kSlots] = {};
   const SourceRow<float> row = problem.row<float>(index);
-  problem.read<Until::kRanking>(row, fragment, scores.values, slopes);
+  if constexpr (kPlain) {
+    fragment.load(problem.x, row.x_offset, scores.values);
+    fragment.hide(scores.values);
+  } else {
+    problem.read<Until::kRanking>(row, fragment, scores.values, slopes);
+  }
   Rank<float>::Key keys[kSlots];
 #pragma unroll
   for (int i = 0; i < kSlots; ++i) {
     keys[i] =
         fragment.holds(i) ? Rank<float>::of(scores.values[i], slopes[i]) : Rank<float>::kAbsent;
   }
-  if (problem.has_score_options()) [[unlikely]] {
-    problem.after_ranking(row.scorer).apply(fragment, scores.values);
-  }
+  if (!kPlain) problem.after_ranking(row.scorer).apply(fragment, scores.values);
   const LaneScope scope(lanes);
   State<float> state = scores.reduce(scope);
 
@@ -46,13 +49,13 @@ __device__ __forceinline__ Normaliser<float> choose(const TopKProblem& problem, 
   if (problem.renormalize) {
     state = merge<float>(scope, ceil_div(k - lane, lanes), [&](int i) {
       const float ranked = choices[lane + i * lanes].score();
-      return state_of_score<float>(score_of_ranked(problem, index, ranked));
+      return state_of_score<float>(score_of_ranked<kPlain>(problem, index, ranked));
     });
   }
   return problem.normaliser(state);
 }
 
-template <int kSlots>
+template <int kSlots, bool kPlain>
 __global__ __launch_bounds__(kShortTopKThreads) void short_topk_kernel(
     int64_t first_block, const __grid_constant__ TopKProblem problem, int lanes) {
   const int lane_bits = __ffs(lanes) - 1;
@@ -67,7 +70,7 @@ __global__ __launch_bounds__(kShortTopKThreads) void short_topk_kernel(
 
   const int own = lane_index() >> lane_bits;
   const Normaliser<float> normaliser =
-      choose<kSlots>(problem, first_row + min(own, rows - 1), lanes, choices + own * k);
+      choose<kSlots, kPlain>(problem, first_row + min(own, rows - 1), lanes, choices + own * k);
 
   // The warp's results are neighbours in memory, whichever rows they belong to.
   const float inverse_k = 1.0F / static_cast<float>(k);
@@ -79,9 +82,15 @@ __global__ __launch_bounds__(kShortTopKThreads) void short_topk_kernel(
                                    __shfl_sync(~0U, normaliser.factor, row << lane_bits)};
     if (row >= rows) continue;
     const Choice choice = choices[item];
-    const float score = score_of_ranked(problem, first_row + row, choice.score());
+    const float score = score_of_ranked<kPlain>(problem, first_row + row, choice.score());
     problem.write(first_row + row, item - row * k, score, choice.entry, of_row);
   }
+}
+
+template <bool kPlain>
+auto kernel_for(int slots) {
+  return slots == kFragmentSize ? short_topk_kernel<kFragmentSize, kPlain>
+                                : short_topk_kernel<2 * kFragmentSize, kPlain>;
 }
 
 }  // namespace
@@ -93,9 +102,8 @@ void launch_short_topk(const Queue& queue, const TopKProblem& problem, const Sho
   const Grid grid{.blocks = ceil_div(problem.rows.count, rows),
                   .threads = kShortTopKThreads,
                   .shared_bytes = static_cast<int>(rows * problem.k * sizeof(Choice))};
-  launch(plan.slots == kFragmentSize ? short_topk_kernel<kFragmentSize>
-                                     : short_topk_kernel<2 * kFragmentSize>,
-         queue, grid, problem, plan.lanes);
+  launch((problem.has_score_options() ? kernel_for<false> : kernel_for<true>)(plan.slots), queue,
+         grid, problem, plan.lanes);
 }
 
 }  // namespace softfuse::cuda
