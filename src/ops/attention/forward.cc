@@ -10,7 +10,8 @@ void attend(const AttentionInputs& inputs, const View& out, const StateView* sta
             const AttentionOptions& options, const Context& context) {
   AttentionProblem problem;
   AttentionCall call("attention", inputs, options, problem);
-  const ConstView& result = bind_result(call.source(), call.out_shape(), out, state, problem);
+  const Dims out_shape = call.out_shape();
+  const ConstView& result = bind_result(call.source(), out_shape, out, state, problem);
   call.finish({{&problem.out, &result}}, has_few_rows(inputs.q));
   solve_product(call.source().start(context), problem);
 }
