@@ -125,7 +125,7 @@ class Logits(Lazy):
         owner = getattr(getattr(hook, "func", hook), "__module__", None) or ""
         if not owner.startswith(("torch.", "deepspeed.")):
             self._require_the_gradient("register_hook")
-        return super().register_hook(hook)
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
 
     def retain_grad(self) -> None:
         self._require_the_gradient("retain_grad")

@@ -126,7 +126,7 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulWorkTile&
       }
       const double rescale = running.update_max(Team{}.max(score));
       if (rescale != 1) sums.scale(rescale);
-      double weight = exp_below<double>(score, running.shift());
+      auto weight = exp_below<double>(score, running.shift());
       running.add(Team{}.sum(weight));
       if (problem.dropout.active && problem.dropout_of(row.index).drops(first + Team::lane())) {
         weight = 0;
