@@ -3,17 +3,17 @@
 from importlib import import_module
 from types import ModuleType
 
-from softfuse import _arrays, _native
-from softfuse._attention import attention
-from softfuse._linear import linear_log_softmax, linear_softmax, linear_softmax_topk
-from softfuse._linear_losses import linear_cross_entropy, linear_token_logprobs
-from softfuse._losses import cross_entropy, token_logprobs
-from softfuse._matmul import merge_outputs, softmax_matmul
-from softfuse._rows import log_softmax, logsumexp, softmax, softmax_state
+from softfuse import _frameworks, _native
+from softfuse._ops.attention import attention
+from softfuse._ops.linear import linear_log_softmax, linear_softmax, linear_softmax_topk
+from softfuse._ops.linear_loss import linear_cross_entropy, linear_token_logprobs
+from softfuse._ops.loss import cross_entropy, token_logprobs
+from softfuse._ops.matmul import merge_outputs, softmax_matmul
+from softfuse._ops.softmax import log_softmax, logsumexp, softmax, softmax_state
+from softfuse._ops.states import SoftmaxState, merge_states
+from softfuse._ops.topk import TopK, softmax_topk
 from softfuse._scores import ScoreOptions
-from softfuse._states import SoftmaxState, merge_states
 from softfuse._threads import get_num_threads, set_num_threads
-from softfuse._topk import TopK, softmax_topk
 
 __version__: str = _native.version()
 
@@ -41,7 +41,7 @@ __all__ = [
     "token_logprobs",
 ]
 
-_arrays.load_imported_torch()
+_frameworks.load_imported_torch()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,12 +1,24 @@
-"""Checks the Python types of plain arguments. Their values are checked in C++."""
+"""The Python types of arguments, and checks of the plain ones. C++ checks their values."""
 
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import TypeVar
 
+
+class Array(Protocol):
+    @property
+    def shape(self) -> Any: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=Array, default=NDArray[np.float64])
+Numbers: TypeAlias = float | Sequence[Any]
 Dim: TypeAlias = int | Sequence[int] | None
 
 UNSET: Final[Any] = object()
@@ -65,13 +77,11 @@ def one_dim(operation: str, dim: Any, axis: Any) -> Any:
     return axis
 
 
-def axes(operation: str, dim: Dim, axis: Dim) -> int | tuple[int, ...] | None:
+def axes(operation: str, name: str, dim: Any) -> int | tuple[int, ...] | None:
     """The reduced axes."""
-    if axis is not UNSET:
-        dim = one_dim(operation, dim, axis)
     if dim is None or (type(dim) is int and abs(dim) <= _LARGEST_INTEGER):
         return dim
     expected = "an integer, a tuple of integers, or None"
     if isinstance(dim, (tuple, list)):
-        return tuple(integer(operation, "dim", each, expected) for each in dim)
-    return integer(operation, "dim", dim, expected)
+        return tuple(integer(operation, name, each, expected) for each in dim)
+    return integer(operation, name, dim, expected)

@@ -1,5 +1,6 @@
 """The compiled library's functions; src/bindings gives their arguments."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,8 +11,8 @@ import softfuse
 
 Function: TypeAlias = Callable[..., Any]
 
-# In place of a kernel's workspace: the values of Workspace in src/bindings/arguments.h.
-ONLY_ASK, FROM_FRAMEWORK = 0, 1
+# In place of a kernel's workspace: the values of Workspace in src/bindings/call.h.
+ONLY_ASK, FROM_FRAMEWORK, FROM_HEAP = range(3)
 
 
 def _load() -> tvm_ffi.Module:
@@ -22,19 +23,22 @@ def _load() -> tvm_ffi.Module:
     raise ImportError("softfuse's compiled library is missing; install the package with pip")
 
 
-FUNCTIONS: dict[str, Function] = dict(_load()["functions"]().items())
+_FUNCTIONS: dict[str, Function] = dict(_load()["functions"]().items())
 
-built_with_cuda = FUNCTIONS["built_with_cuda"]
-cap_cpu_instruction_set = FUNCTIONS["cap_cpu_instruction_set"]
-cap_cuda_path = FUNCTIONS["cap_cuda_path"]
-cpu_instruction_set = FUNCTIONS["cpu_instruction_set"]
-cpu_instruction_sets = FUNCTIONS["cpu_instruction_sets"]
-cuda_devices = FUNCTIONS["cuda_devices"]
-default_max_workspace = FUNCTIONS["default_max_workspace"]
-get_num_threads = FUNCTIONS["get_num_threads"]
-prefer_huge_pages = FUNCTIONS["prefer_huge_pages"]
-set_num_threads = FUNCTIONS["set_num_threads"]
-softmax_kernel_name = FUNCTIONS["softmax_kernel_name"]
-version = FUNCTIONS["version"]
-xla_call = FUNCTIONS["xla_call"]
-xla_workspace_size = FUNCTIONS["xla_workspace_size"]
+# (kernel, *names) gives a function of (stream, workspace, *values).
+bind: Callable[..., Function] = functools.cache(_FUNCTIONS["bind"])
+built_with_cuda = _FUNCTIONS["built_with_cuda"]
+cap_cpu_instruction_set = _FUNCTIONS["cap_cpu_instruction_set"]
+cap_cuda_path = _FUNCTIONS["cap_cuda_path"]
+cpu_instruction_set = _FUNCTIONS["cpu_instruction_set"]
+cpu_instruction_sets = _FUNCTIONS["cpu_instruction_sets"]
+cuda_devices = _FUNCTIONS["cuda_devices"]
+default_max_workspace = _FUNCTIONS["default_max_workspace"]
+fields = _FUNCTIONS["fields"]
+get_num_threads = _FUNCTIONS["get_num_threads"]
+prefer_huge_pages = _FUNCTIONS["prefer_huge_pages"]
+set_num_threads = _FUNCTIONS["set_num_threads"]
+softmax_kernel_name = _FUNCTIONS["softmax_kernel_name"]
+version = _FUNCTIONS["version"]
+xla_call = _FUNCTIONS["xla_call"]
+xla_workspace_size = _FUNCTIONS["xla_workspace_size"]

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import softfuse as sf
-from softfuse._arguments import UNSET, axes
-from softfuse._arrays.base import is_numbers, reduced_type
-from softfuse._arrays.numpy import ADAPTER, is_float_type
-from softfuse._kernels import reduced_axes, reduced_shape
+from softfuse._arguments import axes
+from softfuse._frameworks.base import is_numbers
+from softfuse._frameworks.numpy import FRAMEWORK, is_float_type
+from softfuse._shapes import reduced_axes, reduced_shape, reduced_type
 from softfuse._signed_sums import signed_logsumexp
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]
@@ -48,7 +48,7 @@ def logsumexp(
     """
     given = {"a": a} if b is None else {"a": a, "b": b}
     arrays = [np.atleast_1d(_real("logsumexp", name, value)) for name, value in given.items()]
-    listed = axes("logsumexp", axis, UNSET)
+    listed = axes("logsumexp", "dim", axis)
     if b is None:
         [scores], dtype = arrays, arrays[0].dtype
         result = _unweighted(scores, listed)
@@ -65,7 +65,7 @@ def logsumexp(
 
 def _real(operation: str, name: str, value: Any) -> NDArray[Any]:
     is_known = is_numbers(value) or isinstance(value, np.ndarray)
-    accepted: NDArray[Any] = ADAPTER.accept(
+    accepted: NDArray[Any] = FRAMEWORK.accept(
         operation, name, value if is_known else np.asarray(value)
     )
     return accepted
@@ -79,7 +79,7 @@ def _scores(operation: str, x: Any, axis: Axis) -> NDArray[Any]:
     exact = np.asarray(x)
     if exact.dtype.kind not in "iu":
         return scores
-    reduced = reduced_axes(exact.ndim, axes(operation, axis, UNSET))
+    reduced = reduced_axes(exact.ndim, axes(operation, "dim", axis))
     largest = exact.max(tuple(reduced), keepdims=True)
     below = np.subtract(largest, exact, dtype=np.uint64, casting="unsafe")
     return np.asarray(-below.astype(np.float64))
@@ -103,7 +103,7 @@ def _broadcast(a: NDArray[Any], b: NDArray[Any]) -> list[NDArray[Any]]:
         raise ValueError(
             f"logsumexp: b has shape {b.shape}; expected one that broadcasts with a's, {a.shape}"
         ) from None
-    wide = np.promote_types(reduced_type(a), reduced_type(b))
+    wide = reduced_type(a, b)
     return [np.broadcast_to(each.astype(wide, copy=False), shape) for each in (a, b)]
 
 

@@ -3,7 +3,9 @@
 #include <tvm/ffi/string.h>
 
 #include <string>
+#include <vector>
 
+#include "bindings/call.h"
 #include "bindings/table.h"
 #include "bindings/xla.h"
 
@@ -11,6 +13,22 @@ namespace softfuse::bindings {
 namespace {
 
 using Args = ffi::PackedArgs;
+
+// (kernel): the name, role and type of each of its fields.
+ffi::Array<ffi::Array<ffi::String>> fields(const Args& args) {
+  ffi::Array<ffi::Array<ffi::String>> result;
+  for (const Field& field : kernel_named(args[0].cast<std::string>()).fields) {
+    result.push_back({field.name, field.role, field.type});
+  }
+  return result;
+}
+
+// (kernel, names...)
+ffi::Function bind_names(const Args& args) {
+  std::vector<std::string> names;
+  for (int i = 1; i < args.size(); ++i) names.push_back(args[i].cast<std::string>());
+  return function_of(kernel_named(args[0].cast<std::string>()), names);
+}
 
 // (dtype, rows, length, CUDA device or None)
 std::string kernel_name(const Args& args) {
@@ -38,13 +56,8 @@ ffi::Map<ffi::String, ffi::Function> functions() {
   const auto add = [&](const std::string& name, auto body) {
     table.Set(name, function_from(body));
   };
-  for (const auto& entry : operations()) {
-    add(entry.first, [operation = entry.second](const Args& args) {
-      Call call(args);
-      operation(call);
-      return call.workspace_size();
-    });
-  }
+  add("fields", fields);
+  add("bind", bind_names);
   add("xla_call", xla_call);
   add("xla_workspace_size", xla_workspace_size);
   add("default_max_workspace", [](const Args& args) {

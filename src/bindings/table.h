@@ -1,57 +1,63 @@
-// Every operation, by the name that Python knows it by.
+// Every kernel, by the name that Python knows it by.
 #pragma once
 
 #include <map>
 #include <string>
 
-#include "bindings/attention.h"
-#include "bindings/losses.h"
-#include "bindings/operations.h"
+#include "bindings/bind.h"
+#include "ops/attention/bindings.h"
+#include "ops/linear/bindings.h"
+#include "ops/loss/bindings.h"
+#include "ops/matmul/bindings.h"
+#include "ops/softmax/bindings.h"
+#include "ops/topk/bindings.h"
 
 namespace softfuse::bindings {
 
-using Operation = void (*)(Call&);
+class Table {
+ public:
+  Table() {
+    add<Softmax>("softmax");
+    add<LogSoftmax>("log_softmax");
+    add<LogSumExp>("logsumexp");
+    add<SoftmaxState>("softmax_state");
+    add<StateLogSumExp>("state_logsumexp");
+    add<MergeStates>("merge_states");
+    add<SoftmaxTopK>("softmax_topk");
+    add<CrossEntropy>("cross_entropy");
+    add<TokenLogprobs>("token_logprobs");
+    add<MergeLossTotals>("merge_loss_totals");
+    add<SoftmaxMatmul>("softmax_matmul");
+    add<MergeOutputs>("merge_outputs");
+    add<Attention>("attention");
+    add<LinearSoftmax>("linear_softmax");
+    add<LinearLogSoftmax>("linear_log_softmax");
+    add<LinearSoftmaxTopK>("linear_softmax_topk");
+    add<LinearCrossEntropy>("linear_cross_entropy");
+    add<LinearTokenLogprobs>("linear_token_logprobs");
+  }
 
-inline const std::map<std::string, Operation>& operations() {
-  static const std::map<std::string, Operation> kOperations{
-      {"softmax", normalise<softmax>},
-      {"softmax_backward", normalise_backward<softmax_backward, softmax_backward_from_output>},
-      {"log_softmax", normalise<log_softmax>},
-      {"log_softmax_backward",
-       normalise_backward<log_softmax_backward, log_softmax_backward_from_output>},
-      {"logsumexp", [](Call& call) { reduce(call, call.output()); }},
-      {"logsumexp_backward", reduce_backward<logsumexp_backward>},
-      {"softmax_state", [](Call& call) { reduce(call, std::nullopt); }},
-      {"softmax_state_backward", reduce_backward<softmax_state_backward>},
-      {"merge_states", merge},
-      {"merge_states_backward", merge_backward},
-      {"state_logsumexp", logsumexp_of_state},
-      {"state_logsumexp_backward", logsumexp_of_state_backward},
-      {"cross_entropy", loss},
-      {"cross_entropy_backward", loss_backward},
-      {"token_logprobs", tokens},
-      {"token_logprobs_backward", tokens_backward},
-      {"softmax_topk", topk},
-      {"softmax_topk_backward", topk_backward},
-      {"softmax_matmul", matmul},
-      {"softmax_matmul_backward", matmul_backward},
-      {"attention", attend},
-      {"attention_backward", attend_backward},
-      {"merge_outputs", merge_parts},
-      {"merge_outputs_backward", merge_parts_backward},
-      {"linear_softmax", linear<linear_softmax>},
-      {"linear_softmax_backward", linear_backward<linear_softmax_backward>},
-      {"linear_log_softmax", linear<linear_log_softmax>},
-      {"linear_log_softmax_backward", linear_backward<linear_log_softmax_backward>},
-      {"linear_softmax_topk", linear_topk},
-      {"linear_softmax_topk_backward", linear_topk_backward},
-      {"linear_cross_entropy", linear_loss},
-      {"linear_cross_entropy_backward", linear_loss_backward},
-      {"linear_token_logprobs", linear_tokens},
-      {"linear_token_logprobs_backward", linear_tokens_backward},
-      {"merge_loss_totals", merge_totals},
-  };
-  return kOperations;
+  [[nodiscard]] const Kernel& at(const std::string& name) const {
+    const auto found = kernels_.find(name);
+    if (found == kernels_.end()) throw TypeError("softfuse: no kernel has the name " + name);
+    return found->second;
+  }
+
+ private:
+  template <class Binding>
+  void add(const std::string& name) {
+    kernels_[name] = kernel_of<Binding, &Binding::forward>();
+    if constexpr (requires { &Binding::backward; }) {
+      kernels_[name + "_backward"] = kernel_of<Binding, &Binding::backward>();
+    }
+  }
+
+  std::map<std::string, Kernel> kernels_;
+};
+
+inline const Kernel& kernel_named(const std::string& name) {
+  static const Table kTable;
+  return kTable.at(name);
 }
 
 }  // namespace softfuse::bindings

@@ -1,7 +1,7 @@
 // Operations inside a custom call of XLA, which has only buffers and attributes to give.
 //
-// The rest comes as JSON: the operation's name, and then a list of arguments for each call to it.
-// An array there is {buffer, offset, dtype, shape, strides}, and a floating-point number is {bits}.
+// The rest comes as JSON: the kernel's name, and then its values by name. An array there is
+// {buffer, dtype, shape}, and a floating-point number is {bits}.
 #pragma once
 
 #include <tvm/ffi/extra/json.h>
@@ -19,53 +19,49 @@ namespace softfuse::bindings {
 
 using AddressOfBuffer = std::function<void*(int buffer)>;
 
-// A call's arguments, as tvm-ffi would have passed them.
-class DescribedArguments {
+// A call's values, as tvm-ffi would have passed them.
+class DescribedCall {
  public:
-  DescribedArguments(const ffi::json::Array& listed, DLDevice device,
-                     const AddressOfBuffer& address_of) {
-    for (const ffi::Any& given : listed) {
+  DescribedCall(const ffi::json::Object& named, DLDevice device,
+                const AddressOfBuffer& address_of) {
+    for (const auto& [name, given] : named) {
+      names_.push_back(name.cast<std::string>());
       const auto fields = given.as<ffi::json::Object>();
       if (!fields) {
-        views_.emplace_back(constants_.emplace_back(given));
+        values_.emplace_back(constants_.emplace_back(given));
       } else if (fields->count("bits") > 0) {
-        views_.emplace_back(std::bit_cast<double>(fields->at("bits").cast<std::int64_t>()));
+        values_.emplace_back(std::bit_cast<double>(fields->at("bits").cast<std::int64_t>()));
       } else {
-        Dims& shape = dims_.emplace_back(dims_from(fields->at("shape")));
-        Dims& strides = dims_.emplace_back(dims_from(fields->at("strides")));
-        views_.emplace_back(&tensors_.emplace_back(
-            DLTensor{.data = address_of(fields->at("buffer").cast<int>()),
-                     .device = device,
-                     .ndim = static_cast<std::int32_t>(shape.size()),
-                     .dtype = fields->at("dtype").cast<DLDataType>(),
-                     .shape = &shape[0],
-                     .strides = strides.empty() ? nullptr : &strides[0],
-                     .byte_offset = fields->at("offset").cast<std::uint64_t>()}));
+        Dims& shape = shapes_.emplace_back(dims_from(fields->at("shape")));
+        values_.emplace_back(
+            &tensors_.emplace_back(DLTensor{.data = address_of(fields->at("buffer").cast<int>()),
+                                            .device = device,
+                                            .ndim = static_cast<std::int32_t>(shape.size()),
+                                            .dtype = fields->at("dtype").cast<DLDataType>(),
+                                            .shape = &shape[0],
+                                            .strides = nullptr,
+                                            .byte_offset = 0}));
       }
     }
   }
 
-  [[nodiscard]] ffi::PackedArgs packed() const {
-    return {views_.data(), static_cast<std::int32_t>(views_.size())};
+  void run(const Kernel& kernel, const Context& context) const {
+    kernel.run(kernel.places_of(names_), values_, context);
   }
 
  private:
-  std::vector<ffi::AnyView> views_{nullptr, nullptr};  // No stream, and no allocator.
+  std::vector<std::string> names_;
+  std::vector<ffi::AnyView> values_;
   std::deque<ffi::Any> constants_;
-  std::deque<Dims> dims_;
+  std::deque<Dims> shapes_;
   std::deque<DLTensor> tensors_;
 };
 
 inline void run_described(const std::string& description, DLDevice device, const Context& context,
                           const AddressOfBuffer& address_of) {
-  const auto calls = ffi::json::Parse(description).cast<ffi::json::Array>();
-  const Operation operation = operations().at(calls[0].cast<std::string>());
-  for (auto listed = calls.begin() + 1; listed != calls.end(); ++listed) {
-    const DescribedArguments arguments((*listed).cast<ffi::json::Array>(), device, address_of);
-    const ffi::PackedArgs packed = arguments.packed();
-    Call call(packed, context);
-    operation(call);
-  }
+  const auto parsed = ffi::json::Parse(description).cast<ffi::json::Array>();
+  DescribedCall(parsed[1].cast<ffi::json::Object>(), device, address_of)
+      .run(kernel_named(parsed[0].cast<std::string>()), context);
 }
 
 // XLA's threads flush subnormal numbers to zero, and any that they start would inherit that.

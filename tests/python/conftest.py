@@ -6,7 +6,11 @@ from hypothesis import HealthCheck, settings
 
 import softfuse as sf
 from backends import CPU_NAMES, CUDA_NAMES, CpuBackend, CudaBackend, require_gpu
-from softfuse import _kernels, _linear_losses, _native
+from softfuse import _native
+from softfuse._operator import OPERATORS
+from softfuse._ops import linear_loss
+from softfuse._shapes import type_name
+from softfuse._types import REDUCTIONS
 
 # JAX would otherwise take most of the GPU's memory from the other frameworks.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -89,8 +93,8 @@ def best_device(request):
 
 _KEPT = {
     "nothing": 0,
-    "logits": _kernels.KEEPS_LOGITS,
-    "gradients": _kernels.KEEPS_X | _kernels.KEEPS_WEIGHT | _kernels.KEEPS_BIAS,
+    "logits": linear_loss.KEEPS_LOGITS,
+    "gradients": linear_loss.KEEPS_X | linear_loss.KEEPS_WEIGHT | linear_loss.KEEPS_BIAS,
 }
 
 
@@ -98,13 +102,13 @@ _KEPT = {
 def keep(request, monkeypatch):
     """What a linear loss keeps, which otherwise follows from sizes far larger than a test's."""
 
-    def choose(adapter, layer, scores, limit):
-        kept = _KEPT[request.param]
-        if kept == _kernels.KEEPS_LOGITS and _kernels.is_float16(layer.x):
+    def choose(given, wanted, is_cuda):
+        kept = _KEPT[request.param] if REDUCTIONS[given["reduction"]] != "none" else 0
+        if kept == linear_loss.KEEPS_LOGITS and type_name(given["x"].dtype) == "float16":
             pytest.skip("float16 never keeps its logits' gradient")
-        return kept if layer.bias is not None else kept & ~_kernels.KEEPS_BIAS
+        return {"keeps": kept if "bias" in given else kept & ~linear_loss.KEEPS_BIAS}
 
-    monkeypatch.setattr(_linear_losses, "_choose_kept", choose)
+    monkeypatch.setattr(OPERATORS["linear_cross_entropy"], "before_backward", choose)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
-"""The includes of the C++ sources point one way."""
+"""The includes of the C++ sources, and the imports of the Python ones, point one way."""
 
+import ast
+import graphlib
 import re
 from functools import cache
 from pathlib import Path
@@ -71,3 +73,47 @@ def test_a_family_has_the_same_name_in_every_layer() -> None:
     folders = {path.relative_to(SRC).as_posix() for path in SRC.glob("*/*") if path.is_dir()}
     others = {folder for folder in folders if folder.split("/")[1] not in FAMILIES}
     assert others == {*SHARED, "ops/common"}
+
+
+PACKAGE = SRC.parent / "python" / "softfuse"
+# Each imports only those before it, and itself.
+MODULES = [
+    *("_errors", "_native", "_arguments", "_shapes", "_types", "_operator", "_scores"),
+    *("_frameworks", "_accept", "_calls", "_ops", "_threads", "_signed_sums", "_devices"),
+    *("special", "nn", "distributed", "transformers", "bench", "cli", "__main__"),
+]
+
+
+def imports_of(path: Path) -> set[str]:
+    """The package's own modules, with those that are imported inside functions."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+    return {name.removeprefix("softfuse.") for name in names if name.startswith("softfuse.")}
+
+
+def test_python_imports_point_one_way() -> None:
+    upward = [
+        (str(path.relative_to(PACKAGE)), name)
+        for part in PACKAGE.iterdir()
+        if part.stem not in ("__init__", "__pycache__")
+        for path in (part.rglob("*.py") if part.is_dir() else [part])
+        if path.suffix == ".py"
+        for name in imports_of(path)
+        if name.split(".")[0] in MODULES[MODULES.index(part.stem) + 1 :]
+    ]
+    assert not upward
+
+
+def test_no_python_modules_import_each_other() -> None:
+    paths = {
+        ".".join(p.relative_to(PACKAGE).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {each for name in imports_of(path) for each in (name, name.rpartition(".")[0])}
+        for module, path in paths.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(paths)

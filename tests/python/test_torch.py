@@ -3,7 +3,6 @@
 import pytest
 
 import softfuse as sf
-from softfuse._arrays import SHORTCUTS
 
 torch = pytest.importorskip("torch")
 
@@ -134,15 +133,6 @@ def test_a_change_before_the_backward_pass_is_an_error(x, operation, changed):
     given.get(changed, result).fill_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
-
-
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError, ValueError, KeyboardInterrupt])
-def test_the_shortcut_swallows_no_failure(x, error):
-    def kernel(*_):
-        raise error
-
-    with pytest.raises(error):
-        SHORTCUTS[torch.Tensor](kernel, x, -1)
 
 
 def test_a_lazily_negated_view_keeps_its_sign(x):

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import softfuse as sf
-from softfuse._scores import Scores
+from softfuse._frameworks.torch.kernels import compute
+from softfuse._operator import OPERATORS
 from softfuse.bench.cases import BACKWARD, LOSSES
 from softfuse.bench.trials import Trial
 from softfuse.bench.workloads import Call, Workload, as_tensor
@@ -178,9 +179,9 @@ class Backward(TorchTrial):
         return self.calling(torch.mul)
 
     def softfuse(self) -> Call:
-        operator = getattr(torch.ops.softfuse, self.case.operation)
-        options = [self.case.dim], None, None, None, 0.0, None, *Scores()
-        return self.calling(lambda y, upstream: operator(1, upstream, True, y, *options)[0])
+        kernel = OPERATORS[self.case.operation.removesuffix("_backward")].backward
+        options = {"dim": self.case.dim, "dtype": self.case.dtype, "from_output": True, "wanted": 1}
+        return self.calling(lambda y, up: compute(kernel, {"x": y, "grad_out": up} | options)[0])
 
     def steps(self, *arguments: Any) -> Any:
         y, upstream = arguments

@@ -15,9 +15,9 @@ from torch import Tensor
 
 import softfuse
 from softfuse._arguments import Dim
-from softfuse._arrays import Adapted
-from softfuse.distributed._adapter import SliceAdapter
-from softfuse.distributed._exchange import Group
+from softfuse._frameworks import WithFramework
+from softfuse._frameworks.torch.sharded.exchange import Group
+from softfuse.distributed._framework import SliceFramework
 
 __all__ = [
     "attention",
@@ -32,7 +32,7 @@ __all__ = [
 
 
 def _on(array: Tensor, group: Group) -> Any:
-    return Adapted(array, SliceAdapter(group))
+    return WithFramework(array, SliceFramework(group))
 
 
 def softmax(x: Tensor, dim: Dim = -1, *, group: Group = None, **options: Any) -> Tensor:

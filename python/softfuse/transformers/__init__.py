@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from softfuse._arguments import wrong_type
-from softfuse._linear_losses import accept_limit
+from softfuse._types import byte_count
 from softfuse.transformers import _forward, _implementation, _loss
 
 __all__ = ["patch", "unpatch"]
@@ -30,7 +30,7 @@ def patch(
         max_workspace: That of `softfuse.linear_cross_entropy`.
     """
     inner = _pretrained("patch", model)
-    limit = accept_limit("patch", max_workspace)
+    limit = None if max_workspace is None else byte_count("patch", "max_workspace", max_workspace)
     unpatch(inner)
     fuses_loss = loss and _loss.is_causal_language_model(inner)
     if fuses_loss:

@@ -1,0 +1,108 @@
+"""Checks a caller's values, and converts them to the types that a kernel's arguments have."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from softfuse._arguments import is_real, wrong_type
+from softfuse._frameworks import Framework, framework_for, is_numbers
+from softfuse._operator import Given, Operator
+from softfuse._types import TYPES
+
+SCALARS = (np.float32, np.float64)
+
+
+def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Framework, Given]:
+    """`given` may also have a `state`, and an array as its `temperature`."""
+    operation, types, labels = operator.name, operator.forward.types, operator.labels
+    framework = framework_for(operation, labels.get("x", "x"), *given.values())
+    x = framework.accept(operation, labels.get("x", "x"), given["x"])
+    accepted = {"x": x}
+    for name, value in given.items():
+        if name == "state":
+            accepted["state_max"], accepted["state_sum"] = accept_state(
+                operation, framework, x, value
+            )
+        elif name == "temperature" and (
+            not is_real(value) or isinstance(value, framework.array_class)
+        ):
+            [accepted["temperatures"]] = framework.companions(operation, {name: value}, x)
+        elif name not in ("x", "seed") and not (value is None and types[name].endswith("?")):
+            label = labels.get(name, name)
+            accepted[name] = _accept_one(operation, framework, x, label, types[name], value)
+    if 0 < accepted.get("dropout", 0) <= 1:
+        accepted["seed"] = framework.accept_seed(operation, given["seed"], x)
+    if "class_weight" in accepted:
+        why = "softfuse does not compute"
+        framework.refuse_gradient(operation, "class_weight", accepted["class_weight"], why)
+    if checks and operator.check is not None:
+        operator.check(operation, accepted)
+    if operator.autocast is not None and (dtype := framework.autocast_type(x)) is not None:
+        accepted.update(operator.autocast(accepted, dtype))
+    return framework, accepted
+
+
+def _accept_one(
+    operation: str, framework: Framework, x: Any, name: str, kind: str, value: Any
+) -> Any:
+    _, convert, _, kinds = TYPES[kind]
+    if convert is not None:
+        return convert(operation, name, value)
+    if kind == "dtype?":
+        return framework.float_type(operation, value)
+    if kind == "floats":
+        return framework.accept_operand(operation, name, value)
+    if kind == "floats?":
+        return framework.companions(operation, {name: value}, x)[0]
+    return framework.accept_kind(operation, name, value, x, kinds)
+
+
+def accept_out(
+    operator: Operator, framework: Framework, out: Any, given: Given, accepted: Given
+) -> None:
+    """Also sets the accepted `dtype` to that of `out`, if the operation has that argument."""
+    operation = operator.name
+    framework.accept_out(operation, out)
+    if "dtype" in given:
+        name = framework.float_type(operation, out.dtype)
+        if given["dtype"] is not None and name != accepted["dtype"]:
+            raise TypeError(
+                f"{operation}: out has type {out.dtype}; expected dtype, {given['dtype']}"
+            )
+        accepted["dtype"] = name
+    # The library checks the rest, but cannot see an input that had to be copied.
+    for name, value in given.items():
+        may_be_out = operator.in_place and name == "x"
+        is_copied = name in accepted and accepted[name] is not value
+        if (not may_be_out) if value is out else is_copied and framework.shares_memory(value, out):
+            expected = "x itself or separate memory" if may_be_out else "separate memory"
+            label = operator.labels.get(name, name)
+            raise ValueError(f"{operation}: out overlaps {label}; expected {expected}")
+
+
+def accept_state(operation: str, framework: Framework, like: Any, state: object) -> tuple[Any, Any]:
+    largest, total = halves_of(operation, state)
+    has_number = is_numbers(largest) or is_numbers(total)
+    if framework.array_class is np.ndarray:
+        # The state of a single row is NumPy scalars, which unlike numbers have their own type.
+        largest, total = [
+            np.asarray(half) if type(half) in SCALARS else half for half in (largest, total)
+        ]
+    named = {"state.max": largest, "state.sum": total}
+    largest, total = framework.companions(operation, named, like)
+    # As in SoftmaxState(logsumexp, 1), a number goes with an array of any shape and type.
+    if largest.dtype != total.dtype and has_number:
+        largest, total = framework.as_float64(largest), framework.as_float64(total)
+    if largest.ndim != total.ndim:
+        if total.ndim == 0:
+            total = framework.namespace.where(largest == -math.inf, 0, total)  # Empty rows.
+        elif largest.ndim == 0:
+            largest = framework.namespace.broadcast_to(largest, total.shape)
+    return largest, total
+
+
+def halves_of(operation: str, state: object) -> tuple[Any, Any]:
+    if not isinstance(state, tuple) or len(state) != 2:
+        raise wrong_type(operation, "state", state, "a SoftmaxState(max, sum)")
+    return state

@@ -1,0 +1,94 @@
+"""JAX arrays and tracers. Every call becomes a primitive, so an empty array is only a shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from softfuse._frameworks.jax.primitive import Call
+from softfuse._frameworks.numpy import FRAMEWORK as _NUMPY
+from softfuse._frameworks.numpy import NumpyLike, is_float_type, not_real, type_of
+from softfuse._operator import Given, Operator, Result
+
+
+class JaxFramework(NumpyLike):
+    array_class = jax.Array
+    array_name = "a JAX array"
+    namespace = jnp
+
+    def accept(self, operation: str, name: str, value: Any) -> Any:
+        if isinstance(value, jax.Array):
+            return self.as_float(operation, name, value)
+        # To floating point first, since JAX's integers may be too narrow.
+        return self.from_host(_NUMPY.accept(operation, name, value), None)
+
+    def require_own(self, operation: str, name: str, value: object) -> None:
+        if not isinstance(value, np.ndarray):  # JAX's own functions take those too.
+            super().require_own(operation, name, value)
+
+    def readable(self, operation: str, name: str, array: Any) -> Any:
+        if isinstance(array, jax.Array):
+            return array
+        return self.from_host(super().readable(operation, name, array), None)
+
+    def kind_of(self, array: Any) -> str:
+        return super().kind_of(array) if isinstance(array.dtype, np.dtype) else "other"
+
+    def as_float(self, operation: str, name: str, array: Any) -> Any:
+        kind = self.kind_of(array)
+        if kind == "other":
+            raise not_real(operation, name, array)
+        return array if kind == "f" else self.as_float64(array)
+
+    def as_index(self, array: Any) -> Any:
+        if array.dtype in (np.int32, np.int64):
+            return array
+        widest = jax.dtypes.canonicalize_dtype(np.int64)
+        if array.dtype == np.uint32 and widest == np.int32:
+            array = jnp.minimum(array, np.iinfo(widest).max)
+        return array.astype(widest)
+
+    def accept_seed(self, operation: str, seed: object, like: Any) -> Any:
+        """Also a key. 64 bits travel as two uint32, since JAX lacks such integers by default."""
+        if isinstance(seed, jax.Array):
+            is_raw_key = seed.dtype == np.uint32 and seed.shape == (2,)
+            if is_raw_key or jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+                return jax.random.bits(seed, (2,), np.uint32)
+            if seed.dtype == np.uint32 and seed.size == 1:
+                return jnp.pad(seed.reshape(1), (0, 1))
+        return super().accept_seed(operation, seed, like)
+
+    def accept_out(self, operation: str, out: Any) -> None:
+        raise TypeError(f"{operation}: got out=, but JAX arrays cannot be written; expected none")
+
+    def float_type(self, operation: str, dtype: Any) -> str:
+        name = super().float_type(operation, dtype)
+        if jax.dtypes.canonicalize_dtype(name) != name:
+            raise TypeError(f"{operation}: dtype is {name}; expected jax_enable_x64 for that")
+        return name
+
+    def from_host(self, values: NDArray[Any], like: Any) -> Any:
+        """Where JAX lacks the type, what is finite stays so, and what is out of range too."""
+        dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+        if dtype != values.dtype and is_float_type(dtype):
+            largest = np.finfo(dtype).max
+            values = np.where(np.isinf(values), values, values.clip(-largest, largest))
+        elif dtype != values.dtype and dtype.kind in "iu":
+            values = values.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return jnp.asarray(values, dtype)
+
+    def empty(self, like: Any, result: Result) -> Any:
+        shape = like.shape if result.shape is None else result.shape
+        return jax.ShapeDtypeStruct(tuple(shape), np.dtype(type_of(result, like)))
+
+    def records(self, arrays: Sequence[Any]) -> bool:
+        return True
+
+    def call(self, operator: Operator, given: Given) -> Sequence[Any]:
+        return Call(self, operator, operator.forward).run(given)
+
+
+FRAMEWORK = JaxFramework()

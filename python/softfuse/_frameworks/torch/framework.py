@@ -1,0 +1,241 @@
+"""PyTorch tensors.
+
+A plain eager call goes straight to its kernel. Any call that PyTorch must see, to differentiate,
+trace or batch it, goes through `autograd`. torch.compile traces everything here that leads there.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from softfuse._frameworks.base import (
+    DIRECT,
+    FLOAT_TYPES,
+    DirectFramework,
+    Plan,
+    allocate,
+    is_numbers,
+)
+from softfuse._frameworks.torch import autograd, kernels, library
+from softfuse._frameworks.torch.autograd import is_watched, needs_gradient
+from softfuse._frameworks.torch.kernels import is_misaligned
+from softfuse._native import FROM_FRAMEWORK
+from softfuse._operator import Given, Kernel, Operator, Result
+from softfuse._shapes import reduced_type
+
+_FLOATS = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float32",
+    torch.float64: "float64",
+}
+_OF_KIND = {"b": [torch.bool], "i": [torch.int32, torch.int64], "f": list(_FLOATS)}
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_autocasting = torch._C._is_any_autocast_enabled
+_is_jit_tracing = torch._C._is_tracing
+
+
+class TorchFramework(DirectFramework):
+    array_class = torch.Tensor
+    array_name = "a PyTorch tensor"
+    namespace = torch
+
+    def accept(self, operation: str, name: str, value: Any) -> Any:
+        if value.dtype not in _FLOATS:
+            raise TypeError(f"{operation}: {name} has type {value.dtype}; expected {FLOAT_TYPES}")
+        return self.readable(operation, name, value)
+
+    def readable(self, operation: str, name: str, array: Any) -> Any:
+        if not (array.is_cuda or array.is_cpu or array.is_meta):
+            raise ValueError(f"{operation}: {name} is on {array.device}; expected the CPU or CUDA")
+        if array.layout != torch.strided or array.is_nested:
+            raise TypeError(f"{operation}: {name} is sparse or nested; expected a dense tensor")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
+            raise ValueError(
+                f"{operation}: {name} has a forward-mode tangent, which softfuse does not carry; "
+                "expected reverse mode"
+            )
+        return array
+
+    def kind_of(self, array: Any) -> str:
+        if array.dtype in _FLOATS:
+            return "f"
+        if array.dtype.is_floating_point or array.dtype.is_complex:
+            return "other"
+        return "b" if array.dtype == torch.bool else "i"
+
+    def as_index(self, array: Any) -> Any:
+        return array if array.dtype in (torch.int32, torch.int64) else array.long()
+
+    def as_float64(self, array: Any) -> Any:
+        return array.double()
+
+    def accept_kind(self, operation: str, name: str, value: Any, like: Any, kinds: str) -> Any:
+        if is_compiling() and is_numbers(value):
+            traced = _traced_numbers(value, like)
+            value = _traced_floats(value, like) if traced.is_floating_point() else traced
+        return super().accept_kind(operation, name, value, like, kinds)
+
+    def companions(self, operation: str, values: dict[str, Any], x: Any) -> list[Any]:
+        if is_compiling():
+            values = {
+                name: _traced_floats(value, x) if is_numbers(value) else value
+                for name, value in values.items()
+            }
+        return super().companions(operation, values, x)
+
+    def accept_seed(self, operation: str, seed: object, like: Any) -> Any:
+        if seed is None:
+            # Drawn on the device, where checkpointing and graph replay see it.
+            return torch.randint(2**63 - 1, (), dtype=torch.int64, device=like.device)
+        accepted = super().accept_seed(operation, seed, like)
+        if isinstance(accepted, torch.Tensor):
+            return accepted
+        return torch.full((), accepted, dtype=torch.int64, device=like.device)
+
+    def refuse_gradient(self, operation: str, name: str, array: Any, why: str) -> None:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{operation}: {name} needs a gradient, which {why}; "
+                "expected a detached tensor, or a call under torch.no_grad()"
+            )
+
+    def refuse_gradients(self, operation: str, given: Given, why: str) -> None:
+        for each in given.values():
+            if isinstance(each, Tensor):
+                self.refuse_gradient(operation, "an input", each, why)
+
+    def accept_out(self, operation: str, out: Any) -> None:
+        self.require_own(operation, "out", out)
+        self.accept(operation, "out", out)
+        self.refuse_gradient(operation, "out", out, "a write cannot keep")
+        if is_compiling():
+            return
+        if out.is_neg():
+            raise ValueError(f"{operation}: out is a negated view; expected a plain tensor")
+        if not is_watched([out]) and is_misaligned(out):
+            raise ValueError(f"{operation}: out is misaligned; expected an aligned tensor")
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(
+                f"{operation}: out was made in inference mode; expected a normal tensor outside it"
+            )
+
+    def float_type(self, operation: str, dtype: Any) -> str:
+        if not isinstance(dtype, torch.dtype) or dtype not in _FLOATS:
+            raise TypeError(f"{operation}: dtype is {dtype!r}; expected PyTorch's {FLOAT_TYPES}")
+        return _FLOATS[dtype]
+
+    def autocast_type(self, x: Any) -> Any:
+        kind = "cuda" if x.is_cuda else "cpu"
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+    def empty(self, like: Any, result: Result) -> Any:
+        return kernels.empty(like, result)
+
+    def from_host(self, values: NDArray[Any], like: Any) -> Any:
+        if values.ndim == 0:  # A fill, unlike a copy, neither waits nor breaks a graph capture.
+            return self.empty(like, Result((), values.dtype.name)).fill_(values.item())
+        return torch.from_numpy(values).to(like.device)
+
+    def as_result(self, view: Any) -> Any:
+        return view.contiguous()
+
+    def run(self, kernel: Kernel, given: Given, results: Sequence[Any]) -> None:
+        kernels.run(kernel.name, given, kernel.computed(results))
+
+    def records(self, arrays: Sequence[Any]) -> bool:
+        return is_watched(arrays) or needs_gradient(arrays)
+
+    def call(self, operator: Operator, given: Given) -> Sequence[Any]:
+        if has_dtensor(given.values()):
+            from softfuse._frameworks.torch.sharded import dtensors
+
+            return dtensors.call(self, operator, given)
+        return autograd.call(operator.forward, _before_backward(operator, given))
+
+    def call_into(self, operator: Operator, out: Any, given: Given) -> Sequence[Any]:
+        self.refuse_gradients(operator.name, given, "out= cannot carry")
+        if not is_watched([out, *given.values()]):
+            results = super().call_into(operator, out, given)
+            # Autograd can then notice that a tensor it saved has been overwritten.
+            torch.autograd.graph.increment_version(out)
+            return results
+        first, *others = self.call(operator, given)
+        if out.shape != first.shape:
+            shapes = tuple(out.shape), tuple(first.shape)
+            raise ValueError(f"{operator.name}: out has shape {shapes[0]}; expected {shapes[1]}")
+        return [out.copy_(first), *others]
+
+    def is_eager(self) -> bool:
+        return not (
+            is_dynamo_compiling()
+            or _dispatch_modes()
+            or _is_jit_tracing()
+            or _is_autocasting()
+            or forward_ad._current_level >= 0
+            or profiler._is_profiler_enabled
+        )
+
+    def types_of_kinds(self, kinds: str) -> Collection[Any]:
+        return {dtype for kind in kinds for dtype in _OF_KIND[kind]}
+
+    def is_readable(self, array: Any) -> bool:
+        is_dense = array.layout == torch.strided and not array.is_nested
+        is_plain = is_dense and (array.is_cpu or array.is_cuda) and not is_watched([array])
+        return is_plain and not is_misaligned(array)
+
+    def call_directly(self, operator: Operator, plan: Plan, given: Given) -> Sequence[Any] | None:
+        requires_grad = False
+        for name, dtypes in plan.arrays:
+            tensor = given[name]
+            if tensor.dtype not in dtypes or tensor.is_neg():
+                return None
+            requires_grad |= tensor.requires_grad
+        if requires_grad and torch.is_grad_enabled():
+            if torch._C._are_functorch_transforms_active():
+                return None
+            present = {name: each for name, each in given.items() if each is not None}
+            return autograd.record(operator.forward, _before_backward(operator, present))
+        results = allocate(kernels.empty, operator.forward, given)
+        try:
+            plan.function(None, FROM_FRAMEWORK, *results, *given.values())
+        except MemoryError as error:
+            raise kernels.out_of_memory(error, results) from None
+        return results
+
+
+def _before_backward(operator: Operator, given: Given) -> Given:
+    # An exported program serves every size, so nothing in it may depend on what fits.
+    if operator.before_backward and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        tensors = [name for name, each in given.items() if isinstance(each, Tensor)]
+        if wanted := [name for name in tensors if given[name].requires_grad]:
+            return given | operator.before_backward(given, wanted, given["x"].is_cuda)
+    return given
+
+
+def has_dtensor(values: Collection[Any]) -> bool:
+    """By name, since importing the class takes a second."""
+    return "DTensor" in [type(each).__name__ for each in values if isinstance(each, Tensor)]
+
+
+def _traced_numbers(value: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if isinstance(value, (int, float)):
+        return torch.full((), value, dtype=dtype, device=like.device)
+    return torch.tensor(value, dtype=dtype, device=like.device)
+
+
+def _traced_floats(value: Any, like: Tensor) -> Tensor:
+    """In the type of a reduction of `like`, in which finite numbers stay finite."""
+    exact, dtype = _traced_numbers(value, like, torch.float64), getattr(torch, reduced_type(like))
+    largest = torch.finfo(dtype).max
+    return torch.where(exact.isinf(), exact, exact.clamp(-largest, largest)).to(dtype)
+
+
+FRAMEWORK = TorchFramework()
+DIRECT.update(dict.fromkeys(autograd.PLAIN, FRAMEWORK))
+_LIBRARY = library.register()  # The operators last as long as it does.

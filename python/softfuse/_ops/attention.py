@@ -1,0 +1,117 @@
+"""Attention: softmax between two products."""
+
+from typing import Any, Literal, overload
+
+from typing_extensions import Unpack
+
+from softfuse._arguments import Array, ArrayT, Numbers
+from softfuse._calls import call
+from softfuse._operator import Given, Operator, Result
+from softfuse._ops.matmul import product_shapes
+from softfuse._ops.states import SoftmaxState
+from softfuse._scores import ScoreOptions
+
+
+@overload
+def attention(
+    q: ArrayT | Numbers,
+    k: ArrayT | Numbers,
+    v: ArrayT | Numbers,
+    *,
+    sinks: Array | Numbers | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    return_state: Literal[False] = False,
+    tf32: bool = False,
+    out: ArrayT | None = None,
+    **score: Unpack[ScoreOptions],
+) -> ArrayT: ...
+@overload
+def attention(
+    q: ArrayT | Numbers,
+    k: ArrayT | Numbers,
+    v: ArrayT | Numbers,
+    *,
+    sinks: Array | Numbers | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    return_state: Literal[True],
+    tf32: bool = False,
+    out: ArrayT | None = None,
+    **score: Unpack[ScoreOptions],
+) -> tuple[ArrayT, SoftmaxState[ArrayT]]: ...
+def attention(
+    q: ArrayT | Numbers,
+    k: ArrayT | Numbers,
+    v: ArrayT | Numbers,
+    *,
+    sinks: Array | Numbers | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    return_state: bool = False,
+    tf32: bool = False,
+    out: ArrayT | None = None,
+    **score: Unpack[ScoreOptions],
+) -> Any:
+    """`softmax(q @ k.mT * scale) @ v`, without storing the scores.
+
+    Scores have shape `(..., heads, queries, keys)`. `mask` broadcasts to it; `lengths`, a
+    `temperature` array and the state omit the last axis.
+
+    Args:
+        q: `(..., heads, queries, size)`. The leading axes of `q`, `k` and `v` broadcast.
+        k: `(..., key heads, keys, size)`. A group of neighbouring heads shares each key head.
+        v: `(..., key heads, keys, value size)`.
+        sinks: `(heads,)`. One more score in each row, with no value vector. No option changes it.
+        dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
+        seed: The seed for dropout. Without one, tensors use PyTorch's generator.
+        return_state: Also return each row's state, for `merge_outputs`.
+        tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+        out: Where to write the result.
+        **score: See `ScoreOptions`. Here `scale` defaults to `1 / sqrt(size)`.
+
+    Returns:
+        `(..., heads, queries, value size)`, or the pair `(out, state)` with `return_state`.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> q = k = torch.zeros(1, 3, 8)  # Equal scores, so each query averages what it sees.
+        >>> v = torch.tensor([[[2.0], [4.0], [6.0]]])
+        >>> sf.attention(q, k, v, causal=True).flatten()
+        tensor([2., 3., 4.])
+    """
+    given = {
+        "x": q,
+        "k": k,
+        "v": v,
+        "sinks": sinks,
+        "own_scale": score.pop("scale", None),
+        "dropout": dropout,
+        "seed": seed,
+        "return_state": return_state,
+        "tf32": tf32,
+    }
+    result, *state = call(_ATTENTION, given, score, out)
+    return (result, SoftmaxState(*state)) if return_state else result
+
+
+_OPERANDS = ("x", "k", "v")
+
+
+def _shapes(given: Given, saves: bool) -> dict[str, Result]:
+    operands = given["x"], given["k"], given["v"]
+    return product_shapes(operands, saves or given["return_state"], "heads")
+
+
+def _autocast(given: Given, dtype: Any) -> Given:
+    return {name: given[name].to(dtype) for name in _OPERANDS if given[name].itemsize < 8}
+
+
+_ATTENTION = Operator(
+    "attention",
+    _shapes,
+    keeps=("out", "max", "sum"),
+    labels={"x": "q", "own_scale": "scale"},
+    gradient_orders=dict.fromkeys(_OPERANDS, "heads"),
+    autocast=_autocast,
+)

@@ -1,0 +1,218 @@
+"""A linear layer and then a loss, in bounded memory."""
+
+import math
+from collections.abc import Collection
+from typing import Any, Literal, overload
+
+from typing_extensions import Unpack
+
+from softfuse import _native
+from softfuse._arguments import Array, ArrayT, Numbers
+from softfuse._calls import call
+from softfuse._operator import REDUCED, Given, Operator, Result
+from softfuse._ops.linear import autocast_layer, check_layer
+from softfuse._ops.loss import loss_shapes, token_shapes
+from softfuse._scores import ScoreOptions
+from softfuse._shapes import type_name
+from softfuse._types import REDUCTIONS
+
+# The bits of linear_cross_entropy's `keeps`: the gradients that its forward pass already makes.
+KEEPS_LOGITS, KEEPS_X, KEEPS_WEIGHT, KEEPS_BIAS = 1, 2, 4, 8
+_ON_CPU, _ON_CUDA = (_native.default_max_workspace(is_cuda) for is_cuda in (False, True))
+
+
+def linear_cross_entropy(
+    x: ArrayT | Numbers,
+    weight: ArrayT | Numbers,
+    target: Array | Numbers,
+    bias: Array | Numbers | None = None,
+    *,
+    class_weight: Array | Numbers | None = None,
+    ignore_index: int = -100,
+    reduction: Literal["none", "sum", "mean"] = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    max_workspace: int | None = None,
+    tf32: bool = False,
+    **score: Unpack[ScoreOptions],
+) -> ArrayT:
+    """`cross_entropy(x @ weight.T + bias, target, dim=-1)`, within a memory limit.
+
+    Args:
+        x: `(..., features)`.
+        weight: `(classes, features)`, in the type of `x`.
+        target: `(...)`, a class index for each row. It is never shifted.
+        bias: `(classes,)`.
+        max_workspace: The limit, in bytes, on all memory but the inputs, the results and the
+            returned gradients. The default is 3 GiB on CUDA and 128 MiB on the CPU, or more if the
+            rows need it.
+        tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+        **score: See `ScoreOptions`. The other options are those of `cross_entropy`.
+
+    Returns:
+        A scalar, or shape `(...)` with `reduction="none"`. It is float32 for 16-bit operands.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> x, weight = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 0], [0, 1], [1, 1]])
+        >>> sf.linear_cross_entropy(x, weight, torch.tensor([2]))  # The logits are 1, 2 and 3.
+        tensor(0.4076)
+    """
+    given = {
+        "x": x,
+        "weight": weight,
+        "bias": bias,
+        "target": target,
+        "class_weight": class_weight,
+        "ignore_index": ignore_index,
+        "reduction": reduction,
+        "label_smoothing": label_smoothing,
+        "z_loss": z_loss,
+        "max_workspace": max_workspace,
+        "tf32": tf32,
+    }
+    loss: ArrayT = call(_CROSS_ENTROPY, given, score)[0]
+    return loss
+
+
+@overload
+def linear_token_logprobs(
+    x: ArrayT | Numbers,
+    weight: ArrayT | Numbers,
+    target: Array | Numbers,
+    bias: Array | Numbers | None = None,
+    *,
+    ignore_index: int = -100,
+    entropy: Literal[False] = False,
+    max_workspace: int | None = None,
+    tf32: bool = False,
+    **score: Unpack[ScoreOptions],
+) -> ArrayT: ...
+@overload
+def linear_token_logprobs(
+    x: ArrayT | Numbers,
+    weight: ArrayT | Numbers,
+    target: Array | Numbers,
+    bias: Array | Numbers | None = None,
+    *,
+    ignore_index: int = -100,
+    entropy: Literal[True],
+    max_workspace: int | None = None,
+    tf32: bool = False,
+    **score: Unpack[ScoreOptions],
+) -> tuple[ArrayT, ArrayT]: ...
+def linear_token_logprobs(
+    x: ArrayT | Numbers,
+    weight: ArrayT | Numbers,
+    target: Array | Numbers,
+    bias: Array | Numbers | None = None,
+    *,
+    ignore_index: int = -100,
+    entropy: bool = False,
+    max_workspace: int | None = None,
+    tf32: bool = False,
+    **score: Unpack[ScoreOptions],
+) -> Any:
+    """`token_logprobs(x @ weight.T + bias, target)`, within a memory limit.
+
+    Args:
+        x: `(..., features)`.
+        weight: `(classes, features)`, in the type of `x`.
+        target: `(...)`, a class index for each row. It is never shifted.
+        bias: `(classes,)`.
+        ignore_index: Rows with this target give 0.
+        entropy: Also return each row's entropy, in nats.
+        max_workspace: The limit in bytes, as in `linear_cross_entropy`.
+        tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+        **score: See `ScoreOptions`. The scores are made from the logits.
+
+    Returns:
+        `logprobs`, or `(logprobs, entropy)`, of shape `(...)`. They are float32 for 16-bit
+        operands.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> x, weight = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 0], [0, 1], [1, 1]])
+        >>> sf.linear_token_logprobs(x, weight, torch.tensor([2]), entropy=True)
+        (tensor([-0.4076]), tensor([0.8324]))
+    """
+    given = {
+        "x": x,
+        "weight": weight,
+        "bias": bias,
+        "target": target,
+        "ignore_index": ignore_index,
+        "entropy": entropy,
+        "max_workspace": max_workspace,
+        "tf32": tf32,
+    }
+    results = call(_TOKENS, given, score)
+    return (results[0], results[1]) if entropy else results[0]
+
+
+def _shapes(given: Given, saves: bool) -> dict[str, Result]:
+    x, weight, keeps = given["x"], given["weight"], given.get("keeps", 0)
+    rows = x.shape[:-1]
+    shapes = loss_shapes(rows, given["reduction"], saves)
+    if keeps & KEEPS_LOGITS:
+        shapes["kept_logits"] = Result([*rows, _padded_length(weight.shape[0])])
+    if keeps & KEEPS_X:
+        shapes["kept_x"] = Result(x.shape, REDUCED if _is_float16(x) else None)
+    if keeps & KEEPS_WEIGHT:
+        shapes["kept_weight"] = Result(weight.shape, REDUCED)
+    if keeps & KEEPS_BIAS:
+        shapes["kept_bias"] = Result(weight.shape[:1], REDUCED)
+    return shapes
+
+
+def _padded_length(classes: Any) -> Any:
+    """Of a row of kept logits. A GPU multiplies faster if they start on cache lines."""
+    return (classes + 63) // 64 * 64
+
+
+def _is_float16(array: Any) -> bool:
+    """Whose gradients would underflow until a loss scale has been applied."""
+    return type_name(array.dtype) == "float16"
+
+
+def _choose_kept(given: Given, wanted: Collection[str], is_cuda: bool) -> Given:
+    """Which gradients the forward pass makes, so that the backward pass need not make the logits.
+
+    This is decided here, from shapes alone, because a compiler must know the results' sizes.
+    """
+    if REDUCTIONS[given["reduction"]] == "none" or "mask" in wanted or "temperatures" in wanted:
+        return {}
+    of_x, of_weight, of_bias = [name in wanted for name in ("x", "weight", "bias")]
+    x, limit = given["x"], given.get("max_workspace", _ON_CUDA if is_cuda else _ON_CPU)
+    rows, (classes, features) = math.prod(x.shape[:-1]), given["weight"].shape
+    size = x.dtype.itemsize
+    # More than the smallest tiles need.
+    room = limit - ((4 << 20) + 256 * rows + 8192 * features + 16 * classes)
+    row_bytes = _padded_length(classes) * size * 9 // 8
+    if of_weight and not _is_float16(x) and rows * row_bytes <= room:
+        return {"keeps": KEEPS_LOGITS}
+
+    sum_size = max(size, 4)
+    room -= rows * features * (sum_size if _is_float16(x) else size) if of_x else 0
+    room -= classes * features * sum_size if of_weight else 0
+    # With fewer rows at a time, adding to the weight's gradient costs what a product would.
+    if min(rows, 1024 if is_cuda else 256) * row_bytes > room:
+        return {}
+    return {"keeps": KEEPS_X * of_x | KEEPS_WEIGHT * of_weight | KEEPS_BIAS * of_bias}
+
+
+_CROSS_ENTROPY = Operator(
+    "linear_cross_entropy",
+    _shapes,
+    keeps=("saved", "denominator", "kept_logits", "kept_x", "kept_weight", "kept_bias"),
+    check=check_layer,
+    autocast=autocast_layer,
+    before_backward=_choose_kept,
+)
+_TOKENS = Operator(
+    "linear_token_logprobs",
+    token_shapes,
+    keeps=("saved",),
+    check=check_layer,
+    autocast=autocast_layer,
+)

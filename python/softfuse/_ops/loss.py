@@ -1,0 +1,170 @@
+"""Losses and log-probabilities of targets."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+from typing_extensions import Unpack
+
+from softfuse._arguments import UNSET, Array, ArrayT, Numbers, one_dim
+from softfuse._calls import add_scores, call
+from softfuse._operator import REDUCED, Given, Operator, Result
+from softfuse._ops.last_axis import accept_along, is_last
+from softfuse._scores import ScoreOptions
+from softfuse._shapes import reduced_shape
+from softfuse._types import REDUCTIONS
+
+_SAVED_PER_ROW = 4  # kSavedPerRow in losses.h.
+
+
+def cross_entropy(
+    logits: ArrayT | Numbers,
+    target: Array | Numbers,
+    *,
+    dim: int | None = None,
+    class_weight: Array | Numbers | None = None,
+    ignore_index: int = -100,
+    reduction: Literal["none", "sum", "mean"] = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    axis: int | None = None,
+    **score: Unpack[ScoreOptions],
+) -> ArrayT:
+    """The loss of `torch.nn.functional.cross_entropy`, with score options and a z-loss.
+
+    Args:
+        logits: `(..., classes)`, or with the classes along `dim`.
+        target: Class indices, in the shape of `logits` without `dim`; or class probabilities, in
+            the shape of `logits`.
+        dim: The class axis. It defaults to the last, but is required if `logits` has more than two
+            axes. `axis` is another name for it.
+        class_weight: `(classes,)`.
+        ignore_index: Rows with this target add nothing to the loss or its denominator.
+        reduction: How the rows' losses are combined.
+        label_smoothing: The share of each target that is spread over the visible classes.
+        z_loss: Adds this times `logsumexp ** 2` for each row that is not ignored.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        A scalar, or one loss for each row with `reduction="none"`. It is float32 for 16-bit logits.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.cross_entropy(torch.zeros(2, 4), torch.tensor([3, -100]))  # ln 4
+        tensor(1.3863)
+    """
+    if axis is not None and dim is not None:
+        raise TypeError(f"cross_entropy: got dim={dim} and axis={axis}; expected one of them")
+    given = {
+        "x": logits,
+        "target": target,
+        "dim": dim if axis is None else axis,
+        "class_weight": class_weight,
+        "ignore_index": ignore_index,
+        "reduction": reduction,
+        "label_smoothing": label_smoothing,
+        "z_loss": z_loss,
+    }
+    loss: ArrayT = call(_CROSS_ENTROPY, given, score)[0]
+    return loss
+
+
+@overload
+def token_logprobs(
+    logits: ArrayT | Numbers,
+    target: Array | Numbers,
+    *,
+    dim: int = -1,
+    ignore_index: int = -100,
+    entropy: Literal[False] = False,
+    axis: int = UNSET,
+    **score: Unpack[ScoreOptions],
+) -> ArrayT: ...
+@overload
+def token_logprobs(
+    logits: ArrayT | Numbers,
+    target: Array | Numbers,
+    *,
+    dim: int = -1,
+    ignore_index: int = -100,
+    entropy: Literal[True],
+    axis: int = UNSET,
+    **score: Unpack[ScoreOptions],
+) -> tuple[ArrayT, ArrayT]: ...
+def token_logprobs(
+    logits: ArrayT | Numbers,
+    target: Array | Numbers,
+    *,
+    dim: int = -1,
+    ignore_index: int = -100,
+    entropy: bool = False,
+    axis: int = UNSET,
+    **score: Unpack[ScoreOptions],
+) -> Any:
+    """The log-probability of each row's target.
+
+    Args:
+        logits: `(..., classes)`, or with the classes along `dim`.
+        target: Class indices, in the shape of `logits` without `dim`.
+        dim: The class axis. `axis` is another name for it.
+        ignore_index: Rows with this target give 0.
+        entropy: Also return each row's entropy, in nats.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        `logprobs`, or `(logprobs, entropy)`, in the shape of `target`. They are float32 for 16-bit
+        logits.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.token_logprobs(torch.zeros(2, 4), torch.tensor([3, -100]))
+        tensor([-1.3863,  0.0000])
+    """
+    given = {"x": logits, "target": target, "ignore_index": ignore_index, "entropy": entropy}
+    dim = one_dim("token_logprobs", dim, axis)
+    if is_last(dim):
+        results = call(_TOKENS, given, score)
+    else:
+        framework, accepted, _ = accept_along(_TOKENS, add_scores(_TOKENS, given, score), dim)
+        results = framework.call(_TOKENS, accepted)
+    return (results[0], results[1]) if entropy else results[0]
+
+
+def loss_shapes(rows: Sequence[Any], reduction: int, saves: bool) -> dict[str, Result]:
+    shapes = {"out": Result(rows if REDUCTIONS[reduction] == "none" else (), REDUCED)}
+    if saves:
+        shapes["saved"] = Result([*rows, _SAVED_PER_ROW], REDUCED)
+    if saves and REDUCTIONS[reduction] == "mean":
+        shapes["denominator"] = Result((), REDUCED)
+    return shapes
+
+
+def _cross_entropy_shapes(given: Given, saves: bool) -> dict[str, Result]:
+    dim = given.get("dim")
+    rows = reduced_shape(given["x"].shape, -1 if dim is None else dim)
+    return loss_shapes(rows, given["reduction"], saves)
+
+
+def token_shapes(given: Given, saves: bool) -> dict[str, Result]:
+    rows = given["x"].shape[:-1]
+    shapes = {"logprobs": Result(rows, REDUCED)}
+    if given["entropy"]:
+        shapes["entropies"] = Result(rows, REDUCED)
+    if saves:
+        shapes["saved"] = Result([*rows, _SAVED_PER_ROW], REDUCED)
+    return shapes
+
+
+_CROSS_ENTROPY = Operator(
+    "cross_entropy",
+    _cross_entropy_shapes,
+    keeps=("saved", "denominator"),
+    labels={"x": "logits"},
+    gradient_orders={"x": "same"},
+)
+_TOKENS = Operator(
+    "token_logprobs",
+    token_shapes,
+    keeps=("saved",),
+    labels={"x": "logits"},
+    gradient_orders={"x": "same"},
+)

@@ -1,0 +1,190 @@
+"""Operations over the rows of one array."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from typing_extensions import Unpack
+
+from softfuse._arguments import UNSET, Array, ArrayT, Dim, Numbers, axes, one_dim
+from softfuse._calls import call
+from softfuse._operator import REDUCED, Given, Operator, Result
+from softfuse._ops.states import SoftmaxState
+from softfuse._scores import ScoreOptions, is_masked
+from softfuse._shapes import reduced_shape, type_name
+
+
+def softmax(
+    x: ArrayT | Numbers,
+    dim: Dim = -1,
+    *,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    state: SoftmaxState[Any] | None = None,
+    dtype: Any = None,
+    out: ArrayT | None = None,
+    axis: Dim = UNSET,
+    **score: Unpack[ScoreOptions],
+) -> ArrayT:
+    """`exp(s - max) / sum(exp(s - max))` over `dim`, for the scores `s` made from `x`.
+
+    Args:
+        x: A NumPy, PyTorch, CuPy or JAX array of any shape, or a list.
+        dim: An axis, a tuple of axes, or None for all. `axis` is another name for it.
+        dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
+        seed: The seed for dropout. Without one, tensors use PyTorch's generator.
+        state: The state of the whole row, when `x` holds only a piece of it.
+        dtype: The result's type, if not that of `x`.
+        out: Where to write the result. It may be `x` itself.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        Probabilities, in the shape of `x`.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.softmax(torch.zeros(2, 2), causal=True)
+        tensor([[1.0000, 0.0000],
+                [0.5000, 0.5000]])
+    """
+    given = {"x": x, "dim": dim if axis is UNSET else one_dim("softmax", dim, axis)}
+    if dtype is not None or out is not None:
+        given["dtype"] = dtype
+    if state is not None:
+        given["state"] = state
+    if type(dropout) is not float or dropout:
+        given["dropout"], given["seed"] = dropout, seed
+    result: ArrayT = call(_SOFTMAX, given, score, out)[0]
+    return result
+
+
+def log_softmax(
+    x: ArrayT | Numbers,
+    dim: Dim = -1,
+    *,
+    state: SoftmaxState[Any] | None = None,
+    dtype: Any = None,
+    out: ArrayT | None = None,
+    axis: Dim = UNSET,
+    **score: Unpack[ScoreOptions],
+) -> ArrayT:
+    """The logarithm of `softmax`, computed without underflow.
+
+    It takes the arguments of `softmax`, except for dropout.
+
+    Returns:
+        Log-probabilities, in the shape of `x`.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.log_softmax(torch.tensor([0.0, 0.0, -200.0]))
+        tensor([  -0.6931,   -0.6931, -200.6931])
+    """
+    given = {"x": x, "dim": one_dim("log_softmax", dim, axis), "dtype": dtype}
+    if state is not None:
+        given["state"] = state
+    result: ArrayT = call(_LOG_SOFTMAX, given, score, out)[0]
+    return result
+
+
+def logsumexp(
+    x: ArrayT | Numbers,
+    dim: Dim = -1,
+    *,
+    keepdim: bool = False,
+    axis: Dim = UNSET,
+    keepdims: bool = False,
+    **score: Unpack[ScoreOptions],
+) -> ArrayT:
+    """`log(sum(exp(s)))` over `dim`, for the scores `s` made from `x`.
+
+    Args:
+        x: An array of any shape.
+        dim: An axis, a tuple of axes, or None for all. `axis` is another name for it.
+        keepdim: Keep the reduced axes, with size 1. `keepdims` is another name for it.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        One value for each row, in the shape of `x` without `dim`. It is float32 for 16-bit input.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.logsumexp(torch.zeros(2, 4), lengths=torch.tensor([1, 4]))
+        tensor([0.0000, 1.3863])
+    """
+    dim = one_dim("logsumexp", dim, axis)
+    rows = call(_LOGSUMEXP, {"x": x, "dim": dim}, score)[0]
+    if keepdim or keepdims:
+        shape = x.shape if hasattr(x, "shape") else np.shape(x)
+        rows = rows.reshape(reduced_shape(shape, axes("logsumexp", "dim", dim), keepdim=True))
+    result: ArrayT = rows
+    return result
+
+
+def softmax_state(
+    x: ArrayT | Numbers, dim: Dim = -1, *, axis: Dim = UNSET, **score: Unpack[ScoreOptions]
+) -> SoftmaxState[ArrayT]:
+    """Each row's largest score and its sum of `exp(score - max)`, from one read of `x`.
+
+    Args:
+        x: An array of any shape. It may hold only a piece of each row: see `merge_states`.
+        dim: An axis, a tuple of axes, or None for all. `axis` is another name for it.
+        **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
+
+    Returns:
+        `SoftmaxState(max, sum)`, each in the shape of `x` without `dim`. They are float32 for
+        16-bit input.
+
+    Example:
+        >>> import torch, softfuse as sf
+        >>> sf.softmax_state(torch.tensor([[3.0, 3.0], [0.0, 1.0]]))
+        SoftmaxState(max=tensor([3., 1.]), sum=tensor([2.0000, 1.3679]))
+    """
+    given = {"x": x, "dim": one_dim("softmax_state", dim, axis)}
+    return SoftmaxState(*call(_SOFTMAX_STATE, given, score))
+
+
+def _like_x(given: Given, saves: bool) -> dict[str, Result]:
+    return {"out": Result(None, given.get("dtype"))}
+
+
+def _float32_on_cuda(given: Given, autocast_type: Any) -> Given:
+    x = given["x"]
+    return {"dtype": "float32"} if x.is_cuda and x.itemsize < 8 and "dtype" not in given else {}
+
+
+def _result_or_x(logs: bool, given: Given, wanted: Collection[str]) -> Given:
+    """The result is usually kept by the next operation anyway, and `x` can then be freed."""
+    x, out = given["x"], given["out"]
+    # In float16, a visible entry's logarithm may overflow to the -inf of a hidden one.
+    overflows = logs and type_name(out.dtype) == "float16" and is_masked(given)
+    needs_x = overflows or "temperatures" in wanted or given.get("softcap") or given.get("dropout")
+    return {"x": x if needs_x else out, "from_output": not needs_x, "dtype": type_name(x.dtype)}
+
+
+_SOFTMAX, _LOG_SOFTMAX = (
+    Operator(
+        name,
+        _like_x,
+        keeps_instead=functools.partial(_result_or_x, name == "log_softmax"),
+        gradient_orders={"x": "same"},
+        autocast=_float32_on_cuda,
+        in_place=True,
+    )
+    for name in ("softmax", "log_softmax")
+)
+
+
+def _state(given: Given, saves: bool) -> dict[str, Result]:
+    rows = Result(reduced_shape(given["x"].shape, given.get("dim")), REDUCED)
+    return {"max": rows, "sum": rows}
+
+
+def _logsumexp(given: Given, saves: bool) -> dict[str, Result]:
+    state = _state(given, saves)
+    return {"out": state["max"]} | (state if saves else {})
+
+
+_LOGSUMEXP = Operator("logsumexp", _logsumexp, ("max", "sum"), gradient_orders={"x": "same"})
+_SOFTMAX_STATE = Operator("softmax_state", _state, ("max", "sum"), gradient_orders={"x": "same"})

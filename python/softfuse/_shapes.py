@@ -1,0 +1,28 @@
+"""Axes, shapes and types that operations and frameworks both work out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from softfuse._arguments import Dim
+
+
+def reduced_axes(rank: int, dim: Dim) -> list[int]:
+    """Axes out of range are for the library to refuse."""
+    listed = range(rank) if dim is None else [dim] if isinstance(dim, int) else dim
+    return [axis for axis in range(rank) if axis in listed or axis - rank in listed]
+
+
+def reduced_shape(shape: Sequence[Any], dim: Dim, keepdim: bool = False) -> list[Any]:
+    if dim == -1 and not keepdim:  # Saves host time in the usual case.
+        return list(shape[:-1])
+    axes = reduced_axes(len(shape), dim)
+    kept = [axis for axis in range(len(shape)) if keepdim or axis not in axes]
+    return [1 if axis in axes else shape[axis] for axis in kept]
+
+
+def reduced_type(*arrays: Any) -> str:
+    return "float64" if 8 in [each.dtype.itemsize for each in arrays] else "float32"
+
+
+def type_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,94 @@
+"""The types that a binding's arguments have, and how a caller's value becomes one of each."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from softfuse._arguments import axes, integer, real, wrong_type
+
+REDUCTIONS = ("none", "sum", "mean")  # Reduction in losses.h.
+_DIAGONALS = ("upper_left", "lower_right")  # The last two of Causal in scores.h.
+_OPEN = 2**62
+
+
+class Type(NamedTuple):
+    schema: str  # PyTorch's name for it.
+    # (operation, name, value). None for a type that needs a framework's help.
+    accept: Callable[[str, str, Any], Any] | None = None
+    as_is: tuple[type, ...] = ()  # The Python types that C++ reads without that.
+    kinds: str = ""  # Of an array: which of boolean, integer and floating-point it may be.
+
+
+def _flag(operation: str, name: str, value: object) -> bool:
+    return bool(value)
+
+
+def _integer(operation: str, name: str, value: object) -> int:
+    return integer(operation, name, value, "an integer", 64)
+
+
+def byte_count(operation: str, name: str, value: object) -> int:
+    count = integer(operation, name, value, "an integer number of bytes", 64)
+    if count < 0:
+        raise ValueError(f"{operation}: {name} is {count}; expected a number of bytes")
+    return count
+
+
+def _reduction(operation: str, name: str, value: object) -> int:
+    if not isinstance(value, str) or value not in REDUCTIONS:
+        raise ValueError(f"{operation}: {name} is {value!r}; expected one of {REDUCTIONS}")
+    return REDUCTIONS.index(value)
+
+
+def _causal(operation: str, name: str, value: object) -> int:
+    expected = 'True, False, "upper_left" or "lower_right"'
+    if isinstance(value, (bool, np.bool_)):
+        return 1 if value else 0
+    if not isinstance(value, str):
+        raise wrong_type(operation, name, value, expected)
+    if value not in _DIAGONALS:
+        raise ValueError(f"{operation}: {name} is {value!r}; expected {expected}")
+    return 2 + _DIAGONALS.index(value)
+
+
+def _window(operation: str, name: str, value: object) -> list[int]:
+    return _pair(operation, name, value, "(left, right)", open_side=_OPEN)
+
+
+def _piece(operation: str, name: str, value: object) -> list[int]:
+    return _pair(operation, name, value, "(start, total)")
+
+
+def _pair(
+    operation: str, name: str, pair: object, expected: str, open_side: int | None = None
+) -> list[int]:
+    if not isinstance(pair, (tuple, list)):
+        raise wrong_type(operation, name, pair, expected)
+    if len(pair) != 2 or (open_side is None and (pair[0] is None or pair[1] is None)):
+        raise ValueError(f"{operation}: {name} is {pair}; expected {expected}")
+    return [
+        integer(operation, name, open_side if each is None else each, f"integers {expected}", 64)
+        for each in pair
+    ]
+
+
+_TYPES = {
+    "floats": Type("Tensor", kinds="f"),
+    "integers": Type("Tensor", kinds="i"),
+    "numbers": Type("Tensor", kinds="if"),
+    "mask": Type("Tensor", kinds="bf"),
+    "seed": Type("Tensor"),
+    "dtype": Type("str"),
+    "bool": Type("bool", _flag, (bool,)),
+    "int": Type("SymInt", _integer, (int,)),
+    "bytes": Type("SymInt", byte_count),
+    "float": Type("float", real, (float,)),
+    "axes": Type("int[]", axes, (int,)),
+    "causal": Type("int", _causal, (bool,)),
+    "reduction": Type("int", _reduction),
+    "window": Type("SymInt[]", _window),
+    "piece": Type("SymInt[]", _piece),
+}
+# By their names in src/bindings/values.h. A "?" also allows None.
+TYPES = _TYPES | {f"{name}?": each for name, each in _TYPES.items()}

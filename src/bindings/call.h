@@ -1,0 +1,140 @@
+// A kernel's call from Python: (stream, workspace, values...).
+#pragma once
+
+#include <sys/mman.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "bindings/bind.h"
+
+namespace softfuse::bindings {
+
+// In place of a workspace. Python is never called back for one, since its exceptions, Ctrl-C among
+// them, would lose their types on the way.
+enum class Workspace : std::uint8_t {
+  kOnlyAsk,        // Return its size, and run nothing.
+  kFromFramework,  // Use the allocator that tvm-ffi has from the arrays.
+  kFromHeap
+};
+
+// For host memory that has not been written yet. Faulting in small pages takes longer than a
+// kernel.
+inline void prefer_huge_pages(void* start, std::size_t bytes) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // Only a hint, so it may fail.
+  }
+}
+
+inline void prefer_huge_pages(const DLTensor& array) {
+  if (array.device.device_type != kDLCPU) return;
+  prefer_huge_pages(static_cast<std::byte*>(array.data) + array.byte_offset,
+                    ffi::GetDataSize(array));
+}
+
+class Call {
+ public:
+  explicit Call(const ffi::PackedArgs& args) : device_(device_of(args)) {
+    if (args[0] != nullptr) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      context_.stream = reinterpret_cast<void*>(args[0].cast<std::int64_t>());
+    } else if (device_.device_type == kDLCUDA) {
+      // tvm-ffi has asked the framework that made the arrays for its current stream.
+      context_.stream = TVMFFIEnvGetStream(kDLCUDA, device_.device_id);
+    }
+    if (const auto request = args[1].as<std::int64_t>()) {
+      use(static_cast<Workspace>(*request));
+    } else if (args[1] != nullptr) {
+      const DLTensor& bytes = *args[1].cast<DLTensor*>();
+      context_.workspace = {static_cast<std::byte*>(bytes.data) + bytes.byte_offset,
+                            ffi::GetDataSize(bytes)};
+    }
+  }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  [[nodiscard]] const Context& context() const { return context_; }
+  [[nodiscard]] std::int64_t workspace_size() const {
+    return static_cast<std::int64_t>(workspace_size_);
+  }
+
+ private:
+  // Of the first array. The kernel checks that the others are there too.
+  static DLDevice device_of(const ffi::PackedArgs& args) {
+    for (int i = 2; i < args.size(); ++i) {
+      if (const auto array = args[i].try_cast<DLTensor*>()) return (*array)->device;
+    }
+    return {kDLCPU, 0};
+  }
+
+  void use(Workspace request) {
+    if (request == Workspace::kOnlyAsk) {
+      context_.workspace_query = &workspace_size_;
+    } else if (request == Workspace::kFromFramework) {
+      context_.allocate = [this](std::size_t bytes) { return from_framework(bytes); };
+    } else {
+      context_.allocate = [this](std::size_t bytes) { return from_heap(bytes); };
+    }
+  }
+
+  void* from_framework(std::size_t bytes) {
+    const ffi::Shape shape{static_cast<std::int64_t>(bytes)};
+    tensor_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, shape, {kDLUInt, 8, 1}, device_);
+    const DLTensor& memory = *tensor_.cast<DLTensor*>();
+    prefer_huge_pages(memory);
+    return static_cast<std::byte*>(memory.data) + memory.byte_offset;
+  }
+
+  void* from_heap(std::size_t bytes) {
+    heap_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
+    prefer_huge_pages(heap_.get(), bytes);
+    return heap_.get();
+  }
+
+  DLDevice device_;
+  Context context_;
+  std::size_t workspace_size_ = 0;
+  ffi::Any tensor_;
+  std::unique_ptr<std::byte[]> heap_;
+};
+
+// A function whose exceptions reach Python under the documented names.
+template <class Body>
+ffi::Function function_from(Body body) {
+  return ffi::Function::FromPacked([body](ffi::PackedArgs args, ffi::Any* result) {
+    try {
+      if constexpr (std::is_void_v<decltype(body(args))>) {
+        body(args);
+      } else {
+        *result = body(args);
+      }
+    } catch (const TypeError& error) {
+      throw ffi::Error("TypeError", error.what(), "");
+    } catch (const std::invalid_argument& error) {
+      throw ffi::Error("ValueError", error.what(), "");
+    } catch (const std::out_of_range& error) {
+      throw ffi::Error("IndexError", error.what(), "");
+    } catch (const std::runtime_error& error) {
+      throw ffi::Error("RuntimeError", error.what(), "");
+    } catch (const std::bad_alloc&) {
+      throw ffi::Error("MemoryError", "softfuse: out of memory", "");
+    }
+  });
+}
+
+// The kernel as a function of the values that `names` stand for. It gives the workspace's size.
+inline ffi::Function function_of(const Kernel& kernel, std::span<const std::string> names) {
+  return function_from([&kernel, places = kernel.places_of(names),
+                        count = names.size()](const ffi::PackedArgs& args) {
+    const Values values = Values(args.data(), args.size()).subspan(2);
+    if (values.size() != count) throw TypeError("softfuse: expected a value for each bound name");
+    Call call(args);
+    kernel.run(places, values, call.context());
+    return call.workspace_size();
+  });
+}
+
+}  // namespace softfuse::bindings
