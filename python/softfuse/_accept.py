@@ -14,7 +14,7 @@ SCALARS = (np.float32, np.float64)
 
 
 def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Framework, Given]:
-    """`given` may also have a `state`, and an array as its `temperature`."""
+    """`given` may also have a `state`, and an array as its `temperature`. The order stays."""
     operation, types, labels = operator.name, operator.forward.types, operator.labels
     framework = framework_for(operation, labels.get("x", "x"), *given.values())
     x = framework.accept(operation, labels.get("x", "x"), given["x"])
@@ -28,11 +28,12 @@ def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Frame
             not is_real(value) or isinstance(value, framework.array_class)
         ):
             [accepted["temperatures"]] = framework.companions(operation, {name: value}, x)
-        elif name not in ("x", "seed") and not (value is None and types[name].endswith("?")):
+        elif name == "seed":
+            if 0 < accepted["dropout"] <= 1:
+                accepted[name] = framework.accept_seed(operation, value, x)
+        elif name != "x" and not (value is None and types[name].endswith("?")):
             label = labels.get(name, name)
             accepted[name] = _accept_one(operation, framework, x, label, types[name], value)
-    if 0 < accepted.get("dropout", 0) <= 1:
-        accepted["seed"] = framework.accept_seed(operation, given["seed"], x)
     if "class_weight" in accepted:
         why = "softfuse does not compute"
         framework.refuse_gradient(operation, "class_weight", accepted["class_weight"], why)
@@ -46,7 +47,7 @@ def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Frame
 def _accept_one(
     operation: str, framework: Framework, x: Any, name: str, kind: str, value: Any
 ) -> Any:
-    _, convert, _, kinds = TYPES[kind]
+    _, convert, kinds = TYPES[kind]
     if convert is not None:
         return convert(operation, name, value)
     if kind == "dtype?":

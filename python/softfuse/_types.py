@@ -16,7 +16,6 @@ class Type(NamedTuple):
     schema: str  # PyTorch's name for it.
     # (operation, name, value). None for a type that needs a framework's help.
     accept: Callable[[str, str, Any], Any] | None = None
-    as_is: tuple[type, ...] = ()  # The Python types that C++ reads without that.
     kinds: str = ""  # Of an array: which of boolean, integer and floating-point it may be.
 
 
@@ -52,25 +51,23 @@ def _causal(operation: str, name: str, value: object) -> int:
     return 2 + _DIAGONALS.index(value)
 
 
-def _window(operation: str, name: str, value: object) -> list[int]:
+def _window(operation: str, name: str, value: object) -> tuple[int, ...]:
     return _pair(operation, name, value, "(left, right)", open_side=_OPEN)
 
 
-def _piece(operation: str, name: str, value: object) -> list[int]:
+def _piece(operation: str, name: str, value: object) -> tuple[int, ...]:
     return _pair(operation, name, value, "(start, total)")
 
 
 def _pair(
     operation: str, name: str, pair: object, expected: str, open_side: int | None = None
-) -> list[int]:
+) -> tuple[int, ...]:
     if not isinstance(pair, (tuple, list)):
         raise wrong_type(operation, name, pair, expected)
     if len(pair) != 2 or (open_side is None and (pair[0] is None or pair[1] is None)):
         raise ValueError(f"{operation}: {name} is {pair}; expected {expected}")
-    return [
-        integer(operation, name, open_side if each is None else each, f"integers {expected}", 64)
-        for each in pair
-    ]
+    sides = [open_side if each is None else each for each in pair]
+    return tuple([integer(operation, name, each, f"integers {expected}", 64) for each in sides])
 
 
 _TYPES = {
@@ -80,12 +77,12 @@ _TYPES = {
     "mask": Type("Tensor", kinds="bf"),
     "seed": Type("Tensor"),
     "dtype": Type("str"),
-    "bool": Type("bool", _flag, (bool,)),
-    "int": Type("SymInt", _integer, (int,)),
+    "bool": Type("bool", _flag),
+    "int": Type("SymInt", _integer),
     "bytes": Type("SymInt", byte_count),
-    "float": Type("float", real, (float,)),
-    "axes": Type("int[]", axes, (int,)),
-    "causal": Type("int", _causal, (bool,)),
+    "float": Type("float", real),
+    "axes": Type("int[]", axes),
+    "causal": Type("int", _causal),
     "reduction": Type("int", _reduction),
     "window": Type("SymInt[]", _window),
     "piece": Type("SymInt[]", _piece),

@@ -23,12 +23,12 @@ Axis = int | tuple[int, ...] | None
 
 def softmax(x: ArrayLike, axis: Axis = None) -> Any:
     """`exp(x) / sum(exp(x))` over `axis`, which by default is all of them."""
-    return sf.softmax(_scores("softmax", x, axis), axis=axis)
+    return sf.softmax(_scores("softmax", x, axis), axis)
 
 
 def log_softmax(x: ArrayLike, axis: Axis = None) -> Any:
     """The logarithm of `softmax`, computed without underflow."""
-    return sf.log_softmax(_scores("log_softmax", x, axis), axis=axis)
+    return sf.log_softmax(_scores("log_softmax", x, axis), axis)
 
 
 def logsumexp(

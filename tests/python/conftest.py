@@ -108,6 +108,7 @@ def keep(request, monkeypatch):
             pytest.skip("float16 never keeps its logits' gradient")
         return {"keeps": kept if "bias" in given else kept & ~linear_loss.KEEPS_BIAS}
 
+    monkeypatch.setattr("softfuse._frameworks.torch.eager._plans", {})
     monkeypatch.setattr(OPERATORS["linear_cross_entropy"], "before_backward", choose)
 
 

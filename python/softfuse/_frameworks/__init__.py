@@ -7,20 +7,12 @@ from importlib import import_module
 import numpy as np
 
 from softfuse._arguments import wrong_type
-from softfuse._frameworks.base import (
-    DIRECT,
-    DirectFramework,
-    Framework,
-    Plan,
-    WithFramework,
-    is_numbers,
-)
+from softfuse._frameworks.base import EAGER, SHORTCUTS, Framework, WithFramework, is_numbers
 
 __all__ = [
-    "DIRECT",
-    "DirectFramework",
+    "EAGER",
+    "SHORTCUTS",
     "Framework",
-    "Plan",
     "WithFramework",
     "framework_for",
     "is_numbers",

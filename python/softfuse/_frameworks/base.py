@@ -1,7 +1,7 @@
 """What an operation needs from a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,25 +12,14 @@ from softfuse._native import Function
 from softfuse._operator import Given, Kernel, Operator, Result
 from softfuse._shapes import reduced_type
 
+# Both are by the exact type of the first array, and give None for a call that they do not serve.
+# (operator, the caller's values, accept): the results, in little host time.
+EAGER: dict[type, Callable[..., Sequence[Any] | None]] = {}
+# (function of out, x and dim; x; dim): softmax or log_softmax without options, in even less.
+SHORTCUTS: dict[type, Callable[[Function, Any, Any], Any]] = {}
+
 FLOAT_TYPES = "float16, bfloat16, float32 or float64"
 _KINDS = {"b": "booleans", "i": "integers", "f": "floating-point numbers"}
-
-
-class Plan(NamedTuple):
-    """For the direct calls of an operator whose values have the same names and Python types."""
-
-    operator: Operator
-    arrays: tuple[tuple[str, Collection[Any]], ...]  # Each with the types that need no conversion.
-    conversions: tuple[tuple[str, str, Callable[[str, str, Any], Any]], ...]  # Name, label, how.
-    function: Function  # It takes the results, and then the values.
-
-    def converted(self, given: Given) -> Given:
-        operator = self.operator
-        for name, label, convert in self.conversions:
-            given = given | {name: convert(operator.name, label, given[name])}
-        if operator.check is not None:
-            operator.check(operator.name, given)
-        return given
 
 
 def is_numbers(value: object) -> bool:
@@ -222,29 +211,6 @@ class Framework(ABC):
     def records(self, arrays: Sequence[Any]) -> bool:
         """Whether a call on these must go through `call`, to be traced or differentiated."""
         return False
-
-
-class DirectFramework(Framework):
-    """One that can hand a caller's arrays straight to the library."""
-
-    @abstractmethod
-    def is_eager(self) -> bool:
-        """Whether no mode is on that changes what a call does."""
-
-    @abstractmethod
-    def types_of_kinds(self, kinds: str) -> Collection[Any]:
-        """Those that the library reads."""
-
-    @abstractmethod
-    def is_readable(self, array: Any) -> bool:
-        """Whether the library can read it as it is, if it has such a type."""
-
-    @abstractmethod
-    def call_directly(self, operator: Operator, plan: Plan, given: Given) -> Sequence[Any] | None:
-        """None, or any error, if an array cannot go to the library as it is."""
-
-
-DIRECT: dict[type, DirectFramework] = {}  # By the exact type of an array.
 
 
 class WithFramework(NamedTuple):

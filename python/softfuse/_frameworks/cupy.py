@@ -7,12 +7,12 @@ import cupy
 import tvm_ffi
 from numpy.typing import NDArray
 
-from softfuse._frameworks.numpy import NumpyLike
+from softfuse._frameworks.numpy import NumpyFramework
 from softfuse._native import ONLY_ASK, Function
 from softfuse._operator import Result
 
 
-class CupyFramework(NumpyLike):
+class CupyFramework(NumpyFramework):
     array_class = cupy.ndarray
     array_name = "a CuPy array"
     namespace = cupy

@@ -1,31 +1,18 @@
 """NumPy arrays, with bfloat16 from ml_dtypes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tvm_ffi
 from numpy.typing import NDArray
 
-from softfuse._frameworks.base import (
-    DIRECT,
-    FLOAT_TYPES,
-    DirectFramework,
-    Framework,
-    Plan,
-    allocate,
-    from_numbers,
-)
+from softfuse._frameworks.base import FLOAT_TYPES, SHORTCUTS, Framework, from_numbers
 from softfuse._native import FROM_HEAP, Function, bind
-from softfuse._operator import REDUCED, Given, Kernel, Operator, Result
+from softfuse._operator import REDUCED, Given, Kernel, Result
 from softfuse._shapes import reduced_type
 
 _BUILT_IN_FLOATS = frozenset(np.dtype(name) for name in ("float16", "float32", "float64"))
-_OF_KIND: dict[str, Collection[Any]] = {
-    "b": {np.dtype(bool)},
-    "i": {np.dtype(np.int32), np.dtype(np.int64)},
-    "f": _BUILT_IN_FLOATS,
-}
 
 
 def is_float_type(dtype: np.dtype[Any]) -> bool:
@@ -41,9 +28,7 @@ def type_of(result: Result, like: Any) -> Any:
     return reduced_type(like) if result.dtype == REDUCED else result.dtype or like.dtype
 
 
-class NumpyLike(Framework):
-    """What CuPy and JAX share with NumPy."""
-
+class NumpyFramework(Framework):
     array_class: type = np.ndarray
     array_name = "a NumPy array"
     namespace: Any = np
@@ -142,23 +127,15 @@ class NumpyLike(Framework):
         return tvm_ffi.from_dlpack(self.capsule(array))
 
 
-class NumpyFramework(NumpyLike, DirectFramework):
-    def is_eager(self) -> bool:
-        return True
-
-    def types_of_kinds(self, kinds: str) -> Collection[Any]:
-        return {dtype for kind in kinds for dtype in _OF_KIND[kind]}
-
-    def is_readable(self, array: Any) -> bool:
-        return bool(array.flags.writeable and array.flags.aligned)
-
-    def call_directly(self, operator: Operator, plan: Plan, given: Given) -> Sequence[Any] | None:
-        for name, dtypes in plan.arrays:
-            if given[name].dtype not in dtypes:
-                return None
-        results = allocate(self.empty, operator.forward, given)
-        plan.function(None, FROM_HEAP, *results, *given.values())
-        return self.as_results(results)
+def _normalise(function: Function, x: Any, dim: object) -> Any:
+    is_axis = -x.ndim <= dim < x.ndim if type(dim) is int else dim is None and x.ndim > 0
+    # carray: row-major, aligned and writable, as tvm-ffi's own export needs.
+    if not (is_axis and x.flags.carray and x.dtype in _BUILT_IN_FLOATS):
+        return None
+    out = np.empty_like(x)
+    function(None, FROM_HEAP, out, x, dim)
+    return out
 
 
-FRAMEWORK = DIRECT[np.ndarray] = NumpyFramework()
+FRAMEWORK = NumpyFramework()
+SHORTCUTS[np.ndarray] = _normalise

@@ -151,7 +151,7 @@ def linear_token_logprobs(
 
 
 def _shapes(given: Given, saves: bool) -> dict[str, Result]:
-    x, weight, keeps = given["x"], given["weight"], given.get("keeps", 0)
+    x, weight, keeps = given["x"], given["weight"], given.get("keeps", 0) if saves else 0
     rows = x.shape[:-1]
     shapes = loss_shapes(rows, given["reduction"], saves)
     if keeps & KEEPS_LOGITS:

@@ -7,8 +7,8 @@ from typing_extensions import Unpack
 
 from softfuse._accept import accept, accept_out, accept_state
 from softfuse._arguments import Array, ArrayT, Numbers, wrong_type
-from softfuse._calls import add_scores, call_directly
-from softfuse._frameworks import Framework, framework_for
+from softfuse._calls import add_scores, call
+from softfuse._frameworks import framework_for
 from softfuse._operator import REDUCED, Given, Operator, Order, Result
 from softfuse._ops.states import SoftmaxState, merge, merged_shapes
 from softfuse._scores import ScoreOptions, has_band
@@ -70,39 +70,32 @@ def softmax_matmul(
         >>> sf.softmax_matmul(torch.zeros(1, 2), torch.tensor([[1.0, 10.0], [3.0, 30.0]]))
         tensor([[ 2., 20.]])
     """
-    given = {"x": a, "v": v, "return_state": return_state, "tf32": tf32}
-    given = add_scores(_MATMUL, given | {"dropout": dropout, "seed": seed}, score)
-    is_usual = out is None and getattr(a, "ndim", 0) > 1 and getattr(v, "ndim", 0) > 1
-    results = call_directly(_MATMUL, given) if is_usual else None
-    result, *state = _multiply(given, out) if results is None else results
+    given = {
+        "x": a,
+        "v": v,
+        "dropout": dropout,
+        "seed": seed,
+        "return_state": return_state,
+        "tf32": tf32,
+    }
+    if getattr(a, "ndim", 0) > 1 and getattr(v, "ndim", 0) > 1:
+        result, *state = call(_MATMUL, given, score, out)
+    else:
+        result, *state = _with_vectors(add_scores(_MATMUL, given, score), out)
+    dtype = framework_for("softmax_matmul", "a", result).autocast_type(result)
+    if dtype is not None and out is None and result.itemsize < 8:
+        result = result.to(dtype)
     return (result, SoftmaxState(*state)) if return_state else result
 
 
-def _multiply(given: Given, out: Any) -> Sequence[Any]:
-    framework, accepted = accept(_MATMUL, given)
-    if out is not None:
-        accept_out(_MATMUL, framework, out, given, accepted)
-    a, v, dtype = accepted["x"], accepted["v"], framework.autocast_type(accepted["x"])
-    if dtype is None or 8 in (a.itemsize, v.itemsize):
-        return _with_vectors(framework, accepted, out)
-    # PyTorch rounds the probabilities to that type, but never the scores.
-    if a.dtype == dtype:
-        return _with_vectors(framework, accepted | {"v": v.to(dtype)}, out)
-    widened = {"x": a.float(), "v": v.float(), "tf32": True}
-    result, *state = _with_vectors(framework, accepted | widened, out)
-    return [result.to(dtype) if out is None else result, *state]
-
-
-def _with_vectors(framework: Framework, given: Given, out: Any) -> Sequence[Any]:
+def _with_vectors(values: Given, out: Any) -> Sequence[Any]:
     """A vector `a` becomes one row and a vector `v` one column, and the results lose those axes."""
+    framework, given = accept(_MATMUL, values)
+    if out is not None:
+        accept_out(_MATMUL, framework, out, values, given)
     is_row, is_column = given["x"].ndim == 1, given["v"].ndim == 1
-    if not (is_row or is_column):
-        return (
-            framework.call(_MATMUL, given)
-            if out is None
-            else framework.call_into(_MATMUL, out, given)
-        )
-    given = given | (_as_one_row(given) if is_row else {})
+    if is_row:
+        given |= _as_one_row(given)
     if is_column:
         given["v"] = given["v"][:, None]
     whole = slice(None)
@@ -208,5 +201,17 @@ def _shapes(given: Given, saves: bool) -> dict[str, Result]:
     return product_shapes([given["x"], given["v"]], saves or given["return_state"])
 
 
-_MATMUL = Operator("softmax_matmul", _shapes, keeps=("out", "max", "sum"), labels={"x": "a"})
+def _autocast(given: Given, dtype: Any) -> Given:
+    """PyTorch rounds the probabilities to that type, but never the scores."""
+    a, v = given["x"], given["v"]
+    if 8 in (a.itemsize, v.itemsize):
+        return {}
+    return (
+        {"v": v.to(dtype)} if a.dtype == dtype else {"x": a.float(), "v": v.float(), "tf32": True}
+    )
+
+
+_MATMUL = Operator(
+    "softmax_matmul", _shapes, keeps=("out", "max", "sum"), labels={"x": "a"}, autocast=_autocast
+)
 _MERGE_OUTPUTS = Operator("merge_outputs", merged_shapes, keeps=("out", "max", "sum"))

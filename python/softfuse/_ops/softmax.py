@@ -9,10 +9,15 @@ from typing_extensions import Unpack
 
 from softfuse._arguments import UNSET, Array, ArrayT, Dim, Numbers, axes, one_dim
 from softfuse._calls import call
+from softfuse._frameworks import SHORTCUTS
+from softfuse._native import bind
 from softfuse._operator import REDUCED, Given, Operator, Result
 from softfuse._ops.states import SoftmaxState
 from softfuse._scores import ScoreOptions, is_masked
 from softfuse._shapes import reduced_shape, type_name
+
+_PLAIN_SOFTMAX = bind("softmax", "out", "x", "dim")
+_PLAIN_LOG_SOFTMAX = bind("log_softmax", "out", "x", "dim")
 
 
 def softmax(
@@ -48,15 +53,17 @@ def softmax(
         tensor([[1.0000, 0.0000],
                 [0.5000, 0.5000]])
     """
-    given = {"x": x, "dim": dim if axis is UNSET else one_dim("softmax", dim, axis)}
-    if dtype is not None or out is not None:
-        given["dtype"] = dtype
-    if state is not None:
-        given["state"] = state
-    if type(dropout) is not float or dropout:
+    drops = type(dropout) is not float or dropout != 0
+    if state is None and dtype is None and out is None and axis is UNSET and not (drops or score):
+        shortcut = SHORTCUTS.get(type(x))
+        result: ArrayT | None = shortcut(_PLAIN_SOFTMAX, x, dim) if shortcut else None
+        if result is not None:
+            return result
+    given = _given("softmax", x, dim, axis, state, dtype, out)
+    if drops:
         given["dropout"], given["seed"] = dropout, seed
-    result: ArrayT = call(_SOFTMAX, given, score, out)[0]
-    return result
+    probabilities: ArrayT = call(_SOFTMAX, given, score, out)[0]
+    return probabilities
 
 
 def log_softmax(
@@ -81,11 +88,14 @@ def log_softmax(
         >>> sf.log_softmax(torch.tensor([0.0, 0.0, -200.0]))
         tensor([  -0.6931,   -0.6931, -200.6931])
     """
-    given = {"x": x, "dim": one_dim("log_softmax", dim, axis), "dtype": dtype}
-    if state is not None:
-        given["state"] = state
-    result: ArrayT = call(_LOG_SOFTMAX, given, score, out)[0]
-    return result
+    if state is None and dtype is None and out is None and axis is UNSET and not score:
+        shortcut = SHORTCUTS.get(type(x))
+        result: ArrayT | None = shortcut(_PLAIN_LOG_SOFTMAX, x, dim) if shortcut else None
+        if result is not None:
+            return result
+    given = _given("log_softmax", x, dim, axis, state, dtype, out)
+    logs: ArrayT = call(_LOG_SOFTMAX, given, score, out)[0]
+    return logs
 
 
 def logsumexp(
@@ -143,6 +153,16 @@ def softmax_state(
     """
     given = {"x": x, "dim": one_dim("softmax_state", dim, axis)}
     return SoftmaxState(*call(_SOFTMAX_STATE, given, score))
+
+
+def _given(operation: str, x: Any, dim: Dim, axis: Dim, state: Any, dtype: Any, out: Any) -> Given:
+    """Without what has its default, since each value costs host time."""
+    given = {"x": x, "dim": dim if axis is UNSET else one_dim(operation, dim, axis)}
+    if state is not None:
+        given["state"] = state
+    if dtype is not None or out is not None:
+        given["dtype"] = dtype
+    return given
 
 
 def _like_x(given: Given, saves: bool) -> dict[str, Result]:

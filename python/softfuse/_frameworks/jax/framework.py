@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from softfuse._frameworks.jax.primitive import Call
 from softfuse._frameworks.numpy import FRAMEWORK as _NUMPY
-from softfuse._frameworks.numpy import NumpyLike, is_float_type, not_real, type_of
+from softfuse._frameworks.numpy import NumpyFramework, is_float_type, not_real, type_of
 from softfuse._operator import Given, Operator, Result
 
 
-class JaxFramework(NumpyLike):
+class JaxFramework(NumpyFramework):
     array_class = jax.Array
     array_name = "a JAX array"
     namespace = jnp

@@ -1,57 +1,24 @@
-"""The kernels under autograd, and the cheapest way to call one."""
+"""The kernels under autograd and torch.func, by their arguments' names."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from softfuse._frameworks.torch import kernels, second_order
-from softfuse._frameworks.torch.kernels import NOT_TENSORS
+from softfuse._frameworks.torch.modes import is_watched, needs_gradient
 from softfuse._operator import OPERATORS, Given, Kernel, Operator
-
-PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def is_watched(values: Collection[Any]) -> bool:
-    """Whether anything but eager autograd must see the call, through the dispatcher."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
-        return True
-    for each in values:
-        if type(each) in PLAIN:
-            if each.is_meta or not torch._C._has_storage(each) or each._is_zerotensor():
-                return True
-        elif type(each) not in NOT_TENSORS and isinstance(each, Tensor):
-            return True
-    return False
-
-
-def needs_gradient(values: Collection[Any]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
 
 
 def call(kernel: Kernel, given: Given) -> Sequence[Any]:
-    """By the cheapest way that serves: the dispatcher outlasts a small kernel."""
-    if is_watched(given.values()):
-        return dispatch(kernel, given)
-    if needs_gradient(given.values()):
-        return record(kernel, given)
+    """Past the dispatcher where that serves, since it outlasts a small kernel."""
+    if is_watched(given.values()) or needs_gradient(given.values()):
+        return _dispatch(kernel, given)
     return kernels.compute(kernel, given)
 
 
-def record(kernel: Kernel, given: Given) -> Sequence[Any]:
-    """For eager autograd alone."""
-    tensors = {name: each for name, each in given.items() if type(each) in PLAIN}
-    results: Sequence[Any] = _APPLY_EAGER[kernel.name](given, tuple(tensors), *tensors.values())
-    return results
-
-
-def dispatch(kernel: Kernel, given: Given) -> Sequence[Any]:
+def _dispatch(kernel: Kernel, given: Given) -> Sequence[Any]:
     if kernel.types.get("dim") == "axes?" and isinstance(given.get("dim"), int):
         given = given | {"dim": [given["dim"]]}
     arguments: list[Any] = [given.get(name) for name in kernel.types]
@@ -75,7 +42,7 @@ def by_name(kernel: Kernel, arguments: Sequence[Any]) -> Given:
 
 
 def _wraps_inference(argument: object) -> bool:
-    """vmap's wrapper hides that from `save`."""
+    """vmap's wrapper hides that from `savable`."""
     if not isinstance(argument, Tensor) or argument.is_inference():
         return False
     return torch.func.debug_unwrap(argument).is_inference()
@@ -92,12 +59,19 @@ class _Whole:
         return argument.value if isinstance(argument, _Whole) else argument
 
 
+def before_backward(operator: Operator, given: Given) -> Given:
+    # An exported program serves every size, so nothing in it may depend on what fits.
+    if operator.before_backward and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        tensors = [name for name, each in given.items() if isinstance(each, Tensor)]
+        if wanted := [name for name in tensors if given[name].requires_grad]:
+            return given | operator.before_backward(given, wanted, given["x"].is_cuda)
+    return given
+
+
 def save(ctx: Any, kept: Given) -> None:
     tensors = {name: each for name, each in kept.items() if isinstance(each, Tensor)}
     ctx.saved_names, ctx.constants = tuple(tensors), kept | dict.fromkeys(tensors)
-    ctx.save_for_backward(
-        *[_copy(each) if each.is_inference() else each for each in tensors.values()]
-    )
+    ctx.save_for_backward(*map(savable, tensors.values()))
 
 
 def saved(ctx: Any) -> Given:
@@ -105,92 +79,85 @@ def saved(ctx: Any) -> Given:
     return kept
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    """Of one that was made in inference mode, since autograd could not see it change."""
+def savable(tensor: Tensor) -> Tensor:
+    """A copy of one that was made in inference mode, since autograd could not see it change."""
+    if not tensor.is_inference():
+        return tensor
     unexpanded = tuple(slice(None) if step else slice(1) for step in tensor.stride())
     return tensor[unexpanded].clone().expand(tensor.shape)
 
 
-class Node:
-    """What autograd does for one kernel. `ctx.inputs` names the arguments that it sees."""
+def needed(ctx: Any, inputs: Sequence[Any]) -> list[str]:
+    """The names of the inputs that need a gradient. An operator has one more, of PyTorch's own."""
+    return [name for name, needs in zip(inputs, ctx.needs_input_grad, strict=False) if needs]
+
+
+def wanted_for(operator: Operator, names: Sequence[str]) -> list[str]:
+    """The kernel's gradients that give those. A state acts through sum * exp(max) alone."""
+    wanted = ["state_sum" if name == "state_max" else name for name in names]
+    operator.require_differentiable(wanted, "a detached tensor")
+    return wanted
+
+
+def differentiate(operator: Operator, kept: Given, grads: Given, names: Sequence[str]) -> Given:
+    """From the results' gradients, those of the arguments with these names."""
+    wanted = wanted_for(operator, names)
+    if not (grads and wanted):
+        return {}
+    given = operator.backward_arguments(kept, grads, wanted, torch.zeros_like)
+    if operator.name in second_order.OPERATIONS and torch.is_grad_enabled():
+        found = second_order.backward(operator, given, call)
+    else:
+        gradients = call(operator.backward, given)
+        found = dict(zip(operator.differentiable_arguments, gradients, strict=True))
+    if "state_max" in names:
+        found["state_max"] = found["state_sum"] * given["state_sum"]
+    return {name: found[name] for name in names}
+
+
+def named_function(kernel: Kernel, **methods: Callable[..., Any]) -> Any:
+    """An autograd.Function, whose name is also that of its node and of the profiler's row."""
+    name = f"softfuse_{kernel.name}".title().replace("_", "")
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name, (torch.autograd.Function,), {"generate_vmap_rule": True, **members})
+
+
+class Formula:
+    """The derivative of one kernel's operator."""
 
     def __init__(self, operator: Operator, kernel: Kernel) -> None:
         self.operator, self.kernel = operator, kernel
 
-    def keep(self, ctx: Any, given: Given, results: Sequence[Any]) -> None:
-        """`results` has None for those that were not computed."""
-        if self.kernel.is_backward:
-            return
-        operator, computed = self.operator, self.kernel.computed(results)
-        ctx.set_materialize_grads(False)
-        differentiable = operator.differentiable_results
-        ctx.mark_non_differentiable(
-            *[each for name, each in computed.items() if name not in differentiable]
-        )
-        save(ctx, operator.kept(given, computed, self._wanted(ctx)))
-
     def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        """For an operator, which gives empty tensors in place of None."""
-        kernel, given = self.kernel, by_name(self.kernel, inputs)
-        ctx.inputs = tuple(kernel.types)
+        operator, kernel = self.operator, self.kernel
         if kernel.is_backward:
             return
-        named = dict(
-            zip(kernel.results, output if isinstance(output, tuple) else [output], strict=True)
-        )
-        computed = kernel.shapes(given, True)
-        self.keep(ctx, given, [each if name in computed else None for name, each in named.items()])
-        differentiable = {*computed} & {*self.operator.differentiable_results}
+        given = by_name(kernel, inputs)
+        outputs = kernel.computed(output if isinstance(output, tuple) else [output])
+        # The other outputs are empty stand-ins.
+        results = {name: outputs[name] for name in kernel.shapes(given, True)}
+        ctx.differentiable = results.keys() & operator.differentiable_results
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
-            *[each for name, each in named.items() if name not in differentiable]
+            *[outputs[name] for name in outputs.keys() - ctx.differentiable]
         )
+        wanted = wanted_for(operator, needed(ctx, tuple(kernel.types)))
+        save(ctx, operator.kept(given, results, wanted))
 
     def backward(self, ctx: Any, *upstream: Any) -> tuple[Any, ...]:
-        operator = self.operator
-        if self.kernel.is_backward:
+        operator, kernel = self.operator, self.kernel
+        if kernel.is_backward:
             raise NotImplementedError(
                 f"{operator.name}: softfuse has no second derivative of it; "
                 "only softmax and log_softmax have"
             )
-        grads, wanted = self.kernel.computed(upstream), self._wanted(ctx)
-        if not (grads and wanted):
-            return (None,) * len(ctx.inputs)
-        given = operator.backward_arguments(saved(ctx), grads, wanted, torch.zeros_like)
-        if operator.name in second_order.OPERATIONS and torch.is_grad_enabled():
-            found = second_order.backward(operator, given, call)
-        else:
-            results = zip(
-                operator.differentiable_arguments, call(operator.backward, given), strict=True
-            )
-            found = {name: each for name, each in results if name in wanted}
-        if "state_sum" in found and ctx.needs_input_grad[ctx.inputs.index("state_max")]:
-            # A state acts through sum * exp(max) alone.
-            found["state_max"] = found["state_sum"] * given["state_sum"]
-        return tuple(map(found.get, ctx.inputs))
+        grads = {
+            n: each for n, each in kernel.computed(upstream).items() if n in ctx.differentiable
+        }
+        found = differentiate(operator, saved(ctx), grads, needed(ctx, tuple(kernel.types)))
+        return tuple(map(found.get, kernel.types))
 
-    def _wanted(self, ctx: Any) -> list[str]:
-        pairs = zip(ctx.inputs, ctx.needs_input_grad, strict=False)  # An operator adds one.
-        wanted = ["state_sum" if name == "state_max" else name for name, needs in pairs if needs]
-        self.operator.require_differentiable(wanted, "a detached tensor")
-        return wanted
-
-    def function(self, **members: Any) -> Any:
-        """Its name is that of autograd's node, and of the profiler's row."""
-        name = f"softfuse_{self.kernel.name}".title().replace("_", "")
-        return type(name, (torch.autograd.Function,), members | {"backward": self.backward})
-
-    def eager(self) -> Any:
-        def forward(ctx: Any, given: Given, names: tuple[str, ...], *tensors: Tensor) -> Any:
-            results = kernels.compute(self.kernel, given, saves=True)
-            ctx.inputs = (None, None, *names)
-            self.keep(ctx, given, results)
-            return tuple(results)
-
-        function = self.function(forward=staticmethod(forward))
-        # Function.apply only adds what torch.func needs.
-        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-    def transformable(self) -> Any:
+    def function(self) -> Any:
         name = self.kernel.name
 
         def forward(*arguments: Any) -> Any:
@@ -199,18 +166,18 @@ class Node:
         def jvp(ctx: Any, *tangents: Any) -> Any:
             raise NotImplementedError(f"{name}: softfuse has no forward-mode derivatives")
 
-        return self.function(
-            generate_vmap_rule=True,
-            forward=staticmethod(forward),
+        return named_function(
+            self.kernel,
+            forward=forward,
             setup_context=self.setup_context,
-            jvp=staticmethod(jvp),
+            backward=self.backward,
+            jvp=jvp,
         )
 
 
-NODES = {
-    kernel.name: Node(operator, kernel)
+FORMULAS = {
+    kernel.name: Formula(operator, kernel)
     for operator in OPERATORS.values()
     for kernel in (operator.forward, operator.backward)
 }
-_APPLY_EAGER = {name: node.eager() for name, node in NODES.items()}
-_TRANSFORMABLE = {name: node.transformable() for name, node in NODES.items()}
+_TRANSFORMABLE = {name: formula.function() for name, formula in FORMULAS.items()}

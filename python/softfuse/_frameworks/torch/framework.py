@@ -1,7 +1,7 @@
 """PyTorch tensors.
 
-A plain eager call goes straight to its kernel. Any call that PyTorch must see, to differentiate,
-trace or batch it, goes through `autograd`. torch.compile traces everything here that leads there.
+A call that PyTorch must see, to trace or batch it, goes through an operator. torch.compile traces
+everything here that leads to those.
 """
 
 from collections.abc import Collection, Sequence
@@ -10,21 +10,13 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-from softfuse._frameworks.base import (
-    DIRECT,
-    FLOAT_TYPES,
-    DirectFramework,
-    Plan,
-    allocate,
-    is_numbers,
-)
-from softfuse._frameworks.torch import autograd, kernels, library
-from softfuse._frameworks.torch.autograd import is_watched, needs_gradient
+from softfuse._frameworks.base import EAGER, FLOAT_TYPES, SHORTCUTS, Framework, is_numbers
+from softfuse._frameworks.torch import autograd, eager, kernels, library
 from softfuse._frameworks.torch.kernels import is_misaligned
-from softfuse._native import FROM_FRAMEWORK
+from softfuse._frameworks.torch.modes import PLAIN, is_watched, needs_gradient
 from softfuse._operator import Given, Kernel, Operator, Result
 from softfuse._shapes import reduced_type
 
@@ -34,13 +26,9 @@ _FLOATS = {
     torch.float32: "float32",
     torch.float64: "float64",
 }
-_OF_KIND = {"b": [torch.bool], "i": [torch.int32, torch.int64], "f": list(_FLOATS)}
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_autocasting = torch._C._is_any_autocast_enabled
-_is_jit_tracing = torch._C._is_tracing
 
 
-class TorchFramework(DirectFramework):
+class TorchFramework(Framework):
     array_class = torch.Tensor
     array_name = "a PyTorch tensor"
     namespace = torch
@@ -91,8 +79,7 @@ class TorchFramework(DirectFramework):
 
     def accept_seed(self, operation: str, seed: object, like: Any) -> Any:
         if seed is None:
-            # Drawn on the device, where checkpointing and graph replay see it.
-            return torch.randint(2**63 - 1, (), dtype=torch.int64, device=like.device)
+            return kernels.draw_seed(like)
         accepted = super().accept_seed(operation, seed, like)
         if isinstance(accepted, torch.Tensor):
             return accepted
@@ -156,7 +143,11 @@ class TorchFramework(DirectFramework):
             from softfuse._frameworks.torch.sharded import dtensors
 
             return dtensors.call(self, operator, given)
-        return autograd.call(operator.forward, _before_backward(operator, given))
+        if not is_watched(given.values()) and needs_gradient(given.values()):
+            readable = {name: kernels.as_input(each) for name, each in given.items()}
+            if (results := eager.call(operator, readable, None)) is not None:
+                return results
+        return autograd.call(operator.forward, autograd.before_backward(operator, given))
 
     def call_into(self, operator: Operator, out: Any, given: Given) -> Sequence[Any]:
         self.refuse_gradients(operator.name, given, "out= cannot carry")
@@ -170,52 +161,6 @@ class TorchFramework(DirectFramework):
             shapes = tuple(out.shape), tuple(first.shape)
             raise ValueError(f"{operator.name}: out has shape {shapes[0]}; expected {shapes[1]}")
         return [out.copy_(first), *others]
-
-    def is_eager(self) -> bool:
-        return not (
-            is_dynamo_compiling()
-            or _dispatch_modes()
-            or _is_jit_tracing()
-            or _is_autocasting()
-            or forward_ad._current_level >= 0
-            or profiler._is_profiler_enabled
-        )
-
-    def types_of_kinds(self, kinds: str) -> Collection[Any]:
-        return {dtype for kind in kinds for dtype in _OF_KIND[kind]}
-
-    def is_readable(self, array: Any) -> bool:
-        is_dense = array.layout == torch.strided and not array.is_nested
-        is_plain = is_dense and (array.is_cpu or array.is_cuda) and not is_watched([array])
-        return is_plain and not is_misaligned(array)
-
-    def call_directly(self, operator: Operator, plan: Plan, given: Given) -> Sequence[Any] | None:
-        requires_grad = False
-        for name, dtypes in plan.arrays:
-            tensor = given[name]
-            if tensor.dtype not in dtypes or tensor.is_neg():
-                return None
-            requires_grad |= tensor.requires_grad
-        if requires_grad and torch.is_grad_enabled():
-            if torch._C._are_functorch_transforms_active():
-                return None
-            present = {name: each for name, each in given.items() if each is not None}
-            return autograd.record(operator.forward, _before_backward(operator, present))
-        results = allocate(kernels.empty, operator.forward, given)
-        try:
-            plan.function(None, FROM_FRAMEWORK, *results, *given.values())
-        except MemoryError as error:
-            raise kernels.out_of_memory(error, results) from None
-        return results
-
-
-def _before_backward(operator: Operator, given: Given) -> Given:
-    # An exported program serves every size, so nothing in it may depend on what fits.
-    if operator.before_backward and torch.is_grad_enabled() and not torch.compiler.is_exporting():
-        tensors = [name for name, each in given.items() if isinstance(each, Tensor)]
-        if wanted := [name for name in tensors if given[name].requires_grad]:
-            return given | operator.before_backward(given, wanted, given["x"].is_cuda)
-    return given
 
 
 def has_dtensor(values: Collection[Any]) -> bool:
@@ -237,5 +182,6 @@ def _traced_floats(value: Any, like: Tensor) -> Tensor:
 
 
 FRAMEWORK = TorchFramework()
-DIRECT.update(dict.fromkeys(autograd.PLAIN, FRAMEWORK))
+EAGER.update(dict.fromkeys(PLAIN, eager.call))
+SHORTCUTS[Tensor] = eager.normalise
 _LIBRARY = library.register()  # The operators last as long as it does.

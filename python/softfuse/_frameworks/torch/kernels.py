@@ -12,7 +12,7 @@ from softfuse._native import FROM_FRAMEWORK, bind, prefer_huge_pages
 from softfuse._operator import REDUCED, Given, Kernel, Result
 
 NOT_TENSORS = frozenset((type(None), bool, int, float, str, tuple))
-_FRESH_PAGES_BYTES = 32 << 20  # From this size, malloc always maps new memory.
+FRESH_PAGES_BYTES = 32 << 20  # From this size, malloc always maps new memory.
 
 
 def empty(like: Tensor, result: Result) -> Tensor:
@@ -26,13 +26,16 @@ def empty(like: Tensor, result: Result) -> Tensor:
         layout = [*range(rank - 3), rank - 2, rank - 3, rank - 1]
         fresh = torch.empty_permuted(shape, layout, dtype=like.dtype, device=like.device)
     elif shape is not None:
-        fresh = like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
-    elif order == "same" or like.is_contiguous():  # Each keyword costs host time.
-        fresh = torch.empty_like(like) if dtype is None else torch.empty_like(like, dtype=dtype)
+        fresh = like.new_empty(shape, dtype=dtype)
     else:
-        fresh = torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
-    # As NumPy does for its own arrays. Faulting in small pages takes longer than a kernel.
-    if fresh.is_cpu and type(fresh) is Tensor and fresh.nbytes >= _FRESH_PAGES_BYTES:
+        kind = torch.preserve_format if order == "same" else torch.contiguous_format
+        fresh = torch.empty_like(like, dtype=dtype, memory_format=kind)
+    return on_huge_pages(fresh)
+
+
+def on_huge_pages(fresh: Tensor) -> Tensor:
+    """As NumPy does for its own arrays. Faulting in small pages takes longer than a kernel."""
+    if fresh.is_cpu and type(fresh) is Tensor and fresh.nbytes >= FRESH_PAGES_BYTES:
         prefer_huge_pages(fresh)
     return fresh
 
@@ -40,6 +43,11 @@ def empty(like: Tensor, result: Result) -> Tensor:
 def _has_heads_inside_positions(tensor: Tensor) -> bool:
     shape, strides = tensor.shape, tensor.stride()
     return len(shape) >= 3 and shape[-3] > 1 and shape[-2] > 1 and 0 < strides[-3] < strides[-2]
+
+
+def draw_seed(like: Tensor) -> Tensor:
+    """On the device, where checkpointing and graph replay see it."""
+    return torch.randint(2**63 - 1, (), dtype=torch.int64, device=like.device)
 
 
 def compute(kernel: Kernel, given: Given, saves: bool = False) -> list[Any]:
@@ -50,7 +58,7 @@ def compute(kernel: Kernel, given: Given, saves: bool = False) -> list[Any]:
 
 def run(name: str, given: Given, results: Given) -> None:
     function = bind(name, *results, *given)
-    inputs = [each if type(each) in NOT_TENSORS else _as_input(each) for each in given.values()]
+    inputs = [each if type(each) in NOT_TENSORS else as_input(each) for each in given.values()]
     try:
         if profiler._is_profiler_enabled:
             with torch._C._profiler._RecordFunctionFast(f"softfuse.{name}"):
@@ -68,9 +76,9 @@ def out_of_memory(error: MemoryError, results: Sequence[Any]) -> Exception:
     return torch.OutOfMemoryError(message) if is_cuda else MemoryError(message)
 
 
-def _as_input(value: Any) -> Any:
+def as_input(value: Any) -> Any:
     if not isinstance(value, Tensor):
-        return [_as_input(each) for each in value] if isinstance(value, list) else value
+        return [as_input(each) for each in value] if isinstance(value, list) else value
     # DLPack would drop the sign that such a view has yet to apply.
     if value.is_neg():
         return value.resolve_neg()

@@ -9,21 +9,21 @@ import torch
 from softfuse._frameworks import batching
 from softfuse._frameworks.base import allocate
 from softfuse._frameworks.torch import kernels
-from softfuse._frameworks.torch.autograd import NODES, by_name
+from softfuse._frameworks.torch.autograd import FORMULAS, by_name
 from softfuse._operator import Given, Kernel
 from softfuse._types import TYPES
 
 
 def register() -> torch.library.Library:
     library = torch.library.Library("softfuse", "DEF")
-    for name, node in NODES.items():
-        kernel, qualified = node.kernel, f"softfuse::{name}"
+    for name, formula in FORMULAS.items():
+        kernel, qualified = formula.kernel, f"softfuse::{name}"
         library.define(_schema(kernel), tags=(torch.Tag.pt2_compliant_tag,))
         library.impl(name, functools.partial(_run, kernel), "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, functools.partial(_fake, kernel), lib=library)
         torch.library.register_vmap(qualified, functools.partial(_vmap, kernel), lib=library)
         torch.library.register_autograd(
-            qualified, node.backward, setup_context=node.setup_context, lib=library
+            qualified, formula.backward, setup_context=formula.setup_context, lib=library
         )
     return library
 

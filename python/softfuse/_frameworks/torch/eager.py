@@ -1,0 +1,134 @@
+"""The straight path of an eager call: one guard, one look-up, and then its plan."""
+
+import functools
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
+
+from softfuse._frameworks.torch import kernels
+from softfuse._frameworks.torch.modes import PLAIN, REFUSALS, has_mode, is_readable, needs_gradient
+from softfuse._frameworks.torch.plans import (
+    Launch,
+    Pick,
+    Step,
+    current_gpu,
+    empty_on_current_gpu,
+    picker,
+)
+from softfuse._native import FROM_FRAMEWORK, Function
+from softfuse._operator import Given, Operator
+
+Accept: TypeAlias = Callable[[Operator, Given], tuple[Any, Given]]
+
+_CONSTANTS = frozenset((type(None), bool, int, float, str, torch.dtype))
+_HALVES = frozenset((torch.bfloat16, torch.float16))
+_MOST_PLANS = 4096
+_UNKNOWN: Any = object()
+_properties = attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+class _Plan(NamedTuple):
+    run: Callable[..., Sequence[Any]]
+    pick: Pick  # What that takes, from the caller's values.
+    is_step: bool
+
+
+_plans: dict[tuple[Any, ...], _Plan | None] = {}
+
+
+def call(operator: Operator, given: Given, accept: Accept | None) -> Sequence[Any] | None:
+    """None if PyTorch must see the call, or if accepting its values makes new tensors.
+
+    `accept` runs once for all calls that look alike. Without it, the values have been accepted.
+    """
+    if accept is not None and has_mode():
+        return None
+    if type(rate := given.get("dropout")) is float and 0 < rate <= 1 and given["seed"] is None:
+        given["seed"] = kernels.draw_seed(given["x"])
+    values = [*given.values()]
+    key = [operator, accept, is_grad_enabled(), _is_any_autocast_enabled() and _autocast(), *given]
+    try:
+        for value in values:
+            kind = type(value)
+            if kind in PLAIN:
+                key += _properties(value), value.stride(), value.is_neg()
+            else:  # A number such as a temperature may change at every call, and is passed on.
+                key += kind, value != 0.0 if kind is float else value
+        try:
+            plan = _plans.get(tuple(key), _UNKNOWN)
+        except TypeError:  # A list or an array has no hash.
+            return None
+        if plan is _UNKNOWN:
+            plan = _remember(key, operator, given, accept)
+        if plan is None:
+            return None
+        run, pick, is_step = plan
+        return None if is_step and _are_functorch_transforms_active() else run(*pick(values))
+    except REFUSALS:
+        if all(is_readable(each) for each in values if type(each) in PLAIN):
+            raise
+    return None
+
+
+def _autocast() -> tuple[Any, ...]:
+    return tuple(
+        [torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cuda", "cpu")]
+    )
+
+
+def _remember(
+    key: list[Any], operator: Operator, given: Given, accept: Accept | None
+) -> _Plan | None:
+    for value in given.values():
+        items = value if type(value) is tuple else [value]
+        is_constant = _CONSTANTS.issuperset(map(type, items))
+        if not (is_constant or (type(value) in PLAIN and is_readable(value))):
+            return None
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    plan = _plans[tuple(key)] = _plan(operator, given, accept)
+    return plan
+
+
+def _plan(operator: Operator, given: Given, accept: Accept | None) -> _Plan | None:
+    accepted = given if accept is None else accept(operator, given)[1]
+    numbers = [name for name, each in given.items() if type(each) is float and each != 0]
+    own, passed = (
+        [*(name for name, each in values.items() if isinstance(each, Tensor)), *numbers]
+        for values in (given, accepted)
+    )
+    if [id(given[name]) for name in own] != [id(accepted.get(name)) for name in passed]:
+        return None
+    pick = picker([list(given).index(name) for name in own])
+    if needs_gradient(accepted.values()):
+        return _Plan(Step(operator, accepted, passed).run, pick, is_step=True)
+    return _Plan(Launch(operator.forward, accepted, passed, saves=False).run, pick, is_step=False)
+
+
+def normalise(function: Function, x: Tensor, dim: object) -> Tensor | None:
+    """softmax or log_softmax without options, whose launch on a GPU takes less than a look-up."""
+    if x.requires_grad or not x.is_cuda or type(dim) is not int or has_mode() or x.is_neg():
+        return None
+    try:
+        dtype = x.dtype
+        is_usual = dtype is torch.float32 or (dtype in _HALVES and not _is_any_autocast_enabled())
+        if not (is_usual and x.get_device() == current_gpu()):
+            return None
+        out: Tensor = empty_on_current_gpu(*_row_major(x.shape), dtype)
+        function(None, FROM_FRAMEWORK, out, x, dim)
+    except MemoryError as error:
+        raise kernels.out_of_memory(error, [x]) from None
+    except (OverflowError, *REFUSALS):
+        if is_readable(x) and -x.ndim <= dim < x.ndim:
+            raise
+        return None
+    return out
+
+
+@functools.lru_cache(_MOST_PLANS)
+def _row_major(shape: torch.Size) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(shape), torch.empty(shape, device="meta").stride()
