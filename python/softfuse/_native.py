@@ -12,7 +12,7 @@ import softfuse
 Function: TypeAlias = Callable[..., Any]
 
 # In place of a kernel's workspace: the values of Workspace in src/bindings/call.h.
-ONLY_ASK, FROM_FRAMEWORK, FROM_HEAP = range(3)
+ONLY_ASK, FROM_FRAMEWORK = 0, 1
 
 
 def _load() -> tvm_ffi.Module:

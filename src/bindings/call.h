@@ -15,24 +15,20 @@ namespace softfuse::bindings {
 // In place of a workspace. Python is never called back for one, since its exceptions, Ctrl-C among
 // them, would lose their types on the way.
 enum class Workspace : std::uint8_t {
-  kOnlyAsk,        // Return its size, and run nothing.
-  kFromFramework,  // Use the allocator that tvm-ffi has from the arrays.
-  kFromHeap
+  kOnlyAsk,       // Return its size, and run nothing.
+  kFromFramework  // Use the allocator that tvm-ffi has from the arrays.
 };
 
-// For host memory that has not been written yet. Faulting in small pages takes longer than a
+// For a large host array that has not been written yet. Faulting in small pages takes longer than a
 // kernel.
-inline void prefer_huge_pages(void* start, std::size_t bytes) {
+inline void prefer_huge_pages(const DLTensor& array) {
   constexpr std::size_t kHugePage = 2 << 20;
-  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+  void* start = static_cast<std::byte*>(array.data) + array.byte_offset;
+  std::size_t bytes = ffi::GetDataSize(array);
+  if (array.device.device_type == kDLCPU &&
+      std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
     madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // Only a hint, so it may fail.
   }
-}
-
-inline void prefer_huge_pages(const DLTensor& array) {
-  if (array.device.device_type != kDLCPU) return;
-  prefer_huge_pages(static_cast<std::byte*>(array.data) + array.byte_offset,
-                    ffi::GetDataSize(array));
 }
 
 class Call {
@@ -45,8 +41,11 @@ class Call {
       // tvm-ffi has asked the framework that made the arrays for its current stream.
       context_.stream = TVMFFIEnvGetStream(kDLCUDA, device_.device_id);
     }
-    if (const auto request = args[1].as<std::int64_t>()) {
-      use(static_cast<Workspace>(*request));
+    const auto request = args[1].as<std::int64_t>();
+    if (request == static_cast<int>(Workspace::kOnlyAsk)) {
+      context_.workspace_query = &workspace_size_;
+    } else if (request) {
+      context_.allocate = [this](std::size_t bytes) { return allocate(bytes); };
     } else if (args[1] != nullptr) {
       const DLTensor& bytes = *args[1].cast<DLTensor*>();
       context_.workspace = {static_cast<std::byte*>(bytes.data) + bytes.byte_offset,
@@ -70,17 +69,7 @@ class Call {
     return {kDLCPU, 0};
   }
 
-  void use(Workspace request) {
-    if (request == Workspace::kOnlyAsk) {
-      context_.workspace_query = &workspace_size_;
-    } else if (request == Workspace::kFromFramework) {
-      context_.allocate = [this](std::size_t bytes) { return from_framework(bytes); };
-    } else {
-      context_.allocate = [this](std::size_t bytes) { return from_heap(bytes); };
-    }
-  }
-
-  void* from_framework(std::size_t bytes) {
+  void* allocate(std::size_t bytes) {
     const ffi::Shape shape{static_cast<std::int64_t>(bytes)};
     tensor_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, shape, {kDLUInt, 8, 1}, device_);
     const DLTensor& memory = *tensor_.cast<DLTensor*>();
@@ -88,17 +77,10 @@ class Call {
     return static_cast<std::byte*>(memory.data) + memory.byte_offset;
   }
 
-  void* from_heap(std::size_t bytes) {
-    heap_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
-    prefer_huge_pages(heap_.get(), bytes);
-    return heap_.get();
-  }
-
   DLDevice device_;
   Context context_;
   std::size_t workspace_size_ = 0;
   ffi::Any tensor_;
-  std::unique_ptr<std::byte[]> heap_;
 };
 
 // A function whose exceptions reach Python under the documented names.

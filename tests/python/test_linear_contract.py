@@ -6,6 +6,7 @@ import pytest
 import softfuse as sf
 from backends import bits, normal
 from reference import DTYPES, kept_by_dropout
+from softfuse._frameworks import framework_for
 
 every_type = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 # In one block, in one cluster, and in many leaves.
@@ -228,14 +229,14 @@ def test_bits_do_not_depend_on_the_thread_count(device, shape):
 
 def test_no_array_of_logits_is_allocated(backend, monkeypatch):
     x, weight = (backend.put(each) for each in layer(1024, 16, 30_000, np.float16))
-    adapter, sizes = sf._arrays.adapter_for("", "", x), []
-    allocate = adapter.empty
+    framework, sizes = framework_for("", "", x), []
+    allocate = framework.empty
 
-    def empty(like, shape, dtype):
-        sizes.extend(shape if dtype == "uint8" else ())
-        return allocate(like, shape, dtype)
+    def empty(like, result):
+        sizes.extend(result.shape if result.dtype == "uint8" else ())
+        return allocate(like, result)
 
-    monkeypatch.setattr(adapter, "empty", empty)
+    monkeypatch.setattr(framework, "empty", empty)
     sf.set_num_threads(1)
     out = sf.linear_softmax(x, weight)
     sf.linear_softmax_topk(x, weight, 5)

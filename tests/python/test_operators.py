@@ -100,6 +100,39 @@ assert "softfuse.log_softmax" in str(exported.graph)
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
+# Exported programs hold these: an operator's number of results, and its arguments by name.
+SCORES = "mask lengths temperatures temperature softcap causal window piece"
+LOSS = "target class_weight ignore_index reduction label_smoothing z_loss"
+LAYER = f"x weight bias tf32 scale {SCORES}"
+EXPORTED = {
+    "softmax log_softmax": (1, f"x dim dtype state_max state_sum dropout seed scale {SCORES}"),
+    "logsumexp": (3, f"x dim scale {SCORES}"),
+    "softmax_state": (2, f"x dim scale {SCORES}"),
+    "cross_entropy": (3, f"x dim {LOSS} scale {SCORES}"),
+    "token_logprobs": (3, f"x target ignore_index entropy scale {SCORES}"),
+    "softmax_topk": (2, f"x k log renormalize scale {SCORES}"),
+    "softmax_matmul": (3, f"x v return_state tf32 dropout seed scale {SCORES}"),
+    "attention": (3, f"x k v sinks own_scale return_state tf32 dropout seed {SCORES}"),
+    "linear_softmax linear_log_softmax": (1, f"{LAYER} residual dtype dropout seed"),
+    "linear_softmax_topk": (2, f"{LAYER} residual k log renormalize"),
+    "linear_cross_entropy": (7, f"{LAYER} {LOSS} max_workspace keeps"),
+    "linear_token_logprobs": (3, f"{LAYER} target max_workspace ignore_index entropy"),
+    "merge_outputs": (3, "part state_max state_sum"),
+    "merge_states": (2, "state_max state_sum"),
+    "state_logsumexp": (1, "state_max state_sum"),
+}
+
+
+@pytest.mark.parametrize("names", EXPORTED)
+def test_a_saved_program_finds_its_operators_arguments(names):
+    results, stored = EXPORTED[names]
+    for name in names.split():
+        schema = getattr(torch.ops.softfuse, name).default._schema
+        required = {each.name for each in schema.arguments if not each.has_default_value()}
+        assert required <= set(stored.split()) <= {each.name for each in schema.arguments}
+        assert len(schema.returns) == results
+
+
 def test_meta_tensors_give_shapes():
     arguments = inputs("cpu", 2, 3, 6)
     on_meta = everything(*(each.detach().to("meta") for each in arguments))

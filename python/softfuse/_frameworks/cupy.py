@@ -1,14 +1,11 @@
 """CuPy arrays."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import cupy
-import tvm_ffi
 from numpy.typing import NDArray
 
 from softfuse._frameworks.numpy import NumpyFramework
-from softfuse._native import ONLY_ASK, Function
 from softfuse._operator import Result
 
 
@@ -30,12 +27,8 @@ class CupyFramework(NumpyFramework):
                 return cupy.full((), values.item(), values.dtype)
             return cupy.asarray(values)
 
-    def launch(self, function: Function, like: Any, values: Sequence[Any]) -> None:
-        stream = int(cupy.cuda.get_current_stream(like.device.id).ptr)
-        workspace = None
-        if size := function(stream, ONLY_ASK, *values):
-            workspace = tvm_ffi.from_dlpack(self.capsule(self.empty(like, Result([size], "uint8"))))
-        function(stream, workspace, *values)
+    def stream(self, like: Any) -> int:
+        return int(cupy.cuda.get_current_stream(like.device.id).ptr)
 
     def capsule(self, array: Any) -> Any:
         # -1 asks for no synchronisation: the kernel goes to CuPy's own current stream.

@@ -8,7 +8,7 @@ import tvm_ffi
 from numpy.typing import NDArray
 
 from softfuse._frameworks.base import FLOAT_TYPES, SHORTCUTS, Framework, from_numbers
-from softfuse._native import FROM_HEAP, Function, bind
+from softfuse._native import ONLY_ASK, Function, bind
 from softfuse._operator import REDUCED, Given, Kernel, Result
 from softfuse._shapes import reduced_type
 
@@ -107,10 +107,14 @@ class NumpyFramework(Framework):
 
     def run(self, kernel: Kernel, given: Given, results: Sequence[Any]) -> None:
         values = list(map(self._exported, (*results, *given.values())))
-        self.launch(bind(kernel.name, *kernel.results, *given), results[0], values)
+        function, like = bind(kernel.name, *kernel.results, *given), results[0]
+        stream = self.stream(like)
+        size = function(stream, ONLY_ASK, *values)
+        workspace = self._exported(self.empty(like, Result([size], "uint8"))) if size else None
+        function(stream, workspace, *values)
 
-    def launch(self, function: Function, like: Any, values: Sequence[Any]) -> None:
-        function(None, FROM_HEAP, *values)
+    def stream(self, like: Any) -> int | None:
+        return None
 
     def capsule(self, array: Any) -> Any:
         # Only DLPack 1.0 can carry a read-only array, and tvm-ffi would not ask for it.
@@ -133,7 +137,7 @@ def _normalise(function: Function, x: Any, dim: object) -> Any:
     if not (is_axis and x.flags.carray and x.dtype in _BUILT_IN_FLOATS):
         return None
     out = np.empty_like(x)
-    function(None, FROM_HEAP, out, x, dim)
+    function(None, None, out, x, dim)
     return out
 
 

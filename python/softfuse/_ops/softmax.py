@@ -4,11 +4,11 @@ import functools
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 from typing_extensions import Unpack
 
-from softfuse._arguments import UNSET, Array, ArrayT, Dim, Numbers, axes, one_dim
-from softfuse._calls import call
+from softfuse._accept import accept
+from softfuse._arguments import UNSET, Array, ArrayT, Dim, Numbers, one_dim
+from softfuse._calls import add_scores, call
 from softfuse._frameworks import SHORTCUTS
 from softfuse._native import bind
 from softfuse._operator import REDUCED, Given, Operator, Result
@@ -123,13 +123,14 @@ def logsumexp(
         >>> sf.logsumexp(torch.zeros(2, 4), lengths=torch.tensor([1, 4]))
         tensor([0.0000, 1.3863])
     """
-    dim = one_dim("logsumexp", dim, axis)
-    rows = call(_LOGSUMEXP, {"x": x, "dim": dim}, score)[0]
-    if keepdim or keepdims:
-        shape = x.shape if hasattr(x, "shape") else np.shape(x)
-        rows = rows.reshape(reduced_shape(shape, axes("logsumexp", "dim", dim), keepdim=True))
-    result: ArrayT = rows
-    return result
+    given = {"x": x, "dim": one_dim("logsumexp", dim, axis)}
+    if not (keepdim or keepdims):
+        rows: ArrayT = call(_LOGSUMEXP, given, score)[0]
+        return rows
+    framework, accepted = accept(_LOGSUMEXP, add_scores(_LOGSUMEXP, given, score))
+    shape = reduced_shape(accepted["x"].shape, accepted.get("dim"), keepdim=True)
+    kept: ArrayT = framework.call(_LOGSUMEXP, accepted)[0].reshape(shape)
+    return kept
 
 
 def softmax_state(

@@ -24,8 +24,8 @@ from softfuse._operator import OPERATORS, Given, Kernel, Operator
 Pick: TypeAlias = Callable[[Sequence[Any]], Any]
 
 # Inductor's allocators skip the dispatcher, which takes longer than they do.
-_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
-empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+_guards: Any = torch._C._dynamo.guards
+_empty_on_cpu, empty_on_current_gpu = _guards._empty_strided_cpu, _guards._empty_strided_cuda
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
@@ -169,7 +169,7 @@ def _apply(operator: Operator) -> Callable[..., Any]:
         operator.forward, forward=Step.forward, backward=Step.backward
     )
     # Function.apply only adds what torch.func needs.
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
 
 
