@@ -80,6 +80,10 @@ class Operator:
     before_backward: Callable[[Given, Collection[str], bool], Given] | None = None
     # (given and the results, the same arguments): what the backward pass takes in place of these.
     keeps_instead: Callable[[Given, Collection[str]], Given] | None = None
+    # The public function as separate array operations. See _ops/steps.py.
+    steps: Callable[..., Any] = field(kw_only=True)
+    # (sizes): its typical positional arguments. See _ops/examples.py. A merge has none.
+    example: Callable[[Any], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         fields: dict[str, dict[str, str]] = {}

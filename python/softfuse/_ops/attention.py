@@ -7,8 +7,10 @@ from typing_extensions import Unpack
 from softfuse._arguments import Array, ArrayT, Numbers
 from softfuse._calls import call
 from softfuse._operator import Given, Operator, Result
-from softfuse._ops.matmul import product_shapes
+from softfuse._ops.examples import Example, Normal, Sizes
+from softfuse._ops.matmul import product_shapes, product_steps
 from softfuse._ops.states import SoftmaxState
+from softfuse._ops.steps import is_tensor
 from softfuse._scores import ScoreOptions
 
 
@@ -107,6 +109,32 @@ def _autocast(given: Given, dtype: Any) -> Given:
     return {name: given[name].to(dtype) for name in _OPERANDS if given[name].itemsize < 8}
 
 
+def _steps(q: Any, k: Any, v: Any, *, scale: float | None = None, **options: Any) -> Any:
+    heads = max(each.shape[-3] if each.ndim > 2 else 1 for each in (q, k, v))
+    k, v = _for_each_head(k, heads), _for_each_head(v, heads)
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    if options.get("style") == "naive":  # The queries are fewer than the scores.
+        q, scale = q * scale, 1.0
+    return product_steps(q @ k.swapaxes(-1, -2), v, scale=scale, **options)
+
+
+def _for_each_head(x: Any, heads: int) -> Any:
+    if x.ndim < 3 or x.shape[-3] == heads:
+        return x
+    return (x.repeat_interleave if is_tensor(x) else x.repeat)(heads // x.shape[-3], -3)
+
+
+def _example(sizes: Sizes) -> Example:
+    *batch, queries, keys = sizes.shape
+    of_keys = (*batch[:-1], sizes.key_heads) if sizes.key_heads else batch
+    shared = (*of_keys, keys, sizes.width)
+    return {
+        "q": Normal((*batch, queries, sizes.width)),
+        "k": Normal(shared, 1),
+        "v": Normal(shared),
+    }
+
+
 _ATTENTION = Operator(
     "attention",
     _shapes,
@@ -114,4 +142,6 @@ _ATTENTION = Operator(
     labels={"x": "q", "own_scale": "scale"},
     gradient_orders=dict.fromkeys(_OPERANDS, "heads"),
     autocast=_autocast,
+    steps=_steps,
+    example=_example,
 )

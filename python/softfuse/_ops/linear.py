@@ -1,5 +1,7 @@
 """A linear layer and then softmax."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from typing_extensions import Unpack
@@ -7,7 +9,10 @@ from typing_extensions import Unpack
 from softfuse._arguments import Array, ArrayT, Numbers
 from softfuse._calls import call
 from softfuse._operator import Given, Operator, Result
-from softfuse._ops.topk import TopK, check_k, topk_shapes
+from softfuse._ops.examples import SPREAD, Example, Normal, Sizes
+from softfuse._ops.softmax import log_softmax_steps, softmax_steps
+from softfuse._ops.steps import Style, cast, is_tensor, namespace
+from softfuse._ops.topk import TopK, check_k, topk_shapes, topk_steps
 from softfuse._scores import ScoreOptions
 from softfuse._shapes import type_name
 
@@ -184,9 +189,64 @@ def _shapes(given: Given, saves: bool) -> dict[str, Result]:
     return {"out": Result([*given["x"].shape[:-1], given["weight"].shape[0]], given.get("dtype"))}
 
 
+def logits_steps(
+    x: Any, weight: Any, bias: Any = None, residual: Any = None, style: Style = "exact"
+) -> Any:
+    if style == "naive" or not is_tensor(x):
+        logits = x @ weight.T
+    elif bias is not None and bias.dtype != x.dtype:
+        logits = namespace(x).nn.functional.linear(x, weight)
+    else:
+        logits, bias = namespace(x).nn.functional.linear(x, weight, bias), None
+    for added in (bias, residual):
+        logits = logits if added is None else logits + added
+    return cast(logits, x.dtype)
+
+
+def on_logits(
+    steps: Callable[..., Any],
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    residual: Any = None,
+    tf32: bool = False,
+    max_workspace: int | None = None,
+    style: Style = "exact",
+    **options: Any,
+) -> Any:
+    """The layer, and then the steps of an operation on its logits."""
+    return steps(logits_steps(x, weight, bias, residual, style), style=style, **options)
+
+
+def _topk_steps(x: Any, weight: Any, k: int, bias: Any = None, **options: Any) -> Any:
+    return on_logits(topk_steps, x, weight, bias, k=k, **options)
+
+
+def layer_example(sizes: Sizes, **between: Any) -> Example:
+    *rows, classes = sizes.shape
+    return {
+        "x": Normal((*rows, sizes.features), 1),
+        "weight": Normal((classes, sizes.features), SPREAD / sizes.features**0.5),
+        **between,
+        "bias": Normal((classes,), 1),
+    }
+
+
 _SOFTMAX, _LOG_SOFTMAX = (
-    Operator(name, _shapes, keeps=("out",), check=check_layer, autocast=_autocast_softmax)
-    for name in ("linear_softmax", "linear_log_softmax")
+    Operator(
+        name,
+        _shapes,
+        keeps=("out",),
+        check=check_layer,
+        autocast=_autocast_softmax,
+        steps=functools.partial(on_logits, steps),
+        example=layer_example,
+    )
+    for name, steps in (
+        ("linear_softmax", softmax_steps),
+        ("linear_log_softmax", log_softmax_steps),
+    )
 )
 _TOPK = Operator(
     "linear_softmax_topk",
@@ -194,4 +254,6 @@ _TOPK = Operator(
     keeps=("indices",),
     check=check_layer,
     autocast=autocast_layer,
+    steps=_topk_steps,
+    example=lambda sizes: layer_example(sizes, k=sizes.k),
 )

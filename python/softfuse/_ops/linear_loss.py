@@ -1,7 +1,8 @@
 """A linear layer and then a loss, in bounded memory."""
 
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, Literal, overload
 
 from typing_extensions import Unpack
@@ -10,8 +11,9 @@ from softfuse import _native
 from softfuse._arguments import Array, ArrayT, Numbers
 from softfuse._calls import call
 from softfuse._operator import REDUCED, Given, Operator, Result
-from softfuse._ops.linear import autocast_layer, check_layer
-from softfuse._ops.loss import loss_shapes, token_shapes
+from softfuse._ops.examples import Example, Sizes, labels
+from softfuse._ops.linear import autocast_layer, check_layer, layer_example, on_logits
+from softfuse._ops.loss import cross_entropy_steps, loss_shapes, token_logprobs_steps, token_shapes
 from softfuse._scores import ScoreOptions
 from softfuse._shapes import type_name
 from softfuse._types import REDUCTIONS
@@ -201,6 +203,16 @@ def _choose_kept(given: Given, wanted: Collection[str], is_cuda: bool) -> Given:
     return {"keeps": KEEPS_X * of_x | KEEPS_WEIGHT * of_weight | KEEPS_BIAS * of_bias}
 
 
+def _steps(
+    loss: Callable[..., Any], x: Any, weight: Any, target: Any, bias: Any = None, **options: Any
+) -> Any:
+    return on_logits(loss, x, weight, bias, target=target, **options)
+
+
+def _example(sizes: Sizes) -> Example:
+    return layer_example(sizes, target=labels(sizes))
+
+
 _CROSS_ENTROPY = Operator(
     "linear_cross_entropy",
     _shapes,
@@ -208,6 +220,8 @@ _CROSS_ENTROPY = Operator(
     check=check_layer,
     autocast=autocast_layer,
     before_backward=_choose_kept,
+    steps=functools.partial(_steps, cross_entropy_steps),
+    example=_example,
 )
 _TOKENS = Operator(
     "linear_token_logprobs",
@@ -215,4 +229,6 @@ _TOKENS = Operator(
     keeps=("saved",),
     check=check_layer,
     autocast=autocast_layer,
+    steps=functools.partial(_steps, token_logprobs_steps),
+    example=_example,
 )

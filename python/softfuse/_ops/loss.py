@@ -8,7 +8,9 @@ from typing_extensions import Unpack
 from softfuse._arguments import UNSET, Array, ArrayT, Numbers, one_dim
 from softfuse._calls import add_scores, call
 from softfuse._operator import REDUCED, Given, Operator, Result
+from softfuse._ops.examples import Example, Normal, Sizes, labels
 from softfuse._ops.last_axis import accept_along, is_last
+from softfuse._ops.steps import Rows, Style, arange, cast, gather, namespace, widened
 from softfuse._scores import ScoreOptions
 from softfuse._shapes import reduced_shape
 from softfuse._types import REDUCTIONS
@@ -154,12 +156,90 @@ def token_shapes(given: Given, saves: bool) -> dict[str, Result]:
     return shapes
 
 
+def cross_entropy_steps(
+    logits: Any,
+    target: Any,
+    *,
+    dim: int = -1,
+    class_weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    **score: Any,
+) -> Any:
+    rows = _rows_of_loss(logits, dim, **score)
+    xp, logs = rows.xp, rows.log_softmax()
+    has_labels = target.ndim < logs.ndim
+    is_plain = has_labels and class_weight is None and not (label_smoothing or z_loss)
+    if is_plain and rows.style != "exact":
+        losses = -_of_targets(rows, logs, target)
+        return losses if reduction == "none" else getattr(losses, reduction)()
+    classes = arange(logs.shape[dim], logs).reshape(-1, *[1] * (logs.ndim - 1 - rows.axes[0]))
+    weights = xp.ones_like(classes) if class_weight is None else class_weight.reshape(classes.shape)
+    weights = cast(weights, logs.dtype)
+    counted = target != ignore_index if has_labels else xp.ones_like(logs.sum(dim), dtype=bool)
+    of_rows = weights.reshape(-1)[target * counted] * counted if has_labels else counted
+    if has_labels and not label_smoothing:
+        losses = -of_rows * _of_targets(rows, logs, target * counted)
+    else:
+        share = cast(rows.along(target) == classes if has_labels else target, logs.dtype)
+        visible = rows.hide(xp.ones_like(logs), 0)
+        smoothing = label_smoothing * visible / visible.sum(axis=dim, keepdims=True)
+        share = ((1 - label_smoothing) * share + smoothing) * weights
+        losses = -(share * xp.where((share == 0) & xp.isinf(logs), 0, logs)).sum(dim)
+    if z_loss:
+        losses = z_loss * rows.logsumexp() ** 2 + losses
+    losses = xp.where(counted, losses, 0)
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / of_rows.sum()
+
+
+def token_logprobs_steps(
+    logits: Any,
+    target: Any,
+    *,
+    dim: int = -1,
+    ignore_index: int = -100,
+    entropy: bool = False,
+    **score: Any,
+) -> Any:
+    rows = _rows_of_loss(logits, dim, **score)
+    xp, logs = rows.xp, rows.log_softmax()
+    counted = target != ignore_index if rows.style == "exact" else None
+    results = [_of_targets(rows, logs, target if counted is None else target * counted)]
+    if entropy:
+        results.append(-(xp.exp(logs) * rows.hide(logs, 0)).sum(dim))
+    if counted is not None:
+        results = [xp.where(counted, each, 0) for each in results]
+    return tuple(results) if entropy else results[0]
+
+
+def _rows_of_loss(logits: Any, dim: int, style: Style = "exact", **score: Any) -> Rows:
+    if style == "usual":  # A PyTorch user takes a loss from float32 logits.
+        logits = widened(logits, namespace(logits).float32)
+    return Rows(logits, dim, style=style, **score)
+
+
+def _of_targets(rows: Rows, logs: Any, target: Any) -> Any:
+    [dim] = rows.axes
+    indices = rows.along(target) if target.ndim else target[None]
+    return gather(logs, indices, dim).squeeze(dim)
+
+
+def _example(sizes: Sizes) -> Example:
+    return {"logits": Normal(sizes.shape), "target": labels(sizes)}
+
+
 _CROSS_ENTROPY = Operator(
     "cross_entropy",
     _cross_entropy_shapes,
     keeps=("saved", "denominator"),
     labels={"x": "logits"},
     gradient_orders={"x": "same"},
+    steps=cross_entropy_steps,
+    example=_example,
 )
 _TOKENS = Operator(
     "token_logprobs",
@@ -167,4 +247,6 @@ _TOKENS = Operator(
     keeps=("saved",),
     labels={"x": "logits"},
     gradient_orders={"x": "same"},
+    steps=token_logprobs_steps,
+    example=_example,
 )

@@ -10,7 +10,9 @@ from softfuse._arguments import Array, ArrayT, Numbers, wrong_type
 from softfuse._calls import add_scores, call
 from softfuse._frameworks import framework_for
 from softfuse._operator import REDUCED, Given, Operator, Order, Result
-from softfuse._ops.states import SoftmaxState, merge, merged_shapes
+from softfuse._ops.examples import Example, Normal, Sizes
+from softfuse._ops.states import SoftmaxState, merge, merged_shapes, rescaled_sums
+from softfuse._ops.steps import Rows, cast, namespace
 from softfuse._scores import ScoreOptions, has_band
 
 
@@ -211,7 +213,55 @@ def _autocast(given: Given, dtype: Any) -> Given:
     )
 
 
+def product_steps(
+    a: Any,
+    v: Any,
+    *,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    return_state: bool = False,
+    tf32: bool = False,
+    **score: Any,
+) -> Any:
+    """Also the second half of attention, which alone has `sinks`."""
+    xp = namespace(a)
+    if min(a.ndim, v.ndim) > 1 and a.shape[:-2] != v.shape[:-2]:
+        a = xp.broadcast_to(a, (*xp.broadcast_shapes(a.shape[:-2], v.shape[:-2]), *a.shape[-2:]))
+    rows = whole = Rows(a, **score)
+    if sinks is not None:
+        column = cast(sinks, a.dtype).reshape(-1, *[1] * min(a.ndim - 1, 2))
+        column = xp.broadcast_to(column, (*a.shape[:-1], 1))
+        whole = Rows(xp.concatenate([rows.scores, column], -1), style=rows.style)
+    weights = whole.softmax() if sinks is None else whole.softmax()[..., :-1]
+    out = rows.dropped(weights, dropout, seed) @ v
+    return (out, SoftmaxState(*whole.state())) if return_state else out
+
+
+def _merge_steps(parts: Any) -> tuple[Any, SoftmaxState[Any]]:
+    outs, states = zip(*parts, strict=True)
+    xp = namespace(outs[0])
+    largest, sums = rescaled_sums(list(states))
+    total = sum(sums)
+    shares = [(each / xp.where(total == 0, 1, total))[..., None] for each in sums]
+    out = sum(share * xp.where(share == 0, 0, own) for share, own in zip(shares, outs, strict=True))
+    return cast(out, outs[0].dtype), SoftmaxState(largest, total)
+
+
+def _example(sizes: Sizes) -> Example:
+    *batch, _, keys = sizes.shape
+    return {"a": Normal(sizes.shape), "v": Normal((*batch, keys, sizes.width))}
+
+
 _MATMUL = Operator(
-    "softmax_matmul", _shapes, keeps=("out", "max", "sum"), labels={"x": "a"}, autocast=_autocast
+    "softmax_matmul",
+    _shapes,
+    keeps=("out", "max", "sum"),
+    labels={"x": "a"},
+    autocast=_autocast,
+    steps=product_steps,
+    example=_example,
 )
-_MERGE_OUTPUTS = Operator("merge_outputs", merged_shapes, keeps=("out", "max", "sum"))
+_MERGE_OUTPUTS = Operator(
+    "merge_outputs", merged_shapes, keeps=("out", "max", "sum"), steps=_merge_steps
+)

@@ -12,7 +12,9 @@ from softfuse._calls import add_scores, call
 from softfuse._frameworks import SHORTCUTS
 from softfuse._native import bind
 from softfuse._operator import REDUCED, Given, Operator, Result
+from softfuse._ops.examples import Example, Normal, Sizes
 from softfuse._ops.states import SoftmaxState
+from softfuse._ops.steps import Rows, cast, widened
 from softfuse._scores import ScoreOptions, is_masked
 from softfuse._shapes import reduced_shape, type_name
 
@@ -166,6 +168,39 @@ def _given(operation: str, x: Any, dim: Dim, axis: Dim, state: Any, dtype: Any, 
     return given
 
 
+def softmax_steps(
+    x: Any,
+    dim: Any = -1,
+    *,
+    dropout: float = 0.0,
+    seed: Any = None,
+    state: Any = None,
+    dtype: Any = None,
+    **score: Any,
+) -> Any:
+    rows = Rows(x if dtype is None else widened(x, dtype), dim, **score)
+    return cast(rows.dropped(rows.softmax(state), dropout, seed), dtype or x.dtype)
+
+
+def log_softmax_steps(
+    x: Any, dim: Any = -1, *, state: Any = None, dtype: Any = None, **score: Any
+) -> Any:
+    rows = Rows(x if dtype is None else widened(x, dtype), dim, **score)
+    return cast(rows.log_softmax(state), dtype or x.dtype)
+
+
+def _logsumexp_steps(x: Any, dim: Any = -1, *, keepdim: bool = False, **score: Any) -> Any:
+    return Rows(x, dim, **score).logsumexp(keepdim)
+
+
+def _state_steps(x: Any, dim: Any = -1, **score: Any) -> SoftmaxState[Any]:
+    return SoftmaxState(*Rows(x, dim, **score).state())
+
+
+def _example(sizes: Sizes) -> Example:
+    return {"x": Normal(sizes.shape)}
+
+
 def _like_x(given: Given, saves: bool) -> dict[str, Result]:
     return {"out": Result(None, given.get("dtype"))}
 
@@ -192,8 +227,10 @@ _SOFTMAX, _LOG_SOFTMAX = (
         gradient_orders={"x": "same"},
         autocast=_float32_on_cuda,
         in_place=True,
+        steps=steps,
+        example=_example,
     )
-    for name in ("softmax", "log_softmax")
+    for name, steps in (("softmax", softmax_steps), ("log_softmax", log_softmax_steps))
 )
 
 
@@ -207,5 +244,12 @@ def _logsumexp(given: Given, saves: bool) -> dict[str, Result]:
     return {"out": state["max"]} | (state if saves else {})
 
 
-_LOGSUMEXP = Operator("logsumexp", _logsumexp, ("max", "sum"), gradient_orders={"x": "same"})
-_SOFTMAX_STATE = Operator("softmax_state", _state, ("max", "sum"), gradient_orders={"x": "same"})
+_LOGSUMEXP, _SOFTMAX_STATE = (
+    Operator(
+        name, shapes, ("max", "sum"), gradient_orders={"x": "same"}, steps=steps, example=_example
+    )
+    for name, shapes, steps in (
+        ("logsumexp", _logsumexp, _logsumexp_steps),
+        ("softmax_state", _state, _state_steps),
+    )
+)

@@ -1,5 +1,6 @@
 """The online state of softmax, and its merge."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic
 
@@ -9,6 +10,7 @@ from softfuse._accept import SCALARS, accept_state, halves_of
 from softfuse._arguments import ArrayT, wrong_type
 from softfuse._frameworks import Framework, framework_for, is_numbers
 from softfuse._operator import REDUCED, Given, Operator, Result
+from softfuse._ops.steps import constant, namespace
 from softfuse._shapes import reduced_type
 
 
@@ -116,9 +118,27 @@ def _accept_all(operation: str, states: list[Any]) -> tuple[Framework, list[tupl
     return framework, [accept_state(operation, framework, like, state) for state in states]
 
 
+def rescaled_sums(states: list[Any]) -> tuple[Any, list[Any]]:
+    """The states' largest max, and each one's sum relative to that."""
+    xp, largest = namespace(states[0][0]), constant(states[0][0])
+    for own, _ in states[1:]:
+        largest = xp.maximum(largest, constant(own))
+    base = xp.where(largest == -math.inf, 0, largest)
+    return largest, [total * xp.exp(constant(own) - base) for own, total in states]
+
+
+def _merge_steps(states: Any) -> SoftmaxState[Any]:
+    largest, sums = rescaled_sums(list(states))
+    return SoftmaxState(largest, sum(sums))
+
+
+def _logsumexp_steps(state: Any) -> Any:
+    return constant(state[0]) + namespace(state[1]).log(state[1])
+
+
 def _like_max(given: Given, saves: bool) -> dict[str, Result]:
     return {"out": Result(given["state_max"].shape, REDUCED)}
 
 
-_LOGSUMEXP = Operator("state_logsumexp", _like_max)
-_MERGE_STATES = Operator("merge_states", merged_shapes, keeps=("max", "sum"))
+_LOGSUMEXP = Operator("state_logsumexp", _like_max, steps=_logsumexp_steps)
+_MERGE_STATES = Operator("merge_states", merged_shapes, keeps=("max", "sum"), steps=_merge_steps)

@@ -7,7 +7,9 @@ from typing_extensions import NamedTuple, Unpack
 from softfuse._arguments import UNSET, ArrayT, Numbers, one_dim
 from softfuse._calls import add_scores, call
 from softfuse._operator import REDUCED, Given, Operator, Result
+from softfuse._ops.examples import Example, Normal, Sizes
 from softfuse._ops.last_axis import accept_along, is_last
+from softfuse._ops.steps import Rows, gather, is_tensor
 from softfuse._scores import ScoreOptions
 
 
@@ -72,6 +74,48 @@ def _check(operation: str, given: Given) -> None:
     check_k(operation, given["k"], given["x"].shape[-1])
 
 
+def topk_steps(
+    x: Any,
+    k: int,
+    dim: int = -1,
+    *,
+    log: bool = False,
+    renormalize: bool = False,
+    indices: Any = None,
+    **score: Any,
+) -> TopK[Any]:
+    """`indices` fixes the choice, since near-ties may fall either way in another precision."""
+    rows = Rows(x, dim, **score)
+    if indices is None and rows.style != "exact" and not renormalize:
+        every = rows.log_softmax() if log else rows.softmax()
+        if is_tensor(x):
+            return TopK(*every.topk(k, dim))
+        if rows.style == "naive":  # The values alone, since their indices take twice as long.
+            best = rows.xp.partition(every, -k, dim).take(rows.xp.arange(-k, 0), dim)
+            return TopK(-rows.xp.sort(-best, dim), None)
+    if indices is None:
+        stable = {"stable": True} if is_tensor(x) else {"kind": "stable"}
+        order = rows.xp.argsort(-rows.scores, axis=dim, **stable)
+        indices = rows.xp.moveaxis(rows.xp.moveaxis(order, dim, 0)[:k], 0, dim)
+    if renormalize:
+        keep = None if rows.keep is None else gather(rows.keep, indices, dim)
+        chosen = gather(rows.scores, indices, dim)
+        logs = Rows(chosen, dim, mask=keep, style=rows.style).log_softmax()
+    else:
+        logs = gather(rows.log_softmax(), indices, dim)
+    return TopK(logs if log else rows.xp.exp(logs), indices)
+
+
+def _example(sizes: Sizes) -> Example:
+    return {"x": Normal(sizes.shape), "k": sizes.k}
+
+
 _TOPK = Operator(
-    "softmax_topk", topk_shapes, keeps=("indices",), gradient_orders={"x": "same"}, check=_check
+    "softmax_topk",
+    topk_shapes,
+    keeps=("indices",),
+    gradient_orders={"x": "same"},
+    check=_check,
+    steps=topk_steps,
+    example=_example,
 )

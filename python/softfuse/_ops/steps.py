@@ -1,0 +1,235 @@
+"""What the operations' plain steps share: from raw values to scores, softmax and dropout.
+
+An operation's steps are separate array operations on PyTorch tensors, or on NumPy or CuPy arrays.
+They take its function's arguments, except for `out` and the aliases, and also a `style`:
+
+- "exact", the default, follows every documented rule.
+- "usual" is what a PyTorch user writes. It saves passes by assuming that no row is empty, no hidden
+  entry is NaN and no target is ignored.
+- "naive" assumes the same, and spells softmax out as max, subtract, exp, sum and divide. Arrays
+  other than tensors are always normalised in that way.
+"""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+Style = Literal["exact", "usual", "naive"]
+
+_WORD = 0xFFFFFFFF
+
+
+def is_tensor(x: Any) -> bool:
+    return hasattr(x, "log_softmax")
+
+
+def is_boolean(x: Any) -> bool:
+    return bool(x.dtype == (namespace(x).bool if is_tensor(x) else bool))
+
+
+def namespace(x: Any) -> Any:
+    """The module whose functions take `x`."""
+    if is_tensor(x):
+        import torch
+
+        return torch
+    if isinstance(x, (np.ndarray, np.generic)):
+        return np
+    import cupy
+
+    return cupy
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    return x.to(dtype) if is_tensor(x) else x.astype(dtype, copy=False)
+
+
+def widened(x: Any, dtype: Any) -> Any:
+    """In a type that also holds `dtype`."""
+    return cast(x, namespace(x).promote_types(x.dtype, dtype))
+
+
+def constant(x: Any) -> Any:
+    return x.detach() if is_tensor(x) else x
+
+
+def arange(size: int, like: Any) -> Any:
+    xp = namespace(like)
+    return xp.arange(size, device=like.device) if is_tensor(like) else xp.arange(size)
+
+
+def gather(x: Any, indices: Any, dim: int) -> Any:
+    if is_tensor(x):
+        return x.gather(dim, indices.long())
+    return namespace(x).take_along_axis(x, indices, dim)
+
+
+def capped(scores: Any, softcap: float | None) -> Any:
+    return scores if softcap is None else softcap * namespace(scores).tanh(scores / softcap)
+
+
+def in_band(key: Any, diagonal: Any, left: int | None, right: int | None) -> Any:
+    """Whether a key lies at most that far to each side of the diagonal. One side may be open."""
+    if right is None:
+        return diagonal - key <= left
+    is_before = key <= (diagonal + right if right else diagonal)
+    return is_before if left is None else is_before & (diagonal - key <= left)
+
+
+class Rows:
+    """The scores of `x`, whose rows lie along `dim`. An option that is not given costs no step."""
+
+    def __init__(
+        self,
+        x: Any,
+        dim: int | tuple[int, ...] | None = -1,
+        *,
+        style: Style = "exact",
+        scale: float = 1.0,
+        softcap: float | None = None,
+        temperature: Any = 1.0,
+        mask: Any = None,
+        lengths: Any = None,
+        causal: bool | str = False,
+        window: tuple[int | None, int | None] | None = None,
+        piece: tuple[int, int] | None = None,
+    ) -> None:
+        self.xp = xp = namespace(x)
+        self.style = style
+        dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+        self.axes = tuple(sorted(each % x.ndim for each in dims))
+        self._shape = x.shape
+        self._is_spelled_out = style == "naive" or not is_tensor(x)
+        self._start, total = piece or (0, math.prod([x.shape[axis] for axis in self.axes]))
+
+        added = None if mask is None or is_boolean(mask) else mask
+        keeps = [mask] if mask is not None and added is None else []
+        if lengths is not None or causal or window not in (None, (None, None)):
+            keeps += self._visible(x, total, lengths, causal, window or (None, None))
+        self.keep: Any = None  # In the exact style, the visible entries if some may be hidden.
+        if style == "exact" and (keeps or added is not None):
+            self.keep = keeps.pop() if added is None else added != -math.inf
+            for each in keeps:
+                self.keep = self.keep & each
+            self.keep = xp.broadcast_to(self.keep, x.shape)
+            keeps = [self.keep]
+
+        scores = self.hide(x, 0)  # A hidden NaN would reach the gradients.
+        scores = capped(scores if scale == 1 else scores * scale, softcap)
+        if added is not None:
+            scores = scores + cast(self.hide(added, 0), x.dtype)
+        if hasattr(temperature, "ndim") and not isinstance(temperature, np.generic):
+            scores = scores / cast(self.along(temperature), x.dtype)
+        elif temperature != 1:
+            scores = scores / float(temperature)
+        for each in keeps:
+            scores = xp.where(each, scores, -math.inf)
+        self.scores = scores
+
+    def hide(self, entries: Any, value: float) -> Any:
+        """With `value` for each hidden entry."""
+        return entries if self.keep is None else self.xp.where(self.keep, entries, value)
+
+    def along(self, per_row: Any) -> Any:
+        """One value for each row, in a shape that broadcasts to the scores."""
+        if getattr(per_row, "ndim", 0) == 0:
+            return per_row
+        return per_row[
+            tuple(None if axis in self.axes else slice(None) for axis in range(len(self._shape)))
+        ]
+
+    def softmax(self, state: Any = None) -> Any:
+        if state is not None or len(self.axes) > 1:
+            return self.xp.exp(self.log_softmax(state))
+        if self._is_spelled_out:
+            _, _, weights, total = self._spelled_out()
+            result = weights / total
+        else:
+            result = self._unless_empty(self.scores, 0).softmax(self.axes[0])
+        return result if self.keep is None else result * self.keep
+
+    def log_softmax(self, state: Any = None) -> Any:
+        if state is None and self._is_spelled_out:
+            _, shifted, _, total = self._spelled_out()
+            return self.hide(shifted - self.xp.log(total), -math.inf)
+        scores = self._unless_empty(self.scores, 0)
+        if state is not None:
+            total = constant(state[0]) + self.xp.log(state[1])
+            logs = scores - cast(self.along(total), scores.dtype)
+        elif len(self.axes) > 1:
+            logs = scores - scores.logsumexp(self.axes, keepdim=True)
+        else:
+            logs = scores.log_softmax(self.axes[0])
+        return self.hide(logs, -math.inf)
+
+    def logsumexp(self, keepdim: bool = False) -> Any:
+        if self._is_spelled_out:
+            largest, _, _, total = self._spelled_out()
+            result = largest + self.xp.log(total)
+        else:
+            result = self._unless_empty(self.scores, 0).logsumexp(self.axes, keepdim=True)
+        result = self._unless_empty(result, -math.inf)
+        return result if keepdim else result.squeeze(self.axes)
+
+    def state(self) -> tuple[Any, Any]:
+        largest, _, _, total = self._spelled_out()
+        largest, total = self._unless_empty(largest, -math.inf), self._unless_empty(total, 0)
+        return largest.squeeze(self.axes), total.squeeze(self.axes)
+
+    def dropped(self, probabilities: Any, rate: float, seed: Any) -> Any:
+        """Here `seed` may also be booleans, which say outright which entries are kept."""
+        if not rate:
+            return probabilities
+        if seed is None:
+            return self.xp.nn.functional.dropout(probabilities, rate)
+        is_given = not isinstance(seed, int) and is_boolean(seed)
+        kept = seed if is_given else self._random_halves(seed) >= round(rate * 2**16)
+        return probabilities * kept / (1 - rate if rate < 1 else 1)
+
+    def _spelled_out(self) -> tuple[Any, Any, Any, Any]:
+        xp, scores = self.xp, self._unless_empty(self.scores, 0)
+        largest = constant(xp.amax(scores, axis=self.axes, keepdims=True))
+        shifted = scores - largest
+        weights = xp.exp(shifted)
+        return largest, shifted, weights, xp.sum(weights, axis=self.axes, keepdims=True)
+
+    def _unless_empty(self, entries: Any, value: float) -> Any:
+        if self.keep is None:
+            return entries
+        return self.xp.where(self.keep.any(axis=self.axes, keepdims=True), entries, value)
+
+    def _count_along(self, axes: Any, like: Any, start: int = 0) -> Any:
+        """Each entry's place among those axes, in row-major order."""
+        sizes = [size if axis in axes else 1 for axis, size in enumerate(self._shape)]
+        places = arange(math.prod(sizes), like).reshape(sizes)
+        return places + start if start else places
+
+    def _visible(self, x: Any, total: Any, lengths: Any, causal: Any, window: Any) -> list[Any]:
+        key, keeps = self._count_along(self.axes, x, self._start), []
+        if lengths is not None:
+            is_number = isinstance(lengths, int)
+            total = max(min(lengths, total), 0) if is_number else self.along(lengths).clip(0, total)
+            keeps.append(key < total)
+        left, right = window[0], 0 if causal else window[1]
+        if left is not None or right is not None:
+            diagonal = self._count_along([x.ndim - 2], x)
+            if causal == "lower_right":
+                diagonal = diagonal + (total - x.shape[-2])
+            keeps.append(in_band(key, diagonal, left, right))
+        return keeps
+
+    def _random_halves(self, seed: Any) -> Any:
+        """The kernels' 16 bits for each entry, from Philox4x32-10 on words held in int64."""
+        others = [axis for axis in range(len(self._shape)) if axis not in self.axes]
+        place = self._count_along(self.axes, self.scores, self._start)
+        row = self._count_along(others, self.scores)
+        a, b, c, d = place >> 3 & _WORD, place >> 35, row & _WORD, row >> 32
+        for step in range(10):
+            first, second = a * 0xD2511F53, c * 0xCD9E8D57
+            a = (second >> 32 ^ b ^ (seed & _WORD) + step * 0x9E3779B9) & _WORD
+            c = (first >> 32 ^ d ^ (seed >> 32 & _WORD) + step * 0xBB67AE85) & _WORD
+            b, d = second & _WORD, first & _WORD
+        where, is_odd = self.xp.where, place & 2 != 0
+        word = where(place & 4 != 0, where(is_odd, d, c), where(is_odd, b, a))
+        return word >> 16 * (place & 1) & 0xFFFF
