@@ -11,12 +11,12 @@ from collections import defaultdict
 import torch
 
 import softfuse as sf
-from softfuse.bench.naive import naive
+from softfuse.bench.operations import OPERATIONS
 
 BYTES = 2**29
 METRICS = ["dram__bytes_read.sum", "dram__bytes_write.sum"]
 WAYS = {
-    "naive": (4096, lambda x: naive("softmax", torch, x)),
+    "naive": (4096, lambda x: OPERATIONS["softmax"].steps(x, style="naive")),
     "online": (2**24, sf.softmax),
     "fused_short": (197, sf.softmax),
     "fused_block": (4096, sf.softmax),

@@ -12,11 +12,17 @@ import sys
 import pytest
 
 import softfuse as sf
-from backends import OPERATIONS, require_gpu
+from backends import require_gpu
 from softfuse import _native
 from softfuse._devices import Device, open_device
 from softfuse.bench import cases, contenders, sweep, workloads
+from softfuse.bench.operations import FUNCTIONS, OPERATIONS
 from softfuse.cli import main
+
+PRODUCTS = ("softmax_matmul", "softmax_matmul_step")
+ATTENTION = ("attention", "attention_step")
+HEADS = ("linear_cross_entropy", "linear_token_logprobs")
+LINEAR = ("linear_softmax", "linear_log_softmax", "linear_softmax_topk", *HEADS)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -62,11 +68,11 @@ def test_demo(capsys, device):
         for steps, fused in itertools.pairwise(rows)
         if fused[:1] == ["fused"]
     }
-    for product in ("softmax_matmul", "attention", *cases.LINEAR):
+    assert list(errors) == list(FUNCTIONS)
+    for product in ("softmax_matmul", "attention", *LINEAR):
         unfused, fused = errors.pop(product)
         assert unfused < 1e-5
         assert fused < max(2 * unfused, 1e-6)
-    assert len(errors) == len(OPERATIONS) + 3
     assert max(fused for _, fused in errors.values()) < 1e-6
 
 
@@ -85,7 +91,7 @@ def test_bench_checks_and_times_each_operation(capsys, device):
     pytest.importorskip("torch")
     common = ["--device", device, "--peers", "naive", "eager", "--shape"]
     results = bench(capsys, *common, "4x70x300")
-    assert tuple(result["operation"] for result in results[::2]) == cases.OPERATIONS
+    assert tuple(result["operation"] for result in results[::2]) == tuple(OPERATIONS)
     results += bench(capsys, *common, "4x70x300", "--dim", "1", "--dtype", "float32")
     for mask in cases.MASKS:
         options = ["--scale", "0.5", "--causal", "--mask", mask, "--dropout", "0.2"]
@@ -109,10 +115,10 @@ def test_bench_times_a_product_beside_its_peers(capsys, device):
 
     results = bench(capsys, *common, "--width", "1", "24", "--peers", "eager", "product", "sdpa")
     assert [(result["operation"], result["width"]) for result in results] == [
-        (operation, width) for operation in cases.WITH_VALUES for width in (1, 24)
+        (operation, width) for operation in PRODUCTS + ATTENTION for width in (1, 24)
     ]
     for result in results:
-        fused = "sdpa" if result["operation"] in cases.ATTENTION else "product"
+        fused = "sdpa" if result["operation"] in ATTENTION else "product"
         assert set(result["seconds"]) == {"softfuse", "limit", "eager", fused}
         assert result["errors"]["eager"] < 1e-5
         assert result["scratch_bytes"] is None if device == "cpu" else result["scratch_bytes"] >= 0
@@ -154,7 +160,7 @@ def test_the_sweep_names_what_is_behind(capsys, monkeypatch):
 
 def test_a_product_moves_both_operands_and_its_result():
     a, v, out = 2 * 1000 * 4, 2 * 1000 * 8 * 4, 2 * 8 * 4
-    forward, step = (cases.Case(name, "float32", (2, 1, 1000), width=8) for name in cases.PRODUCTS)
+    forward, step = (cases.Case(name, "float32", (2, 1, 1000), width=8) for name in PRODUCTS)
     assert (forward.moved_bytes, forward.limit_bytes) == (a + v + out, v)
     assert (step.moved_bytes, step.limit_bytes) == (3 * (a + v) + 2 * out, 3 * v)
 
@@ -183,7 +189,7 @@ def test_bench_finds_a_wrong_product_or_gradient(capsys, monkeypatch, device, wr
 def test_bench_times_attention_beside_its_peers(capsys, device, flags):
     pytest.importorskip("torch")
     common = ["--device", device, "--dtype", "float32", "--shape", "2x4x40x40"]
-    results = bench(capsys, *cases.ATTENTION, *common, *flags.split(), "--peers", "eager", "sdpa")
+    results = bench(capsys, *ATTENTION, *common, *flags.split(), "--peers", "eager", "sdpa")
     for result in results:
         assert set(result["errors"]) == {"softfuse", "eager", *["sdpa"] * ("softcap" not in flags)}
         assert max(result["errors"].values()) < 1e-5
@@ -223,7 +229,7 @@ def test_bench_times_a_layer_beside_its_peers(capsys, device):
     sizes = ["--shape", "70", "3x40x70", "--features", "1", "24", "--transposed"]
     results = bench(capsys, *common, *sizes, "--peers", "eager", "product")
     assert [(result["operation"], result["features"]) for result in results] == [
-        (operation, features) for operation in cases.LINEAR for features in (1, 24, 1, 24)
+        (operation, features) for operation in LINEAR for features in (1, 24, 1, 24)
     ]
     for result in results:
         assert set(result["seconds"]) == {"softfuse", "limit", "eager", "product"}
@@ -235,7 +241,7 @@ def test_bench_gives_a_linear_losses_memory(capsys, device):
     pytest.importorskip("torch")
     common = ["--device", device, "--dtype", "float32", "--layer", "1000x16x3000"]
     results = bench(capsys, *common, "--max-workspace", "2", "--peers", "eager", "chunked")
-    assert tuple(result["operation"] for result in results) == cases.HEADS
+    assert tuple(result["operation"] for result in results) == HEADS
     for result in results:
         logits, gradients = 1000 * 3000 * 4, 4000 * 16 * 4
         assert result["peak_bytes"]["eager"] >= 2 * logits
@@ -276,7 +282,7 @@ def test_bench_shows_the_limit_only_where_memory_sets_it(capsys, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("operation", cases.LINEAR)
+@pytest.mark.parametrize("operation", LINEAR)
 def test_bench_finds_a_wrong_layer(capsys, monkeypatch, device, operation):
     pytest.importorskip("torch")
     right = getattr(sf, operation)

@@ -1,32 +1,22 @@
 """The cases that are timed unless others are named."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from softfuse.bench.cases import (
-    ATTENTION,
-    BACKWARD,
-    HEADS,
-    LINEAR,
-    LOSSES,
-    MASKS,
-    PRODUCTS,
-    STEPS,
-    TOP_K,
-    Case,
-    of_layer,
-    of_length,
-)
+from softfuse.bench.cases import MASKS, Case, of_layer, of_length
+from softfuse.bench.operations import OPERATIONS
 
 _GPU_LENGTHS = [2, 3, 10, 17, 31, 32, 33, 64, 128, 197, 256, 513, 1024, 1025, 2048, 3001, 4096]
 _GPU_LENGTHS += [8192, 12_345, 16_384, 32_768, 50_257, 65_536, 100_003, 128_256, 151_936, 262_144]
 _GPU_LENGTHS += [2**19, 1_000_003, 2**21, 2**22, 2**24]
 _FEW_ROWS = [(1, 128_256), (8, 151_936), (64, 128_256)]
 _CPU_LENGTHS = [128, 197, 1024, 4096, 50_257, 262_144, 2**20, 2**24]
+_GPU_LOSSES = [(8192, 50_257), (8192, 128_256)]
+_CPU_LOSSES = [(512, 50_257)]
 _SCORE_OPTIONS: list[dict[str, Any]] = [
     {"causal": True},
     *({"mask": kind} for kind in MASKS),
@@ -41,29 +31,23 @@ _CPU_HEADS = [(2048, 768, 50_257)]
 _CPU_DECODING = [(1, 768, 50_257), (64, 768, 50_257)]
 
 
-def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
-    if operation in PRODUCTS:
-        cases = _products(operation, dtype, on_gpu)
-        yield from cases[:1] if operation in STEPS else cases
-        return
-    if operation in ATTENTION:
-        yield from _attention(operation, dtype, on_gpu)
-        return
-    if operation in HEADS:
-        yield from _heads(operation, dtype, on_gpu)
-        return
-    if operation in LINEAR:
-        yield from _layers(operation, dtype, on_gpu)
-        return
-    if operation in LOSSES:
-        shapes = [(8192, 50_257), (8192, 128_256)] if on_gpu else [(512, 50_257)]
-        yield from (Case(operation, dtype, shape) for shape in shapes)
-        return
-    if operation == "softmax_topk":
-        yield from (Case(operation, dtype, shape) for shape in _FEW_ROWS)
-        return
+def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterable[Case]:
+    kind = OPERATIONS[operation]
+    if kind.is_attention:
+        return _attention(operation, dtype, on_gpu)
+    if kind.is_product:
+        return _products(operation, dtype, on_gpu)[: 1 if kind.is_step else None]
+    if kind.is_linear:
+        return (_heads if kind.is_loss else _layers)(operation, dtype, on_gpu)
+    if kind.is_loss or kind.is_topk:
+        shapes = _FEW_ROWS if kind.is_topk else _GPU_LOSSES if on_gpu else _CPU_LOSSES
+        return [Case(operation, dtype, shape) for shape in shapes]
+    return _rows(operation, dtype, on_gpu)
+
+
+def _rows(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
     lengths = _GPU_LENGTHS if on_gpu else _CPU_LENGTHS
-    if operation in BACKWARD:
+    if OPERATIONS[operation].timed == "backward":
         lengths = [length for length in lengths if 128 <= length <= 128_256]
     yield from (of_length(operation, dtype, length, on_gpu) for length in lengths)
     if on_gpu and operation == "softmax":
@@ -76,10 +60,10 @@ def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
 
 def _layers(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
     case = functools.partial(of_layer, operation, dtype)
-    if operation not in TOP_K:
+    if not OPERATIONS[operation].is_topk:
         yield from map(case, _GPU_CLASSIFIERS if on_gpu else _CPU_CLASSIFIERS)
     yield from map(case, _GPU_DECODING if on_gpu else _CPU_DECODING)
-    if on_gpu and operation not in TOP_K:
+    if on_gpu and not OPERATIONS[operation].is_topk:
         yield from (case((4096, 768, 50_257), transposed) for transposed in (False, True))
         if np.dtype(dtype).itemsize == 2:
             yield case((4096, 4096, 128_256))
@@ -91,7 +75,7 @@ def _heads(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
         yield case((_GPU_HEADS if on_gpu else _CPU_HEADS)[0])
         return
     yield from map(case, _GPU_HEADS)
-    if operation in STEPS:
+    if OPERATIONS[operation].is_step:
         yield replace(case(_GPU_HEADS[-1]), max_workspace=256 * 2**20)
         yield case((32_768, 4096, 128_256))
 
@@ -116,7 +100,7 @@ def _attention(operation: str, dtype: str, on_gpu: bool) -> list[Case]:
     if not on_gpu or np.dtype(dtype).itemsize > 2:
         return [case((1, 12, 1024, 1024), width=64, causal=causal) for causal in (False, True)]
     square = case((4, 16, 4096, 4096))
-    if operation in STEPS:
+    if OPERATIONS[operation].is_step:
         return [replace(square, causal=True)]
     return [
         square,

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import softfuse as sf
 from softfuse._devices import Device
 from softfuse._errors import CommandError
 from softfuse.bench.cases import Case
-from softfuse.bench.trials import RowTrial, Trial
+from softfuse.bench.trials import Trial
 from softfuse.bench.workloads import CpuWorkload, GpuWorkload, Workload
 
 BEST_OF_TORCH = "best torch"
-_TORCH_PEERS = ("eager", "compile")
-# How much longer than its rival softfuse may take.
-_ROW_SLACK, _PRODUCT_SLACK = 1.05, 1.15
+TORCH_PEERS = ("eager", "compile")
+# Only a wrong result excludes a peer, not an inexact one. A linear layer's peers round their
+# logits, and bfloat16 moves one of 16 or more by up to 0.06.
+_ERROR, _LINEAR_ERROR = 0.05, 0.25
 
 
 @dataclass
@@ -40,55 +42,50 @@ class Result:
         """Over the limit and each peer, and for a linear layer over the faster PyTorch."""
         ours = self.seconds["softfuse"]
         ratios = {name: time / ours for name, time in self.seconds.items() if name != "softfuse"}
-        if self.case.is_linear and all(name in ratios for name in _TORCH_PEERS):
-            ratios[BEST_OF_TORCH] = min(ratios[name] for name in _TORCH_PEERS)
+        if self.case.kind.is_linear and all(name in ratios for name in TORCH_PEERS):
+            ratios[BEST_OF_TORCH] = min(ratios[name] for name in TORCH_PEERS)
         return ratios
-
-    @property
-    def lags_behind(self) -> str | None:
-        """The faster PyTorch for a row operation, or the unfused steps, if that is well ahead."""
-        is_fused = self.case.is_product or self.case.is_linear
-        rivals = [name for name in _TORCH_PEERS[: 1 if is_fused else 2] if name in self.seconds]
-        rival = min(rivals, key=self.seconds.__getitem__, default=None)
-        slack = _PRODUCT_SLACK if is_fused else _ROW_SLACK
-        return rival if rival and self.speedups[rival] * slack < 1 else None
 
 
 def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> Result:
+    sf.set_num_threads(threads)
     work = (CpuWorkload if device.name == "cpu" else GpuWorkload)(case, device, threads)
     result = Result(case, None if work.on_gpu else threads)
     trial = _trial_for(work)
     calls = {"softfuse": trial.softfuse(), "limit": trial.limit()}
-    result.errors["softfuse"] = error = trial.error_of(calls["softfuse"])
-    if not trial.is_accurate(calls["softfuse"], error):
+    errors = trial.errors_of(calls["softfuse"])
+    result.errors["softfuse"] = error = float(errors.max())
+    if not trial.is_accurate(errors):
         raise CommandError(f"{case.operation} of {case.label} is wrong: its error is {error:.1e}")
 
     for name in () if case.in_place else peers:
         try:
             if (call := trial.peer(name)) is None:
                 continue
-            if trial.checks(name):
-                result.errors[name] = trial.error_of(call)
+            # Which entries a peer has dropped cannot be told from a product.
+            if name == "product" or (case.kind.is_product and case.dropout):
+                call(*work.inputs[0])
             else:
-                call(work.inputs[0])
+                result.errors[name] = float(trial.errors_of(call).max())
         except ImportError:
             result.excluded[name] = "not installed"
         except Exception as refusal:  # A peer may refuse a shape in any way.
             result.excluded[name] = f"{type(refusal).__name__}: {refusal}".partition("\n")[0]
         else:
-            if result.errors.get(name, 0) <= trial.peer_tolerance:
+            if result.errors.get(name, 0) <= (_LINEAR_ERROR if case.kind.is_linear else _ERROR):
                 calls[name] = call
             else:
                 result.excluded[name] = "wrong result"
-    if case.is_head:
+    if case.kind.is_head:
         whole = [name for name in calls if name not in ("limit", "product")]
         result.peak_bytes = {name: work.peak_bytes(calls[name]) for name in whole}
-    elif case.is_product or case.is_linear:
+    elif case.kind.is_fused:
         result.scratch_bytes = work.scratch_bytes(calls["softfuse"])
-        for name in _TORCH_PEERS:
+        for name in TORCH_PEERS:
             if name in calls and result.scratch_bytes is not None:
-                calls[name](work.inputs[0])  # A later peer may have discarded its compiled code.
+                calls[name](*work.inputs[0])  # A later peer may have discarded its compiled code.
                 result.peer_scratch_bytes[name] = work.scratch_bytes(calls[name]) or 0
+    result.errors = {name: error for name, error in result.errors.items() if name in calls}
     result.seconds = work.time_interleaved(calls)
     # What the limit's pass leaves out, such as a mask, counts at the same rate.
     result.seconds["limit"] *= case.moved_bytes / case.limit_bytes
@@ -97,19 +94,7 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
 
 def _trial_for(work: Workload) -> Trial:
     if not work.case.needs_torch:
-        return RowTrial(work)
-    from softfuse.bench import (
-        attention_trials,
-        head_trials,
-        linear_trials,
-        product_trials,
-        torch_trials,
-    )
+        return Trial(work)
+    from softfuse.bench.torch_trials import Backward, Step, TorchTrial
 
-    if work.case.is_attention:
-        return attention_trials.trial_for(work)
-    if work.case.is_head:
-        return head_trials.trial_for(work)
-    if work.case.is_linear:
-        return linear_trials.trial_for(work)
-    return product_trials.trial_for(work) if work.case.is_product else torch_trials.trial_for(work)
+    return {"forward": TorchTrial, "backward": Backward, "step": Step}[work.case.kind.timed](work)

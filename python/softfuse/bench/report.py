@@ -1,17 +1,22 @@
 """Results as a table, as JSON and as a plot."""
 
 import dataclasses
+import io
 import json
+import math
 import statistics
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich import box
 from rich.table import Table
 
+from softfuse.bench.cases import Case
 from softfuse.bench.contenders import PEERS
-from softfuse.bench.measure import BEST_OF_TORCH, Result
+from softfuse.bench.measure import BEST_OF_TORCH, TORCH_PEERS, Result
+
+# How much longer than its rival softfuse may take.
+_ROW_SLACK, _PRODUCT_SLACK = 1.05, 1.15
 
 
 def title_of(result: Result) -> str:
@@ -23,7 +28,7 @@ def table(results: Sequence[Result]) -> Table:
     """For results of one operation, type and thread count."""
     peers = [name for name in (*PEERS, BEST_OF_TORCH) if any(name in r.speedups for r in results)]
     grid = Table("shape", title=title_of(results[0]), box=box.SIMPLE_HEAD, pad_edge=False)
-    rates = ["GB/s", *["TFLOP/s"] * results[0].case.counts_flops]
+    rates = ["GB/s", *["TFLOP/s"] * results[0].case.kind.counts_flops]
     scratch = list(dict.fromkeys(heading for result in results for heading in _scratch(result)))
     for heading in ("µs", *rates, "of limit", *peers, *scratch):
         grid.add_column(heading, justify="right")
@@ -58,49 +63,38 @@ def table(results: Sequence[Result]) -> Table:
 def _scratch(result: Result) -> dict[str, str]:
     """By heading."""
     sizes = {"scratch": result.scratch_bytes, **result.peer_scratch_bytes}
-    cells = {
-        f"{name} KiB": f"{size / 1024:,.0f}" for name, size in sizes.items() if size is not None
-    }
-    return cells | {
-        f"{name} MiB": f"{size / 2**20:,.0f}" for name, size in result.peak_bytes.items()
-    }
+    cells = {f"{name} KiB": size / 1024 for name, size in sizes.items() if size is not None}
+    cells |= {f"{name} MiB": size / 2**20 for name, size in result.peak_bytes.items()}
+    return {heading: f"{size:,.0f}" for heading, size in cells.items()}
 
 
 def exclusions(results: Sequence[Result]) -> list[str]:
     return sorted({f"{name}: {why}" for result in results for name, why in result.excluded.items()})
 
 
-def laggards(results: Sequence[Result]) -> list[str]:
-    return [
-        f"{title_of(result)}, {result.case.label}: {result.speedups[rival]:.2f}× {rival}"
-        for result in results
-        if (rival := result.lags_behind)
-    ]
+def laggards(results: Sequence[Result]) -> Iterator[str]:
+    """Row operations well behind the faster PyTorch, and products behind the unfused steps."""
+    for result in results:
+        is_fused, speedups = result.case.kind.is_fused, result.speedups
+        rivals = [name for name in (["eager"] if is_fused else TORCH_PEERS) if name in speedups]
+        rival = min(rivals, key=speedups.__getitem__, default=None)
+        if rival and speedups[rival] * (_PRODUCT_SLACK if is_fused else _ROW_SLACK) < 1:
+            yield f"{title_of(result)}, {result.case.label}: {speedups[rival]:.2f}× {rival}"
 
 
 def to_json(machine: str, results: Sequence[Result]) -> str:
-    records = [
-        dataclasses.asdict(result.case)
-        | {
-            "threads": result.threads,
-            "seconds": result.seconds,
+    records = []
+    for result in results:
+        record: dict[str, Any] = dataclasses.asdict(result) | {
             "gigabytes_per_second": result.gigabytes_per_second,
-            "scratch_bytes": result.scratch_bytes,
-            "peer_scratch_bytes": result.peer_scratch_bytes,
-            "peak_bytes": result.peak_bytes,
             "bound_by_arithmetic": result.is_bound_by_arithmetic,
             "speedup_over": result.speedups,
-            "errors": {
-                name: error for name, error in result.errors.items() if name in result.seconds
-            },
-            "excluded": result.excluded,
         }
-        for result in results
-    ]
+        records.append(record.pop("case") | record)
     return json.dumps({"machine": machine, "results": records}, indent=1)
 
 
-def plot(machine: str, groups: Sequence[Sequence[Result]], path: Path) -> None:
+def plot(machine: str, groups: Sequence[Sequence[Result]], file_format: str) -> bytes:
     """A panel per group."""
     from matplotlib.figure import Figure
 
@@ -110,39 +104,28 @@ def plot(machine: str, groups: Sequence[Sequence[Result]], path: Path) -> None:
     figure.suptitle(machine)
     for index, group in enumerate(groups, 1):
         panel = figure.add_subplot(rows, columns, index, title=title_of(group[0]))
-        (_draw_speedups if group[0].case.counts_flops else _draw_shares)(panel, group)
-    figure.savefig(path, dpi=90)
+        (_draw_speedups if group[0].case.kind.counts_flops else _draw_shares)(panel, group)
+    figure.savefig(drawn := io.BytesIO(), format=file_format, dpi=90)
+    return drawn.getvalue()
 
 
 def _draw_shares(panel: Any, group: Sequence[Result]) -> None:
     """Each contender's share of the limit, by row length."""
-    # Only cases of the largest size make a curve; a few rows measure latency.
-    largest = max(result.case.input_bytes for result in group)
-    curve = sorted(
-        (
-            r
-            for r in group
-            if r.case.dim == -1
-            and r.case.width == group[0].case.width
-            and 2 * r.case.input_bytes >= largest
-            and not (
-                r.case.host_time or r.case.has_options or r.case.layout != group[0].case.layout
-            )
-        ),
-        key=lambda result: result.case.length,
-    )
+    first, largest = group[0].case, max(math.prod(result.case.shape) for result in group)
+
+    def is_on_curve(case: Case) -> bool:
+        """Only cases of the largest size make a curve; a few rows measure latency."""
+        is_alike = (case.dim, case.width, case.layout) == (-1, first.width, first.layout)
+        is_plain = not (case.host_time or case.has_options)
+        return is_alike and is_plain and 2 * math.prod(case.shape) >= largest
+
+    curve = sorted((r for r in group if is_on_curve(r.case)), key=lambda r: r.case.length)
     for colour, name in enumerate(["softfuse", *PEERS]):
         if timed := [result for result in curve if name in result.seconds]:
+            lengths = [r.case.length for r in timed]
             shares = [100 * r.seconds["limit"] / r.seconds[name] for r in timed]
             width = 2.5 if name == "softfuse" else 1.2
-            panel.plot(
-                [r.case.length for r in timed],
-                shares,
-                ".-",
-                color=f"C{colour}",
-                linewidth=width,
-                label=name,
-            )
+            panel.plot(lengths, shares, ".-", color=f"C{colour}", linewidth=width, label=name)
     panel.set(xscale="log", xlabel="row length", ylabel="% of the memory limit", ylim=(0, None))
     panel.grid(alpha=0.3)
     panel.legend(loc="lower center", ncols=3, fontsize="small")

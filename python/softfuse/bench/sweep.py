@@ -4,17 +4,8 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from softfuse.bench.cases import (
-    ALONG_THE_LAST,
-    ATTENTION,
-    HEADS,
-    LAYOUTS,
-    LINEAR,
-    PRODUCTS,
-    Case,
-    of_layer,
-    of_length,
-)
+from softfuse.bench.cases import LAYOUTS, Case, of_layer, of_length
+from softfuse.bench.operations import OPERATIONS
 
 _PRIMES = [7, 61, 509, 2039, 8191, 131_071]
 # The first lengths that get more lanes, a block, a cluster, or the whole chip.
@@ -33,15 +24,12 @@ _CPU_SHARE = 16  # Of a GPU's first axis.
 
 
 def sweep_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
-    if operation in PRODUCTS:
-        cases = _products(operation, dtype)
-    elif operation in ATTENTION:
-        cases = _attention(operation, dtype)
-    elif operation in LINEAR:
-        cases = _layers(operation, dtype)
+    kind = OPERATIONS[operation]
+    if kind.is_product:
+        cases = _attention if kind.is_attention else _products
     else:
-        cases = _rows(operation, dtype)
-    for case in cases:
+        cases = _layers if kind.is_linear else _rows
+    for case in cases(operation, dtype):
         first, *others = case.shape
         yield case if on_gpu else replace(case, shape=(-(-first // _CPU_SHARE), *others))
 
@@ -52,7 +40,7 @@ def _rows(operation: str, dtype: str) -> Iterator[Case]:
     yield from (Case(operation, dtype, shape) for shape in _MID_SIZED)
     for layout in LAYOUTS:
         yield from (replace(large(length), layout=layout) for length in _WITH_LAYOUTS)
-    if operation not in ALONG_THE_LAST:
+    if OPERATIONS[operation].any_axis:
         yield from (Case(operation, dtype, shape, dim=1) for shape in _CHANNELS)
 
 
@@ -86,7 +74,8 @@ def _attention(operation: str, dtype: str) -> Iterator[Case]:
 
 def _layers(operation: str, dtype: str) -> Iterator[Case]:
     case = functools.partial(of_layer, operation, dtype)
-    yield from map(case, _HEADS if operation in HEADS else _LAYERS)
-    usual = case((4096, 1024, 32_000) if operation in HEADS else (16_384, 1024, 1000))
+    is_head = OPERATIONS[operation].is_head
+    yield from map(case, _HEADS if is_head else _LAYERS)
+    usual = case((4096, 1024, 32_000) if is_head else (16_384, 1024, 1000))
     yield replace(usual, transposed=True)
     yield from (replace(usual, layout=layout) for layout in LAYOUTS)

@@ -1,163 +1,254 @@
-"""Masks, dropout, gradients, losses and top-k, beside the same steps in PyTorch."""
+"""The trials that need PyTorch: score options, losses, top-k, products, and gradients.
+
+A result's row depends on one row of the first operand, and on operands that many rows share. The
+reference is therefore the plain steps in float64, on a few rows at a time.
+"""
 
 import functools
 import math
-from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import softfuse as sf
 from softfuse._frameworks.torch.kernels import compute
 from softfuse._operator import OPERATORS
-from softfuse.bench.cases import BACKWARD, LOSSES
-from softfuse.bench.trials import Trial
+from softfuse.bench import torch_peers
+from softfuse.bench.score_options import ScoreOptions
+from softfuse.bench.trials import Indices, Numbers, Trial, as_tuple, error_norm, on_host, spread
 from softfuse.bench.workloads import Call, Workload, as_tensor
 
-TF32_EPSILON = 2.0**-10
-_FLOAT64_EPSILONS = 512  # The reference has the same precision, and its own error.
+_CHECKED_MATRICES = 3
+_CHECKED_ROWS = 32  # Of a layer, or of each matrix of a product.
+_CHECKED_ENTRIES = 2**19  # Of a shared operand's gradient.
+_ENTRIES_AT_ONCE = 2**25
+_DROPOUT_SEED = 2
+_TF32_EPSILON = 2.0**-10
+_EPSILONS = {2: 2, 4: 8, 8: 512}  # By the type's size. A float64 reference has its own error.
 
 
 class TorchTrial(Trial):
+    """A forward pass."""
+
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        sf.set_num_threads(work.threads)
+        case, kind = self.case, self.kind
         torch.manual_seed(1)
-        self.x: Tensor = as_tensor(work.x)
+        work.inputs = [tuple(map(as_tensor, each)) for each in work.inputs]
+        self.x, *self.others = work.inputs[0]
+        self.score = ScoreOptions(case, self.x)
+        self.options = {"entropy": True} if "entropy" in kind.parameters else {}
+        self.firsts = [self.x]  # The first operands on which results are checked.
+        self.sharing = self.row_count  # How many neighbouring rows share the other operands.
+        if kind.is_product:
+            self.sharing //= math.prod(self.others[0].shape[:-2])
+            queries = case.shape[-2]
+            matrices = spread(_CHECKED_MATRICES, self.row_count // queries)
+            self.picks = (matrices[:, None] * queries + spread(_CHECKED_ROWS, queries)).ravel()
+        elif kind.is_head and not kind.is_step:
+            self.picks = np.arange(self.row_count)
+        elif kind.is_linear:
+            self.picks = spread(_CHECKED_ROWS, self.row_count)
+            # A few entries decide a row's error, so a few rows are checked on further inputs.
+            further = 0 if kind.is_loss else _CHECKED_ROWS // len(self.picks) - 1
+            self.firsts += [torch.randn_like(self.x) for _ in range(further)]
+        self.kept = None
+        if kind.is_product and case.dropout:  # Every operation drops the same entries for one seed.
+            level = self.x.new_zeros((), dtype=torch.bfloat16).expand(case.shape)
+            torch.manual_seed(_DROPOUT_SEED)
+            self.kept = sf.softmax(level, dropout=case.dropout) != 0
 
-    @abstractmethod
-    def steps(self, *arguments: Any) -> Any:
-        """The operation as a PyTorch user writes it."""
-
-    def calling(self, function: Callable[..., Any]) -> Call:
-        """`function` takes the arguments of steps()."""
-        return lambda x: function(as_tensor(x))
+    def softfuse(self) -> Call:
+        case, kind = self.case, self.kind
+        out = as_tensor(self.work.out) if kind.is_fused else None
+        given = {"tf32": case.tf32, "max_workspace": case.max_workspace, "out": out}
+        given |= {"dim": case.dim} if kind.any_axis else {}
+        options = {name: value for name, value in given.items() if name in kind.parameters}
+        options |= self.options | self.score.keywords
+        return self.timed(functools.partial(kind.function, **options))
 
     def peer(self, name: str) -> Call | None:
-        if name == "compile":
-            torch.compiler.reset()
-            return self.calling(torch.compile(self.steps, dynamic=False, fullgraph=True))
-        return self.calling(self.steps) if name == "eager" else None
+        function = torch_peers.function_of(name, self.work, self.score, self.unfused())
+        if function is None:
+            return None
+        is_whole = name == "product" and self.kind.is_linear  # It has a step's three products.
+        return self.at_precision(function if is_whole else self.timed(function))
 
-    def rows_of(self, array: Tensor) -> Tensor:
-        rows = array.detach().movedim(self.case.dim, -1)
-        return rows.reshape(-1, rows.shape[-1])[self.picks].double()
+    def unfused(self, **options: Any) -> Call:
+        """The operation as a PyTorch user writes it."""
+        options |= self.options | self.score.keywords
+        steps = functools.partial(self.kind.steps, style="usual", **options)
+        return torch_peers.in_place_of_steps(self.case) or steps
+
+    def timed(self, function: Call) -> Call:
+        """The call that is timed, for a function of the operation's arguments."""
+        return function
+
+    def limit(self) -> Call:
+        """A pass over the largest operand, or a write of a layer's result if that is larger."""
+        case, kind, sizes = self.case, self.kind, self.case.operand_bytes
+        if not (kind.is_fused or kind.is_step):
+            return super().limit()
+        if kind.is_linear and not kind.is_loss and case.limit_bytes not in sizes:
+            target = self.x.new_empty(case.limit_bytes // self.x.itemsize)
+            return lambda *_: target.fill_(1)
+        largest = int(np.argmax(sizes))
+        # In a step, the forward pass reads, and the backward pass reads and writes.
+        passes = (lambda x: (x.sum(), x * 2)) if kind.is_step and not kind.is_head else torch.sum
+        if kind.is_attention:  # Over a copy of all three, so that the fixed cost counts once.
+            inputs = self.work.inputs
+            joined = {id(each[0]): torch.cat([*map(torch.flatten, each)]) for each in inputs}
+            return lambda q, *_: passes(joined[id(q)])
+        return lambda *arguments: passes(arguments[largest])
+
+    def errors_of(self, call: Call) -> Numbers:
+        if self.kind.is_topk:  # Of the values, and of the exact probabilities at the indices.
+            values, indices = self.sample(call)
+            chosen = torch.as_tensor(indices, device=self.x.device).long()
+            at_indices = on_host(self.exact(self.picks, indices=chosen)[0])
+            return np.array([error_norm(each, self.expected[0]) for each in (values, at_indices)])
+        if (rate := self.case.dropout) and not self.kind.is_product:
+            # Each contender drops entries of its own choice, but must drop the right share.
+            [result], [expected] = self.sample(call), self.expected
+            dropped = (result == 0)[expected > 1e-6]
+            if abs(dropped.mean() - rate) > 3 / math.sqrt(len(dropped)):
+                return np.array([math.inf])
+            return np.array([error_norm(result, expected * (result != 0) / (1 - rate))])
+        return super().errors_of(call)
+
+    def is_accurate(self, errors: Numbers) -> bool:
+        """A fused product is within a few epsilons, or else twice the unfused steps' error."""
+        if not self.kind.is_fused:
+            return super().is_accurate(errors)
+        floor = _EPSILONS[self.x.itemsize] * torch.finfo(self.x.dtype).eps
+        if self.case.tf32:  # A logit's absolute error is its probability's relative one.
+            floor = _TF32_EPSILON * (8 if self.kind.is_linear else 1)
+        if errors.max() <= floor:
+            return True
+        # On the whole operands, since the order of a product's sums depends on its shape.
+        unfused = self.unfused() if self.kept is None else self.unfused(seed=self.kept)
+        bounds = 2 * self.errors_of(self.at_precision(self.timed(unfused)))
+        bounds = bounds.max() if self.kind.is_linear else bounds
+        return bool((errors <= np.fmax(bounds, floor)).all())
+
+    @functools.cached_property
+    def expected(self) -> list[Numbers]:
+        return _joined([self.exact(rows) for rows in self.chunks(self.picks)])
+
+    def sample(self, call: Call) -> list[Numbers]:
+        torch.manual_seed(_DROPOUT_SEED)
+        calls = (self.results_of(call, (x, *self.others)) for x in self.firsts)
+        return _joined([[self.rows_of(each, self.picks) for each in results] for results in calls])
+
+    def chunks(self, rows: Indices) -> Iterator[Indices]:
+        """Of rows that share their operands, and whose scores are few."""
+        size = max(_ENTRIES_AT_ONCE // self.case.length, _CHECKED_ROWS)
+        for group in np.split(rows, 1 + np.flatnonzero(np.diff(rows // self.sharing))):
+            yield from np.split(group, range(size, len(group), size))
+
+    def shared(self, arrays: Sequence[Any], row: int) -> list[Tensor]:
+        """What that row takes of the operands among `arrays`, or of their gradients."""
+        operands = [each for each in arrays if _is_operand(each)]
+        if not self.kind.is_product:
+            return operands
+        return [each.reshape(-1, *each.shape[-2:])[row // self.sharing] for each in operands]
+
+    def exact(self, rows: Indices, operands: Sequence[Tensor] = (), **options: Any) -> Any:
+        """The results for a chunk of rows. `operands` are theirs in float64, if made already."""
+        x, *shared = operands or self.exact_operands(rows)
+        others = list(self.others)
+        for place, each in enumerate(others):
+            if torch.is_tensor(each):
+                others[place] = shared.pop(0) if _is_operand(each) else self.rows_of(each, rows)
+        options |= self.options | self.score.for_rows(rows)
+        if self.kept is not None:
+            options |= {"dropout": self.case.dropout, "seed": self.rows_of(self.kept, rows)}
+        return as_tuple(self.kind.steps(x, *others, style="usual", **options))
+
+    def exact_operands(self, rows: Indices) -> list[Tensor]:
+        x = torch.cat([self.rows_of(each, rows) for each in self.firsts])
+        return [each.detach().double() for each in (x, *self.shared(self.others, rows[0]))]
 
     def at_precision(self, call: Call) -> Call:
         """PyTorch's switch for TF32 is global."""
 
-        def with_tf32(operands: Any) -> Any:
+        def with_tf32(*arguments: Any) -> Any:
             products = torch.backends.cuda.matmul
             before, products.allow_tf32 = products.allow_tf32, True
             try:
-                return call(operands)
+                return call(*arguments)
             finally:
                 products.allow_tf32 = before
 
         return with_tf32 if self.case.tf32 and self.work.on_gpu else call
 
 
-def error_norm(result: Tensor, expected: Tensor) -> float:
-    return float((result.detach() - expected).norm() / expected.norm().clamp_min(1e-300))
-
-
-def product_error_floor(dtype: torch.dtype) -> float:
-    """What a product's error may be, however small the unfused steps' is."""
-    return {2: 2, 4: 8, 8: _FLOAT64_EPSILONS}[dtype.itemsize] * torch.finfo(dtype).eps
-
-
-def topk_error(exact: Tensor, values: Tensor, indices: Tensor) -> float:
-    """The larger of the values' error, and that of the exact probabilities at the indices."""
-    expected = exact.topk(values.shape[-1]).values
-    return max(error_norm(values, expected), error_norm(exact.gather(-1, indices.long()), expected))
-
-
-def memory_passes_of_step(x: Tensor) -> Any:
-    """The forward pass reads, and the backward pass reads and writes."""
-    return x.sum(), x * 2
-
-
-class ScoredTrial(TorchTrial):
-    """With the case's score options and dropout."""
+class Step(TorchTrial):
+    """A product or a mean loss, and then the gradient of each operand."""
 
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        self.mask = None
-        if self.case.mask:
-            values = torch.randn(self.case.shape[-2:], device=self.x.device)
-            hides = values < -1
-            hides[..., 0] = False
-            if self.case.window:  # Every row sees something.
-                hides.fill_diagonal_(False)
-            added = values.masked_fill(hides, -math.inf).to(self.x.dtype)
-            self.mask = ~hides if self.case.mask == "boolean" else added
+        shape = self.case.product_shape
+        self.upstream = self.x.new_empty(shape).normal_() if self.kind.is_product else None
+        self.places: dict[int, list[Tensor]] = {}  # The checked rows of the shared gradients.
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """As softfuse takes them."""
-        case = self.case
-        return {
-            "scale": case.scale,
-            "softcap": case.softcap,
-            "mask": self.mask,
-            "causal": case.causal and "upper_left",
-            "window": case.window and (case.window, 0),
-            "dropout": case.dropout,
-        }
+    def peer(self, name: str) -> Call | None:
+        if (call := super().peer(name)) is None or name != "liger" or self.kind.is_linear:
+            return call
+        own = self.x.clone()  # Some releases write the gradient over the logits.
+        return lambda _, target: call(own, target)
 
-    def scores(self, x: Tensor) -> Tensor:
-        queries = torch.arange(x.shape[-2], device=x.device)[:, None] if self.case.causal else None
-        return self._scores(x, self.mask, queries)
+    def timed(self, function: Call) -> Call:
+        places = [place for place, size in enumerate(self.case.operand_bytes) if size]
 
-    def scores_of_rows(self, rows: Tensor, queries: Tensor) -> Tensor:
-        """`queries` has each row's place in its matrix."""
-        mask = None if self.mask is None else self.mask.view(-1, self.case.length)[queries]
-        return self._scores(rows, mask, queries[:, None] if self.case.causal else None)
+        def step(*given: Any) -> Any:
+            arguments = list(given)
+            for place in places:
+                arguments[place] = given[place].detach().requires_grad_()
+            out = _objective(function(*arguments))
+            leaves = [arguments[place] for place in places]
+            return out.detach(), *torch.autograd.grad(out, leaves, self.upstream)
 
-    def dropped(self, probabilities: Tensor) -> Tensor:
-        rate = self.case.dropout
-        return functional.dropout(probabilities, rate) if rate else probabilities
+        return step
 
-    def capped(self, scores: Tensor) -> Tensor:
-        cap = self.case.softcap
-        return cap * torch.tanh(scores / cap) if cap else scores
+    @functools.cached_property
+    def expected(self) -> list[Numbers]:
+        parts = []
+        for picks in self.chunks(self.picks):
+            x, *shared = self.exact_operands(picks)
+            out = self._backward(picks, x.requires_grad_(), shared)
+            start, leaves = picks[0] - picks[0] % self.sharing, [y.requires_grad_() for y in shared]
+            loss = sum(
+                self._backward(rows, self.rows_of(self.x, rows).double(), leaves).sum()
+                for rows in self.chunks(np.arange(start, start + self.sharing))
+            )
+            gradients: list[Any] = [each.grad for each in shared]
+            places = self.places[picks[0]] = [_checked_rows(each) for each in gradients]
+            samples = map(Tensor.__getitem__, gradients, places)
+            parts.append([loss if self.upstream is None else out, x.grad, *samples])
+        return _joined(parts)
 
-    def is_in_band(self, queries: Tensor, keys: Tensor) -> Tensor:
-        window = self.case.window
-        return (keys <= queries) & (queries - keys <= window) if window else keys <= queries
+    def sample(self, call: Call) -> list[Numbers]:
+        torch.manual_seed(_DROPOUT_SEED)
+        out, of_x, *others = call(*self.work.inputs[0])
+        parts = []
+        for picks in self.chunks(self.picks):
+            samples = map(Tensor.__getitem__, self.shared(others, picks[0]), self.places[picks[0]])
+            own = out if self.upstream is None else self.rows_of(out, picks)
+            parts.append([own, self.rows_of(of_x, picks), *samples])
+        return _joined(parts)
 
-    def _scores(self, x: Tensor, mask: Tensor | None, queries: Tensor | None) -> Tensor:
-        scores = self.capped(x if self.case.scale == 1 else x * self.case.scale)
-        if mask is not None:
-            scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
-        if queries is not None:
-            keys = torch.arange(x.shape[-1], device=x.device)
-            scores = scores.where(self.is_in_band(queries, keys), -math.inf)
-        return scores
-
-
-class MaskedSoftmax(ScoredTrial):
-    def softfuse(self) -> Call:
-        return self.calling(functools.partial(sf.softmax, **self.options))
-
-    def steps(self, *arguments: Any) -> Any:
-        return self.dropped(self.scores(*arguments).softmax(-1))
-
-    def error_of(self, call: Call) -> float:
-        case = self.case
-        queries = torch.as_tensor(self.picks % self.row_shape[-1], device=self.x.device)
-        expected = self.scores_of_rows(self.rows_of(self.x), queries).softmax(-1)
-        result = self.rows_of(call(self.work.x))
-        if case.dropout:
-            # Each contender drops entries of its own choice, but must drop the right share.
-            dropped = (result == 0)[expected > 1e-6].double()
-            if abs(dropped.mean() - case.dropout) > 3 / math.sqrt(len(dropped)):
-                return math.inf
-            expected = expected * (result != 0) / (1 - case.dropout)
-        return error_norm(result, expected)
+    def _backward(self, rows: Indices, x: Tensor, shared: list[Tensor]) -> Any:
+        """Adds those rows' share to the leaves' gradients, and gives their share of the result."""
+        out = _objective(self.exact(rows, [x, *shared]))
+        upstream = None if self.upstream is None else self.rows_of(self.upstream, rows).double()
+        out = out * len(rows) / self.row_count if upstream is None else out
+        if out.requires_grad:
+            out.backward(upstream)
+        return out.detach()
 
 
 class Backward(TorchTrial):
@@ -165,127 +256,44 @@ class Backward(TorchTrial):
 
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        self.logs = self.case.operation.startswith("log")
-        self.upstream = {}
-        for each in work.inputs:
-            result = as_tensor(each)
-            (sf.log_softmax if self.logs else sf.softmax)(result, self.case.dim, out=result)
-            self.upstream[id(each)] = torch.randn_like(result)
-
-    def calling(self, function: Callable[..., Any]) -> Call:
-        return lambda y: function(as_tensor(y), self.upstream[id(y)])
+        results = [self.kind.function(x, self.case.dim, out=x) for [x] in work.inputs]
+        work.inputs = [(y, torch.randn_like(y)) for y in results]
+        self.others = [work.inputs[0][1]]
 
     def limit(self) -> Call:
-        return self.calling(torch.mul)
+        return torch.mul
 
     def softfuse(self) -> Call:
-        kernel = OPERATORS[self.case.operation.removesuffix("_backward")].backward
+        kernel = OPERATORS[self.kind.name].backward
         options = {"dim": self.case.dim, "dtype": self.case.dtype, "from_output": True, "wanted": 1}
-        return self.calling(lambda y, up: compute(kernel, {"x": y, "grad_out": up} | options)[0])
+        return lambda y, upstream: compute(kernel, {"x": y, "grad_out": upstream} | options)[0]
 
-    def steps(self, *arguments: Any) -> Any:
-        y, upstream = arguments
-        backward = torch._log_softmax_backward_data if self.logs else torch._softmax_backward_data
-        return backward(upstream, y, self.case.dim, y.dtype)
-
-    def error_of(self, call: Call) -> float:
-        y, upstream = self.rows_of(self.x), self.rows_of(self.upstream[id(self.work.x)])
-        direct, probabilities = (upstream, y.exp()) if self.logs else (upstream * y, y)
-        expected = direct - probabilities * direct.sum(-1, keepdim=True)
-        return error_norm(self.rows_of(call(self.work.x)), expected)
+    @functools.cached_property
+    def expected(self) -> list[Numbers]:
+        y, upstream = (on_host(self.rows_of(each, self.picks)) for each in self.work.inputs[0])
+        is_log = self.kind.name == "log_softmax"
+        direct, probabilities = (upstream, np.exp(y)) if is_log else (upstream * y, y)
+        return [direct - probabilities * direct.sum(-1, keepdims=True)]
 
 
-class TrainingStep(TorchTrial):
-    """A mean loss and its gradient: of the targets alone, or less their rows' entropy."""
-
-    def __init__(self, work: Workload) -> None:
-        super().__init__(work)
-        self.has_entropy = self.case.operation == "token_logprobs"
-        shape = self.x.select(self.case.dim, 0).shape
-        self.target = torch.randint(self.case.length, shape, device=self.x.device)
-
-    def calling(self, function: Callable[..., Any]) -> Call:
-        def step(x: Any) -> Any:
-            logits = as_tensor(x).detach().requires_grad_()
-            loss = function(logits, self.target)
-            return loss, torch.autograd.grad(loss, logits)[0]
-
-        return step
-
-    def limit(self) -> Call:
-        return lambda x: memory_passes_of_step(as_tensor(x))
-
-    def softfuse(self) -> Call:
-        def loss(logits: Tensor, target: Tensor) -> Tensor:
-            if not self.has_entropy:
-                return sf.cross_entropy(logits, target, dim=self.case.dim)
-            logprobs, entropy = sf.token_logprobs(logits, target, entropy=True)
-            return -(logprobs + entropy).mean()
-
-        return self.calling(loss)
-
-    def steps(self, *arguments: Any) -> Any:
-        logits, target = arguments
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        if not self.has_entropy:
-            return functional.cross_entropy(
-                logits.movedim(self.case.dim, min(logits.ndim - 1, 1)), target
-            )
-        logs = logits.log_softmax(-1)
-        return ((logs.exp() * logs).sum(-1) - logs.gather(-1, target[..., None])[..., 0]).mean()
-
-    def peer(self, name: str) -> Call | None:
-        if (
-            name != "liger"
-            or self.has_entropy
-            or not self.work.on_gpu
-            or not self.x.movedim(self.case.dim, -1).is_contiguous()
-        ):
-            return super().peer(name)
-        from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
-
-        step = self.calling(
-            lambda logits, target: LigerCrossEntropyFunction.apply(
-                logits.view(-1, self.case.length), target.view(-1), None
-            )[0]
-        )
-        own = self.x.clone()  # Some releases write the gradient over the logits.
-        return lambda _: step(own)
-
-    def error_of(self, call: Call) -> float:
-        """The larger of the loss's, over every row, and the gradient's."""
-        rows = self.x.movedim(self.case.dim, -1).reshape(-1, self.case.length)
-        targets = self.target.view(-1)
-
-        def share_of_loss(logits: Tensor, target: Tensor) -> Any:
-            logs = logits.double().log_softmax(-1)
-            entropy = -(logs.exp() * logs).sum() if self.has_entropy else 0
-            return -(logs.gather(-1, target[:, None]).sum() + entropy) / len(targets)
-
-        size = max(2**24 // self.case.length, 1)
-        expected_loss: Any = sum(map(share_of_loss, rows.split(size), targets.split(size)))
-        picked = self.rows_of(self.x).requires_grad_()
-        [expected] = torch.autograd.grad(share_of_loss(picked, targets[self.picks]), picked)
-        loss, gradient = call(self.work.x)
-        return max(error_norm(self.rows_of(gradient), expected), error_norm(loss, expected_loss))
+def _is_operand(argument: Any) -> bool:
+    return torch.is_tensor(argument) and argument.is_floating_point()
 
 
-class TopK(TorchTrial):
-    def softfuse(self) -> Call:
-        return self.calling(lambda x: sf.softmax_topk(x, self.case.k))
-
-    def steps(self, *arguments: Any) -> Any:
-        return arguments[0].softmax(-1).topk(self.case.k)
-
-    def error_of(self, call: Call) -> float:
-        exact = self.rows_of(self.x).softmax(-1)
-        return topk_error(exact, *map(self.rows_of, call(self.work.x)))
+def _objective(results: Any) -> Any:
+    """From log-probabilities and entropies, the targets' mean loss less their rows' entropy."""
+    out, *entropy = as_tuple(results)
+    return -(out + entropy[0]).mean() if entropy else out
 
 
-def trial_for(work: Workload) -> TorchTrial:
-    operation = work.case.operation
-    if operation in BACKWARD:
-        return Backward(work)
-    if operation in LOSSES:
-        return TrainingStep(work)
-    return TopK(work) if operation == "softmax_topk" else MaskedSoftmax(work)
+def _checked_rows(gradient: Tensor) -> Any:
+    """Evenly spread ones, and the heaviest, which decide the whole's norm."""
+    count = min(max(_CHECKED_ENTRIES // gradient.shape[-1], _CHECKED_ROWS), len(gradient))
+    evenly = torch.as_tensor(spread(count, len(gradient)), device=gradient.device)
+    return torch.cat([evenly, gradient.norm(dim=-1).topk(count).indices]).unique()
+
+
+def _joined(parts: Sequence[Sequence[Any]]) -> list[Numbers]:
+    """One array for each result, from the results of each chunk."""
+    results = zip(*parts, strict=True)
+    return [np.concatenate([np.atleast_1d(on_host(x)) for x in each]) for each in results]

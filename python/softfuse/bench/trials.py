@@ -1,90 +1,90 @@
-"""A workload's contenders, its limit, and the check of their results."""
+"""A workload's contenders, its limit, and the check of their results against the plain steps."""
 
+import functools
 import math
-from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from softfuse._ops.steps import is_tensor, namespace
 from softfuse.bench import contenders
-from softfuse.bench.naive import relative_error
 from softfuse.bench.workloads import Call, Workload
+
+Indices: TypeAlias = NDArray[np.int64]  # Of rows, counted over all other axes of the scores.
+Numbers: TypeAlias = NDArray[np.float64]
 
 _CHECKED_ROWS = 16
 _CHECKED_ENTRIES = 2**20
 
 
-def spread(count: int, size: int) -> NDArray[np.int64]:
+def spread(count: int, size: int) -> Indices:
     """At most `count` indices into `size` items, from the first to the last."""
     return np.unique(np.linspace(0, size - 1, count).astype(np.int64))
 
 
-class Trial(ABC):
-    peer_tolerance = 0.05  # Only a wrong result excludes a peer, not an inexact one.
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def on_host(array: Any) -> Numbers:
+    return np.asarray(array.detach().double().cpu() if is_tensor(array) else array, np.float64)
+
+
+def error_norm(result: Numbers, expected: Numbers) -> float:
+    return math.sqrt(np.square(result - expected).sum() / max(np.square(expected).sum(), 1e-300))
+
+
+class Trial:
+    """A row operation without options, which every peer may have. It needs no PyTorch."""
 
     def __init__(self, work: Workload) -> None:
-        self.work = work
-        self.case = case = work.case
-        self.row_shape = tuple(np.delete(case.shape, case.dim)) or (1,)
-        count = min(max(_CHECKED_ENTRIES // case.length, 2), _CHECKED_ROWS)
-        self.picks = spread(count, math.prod(self.row_shape))  # The rows that are checked.
-
-    @abstractmethod
-    def softfuse(self) -> Call: ...
-
-    @abstractmethod
-    def peer(self, name: str) -> Call | None:
-        """None if the peer has no such operation, and ImportError if it is not installed."""
-
-    @abstractmethod
-    def error_of(self, call: Call) -> float:
-        """The relative error norm of its result, against float64."""
-
-    def limit(self) -> Call:
-        return self.work.limit()
-
-    def checks(self, peer: str) -> bool:
-        """Whether that peer's result should be the reference's."""
-        return True
-
-    def is_accurate(self, call: Call, error: float) -> bool:
-        """Whether softfuse's call, which has that error, meets its bound."""
-        case = self.case
-        arithmetic = np.finfo(np.float64 if case.dtype == "float64" else np.float32)
-        rounding = 0 if case.reduces else float(ml_dtypes.finfo(np.dtype(case.dtype)).eps)
-        return error <= rounding + float(arithmetic.eps) * (8 + math.log(case.length))
-
-
-class RowTrial(Trial):
-    """A row operation without options, which every peer may have."""
+        self.work, self.case, self.kind = work, work.case, work.case.kind
+        self.row_shape = (1, *np.delete(self.case.shape, self.case.dim).tolist())
+        self.row_count = math.prod(self.row_shape)
+        count = min(max(_CHECKED_ENTRIES // self.case.length, 2), _CHECKED_ROWS)
+        self.picks = spread(count, self.row_count)  # The rows that are checked.
 
     def softfuse(self) -> Call:
         return contenders.softfuse(self.work)
 
     def peer(self, name: str) -> Call | None:
+        """None if the peer has no such operation, and ImportError if it is not installed."""
         return contenders.PEERS[name](self.work)
 
-    def error_of(self, call: Call) -> float:
-        case, work = self.case, self.work
-        rows = self._sample(work.x, whole_rows=True)
-        if work.out is not None and not case.in_place:
-            work.out[...] = np.nan  # So that a contender cannot pass on another's result.
-        output = call(work.x)
-        result: Any
-        if case.operation == "softmax_state":
-            result = [self._sample(half, whole_rows=False) for half in output]
-        else:
-            result = self._sample(output, whole_rows=not case.reduces)
-        return relative_error(case.operation, rows, result)
+    def limit(self) -> Call:
+        return self.work.limit()
 
-    def _sample(self, array: Any, *, whole_rows: bool) -> NDArray[Any]:
-        is_numpy, dim = isinstance(array, np.ndarray | np.generic), self.case.dim
-        if whole_rows:
-            array = np.moveaxis(array, dim, -1) if is_numpy else array.movedim(dim, -1)
-        array = array.reshape(self.row_shape + (self.case.length,) * whole_rows)
-        rows = [array[np.unravel_index(pick, self.row_shape)] for pick in self.picks]
-        return np.stack(
-            [np.asarray(row if is_numpy else row.double().cpu(), np.float64) for row in rows]
-        )
+    def errors_of(self, call: Call) -> Numbers:
+        """The relative error norm of each result, against float64."""
+        expected = self.expected  # Before a call in place.
+        return np.array(list(map(error_norm, self.sample(call), expected)))
+
+    def is_accurate(self, errors: Numbers) -> bool:
+        """Whether softfuse's errors meet its bound."""
+        case = self.case
+        arithmetic = np.finfo(np.float64 if case.dtype == "float64" else np.float32)
+        rounding = float(ml_dtypes.finfo(np.dtype(case.dtype)).eps) if case.passes > 1 else 0
+        return bool(errors.max() <= rounding + float(arithmetic.eps) * (8 + math.log(case.length)))
+
+    @functools.cached_property
+    def expected(self) -> list[Numbers]:
+        results = self.kind.steps(on_host(self.rows_of(self.work.x, self.picks)), style="naive")
+        return list(as_tuple(results))
+
+    def sample(self, call: Call) -> list[Numbers]:
+        """What is checked of each result."""
+        results = self.results_of(call, self.work.inputs[0])
+        return [on_host(self.rows_of(each, self.picks)) for each in results]
+
+    def results_of(self, call: Call, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        if self.work.out is not None and not self.case.in_place:
+            self.work.out[...] = np.nan  # So that a contender cannot pass on another's result.
+        return as_tuple(call(*arguments))
+
+    def rows_of(self, array: Any, rows: Indices) -> Any:
+        """From an array that has a value or a vector for each row."""
+        if array.ndim == len(self.case.shape):
+            array = namespace(array).moveaxis(array, self.case.dim, -1)
+        return array[None][np.unravel_index(rows, self.row_shape)]

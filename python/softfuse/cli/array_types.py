@@ -27,10 +27,6 @@ SAFETENSORS_TYPES: dict[str, DType] = {
 }
 
 
-def is_supported(stored: DType) -> bool:
-    return stored.kind in "biu" or stored.name in FLOATS
-
-
 def float_type(stored: DType) -> DType:
     """In this machine's byte order. Integers and booleans become float64."""
     return FLOATS.get(stored.name, FLOAT64)

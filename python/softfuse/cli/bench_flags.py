@@ -1,80 +1,166 @@
-"""Which operations the flags of `softfuse bench` apply to, and which flags go together."""
+"""The flags of `softfuse bench`: the operations that they apply to, and which go together."""
 
 import argparse
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from softfuse._errors import CommandError
-from softfuse.bench.cases import (
-    ALONG_THE_LAST,
-    ATTENTION,
-    HEADS,
-    LINEAR,
-    OPERATIONS,
-    ROW_OPERATIONS,
-    WITH_OPTIONS,
-    WITH_VALUES,
-    Case,
-)
+from softfuse.bench.cases import DEFAULT, DTYPES, LAYOUTS, MASKS, Case
+from softfuse.bench.contenders import PEERS
+from softfuse.bench.operations import OPERATIONS, names_where
 from softfuse.cli.replacing import check_writable
 
-_OPTIONS = ("scale", "softcap", "causal", "window", "mask", "dropout", "k")
+_PRODUCTS = names_where(lambda each: each.is_product)
+_ATTENTION = names_where(lambda each: each.is_attention)
+_LINEAR = names_where(lambda each: each.is_linear)
+_HEADS = names_where(lambda each: each.is_head)
+_OPTIONS = ("scale", "softcap", "causal", "window", "mask", "dropout")
 
 
-def options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in _OPTIONS}
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+
+    def several(flag: str, parse: Callable[[str], Any], text: str, **options: Any) -> None:
+        add(flag, nargs="+", type=parse, default=[], help=text, **options)
+
+    def output(flag: str, default: str, text: str) -> None:
+        add(flag, nargs="?", const=Path(default), type=Path, metavar="FILE", help=text)
+
+    add("operations", nargs="*", metavar="OP", help=f"{', '.join(OPERATIONS)}; default: all")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--dtype", nargs="+", choices=DTYPES, default=["bfloat16", "float32"])
+    several("--length", _positive, "row lengths, in large matrices")
+    several("--shape", _shape, "shapes such as 64x128256")
+    add("--sweep", action="store_true", help="awkward shapes and layouts, in place of the usual")
+    add("--layout", choices=LAYOUTS, help="rows cut from longer ones, or two axes swapped")
+    add("--dim", type=int, default=-1, help="the axis of each --shape")
+    add("--in-place", action="store_true", help="overwrite each --shape; no peer is timed")
+    add("--host-time", action="store_true", help="on a GPU, time the Python call for each --shape")
+    width = f"v's last size, where each --shape is the scores' (default: {DEFAULT.width})"
+    several("--width", _positive, width, metavar="D")
+    add("--key-heads", type=_positive, help="for attention, where fewer than a --shape's heads")
+    layer = "for the linear operations: rows, features and classes, such as 64x768x50257"
+    several("--layer", _shape, layer)
+    features = f"where each --shape or --length is a layer's logits' (default: {DEFAULT.features})"
+    several("--features", _positive, features)
+    add("--transposed", action="store_true", help="store a layer's weight as (features, classes)")
+    add("--max-workspace", type=_positive, metavar="MIB", help="for softfuse's linear losses")
+    add("--tf32", action="store_true", help="lets every contender's float32 products use TF32")
+    add("--scale", type=float, default=1.0, help="for softmax or a product, of a given size")
+    add("--softcap", type=_positive, help="likewise")
+    add("--causal", action="store_true", help="likewise")
+    add("--window", type=_positive, metavar="KEYS", help="with --causal: those before the diagonal")
+    add("--mask", choices=MASKS, help="likewise; over the last two axes, shared along the others")
+    add("--dropout", type=float, default=0.0, help="likewise")
+    add("-k", "--k", type=_positive, default=DEFAULT.k, help=f"for top-k (default: {DEFAULT.k})")
+    several("--threads", _positive, "thread counts on the CPU")
+    add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all")
+    output("--json", "-", "default: standard output")
+    output("--plot", "bench.png", "default: bench.png")
 
 
-def default_operations(arguments: argparse.Namespace) -> list[str]:
-    """All that the flags and the shapes apply to."""
-    if arguments.max_workspace:
-        return list(HEADS)
-    if arguments.key_heads:
-        return list(ATTENTION)
-    if arguments.layer or arguments.features or arguments.transposed:
-        return list(LINEAR)
-    has_options = Case("softmax", "", (), **options(arguments)).has_options
-    if arguments.width or arguments.tf32:
-        return [*WITH_VALUES, *(() if arguments.width or has_options else LINEAR)]
-    names: Sequence[str] = OPERATIONS if find_spec("torch") else ROW_OPERATIONS
-    if has_options:
-        names = WITH_OPTIONS
-    if any(len(shape) < 2 for shape in arguments.shape):
-        names = [name for name in names if name not in WITH_VALUES]
-    return [name for name in names if arguments.dim == -1 or name not in ALONG_THE_LAST]
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"got {text!r}; expected a positive integer")
+    return int(text)
 
 
-def check(arguments: argparse.Namespace) -> None:
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(_positive(size) for size in re.split("[x×]", text))
+
+
+def score_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """Empty unless one is given."""
+    options = {name: getattr(flags, name) for name in _OPTIONS}
+    return options if Case("softmax", "", (), **options).has_options else {}
+
+
+def default_operations(flags: argparse.Namespace) -> list[str]:
+    """All that the flags and the shapes apply to. If none is left, `check` says why."""
+    limits = [
+        (flags.max_workspace, _HEADS),
+        (flags.key_heads, _ATTENTION),
+        (flags.layer or flags.features or flags.transposed, _LINEAR),
+        (flags.width, _PRODUCTS),
+        (flags.tf32, _PRODUCTS + _LINEAR),
+        (score_options(flags), ["softmax", *_PRODUCTS]),
+        (not find_spec("torch"), [n for n in OPERATIONS if not Case(n, "", ()).needs_torch]),
+        (any(len(shape) < 2 for shape in flags.shape), OPERATIONS.keys() - _PRODUCTS),
+        (flags.dim != -1, names_where(lambda each: each.any_axis)),
+    ]
+    names = list(OPERATIONS)
+    for applies, allowed in limits:
+        names = [name for name in names if not applies or name in allowed] or names
+    return names
+
+
+def check(flags: argparse.Namespace) -> None:
     """Finds mistakes before minutes have been spent."""
-    for operation in set(arguments.operations) - set(OPERATIONS):
-        raise CommandError(
-            f"the operation is {operation!r}; expected one of {', '.join(OPERATIONS)}"
-        )
-    if not arguments.shape and (arguments.in_place or arguments.host_time or arguments.dim != -1):
-        raise CommandError("--dim, --in-place and --host-time need a --shape")
-    has_sizes = arguments.shape or arguments.length or arguments.layer
-    if arguments.sweep and has_sizes:
-        raise CommandError("--sweep has sizes of its own; expected no --shape, --length or --layer")
-    if arguments.layout and not has_sizes:
-        raise CommandError("--layout needs a --shape, --length or --layer")
-    for shape in arguments.shape:
-        if not -len(shape) <= arguments.dim < len(shape):
-            raise CommandError(f"--dim is {arguments.dim}; expected an axis of {shape}")
-    if arguments.in_place and not {*arguments.operations} <= {
-        "softmax",
-        "log_softmax",
-    }:
-        raise CommandError("--in-place needs the operation softmax or log_softmax")
-    _check_options(arguments)
-    _check_products(arguments)
-    _check_layers(arguments)
-    _check_attention(arguments)
-    for path in filter(None, (arguments.json, arguments.plot)):
+    for mistake in _mistakes(flags):
+        raise CommandError(mistake)
+    for path in filter(None, (flags.json, flags.plot)):
         check_writable(path)
-    if arguments.plot:
-        _check_plot(arguments.plot, arguments.json)
+    if flags.plot:
+        _check_plot(flags.plot, flags.json)
+
+
+def _mistakes(flags: argparse.Namespace) -> Iterator[str]:
+    operations, shapes, options = {*flags.operations}, flags.shape, score_options(flags)
+    for name in operations - {*OPERATIONS}:
+        yield f"the operation is {name!r}; expected one of {', '.join(OPERATIONS)}"
+    has_scores = shapes or flags.length
+    if not shapes and (flags.in_place or flags.host_time or flags.dim != -1):
+        yield "--dim, --in-place and --host-time need a --shape"
+    if flags.sweep and (has_scores or flags.layer):
+        yield "--sweep has sizes of its own; expected no --shape, --length or --layer"
+    if flags.layout and not (has_scores or flags.layer):
+        yield "--layout needs a --shape, --length or --layer"
+    for shape in shapes:
+        if not -len(shape) <= flags.dim < len(shape):
+            yield f"--dim is {flags.dim}; expected an axis of {shape}"
+    if flags.in_place and operations - {"softmax", "log_softmax"}:
+        yield "--in-place needs the operation softmax or log_softmax"
+
+    are_square = all(shape[-2:-1] == shape[-1:] for shape in shapes) and not flags.length
+    if flags.window and not (flags.causal and are_square):
+        yield "--window needs --causal, and a --shape whose last two sizes are equal"
+    if options and (operations - {"softmax", *_PRODUCTS} or not has_scores):
+        yield (
+            "--scale, --softcap, --causal, --mask and --dropout need softmax, softmax_matmul "
+            "or attention, and a --shape or --length"
+        )
+    if options and (flags.in_place or not 0 <= flags.dropout < 1):
+        yield "the options of softmax need a --dropout from 0 to under 1, and no --in-place"
+    for name in flags.operations:
+        if flags.dim != -1 and (options or not OPERATIONS[name].any_axis):
+            yield f"--dim is {flags.dim}; this {name} is timed along -1"
+        if Case(name, "", (), **options).needs_torch and not find_spec("torch"):
+            yield f"timing this {name} needs PyTorch; install it"
+        for shape in shapes:
+            if name in _PRODUCTS and len(shape) < 2:
+                yield f"--shape is {shape[0]}; {name} expects two axes or more"
+        if (flags.layer or flags.features or flags.transposed) and name not in _LINEAR:
+            yield f"--layer, --features and --transposed are for {', '.join(_LINEAR)}; got {name}"
+
+    if flags.width and operations.isdisjoint(_PRODUCTS):
+        yield f"--width needs the operation {' or '.join(_PRODUCTS)}"
+    if flags.tf32 and operations.isdisjoint(_PRODUCTS + _LINEAR):
+        yield f"--tf32 needs one of the operations {', '.join(_PRODUCTS + _LINEAR)}"
+    if flags.max_workspace and operations - {*_HEADS}:
+        yield f"--max-workspace needs the operation {' or '.join(_HEADS)}"
+    if (flags.width or flags.features) and not has_scores:
+        yield f"--{'width' if flags.width else 'features'} needs a --shape or --length"
+    for sizes in flags.layer:
+        if len(sizes) < 3:
+            yield f"--layer is {'x'.join(map(str, sizes))}; expected ROWSxFEATURESxCLASSES"
+    if flags.key_heads and (operations - {*_ATTENTION} or flags.length or not shapes):
+        yield f"--key-heads needs the operation {' or '.join(_ATTENTION)}, and a --shape"
+    for shape in shapes:
+        if flags.key_heads and (len(shape) < 3 or shape[-3] % flags.key_heads):
+            yield f"--key-heads is {flags.key_heads}; expected a divisor of the heads in {shape}"
 
 
 def _check_plot(plot: Path, json: Path | None) -> None:
@@ -87,70 +173,3 @@ def _check_plot(plot: Path, json: Path | None) -> None:
         raise CommandError(f"--plot is {plot}; expected a name that ends in .{', .'.join(formats)}")
     if json and json.resolve() == plot.resolve():
         raise CommandError(f"--json and --plot both name {plot}; expected two files")
-
-
-def _check_options(arguments: argparse.Namespace) -> None:
-    are_square = all(shape[-2:-1] == shape[-1:] for shape in arguments.shape)
-    if arguments.window and not (arguments.causal and are_square and not arguments.length):
-        raise CommandError("--window needs --causal, and a --shape whose last two sizes are equal")
-    for operation in arguments.operations:
-        case = Case(operation, "", (), **options(arguments))
-        if case.has_options and (
-            operation not in WITH_OPTIONS or not (arguments.shape or arguments.length)
-        ):
-            raise CommandError(
-                "--scale, --softcap, --causal, --mask and --dropout need softmax, softmax_matmul "
-                "or attention, and a --shape or --length"
-            )
-        if case.has_options and (arguments.in_place or not 0 <= case.dropout < 1):
-            raise CommandError(
-                "the options of softmax need a --dropout from 0 to under 1, and no --in-place"
-            )
-        if (case.has_options or operation in ALONG_THE_LAST) and arguments.dim != -1:
-            raise CommandError(f"--dim is {arguments.dim}; this {operation} is timed along -1")
-        if case.needs_torch and not find_spec("torch"):
-            raise CommandError(f"timing this {operation} needs PyTorch; install it")
-
-
-def _check_products(arguments: argparse.Namespace) -> None:
-    products = [operation for operation in arguments.operations if operation in WITH_VALUES]
-    if arguments.width and not products:
-        raise CommandError(f"--width needs the operation {' or '.join(WITH_VALUES)}")
-    if arguments.tf32 and not {*arguments.operations} & {*WITH_VALUES, *LINEAR}:
-        raise CommandError(f"--tf32 needs one of the operations {', '.join(WITH_VALUES + LINEAR)}")
-    if arguments.width and not (arguments.shape or arguments.length):
-        raise CommandError("--width needs a --shape or --length")
-    for shape in arguments.shape:
-        if products and len(shape) < 2:
-            raise CommandError(f"--shape is {shape[0]}; {products[0]} expects two axes or more")
-
-
-def _check_layers(arguments: argparse.Namespace) -> None:
-    others = [operation for operation in arguments.operations if operation not in LINEAR]
-    if (arguments.layer or arguments.features or arguments.transposed) and others:
-        raise CommandError(
-            f"--layer, --features and --transposed are for {', '.join(LINEAR)}; got {others[0]}"
-        )
-    if arguments.max_workspace and not {*arguments.operations} <= {*HEADS}:
-        raise CommandError(f"--max-workspace needs the operation {' or '.join(HEADS)}")
-    if arguments.features and not (arguments.shape or arguments.length):
-        raise CommandError("--features needs a --shape or --length")
-    for sizes in arguments.layer:
-        if len(sizes) < 3:
-            raise CommandError(
-                f"--layer is {'x'.join(map(str, sizes))}; expected ROWSxFEATURESxCLASSES"
-            )
-
-
-def _check_attention(arguments: argparse.Namespace) -> None:
-    if not (count := arguments.key_heads):
-        return
-    if not {*arguments.operations} <= {*ATTENTION} or arguments.length or not arguments.shape:
-        raise CommandError(
-            f"--key-heads needs the operation {' or '.join(ATTENTION)}, and a --shape"
-        )
-    for shape in arguments.shape:
-        if len(shape) < 3 or shape[-3] % count:
-            raise CommandError(
-                f"--key-heads is {count}; expected a divisor of the heads in {shape}"
-            )

@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from softfuse.cli.array_types import Array
+from softfuse._devices import Device
+from softfuse.cli.array_types import Array, DType
 
 BLOCK_BYTES = 64 << 20
 
@@ -24,6 +25,20 @@ class Block(NamedTuple):
     rows: Index  # Their place in an array that has one value per row.
     operands: tuple[Any, ...]
     options: dict[str, Any]
+
+
+class Logits(NamedTuple):
+    """Stored ones, or a linear layer's."""
+
+    device: Device
+    shape: tuple[int, ...]
+    axis: int  # Of the classes.
+    dtype: DType  # Of the file that they come from.
+    blocks: Generator[Block, None, None]
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.shape[: self.axis] + self.shape[self.axis + 1 :]
 
 
 def capacity(itemsize: int) -> int:
@@ -98,3 +113,8 @@ def groups(shape: tuple[int, ...], itemsize: int) -> Iterator[Index]:
 def cut(array: Array, index: Index) -> Array:
     """A view, also of a 0-d array, from which NumPy would otherwise take a scalar."""
     return array[index] if index else array
+
+
+def store(results: Iterable[Array], outs: Sequence[Array], index: Index) -> None:
+    for out, result in zip(outs, results, strict=True):
+        cut(out, index)[...] = result

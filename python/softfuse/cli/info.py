@@ -39,14 +39,8 @@ def execute(arguments: argparse.Namespace) -> None:
 
 def _print_kernels(device: int | None) -> None:
     for dtype in ("bfloat16", "float32", "float64"):
-        kernels = [
-            _native.softmax_kernel_name(tvm_ffi.dtype(dtype), _ROWS, n, device) for n in _LENGTHS
-        ]
-        spans = [
-            (kernel, max(length for _, length in group))
-            for kernel, group in groupby(
-                zip(kernels, _LENGTHS, strict=True), key=lambda pair: pair[0]
-            )
-        ]
+        given = tvm_ffi.dtype(dtype), _ROWS
+        kernels = {n: _native.softmax_kernel_name(*given, n, device) for n in _LENGTHS}
+        spans = [(kernel, max(lengths)) for kernel, lengths in groupby(kernels, kernels.get)]
         bounded = "".join(f"{kernel} to {length:,}, then " for kernel, length in spans[:-1])
         print(f"  {dtype} rows: {bounded}{spans[-1][0]}")

@@ -1,64 +1,88 @@
-"""The linear operations on files: a block of rows at a time, against the whole weight."""
+"""A linear layer from files: a block of rows at a time, against the whole weight."""
 
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+import argparse
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 
-import softfuse as sf
-from softfuse._devices import Device
-from softfuse.cli.array_types import Array, float_type
-from softfuse.cli.blocks import Block, cut, groups
+from softfuse._devices import Device, open_device
+from softfuse._errors import CommandError
+from softfuse.bench.operations import Operation
+from softfuse.cli.array_types import FLOAT64, Array, float_type
+from softfuse.cli.blocks import Block, Logits, cut, groups
+from softfuse.cli.outputs import probability_type
 from softfuse.cli.progress import progress_bar
-from softfuse.cli.score_flags import ScoreFlags
+from softfuse.cli.read_arrays import read_array, read_operands
+from softfuse.cli.score_flags import ScoreFlags, broadcast
 
 # However few the features, a row also has a target, results and a share of the workspace.
 _LEAST_LOSS_ROW_BYTES = 256
 
 
-def upload_floats(device: Device, array: Array) -> Any:
+def read(arguments: argparse.Namespace, operation: Operation) -> Logits:
+    x, weight = _read_operands(arguments)
+    classes, features = weight.shape
+    shape = (*x.shape[:-1], classes)
+    residual = None
+    if location := arguments.residual:
+        stored = read_array(location, arguments.scratch)
+        residual = broadcast(stored, shape, f"--residual {location}")
+    score = ScoreFlags(arguments, shape, (x.ndim - 1,))
+    device = open_device(arguments.device)
+
+    if operation.is_loss:
+        # Only a mask has an entry for each logit, so without one the weight is read less often.
+        width = max(classes, features) if score.has_masking else features
+        row_bytes = max(width * float_type(x.dtype).itemsize, _LEAST_LOSS_ROW_BYTES)
+    else:  # The shares of x, the residual and the results each fit in a block.
+        result = probability_type(arguments, x.dtype) if operation.normalises else FLOAT64
+        types = [x.dtype, result] if residual is None else [x.dtype, result, residual.dtype]
+        row_bytes = max(classes, features) * max(float_type(each).itemsize for each in types)
+
+    def blocks() -> Generator[Block, None, None]:
+        """The weight's upload may take long, so it waits until every file has been checked."""
+        has_bias = len(arguments.inputs) == len(operation.inputs)
+        bias = read_array(arguments.inputs[-1], arguments.scratch) if has_bias else None
+        if bias is not None and bias.shape != (classes,):
+            raise CommandError(
+                f"{arguments.inputs[-1]} has shape {bias.shape}; "
+                f"expected {(classes,)}, a bias for each class"
+            )
+        try:
+            placed = _upload(device, weight)
+        except (MemoryError, RuntimeError) as error:  # PyTorch's lack of memory is the second.
+            raise CommandError(
+                f"cannot hold the whole of {arguments.inputs[1]} on {device.name}: {error}"
+            ) from error
+        options = {"bias": None if bias is None else _upload(device, bias)}
+        with progress_bar(operation.name, x.size) as advance:
+            for rows in groups(x.shape[:-1], row_bytes):
+                own = options | score.for_block((*rows, slice(0, classes)), device)
+                if residual is not None:
+                    own["residual"] = _upload(device, cut(residual, rows))
+                yield Block(rows, (_upload(device, cut(x, rows)), placed), own)
+                advance(cut(x, rows).size)
+
+    return Logits(device, shape, x.ndim - 1, x.dtype, blocks())
+
+
+def _read_operands(arguments: argparse.Namespace) -> tuple[Array, Array]:
+    """x, and the weight as (classes, features)."""
+    (x, stored), found = read_operands(arguments.inputs[:2], arguments.scratch)
+    weight = stored.T if arguments.transposed else stored
+    fits = [x.shape[-1:] == (size,) for size in weight.shape]
+    if len(fits) == 2 and fits[1]:
+        return x, weight
+    expected = "(features, classes)" if arguments.transposed else "(classes, features)"
+    advice = ", or leave out --transposed" if arguments.transposed else ", or add --transposed"
+    raise CommandError(
+        f"{found}; expected (..., features) and {expected}" + advice * (fits == [True, False])
+    )
+
+
+def _upload(device: Device, array: Array) -> Any:
     """A matrix keeps the order that it is stored in, since the kernels take either."""
     if array.ndim == 2 and np.isfortran(array):
-        return upload_floats(device, array.T).T
+        return _upload(device, array.T).T
     return device.upload(array.astype(float_type(array.dtype), copy=False))
-
-
-@dataclass(frozen=True)
-class Layer:
-    """The weight and the bias are on the device, and the residual has the logits' shape."""
-
-    device: Device
-    x: Array
-    weight: Any
-    bias: Any
-    residual: Array | None
-    score: ScoreFlags
-
-    def write(self, operation: str, outs: Sequence[Array], options: dict[str, Any]) -> None:
-        function: Callable[..., Any] = getattr(sf, operation)
-        # The shares of x, the residual and the results each fit in a block.
-        arrays = [self.x, *outs] if self.residual is None else [self.x, self.residual, *outs]
-        itemsize = max(float_type(array.dtype).itemsize for array in arrays)
-        for rows, operands, own in self._blocks(operation, max(self.weight.shape) * itemsize):
-            results = function(*operands, **options, **own)
-            for out, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
-                cut(out, rows)[...] = self.device.download(result)
-
-    def loss_blocks(self, operation: str) -> Generator[Block, None, None]:
-        """Only a mask has an entry for each logit, so without one the weight is read less often."""
-        classes, features = self.weight.shape
-        width = max(classes, features) if self.score.has_masking else features
-        row_bytes = width * float_type(self.x.dtype).itemsize
-        return self._blocks(operation, max(row_bytes, _LEAST_LOSS_ROW_BYTES))
-
-    def _blocks(self, operation: str, row_bytes: int) -> Generator[Block, None, None]:
-        device, classes = self.device, self.weight.shape[0]
-        with progress_bar(operation, self.x.size) as advance:
-            for rows in groups(self.x.shape[:-1], row_bytes):
-                block = cut(self.x, rows)
-                own = self.score.for_block((*rows, slice(0, classes)), device) | {"bias": self.bias}
-                if self.residual is not None:
-                    own["residual"] = upload_floats(device, cut(self.residual, rows))
-                yield Block(rows, (upload_floats(device, block), self.weight), own)
-                advance(block.size)

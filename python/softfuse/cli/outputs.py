@@ -1,34 +1,25 @@
 """The arrays that `softfuse run` writes: their names and types, and what they may replace."""
 
 import argparse
+import itertools
 from contextlib import AbstractContextManager
 
-import numpy as np
-
 from softfuse._errors import CommandError
-from softfuse.cli.array_types import (
-    BFLOAT16,
-    FLOAT32,
-    FLOATS,
-    Array,
-    DType,
-    float_type,
-    reduced_type,
-)
+from softfuse.bench.operations import FUNCTIONS
+from softfuse.cli.array_types import BFLOAT16, FLOAT32, FLOATS, Array, DType, float_type
 from softfuse.cli.locations import NPY, SAFETENSORS, Location
 from softfuse.cli.read_arrays import held_keys, show_keys
 from softfuse.cli.write_arrays import Layout, create_arrays
 
 _STATE = ("max", "sum")
 _PART = ("out", *_STATE)
-_TOPK = ("values", "indices")
 _TOKENS = ("logprobs", "entropy")
 
 
 def check_format(arguments: argparse.Namespace) -> None:
     """Refuses a file that cannot hold the results."""
     output = arguments.output
-    if (names := _result_names(arguments)) and output.format == NPY:
+    if (names := result_names(arguments)) and output.format == NPY:
         count = {2: "two", 3: "three"}[len(names)]
         raise CommandError(
             f"{arguments.operation} gives {count} arrays, {', '.join(names[:-1])} and {names[-1]}; "
@@ -53,7 +44,7 @@ def protect_other_arrays(arguments: argparse.Namespace) -> None:
                 f"the result would replace the input {source}; name it with {output.path}:KEY"
             )
     related = {*written, output.key}
-    for names in (_PART, _TOPK, _TOKENS):
+    for names in (_PART, _TOKENS, *(each.results for each in FUNCTIONS.values())):
         if output.key is not None or related.intersection(names):
             related.update(output.member(name).key for name in names)
     held = [key for key in held_keys(output) if key in related]
@@ -64,52 +55,30 @@ def protect_other_arrays(arguments: argparse.Namespace) -> None:
         )
 
 
-def storable_type(dtype: DType, output: Location) -> DType:
-    """NumPy's formats would store bfloat16 as untyped bytes."""
-    return FLOAT32 if dtype == BFLOAT16 and output.format != SAFETENSORS else dtype
-
-
 def probability_type(arguments: argparse.Namespace, stored: DType) -> DType:
-    """`--dtype`, or else that of the input."""
+    """`--dtype`, or else the input's. NumPy's formats would store bfloat16 as untyped bytes."""
     dtype = float_type(stored) if arguments.dtype is None else FLOATS[arguments.dtype]
-    return storable_type(dtype, arguments.output)
-
-
-def topk_layouts(
-    arguments: argparse.Namespace, scores: tuple[int, ...], stored: DType
-) -> list[Layout]:
-    """The values and the indices, for scores of that shape."""
-    if arguments.k is None:
-        raise CommandError(f"{arguments.operation} needs -k, the number of entries to choose")
-    if not 0 <= arguments.k <= scores[-1]:
-        raise CommandError(f"-k is {arguments.k}; expected 0 to the row length, {scores[-1]}")
-    shape = (*scores[:-1], arguments.k)
-    return [Layout(shape, reduced_type(stored)), Layout(shape, np.dtype(np.int64))]
+    return FLOAT32 if dtype == BFLOAT16 and arguments.output.format != SAFETENSORS else dtype
 
 
 def create_output(
     arguments: argparse.Namespace, *layouts: Layout
 ) -> AbstractContextManager[list[Array]]:
     """An array for each result, with the layouts in turn. The last serves all that remain."""
-    by_key = {
-        key: layouts[min(place, len(layouts) - 1)]
-        for place, key in enumerate(_output_keys(arguments))
-    }
-    return create_arrays(arguments.output, by_key)
+    padded = itertools.chain(layouts, itertools.repeat(layouts[-1]))
+    return create_arrays(arguments.output, dict(zip(_output_keys(arguments), padded, strict=False)))
 
 
-def _result_names(arguments: argparse.Namespace) -> tuple[str, ...]:
+def result_names(arguments: argparse.Namespace) -> tuple[str, ...]:
     """Of an operation that has several."""
     if arguments.operation == "merge_outputs" or arguments.return_state:
         return _PART
-    if arguments.operation in ("softmax_state", "merge_states"):
+    if arguments.operation == "merge_states":
         return _STATE
-    if arguments.operation in ("softmax_topk", "linear_softmax_topk"):
-        return _TOPK
-    return _TOKENS if arguments.entropy else ()
+    return _TOKENS if arguments.entropy else FUNCTIONS[arguments.operation].results
 
 
 def _output_keys(arguments: argparse.Namespace) -> list[str]:
     output = arguments.output
-    names = [str(output.member(name).key) for name in _result_names(arguments)]
+    names = [str(output.member(name).key) for name in result_names(arguments)]
     return names or [output.key or arguments.operation]

@@ -18,7 +18,7 @@ from numpy.lib import format as npy
 
 from softfuse._errors import CommandError
 from softfuse.cli import torch_files
-from softfuse.cli.array_types import FLOATS, SAFETENSORS_TYPES, Array, DType, is_supported
+from softfuse.cli.array_types import FLOATS, SAFETENSORS_TYPES, Array, DType, require_one_type
 from softfuse.cli.locations import NPY, NPZ, SAFETENSORS, TORCH, Location
 
 # Smaller arrays are read: every mapping holds a descriptor, and states may come by the thousand.
@@ -46,6 +46,14 @@ def read_array(location: Location, scratch: Path) -> Array:
             return _read_torch(file, location)
         _choose_key(location, [""])
         return _read_npy(file, os.fstat(file.fileno()).st_size, location)
+
+
+def read_operands(locations: list[Location], scratch: Path) -> tuple[list[Array], str]:
+    """Arrays of one type, and their shapes in words, for a message."""
+    named = [(location, read_array(location, scratch)) for location in locations]
+    require_one_type(*named)
+    shapes = [f"{location} has shape {array.shape}" for location, array in named]
+    return [array for _, array in named], (", " if shapes[2:] else " and ").join(shapes)
 
 
 def read_state(location: Location, scratch: Path) -> tuple[Array, Array]:
@@ -171,7 +179,7 @@ def _check_type(dtype: DType, location: Location) -> None:
             f"{location} holds untyped 2-byte values, which is how NumPy saves bfloat16; "
             "save it as float32, or in a .safetensors file"
         )
-    if not is_supported(dtype):
+    if dtype.kind not in "biu" and dtype.name not in FLOATS:
         raise CommandError(f"{location} has type {dtype}; {_EXPECTED_TYPES}")
 
 

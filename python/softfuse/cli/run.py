@@ -6,75 +6,29 @@ arrays. Files may be larger than memory.
 
 import argparse
 import re
-from collections.abc import Callable
-from typing import NamedTuple
 
 from softfuse._errors import CommandError
-from softfuse.cli import outputs, run_linear, run_losses, run_products, run_rows, score_flags
+from softfuse.bench.operations import FUNCTIONS, Operation
+from softfuse.cli import merges, outputs, products, rows, score_flags, whole_rows
 from softfuse.cli.array_types import FLOATS
 from softfuse.cli.locations import Location
 from softfuse.cli.locking import locked
 from softfuse.cli.write_arrays import check_output
 
-
-class _Inputs(NamedTuple):
-    numbers: tuple[int, ...] | None  # None for any.
-    description: str = ""
-
-
-class _Operation(NamedTuple):
-    run: Callable[[argparse.Namespace], None]
-    inputs: _Inputs
-    flags: tuple[str, ...] = ()
-
-
-_ONE = _Inputs((1,), "one input")
-_WITH_TARGET = _Inputs((2,), "two inputs, logits and a target")
-_WITH_VALUES = _Inputs((2,), "two inputs, A and V")
-_HEADS = _Inputs((3,), "three inputs, Q, K and V")
-_LAYER = _Inputs((2, 3), "two or three inputs, X, WEIGHT and perhaps BIAS")
-_LAYER_WITH_TARGET = _Inputs((3, 4), "three or four inputs, X, WEIGHT, TARGET and perhaps BIAS")
-_ANY = _Inputs(None)
-_SCORE_FLAGS = score_flags.NAMES
-_ROW_FLAGS = ("dim", *_SCORE_FLAGS)
-_PRODUCT_FLAGS = (*_SCORE_FLAGS, "tf32", "return_state")
-_TOPK_FLAGS = ("k", "log", "renormalize")
-_LAYER_FLAGS = (*_SCORE_FLAGS, "residual", "transposed", "tf32")
-_LOSS_FLAGS = (*run_losses.LOSS_FLAGS, "class_weight")
-_TOKEN_FLAGS = ("ignore_index", "entropy")
-_LINEAR_LOSS_FLAGS = (*_SCORE_FLAGS, "transposed", "tf32", "max_workspace")
-_OPERATIONS = {
-    "softmax": _Operation(run_rows.on_rows, _ONE, (*_ROW_FLAGS, "state", "dtype")),
-    "log_softmax": _Operation(run_rows.on_rows, _ONE, (*_ROW_FLAGS, "state", "dtype")),
-    "logsumexp": _Operation(run_rows.on_rows, _ONE, (*_ROW_FLAGS, "keepdim")),
-    "softmax_state": _Operation(run_rows.on_rows, _ONE, _ROW_FLAGS),
-    "merge_states": _Operation(run_rows.merge_states, _ANY),
-    "softmax_topk": _Operation(run_rows.softmax_topk, _ONE, (*_SCORE_FLAGS, *_TOPK_FLAGS)),
-    "cross_entropy": _Operation(run_rows.loss, _WITH_TARGET, (*_ROW_FLAGS, *_LOSS_FLAGS)),
-    "token_logprobs": _Operation(run_rows.loss, _WITH_TARGET, (*_SCORE_FLAGS, *_TOKEN_FLAGS)),
-    "softmax_matmul": _Operation(run_products.softmax_matmul, _WITH_VALUES, _PRODUCT_FLAGS),
-    "attention": _Operation(run_products.attention, _HEADS, (*_PRODUCT_FLAGS, "sinks")),
-    "merge_outputs": _Operation(run_products.merge_outputs, _ANY),
-    "linear_softmax": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, "dtype")),
-    "linear_log_softmax": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, "dtype")),
-    "linear_softmax_topk": _Operation(run_linear.on_layer, _LAYER, (*_LAYER_FLAGS, *_TOPK_FLAGS)),
-    "linear_cross_entropy": _Operation(
-        run_linear.loss, _LAYER_WITH_TARGET, (*_LINEAR_LOSS_FLAGS, *_LOSS_FLAGS)
-    ),
-    "linear_token_logprobs": _Operation(
-        run_linear.loss, _LAYER_WITH_TARGET, (*_LINEAR_LOSS_FLAGS, *_TOKEN_FLAGS)
-    ),
-}
+_MERGES = {"merge_states": merges.merge_states, "merge_outputs": merges.merge_outputs}
+_NAMES = [*FUNCTIONS, *_MERGES]
+_NUMBERS = ("no", "one", "two", "three", "four", "five")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # argparse would take the values in `--dim -2,-1` and `--scale -1e-3` for flags.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     add = parser.add_argument
-    add("operation", metavar="OP", choices=_OPERATIONS, help=", ".join(_OPERATIONS))
+    add("operation", metavar="OP", choices=_NAMES, help=", ".join(_NAMES))
     add("inputs", metavar="INPUT", nargs="+", type=Location.parse, help="FILE or FILE:KEY")
     add("-o", "--output", required=True, type=Location.parse, help="FILE or FILE:KEY")
     add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    # Each of the others applies to the functions that have an argument of its name.
     add("--dim", "--axis", help="an axis, axes with commas between, or all (default: -1)")
     add("--keepdim", "--keepdims", action="store_true", default=None, help="keep reduced axes")
     score_flags.add_arguments(parser)
@@ -98,22 +52,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    _check_request(arguments)
+    _check_flags(arguments)
+    if operation := FUNCTIONS.get(arguments.operation):
+        _check_inputs(operation, len(arguments.inputs))
     outputs.check_format(arguments)
     check_output(arguments.output)
+    arguments.scratch = arguments.output.path.parent  # Where large inputs are unpacked.
     with locked(arguments.output.path):  # From before the first read, since it may be an input.
         outputs.protect_other_arrays(arguments)
-        _OPERATIONS[arguments.operation].run(arguments)
+        if operation is None:
+            _MERGES[arguments.operation](arguments)
+        else:
+            way = (
+                products if operation.is_product else rows if operation.takes_pieces else whole_rows
+            )
+            way.run(arguments, operation)
 
 
-def _check_request(arguments: argparse.Namespace) -> None:
-    _, inputs, flags = _OPERATIONS[arguments.operation]
-    for flag in sorted({flag for each in _OPERATIONS.values() for flag in each.flags} - {*flags}):
-        if getattr(arguments, flag) is not None:
-            takers = ", ".join(name for name, each in _OPERATIONS.items() if flag in each.flags)
+def _flags_of(operation: Operation) -> set[str]:
+    flags = {*operation.parameters, *score_flags.NAMES, *["transposed"] * operation.is_linear}
+    return flags if operation.any_axis else flags - {"dim"}
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    for flag, value in sorted(vars(arguments).items()):
+        takers = [name for name, each in FUNCTIONS.items() if flag in _flags_of(each)]
+        if value is not None and takers and arguments.operation not in takers:
             raise CommandError(
                 f"--{flag.replace('_', '-')} does not apply to {arguments.operation}; "
-                f"it is for {takers}"
+                f"it is for {', '.join(takers)}"
             )
-    if inputs.numbers and (count := len(arguments.inputs)) not in inputs.numbers:
-        raise CommandError(f"{arguments.operation} takes {inputs.description}; got {count}")
+
+
+def _check_inputs(operation: Operation, count: int) -> None:
+    names = [name.upper() for name in operation.inputs]
+    counts = [len(names)]
+    if operation.parameters[operation.inputs[-1]].default is None:
+        names[-1], counts = f"perhaps {names[-1]}", [len(names) - 1, len(names)]
+    if count not in counts:
+        expected = " or ".join(_NUMBERS[each] for each in counts)
+        listed = f"s, {', '.join(names[:-1])} and {names[-1]}" * (len(names) > 1)
+        raise CommandError(f"{operation.name} takes {expected} input{listed}; got {count}")

@@ -3,11 +3,11 @@
 import argparse
 import math
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from softfuse import ScoreOptions
 from softfuse._devices import Device
 from softfuse._errors import CommandError
 from softfuse.cli.array_types import Array, float_type, reduced_type, whole_numbers
@@ -15,7 +15,7 @@ from softfuse.cli.blocks import Index, cut
 from softfuse.cli.locations import Location
 from softfuse.cli.read_arrays import read_array
 
-NAMES = ("scale", "softcap", "temperature", "mask", "lengths", "causal", "window", "piece")
+NAMES = tuple(ScoreOptions.__annotations__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,18 +72,14 @@ class ScoreFlags:
     """For an input of `shape`, whose rows lie along `axes`."""
 
     def __init__(
-        self,
-        arguments: argparse.Namespace,
-        shape: tuple[int, ...],
-        axes: tuple[int, ...],
-        scratch: Path,
+        self, arguments: argparse.Namespace, shape: tuple[int, ...], axes: tuple[int, ...]
     ) -> None:
         self._shape, self._axes = shape, axes
         self._given = {
             name: value for name in NAMES if (value := getattr(arguments, name)) is not None
         }
         self._arrays = {
-            name: self._checked(name, read_array(value, scratch), f"--{name} {value}")
+            name: self._checked(name, read_array(value, arguments.scratch), f"--{name} {value}")
             for name, value in self._given.items()
             if isinstance(value, Location)
         }

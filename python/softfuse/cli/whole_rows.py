@@ -1,32 +1,102 @@
-"""Stored logits, a block of whole rows at a time, as the losses and softmax_topk need them."""
+"""The operations that need whole rows of logits, a block at a time: top-k, losses and layers."""
 
-from collections.abc import Generator, Sequence
+import argparse
+import math
+from collections.abc import Generator
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-import softfuse as sf
-from softfuse.cli.array_types import Array, float_type
-from softfuse.cli.blocks import Block, Blocks, cut
-from softfuse.cli.blockwise import Rows
+from softfuse._errors import CommandError
+from softfuse.bench.operations import Operation
+from softfuse.cli import layers, targets
+from softfuse.cli.array_types import float_type, reduced_type
+from softfuse.cli.blocks import Block, Blocks, Logits, store
+from softfuse.cli.outputs import create_output, probability_type, result_names
 from softfuse.cli.progress import progress_bar
+from softfuse.cli.rows import Rows
+from softfuse.cli.write_arrays import Layout
 
 
-def blocks(rows: Rows, operation: str) -> Generator[Block, None, None]:
-    x, [axis] = rows.x, rows.axes
-    dtype = float_type(x.dtype)
-    first_entries = x[(slice(None),) * axis + (0, ...)] if x.size else np.empty(rows.row_shape)
-    grid = Blocks(first_entries, (), max(x.shape[axis], 1) * dtype.itemsize)
-    with progress_bar(operation, x.size) as advance:
-        for group in grid.row_groups():
-            index = (*group[:axis], slice(0, x.shape[axis]), *group[axis:])
-            block = x[index]
-            uploaded = rows.device.upload(block.astype(dtype, copy=False))
-            yield Block(group, (uploaded,), rows.options(index))
-            advance(block.size)
+def run(arguments: argparse.Namespace, operation: Operation) -> None:
+    options = _options(arguments, operation)
+    logits = (layers.read if operation.is_linear else _read_logits)(arguments, operation)
+    if operation.any_axis:
+        if len(logits.shape) > 2 and arguments.dim is None:
+            raise CommandError(
+                f"the logits have shape {logits.shape}; expected --dim, the classes' axis"
+            )
+        options["dim"] = logits.axis
+    layouts = _layouts(arguments, operation, logits)
+    if operation.normalises:
+        options["dtype"] = logits.device.dtype(layouts[0].dtype)
+    target = targets.Target(arguments, operation, logits) if operation.is_loss else None
+    options |= target.options if target else {}
+    sums = []
+    # Closing takes the progress bar down before an error is printed.
+    with closing(logits.blocks), create_output(arguments, *layouts) as outs:
+        for rows, operands, own_options in logits.blocks:
+            operands += (target.upload(rows),) if target else ()
+            results = operation.function(*operands, **options, **own_options)
+            if options.get("reduction") == "sum":
+                sums.append(float(results))
+            else:
+                store(map(logits.device.download, results if outs[1:] else [results]), outs, rows)
+        if target and sums:  # They meet on the host, in float64.
+            denominator = 1 if arguments.reduction == "sum" else target.weight
+            outs[0][...] = sum(sums) / denominator if denominator else math.nan
 
 
-def softmax_topk(rows: Rows, outs: Sequence[Array], options: dict[str, Any]) -> None:
-    for group, [block], score in blocks(rows, "softmax_topk"):
-        for out, result in zip(outs, sf.softmax_topk(block, **options, **score), strict=True):
-            cut(out, group)[...] = rows.device.download(result)
+def _options(arguments: argparse.Namespace, operation: Operation) -> dict[str, Any]:
+    """The flags that are numbers or switches, and that every block takes alike."""
+    flags = {name: getattr(arguments, name, None) for name in operation.parameters}
+    options = {name: value for name, value in flags.items() if isinstance(value, int | float)}
+    if "tf32" in flags:
+        options["tf32"] = bool(arguments.tf32)
+    if (mebibytes := arguments.max_workspace) is not None:
+        if mebibytes <= 0:
+            raise CommandError(f"--max-workspace is {mebibytes}; expected a positive number of MiB")
+        options["max_workspace"] = mebibytes << 20
+    if "reduction" in flags:
+        return options | {"reduction": "none" if arguments.reduction == "none" else "sum"}
+    return options
+
+
+def _layouts(arguments: argparse.Namespace, operation: Operation, logits: Logits) -> list[Layout]:
+    if operation.normalises:
+        return [Layout(logits.shape, probability_type(arguments, logits.dtype))]
+    is_reduced = "reduction" in operation.parameters and arguments.reduction != "none"
+    shape = () if is_reduced else logits.row_shape
+    if operation.is_topk:
+        k, length = arguments.k, logits.shape[-1]
+        if k is None:
+            raise CommandError(f"{operation.name} needs -k, the number of entries to choose")
+        if not 0 <= k <= length:
+            raise CommandError(f"-k is {k}; expected 0 to the row length, {length}")
+        shape = (*shape, k)
+    return [
+        Layout(shape, np.dtype(np.int64) if name == "indices" else reduced_type(logits.dtype))
+        for name in result_names(arguments) or [operation.name]
+    ]
+
+
+def _read_logits(arguments: argparse.Namespace, operation: Operation) -> Logits:
+    rows = Rows(arguments)
+    x, dtype = rows.x, float_type(rows.x.dtype)
+    if len(rows.axes) != 1:
+        raise CommandError(
+            f"{operation.name} needs rows along one axis; the input has shape {x.shape}"
+        )
+    [axis] = rows.axes
+
+    def blocks() -> Generator[Block, None, None]:
+        first_entries = x[(slice(None),) * axis + (0, ...)] if x.size else np.empty(rows.row_shape)
+        grid = Blocks(first_entries, (), max(x.shape[axis], 1) * dtype.itemsize)
+        with progress_bar(operation.name, x.size) as advance:
+            for group in grid.row_groups():
+                index = (*group[:axis], slice(0, x.shape[axis]), *group[axis:])
+                yield Block(group, (rows.upload(index),), rows.options(index))
+                advance(x[index].size)
+
+    return Logits(rows.device, x.shape, axis, x.dtype, blocks())

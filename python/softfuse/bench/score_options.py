@@ -1,0 +1,50 @@
+"""A case's score options, in the forms that softfuse, its peers and the reference take."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse._ops.steps import Rows, in_band
+from softfuse.bench.cases import Case
+from softfuse.bench.trials import Indices
+
+
+class ScoreOptions:
+    def __init__(self, case: Case, like: Tensor) -> None:
+        self.case, self.like = case, like
+        self.scale = case.scale * (case.width**-0.5 if case.kind.is_attention else 1)
+        self.mask = None
+        if case.mask:
+            values = torch.randn(case.shape[-2:], device=like.device)
+            hides = values < -1
+            hides[..., 0] = False
+            if case.window:  # Every row sees something.
+                hides.fill_diagonal_(False)
+            added = values.masked_fill(hides, -math.inf).to(like.dtype)
+            self.mask = ~hides if case.mask == "boolean" else added
+        self.of_scores: dict[str, Any] = {
+            "scale": self.scale,
+            "softcap": case.softcap,
+            "mask": self.mask,
+            "causal": case.causal and "upper_left",
+            "window": case.window and (case.window, 0),
+        }
+        self.keywords = self.of_scores | {"dropout": case.dropout} if case.has_options else {}
+
+    def for_rows(self, rows: Indices) -> dict[str, Any]:
+        """Without dropout. Rows that are taken out lose their place, so the band becomes a mask."""
+        mask = self.additive_mask(rows) if self.case.causal or self.case.mask else None
+        return {"scale": self.scale, "softcap": self.case.softcap, "mask": mask}
+
+    def additive_mask(self, rows: Indices) -> Tensor:
+        case, device = self.case, self.like.device
+        queries = torch.as_tensor(rows % math.prod(case.shape[-2:-1]), device=device)
+        mask = None if self.mask is None else self.mask.view(-1, case.length)[queries]
+        zeros = self.like.new_zeros(len(rows), case.length)
+        added: Tensor = Rows(zeros, mask=mask, style="usual").scores
+        if not case.causal:
+            return added
+        keys = torch.arange(case.length, device=device)
+        return added.where(in_band(keys, queries[:, None], case.window, 0), -math.inf)
