@@ -14,7 +14,7 @@ SCALARS = (np.float32, np.float64)
 
 
 def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Framework, Given]:
-    """`given` may also have a `state`, and an array as its `temperature`. The order stays."""
+    """`given` may also have `state`, `out` and an array as `temperature`. The order stays."""
     operation, types, labels = operator.name, operator.forward.types, operator.labels
     framework = framework_for(operation, labels.get("x", "x"), *given.values())
     x = framework.accept(operation, labels.get("x", "x"), given["x"])
@@ -31,7 +31,7 @@ def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Frame
         elif name == "seed":
             if 0 < accepted["dropout"] <= 1:
                 accepted[name] = framework.accept_seed(operation, value, x)
-        elif name != "x" and not (value is None and types[name].endswith("?")):
+        elif name not in ("x", "out") and not (value is None and types[name].endswith("?")):
             label = labels.get(name, name)
             accepted[name] = _accept_one(operation, framework, x, label, types[name], value)
     if "class_weight" in accepted:
@@ -41,6 +41,8 @@ def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Frame
         operator.check(operation, accepted)
     if operator.autocast is not None and (dtype := framework.autocast_type(x)) is not None:
         accepted.update(operator.autocast(accepted, dtype))
+    if "out" in given:
+        _accept_out(operator, framework, given, accepted)
     return framework, accepted
 
 
@@ -59,11 +61,9 @@ def _accept_one(
     return framework.accept_kind(operation, name, value, x, kinds)
 
 
-def accept_out(
-    operator: Operator, framework: Framework, out: Any, given: Given, accepted: Given
-) -> None:
+def _accept_out(operator: Operator, framework: Framework, given: Given, accepted: Given) -> None:
     """Also sets the accepted `dtype` to that of `out`, if the operation has that argument."""
-    operation = operator.name
+    operation, out = operator.name, given["out"]
     framework.accept_out(operation, out)
     if "dtype" in given:
         name = framework.float_type(operation, out.dtype)
@@ -73,13 +73,14 @@ def accept_out(
             )
         accepted["dtype"] = name
     # The library checks the rest, but cannot see an input that had to be copied.
-    for name, value in given.items():
-        may_be_out = operator.in_place and name == "x"
-        is_copied = name in accepted and accepted[name] is not value
-        if (not may_be_out) if value is out else is_copied and framework.shares_memory(value, out):
+    for name in [name for name in accepted if name in given]:
+        value, may_be_out = given[name], operator.in_place and name == "x"
+        is_copy_of_out = accepted[name] is not value and framework.shares_memory(value, out)
+        if (not may_be_out) if value is out else is_copy_of_out:
             expected = "x itself or separate memory" if may_be_out else "separate memory"
             label = operator.labels.get(name, name)
             raise ValueError(f"{operation}: out overlaps {label}; expected {expected}")
+    accepted["out"] = out
 
 
 def accept_state(operation: str, framework: Framework, like: Any, state: object) -> tuple[Any, Any]:

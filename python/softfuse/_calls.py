@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from softfuse import _scores
-from softfuse._accept import accept, accept_out
+from softfuse._accept import accept
 from softfuse._frameworks import EAGER
 from softfuse._operator import Given, Operator
 
@@ -16,15 +16,15 @@ def call(
     if score:
         add_scores(operator, given, score)
     if out is not None:
-        framework, accepted = accept(operator, given)
-        accept_out(operator, framework, out, given, accepted)
-        return framework.call_into(operator, out, accepted)
+        given["out"] = out
     eager = EAGER.get(type(given["x"]))
     results = None if eager is None else eager(operator, given, accept)
-    if results is None:
-        framework, accepted = accept(operator, given)
+    if results is not None:
+        return results
+    framework, accepted = accept(operator, given)
+    if out is None:
         return framework.call(operator, accepted)
-    return results
+    return framework.call_into(operator, accepted.pop("out"), accepted)
 
 
 def add_scores(operator: Operator, given: Given, score: _scores.ScoreOptions) -> Given:

@@ -155,6 +155,22 @@ def test_modes_change_from_call_to_call(best_device):
         assert result.is_inference() == (mode is torch.inference_mode)
 
 
+def test_out_is_written_and_checked_at_every_call(best_device):
+    x = randn((4, 4), best_device, grad=False)
+    with torch.inference_mode():
+        frozen = torch.empty_like(x)
+    for turn in range(2):
+        out, same = torch.empty_like(x), x.clone()
+        assert sf.softmax(x, out=out) is out
+        assert sf.softmax(same, out=same).equal(out)
+        assert sf.attention(x, x, x, out=out, return_state=True)[0].equal(sf.attention(x, x, x))
+        assert out._version == 2, turn
+        with pytest.raises(ValueError, match="out overlaps v"):
+            sf.attention(x, x, out, out=out, return_state=True)
+        with pytest.raises(ValueError, match="out was made in inference mode"):
+            sf.softmax(x, out=frozen)
+
+
 def test_a_plan_hides_no_error(best_device):
     x, _, target = arguments(best_device)
     for _ in range(2):

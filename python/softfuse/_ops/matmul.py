@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 
 from typing_extensions import Unpack
 
-from softfuse._accept import accept, accept_out, accept_state
+from softfuse._accept import accept, accept_state
 from softfuse._arguments import Array, ArrayT, Numbers, wrong_type
 from softfuse._calls import add_scores, call
 from softfuse._frameworks import framework_for
@@ -92,9 +92,8 @@ def softmax_matmul(
 
 def _with_vectors(values: Given, out: Any) -> Sequence[Any]:
     """A vector `a` becomes one row and a vector `v` one column, and the results lose those axes."""
-    framework, given = accept(_MATMUL, values)
-    if out is not None:
-        accept_out(_MATMUL, framework, out, values, given)
+    framework, given = accept(_MATMUL, values if out is None else values | {"out": out})
+    given.pop("out", None)
     is_row, is_column = given["x"].ndim == 1, given["v"].ndim == 1
     if is_row:
         given |= _as_one_row(given)

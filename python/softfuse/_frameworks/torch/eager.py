@@ -9,16 +9,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
 
-from softfuse._frameworks.torch import kernels
+from softfuse._frameworks.torch import kernels, plans
 from softfuse._frameworks.torch.modes import PLAIN, REFUSALS, has_mode, is_readable, needs_gradient
-from softfuse._frameworks.torch.plans import (
-    Launch,
-    Pick,
-    Step,
-    current_gpu,
-    empty_on_current_gpu,
-    picker,
-)
+from softfuse._frameworks.torch.plans import Pick, Run, current_gpu, empty_on_current_gpu, picker
 from softfuse._native import FROM_FRAMEWORK, Function
 from softfuse._operator import Given, Operator
 
@@ -32,7 +25,7 @@ _properties = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class _Plan(NamedTuple):
-    run: Callable[..., Sequence[Any]]
+    run: Run
     pick: Pick  # What that takes, from the caller's values.
     is_step: bool
 
@@ -104,9 +97,11 @@ def _plan(operator: Operator, given: Given, accept: Accept | None) -> _Plan | No
     if [id(given[name]) for name in own] != [id(accepted.get(name)) for name in passed]:
         return None
     pick = picker([list(given).index(name) for name in own])
-    if needs_gradient(accepted.values()):
-        return _Plan(Step(operator, accepted, passed).run, pick, is_step=True)
-    return _Plan(Launch(operator.forward, accepted, passed, saves=False).run, pick, is_step=False)
+    if not needs_gradient(accepted.values()):
+        return _Plan(plans.without_autograd(operator, accepted, passed), pick, is_step=False)
+    if "out" in accepted:
+        return None
+    return _Plan(plans.with_autograd(operator, accepted, passed), pick, is_step=True)
 
 
 def normalise(function: Function, x: Tensor, dim: object) -> Tensor | None:

@@ -22,6 +22,7 @@ from softfuse._native import FROM_FRAMEWORK, bind
 from softfuse._operator import OPERATORS, Given, Kernel, Operator
 
 Pick: TypeAlias = Callable[[Sequence[Any]], Any]
+Run: TypeAlias = Callable[..., Sequence[Tensor] | None]  # None for a call that is in error.
 
 # Inductor's allocators skip the dispatcher, which takes longer than they do.
 _guards: Any = torch._C._dynamo.guards
@@ -40,7 +41,10 @@ class Launch:
     """One kernel's call. Each time it takes the values that `passed` names, in that order."""
 
     def __init__(self, kernel: Kernel, given: Given, passed: Sequence[str], saves: bool) -> None:
-        results = kernel.computed(allocate(kernels.empty, kernel, given, saves))
+        start = int(kernel.results[0] in given)  # The caller's `out`.
+        results = kernel.computed(
+            [None] * start + allocate(kernels.empty, kernel, given, saves, start)
+        )
         constants = {name: each for name, each in given.items() if name not in passed}
         self.results = tuple(results)
         self._layouts = [(tuple(r.shape), r.stride(), r.dtype) for r in results.values()]
@@ -82,7 +86,6 @@ class Step:
         wanted = autograd.wanted_for(operator, [n for n in tensors if given[n].requires_grad])
         # Each is an object of its own, even if the caller has passed one tensor twice.
         given = autograd.before_backward(operator, given) | {n: given[n].detach() for n in tensors}
-        self.run = functools.partial(_APPLY[operator.name], self)
         self._operator, self._inputs = operator, ("", *passed)
         self._tensor_count, self._numbers = len(tensors), passed[len(tensors) :]
         self._forward = Launch(operator.forward, given, passed, saves=True)
@@ -162,6 +165,27 @@ class Step:
             picker([places.get(name, -1) for name in self._inputs]),
         )
         return self._backward[key]
+
+
+def with_autograd(operator: Operator, given: Given, passed: Sequence[str]) -> Run:
+    return functools.partial(_APPLY[operator.name], Step(operator, given, passed))
+
+
+def without_autograd(operator: Operator, given: Given, passed: Sequence[str]) -> Run:
+    run = Launch(operator.forward, given, passed, saves=False).run
+    if "out" not in passed:
+        return run
+    place = passed.index("out")
+
+    def into_out(*values: Any) -> Sequence[Tensor] | None:
+        out = values[place]
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            return None
+        others = run(*values)
+        torch.autograd.graph.increment_version(out)
+        return out, *others
+
+    return into_out
 
 
 def _apply(operator: Operator) -> Callable[..., Any]:
