@@ -27,13 +27,14 @@ def function_of(name: str, score: ScoreOptions) -> Call | None:
         return None
     case = score.case
     is_grouped = case.key_heads is not None and case.key_heads < case.shape[-3]
+    fused = functools.partial(fused, scale=score.scale, enable_gqa=is_grouped)
 
     def on_four_axes(*operands: Tensor) -> Any:
         """The kernels take no other number."""
         shaped = (each.reshape(-1, *(1, *each.shape)[-3:]) for each in operands)
-        return fused(*shaped, scale=score.scale, enable_gqa=is_grouped).reshape(operands[0].shape)
+        return fused(*shaped).reshape(operands[0].shape)
 
-    return on_four_axes
+    return fused if len(case.shape) == 4 else on_four_axes
 
 
 def _sdpa(score: ScoreOptions, backend: SDPBackend | None) -> Call | None:

@@ -57,7 +57,7 @@ def _gpu_kernel(module: str, name: str, work: Workload) -> Call | None:
 
 def _onnx_runtime(work: Workload) -> Call | None:
     case = work.case
-    if work.on_gpu or not case.kind.normalises or case.layout or work.x.itemsize == 2:
+    if work.out is None or case.layout or work.x.itemsize == 2:
         return None
     from onnx import helper
     from onnxruntime import InferenceSession, SessionOptions

@@ -47,7 +47,7 @@ def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterable[Case]:
 
 def _rows(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
     lengths = _GPU_LENGTHS if on_gpu else _CPU_LENGTHS
-    if OPERATIONS[operation].timed == "backward":
+    if OPERATIONS[operation].timed != "forward":
         lengths = [length for length in lengths if 128 <= length <= 128_256]
     yield from (of_length(operation, dtype, length, on_gpu) for length in lengths)
     if on_gpu and operation == "softmax":

@@ -60,6 +60,7 @@ OPERATIONS = {
     "softmax_state": Operation("softmax_state", 6, any_axis=True),
     "softmax_backward": Operation("softmax", timed="backward", any_axis=True),
     "log_softmax_backward": Operation("log_softmax", timed="backward", any_axis=True),
+    "softmax_step": Operation("softmax", timed="step", any_axis=True),
     "cross_entropy": Operation("cross_entropy", 8, timed="step", any_axis=True),
     "token_logprobs": Operation("token_logprobs", 8, timed="step"),
     "softmax_topk": Operation("softmax_topk", 9),

@@ -21,7 +21,8 @@ def function_of(name: str, work: Workload, score: ScoreOptions, unfused: Call) -
         if kind.is_attention and math.prod(case.shape) > attention_peers.MOST_STORED_SCORES:
             return None
         if name == "eager":
-            return (None if work.on_gpu else _preallocated_steps(work, score)) or unfused
+            allocates = work.on_gpu or case.host_time
+            return (None if allocates else _preallocated_steps(work, score)) or unfused
         torch.compiler.reset()
         return torch.compile(lambda *arguments: unfused(*arguments), dynamic=False, fullgraph=True)
     if kind.is_attention:
@@ -42,9 +43,16 @@ def in_place_of_steps(case: Case) -> Call | None:
         backward = getattr(torch, f"_{case.operation}_data")
         return lambda y, upstream: backward(upstream, y, case.dim, y.dtype)
 
+    if case.kind.normalises and not case.has_options:  # Without the steps' own host time.
+        normalise: Any = getattr(torch, case.kind.name.removeprefix("linear_"))
+        if case.kind.is_linear:
+            return lambda *layer: normalise(functional.linear(*layer), -1)
+        return lambda x: normalise(x, case.dim)
+
     def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-        logits = widened(logits, torch.float32).movedim(case.dim, min(logits.ndim - 1, 1))
-        return functional.cross_entropy(logits, target)
+        logits = logits.float() if logits.itemsize == 2 else logits
+        is_usual = logits.ndim == 1 or case.dim % logits.ndim == 1
+        return functional.cross_entropy(logits if is_usual else logits.movedim(case.dim, 1), target)
 
     def loss_less_entropy(logits: Tensor, target: Tensor) -> Any:
         logs = widened(logits, torch.float32).log_softmax(-1)

@@ -187,12 +187,12 @@ class TorchTrial(Trial):
 
 
 class Step(TorchTrial):
-    """A product or a mean loss, and then the gradient of each operand."""
+    """A result or a mean loss, and then the gradient of each operand."""
 
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        shape = self.case.product_shape
-        self.upstream = self.x.new_empty(shape).normal_() if self.kind.is_product else None
+        shape = self.case.product_shape if self.kind.is_product else self.case.shape
+        self.upstream = None if self.kind.is_loss else self.x.new_empty(shape).normal_()
         self.places: dict[int, list[Tensor]] = {}  # The checked rows of the shared gradients.
 
     def peer(self, name: str) -> Call | None:

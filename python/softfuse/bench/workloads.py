@@ -130,6 +130,8 @@ class CpuWorkload(Workload):
         super().__init__(case, device, threads)
         if case.kind.is_head:
             self.rounds = 5  # A call takes seconds.
+        elif case.host_time and not case.in_place:
+            self.out = None  # As in a user's call.
         elif case.kind.is_product and not case.kind.is_step:
             self.out = np.ones(case.product_shape, case.dtype)
         elif case.kind.normalises and case.kind.is_linear:

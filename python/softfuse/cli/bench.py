@@ -100,6 +100,6 @@ def _plain_cases(
     feature_counts = flags.features or [DEFAULT.features]
     for length, features in itertools.product(flags.length, feature_counts):
         yield of_length(operation, dtype, length, on_gpu, features)
-    host_time = flags.host_time and on_gpu
     for shape, features in itertools.product(flags.shape, feature_counts):
-        yield Case(operation, dtype, shape, flags.dim, flags.in_place, host_time, features=features)
+        how = flags.dim, flags.in_place, flags.host_time
+        yield Case(operation, dtype, shape, *how, features=features)

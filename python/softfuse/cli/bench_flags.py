@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layout", choices=LAYOUTS, help="rows cut from longer ones, or two axes swapped")
     add("--dim", type=int, default=-1, help="the axis of each --shape")
     add("--in-place", action="store_true", help="overwrite each --shape; no peer is timed")
-    add("--host-time", action="store_true", help="on a GPU, time the Python call for each --shape")
+    add("--host-time", action="store_true", help="time the whole Python call, for small shapes")
     width = f"v's last size, where each --shape is the scores' (default: {DEFAULT.width})"
     several("--width", _positive, width, metavar="D")
     add("--key-heads", type=_positive, help="for attention, where fewer than a --shape's heads")
