@@ -23,6 +23,7 @@ find_program(SOFTFUSE_CCACHE ccache)
 if(SOFTFUSE_CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER "${SOFTFUSE_CCACHE}")
   set(CMAKE_CUDA_COMPILER_LAUNCHER "${SOFTFUSE_CCACHE}")
+  set(CMAKE_DISABLE_PRECOMPILE_HEADERS ON)  # ccache passes over a file that uses one.
 endif()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
@@ -102,6 +103,11 @@ target_compile_definitions(softfuse_objects PRIVATE SOFTFUSE_VERSION="${PROJECT_
 target_link_libraries(softfuse_objects
   PUBLIC softfuse_headers
   PRIVATE softfuse_flags softfuse_highway OpenMP::OpenMP_CXX)
+
+# Parsing these takes most of a small file's time.
+set(standard_headers algorithm array cmath functional memory optional ranges span sstream variant vector)
+list(TRANSFORM standard_headers REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
+target_precompile_headers(softfuse_objects PRIVATE ${standard_headers})
 
 if(SOFTFUSE_WITH_CUDA)
   target_sources(softfuse_objects PRIVATE

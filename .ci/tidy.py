@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
-def arguments_for(source: str, build: str, compiled: set[Path]) -> list[str] | None:
-    if source.endswith(".cc") and Path(source).resolve() in compiled:
+def arguments_for(source: str, build: str, compiled: dict[Path, str]) -> list[str] | None:
+    if source.endswith(".cc") and (command := compiled.get(Path(source).resolve())):
+        # clang cannot read GCC's precompiled header, which would also hide a missing include.
+        flags = shlex.split(re.sub(r" -include \S+cmake_pch\.hxx| -o .*", "", command))[1:]
         # clang-tidy ships no omp.h, so it borrows the compiler's.
         headers = subprocess.check_output(["c++", "-print-file-name=include"], text=True).strip()
-        return ["-p", build, f"--extra-arg=-idirafter{headers}"]
+        # Every instruction set has the same source, so one pass over it is enough.
+        return ["--", *flags, f"-idirafter{headers}", "-DHWY_COMPILE_ONLY_STATIC="]
     # nvcc's flags mean nothing to clang, and the examples are a project of their own.
     nvcc = shutil.which("nvcc")
     if nvcc is None:
@@ -32,7 +36,7 @@ def arguments_for(source: str, build: str, compiled: set[Path]) -> list[str] | N
 
 def main(build: str) -> int:
     commands = json.loads(Path(build, "compile_commands.json").read_text())
-    compiled = {Path(command["file"]).resolve() for command in commands}
+    compiled = {Path(each["file"]).resolve(): each["command"] for each in commands}
     listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "*.cc", "*.cu"]
 
     def passes(source: str) -> bool:

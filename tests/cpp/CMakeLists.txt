@@ -13,6 +13,7 @@ add_executable(softfuse_tests
   linear_plan_test.cc linear_test.cc logit_tiles_test.cc matmul_test.cc plan_test.cc training_test.cc
   workspace_test.cc)
 target_link_libraries(softfuse_tests PRIVATE softfuse_objects GTest::gtest_main)
+target_precompile_headers(softfuse_tests PRIVATE ${standard_headers} <random> <gtest/gtest.h>)
 
 include(GoogleTest)
 gtest_discover_tests(softfuse_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
