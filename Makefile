@@ -11,7 +11,8 @@ PIP := $(BIN)/python -m pip install --quiet
 EDITABLE := $(PIP) --no-build-isolation --editable
 SOURCES := git ls-files --cached --others --exclude-standard
 DEVELOP := -Cbuild-dir=build/develop -Ccmake.define.SOFTFUSE_TESTS=ON \
-  -Ccmake.define.SOFTFUSE_WERROR=$(if $(CI),ON,OFF) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+  -Ccmake.define.SOFTFUSE_WERROR=$(if $(CI),ON,OFF) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+  '-Ccmake.define.CMAKE_CUDA_FLAGS=$(CUDAFLAGS)'
 
 .PHONY: demo develop test test-architectures dist test-source-installs lint format sanitize sanitize-baseline sanitize-gpu clean
 
@@ -25,12 +26,15 @@ demo: .venv/build.stamp
 develop: .venv/build.stamp
 	$(EDITABLE) '.[bench,jax,transformers]' $(DEVELOP)
 
-# A file stays with one worker, so huge arrays and GPT-2 are held once. Idle threads must not spin.
+# A file stays with one worker, so huge arrays and GPT-2 are held once. Idle threads must not spin,
+# and malloc takes huge pages and keeps them: page faults cost as much as the references' arithmetic.
+test: export OMP_WAIT_POLICY := passive
+test: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=0x10000000:glibc.malloc.trim_threshold=0x40000000
 test: develop .venv/test.stamp
 	if nvidia-smi --list-gpus >/dev/null 2>&1 && ! $(BIN)/python -c 'import cupy' 2>/dev/null; then \
 	  $(PIP) cupy-cuda$$($(BIN)/python -c 'import torch; print(torch.version.cuda.split(".")[0])')x; fi
 	$(BIN)/ctest --test-dir build/develop --output-on-failure
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile
 
 # Every architecture of the installed Transformers, or the classes in NAMES, patched against eager.
 test-architectures: develop
