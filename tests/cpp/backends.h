@@ -76,10 +76,13 @@ inline std::string name_of(const ::testing::TestParamInfo<BackendTest::ParamType
          kNames.at(static_cast<std::size_t>(std::get<1>(test.param)));
 }
 
+auto every_backend_with(auto... types) {
+  return ::testing::Combine(::testing::Values("baseline", "avx2", "avx512", "hopper", "portable"),
+                            ::testing::Values(types...));
+}
+
 inline auto every_backend_and_type() {
-  return ::testing::Combine(
-      ::testing::Values("baseline", "avx2", "avx512", "hopper", "portable"),
-      ::testing::Values(DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64));
+  return every_backend_with(DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64);
 }
 
 }  // namespace softfuse::testing

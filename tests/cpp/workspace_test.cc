@@ -80,7 +80,10 @@ TEST_P(WorkspaceTest, Layers) {
   });
 }
 
-TEST_P(WorkspaceTest, TheDefaultLimitMakesRoomForAnyNumberOfRows) {
+// Planning this many rows takes seconds, and their type plays no part.
+using ManyRowsTest = WorkspaceTest;
+
+TEST_P(ManyRowsTest, TheDefaultLimitMakesRoomForAnyNumberOfRows) {
   constexpr int64_t kRows = 300'000'000;
   const std::size_t bytes = workspace_size([&](const Context& context) {
     linear_cross_entropy({array({kRows, 8}), array({8, 8})}, array({kRows}, DType::kInt64),
@@ -90,6 +93,7 @@ TEST_P(WorkspaceTest, TheDefaultLimitMakesRoomForAnyNumberOfRows) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Backends, WorkspaceTest, every_backend_and_type(), name_of);
+INSTANTIATE_TEST_SUITE_P(Backends, ManyRowsTest, every_backend_with(DType::kBFloat16), name_of);
 
 }  // namespace
 }  // namespace softfuse::testing

@@ -34,6 +34,11 @@ def gpu_bytes(when):
     return pytest.importorskip("torch").cuda.memory_stats()[f"requested_bytes.all.{when}"]
 
 
+def sized(device, *, gpu, cpu):
+    """For a size that is large only to fill a GPU, or to reach a kernel that only a GPU has."""
+    return cpu if device.type == "cpu" else gpu
+
+
 def normal(shape, dtype=np.float32, spread=4.0, seed=0):
     generator = np.random.default_rng(seed)
     wide = np.float64 if dtype == np.float64 else np.float32

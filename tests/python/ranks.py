@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.connection
 import os
 import traceback
 from datetime import timedelta
@@ -34,7 +35,7 @@ def _serve(rank, size, backend, store, pipe):
 
 class Ranks:
     def __init__(self, size, backend, directory):
-        self._size, self._backend, self._directory = size, backend, directory
+        self.size, self._backend, self._directory = size, backend, directory
         self._workers, self._starts = [], 0
 
     def run(self, function, *arguments):
@@ -63,11 +64,13 @@ class Ranks:
 
     def _start(self):
         self._starts += 1
-        context = multiprocessing.get_context("spawn")
+        # CPU ranks share one import of PyTorch, which takes longer than most of their tests.
+        context = multiprocessing.get_context("spawn" if self._backend == "nccl" else "forkserver")
+        context.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo", "hypothesis"])
         store = self._directory / f"store{self._starts}"
-        for rank in range(self._size):
+        for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = rank, self._size, self._backend, store, theirs
+            arguments = rank, self.size, self._backend, store, theirs
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             self._workers.append((process, ours))

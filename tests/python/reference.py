@@ -77,11 +77,13 @@ def philox(counter, key):
 
 
 def kept_by_dropout(shape, dim, rate, seed, start=0):
-    row, place = np.broadcast_arrays(*positions(shape, dim))
-    place = place + start
-    words = philox((place // 8 % 2**32, place // 8 >> 32, row, 0), (seed % 2**32, seed >> 32))
-    word = np.take_along_axis(words, (place % 8 // 2)[None], 0)[0].astype(np.int64)
-    return word >> 16 * (place % 2) & 0xFFFF >= round(rate * 65536)
+    """Each block of eight entries takes the halves of one counter's four words."""
+    row, place = positions(shape, dim)
+    block = start // 8 + np.arange((start % 8 + place.size + 7) // 8)
+    counter = (block % 2**32, block >> 32, np.arange(row.size)[:, None], 0)
+    words = np.moveaxis(philox(counter, (seed % 2**32, seed >> 32)), 0, -1)
+    draws = np.stack([words & 0xFFFF, words >> 16], -1).reshape(row.size, 8 * block.size)
+    return (draws >= round(rate * 65536))[row, place + start % 8]
 
 
 class Reference:
@@ -92,15 +94,21 @@ class Reference:
         self.arithmetic = np.finfo(reduced_dtype(x.dtype))
         self.eps = float(self.arithmetic.eps)
         raw = exact(x)
-        if np.ndim(temperature) > 0:
+        temperature = np.asarray(temperature).astype(raw.dtype)
+        if temperature.ndim > 0:
             temperature = np.expand_dims(temperature, dim)
         with np.errstate(all="ignore"):
-            scaled = self._saturate(raw, raw * scale)
-            capped = scaled if softcap is None else softcap * np.tanh(scaled / softcap)
             mask = masking.get("mask")
             added = exact(0.0 if mask is None or mask.dtype == bool else mask).astype(raw.dtype)
-            masked = self._saturate(np.maximum(np.abs(capped), np.abs(added)), capped + added)
-            scores = self._saturate(masked, masked / exact(temperature))
+            has_options = (
+                scale != 1 or softcap is not None or np.any(temperature != 1) or added.any()
+            )
+            scores = raw
+            if has_options:
+                scaled = self._saturate(raw, raw * scale)
+                capped = scaled if softcap is None else softcap * np.tanh(scaled / softcap)
+                masked = self._saturate(np.maximum(np.abs(capped), np.abs(added)), capped + added)
+                scores = self._saturate(masked, masked / temperature)
             self.visible = visible(x.shape, dim, **masking)
             self.scores = scores = np.where((raw == -np.inf) | ~self.visible, -np.inf, scores)
 
@@ -109,7 +117,7 @@ class Reference:
             weights = np.exp(scores - np.where(self.max == -np.inf, 0, self.max))
             self.sum = _pairwise_sum(weights, dim).reshape(self.max.shape)
             self.log_softmax = self.distance - np.log(self.sum)
-            self.softmax = np.exp(self.distance) / self.sum
+            self.softmax = weights / self.sum
             if any(masking.get(name) is not None for name in masking.keys() - {"piece"}):
                 is_empty = self.max == -np.inf
                 self.distance = np.where(is_empty, -np.inf, self.distance)
@@ -118,13 +126,12 @@ class Reference:
             self.logsumexp = np.where(self.max == np.inf, np.inf, self.max + np.log(self.sum))
 
             # With options, each score may be 4 eps off, relative to the largest value on its way.
-            has_options = (
-                scale != 1 or softcap is not None or np.any(temperature != 1) or added.any()
-            )
-            largest = np.maximum(np.abs(scores), np.abs(scaled / exact(temperature)))
-            largest = np.where(np.isfinite(largest), largest, np.abs(scores))
-            largest = np.max(largest, dim, keepdims=True, initial=0, where=np.isfinite(largest))
-            self.score_error = 4 * self.eps * largest * has_options
+            self.score_error = np.zeros_like(self.max)
+            if has_options:
+                largest = np.maximum(np.abs(scores), np.abs(scaled / temperature))
+                largest = np.where(np.isfinite(largest), largest, np.abs(scores))
+                largest = np.max(largest, dim, keepdims=True, initial=0, where=np.isfinite(largest))
+                self.score_error = 4 * self.eps * largest
         self.log_length = np.log(max(x.size // max(self.max.size, 1), 1))
 
     def _saturate(self, before, after):
@@ -175,14 +182,17 @@ def _assert_within(result, expected, bound):
     info = ml_dtypes.finfo(result.dtype)
     with np.errstate(all="ignore"):
         if result.dtype.itemsize == 2:
-            last_place = 2.0 ** np.floor(np.log2(np.abs(expected))) * float(info.eps)
+            last_place = np.ldexp(float(info.eps) / 2, np.frexp(expected)[1])
             bound = bound + np.where(
                 expected == 0, 0, np.maximum(last_place, float(info.smallest_subnormal))
             )
-        special = ~np.isfinite(expected)
+        finite = np.isfinite(expected)
+        close = finite & (np.abs(got - expected) <= bound)
+        if close.all():
+            return
         same = (got == expected) | (np.isnan(got) & np.isnan(expected))
         overflows = (got == -np.inf) & (expected - bound < float(info.min))
-        good = same | (~special & ((np.abs(got - expected) <= bound) | overflows))
+        good = close | same | (finite & overflows)
     if not good.all():
         at = tuple(int(i) for i in np.argwhere(~good)[0])
         raise AssertionError(

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import softfuse as sf
-from backends import normal
+from backends import normal, sized
 from reference import DTYPES, kept_by_dropout
 
 torch = pytest.importorskip("torch")
@@ -66,6 +66,7 @@ def test_head_sizes(device, dtype):
     ],
 )
 def test_work_that_is_split_or_takes_turns(device, dtype, count, key_count, m, n, size):
+    n = sized(device, gpu=n, cpu=min(n, 5001))
     operands = heads(device, dtype, m, n, size, None, (count,), (key_count,))
     check(*operands)
     check(*operands, causal="lower_right", window=(n // 2, None))
@@ -83,9 +84,10 @@ def test_sinks_with_every_option(device, dtype):
     sinks = (randn(2, device, seed=9, grad=False) + 5).requires_grad_()
     for options in [{}, *option_sets(device, dtype, 140, 200)]:
         check(*heads(device, dtype, 140, 200, 32), sinks=sinks.detach(), **options)
-    for m, n in [(70, 100), (1, 9000)]:
-        operands = heads(device, dtype, m, n, 32, None, (3, 24), (3, 4))
-        check(*operands, sinks=(randn(24, device, dtype, seed=9) + 5), causal="lower_right")
+    count = sized(device, gpu=24, cpu=6)
+    for m, n in [(70, 100), (1, sized(device, gpu=9000, cpu=5001))]:
+        operands = heads(device, dtype, m, n, 32, None, (3, count), (3, count // 6))
+        check(*operands, sinks=(randn(count, device, dtype, seed=9) + 5), causal="lower_right")
 
 
 @two_types
@@ -96,7 +98,7 @@ def test_boolean_masks_of_any_layout(device, dtype, n):
 
     any_byte = (keep(140, n) * torch.arange(1, n + 1, device=device).clamp_max(255)).byte()
     masks = [keep(n), keep(4, 1, n), keep(2, 4, 140, n), keep(140, n + 9)[:, 7:-2], keep(n, 140).T]
-    for size, mask in itertools.product((64, 256), masks):
+    for size, mask in itertools.product(sized(device, gpu=(64, 256), cpu=(64,)), masks):
         check(*heads(device, dtype, 140, n, size, None, (2, 4), (2, 2)), mask=mask, softcap=20.0)
     operands = heads(device, dtype, 140, n, 128)
     results = [sf.attention(*operands, mask=each) for each in (any_byte.view(bool), any_byte != 0)]
@@ -106,7 +108,8 @@ def test_boolean_masks_of_any_layout(device, dtype, n):
 @pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
 @pytest.mark.parametrize(("n", "size"), [(512, 64), (403, 128), (290, 40), (300, 256)])
 def test_masks_that_hide_whole_tiles(device, dtype, n, size):
-    operands = heads(device, dtype, n, n, size, None, (2, 4), (2, 2))
+    count = sized(device, gpu=4, cpu=1)
+    operands = heads(device, dtype, n, n, size, None, (2, count), (2, max(count // 2, 1)))
     queries, keys = torch.arange(n, device=device)[:, None], torch.arange(n, device=device)
     padded = (keys <= queries) & (keys >= torch.tensor([0, 150], device=device).view(2, 1, 1, 1))
     packed = queries // 140 == keys // 140
@@ -137,8 +140,9 @@ def test_a_length_for_each_query(device, dtype):
 
 @pytest.mark.parametrize("size", [8, 72, 136])
 def test_many_tiles_of_which_some_see_nothing(device, size):
-    lengths = torch.arange(100, device=device).remainder(7).sub(2).clamp_min(0)[:, None] * 70
-    operands = heads(device, torch.bfloat16, 260, 280, size, 8, (100,), (100,))
+    count = sized(device, gpu=100, cpu=9)
+    lengths = torch.arange(count, device=device).remainder(7).sub(2).clamp_min(0)[:, None] * 70
+    operands = heads(device, torch.bfloat16, 260, 280, size, 8, (count,), (count,))
     check(*operands, lengths=lengths)
     check(*operands, causal="upper_left", window=(20, 0))
 

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import softfuse as sf
+from backends import sized
 
 torch = pytest.importorskip("torch")
 
@@ -32,8 +33,8 @@ def swapped(x):
 @every_type
 def test_gradients_of_short_rows(device, dtype):
     for length in [2, 3, 7, 8, 16, 17, 21, 32, 48, 61, 63, 64, 129, 255, 260, 513, 1025, 1150]:
-        check_gradients(randn((1000, length), device, dtype), -1)
-    check_gradients(randn((150_001, 5), device, dtype), -1)
+        check_gradients(randn((sized(device, gpu=1000, cpu=100), length), device, dtype), -1)
+    check_gradients(randn((sized(device, gpu=150_001, cpu=15_001), 5), device, dtype), -1)
 
 
 @every_type
@@ -66,6 +67,7 @@ def test_sliced_rows_have_the_bits_of_dense_ones(device, dtype, length):
 @every_type
 @pytest.mark.parametrize("shape", [(70, 16), (3, 2, 65, 129), (17, 5001), (16, 270_001)], ids=str)
 def test_transposed_rows(device, dtype, shape):
+    shape = sized(device, gpu=shape, cpu=(*shape[:-1], min(shape[-1], 17_001)))
     x = swapped(randn(shape, device, dtype, grad=False)).requires_grad_()
     assert sf.softmax(x).is_contiguous()
     assert_accurate("softmax", x, lengths=shape[-1] - 3)

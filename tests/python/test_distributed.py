@@ -148,11 +148,11 @@ def losses_match(device, dtype, kind):
     check("cross_entropy", own, logits, soft, dim=-1, class_weight=weights)
 
 
-@pytest.mark.parametrize("kind", ["uneven", "empty"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("part", [rows_match, losses_match])
-def test_results_and_gradients_are_those_of_one_process(ranks, part, dtype, kind):
-    ranks.run(part, dtype, kind)
+def test_results_and_gradients_are_those_of_one_process(ranks, part, dtype):
+    """Each type, and each number of ranks, meets both kinds of slices."""
+    ranks.run(part, dtype, ["uneven", "empty"][(FLOATS.index(dtype) + ranks.size) % 2])
 
 
 def special_values_match(device):

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from backends import sized
 from reference import BFLOAT16, Reference, exact
 from softfuse.bench.workloads import as_tensor
 from softfuse.cli import main
@@ -121,8 +122,12 @@ def test_gpt2_loss_and_gradients(best_device, head):
     torch = pytest.importorskip("torch")
     from unfused import assert_accurate
 
-    x, weight = (as_tensor(each).to(best_device).requires_grad_() for each in head[:2])
-    likely = head[2].topk(3).indices
+    # The commonest tokens come first. PyTorch's 16-bit products are too slow for all on a CPU.
+    tokens = slice(sized(best_device, gpu=None, cpu=5001))
+    x, weight = (
+        as_tensor(each).to(best_device).requires_grad_() for each in (head[0], head[1][tokens])
+    )
+    likely = head[2][:, tokens].topk(3).indices
     target = likely[torch.arange(len(x)), torch.arange(len(x)) % 3].to(best_device)
     assert_accurate("linear_cross_entropy", x, weight, target)
 

@@ -71,6 +71,10 @@ def test_a_program_has_only_custom_calls(x64):
     assert "callback" not in text
 
 
+def both(*arguments):
+    return everything(*arguments), gradients(*arguments)
+
+
 @pytest.mark.parametrize(
     "axes", [(0, 0, 0, 0, 0), (1, None, None, 0, None), (None, 0, 1, None, 0)], ids=str
 )
@@ -81,9 +85,6 @@ def test_vmap_is_a_loop_over_samples(x64, axes):
         each[0] if axis is None else jnp.stack(each, axis)
         for each, axis in zip(zip(*samples, strict=True), axes, strict=True)
     ]
-
-    def both(*arguments):
-        return everything(*arguments), gradients(*arguments)
 
     one_by_one = map(jax.jit(both), *zip(*samples, strict=True))
     expected = jax.tree.map(lambda *each: jnp.stack(each), *one_by_one)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import softfuse as sf
+from backends import sized
 
 torch = pytest.importorskip("torch")
 
@@ -144,7 +145,7 @@ def test_few_rows_choose_while_a_deep_weight_streams(device, rows):
 @pytest.mark.parametrize("dtype", TYPES[:3], ids=str)
 @pytest.mark.parametrize(("rows", "classes"), [(1, 256), (256, 256), (130, 61)])
 def test_few_tiles_of_many_features(device, dtype, rows, classes):
-    x, weight, bias = layer(device, dtype, rows, 2624, classes)
+    x, weight, bias = layer(device, dtype, rows, sized(device, gpu=2624, cpu=328), classes)
     check_all(x, weight)
     check_all(x, weight, bias, residual=randn((rows, classes), device, dtype), softcap=5.0)
     check(x, weight, bias, dropout=0.2, seed=1)
@@ -172,6 +173,8 @@ def test_a_row_of_thousands_of_tiles(device, dtype):
 @every_type
 @pytest.mark.parametrize(("m", "classes"), [(2, 1301), (70, 50), (140, 328), (16, 8300)])
 def test_every_option(device, dtype, m, classes):
+    if classes > 8192:
+        m = sized(device, gpu=m, cpu=5)
     for options in option_sets(device, dtype, m, classes):
         check_all(*layer(device, dtype, (2, m), 40, classes), **options)
 

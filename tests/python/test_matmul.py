@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import softfuse as sf
-from backends import bits, gpu_bytes, normal, reset_peak_gpu_memory
+from backends import bits, gpu_bytes, normal, reset_peak_gpu_memory, sized
 from reference import DTYPES, Reference, kept_by_dropout
 
 torch = pytest.importorskip("torch")
@@ -68,7 +68,7 @@ def test_widths_around_every_tile_edge(device, dtype):
     ],
 )
 def test_work_that_is_split_or_takes_turns(device, dtype, batch, m, n, d):
-    check(*operands(device, dtype, m, n, d, (batch,)))
+    check(*operands(device, dtype, m, n, d, (sized(device, gpu=batch, cpu=min(batch, 7)),)))
 
 
 @pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
