@@ -65,9 +65,9 @@ def _accept_out(operator: Operator, framework: Framework, given: Given, accepted
     """Also sets the accepted `dtype` to that of `out`, if the operation has that argument."""
     operation, out = operator.name, given["out"]
     framework.accept_out(operation, out)
-    if "dtype" in given:
+    if "dtype" in operator.forward.types:
         name = framework.float_type(operation, out.dtype)
-        if given["dtype"] is not None and name != accepted["dtype"]:
+        if given.get("dtype") is not None and name != accepted["dtype"]:
             raise TypeError(
                 f"{operation}: out has type {out.dtype}; expected dtype, {given['dtype']}"
             )

@@ -8,6 +8,8 @@ from softfuse._accept import accept
 from softfuse._frameworks import EAGER
 from softfuse._operator import Given, Operator
 
+_SCORE_NAMES = frozenset(_scores.NAMES)
+
 
 def call(
     operator: Operator, given: Given, score: _scores.ScoreOptions, out: Any = None
@@ -28,11 +30,11 @@ def call(
 
 
 def add_scores(operator: Operator, given: Given, score: _scores.ScoreOptions) -> Given:
-    for name in score:
-        if name not in _scores.NAMES:
-            raise TypeError(
-                f"{operator.name}: got the unknown argument {name!r}; "
-                f"the score options are {', '.join(_scores.NAMES)}"
-            )
+    if not _SCORE_NAMES.issuperset(score):
+        unknown = [name for name in score if name not in _SCORE_NAMES]
+        raise TypeError(
+            f"{operator.name}: got the unknown argument {unknown[0]!r}; "
+            f"the score options are {', '.join(_scores.NAMES)}"
+        )
     given.update(score)
     return given

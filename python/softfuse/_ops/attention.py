@@ -82,17 +82,14 @@ def attention(
         >>> sf.attention(q, k, v, causal=True).flatten()
         tensor([2., 3., 4.])
     """
-    given = {
-        "x": q,
-        "k": k,
-        "v": v,
-        "sinks": sinks,
-        "own_scale": score.pop("scale", None),
-        "dropout": dropout,
-        "seed": seed,
-        "return_state": return_state,
-        "tf32": tf32,
-    }
+    given: Given = {"x": q, "k": k, "v": v, "return_state": return_state, "tf32": tf32}
+    # What has its default is left out, since each value costs host time.
+    if sinks is not None:
+        given["sinks"] = sinks
+    if "scale" in score:
+        given["own_scale"] = score.pop("scale")
+    if type(dropout) is not float or dropout != 0:
+        given["dropout"], given["seed"] = dropout, seed
     result, *state = call(_ATTENTION, given, score, out)
     return (result, SoftmaxState(*state)) if return_state else result
 

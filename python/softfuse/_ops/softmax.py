@@ -55,15 +55,15 @@ def softmax(
         tensor([[1.0000, 0.0000],
                 [0.5000, 0.5000]])
     """
-    drops = type(dropout) is not float or dropout != 0
-    if state is None and dtype is None and out is None and axis is UNSET and not (drops or score):
-        shortcut = SHORTCUTS.get(type(x))
+    drops = type(dropout) is not float or dropout != 0.0
+    if state is None and dtype is None and out is None and axis is UNSET and not drops:
+        shortcut = None if score else SHORTCUTS.get(type(x))
         result: ArrayT | None = shortcut(_PLAIN_SOFTMAX, x, dim) if shortcut else None
         if result is not None:
             return result
-    given = _given("softmax", x, dim, axis, state, dtype, out)
-    if drops:
-        given["dropout"], given["seed"] = dropout, seed
+        given: Given = {"x": x, "dim": dim}  # Each further value would cost host time.
+    else:
+        given = _given("softmax", x, dim, axis, state, dtype) | {"dropout": dropout, "seed": seed}
     probabilities: ArrayT = call(_SOFTMAX, given, score, out)[0]
     return probabilities
 
@@ -95,7 +95,7 @@ def log_softmax(
         result: ArrayT | None = shortcut(_PLAIN_LOG_SOFTMAX, x, dim) if shortcut else None
         if result is not None:
             return result
-    given = _given("log_softmax", x, dim, axis, state, dtype, out)
+    given = _given("log_softmax", x, dim, axis, state, dtype)
     logs: ArrayT = call(_LOG_SOFTMAX, given, score, out)[0]
     return logs
 
@@ -158,14 +158,9 @@ def softmax_state(
     return SoftmaxState(*call(_SOFTMAX_STATE, given, score))
 
 
-def _given(operation: str, x: Any, dim: Dim, axis: Dim, state: Any, dtype: Any, out: Any) -> Given:
-    """Without what has its default, since each value costs host time."""
-    given = {"x": x, "dim": dim if axis is UNSET else one_dim(operation, dim, axis)}
-    if state is not None:
-        given["state"] = state
-    if dtype is not None or out is not None:
-        given["dtype"] = dtype
-    return given
+def _given(operation: str, x: Any, dim: Dim, axis: Dim, state: Any, dtype: Any) -> Given:
+    given = {"x": x, "dim": one_dim(operation, dim, axis), "dtype": dtype}
+    return given if state is None else given | {"state": state}
 
 
 def softmax_steps(

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -21,7 +20,6 @@ _CONSTANTS = frozenset((type(None), bool, int, float, str, torch.dtype))
 _HALVES = frozenset((torch.bfloat16, torch.float16))
 _MOST_PLANS = 4096
 _UNKNOWN: Any = object()
-_properties = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class _Plan(NamedTuple):
@@ -40,17 +38,24 @@ def call(operator: Operator, given: Given, accept: Accept | None) -> Sequence[An
     """
     if accept is not None and has_mode():
         return None
-    if type(rate := given.get("dropout")) is float and 0 < rate <= 1 and given["seed"] is None:
-        given["seed"] = kernels.draw_seed(given["x"])
+    if "seed" in given and given["seed"] is None:
+        rate = given["dropout"]
+        if type(rate) is float and 0 < rate <= 1:
+            given["seed"] = kernels.draw_seed(given["x"])
     values = [*given.values()]
     key = [operator, accept, is_grad_enabled(), _is_any_autocast_enabled() and _autocast(), *given]
     try:
         for value in values:
             kind = type(value)
             if kind in PLAIN:
-                key += _properties(value), value.stride(), value.is_neg()
-            else:  # A number such as a temperature may change at every call, and is passed on.
-                key += kind, value != 0.0 if kind is float else value
+                key += value.shape, value.stride(), value.dtype, value.device
+                key += value.requires_grad, value.is_neg()
+            elif kind is float:  # Such as a temperature. It may change, and is passed at each call.
+                key.append(float if value else 0.0)
+            elif value is None:
+                key.append(None)
+            else:
+                key += kind, value
         try:
             plan = _plans.get(tuple(key), _UNKNOWN)
         except TypeError:  # A list or an array has no hash.

@@ -17,9 +17,9 @@ PLAIN = frozenset((Tensor, torch.nn.Parameter))
 REFUSALS = (BufferError, IndexError, RuntimeError, TypeError, ValueError)
 
 
-def has_mode() -> bool:
-    """One that has a say even in a call on plain tensors."""
-    return bool(
+def has_mode() -> Any:
+    """True if one has a say even in a call on plain tensors."""
+    return (
         is_dynamo_compiling()
         or _len_torch_dispatch_stack()
         or _is_tracing()
