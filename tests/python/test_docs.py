@@ -87,6 +87,13 @@ def test_the_drawn_masks_are_the_real_ones(page):
         assert visible.tolist() == drawn.tolist(), title
 
 
+def test_the_excerpts_are_the_sources():
+    sources = [ROOT / "src/ops/topk/bindings.h", ROOT / "python/softfuse/_ops/topk.py"]
+    excerpts = blocks(ROOT / "docs/extending.md", "cpp", "python")
+    for excerpt, source in zip(excerpts, sources, strict=True):
+        assert excerpt["code"] in source.read_text()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_relative_links_resolve(page):
     def resolves(link):
