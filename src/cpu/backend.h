@@ -39,6 +39,16 @@ Tiling tiling(int threads, const AttentionGradientProblem& problem);
 std::size_t workspace_size(int threads, const AttentionGradientProblem& problem);
 void run(int threads, const AttentionGradientProblem& problem, std::byte* workspace);
 
+// Mainloops that one thread can run as one, for a key head and its query heads.
+struct AttentionHeadsProblem {
+  const AttentionGradientProblem& of_queries;
+  const AttentionGradientProblem& of_keys;      // And of the values.
+  const AttentionGradientProblem* of_residues;  // If set, it takes them out of the rows' terms.
+};
+bool prefers_heads(int threads, const AttentionHeadsProblem& all);
+std::size_t workspace_size(int threads, const AttentionHeadsProblem& all);
+void run(int threads, const AttentionHeadsProblem& all, std::byte* workspace);
+
 // Its tiles are copied in any case.
 inline bool prefers_copy(int /*threads*/, const MatrixView& /*factor*/, int64_t /*uses*/) {
   return false;

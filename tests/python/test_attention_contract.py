@@ -189,6 +189,29 @@ def test_the_same_bits_again_and_at_any_thread_count(device, shape):
     assert len(found) == 1
 
 
+@every_type
+def test_a_thread_with_whole_heads_gives_the_bits_of_many_threads(cpu, dtype):
+    """One thread takes a key head in five products, and five threads share its tiles."""
+    q, k, v = heads("cpu", dtype, 200, 300, 24, 40, (2, 2), (2, 1))
+    hidden = k.detach().clone()
+    hidden[1, :, 70:] = torch.nan
+    for keys, options in [
+        *((k, each) for each in unfused.option_sets("cpu", dtype, 200, 300)),
+        (hidden.requires_grad_(), {"lengths": torch.tensor([[[300]], [[70]]])}),
+    ]:
+        for name in {"lengths", "temperature"} & options.keys():
+            if torch.is_tensor(options[name]) and options[name].ndim == 2:
+                options[name] = options[name][None]
+        given = [q, keys, v, *options.values()]
+        leaves = [each for each in given if torch.is_tensor(each) and each.requires_grad]
+        found = []
+        for threads in (1, 5):
+            sf.set_num_threads(threads)
+            out = sf.attention(q, keys, v, **options)
+            found.append(torch.autograd.grad(out.square().sum(), leaves))
+        torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 @pytest.mark.huge
 def test_a_long_sequence_needs_little_memory(cuda):
     n = 131_072

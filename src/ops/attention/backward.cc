@@ -15,6 +15,27 @@ using Product = FoldedProduct<AttentionGradientProblem>;
 
 const ConstView* given(const std::optional<ConstView>& view) { return view ? &*view : nullptr; }
 
+// On the CPU, the products for q, for k and v, and for any residues as one. None of them has parts
+// to add up afterwards.
+struct HeadsProduct {
+  AttentionGradientProblem of_queries;
+  AttentionGradientProblem of_keys;
+  std::optional<AttentionGradientProblem> of_residues;
+
+  [[nodiscard]] cpu::AttentionHeadsProblem all() const {
+    return {of_queries, of_keys, of_residues ? &*of_residues : nullptr};
+  }
+  static void place(Arena& /*arena*/) {}
+  [[nodiscard]] std::size_t scratch_bytes(const Backend& backend) const {
+    return cpu::workspace_size(backend.threads(), all());
+  }
+  void run(const Backend& backend, void* row_terms, std::byte* scratch) {
+    of_queries.row_terms = of_keys.row_terms = row_terms;
+    if (of_residues) of_residues->row_terms = row_terms;
+    cpu::run(backend.threads(), all(), scratch);
+  }
+};
+
 class BackwardCall {
  public:
   BackwardCall(const AttentionInputs& inputs, const ConstPartView& result,
@@ -43,7 +64,8 @@ class BackwardCall {
 
     Backend& backend = source.start(context);
     if (of_q != nullptr) plan(backend, Side::kQueries, *of_q);
-    if (of_k == nullptr || of_v == nullptr || !plan_both(backend, *of_k, *of_v)) {
+    const bool takes_both = of_k != nullptr && of_v != nullptr && plan_both(backend, *of_k, *of_v);
+    if (!takes_both) {
       if (of_k != nullptr) plan(backend, Side::kKeys, *of_k);
       if (of_v != nullptr) plan(backend, Side::kValues, *of_v);
     }
@@ -57,7 +79,9 @@ class BackwardCall {
     if (of_sinks != nullptr) {
       sink_sum_.emplace(call_.checks(), source.layout().row_shape(), call_.along_heads(*of_sinks));
     }
-    launch(backend, needs_residues(map_) && products_.size() > (takes_values_alone_ ? 1U : 0U));
+    const bool refines = needs_residues(map_) && products_.size() > (takes_values_alone_ ? 1U : 0U);
+    if (of_q != nullptr && takes_both) plan_heads(backend, refines);
+    launch(backend, refines && !heads_);
   }
 
  private:
@@ -115,6 +139,22 @@ class BackwardCall {
                                with_operands<AttentionGradientProblem>(), of, gradient);
   }
 
+  void plan_heads(const Backend& backend, bool refines) {
+    // A sink adds to its row's residue after the mainloop.
+    if (call_.checks().device() != Device::cpu() || (refines && map_.sinks.present())) return;
+    HeadsProduct heads{products_[0].problem(), products_[1].problem(), {}};
+    if (refines) {
+      const ConstView column = residue_column(nullptr, call_.grouped_shape());
+      heads.of_residues = plan_scores(backend, GradientOf::kResidue, column).problem();
+    }
+    if (cpu::prefers_heads(backend.threads(), heads.all())) heads_ = heads;
+  }
+
+  void for_each_product(const auto& visit) {
+    if (heads_) visit(*heads_);
+    for (Product& product : std::span(products_).subspan(heads_ ? 2 : 0)) visit(product);
+  }
+
   void launch(Backend& backend, bool refines) {
     ProductSequence<AttentionGradientProblem> sequence(backend, map_);
     const bool reserved = backend.reserve_for([&](Arena& arena) {
@@ -123,7 +163,7 @@ class BackwardCall {
           return plan_scores(backend, GradientOf::kResidue, column);
         });
       }
-      for (Product& product : products_) sequence.place(arena, product);
+      for_each_product([&](auto& product) { sequence.place(arena, product); });
       if (sink_sum_) sink_sum_->place(arena);
       sequence.place_shared(arena);
     });
@@ -135,7 +175,7 @@ class BackwardCall {
       sinks.residues = residues;
       if (sinks.sinks.present()) backend.run_map(sinks);
     });
-    for (Product& product : products_) sequence.run(product);
+    for_each_product([&](auto& product) { sequence.run(product); });
     if (!sink_sum_) return;
     sinks.residues = nullptr;
     sinks.gradient_terms = sink_sum_->terms();
@@ -147,7 +187,8 @@ class BackwardCall {
   AttentionCall call_;
   Flows flows_;
   std::vector<Product> products_;
-  bool takes_values_alone_ = false;  // In a mainloop of their own, which needs no residues.
+  std::optional<HeadsProduct> heads_;  // In place of the first two.
+  bool takes_values_alone_ = false;    // In a mainloop of their own, which needs no residues.
   std::optional<Summation> sink_sum_;
 };
 

@@ -61,6 +61,8 @@ class FoldedProduct {
     follow();
   }
 
+  [[nodiscard]] const Problem& problem() const { return problem_; }
+
   [[nodiscard]] std::size_t scratch_bytes(const Backend& backend) const {
     return backend.workspace_size(problem_);
   }
