@@ -17,13 +17,19 @@ namespace softfuse::bindings {
 
 namespace ffi = tvm::ffi;
 
-// Python has refused every other type. NumPy's bfloat16 cannot cross DLPack, and comes as uint16.
 inline DType dtype_from(DLDataType type) {
-  if (type.code == kDLBool) return DType::kBool;
-  if (type.code == kDLInt) return type.bits == 32 ? DType::kInt32 : DType::kInt64;
-  if (type.code != kDLFloat) return DType::kBFloat16;
-  if (type.bits == 16) return DType::kFloat16;
-  return type.bits == 32 ? DType::kFloat32 : DType::kFloat64;
+  const auto is = [&](DLDataTypeCode code, int bits) {
+    return type.code == code && type.bits == bits;
+  };
+  if (is(kDLFloat, 32)) return DType::kFloat32;
+  // NumPy's bfloat16 cannot cross DLPack, and comes as uint16.
+  if (is(kDLBfloat, 16) || is(kDLUInt, 16)) return DType::kBFloat16;
+  if (is(kDLFloat, 16)) return DType::kFloat16;
+  if (is(kDLFloat, 64)) return DType::kFloat64;
+  if (is(kDLInt, 64)) return DType::kInt64;
+  if (is(kDLInt, 32)) return DType::kInt32;
+  if (is(kDLBool, 8)) return DType::kBool;
+  throw TypeError("softfuse: an array has a type that no operation takes");
 }
 
 inline Device device_from(DLDevice device) {

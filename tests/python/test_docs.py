@@ -88,10 +88,11 @@ def test_the_drawn_masks_are_the_real_ones(page):
 
 
 def test_the_excerpts_are_the_sources():
-    sources = [ROOT / "src/ops/topk/bindings.h", ROOT / "python/softfuse/_ops/topk.py"]
-    excerpts = blocks(ROOT / "docs/extending.md", "cpp", "python")
-    for excerpt, source in zip(excerpts, sources, strict=True):
-        assert excerpt["code"] in source.read_text()
+    sources = {"cpp": "src/ops/topk/bindings.h", "python": "python/softfuse/_ops/topk.py"}
+    excerpts = blocks(ROOT / "docs/extending.md", *sources)
+    assert excerpts
+    for excerpt in excerpts:
+        assert excerpt["code"] in (ROOT / sources[excerpt["language"]]).read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

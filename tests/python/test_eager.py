@@ -181,11 +181,40 @@ def test_a_plan_hides_no_error(best_device):
             sf.softmax(x, 1, scale=2.0, causal=1)
         with pytest.raises(ValueError, match="scale is inf"):
             sf.softmax(x, 1, scale=torch.inf, causal=True)
+        sf.softmax(x, window=(1, 0))
+        with pytest.raises(TypeError, match="window is of type float"):
+            sf.softmax(x, window=(1.0, 0))
         sf.cross_entropy(x, target)
         with pytest.raises(TypeError, match=r"logits has type torch\.uint16"):
             sf.cross_entropy(target.to(torch.uint16).expand(4, 4), target)
         with pytest.raises(IndexError, match=f"dim is {2**32}"):
             sf.cross_entropy(x, target, dim=2**32)
+
+
+@pytest.mark.parametrize("rate", [10.0, -0.5, torch.nan])
+def test_a_bad_dropout_rate_spoils_no_later_call(best_device, rate):
+    x = randn((3, 30), best_device)
+    with pytest.raises(ValueError, match="dropout is"):
+        sf.softmax(x, dropout=rate, seed=7)
+    assert_follows_no_stale_plan(lambda x: sf.softmax(x, dropout=0.1, seed=7), (x,))
+
+
+def test_a_changed_saved_tensor_spoils_no_later_step(best_device):
+    x, _, target = arguments(best_device)
+
+    def pack(tensor):
+        return tensor.bfloat16() if tensor is x else tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        torch.autograd.grad(sf.cross_entropy(x, target), x)
+    assert_follows_no_stale_plan(sf.cross_entropy, (x, target))
+
+    emptied = x.detach().requires_grad_()
+    result = sf.logsumexp(emptied)
+    emptied.data = x.new_empty(0)
+    with pytest.raises(ValueError, match="shape"):
+        result.sum().backward()
+    assert_follows_no_stale_plan(sf.logsumexp, (x,))
 
 
 @pytest.mark.parametrize("kind", ["negated", "misaligned", "batched"])
@@ -253,6 +282,5 @@ def test_no_failure_is_swallowed(best_device, monkeypatch, error):
         sf.logsumexp(x)
     with pytest.raises(error):
         result.sum().backward()
-    if x.is_cuda:
-        with pytest.raises(error):
-            eager.normalise(fail, x.detach(), -1)
+    with pytest.raises(error):
+        eager.normalise(fail, x.detach(), -1)

@@ -8,9 +8,11 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
+
 import softfuse as sf
 from softfuse._operator import OPERATORS
-from softfuse._ops.examples import Sizes
+from softfuse._ops.examples import Sizes, draw
 
 
 class Operation:
@@ -32,7 +34,8 @@ class Operation:
         returned = typing.get_origin(signature.return_annotation)
         self.results: tuple[str, ...] = getattr(returned, "_fields", ())  # If there are several.
 
-        arguments = self.example(Sizes((1, 1)))
+        arguments = self.example(Sizes((2, 3), k=1))
+        sample = self.steps(*draw(arguments, np.random.default_rng(0)))
         self.inputs = [name for name, each in arguments.items() if not isinstance(each, int)]
         self.is_attention = "q" in arguments
         self.is_product = "v" in arguments  # Attention is one too.
@@ -43,13 +46,12 @@ class Operation:
         self.is_fused = self.is_linear or self.is_product
         self.is_step = timed == "step"
         self.counts_flops = self.is_linear or self.is_attention
-        self.normalises = "dtype" in self.parameters  # Its result has the scores' shape.
+        self.normalises = np.shape(sample) == (2, 3)  # Its result has the scores' shape.
         self.takes_pieces = name in ("softmax", "log_softmax", "logsumexp", "softmax_state")
 
     @property
-    def function(self) -> Callable[..., Any]:
-        function: Callable[..., Any] = getattr(sf, self.name)
-        return function
+    def function(self) -> Any:
+        return getattr(sf, self.name)
 
 
 # By the name of the benchmark. Those that have the name of a function are also in `demo` and `run`.

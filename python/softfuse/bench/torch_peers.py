@@ -43,8 +43,8 @@ def in_place_of_steps(case: Case) -> Call | None:
         backward = getattr(torch, f"_{case.operation}_data")
         return lambda y, upstream: backward(upstream, y, case.dim, y.dtype)
 
-    if case.kind.normalises and not case.has_options:  # Without the steps' own host time.
-        normalise: Any = getattr(torch, case.kind.name.removeprefix("linear_"))
+    normalise: Any = getattr(torch, case.kind.name.removeprefix("linear_"), None)
+    if normalise and case.kind.normalises and not case.has_options:  # The steps cost host time.
         if case.kind.is_linear:
             return lambda *layer: normalise(functional.linear(*layer), -1)
         return lambda x: normalise(x, case.dim)

@@ -101,5 +101,5 @@ def _plain_cases(
     for length, features in itertools.product(flags.length, feature_counts):
         yield of_length(operation, dtype, length, on_gpu, features)
     for shape, features in itertools.product(flags.shape, feature_counts):
-        how = flags.dim, flags.in_place, flags.host_time
-        yield Case(operation, dtype, shape, *how, features=features)
+        case = Case(operation, dtype, shape, flags.dim, features=features)
+        yield replace(case, in_place=flags.in_place, host_time=flags.host_time)

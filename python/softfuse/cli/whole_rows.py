@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace, operation: Operation) -> None:
             )
         options["dim"] = logits.axis
     layouts = _layouts(arguments, operation, logits)
-    if operation.normalises:
+    if "dtype" in operation.parameters:
         options["dtype"] = logits.device.dtype(layouts[0].dtype)
     target = targets.Target(arguments, operation, logits) if operation.is_loss else None
     options |= target.options if target else {}

@@ -38,12 +38,12 @@ def call(operator: Operator, given: Given, accept: Accept | None) -> Sequence[An
     """
     if accept is not None and has_mode():
         return None
-    if "seed" in given and given["seed"] is None:
-        rate = given["dropout"]
-        if type(rate) is float and 0 < rate <= 1:
-            given["seed"] = kernels.draw_seed(given["x"])
+    rate = given.get("dropout")  # Unlike other numbers, its value decides what a call needs.
+    if type(rate) is float and 0 < rate <= 1 and given["seed"] is None:
+        given["seed"] = kernels.draw_seed(given["x"])
     values = [*given.values()]
-    key = [operator, accept, is_grad_enabled(), _is_any_autocast_enabled() and _autocast(), *given]
+    key = [operator, accept, rate, is_grad_enabled(), _is_any_autocast_enabled() and _autocast()]
+    key += given
     try:
         for value in values:
             kind = type(value)
@@ -54,8 +54,8 @@ def call(operator: Operator, given: Given, accept: Accept | None) -> Sequence[An
                 key.append(float if value else 0.0)
             elif value is None:
                 key.append(None)
-            else:
-                key += kind, value
+            else:  # With the types, since 1, 1.0 and True are equal.
+                key += tuple(map(type, value)) if kind is tuple else kind, value
         try:
             plan = _plans.get(tuple(key), _UNKNOWN)
         except TypeError:  # A list or an array has no hash.
@@ -110,15 +110,19 @@ def _plan(operator: Operator, given: Given, accept: Accept | None) -> _Plan | No
 
 
 def normalise(function: Function, x: Tensor, dim: object) -> Tensor | None:
-    """softmax or log_softmax without options, whose launch on a GPU takes less than a look-up."""
-    if x.requires_grad or not x.is_cuda or type(dim) is not int or has_mode() or x.is_neg():
+    """softmax or log_softmax without options, where a look-up would add a third to the time."""
+    if x.requires_grad or type(dim) is not int or has_mode() or x.is_neg():
         return None
     try:
         dtype = x.dtype
-        is_usual = dtype is torch.float32 or (dtype in _HALVES and not _is_any_autocast_enabled())
-        if not (is_usual and x.get_device() == current_gpu()):
+        if not (dtype is torch.float32 or (dtype in _HALVES and not _is_any_autocast_enabled())):
             return None
-        out: Tensor = empty_on_current_gpu(*_row_major(x.shape), dtype)
+        if x.is_cuda and x.get_device() == current_gpu():
+            out: Tensor = empty_on_current_gpu(*_row_major(x.shape), dtype)
+        elif x.is_cpu and x.nbytes < kernels.FRESH_PAGES_BYTES:
+            out = plans.empty_on_cpu(*_row_major(x.shape), dtype)
+        else:
+            return None
         function(None, FROM_FRAMEWORK, out, x, dim)
     except MemoryError as error:
         raise kernels.out_of_memory(error, [x]) from None

@@ -26,7 +26,7 @@ Run: TypeAlias = Callable[..., Sequence[Tensor] | None]  # None for a call that 
 
 # Inductor's allocators skip the dispatcher, which takes longer than they do.
 _guards: Any = torch._C._dynamo.guards
-_empty_on_cpu, empty_on_current_gpu = _guards._empty_strided_cpu, _guards._empty_strided_cuda
+empty_on_cpu, empty_on_current_gpu = _guards._empty_strided_cpu, _guards._empty_strided_cuda
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
@@ -53,7 +53,7 @@ class Launch:
         self._device: torch.device = given[kernel.first].device
         self._gpu = self._device.index if self._device.type == "cuda" else None
         is_small = all(each.nbytes < kernels.FRESH_PAGES_BYTES for each in results.values())
-        self._empty = _empty_on_cpu if self._gpu is None and is_small else self._empty_anywhere
+        self._empty = empty_on_cpu if self._gpu is None and is_small else self._empty_anywhere
 
     def run(self, *values: Any) -> tuple[Tensor, ...]:
         is_current = self._gpu is not None and self._gpu == current_gpu()
@@ -99,6 +99,7 @@ class Step:
         known = [id(each) for each in (*map(given.get, passed), *results.values())]
         self._saved = [name for name, each in kept.items() if isinstance(each, Tensor)]
         self._pick_saved = picker([known.index(id(kept[name])) for name in self._saved])
+        self._saved_kinds = [_kind_of(kept[name]) for name in self._saved]
         self._constants = {name: each for name, each in kept.items() if name not in self._saved}
         self._backward: dict[Any, _Backward] = {}
 
@@ -155,6 +156,8 @@ class Step:
         )
         if not (is_enough and all(map(is_readable, (*saved, *grads.values())))):
             return None
+        if list(map(_kind_of, saved)) != self._saved_kinds:  # As after a hook, or a new `data`.
+            return None
         given = operator.backward_arguments(kept, grads, wanted, torch.zeros_like)
         passed = [*self._saved, *[f"grad_{name}" for name in grads], *self._numbers]
         launch = Launch(operator.backward, given, passed, saves=False)
@@ -165,6 +168,10 @@ class Step:
             picker([places.get(name, -1) for name in self._inputs]),
         )
         return self._backward[key]
+
+
+def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def with_autograd(operator: Operator, given: Given, passed: Sequence[str]) -> Run:
