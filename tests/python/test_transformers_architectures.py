@@ -36,7 +36,9 @@ def test_outcomes(name, outcome):
 
 
 def test_the_sweep_notices_a_mask_that_is_left_out(monkeypatch):
-    monkeypatch.setattr(_masks.Mask, "for_attention", lambda mask: (False, mask.visible))
+    monkeypatch.setattr(
+        _masks.Mask, "for_attention", lambda mask: mask.structure._replace(causal=False)
+    )
     verdict = sweep.judge("LlamaForCausalLM")
     assert verdict.outcome == sweep.DIFFERS
     assert any(note.startswith("later tokens") for note in verdict.notes)

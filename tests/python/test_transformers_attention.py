@@ -1,5 +1,6 @@
 """A patched model's masks, and the arguments that reach its attention."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ pytest.importorskip("transformers")
 
 import torch
 import transformers
+from transformers import masking_utils as masking
 
 import softfuse as sf
 from language_models import (
@@ -57,17 +59,51 @@ def qwen3_vl():
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
-def test_an_unpadded_step_has_no_dense_mask_and_no_wait_in_each_layer(use_cache):
+@pytest.mark.parametrize("padding", [None, "right", "left"])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_step_has_no_dense_mask_and_no_wait_in_each_layer(kind, padding, use_cache):
     def waits(layers):
-        model = patch(build("llama", num_hidden_layers=layers, use_cache=use_cache))
+        model = patch(build(kind, num_hidden_layers=layers, use_cache=use_cache))
         with Watcher() as watcher, mock.patch.object(sf, "attention", wraps=sf.attention) as spy:
-            step(model, batch())
-        calls = [(each.kwargs["causal"], each.kwargs["mask"]) for each in spy.call_args_list]
-        assert calls == [("upper_left", None)] * layers
+            step(model, batch(padding=padding))
+        assert spy.call_count == layers
+        for call in spy.call_args_list:
+            given = {name for name in ("mask", "lengths") if call.kwargs[name] is not None}
+            assert given == {None: set(), "right": {"lengths"}, "left": {"mask"}}[padding]
+            assert call.kwargs["causal"] == "upper_left"
+            assert call.kwargs["window"] == ((19, 0) if kind == "mistral" else None)
         assert not any(shape[-2:] == (90, 90) for shape in watcher.shapes)
         return watcher.waits
 
     assert waits(1) == waits(3)
+
+
+FUNCTIONS = {
+    "causal": (masking.causal_mask_function, None),
+    "bidirectional": (masking.bidirectional_mask_function, None),
+    "window": (masking.sliding_window_causal_mask_function(3), 3),
+    "window of one": (masking.sliding_window_causal_mask_function(1), 1),
+    "window to both sides": (masking.sliding_window_bidirectional_mask_function(2), 2),
+    "another window than is said": (masking.sliding_window_causal_mask_function(4), 3),
+    "chunks": (masking.chunked_causal_mask_function(3, torch.zeros(2, dtype=torch.long)), 3),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_options_hide_what_eagers_mask_does(name):
+    function, size = FUNCTIONS[name]
+    paddings = [None, *(torch.arange(9) < torch.tensor([[9], [n]]) for n in (9, 5, 0))]
+    paddings += [paddings[2].flip(-1), paddings[2][:, :6]]
+    # Queries, keys and their offsets: whole rows, after a cache, in a longer one, and neither.
+    sizes = [(9, 9, 0, 0), (3, 9, 6, 0), (3, 5, 6, 4), (4, 9, 0, 0), (2, 9, 3, 0), (1, 9, 8, 0)]
+    for padding, (queries, keys, *offsets) in itertools.product(paddings, sizes):
+        given = dict(zip(("q_offset", "kv_offset"), offsets, strict=True))
+        given |= {"mask_function": function, "attention_mask": padding, "local_size": size}
+        expected = masking.eager_mask(2, queries, keys, **given)
+        mask = create_mask(2, queries, keys, allow_is_causal_skip=False, **given)
+        options = mask.for_attention()._asdict()
+        assert (sf.softmax(torch.zeros(expected.shape), **options) > 0).equal(expected == 0)
+        assert mask.clone().equal(expected)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 import softfuse as sf
 from softfuse.transformers import _packing
 from softfuse.transformers._masks import Mask
+from softfuse.transformers._structure import Structure
 
 # Models hand their keywords down to attention. These have no bearing on its result.
 _HARMLESS = frozenset(
@@ -66,7 +67,8 @@ def attend(
     if attention_mask is None:
         _refuse_a_guess(module, query, is_causal)
     shared = attention_mask if isinstance(attention_mask, Mask) else None
-    causal, mask = (False, attention_mask) if shared is None else shared.for_attention()
+    structure = Structure(mask=attention_mask) if shared is None else shared.for_attention()
+    mask = structure.mask
 
     unpacked = mask
     find: Callable[[], Tensor | None]
@@ -83,7 +85,9 @@ def attend(
 
     options: dict[str, Any] = {
         "mask": _joined(mask, position_bias),
-        "causal": "upper_left" if causal else False,
+        "causal": structure.causal,
+        "window": structure.window,
+        "lengths": structure.lengths,
         "softcap": softcap,
         "scale": scaling,
         "dropout": dropout if module.training else 0.0,
@@ -110,7 +114,7 @@ def _packed(
     find: Callable[[], Tensor | None],
 ) -> Tensor | None:
     """The layers that share a mask keep one array between them, and wait for the device once."""
-    if shared is None or torch.compiler.is_compiling() or mask is not shared.visible:
+    if shared is None or torch.compiler.is_compiling() or mask is not shared.structure.mask:
         return _joined(mask, find())
     if shared.packing is None or shared.packing[0] is not source:
         shared.packing = source, _joined(mask, find())

@@ -11,32 +11,29 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
 
 from softfuse.transformers._lazy import Lazy, can_be_lazy, placeholder
+from softfuse.transformers._structure import Structure, structure_of
 
 
 class Mask(Lazy):
     """An additive mask `(batch, 1, queries, keys)`, made only if the model computes with it."""
 
-    causal: bool  # Counted from the first key.
-    visible: Tensor | None  # Boolean.
+    structure: Structure
     may_be_packed: bool  # It covers whole causal rows, for which the caller gave no mask.
     has_served: bool
     # What a layer has found out about documents, and from which tensor, for the other layers.
     packing: tuple[Tensor | None, Tensor | None] | None
 
     @staticmethod
-    def of(blank: Tensor, causal: bool, visible: Tensor | None, may_be_packed: bool) -> "Mask":
+    def of(blank: Tensor, structure: Structure, may_be_packed: bool) -> "Mask":
         mask = blank.as_subclass(Mask)
-        mask.causal, mask.visible, mask.may_be_packed = causal, visible, may_be_packed
+        mask.structure, mask.may_be_packed = structure, may_be_packed
         mask.made, mask.has_served, mask.packing = None, False, None
         return mask
 
     def make(self) -> Tensor:
         if self.made is None:
-            made = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-            lowest = torch.finfo(self.dtype).min
-            if self.causal:
-                made = torch.full_like(made, lowest).triu(1)
-            self.made = made if self.visible is None else made.where(self.visible, lowest)
+            zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+            self.made = self.structure.as_additive(zeros)
         return self.made
 
     def defer(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -50,25 +47,22 @@ class Mask(Lazy):
             return self
         if not like.is_floating_point():
             return None
-        visible = None if self.visible is None else self.visible.to(like.device)
         blank = placeholder(self.shape, like.dtype, like.device)
-        return Mask.of(blank, self.causal, visible, self.may_be_packed)
+        return Mask.of(blank, self.structure.to(like.device), self.may_be_packed)
 
-    def for_attention(self) -> tuple[bool, Tensor | None]:
-        """The options `causal` and `mask`.
-
-        Checkpointing must get the same answer twice. So the tensor counts if it was made before the
-        first layer, as to offload a copy, and later only if the model writes to it.
+    def for_attention(self) -> Structure:
+        """Checkpointing must get the same answer twice. So the tensor counts if it was made before
+        the first layer, as to offload a copy, and later only if the model writes to it.
         """
         is_compiling = torch.compiler.is_compiling()
         made = self.made
         if made is not None and (
             is_compiling or not self.has_served or made.is_inference() or made._version > 0
         ):
-            return False, made
+            return Structure(mask=made)
         if not is_compiling:
             self.has_served = True
-        return self.causal, self.visible
+        return self.structure
 
 
 def create_mask(
@@ -90,13 +84,15 @@ def create_mask(
     is_local = allow_is_causal_skip and others.get("local_size") is not None
     is_causal = mask_function is causal_mask_function or is_local
     is_causal = is_causal and not others.get("allow_is_bidirectional_skip")
-    visible = sdpa_mask(allow_is_causal_skip=is_causal and allow_is_causal_skip, **others)
-    if visible is None and not is_causal:
+    structure = structure_of(**others) if q_length > 1 else None
+    if structure is None:
+        visible = sdpa_mask(allow_is_causal_skip=is_causal and allow_is_causal_skip, **others)
+        # A lone query is the last, and sees every key.
+        is_skipped = is_causal and visible is None and q_length > 1
+        structure = Structure("upper_left" if is_skipped else False, mask=visible)
+    may_skip = others.get("allow_is_bidirectional_skip")
+    if may_skip and not structure.causal and all(each is None for each in structure[1:]):
         return None
     blank = placeholder((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
-    causal = may_be_packed = False
-    if q_length > 1:  # A lone query is the last, and sees every key.
-        causal = visible is None
-        if is_causal and q_length == kv_length:
-            may_be_packed = others.get("attention_mask") is None
-    return Mask.of(blank, causal, visible, may_be_packed)
+    is_whole = is_causal and 1 < q_length == kv_length
+    return Mask.of(blank, structure, is_whole and others.get("attention_mask") is None)
