@@ -90,7 +90,7 @@ TEST(LinearPlan, ARouterChoosesInRegisters) {
     return plan_linear(problem, device).epilogue;
   };
   EXPECT_EQ(epilogue(256, 8, kH100), EpilogueKind::kRouting);
-  EXPECT_EQ(epilogue(128, 8, kA100), EpilogueKind::kRouting);
+  EXPECT_EQ(epilogue(128, 8, kA100), EpilogueKind::kChoice);
   EXPECT_EQ(epilogue(257, 8, kH100), EpilogueKind::kChoice);
   EXPECT_EQ(epilogue(256, 17, kH100), EpilogueKind::kChoice);
 }

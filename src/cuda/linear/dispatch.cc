@@ -94,7 +94,8 @@ std::size_t workspace_size(const Queue& queue, const LinearTopKProblem& problem)
 
 void run(const Queue& queue, const LinearTopKProblem& problem, std::byte* workspace) {
   if (routes(queue, problem)) {
-    launch_planned(queue, problem);
+    if constexpr (kWithHopper)
+      sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
     return;
   }
   const ListLevels lists(problem, problem.logits.tiling.columns, workspace);

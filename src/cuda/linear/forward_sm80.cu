@@ -3,7 +3,6 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/common/results.cuh"
 #include "cuda/linear/choice_epilogue.cuh"
-#include "cuda/linear/routing_epilogue.cuh"
 #include "cuda/linear/softmax_epilogues.cuh"
 
 namespace softfuse::cuda {
@@ -273,12 +272,6 @@ void launch_linear(const Queue& queue, const LinearProblem& problem, const Linea
   }
   visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) {
     launch_as<T, PlainEpilogue>(queue, problem, plan);
-  });
-}
-
-void launch_linear(const Queue& queue, const LinearTopKProblem& problem, const LinearPlan& plan) {
-  visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) {
-    launch_as<T, RoutingEpilogue>(queue, problem, plan);
   });
 }
 

@@ -14,7 +14,6 @@ struct ChoiceProblem : LinearTopKProblem {
 };
 
 void launch_linear(const Queue& queue, const LinearProblem& problem, const LinearPlan& plan);
-void launch_linear(const Queue& queue, const LinearTopKProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const ChoiceProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const ProductProblem& problem, const LinearPlan& plan);
 void launch_correction(const Queue& queue, const LinearProblem& problem);

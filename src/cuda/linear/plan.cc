@@ -242,7 +242,7 @@ LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& lim
   if (has_plain_scores(problem, logits) && problem.narrow_scorer.scale > 0 &&
       problem.k <= kMostRouted) {
     const LinearPlan plan = plan_for(logits, false, EpilogueKind::kRouting, limits);
-    if (logits.classes() <= plan.columns) return plan;
+    if (plan.hopper && logits.classes() <= plan.columns) return plan;
   }
   LinearPlan plan = plan_for(logits, problem.wide, EpilogueKind::kChoice, limits);
   const int64_t tiles = ceil_div(logits.classes(), plan.columns);

@@ -261,7 +261,12 @@ ShortKernel smallest_kernel(int slots) {
 
 template <class T, bool kPlain>
 ShortKernel kernel_for(const TilePlan& tile) {
-  if constexpr (kPlain) {
+  if constexpr (kPlain && sizeof(T) == 4) {  // It waits for memory even with slots to spare.
+    return tile.width > 1
+               ? smallest_kernel<T, true, kVector<T>, 0, 8, 16, 32, kReductionSlots>(tile.slots)
+               : smallest_kernel<T, true, 1, 0, 1, 2, 3, 7, 16, 24, 32, kReductionSlots>(
+                     tile.slots);
+  } else if constexpr (kPlain) {
     return tile.width > 1
                ? smallest_kernel<T, true, kVector<T>, 0, 8, 16, 24, 32, kReductionSlots>(tile.slots)
                : smallest_kernel<T, true, 1, 0, 1, 2, 3, 5, 7, 12, 16, 20, 24, 32, kReductionSlots>(

@@ -135,7 +135,8 @@ template <class Real, bool kPlain>
 auto choose_kernel_for(int slots) {
   if constexpr (std::is_same_v<Real, float>) {
     if (slots == kManyTopKSlots) return choose_kernel<float, kManyTopKSlots, kPlain>;
-    if (slots == 2 * kFragmentSize) return choose_kernel<float, 2 * kFragmentSize, kPlain>;
+    // For a large k, whose ranking outweighs what a plain form would save.
+    if (slots == 2 * kFragmentSize) return choose_kernel<float, 2 * kFragmentSize, false>;
   }
   return choose_kernel<Real, kFragmentSize, kPlain>;
 }
