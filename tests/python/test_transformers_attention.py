@@ -84,9 +84,17 @@ FUNCTIONS = {
     "window": (masking.sliding_window_causal_mask_function(3), 3),
     "window of one": (masking.sliding_window_causal_mask_function(1), 1),
     "window to both sides": (masking.sliding_window_bidirectional_mask_function(2), 2),
+    "wide window": (masking.sliding_window_causal_mask_function(9), 9),
+    "wide window to both sides": (masking.sliding_window_bidirectional_mask_function(9), 9),
     "another window than is said": (masking.sliding_window_causal_mask_function(4), 3),
     "chunks": (masking.chunked_causal_mask_function(3, torch.zeros(2, dtype=torch.long)), 3),
 }
+
+
+def test_a_window_that_hides_nothing_gives_no_mask():
+    function, size = FUNCTIONS["wide window to both sides"]
+    options = {"local_size": size, "allow_is_bidirectional_skip": True}
+    assert create_mask(2, 4, 4, function, **options) is None
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

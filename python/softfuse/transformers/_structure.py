@@ -58,6 +58,8 @@ def structure_of(
         causal = "lower_right"
     elif is_causal or (window is not None and (diagonal != 0 or q_length != kv_length)):
         return None
+    if window is not None and max(q_length, kv_length) <= window[0]:
+        window = None  # It hides nothing, and some models count on getting no mask then.
     if attention_mask is None:
         return Structure(causal, window)
 
