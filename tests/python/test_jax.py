@@ -8,6 +8,7 @@ import pytest
 import softfuse as sf
 from backends import bits, normal, require_gpu
 from reference import DTYPES
+from softfuse._operator import OPERATORS
 
 jax = pytest.importorskip("jax")
 torch = pytest.importorskip("torch")
@@ -122,15 +123,15 @@ def test_a_row_has_the_bits_that_numpy_gets(place, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_calls_large_enough_for_every_kind_of_scratch(dtype):
     def check(name, floats, *others, **options):
-        def loss(library, *floats):
-            return (getattr(library, name)(*floats, *others, **options) ** 2).sum()
+        def loss(function, *floats):
+            return (function(*floats, *others, **options) ** 2).sum()
 
         arrays = [jnp.asarray(each.detach().float().numpy(), str(dtype)[6:]) for each in floats]
-        step = jax.jit(jax.grad(functools.partial(loss, sf), range(len(arrays))))
+        step = jax.jit(jax.grad(functools.partial(loss, getattr(sf, name)), range(len(arrays))))
         results = [step(*arrays) for _ in range(3)][-1]  # XLA replays later calls from a graph.
         others = [torch.from_numpy(each) for each in others]
         wide = [each.detach().double().requires_grad_() for each in floats]
-        exact = torch.autograd.grad(loss(unfused, *wide), wide)
+        exact = torch.autograd.grad(loss(OPERATORS[name].steps, *wide), wide)
         for own, expected in zip(results, exact, strict=True):
             error = np.linalg.norm(np.asarray(own, np.float64) - expected.numpy())
             assert (
