@@ -31,15 +31,19 @@ inline void prefer_huge_pages(const DLTensor& array) {
   }
 }
 
+// tvm-ffi has it from the framework that made the arrays.
+inline void* current_stream(DLDevice device) {
+  return device.device_type == kDLCUDA ? TVMFFIEnvGetStream(kDLCUDA, device.device_id) : nullptr;
+}
+
 class Call {
  public:
   explicit Call(const ffi::PackedArgs& args) : device_(device_of(args)) {
     if (args[0] != nullptr) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
       context_.stream = reinterpret_cast<void*>(args[0].cast<std::int64_t>());
-    } else if (device_.device_type == kDLCUDA) {
-      // tvm-ffi has asked the framework that made the arrays for its current stream.
-      context_.stream = TVMFFIEnvGetStream(kDLCUDA, device_.device_id);
+    } else {
+      context_.stream = current_stream(device_);
     }
     const auto request = args[1].as<std::int64_t>();
     if (request == static_cast<int>(Workspace::kOnlyAsk)) {

@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "bindings/call.h"
 #include "bindings/table.h"
 
 namespace softfuse::bindings {
@@ -83,6 +84,7 @@ class DefaultFloatingPointMode {
 inline void xla_call(const ffi::PackedArgs& args) {
   const DLTensor& workspace = *args[args.size() - 1].cast<DLTensor*>();
   const Context context{
+      .stream = current_stream(workspace.device),
       .workspace = {static_cast<std::byte*>(workspace.data), ffi::GetDataSize(workspace)}};
   const auto bytes = args[0].cast<ffi::Array<char>>();
   const DefaultFloatingPointMode mode;
