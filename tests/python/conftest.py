@@ -2,6 +2,7 @@ import os
 import zlib
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import softfuse as sf
@@ -15,6 +16,8 @@ from softfuse._types import REDUCTIONS
 # JAX would otherwise take most of the GPU's memory from the other frameworks.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# Collect garbage before a capture: freeing a compiled JAX function during one would invalidate it.
+torch.compiler.config.force_cudagraph_gc = True
 
 settings.register_profile(
     "seeded",
@@ -80,7 +83,7 @@ def cuda(request):
 @pytest.fixture
 def device(backend):
     """The same instruction sets and GPU paths, for PyTorch."""
-    return pytest.importorskip("torch").device("cuda" if backend.is_cuda else "cpu")
+    return torch.device("cuda" if backend.is_cuda else "cpu")
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -88,7 +91,7 @@ def best_device(request):
     """For tests of the PyTorch glue, in which the kernels' path plays no part."""
     if request.param == "cuda":
         require_gpu()
-    return pytest.importorskip("torch").device(request.param)
+    return torch.device(request.param)
 
 
 _KEPT = {
