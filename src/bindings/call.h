@@ -89,7 +89,7 @@ class Call {
 
 // A function whose exceptions reach Python under the documented names.
 template <class Body>
-ffi::Function function_from(Body body) {
+ffi::Function function_from(const Body& body) {
   return ffi::Function::FromPacked([body](ffi::PackedArgs args, ffi::Any* result) {
     try {
       if constexpr (std::is_void_v<decltype(body(args))>) {

@@ -18,7 +18,7 @@ namespace softfuse::bindings {
 namespace ffi = tvm::ffi;
 
 inline DType dtype_from(DLDataType type) {
-  const auto is = [&](DLDataTypeCode code, int bits) {
+  const auto is = [&](DLDataTypeCode code, std::uint8_t bits) {
     return type.code == code && type.bits == bits;
   };
   if (is(kDLFloat, 32)) return DType::kFloat32;

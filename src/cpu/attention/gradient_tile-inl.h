@@ -84,20 +84,21 @@ class GradientTile {
   // Overwrites the dots, and some of the loaded rows.
   HWY_NOINLINE void add_products(const ScoreTile& tile, const TileDots<Real>& dots,
                                  const Accumulators<Real>& to) {
-    const int64_t rows = tile.rows.size();
+    const int64_t queries = tile.rows.size();
     const int64_t keys = tile.keys.size();
     const int64_t size = problem_.depth();
-    for (int64_t i = 0; i < rows; ++i) differentiate(tile, i, dots.scores[i], dots.gradients[i]);
+    for (int64_t i = 0; i < queries; ++i) differentiate(tile, i, dots.scores[i], dots.gradients[i]);
     if (to.of_queries) {
       keys_.load(part_of(problem_.k, tile.matrix, tile.keys));
-      multiply_add(*to.of_queries, Left<Real>::of(dots.gradients), keys_, rows, size, keys);
+      multiply_add(*to.of_queries, Left<Real>::of(dots.gradients), keys_, queries, size, keys);
     }
     if (to.of_keys) {
-      multiply_add(*to.of_keys, Left<Real>::transposed(dots.gradients), queries_, keys, size, rows);
+      multiply_add(*to.of_keys, Left<Real>::transposed(dots.gradients), queries_, keys, size,
+                   queries);
     }
     if (to.of_values) {
       multiply_add(*to.of_values, Left<Real>::transposed(dots.scores), upstream_, keys,
-                   problem_.width(), rows);
+                   problem_.width(), queries);
     }
   }
 
