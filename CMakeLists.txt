@@ -68,6 +68,7 @@ add_library(softfuse_objects OBJECT
   src/ops/attention/backward.cc
   src/ops/attention/call.cc
   src/ops/attention/forward.cc
+  src/ops/attention/structure.cc
   src/ops/common/backend.cc
   src/ops/common/checks.cc
   src/ops/common/copies.cc

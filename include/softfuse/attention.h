@@ -26,6 +26,10 @@ struct AttentionOptions {
   ScoreOptions score{};
   Dropout dropout{};
   bool tf32 = false;  // As in MatmulOptions.
+  // For sequences that are packed end to end: (sequences + 1,) integers, which say where each one's
+  // queries begin and where the last one's end. A query sees only the keys of its own sequence.
+  std::optional<ConstView> cu_seqlens{};
+  std::optional<ConstView> cu_seqlens_k{};  // The same for the keys. By default, cu_seqlens.
 };
 
 // As in Gradients.

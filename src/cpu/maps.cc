@@ -1,6 +1,7 @@
 // Shares the items of a map among threads.
 #include "core/array_maps.h"
 #include "core/attention/attention.h"
+#include "core/attention/block_mask_map.h"
 #include "core/linear/loss.h"
 #include "core/matmul/output_maps.h"
 #include "core/softmax/mask_gradient.h"

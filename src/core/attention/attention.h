@@ -1,6 +1,7 @@
 // Attention is softmax(a) times v, where each tile of `a` is made from q and k as it is needed.
 #pragma once
 
+#include "core/attention/packing.h"
 #include "core/matmul/gradient.h"
 
 namespace softfuse {
@@ -11,6 +12,7 @@ struct Attending : Problem {
   BatchedView q{};
   BatchedView k{};
   Operand sinks{};
+  Packing packing{};
   int64_t queries = 0;  // Of one head. A matrix may have those of several.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t depth() const { return q.first.columns; }
@@ -96,6 +98,10 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
   // At least the rows of a matrix that see any of the keys.
   [[nodiscard]] SOFTFUSE_INLINE Span rows_seeing(int64_t matrix, Span keys) const {
     const Span all{0, height()};
+    if (packing.present()) {
+      const Span own = packing.queries_of({masking.start + keys.first, masking.start + keys.last});
+      return overlap(all, own);
+    }
     if ((lengths_vary_by_query && masking.lower_right) || height() == 0) return all;
     const int64_t last =
         lengths_vary_by_query ? masking.total : masking.length_of(rows, matrix * height());

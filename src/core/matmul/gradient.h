@@ -43,6 +43,13 @@ struct MatmulGradientSource : MatmulSource {
     return static_cast<RowTerms<Real>*>(row_terms)[row];
   }
 
+  // Takes what is found once for all the products of a call.
+  void share_scratch(const MatmulGradientSource& other) {
+    visible_keys = other.visible_keys;
+    block_mask = other.block_mask;
+    row_terms = other.row_terms;
+  }
+
   // Turns a fragment's scores into probabilities, without dropout's scale.
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Fragment>

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/matmul/block_mask.h"
 #include "core/problems.h"
 #include "core/product.h"
 
@@ -66,6 +67,24 @@ SOFTFUSE_INLINE void drop_unscaled(const RowDropout& dropout, const Fragment& fr
   }
 }
 
+// The keys that each row sees, where that takes a search. Rows `count` apart see the same.
+struct VisibleKeys {
+  Span* spans = nullptr;
+  int64_t count = 0;
+
+  // Of a row with a bad value among its options.
+  SOFTFUSE_INLINE static Span spoiled() { return {-1, -1}; }
+
+  [[nodiscard]] SOFTFUSE_INLINE bool present() const { return count > 0; }
+  [[nodiscard]] SOFTFUSE_INLINE Span of(int64_t row) const {
+    const Span span = spans[take_digit(row, count)];
+    return span.first < 0 ? Span{} : span;
+  }
+  [[nodiscard]] SOFTFUSE_INLINE bool is_spoiled(int64_t row) const {
+    return present() && spans[take_digit(row, count)].first < 0;
+  }
+};
+
 // What the forward and backward passes share. Row `batch * height + i` of the source is row i of
 // that matrix of `a`.
 struct MatmulSource : ScoreSource {
@@ -74,6 +93,8 @@ struct MatmulSource : ScoreSource {
   Extent batch{};
   BatchedView a{};
   BatchedView v{};
+  VisibleKeys visible_keys{};
+  BlockMask block_mask{};
   bool tf32 = false;
   Tiling tiling{};
   int64_t row_tiles = 0;
@@ -82,6 +103,18 @@ struct MatmulSource : ScoreSource {
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t height() const { return a.first.rows; }
   [[nodiscard]] SOFTFUSE_INLINE int64_t width() const { return v.first.columns; }
+
+  [[nodiscard]] SOFTFUSE_INLINE Span visible(int64_t row) const {
+    return visible_keys.present() ? visible_keys.of(row) : masking.visible(rows, row, length());
+  }
+
+  template <class Real>
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): callers know the problem's type.
+  [[nodiscard]] SOFTFUSE_INLINE SourceRow<Real> row(int64_t index) const {
+    SourceRow<Real> own = ScoreSource::row<Real>(index);
+    if (visible_keys.present()) own.visible = visible_keys.of(index);
+    return own;
+  }
 
   void set_tiling(const Tiling& chosen) {
     tiling = chosen;
@@ -98,7 +131,8 @@ struct MatmulSource : ScoreSource {
 
   // Each row's visible keys begin and end no earlier than those of the row above.
   [[nodiscard]] SOFTFUSE_INLINE bool has_moving_band() const {
-    return masking.banded && !masking.lengths.present() && masking.queries == height();
+    return masking.banded && !masking.lengths.present() && !visible_keys.present() &&
+           masking.queries == height();
   }
 
   // The keys that any of these rows of a matrix see, or only every `step`th of them.
@@ -106,7 +140,7 @@ struct MatmulSource : ScoreSource {
     if (!masking.narrows()) return {.first = 0, .last = length()};
     Span keys{};
     for (int64_t i = of_rows.first; i < of_rows.last && i < height(); i += step) {
-      keys = hull(keys, masking.visible(rows, matrix * height() + i, length()));
+      keys = hull(keys, visible(matrix * height() + i));
     }
     return keys;
   }
@@ -181,9 +215,10 @@ struct MatmulProblem : MatmulSource {
   // `leads` also keeps the state.
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE Real finish(const MatmulWorkTile& work_tile, int64_t row,
-                                            const RunningState<Real>& running, bool leads) const {
+                                            RunningState<Real> running, bool leads) const {
     const bool keeps = leads && work_tile.columns.first == 0;
     const int64_t index = work_tile.matrix * height() + row;
+    if (leads && visible_keys.is_spoiled(index)) running.max = running.sum = kNaN<Real>;
     if (keeps && parts > 1) {
       partial_state<Real>(work_tile.part, index) = running.state();
     } else if (keeps) {

@@ -20,8 +20,7 @@ struct KeyedRow {
       : exists(row < problem.height()),
         index(matrix * problem.height() + (exists ? row : problem.height() - 1)),
         terms(problem.terms<float>(index)) {
-    const Span keys = overlap({first_key, first_key + 2 * kBox},
-                              problem.masking.visible(problem.rows, index, problem.length()));
+    const Span keys = overlap({first_key, first_key + 2 * kBox}, problem.visible(index));
     first_seen = static_cast<int>(keys.first);
     seen = exists ? static_cast<int>(keys.size()) : 0;
   }

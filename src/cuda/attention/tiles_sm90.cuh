@@ -69,8 +69,7 @@ class SeenKeys {
                                       int64_t warps_first) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Span visible = problem.masking.visible(
-          problem.rows, row_index(problem, matrix, warps_first, half), problem.length());
+      const Span visible = problem.visible(row_index(problem, matrix, warps_first, half));
       first_[half] = static_cast<int>(visible.first);
       last_[half] = static_cast<int>(visible.last);
     }

@@ -45,9 +45,8 @@ class ThreadRows {
       const bool exists = exists_[half] = row < problem.height();
       const int64_t index = matrix * problem.height() + (exists ? row : problem.height() - 1);
       if constexpr (kPlain) {
-        rows_[half] = {.index = index,
-                       .visible = problem.masking.visible(problem.rows, index, problem.length()),
-                       .scorer = problem.narrow_scorer};
+        rows_[half] = {
+            .index = index, .visible = problem.visible(index), .scorer = problem.narrow_scorer};
         rows_[half].scorer.softcap = 0;  // Known here, so that its code is left out.
       } else {
         rows_[half] = problem.row<Real>(index);
@@ -162,8 +161,7 @@ __device__ inline Span keys_in_warp(const MatmulSource& problem, int64_t matrix,
   if (problem.has_moving_band() && rows.first < problem.height()) {
     const int64_t row =
         lane_index() == 0 ? rows.first : clamped(rows.last, 0, problem.height()) - 1;
-    const Span own =
-        problem.masking.visible(problem.rows, matrix * problem.height() + row, problem.length());
+    const Span own = problem.visible(matrix * problem.height() + row);
     return {__shfl_sync(~0U, own.first, 0), __shfl_sync(~0U, own.last, 1)};
   }
   Span keys = problem.keys_of(matrix, {rows.first + lane_index(), rows.last}, kWarpSize);

@@ -29,9 +29,10 @@ struct HeadsProduct {
   [[nodiscard]] std::size_t scratch_bytes(const Backend& backend) const {
     return cpu::workspace_size(backend.threads(), all());
   }
-  void run(const Backend& backend, void* row_terms, std::byte* scratch) {
-    of_queries.row_terms = of_keys.row_terms = row_terms;
-    if (of_residues) of_residues->row_terms = row_terms;
+  void run(const Backend& backend, const MatmulGradientSource& shared, std::byte* scratch) {
+    of_queries.share_scratch(shared);
+    of_keys.share_scratch(shared);
+    if (of_residues) of_residues->share_scratch(shared);
     cpu::run(backend.threads(), all(), scratch);
   }
 };
@@ -62,7 +63,7 @@ class BackwardCall {
                                              std::get_if<ConstView>(&score.temperature));
     call_.finish({{&map_.out, flows_.out}, {&map_.upstream, flows_.upstream}}, false);
 
-    Backend& backend = source.start(context);
+    Backend& backend = call_.start(context);
     if (of_q != nullptr) plan(backend, Side::kQueries, *of_q);
     const bool takes_both = of_k != nullptr && of_v != nullptr && plan_both(backend, *of_k, *of_v);
     if (!takes_both) {
@@ -92,6 +93,7 @@ class BackwardCall {
     problem.q = map_.q;
     problem.k = map_.k;
     problem.sinks = map_.sinks;
+    problem.packing = map_.packing;
     problem.queries = map_.queries;
     return problem;
   }
@@ -158,6 +160,7 @@ class BackwardCall {
   void launch(Backend& backend, bool refines) {
     ProductSequence<AttentionGradientProblem> sequence(backend, map_);
     const bool reserved = backend.reserve_for([&](Arena& arena) {
+      call_.structure().place(arena);
       if (refines) {
         sequence.place_residues(arena, call_.grouped_shape(), [&](const ConstView& column) {
           return plan_scores(backend, GradientOf::kResidue, column);
@@ -168,6 +171,8 @@ class BackwardCall {
       sequence.place_shared(arena);
     });
     if (!reserved) return;
+    call_.structure().show_to(map_);
+    call_.structure().find(backend, map_);
 
     auto sinks = with_operands<SinkMap>();
     sinks.state = map_.state;

@@ -21,6 +21,8 @@ struct Attention : Part {
     its.argument("own_scale", options.scale);  // Unlike the others' scale, it has no default of 1.
     its.argument("softcap", options.score.softcap);
     declare_masks_and_temperature(its, options.score, gradients);
+    its.argument("cu_seqlens", As{"integers?", options.cu_seqlens});
+    its.argument("cu_seqlens_k", As{"integers?", options.cu_seqlens_k});
     declare_results(its);
   }
   void forward(const Context& context) const {

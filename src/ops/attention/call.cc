@@ -91,6 +91,7 @@ AttentionCall::AttentionCall(std::string_view operation, const AttentionInputs& 
       grouped_shape_(grouped(scores_).shape) {
   problem.tf32 = options.tf32;
   source_.bind_dropout(options.dropout);
+  structure_.bind_packing(source_, options, problem, operands.packing);
   if (!inputs.sinks) return;
   const ConstView& sinks = source_.input("sinks", *inputs.sinks);
   source_.keep_narrow();
@@ -146,6 +147,17 @@ void AttentionCall::finish(std::initializer_list<BatchedArray> results, bool joi
     used[i].view = &views[i];
   }
   problem_.batch = lay_out_batch(checks(), grouped_shape_, used, joins);
+  if (score_.mask) {
+    const ConstView mask = checks().input("mask", *score_.mask, Kind::kMask);
+    structure_.plan_blocks(checks(), grouped_shape_, grouped(mask));
+  }
+  structure_.show_to(problem_);
+}
+
+Backend& AttentionCall::start(const Context& context) {
+  Backend& backend = source_.start(context);
+  if (source_.reads_host_arrays()) structure_.check_offsets(checks());
+  return backend;
 }
 
 }  // namespace softfuse

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/attention/attention.h"
+#include "ops/attention/structure.h"
 #include "ops/matmul/call.h"
 #include "softfuse/attention.h"
 
@@ -12,12 +13,14 @@ class AttentionCall {
   template <class Problem>
   AttentionCall(std::string_view operation, const AttentionInputs& inputs,
                 const AttentionOptions& options, Attending<Problem>& problem)
-      : AttentionCall(operation, inputs, options, problem, {problem.q, problem.k, problem.sinks}) {
+      : AttentionCall(operation, inputs, options, problem,
+                      {problem.q, problem.k, problem.sinks, problem.packing}) {
     problem.queries = scores_.shape[scores_.shape.size() - 2];
   }
 
   [[nodiscard]] SourceCall& source() { return source_; }
   [[nodiscard]] const Checks& checks() const { return source_.checks(); }
+  [[nodiscard]] Structure& structure() { return structure_; }
   [[nodiscard]] Dims out_shape() const;
 
   // Products see the heads as two axes, (key heads, group), so that keys simply broadcast.
@@ -29,12 +32,15 @@ class AttentionCall {
 
   // As in MatmulCall.
   void finish(std::initializer_list<BatchedArray> results, bool joins);
+  // As in SourceCall.
+  Backend& start(const Context& context);
 
  private:
   struct Operands {
     BatchedView& q;
     BatchedView& k;
     Operand& sinks;
+    Packing& packing;
   };
 
   AttentionCall(std::string_view operation, const AttentionInputs& inputs,
@@ -50,6 +56,7 @@ class AttentionCall {
   const ConstView& v_;
   int64_t key_heads_;
   Dims grouped_shape_;
+  Structure structure_;
 };
 
 }  // namespace softfuse

@@ -13,7 +13,19 @@ void attend(const AttentionInputs& inputs, const View& out, const StateView* sta
   const Dims out_shape = call.out_shape();
   const ConstView& result = bind_result(call.source(), out_shape, out, state, problem);
   call.finish({{&problem.out, &result}}, has_few_rows(inputs.q));
-  solve_product(call.source().start(context), problem);
+  Backend& backend = call.start(context);
+  if (problem.rows.count == 0) return;
+  plan_product(backend, problem);
+  Structure& structure = call.structure();
+  std::byte* scratch = nullptr;
+  const bool reserved = backend.reserve_for([&](Arena& arena) {
+    structure.place(arena);
+    scratch = place_product(backend, arena, problem);
+  });
+  if (!reserved) return;
+  structure.show_to(problem);
+  structure.find(backend, problem);
+  backend.run(problem, scratch);
 }
 
 }  // namespace

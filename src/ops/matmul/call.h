@@ -46,10 +46,9 @@ Flows bind_flows(SourceCall& source, const Dims& out_shape, const ConstPartView&
 void place_partials(Arena& arena, MatmulProblem& problem);
 void place_terms(Arena& arena, RowTermsMap& map);
 
-// For a MatmulProblem that has been laid out.
+// Chooses the tiles and parts of a MatmulProblem that has been laid out.
 template <class Problem>
-void solve_product(Backend& backend, Problem& problem) {
-  if (problem.rows.count == 0) return;
+void plan_product(const Backend& backend, Problem& problem) {
   const Scorer<double>& scorer = problem.wide_scorer;
   problem.plain_factor = static_cast<float>(scorer.scale * scorer.temperature_scale.inverse);
   problem.set_tiling(backend.tiling(problem));
@@ -57,12 +56,14 @@ void solve_product(Backend& backend, Problem& problem) {
   place_partials(one_part, problem);
   problem.parts =
       problem.tiling.parts_for(problem.work_tiles(), problem.key_tiles, one_part.used());
-  std::byte* scratch = nullptr;
-  const bool reserved = backend.reserve_for([&](Arena& arena) {
-    scratch = arena.take<std::byte>(backend.workspace_size(problem));
-    if (problem.parts > 1) place_partials(arena, problem);
-  });
-  if (reserved) backend.run(problem, scratch);
+}
+
+// Returns the backend's scratch memory.
+template <class Problem>
+std::byte* place_product(const Backend& backend, Arena& arena, Problem& problem) {
+  auto* scratch = arena.take<std::byte>(backend.workspace_size(problem));
+  if (problem.parts > 1) place_partials(arena, problem);
+  return scratch;
 }
 
 class MatmulCall {

@@ -72,8 +72,8 @@ class FoldedProduct {
     follow();
   }
 
-  void run(const Backend& backend, void* row_terms, std::byte* scratch) {
-    problem_.row_terms = row_terms;
+  void run(const Backend& backend, const MatmulGradientSource& shared, std::byte* scratch) {
+    problem_.share_scratch(shared);
     backend.run(problem_, scratch);
     for_each_gradient([&](const FoldedGradient& each) { each.finish(backend); });
   }

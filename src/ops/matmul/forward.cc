@@ -12,7 +12,12 @@ void multiply(const ConstView& a, const ConstView& v, const View& out, const Sta
   MatmulCall call("softmax_matmul", a, v, options, problem);
   const ConstView& result = bind_result(call.source(), call.out_shape(), out, state, problem);
   call.finish({{&problem.out, &result}}, has_few_rows(a));
-  solve_product(call.source().start(context), problem);
+  Backend& backend = call.source().start(context);
+  if (problem.rows.count == 0) return;
+  plan_product(backend, problem);
+  std::byte* scratch = nullptr;
+  const auto place = [&](Arena& arena) { scratch = place_product(backend, arena, problem); };
+  if (backend.reserve_for(place)) backend.run(problem, scratch);
 }
 
 }  // namespace

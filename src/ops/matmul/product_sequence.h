@@ -45,7 +45,7 @@ class ProductSequence {
 
   template <class Product>
   void run(Product& product) const {
-    product.run(backend_, terms_.row_terms, scratch_);
+    product.run(backend_, terms_, scratch_);
   }
 
  private:

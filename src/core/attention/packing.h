@@ -1,0 +1,100 @@
+// Sequences that lie end to end along the tokens. To the kernels they are one long sequence, in
+// which a query sees only the keys of its own.
+#pragma once
+
+#include "core/matmul/matmul.h"
+
+namespace softfuse {
+
+// Where each sequence begins, and where the last one ends.
+struct Offsets {
+  Operand array{};
+  int64_t count = 0;
+  int64_t tokens = 0;
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t operator[](int64_t i) const {
+    return array.integer_at(i * array.strides.step[0]);
+  }
+
+  // The sequence that has a token: -1 before the first, and count - 1 after the last.
+  [[nodiscard]] SOFTFUSE_INLINE int64_t sequence_of(int64_t token) const {
+    int64_t before = -1;
+    for (int64_t after = count; after - before > 1;) {
+      const int64_t middle = (before + after) / 2;
+      ((*this)[middle] <= token ? before : after) = middle;
+    }
+    return before;
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE Span span(int64_t sequence) const {
+    return {(*this)[sequence], (*this)[sequence + 1]};
+  }
+  [[nodiscard]] SOFTFUSE_INLINE bool has(Span span) const {
+    return 0 <= span.first && span.first <= span.last && span.last <= tokens;
+  }
+
+  // Whether the offsets decrease beside a sequence, so that another one has this token of it too.
+  [[nodiscard]] SOFTFUSE_INLINE bool disputes(int64_t sequence, int64_t token) const {
+    const auto runs_back_over = [&](int64_t other) {
+      const Span back{(*this)[other + 1], (*this)[other]};
+      return has(back) && back.first <= token && token < back.last;
+    };
+    return (sequence > 0 && runs_back_over(sequence - 1)) ||
+           (sequence + 2 < count && runs_back_over(sequence + 1));
+  }
+};
+
+struct Packing {
+  Offsets queries{};
+  Offsets keys{};
+
+  [[nodiscard]] SOFTFUSE_INLINE bool present() const { return queries.count > 0; }
+
+  // At least the queries whose sequences have any of these keys.
+  [[nodiscard]] SOFTFUSE_INLINE Span queries_of(Span of_keys) const {
+    const auto offset = [&](int64_t i) { return queries[clamped(i, 0, queries.count - 1)]; };
+    return {offset(keys.sequence_of(of_keys.first)),
+            offset(keys.sequence_of(of_keys.last - 1) + 1)};
+  }
+};
+
+// Finds the keys that each query sees, once for all the tiles that will ask.
+struct VisibleKeysMap {
+  Packing packing{};
+  Masking masking{};
+  Extent rows{};
+  int64_t length = 0;
+  VisibleKeys found{};
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return found.count; }
+  static int64_t cost() { return 64; }
+
+  template <class Fragment>
+  SOFTFUSE_INLINE void solve(int64_t row) const {
+    found.spans[row] = keys_of(row);
+  }
+
+ private:
+  [[nodiscard]] SOFTFUSE_INLINE Span keys_of(int64_t row) const {
+    const int64_t token = row % packing.queries.tokens;
+    const int64_t sequence = packing.queries.sequence_of(token);
+    if (sequence < 0 || sequence == packing.queries.count - 1) return {};
+    const Span queries = packing.queries.span(sequence);
+    const Span keys = packing.keys.span(sequence);
+    if (!packing.queries.has(queries) || !packing.keys.has(keys) ||
+        packing.queries.disputes(sequence, token)) {
+      return VisibleKeys::spoiled();
+    }
+    // The options count within the sequence, and a piece within all of the keys.
+    Masking own = masking;
+    own.queries = queries.size();
+    own.left += queries.first;
+    own.right -= queries.first;
+    own.start -= keys.first;
+    own.total = keys.size();
+    const Span all = overlap({0, length}, {-own.start, own.total - own.start});
+    return overlap(all, own.visible(rows, row, length));
+  }
+};
+
+}  // namespace softfuse
