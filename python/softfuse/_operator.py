@@ -36,10 +36,18 @@ class Kernel:
     """The forward or the backward pass of an operation."""
 
     def __init__(
-        self, name: str, types: dict[str, str], results: Sequence[str], shapes: Shapes, first: str
+        self,
+        name: str,
+        types: dict[str, str],
+        results: Sequence[str],
+        shapes: Shapes,
+        first: str,
+        added: Sequence[str],
     ) -> None:
         self.name = name
-        self.types = types  # Of its arguments, by name.
+        # Of its arguments, by name. The added ones come last.
+        self.types = {each: types[each] for each in sorted(types, key=added.__contains__)}
+        self.added = added
         self.results = tuple(results)
         self.shapes = shapes
         self.first = first
@@ -69,6 +77,8 @@ class Operator:
     keeps: tuple[str, ...] = ()
     # What error messages call an argument, where the public function has another name for it.
     labels: Mapping[str, str] = field(default_factory=dict)
+    # Optional arguments that came after a release, whose exported programs do not pass them.
+    added: tuple[str, ...] = ()
     # Of the gradients that need not be row-major.
     gradient_orders: Mapping[str, Order] = field(default_factory=dict)
     in_place: bool = False  # Whether `out` may be `x`.
@@ -93,13 +103,14 @@ class Operator:
         first = next(iter(arguments))
         self._upstream = fields["upstream"]
         kept = {name: results[name].removesuffix("?") + "?" for name in self.keeps}
-        self.forward = Kernel(self.name, arguments, list(results), self.shapes, first)
+        self.forward = Kernel(self.name, arguments, list(results), self.shapes, first, self.added)
         self.backward = Kernel(
             f"{self.name}_backward",
             arguments | kept | self._upstream | fields["backward"],
             list(fields["gradient"]),
             self._gradient_shapes,
             first,
+            self.added,
         )
         self.differentiable_arguments = self.backward.differentiated(-1)
         self.differentiable_results = [name.removeprefix("grad_") for name in self._upstream]

@@ -37,4 +37,5 @@ def has_band(given: Given) -> bool:
 
 
 def is_masked(given: Given) -> bool:
-    return has_band(given) or given.get("mask") is not None or given.get("lengths") is not None
+    arrays = given.get("mask"), given.get("lengths"), given.get("cu_seqlens")
+    return has_band(given) or any(each is not None for each in arrays)

@@ -300,6 +300,11 @@ def keys_match(device, dtype, kind):
         floor = torch.finfo(dtype).eps * {2: 2, 4: 8, 8: 64}[dtype.itemsize] * exact.norm()
         assert (out - exact).norm() <= max(2 * peer_error, floor)
         torch.testing.assert_close(state.logsumexp, total.to(state.max.dtype))
+    packed = {"cu_seqlens": [0, 5, 30], "cu_seqlens_k": [3, 100, CLASSES], "causal": "lower_right"}
+    q, k, v = (each[0].double() for each in (q, k, v))
+    for options in (packed, packed | {"causal": False}):
+        out = sf.distributed.attention(q, k[:, own], v[:, own], **options)
+        torch.testing.assert_close(out, sf.attention(q, k, v, **options))
 
 
 @pytest.mark.parametrize("kind", ["uneven", "empty"])

@@ -120,6 +120,19 @@ def test_a_row_has_the_bits_that_numpy_gets(place, dtype):
         assert bits(jax.tree.map(np.asarray, result)) == bits(operation(x))
 
 
+def test_packed_sequences():
+    def loss(q, packed):
+        return (sf.attention(q, q, q, cu_seqlens=packed, causal=True) ** 2).sum()
+
+    q = unfused.randn((3, 2, 20, 8), "cpu", spread=1)
+    packed = torch.tensor([[0, 5, 20], [0, 11, 17], [3, 3, 9]], dtype=torch.int32)
+    [expected] = torch.autograd.grad(sum(map(loss, q, packed)), q)
+    q, packed = from_torch([q, packed])
+    assert_close(jax.jit(jax.vmap(jax.grad(loss)))(q, packed), expected)
+    assert_close(jax.vmap(jax.grad(loss), (0, None))(q, packed[0])[0], expected[0])
+    assert_close(jax.grad(loss)(q[1], [0, 11, 17]), expected[1])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_calls_large_enough_for_every_kind_of_scratch(dtype):
     def check(name, floats, *others, **options):

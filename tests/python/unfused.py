@@ -27,6 +27,20 @@ def attention(q, k, v, *, state=False, **options):
     return (results[0], results[1].max + results[1].sum.log()) if state else results
 
 
+def attention_step(operands, upstream, **options):
+    """The result, and the gradients of q, k and v."""
+    leaves = [each.detach().requires_grad_() for each in operands]
+    out = sf.attention(*leaves, **options)
+    return out, *torch.autograd.grad(out, leaves, upstream)
+
+
+def assert_near(found, expected):
+    """A row beside a hidden NaN is computed again, and rounds otherwise."""
+    for own, other in zip(found, expected, strict=True):
+        tolerance = torch.finfo(own.dtype).eps * (2 if own.itemsize == 2 else 16)
+        assert (own.double() - other.double()).norm() <= tolerance * other.double().norm()
+
+
 def heads(device, dtype, m, n, size, width=None, q_heads=(2,), key_heads=None):
     """q, k and v, whose scores have a spread of about 2."""
     key_heads = q_heads if key_heads is None else key_heads

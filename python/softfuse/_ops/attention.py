@@ -1,5 +1,6 @@
 """Attention: softmax between two products."""
 
+import math
 from typing import Any, Literal, overload
 
 from typing_extensions import Unpack
@@ -10,7 +11,7 @@ from softfuse._operator import Given, Operator, Result
 from softfuse._ops.examples import Example, Normal, Sizes
 from softfuse._ops.matmul import product_shapes, product_steps
 from softfuse._ops.states import SoftmaxState
-from softfuse._ops.steps import is_tensor
+from softfuse._ops.steps import arange, in_band, is_boolean, is_tensor, namespace
 from softfuse._scores import ScoreOptions
 
 
@@ -21,6 +22,8 @@ def attention(
     v: ArrayT | Numbers,
     *,
     sinks: Array | Numbers | None = None,
+    cu_seqlens: Array | Numbers | None = None,
+    cu_seqlens_k: Array | Numbers | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: Literal[False] = False,
@@ -35,6 +38,8 @@ def attention(
     v: ArrayT | Numbers,
     *,
     sinks: Array | Numbers | None = None,
+    cu_seqlens: Array | Numbers | None = None,
+    cu_seqlens_k: Array | Numbers | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: Literal[True],
@@ -48,6 +53,8 @@ def attention(
     v: ArrayT | Numbers,
     *,
     sinks: Array | Numbers | None = None,
+    cu_seqlens: Array | Numbers | None = None,
+    cu_seqlens_k: Array | Numbers | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: bool = False,
@@ -65,6 +72,10 @@ def attention(
         k: `(..., key heads, keys, size)`. A group of neighbouring heads shares each key head.
         v: `(..., key heads, keys, value size)`.
         sinks: `(heads,)`. One more score in each row, with no value vector. No option changes it.
+        cu_seqlens: `(sequences + 1,)` integers, for sequences that are packed end to end: where
+            each begins, and where the last ends. A query sees only the keys of its own sequence,
+            within which `causal`, `window` and `lengths` count. Leading axes must have size 1.
+        cu_seqlens_k: The same for the keys, if their offsets differ.
         dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
         seed: The seed for dropout. Without one, tensors use PyTorch's generator.
         return_state: Also return each row's state, for `merge_outputs`.
@@ -86,6 +97,10 @@ def attention(
     # What has its default is left out, since each value costs host time.
     if sinks is not None:
         given["sinks"] = sinks
+    if cu_seqlens is not None:
+        given["cu_seqlens"] = cu_seqlens
+    if cu_seqlens_k is not None:
+        given["cu_seqlens_k"] = cu_seqlens_k
     if "scale" in score:
         given["own_scale"] = score.pop("scale")
     if type(dropout) is not float or dropout != 0:
@@ -112,7 +127,37 @@ def _steps(q: Any, k: Any, v: Any, *, scale: float | None = None, **options: Any
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
     if options.get("style") == "naive":  # The queries are fewer than the scores.
         q, scale = q * scale, 1.0
-    return product_steps(q @ k.swapaxes(-1, -2), v, scale=scale, **options)
+    scores = q @ k.swapaxes(-1, -2)
+    return product_steps(scores, v, scale=scale, **_unpacked(scores, **options))
+
+
+def _unpacked(
+    scores: Any, cu_seqlens: Any = None, cu_seqlens_k: Any = None, **options: Any
+) -> dict[str, Any]:
+    """The options, with a mask for the offsets and for all that counts within a sequence."""
+    if cu_seqlens is None:
+        return options
+    xp, (queries, keys) = namespace(scores), scores.shape[-2:]
+    of_keys = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+    query = arange(queries, scores)[:, None]
+    # A token outside every sequence gets one that begins where it ends.
+    after = xp.searchsorted(cu_seqlens, query, side="right")
+    first, last = (after - 1).clip(0, None), after.clip(0, len(cu_seqlens) - 1)
+    key = arange(keys, scores) + (options.get("piece") or (0,))[0] - of_keys[first]
+
+    total = of_keys[last] - of_keys[first]
+    if (lengths := options.pop("lengths", None)) is not None:
+        total = total.clip(None, lengths if isinstance(lengths, int) else lengths[..., None])
+    keep = (key >= 0) & (key < total)
+    causal = options.pop("causal", False)
+    left, right = options.pop("window", None) or (None, None)
+    if causal or (left, right) != (None, None):
+        is_lower = causal == "lower_right"
+        diagonal = query - cu_seqlens[last] + total if is_lower else query - cu_seqlens[first]
+        keep = keep & in_band(key, diagonal, left, 0 if causal else right)
+    if (mask := options.get("mask")) is not None:
+        keep = keep & mask if is_boolean(mask) else xp.where(keep, mask, -math.inf)
+    return options | {"mask": keep}
 
 
 def _for_each_head(x: Any, heads: int) -> Any:
@@ -137,6 +182,7 @@ _ATTENTION = Operator(
     _shapes,
     keeps=("out", "max", "sum"),
     labels={"x": "q", "own_scale": "scale"},
+    added=("cu_seqlens", "cu_seqlens_k"),
     gradient_orders=dict.fromkeys(_OPERANDS, "heads"),
     autocast=_autocast,
     steps=_steps,

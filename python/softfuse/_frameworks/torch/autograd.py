@@ -36,8 +36,8 @@ def _dispatch(kernel: Kernel, given: Given) -> Sequence[Any]:
 
 
 def by_name(kernel: Kernel, arguments: Sequence[Any]) -> Given:
-    """From an operator's arguments."""
-    pairs = zip(kernel.types, map(_Whole.unwrap, arguments), strict=True)
+    """From an operator's arguments. PyTorch drops the last ones if they have their defaults."""
+    pairs = zip(kernel.types, map(_Whole.unwrap, arguments), strict=False)
     return {name: each for name, each in pairs if each is not None}
 
 

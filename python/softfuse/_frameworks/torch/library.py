@@ -32,6 +32,7 @@ def _schema(kernel: Kernel) -> str:
     """All but the operands may be None, for their defaults."""
     arguments = [
         f"{TYPES[kind].schema}{'?' * (kind.endswith('?') or not TYPES[kind].kinds)} {name}"
+        + "=None" * (name in kernel.added)
         for name, kind in kernel.types.items()
     ]
     count = len(kernel.results)
