@@ -16,21 +16,33 @@ struct Offsets {
     return array.integer_at(i * array.strides.step[0]);
   }
 
-  // The sequence that has a token: -1 before the first, and count - 1 after the last.
+  [[nodiscard]] SOFTFUSE_INLINE bool has(int64_t offset) const {
+    return 0 <= offset && offset <= tokens;
+  }
+  [[nodiscard]] SOFTFUSE_INLINE bool has(Span span) const {
+    return 0 <= span.first && span.first <= span.last && span.last <= tokens;
+  }
+
+  // The sequence that has a token: -1 before the first, and count - 1 after the last. The search
+  // steps over offsets that are out of range, which would lead it away from good sequences too.
   [[nodiscard]] SOFTFUSE_INLINE int64_t sequence_of(int64_t token) const {
     int64_t before = -1;
     for (int64_t after = count; after - before > 1;) {
       const int64_t middle = (before + after) / 2;
-      ((*this)[middle] <= token ? before : after) = middle;
+      int64_t probe = middle;
+      SOFTFUSE_ROLLED
+      while (probe < after && !has((*this)[probe])) ++probe;
+      if (probe < after && (*this)[probe] <= token) {
+        before = probe;
+      } else {
+        after = middle;
+      }
     }
     return before;
   }
 
   [[nodiscard]] SOFTFUSE_INLINE Span span(int64_t sequence) const {
     return {(*this)[sequence], (*this)[sequence + 1]};
-  }
-  [[nodiscard]] SOFTFUSE_INLINE bool has(Span span) const {
-    return 0 <= span.first && span.first <= span.last && span.last <= tokens;
   }
 
   // Whether the offsets decrease beside a sequence, so that another one has this token of it too.
@@ -50,11 +62,23 @@ struct Packing {
 
   [[nodiscard]] SOFTFUSE_INLINE bool present() const { return queries.count > 0; }
 
+  // Whether a row's query lies before the first sequence, or after the last.
+  [[nodiscard]] SOFTFUSE_INLINE bool leaves_out(int64_t row) const {
+    const int64_t token = take_digit(row, queries.tokens);
+    const int64_t first = queries[0];
+    const int64_t last = queries[queries.count - 1];
+    // Only bad offsets make it both.
+    return (queries.has(first) && token < first) != (queries.has(last) && token >= last);
+  }
+
   // At least the queries whose sequences have any of these keys.
   [[nodiscard]] SOFTFUSE_INLINE Span queries_of(Span of_keys) const {
-    const auto offset = [&](int64_t i) { return queries[clamped(i, 0, queries.count - 1)]; };
-    return {offset(keys.sequence_of(of_keys.first)),
-            offset(keys.sequence_of(of_keys.last - 1) + 1)};
+    const auto offset = [&](int64_t i, int64_t if_bad) {
+      const int64_t own = queries[clamped(i, 0, queries.count - 1)];
+      return queries.has(own) ? own : if_bad;
+    };
+    return {offset(keys.sequence_of(of_keys.first), 0),
+            offset(keys.sequence_of(of_keys.last - 1) + 1, queries.tokens)};
   }
 };
 
@@ -78,7 +102,9 @@ struct VisibleKeysMap {
   [[nodiscard]] SOFTFUSE_INLINE Span keys_of(int64_t row) const {
     const int64_t token = row % packing.queries.tokens;
     const int64_t sequence = packing.queries.sequence_of(token);
-    if (sequence < 0 || sequence == packing.queries.count - 1) return {};
+    if (sequence < 0 || sequence == packing.queries.count - 1) {
+      return packing.leaves_out(row) ? Span{} : VisibleKeys::spoiled();
+    }
     const Span queries = packing.queries.span(sequence);
     const Span keys = packing.keys.span(sequence);
     if (!packing.queries.has(queries) || !packing.keys.has(keys) ||
