@@ -13,12 +13,13 @@ struct Sizes {
   int64_t width;
 };
 
-enum class Form : std::uint8_t { kCausal, kLengths, kKeep, kAdded };
+enum class Form : std::uint8_t { kCausal, kLengths, kKeep, kAdded, kPacked, kBlocks };
 
 class AttentionTest : public ArrayTest {
  protected:
   void check(const Sizes& sizes) {
-    for (const Form form : {Form::kCausal, Form::kLengths, Form::kKeep, Form::kAdded}) {
+    for (const Form form :
+         {Form::kCausal, Form::kLengths, Form::kKeep, Form::kAdded, Form::kPacked, Form::kBlocks}) {
       const Dims named{sizes.m, sizes.n, sizes.size, static_cast<int>(form)};
       SCOPED_TRACE(::testing::PrintToString(named));
       free_arrays();
@@ -33,8 +34,9 @@ class AttentionTest : public ArrayTest {
   Numbers all_of(const View& array) { return tail(array, element_count(array.shape)); }
 
   // Sets the form's options, and returns what they add to one head's scores.
-  Numbers choose(const Sizes& sizes, Form form, ScoreOptions& score) {
+  Numbers choose(const Sizes& sizes, Form form, AttentionOptions& options) {
     const auto [heads, m, n, size, width] = sizes;
+    ScoreOptions& score = options.score;
     if (form == Form::kAdded) {
       const View mask = random({m, n});
       score.mask = mask;
@@ -47,15 +49,23 @@ class AttentionTest : public ArrayTest {
       bool is_kept = at % 3 != 0 && at % n < kKeptKeys;
       if (form == Form::kCausal) is_kept = at % n <= at / n;
       if (form == Form::kLengths) is_kept = at % n < length;
+      if (form == Form::kPacked) is_kept = at / n < m / 2 ? at % n < 9 : at % n >= length;
+      if (form == Form::kBlocks) is_kept = (at / n / 128 + at % n / 128) % 2 == 0;
       keep[at] = static_cast<std::byte>(is_kept);
       added[at] = is_kept ? 0 : -kInfinity<double>;
     }
     if (form == Form::kCausal) score.causal = Causal::kUpperLeft;
-    if (form == Form::kKeep) score.mask = upload(keep, {m, n}, DType::kBool);
+    if (form == Form::kKeep || form == Form::kBlocks) {
+      score.mask = upload(keep, {m, n}, DType::kBool);
+    }
     if (form == Form::kLengths) {
       View lengths = integers({length});
       lengths.shape = {1, 1};
       score.lengths = lengths;
+    }
+    if (form == Form::kPacked) {
+      options.cu_seqlens = integers({0, m / 2, m / 2, m});
+      options.cu_seqlens_k = integers({0, 9, length, n});
     }
     return added;
   }
@@ -67,7 +77,7 @@ class AttentionTest : public ArrayTest {
     const View v = random({1, n, width});
     const View upstream = random({heads, m, width});
     AttentionOptions options{.scale = kScale};
-    const Numbers added = choose(sizes, form, options.score);
+    const Numbers added = choose(sizes, form, options);
 
     const auto per_row = [&] { return empty({heads, m}, reduced_dtype(dtype())); };
     const PartView part{empty(upstream.shape), {per_row(), per_row()}};
@@ -117,6 +127,7 @@ TEST_P(AttentionTest, AlignedSizes) {
   check({2, 136, 300, 64, 56});
   check({1, 130, 264, 128, 128});
   check({1, 40, 136, 256, 8});
+  check({1, 200, 272, 64, 64});
 }
 
 // Reaches the code that computes spoiled rows again.
@@ -144,6 +155,31 @@ TEST_P(AttentionTest, AHiddenKeyOfNaN) {
   const auto spoiled = step();
   expect_near(spoiled.first, tail(clean.first, kRows * kSize));
   expect_near(spoiled.second, tail(clean.second, kRows * kSize));
+}
+
+TEST_P(AttentionTest, BadOffsetsStayInsideTheArrays) {
+  constexpr int64_t kTokens = 300;
+  constexpr int64_t kSize = 64;
+  constexpr int64_t kGood = 100;  // The last sequence's tokens.
+  const View q = random({kTokens, kSize});
+  const auto step = [&](int64_t second) {
+    const AttentionOptions options{.scale = 1.0 / 64,
+                                   .cu_seqlens = integers({0, second, kTokens - kGood, kTokens})};
+    const auto per_row = [&] { return empty({kTokens}, reduced_dtype(dtype())); };
+    const PartView part{empty(q.shape), {per_row(), per_row()}};
+    const AttentionGradients gradients{empty(q.shape), empty(q.shape), empty(q.shape)};
+    attention_and_state({q, q, q}, part, options, context());
+    attention_backward({q, q, q}, part, {.out = q}, gradients, options, context());
+    return part.out;
+  };
+  const Numbers clean = tail(step(50), kGood * kSize);
+  for (const int64_t bad : {int64_t{-1}, kTokens + 1, std::numeric_limits<int64_t>::min()}) {
+    if (on_gpu()) {
+      expect_near(step(bad), clean);
+    } else {
+      EXPECT_THROW(step(bad), std::invalid_argument);
+    }
+  }
 }
 
 TEST_P(AttentionTest, FewLongRows) { check({3, 2, 4104, 8, 8}); }

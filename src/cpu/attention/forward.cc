@@ -12,6 +12,7 @@
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
 #include "cpu/attention/dots-inl.h"
+#include "cpu/attention/masks-inl.h"
 #include "cpu/matmul/online_softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -26,6 +27,7 @@ class WorkTile {
       : problem_(problem),
         work_tile_(work_tile),
         target_(problem.target<Real>(work_tile)),
+        blocks_(problem.block_mask.at(work_tile.matrix)),
         queries_(scratch, sizes.rows, problem.depth()),
         dots_(scratch, problem.queries, problem.depth(), sizes.keys),
         values_(scratch, sizes.keys, sizes.columns),
@@ -45,9 +47,13 @@ class WorkTile {
   }
 
   void solve() {
-    const Span own = problem_.keys_for(work_tile_, seen_by({0, target_.rows}), kProductKeys);
+    const Span all{0, target_.rows};
+    const Span own =
+        problem_.keys_for(work_tile_, seen_by(all, {0, problem_.length()}), kProductKeys);
     for (int64_t first = own.first; first < own.last; first += kProductKeys) {
-      add(overlap(own, {first, first + kProductKeys}));
+      const Span tile =
+          shown_keys(blocks_, in_matrix(all), overlap(own, {first, first + kProductKeys}));
+      if (tile.size() > 0) add(tile);
     }
     for (int64_t i = 0; i < target_.rows; ++i) {
       Real factor = 1;
@@ -64,10 +70,14 @@ class WorkTile {
   }
 
  private:
-  [[nodiscard]] Span seen_by(Span band) const {
+  [[nodiscard]] Span in_matrix(Span band) const {
+    return {work_tile_.rows.first + band.first, work_tile_.rows.first + band.last};
+  }
+
+  [[nodiscard]] Span seen_by(Span band, Span among) const {
     Span keys{};
     for (int64_t i = band.first; i < band.last; ++i) keys = hull(keys, rows_[i].visible);
-    return keys;
+    return shown_keys(blocks_, in_matrix(band), overlap(among, keys));
   }
 
   void add(Span tile) {
@@ -80,7 +90,7 @@ class WorkTile {
     if (!reads_in_place) values_.load(v);
     for (int64_t first = 0; first < target_.rows; first += kBandRows) {
       const Span band = overlap({0, target_.rows}, {first, first + kBandRows});
-      const Span seen = overlap(tile, seen_by(band));
+      const Span seen = seen_by(band, tile);
       if (seen.size() == 0) continue;
       const Span own{(seen.first - tile.first) & -kLanes<Real>, seen.last - tile.first};
       dots_.take(scores_, queries_.from(first, 0), band.size(), own);
@@ -97,10 +107,11 @@ class WorkTile {
 
   HWY_NOINLINE void exponentiate_band(Span band, Span keys) {
     const Fragment fragment(problem_.entries, keys.first, static_cast<int>(keys.size()));
+    const bool full = is_full(blocks_, in_matrix(band), keys);
     for (int64_t i = band.first; i < band.last; ++i) {
       Real* scores = scores_[i - band.first];
       Real* weights = weights_[i - band.first];
-      problem_.score(rows_[i], problem_.visible_part(rows_[i], fragment), scores);
+      score_row(problem_, rows_[i], fragment, full, scores);
       const Real rescale = exponentiate(problem_, rows_[i], fragment, scores, running_[i], weights,
                                         reinterpret_cast<std::uintptr_t>(scores + scores_.pitch));
       if (rescale != 1) acc_.scale_row(i, target_.columns, rescale);
@@ -110,6 +121,7 @@ class WorkTile {
   const AttentionProblem& problem_;
   MatmulWorkTile work_tile_;
   MatrixView target_;
+  BlockMask::OfMatrix blocks_;
   Tile<Real> queries_;
   Dots<Real> dots_;
   Tile<Real> values_;

@@ -12,6 +12,7 @@
 
 #include "core/attention/attention.h"
 #include "cpu/attention/dots-inl.h"
+#include "cpu/attention/masks-inl.h"
 #include "cpu/attention/repair.h"
 #include "cpu/simd/fragment-inl.h"
 
@@ -45,6 +46,7 @@ class GradientTile {
         value_dots_(scratch, problem.queries, problem.width(), sizes.keys) {}
 
   void load_rows(const ScoreTile& tile) {
+    is_full_ = is_full(problem_.block_mask.at(tile.matrix), tile.rows, tile.keys);
     queries_.load(part_of(problem_.q, tile.matrix, tile.rows));
     upstream_.load(part_of(problem_.upstream, tile.matrix, tile.rows));
   }
@@ -114,8 +116,8 @@ class GradientTile {
   HWY_INLINE SourceRow<Real> score(const ScoreTile& tile, int64_t i, Real* scores,
                                    Real* slopes) const {
     const auto row = problem_.row<Real>(tile.matrix * problem_.height() + tile.rows.first + i);
-    problem_.score(row, problem_.visible_part(row, fragment_of(tile)), scores,
-                   row.scorer.caps() ? slopes : nullptr);
+    score_row(problem_, row, fragment_of(tile), is_full_, scores,
+              row.scorer.caps() ? slopes : nullptr);
     return row;
   }
 
@@ -142,6 +144,7 @@ class GradientTile {
   Dots<Real> key_dots_;
   Dots<Real> value_dots_;
   std::tuple<std::byte*, std::byte*, int64_t> loaded_{nullptr, nullptr, -1};
+  bool is_full_ = false;  // The tile whose rows are loaded.
 };
 
 // Like for_each_tile, without the rows that see none of a tile's keys.
@@ -150,7 +153,12 @@ HWY_INLINE void for_each_seen_tile(const AttentionGradientProblem& problem,
                                    const FoldWorkTile& work_tile, const Visit& visit) {
   for_each_tile(problem, work_tile, [&](ScoreTile tile) HWY_ATTR {
     tile.rows = overlap(tile.rows, problem.rows_seeing(tile.matrix, tile.keys));
-    if (tile.rows.size() > 0) visit(tile);
+    if (tile.rows.size() == 0) return;
+    const BlockMask::OfMatrix blocks = problem.block_mask.at(tile.matrix);
+    tile.rows = shown_rows(blocks, tile.rows, tile.keys);
+    if (tile.rows.size() == 0) return;
+    tile.keys.last = shown_keys(blocks, tile.rows, tile.keys).last;
+    visit(tile);
   });
 }
 

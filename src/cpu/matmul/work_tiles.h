@@ -57,6 +57,7 @@ template <class Problem, class Visit>
 void for_each_tile(const Problem& problem, const FoldWorkTile& work_tile, const Visit& visit) {
   for (int64_t at = work_tile.visits.first; at < work_tile.visits.last; ++at) {
     ScoreTile tile = problem.tile(work_tile, at);
+    if (problem.block_mask.at(tile.matrix).hides(tile.rows, tile.keys)) continue;
     const Span keys = problem.keys_of(tile.matrix, tile.rows);
     const Span seen = overlap(tile.keys, keys);
     if constexpr (requires { problem.hidden_visits(tile, keys); }) {

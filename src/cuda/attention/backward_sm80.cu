@@ -136,8 +136,9 @@ class Mainloop {
   __device__ __forceinline__ void differentiate(const ScoreTile& tile, TileAccumulator& raw,
                                                 TileAccumulator& gradients) const {
     using Rows = ThreadRows<T, kPlain>;
-    const Rows rows(problem_, tile.matrix, tile.rows.first + first_row_);
+    Rows rows(problem_, tile.matrix, tile.rows.first + first_row_);
     const auto key = static_cast<typename Rows::Key>(tile.keys.first);
+    if constexpr (!kPlain) rows.check_mask(tile.matrix, tile.rows.first + first_row_, key);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTerms<Real> terms = problem_.terms<Real>(rows[half].index);
@@ -186,6 +187,11 @@ __global__ __launch_bounds__(kThreads<T>, kBlocks<T, kColumns>) void attention_g
   Mainloop<T, kPlain, kColumns> mainloop(problem, work_tile.columns);
 #pragma unroll 1
   for (int64_t visit = work_tile.visits.first; visit < work_tile.visits.last; ++visit) {
+    if constexpr (!kPlain) {
+      visit = first_shown(problem, {visit, work_tile.visits.last}, 1,
+                          [&](int64_t each) { return problem.tile(work_tile, each); });
+      if (visit == work_tile.visits.last) break;
+    }
     const ScoreTile tile = problem.tile(work_tile, visit);
     const Span keys = keys_in_warp(problem, tile.matrix, tile.rows);
     if (const Span seen = overlap(tile.keys, keys); seen.size() > 0) {

@@ -38,10 +38,17 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
   Rows rows(problem, work_tile.matrix, work_tile.rows.first + first_row);
   Accumulator<Real, kColumns> acc;
 
-  const auto begin = static_cast<Key>(own.first);
+  const auto shown_from = [&](Key key) -> Key {
+    if constexpr (kPlain) return key;
+    return first_shown(problem, {key, own.last}, kKeys, [&](int64_t first) {
+      return ScoreTile{work_tile.matrix, work_tile.rows, {first, first + kKeys}};
+    });
+  };
+  const Key begin = shown_from(static_cast<Key>(own.first));
   const auto end = static_cast<Key>(own.last);
 #pragma unroll 1
-  for (Key first = begin; first < end; first += kKeys) {
+  for (Key first = begin, next = 0; first < end; first = next) {
+    next = shown_from(first + kKeys);
     Accumulator<Real, kKeys> raw;
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel) {
@@ -78,8 +85,8 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
 
     await_staged();
     __syncthreads();
-    if (panels == 1 && first + kKeys < end) {
-      stage_panel<kThreads, kKeys, true>(keys, k, first + kKeys, 0);
+    if (panels == 1 && next < end) {
+      stage_panel<kThreads, kKeys, true>(keys, k, next, 0);
       commit_staged();
     }
     if (!has_rows) continue;

@@ -66,16 +66,24 @@ class ThreadRows {
            0;
   }
 
+  // Until the next call, the mask is not read if it changes none of the warp's scores in this tile.
+  __device__ __forceinline__ void check_mask(int64_t matrix, int64_t warps_first, Key first) {
+    const unsigned flags = problem_.block_mask.at(matrix).of({warps_first, warps_first + kWarpRows},
+                                                             {first, first + kDepth<T>});
+    is_full_ = (flags & BlockMask::kChanges) == 0;
+  }
+
   // It holds what the row sees.
-  [[nodiscard]] __device__ __forceinline__ Fragment fragment(int half, Key first) const {
+  template <class Kind = Fragment>
+  [[nodiscard]] __device__ __forceinline__ Kind fragment(int half, Key first) const {
     __builtin_assume(problem_.entries.rank == 1);
     const int own = kWidth * place_in_quad();
     const auto near = [&](int64_t key) {
       return static_cast<int>(clamped<Key>(static_cast<Key>(key) - first, 0, kDepth<T>)) - own;
     };
     const Span visible = rows_[half].visible;
-    return Fragment(problem_.entries, first + own, near(visible.first), near(visible.last),
-                    kQuad * kWidth);
+    return Kind(problem_.entries, first + own, near(visible.first), near(visible.last),
+                kQuad * kWidth);
   }
 
   // Turns raw values into scores.
@@ -96,6 +104,9 @@ class ThreadRows {
         const unsigned place = key - begin;  // Wraps around before the span.
         values[i] = place < count ? values[i] : -kInfinity<Real>;
       }
+    } else if (is_full_) {
+      using Unmasked = PlainFragment<kRowSlots<T>, kWidth>;
+      problem_.score(row, fragment<Unmasked>(half, first), values, slopes);
     } else {
       problem_.score(row, fragment(half, first), values, slopes);
     }
@@ -116,7 +127,7 @@ class ThreadRows {
   __device__ __forceinline__ void prefetch_mask(Key first) const {
     const Matrix& mask = problem_.masking.mask;
     const int64_t key = first + place_in_quad() * (kDepth<T> / kQuad);
-    if (!mask.present() || key >= problem_.length()) return;
+    if (!mask.present() || is_full_ || key >= problem_.length()) return;
 #pragma unroll
     for (const SourceRow<Real>& row : rows_) {
       const std::byte* at =
@@ -129,6 +140,7 @@ class ThreadRows {
   const MatmulSource& problem_;
   SourceRow<Real> rows_[2];
   bool exists_[2];
+  bool is_full_ = false;
 };
 
 // Puts a thread's slots of a row where their keys belong in a tile.
@@ -170,6 +182,25 @@ __device__ inline Span keys_in_warp(const MatmulSource& problem, int64_t matrix,
     keys = hull(keys, {from_partner(keys.first, distance), from_partner(keys.last, distance)});
   }
   return keys;
+}
+
+// The first of some indices, `step` apart, whose `tile_at(index)` the mask does not hide; or else
+// their end. Every warp finds it for itself.
+template <class TileAt>
+__device__ __forceinline__ int64_t first_shown(const MatmulSource& problem, Span indices, int step,
+                                               const TileAt& tile_at) {
+  if (!problem.block_mask.present()) return indices.first;
+#pragma unroll 1
+  for (int64_t first = indices.first; first < indices.last; first += kWarpSize * step) {
+    bool is_shown = false;
+    if (const int64_t own = first + lane_index() * step; own < indices.last) {
+      const ScoreTile tile = tile_at(own);
+      is_shown = !problem.block_mask.at(tile.matrix).hides(tile.rows, tile.keys);
+    }
+    const unsigned shown = __ballot_sync(~0U, is_shown);
+    if (shown != 0) return first + (__ffs(shown) - 1) * step;
+  }
+  return indices.last;
 }
 
 // Launches the form that the plan names. `kernel_for(T{}, is_plain)` gives it.
