@@ -110,6 +110,7 @@ def test_the_options_hide_what_eagers_mask_does(name):
         expected = masking.eager_mask(2, queries, keys, **given)
         mask = create_mask(2, queries, keys, allow_is_causal_skip=False, **given)
         options = mask.for_attention()._asdict()
+        assert options.pop("offsets") is None
         assert (sf.softmax(torch.zeros(expected.shape), **options) > 0).equal(expected == 0)
         assert mask.clone().equal(expected)
 
@@ -152,12 +153,115 @@ def test_the_texts_offsets_leave_images_alone():
     assert_close(patch(tower)(images, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0], expected)
 
 
-def test_layers_share_the_mask_of_documents():
-    with mock.patch.object(sf, "attention", wraps=sf.attention) as spy:
-        patch(build("llama"))(**collated(DOCUMENTS, "cpu"))
-    first, second = (each.kwargs["mask"] for each in spy.call_args_list)
-    assert first is second
-    assert first.dtype == torch.bool
+def packed_batch(device, rows, marks):
+    lengths = [[30, 1, 59], [90], [45, 45]][:rows]
+    given = {name: each[:rows] for name, each in batch(device).items()}
+    positions = torch.cat([torch.arange(n) for row in lengths for n in row]).view(rows, 90)
+    given["position_ids"] = positions.to(device)
+    if marks == "offsets":
+        offsets = [0, *itertools.accumulate(itertools.chain(*lengths))]
+        for name in ("cu_seq_lens_q", "cu_seq_lens_k"):
+            given[name] = torch.tensor(offsets, dtype=torch.int32, device=device)
+    return given
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("marks", ["offsets", "positions"])
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+def test_packing_has_no_dense_mask_and_no_wait_in_each_layer(
+    best_device, kind, rows, marks, use_cache
+):
+    def waits(layers):
+        model = build(kind, best_device, num_hidden_layers=layers, use_cache=False)
+        expected = step(model, packed_batch(best_device, rows, "positions"))
+        given = packed_batch(best_device, rows, marks) | {"use_cache": use_cache}
+        with Watcher() as watcher, mock.patch.object(sf, "attention", wraps=sf.attention) as spy:
+            assert_same_step(patch(model), given, expected)
+        assert spy.call_count == layers
+        for call in spy.call_args_list:
+            assert call.kwargs["mask"] is None
+            assert call.kwargs["cu_seqlens"] is not None
+        assert not any(shape[-2:] == (90, 90) for shape in watcher.shapes)
+        return watcher.waits
+
+    assert waits(2) == waits(4)
+
+
+def test_an_encoder_checks_its_offsets_once_and_again_after_a_write():
+    def waits(layers):
+        model = patch(
+            transformers.BertModel(transformers.BertConfig(**SMALL | {"num_hidden_layers": layers}))
+        )
+        given = packed_batch("cpu", 3, "offsets")
+        del given["labels"]
+        with Watcher() as watcher:
+            model(**given)
+        assert not any(shape[-2:] == (90, 90) for shape in watcher.shapes)
+        given["cu_seq_lens_k"][1] += 1
+        with pytest.raises(ValueError, match="cu_seq_lens_k to be equal"):
+            model(**given)
+        return watcher.waits
+
+    assert waits(1) == waits(3)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("beside", ["right padding", "left padding", "chunks", "bias", "sinks"])
+def test_offsets_beside_other_masks(best_device, rows, beside):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, rows, 2, 9, 8, device=best_device)
+    is_text = (torch.arange(9) < torch.tensor([[7], [5]]))[:rows].to(best_device)
+    chunks = masking.chunked_causal_mask_function(3, is_text.new_zeros(rows, dtype=torch.long))
+    parts = {
+        "right padding": {"attention_mask": is_text},
+        "left padding": {"attention_mask": is_text.flip(-1)},
+        "chunks": {"mask_function": chunks, "local_size": 3},
+    }.get(beside, {}) | {"device": best_device, "allow_is_causal_skip": False}
+    others = {
+        "bias": {"position_bias": torch.randn(1, 2, 9, 9, device=best_device)},
+        "sinks": {"sinks": torch.randn(rows, 2, 9, 1, device=best_device)},
+    }.get(beside, {})
+    # In two rows, the second document runs on past the end of the first.
+    offsets = torch.tensor([0, 4, 9] if rows == 1 else [0, 4, 11, 18], device=best_device)
+    documents = (torch.arange(9) < torch.tensor([[4], [2]]))[:rows, None, None].to(best_device)
+    dense = masking.sdpa_mask(rows, 9, 9, **parts) & (documents == documents.mT)
+    layer = torch.nn.Identity()
+    expected, _ = attend(layer, q, k, v, dense, **others)
+    others |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets)
+    assert_close(attend(layer, q, k, v, create_mask(rows, 9, 9, **parts), **others)[0], expected)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_packed_mask_is_eagers(name):
+    function, size = FUNCTIONS[name]
+    positions = torch.tensor([[0, 1, 2, 3, 4, 0, 0, 1, 2], [5, 6, 7, 2, 3, 4, 5, 6, 7]])
+    same = masking.packed_sequence_mask_function(masking.find_packed_sequence_indices(positions))
+    given = {"mask_function": masking.and_masks(function, same), "local_size": size}
+    mask = create_mask(2, 9, 9, allow_is_causal_skip=False, **given)
+    is_known = name not in ("chunks", "another window than is said")
+    assert (mask.for_attention().offsets is not None) == is_known
+    assert mask.clone().equal(masking.eager_mask(2, 9, 9, **given))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="this compiler cannot read closures")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("marks", [None, "padding", "positions", "offsets"])
+def test_a_compiled_model_has_no_dense_mask(marks):
+    model = build("gemma2", use_cache=False)
+    given = batch(padding=marks and "left")
+    expected = step(model, given)
+    if marks in ("positions", "offsets"):
+        given, expected = packed_batch("cpu", 3, marks), step(model, packed_batch("cpu", 3, None))
+
+    def backend(graph, inputs):
+        values = [node.meta.get("example_value") for node in graph.graph.nodes]
+        tensors = [each for each in values if torch.is_tensor(each) and any(each.stride()[-2:])]
+        assert not any(each.shape[-2:] == (90, 90) for each in tensors)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    assert_same_step(torch.compile(patch(model), backend=backend, fullgraph=True), given, expected)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +274,11 @@ def test_layers_share_the_mask_of_documents():
             dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 11, 20])),
             ValueError,
             "to end at the number of tokens",
+        ),
+        (
+            dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 30, 28])),
+            ValueError,
+            "to rise from 0",
         ),
     ],
 )

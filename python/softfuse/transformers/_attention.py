@@ -1,6 +1,5 @@
 """The attention function of the implementation "softfuse"."""
 
-import math
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -68,32 +67,45 @@ def attend(
         _refuse_a_guess(module, query, is_causal)
     shared = attention_mask if isinstance(attention_mask, Mask) else None
     structure = Structure(mask=attention_mask) if shared is None else shared.for_attention()
-    mask = structure.mask
+    batch, _, length, _ = query.shape
 
-    unpacked = mask
+    own = structure
     find: Callable[[], Tensor | None]
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         find = partial(_packing.from_offsets, module, query, key, cu_seq_lens_q, cu_seq_lens_k)
-        mask = _packed(shared, mask, cu_seq_lens_q, find)
+        structure = _packed(shared, own, cu_seq_lens_q, find, query, key)
     elif shared is not None and shared.may_be_packed and position_ids is not None:
         find = partial(_packing.from_positions, query, position_ids)
-        mask = _packed(shared, mask, position_ids, find)
+        structure = _packed(shared, own, position_ids, find, query, key)
     if indices is not None:
-        if mask is not None and mask is not unpacked:
-            _packing.require_known(unpacked, mask)
-        mask = _joined(mask, _selected(indices, key.shape[-2]))
+        if structure.offsets is not own.offsets or structure.mask is not own.mask:
+            _packing.require_known(
+                *[each.without_offsets(batch, length).mask for each in (own, structure)]
+            )
+        structure = structure.with_mask(_selected(indices, key.shape[-2]))
+    causal, window, lengths, mask, offsets = structure.with_mask(position_bias).for_one_row(
+        batch, length
+    )
 
+    sinks = sinks if s_aux is None else s_aux
+    if offsets is not None and batch > 1:
+        query, key, value = [_packing.in_one_row(each) for each in (query, key, value)]
+        if mask is not None:
+            mask = mask.expand(batch, 1, 1, length).reshape(1, 1, 1, -1)
+        if sinks is not None and sinks.ndim > 1:
+            sinks = _packing.in_one_row(sinks.expand(batch, query.shape[1], length, 1))
     options: dict[str, Any] = {
-        "mask": _joined(mask, position_bias),
-        "causal": structure.causal,
-        "window": structure.window,
-        "lengths": structure.lengths,
+        "mask": mask,
+        "causal": causal,
+        "window": window,
+        "lengths": lengths,
+        "cu_seqlens": offsets,
         "softcap": softcap,
         "scale": scaling,
         "dropout": dropout if module.training else 0.0,
     }
-    out = _attend_with_sinks(query, key, value, sinks if s_aux is None else s_aux, options)
-    return out.transpose(1, 2).contiguous(), None
+    out = _attend_with_sinks(query, key, value, sinks, options).transpose(1, 2).contiguous()
+    return out.view(batch, length, *out.shape[2:]), None
 
 
 def _refuse_a_guess(module: nn.Module, query: Tensor, is_causal: bool | None) -> None:
@@ -109,16 +121,24 @@ def _refuse_a_guess(module: nn.Module, query: Tensor, is_causal: bool | None) ->
 
 def _packed(
     shared: Mask | None,
-    mask: Tensor | None,
+    own: Structure,
     source: Tensor | None,
     find: Callable[[], Tensor | None],
-) -> Tensor | None:
-    """The layers that share a mask keep one array between them, and wait for the device once."""
-    if shared is None or torch.compiler.is_compiling() or mask is not shared.structure.mask:
-        return _joined(mask, find())
-    if shared.packing is None or shared.packing[0] is not source:
-        shared.packing = source, _joined(mask, find())
-    return shared.packing[1]
+    query: Tensor,
+    key: Tensor,
+) -> Structure:
+    """The layers that share a mask find its documents once, and wait for the device once."""
+    if torch.compiler.is_compiling() or (shared is not None and own is not shared.structure):
+        shared = None
+    if shared is not None and shared.packing is not None and shared.packing[0] is source:
+        return shared.packing[1]
+    offsets, (batch, _, length, _) = find(), query.shape
+    packed = own
+    if offsets is not None and length == key.shape[-2]:
+        packed = own.packed(offsets, batch, length)
+    if shared is not None:
+        shared.packing = source, packed
+    return packed
 
 
 def _selected(indices: Tensor, keys: int) -> Tensor:
@@ -127,15 +147,6 @@ def _selected(indices: Tensor, keys: int) -> Tensor:
     picked = slots.new_zeros((*slots.shape[:-1], keys + 1), dtype=torch.bool)
     picked = picked.scatter(-1, slots, True)[..., :keys]
     return picked.unsqueeze(1) if picked.ndim == 3 else picked
-
-
-def _joined(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """Each is boolean or additive."""
-    if first is None or second is None:
-        return second if first is None else first
-    if first.dtype == torch.bool:
-        return first & second if second.dtype == torch.bool else second.where(first, -math.inf)
-    return first.where(second, -math.inf) if second.dtype == torch.bool else first + second
 
 
 def _attend_with_sinks(

@@ -21,7 +21,7 @@ class Mask(Lazy):
     may_be_packed: bool  # It covers whole causal rows, for which the caller gave no mask.
     has_served: bool
     # What a layer has found out about documents, and from which tensor, for the other layers.
-    packing: tuple[Tensor | None, Tensor | None] | None
+    packing: tuple[Tensor | None, Structure] | None
 
     @staticmethod
     def of(blank: Tensor, structure: Structure, may_be_packed: bool) -> "Mask":
