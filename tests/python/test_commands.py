@@ -9,13 +9,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import softfuse as sf
 from backends import require_gpu
 from softfuse import _native
 from softfuse._devices import Device, open_device
-from softfuse.bench import cases, contenders, sweep, workloads
+from softfuse.bench import cases, contenders, patterns, sweep, workloads
 from softfuse.bench.operations import FUNCTIONS, OPERATIONS
 from softfuse.cli import main
 
@@ -93,7 +94,7 @@ def test_bench_checks_and_times_each_operation(capsys, device):
     results = bench(capsys, *common, "4x70x300")
     assert tuple(result["operation"] for result in results[::2]) == tuple(OPERATIONS)
     results += bench(capsys, *common, "4x70x300", "--dim", "1", "--dtype", "float32")
-    for mask in cases.MASKS:
+    for mask in cases.RANDOM_MASKS:
         options = ["--scale", "0.5", "--causal", "--mask", mask, "--dropout", "0.2"]
         results += bench(capsys, *common, "4x70x300", *options, "--dtype", "float32")
     for result in results:
@@ -184,11 +185,21 @@ def test_bench_finds_a_wrong_product_or_gradient(capsys, monkeypatch, device, wr
 
 @pytest.mark.parametrize(
     "flags",
-    ["--causal --key-heads 2", "--causal --window 9 --mask boolean", "--scale 2 --softcap 5"],
+    [
+        "--causal --key-heads 2",
+        "--causal --window 9 --mask boolean",
+        "--scale 2 --softcap 5",
+        "--mask bias",
+        "--mask bias --causal",
+        "--mask window --window 9",
+        "--mask tree",
+        "--mask packed --layout swapped",
+    ],
 )
 def test_bench_times_attention_beside_its_peers(capsys, device, flags):
     pytest.importorskip("torch")
-    common = ["--device", device, "--dtype", "float32", "--shape", "2x4x40x40"]
+    shape = "1x4x40x40" if "packed" in flags else "2x4x40x40"
+    common = ["--device", device, "--dtype", "float32", "--shape", shape]
     results = bench(capsys, *ATTENTION, *common, *flags.split(), "--peers", "eager", "sdpa")
     for result in results:
         assert set(result["errors"]) == {"softfuse", "eager", *["sdpa"] * ("softcap" not in flags)}
@@ -200,6 +211,14 @@ def test_attention_counts_shared_keys_once_and_only_visible_scores():
     assert case.moved_bytes == 2 * (2 * 6 + 2 * 2) * 5 * 8 * 4
     banded = dataclasses.replace(case, causal=True, window=1)
     assert (case.flops, banded.flops) == (12 * 25 * 4 * 8, 12 * 9 * 4 * 8)
+
+
+@pytest.mark.parametrize("name", patterns.NAMES)
+def test_a_pattern_counts_what_it_shows(name):
+    pattern, tokens = patterns.pattern(name, 203, 9), np.arange(203)
+    shown = pattern.shows(tokens[:, None], tokens)
+    assert 203 < shown.sum() == pattern.visible_scores() < 0.6 * shown.size
+    assert shown.diagonal().all()
 
 
 @pytest.mark.parametrize("wrong", range(3))
@@ -373,6 +392,9 @@ def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
         (["--layer", "4x8"], "--layer is 4x8; expected ROWSxFEATURESxCLASSES"),
         (["linear_softmax", "--shape", "4x4", "--dim", "0"], "is timed along -1"),
         (["--shape", "4x5", "--causal", "--window", "2"], "whose last two sizes are equal"),
+        (["--shape", "4x5", "--mask", "tree"], "whose last two sizes are equal"),
+        (["--shape", "4x4", "--mask", "window"], "--mask window needs --window"),
+        (["--shape", "2x1x4x4", "--mask", "packed"], "and a batch of 1"),
         (["--shape", "4x5x5", "--key-heads", "3"], "expected a divisor of the heads"),
         (["softmax", "--key-heads", "3"], "--key-heads needs the operation attention"),
         (["--sweep", "--length", "4"], "--sweep has sizes of its own"),

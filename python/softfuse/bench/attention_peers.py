@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,10 @@ _BACKENDS = {"sdpa": None, "flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBack
 
 
 def function_of(name: str, score: ScoreOptions) -> Call | None:
-    if name != "flex" and name not in _BACKENDS:
+    others = {"flex": _flex, "varlen": _varlen}
+    if name not in (*others, *_BACKENDS):
         return None
-    fused = _flex(score) if name == "flex" else _sdpa(score, _BACKENDS[name])
+    fused = others[name](score) if name in others else _sdpa(score, _BACKENDS[name])
     if fused is None:
         return None
     case = score.case
@@ -46,7 +48,9 @@ def _sdpa(score: ScoreOptions, backend: SDPBackend | None) -> Call | None:
     if case.softcap or not (backend is None or (is_served and q.itemsize == 2)):
         return None
     if case.causal != is_causal:
-        mask = score.additive_mask(np.arange(case.shape[-2]))
+        mask = score.additive_mask(np.arange(math.prod(case.mask_shape[:-1])))
+    if mask is not None and case.mask == "bias":
+        mask = mask.view(1, -1, *case.shape[-2:])
 
     def call(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         with contextlib.nullcontext() if backend is None else sdpa_kernel(backend):
@@ -64,16 +68,20 @@ def _flex(score: ScoreOptions) -> Call | None:
 
     def score_mod(value: Tensor, batch: Any, head: Any, query: Tensor, key: Tensor) -> Any:
         value = capped(value, case.softcap)
-        return value + mask[query, key] if case.mask == "additive" else value
+        if case.mask == "bias" and mask.ndim == 3:
+            return value + mask[head, query, key]
+        return value + mask[query, key] if case.adds_mask else value
 
     def mask_mod(batch: Any, head: Any, query: Tensor, key: Tensor) -> Any:
+        if score.pattern:
+            return score.pattern.shows(query, key)
         if not case.causal:
             return mask[query, key]
         band = in_band(key, query, case.window, 0)
         return mask[query, key] & band if case.mask == "boolean" else band
 
     blocks = None
-    if case.causal or case.mask == "boolean":
+    if case.causal or (case.mask and not case.adds_mask):
         queries, keys = case.shape[-2:]
         if queries * keys > MOST_STORED_SCORES:
             return None
@@ -81,3 +89,23 @@ def _flex(score: ScoreOptions) -> Call | None:
     torch.compiler.reset()
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     return functools.partial(compiled, score_mod=score_mod, block_mask=blocks)
+
+
+def _varlen(score: ScoreOptions) -> Call | None:
+    """It is told the longest document, which softfuse is not."""
+    case, offsets, like = score.case, score.offsets, score.like
+    if offsets is None or case.dropout or case.softcap or not (like.is_cuda and like.itemsize == 2):
+        return None
+    from torch.nn.attention.varlen import varlen_attn
+
+    longest = int(offsets.diff().max())
+
+    def call(*operands: Tensor, scale: float, enable_gqa: bool) -> Any:
+        q, k, v = (each.squeeze(0).transpose(0, 1) for each in operands)
+        options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
+        if enable_gqa:  # Older releases lack the keyword.
+            options["enable_gqa"] = True
+        out: Any = varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
+        return out.transpose(0, 1).unsqueeze(0)
+
+    return call

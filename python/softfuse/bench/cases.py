@@ -7,10 +7,12 @@ import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
 
 from softfuse._ops.examples import Example, Normal, Sizes
+from softfuse.bench import patterns
 from softfuse.bench.operations import OPERATIONS, Operation
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
-MASKS = ("boolean", "additive")
+RANDOM_MASKS = ("boolean", "additive")
+MASKS = (*RANDOM_MASKS, "bias", *patterns.NAMES)
 LAYOUTS = ("sliced", "swapped")
 DEFAULT = Sizes(())
 
@@ -34,7 +36,7 @@ class Case:
     # Of the first operand, or of attention's three. Rows are sliced from longer ones; or the last
     # two axes, which for attention are heads and length, are swapped in memory.
     layout: str | None = None
-    # Options of the scores. A mask covers the last two axes, and is shared along the others.
+    # Options of the scores.
     scale: float = 1.0
     softcap: float | None = None
     causal: bool = False
@@ -79,12 +81,27 @@ class Case:
         return (*self.shape[:-1], self.width)
 
     @property
+    def mask_shape(self) -> tuple[int, ...]:
+        """It is shared along the other axes."""
+        return self.shape[-3 if self.mask == "bias" else -2 :]
+
+    @property
+    def adds_mask(self) -> bool:
+        return self.mask in ("additive", "bias")
+
+    @property
+    def pattern(self) -> patterns.Pattern | None:
+        if self.mask is None or self.mask not in patterns.NAMES:
+            return None
+        return patterns.pattern(self.mask, self.length, self.window)
+
+    @property
     def flops(self) -> int:
         """Of the products that cannot be avoided. Attention's step makes its scores twice."""
         is_step = self.kind.is_step
         if not self.kind.is_attention:
             return 2 * math.prod(self.shape) * self.features * (3 if is_step else 1)
-        visible = math.prod(self.shape[-2:])
+        visible = self.pattern.visible_scores() if self.pattern else math.prod(self.shape[-2:])
         if self.causal:
             most = self.length if self.window is None else self.window + 1
             visible = int(np.arange(1, self.shape[-2] + 1).clip(max=most).sum())
@@ -117,8 +134,9 @@ class Case:
     def moved_bytes(self) -> int:
         if self.kind.is_linear:
             return sum(self.operand_bytes) + self.layer_result_bytes
-        of_mask = {None: 0, "boolean": 1, "additive": np.dtype(self.dtype).itemsize}[self.mask]
-        moved = sum(self.operand_bytes) * self.passes + math.prod(self.shape[-2:]) * of_mask
+        moved = sum(self.operand_bytes) * self.passes
+        if self.mask not in (None, "packed"):
+            moved += (self.bytes_of if self.adds_mask else math.prod)(self.mask_shape)
         if self.kind.is_product:  # It writes its result, and a step also reads that one's gradient.
             moved += self.bytes_of(self.product_shape) * (2 if self.kind.is_step else 1)
         return moved
@@ -154,7 +172,7 @@ class Case:
             f"softcap {self.softcap or 0:g}": self.softcap,
             "causal": self.causal,
             f"window {self.window or 0:,}": self.window,
-            f"{self.mask} mask": self.mask,
+            f"{self.mask}{' mask' * (self.mask not in ('bias', 'packed'))}": self.mask,
             f"dropout {self.dropout}": self.dropout,
             f"k={self.k}": self.kind.is_topk,
             "in place": self.in_place,

@@ -107,4 +107,5 @@ PEERS: dict[str, Callable[[Workload], Call | None]] = {
     "flash": lambda _: None,  # ...or with this one...
     "cudnn": lambda _: None,  # ...or this.
     "flex": lambda _: None,  # FlexAttention, compiled.
+    "varlen": lambda _: None,  # PyTorch's attention for packed sequences.
 }

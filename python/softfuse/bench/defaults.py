@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from softfuse.bench.cases import MASKS, Case, of_layer, of_length
+from softfuse.bench.cases import RANDOM_MASKS, Case, of_layer, of_length
 from softfuse.bench.operations import OPERATIONS
 
 _GPU_LENGTHS = [2, 3, 10, 17, 31, 32, 33, 64, 128, 197, 256, 513, 1024, 1025, 2048, 3001, 4096]
@@ -19,7 +19,7 @@ _GPU_LOSSES = [(8192, 50_257), (8192, 128_256)]
 _CPU_LOSSES = [(512, 50_257)]
 _SCORE_OPTIONS: list[dict[str, Any]] = [
     {"causal": True},
-    *({"mask": kind} for kind in MASKS),
+    *({"mask": kind} for kind in RANDOM_MASKS),
     {"dropout": 0.1},
 ]
 # Rows, features and classes.

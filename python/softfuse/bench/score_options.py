@@ -8,6 +8,7 @@ from torch import Tensor
 
 from softfuse._ops.steps import Rows, in_band
 from softfuse.bench.cases import Case
+from softfuse.bench.patterns import document_offsets
 from softfuse.bench.trials import Indices
 
 
@@ -15,8 +16,15 @@ class ScoreOptions:
     def __init__(self, case: Case, like: Tensor) -> None:
         self.case, self.like = case, like
         self.scale = case.scale * (case.width**-0.5 if case.kind.is_attention else 1)
-        self.mask = None
-        if case.mask:
+        self.mask, self.pattern, self.offsets = None, case.pattern, None
+        if self.pattern:
+            starts = torch.as_tensor(self.pattern.starts, dtype=torch.int32, device=like.device)
+            tokens = torch.arange(case.length, device=like.device)
+            self.pattern = self.pattern._replace(starts=starts)
+            self.mask = self.pattern.shows(tokens[:, None], tokens)
+        elif case.mask == "bias":
+            self.mask = torch.randn(case.mask_shape, dtype=like.dtype, device=like.device)
+        elif case.mask:
             values = torch.randn(case.shape[-2:], device=like.device)
             hides = values < -1
             hides[..., 0] = False
@@ -29,8 +37,11 @@ class ScoreOptions:
             "softcap": case.softcap,
             "mask": self.mask,
             "causal": case.causal and "upper_left",
-            "window": case.window and (case.window, 0),
+            "window": (case.window, 0) if case.causal and case.window else None,
         }
+        if case.mask == "packed":
+            self.offsets = torch.as_tensor(document_offsets(case.length), device=like.device)
+            self.of_scores |= {"mask": None, "causal": True, "cu_seqlens": self.offsets}
         self.keywords = self.of_scores | {"dropout": case.dropout} if case.has_options else {}
 
     def for_rows(self, rows: Indices) -> dict[str, Any]:
@@ -41,7 +52,8 @@ class ScoreOptions:
     def additive_mask(self, rows: Indices) -> Tensor:
         case, device = self.case, self.like.device
         queries = torch.as_tensor(rows % math.prod(case.shape[-2:-1]), device=device)
-        mask = None if self.mask is None else self.mask.view(-1, case.length)[queries]
+        own = torch.as_tensor(rows % math.prod(case.mask_shape[:-1]), device=device)
+        mask = None if self.mask is None else self.mask.view(-1, case.length)[own]
         zeros = self.like.new_zeros(len(rows), case.length)
         added: Tensor = Rows(zeros, mask=mask, style="usual").scores
         if not case.causal:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from softfuse._errors import CommandError
+from softfuse.bench import patterns
 from softfuse.bench.cases import DEFAULT, DTYPES, LAYOUTS, MASKS, Case
 from softfuse.bench.contenders import PEERS
 from softfuse.bench.operations import OPERATIONS, names_where
@@ -52,8 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scale", type=float, default=1.0, help="for softmax or a product, of a given size")
     add("--softcap", type=_positive, help="likewise")
     add("--causal", action="store_true", help="likewise")
-    add("--window", type=_positive, metavar="KEYS", help="with --causal: those before the diagonal")
-    add("--mask", choices=MASKS, help="likewise; over the last two axes, shared along the others")
+    window = "with --causal or --mask window: those before the diagonal"
+    add("--window", type=_positive, metavar="KEYS", help=window)
+    mask = "likewise: a random one, a bias for each head, a boolean pattern, or packed documents"
+    add("--mask", choices=MASKS, help=mask)
     add("--dropout", type=float, default=0.0, help="likewise")
     add("-k", "--k", type=_positive, default=DEFAULT.k, help=f"for top-k (default: {DEFAULT.k})")
     several("--threads", _positive, "thread counts on the CPU")
@@ -82,7 +85,7 @@ def default_operations(flags: argparse.Namespace) -> list[str]:
     """All that the flags and the shapes apply to. If none is left, `check` says why."""
     limits = [
         (flags.max_workspace, _HEADS),
-        (flags.key_heads, _ATTENTION),
+        (flags.key_heads or flags.mask == "packed", _ATTENTION),
         (flags.layer or flags.features or flags.transposed, _LINEAR),
         (flags.width, _PRODUCTS),
         (flags.tf32, _PRODUCTS + _LINEAR),
@@ -125,8 +128,17 @@ def _mistakes(flags: argparse.Namespace) -> Iterator[str]:
         yield "--in-place needs the operation softmax or log_softmax"
 
     are_square = all(shape[-2:-1] == shape[-1:] for shape in shapes) and not flags.length
-    if flags.window and not (flags.causal and are_square):
-        yield "--window needs --causal, and a --shape whose last two sizes are equal"
+    if flags.window and not ((flags.causal or flags.mask == "window") and are_square):
+        yield (
+            "--window needs --causal or --mask window, and a --shape whose last two sizes are equal"
+        )
+    if flags.mask in patterns.NAMES and (flags.causal or not are_square):
+        yield f"--mask {flags.mask} needs no --causal, and a --shape whose last two sizes are equal"
+    if flags.mask == "window" and not flags.window:
+        yield "--mask window needs --window"
+    has_batch = any(size > 1 for shape in shapes for size in shape[:-3])
+    if flags.mask == "packed" and (has_batch or operations - {*_ATTENTION}):
+        yield f"--mask packed needs the operation {' or '.join(_ATTENTION)}, and a batch of 1"
     if options and (operations - {"softmax", *_PRODUCTS} or not has_scores):
         yield (
             "--scale, --softcap, --causal, --mask and --dropout need softmax, softmax_matmul "
