@@ -60,6 +60,7 @@ add_library(softfuse_objects OBJECT
   src/cpu/softmax/forward.cc
   src/cpu/softmax/row_tiles.cc
   src/cpu/topk/forward.cc
+  src/cuda/attention/backward_plan.cc
   src/cuda/attention/plan.cc
   src/cuda/linear/plan.cc
   src/cuda/loss/plan.cc
@@ -131,6 +132,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/matmul/forward_sm80.cu
     src/cuda/matmul/merge_sm80.cu
     src/cuda/matmul/panels.cc
+    src/cuda/matmul/row_terms_sm80.cu
     src/cuda/matmul/score_gradient_sm80.cu
     src/cuda/matmul/value_gradient_sm80.cu
     src/cuda/softmax/backward_columns_sm80.cu
@@ -153,11 +155,10 @@ endif()
 # Hopper's own kernels. A build with tests compiles them even where it does not link them.
 if(SOFTFUSE_WITH_HOPPER OR (SOFTFUSE_WITH_CUDA AND SOFTFUSE_TESTS))
   add_library(softfuse_sm90 OBJECT
+    src/cuda/attention/backward_notes_sm90.cu
+    src/cuda/attention/backward_queries_sm90.cu
+    src/cuda/attention/backward_sm90.cu
     src/cuda/attention/forward_sm90.cu
-    src/cuda/attention/general_key_gradient_sm90.cu
-    src/cuda/attention/general_query_gradient_sm90.cu
-    src/cuda/attention/key_gradient_sm90.cu
-    src/cuda/attention/query_gradient_sm90.cu
     src/cuda/linear/forward_sm90.cu
     src/cuda/linear/loss_sm90.cu
     src/cuda/matmul/backward_sm90.cu

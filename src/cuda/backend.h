@@ -67,6 +67,7 @@ Tiling tiling(const Queue& queue, const AttentionProblem& problem);
 std::size_t workspace_size(const Queue& queue, const AttentionProblem& problem);
 void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspace);
 Tiling tiling(const Queue& queue, const AttentionGradientProblem& problem);
+std::size_t workspace_size(const Queue& queue, const AttentionGradientProblem& problem);
 void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte* workspace);
 
 // Whether an aligned copy pays for an operand of a product, each of whose elements has so many

@@ -11,6 +11,7 @@
 #include "cuda/common/copy.h"
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
+#include "cuda/matmul/row_terms.h"
 
 namespace softfuse::cuda {
 namespace {
@@ -36,6 +37,9 @@ template <class Map>
 void run_map(const Queue& queue, const Map& map) {
   if constexpr (std::is_same_v<Map, CopyMap>) {
     if (try_launch_copy(queue, map)) return;
+  }
+  if constexpr (std::is_same_v<Map, RowTermsMap>) {
+    if (try_launch_row_terms(queue, map)) return;
   }
   const Grid grid{
       .blocks = ceil_div(map.count(), kThreads), .threads = kThreads, .dependent = true};

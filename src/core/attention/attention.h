@@ -17,6 +17,11 @@ struct Attending : Problem {
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t depth() const { return q.first.columns; }
 
+  // Whether keys past those that any row sees are likely to be unwritten memory.
+  [[nodiscard]] SOFTFUSE_INLINE bool has_padding() const {
+    return this->masking.lengths.present() || packing.present();
+  }
+
   // Like any score, it fits a state's max exactly.
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE Real sink(int64_t row) const {
@@ -40,18 +45,23 @@ enum class Side : std::uint8_t {
   kQueries,  // g times k
   kKeys,     // g transposed times q
   kValues,   // p transposed times upstream
-  kKeysAndValues
+  kKeysAndValues,
+  kAll  // Those two and the queries', of which any may be unwanted. Only Hopper has it.
 };
 
 struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
   Side side = Side::kScores;
-  Fold value_fold{};  // For kKeysAndValues, beside the keys' `fold`.
+  Fold value_fold{};  // From kKeysAndValues on, beside the keys' `fold`.
+  Fold query_fold{};  // For kAll.
   bool lengths_vary_by_query = false;
 
   // A work tile has some keys, and loops over their rows.
   [[nodiscard]] SOFTFUSE_INLINE bool loops_over_rows() const { return side >= Side::kKeys; }
   [[nodiscard]] SOFTFUSE_INLINE bool wants_values() const { return side >= Side::kValues; }
   [[nodiscard]] SOFTFUSE_INLINE bool wants_scores() const { return side != Side::kValues; }
+  [[nodiscard]] SOFTFUSE_INLINE bool wants_queries() const {
+    return side == Side::kQueries || query_fold.out.first.data != nullptr;
+  }
   [[nodiscard]] SOFTFUSE_INLINE bool may_meet_hidden_keys() const {
     return side == Side::kQueries && masking.given;
   }
@@ -146,7 +156,7 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
     return loops_over_rows() ? key_tiles : row_tiles;
   }
   [[nodiscard]] SOFTFUSE_INLINE int64_t own_panels() const {
-    if (side == Side::kKeysAndValues) return 1;
+    if (side >= Side::kKeysAndValues) return 1;
     return ceil_div(side == Side::kValues ? width() : depth(), tiling.columns);
   }
 };

@@ -126,54 +126,70 @@ struct RowTermsMap : MatmulGradientSource {
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count; }
   [[nodiscard]] int64_t cost() const { return 64 + width(); }
 
+  struct Offsets {
+    int64_t out;
+    int64_t upstream;
+  };
+
+  [[nodiscard]] SOFTFUSE_INLINE Offsets offsets_of(int64_t row) const {
+    const int64_t within = take_digit(row, height());
+    const auto offset_in = [&](const BatchedView& batched) {
+      return offset_of(batch, batched.strides, row) + within * batched.first.row_step;
+    };
+    return {offset_in(out), offset_in(upstream)};
+  }
+
   SOFTFUSE_EITHER_SIDE
   template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t row) const {
     if (wide) {
-      keep<double, Fragment>(row);
+      find<double, Fragment>(row);
     } else {
-      keep<float, Fragment>(row);
+      find<float, Fragment>(row);
     }
+  }
+
+  // `dot` is that of the row's result and upstream.
+  template <class Real>
+  SOFTFUSE_INLINE void keep(int64_t row, double dot) const {
+    const State<double> own = state.read<double>(rows, row);
+    const double sum = total(own.sum);
+    const double of_state = sum_upstream.present() ? sum_upstream.read(rows, row) * sum : 0;
+    double inverse_sum = sum == 0 ? 0 : 1 / sum;
+    // An upstream that is not finite makes this a row of NaN, which spares what it does not see.
+    if (masking.given && sum > 0 && !std::isfinite(dot)) {
+      const int64_t first = offsets_of(row).upstream;
+      for (int64_t i = 0; i < width(); ++i) {
+        inverse_sum += 0 * upstream_rows.number_at(first + i * upstream.first.column_step);
+      }
+    }
+    terms<Real>(row) = {.max = static_cast<Real>(shift_for(own.max)),
+                        .inverse_sum = static_cast<Real>(inverse_sum),
+                        .of_state = static_cast<Real>(std::isfinite(dot) ? of_state : dot),
+                        .offset = static_cast<Real>(of_state - dot)};
   }
 
  private:
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Fragment>
-  SOFTFUSE_INLINE void keep(int64_t row) const {
+  SOFTFUSE_INLINE void find(int64_t row) const {
     if (residues != nullptr) {
       terms<Real>(row).offset = static_cast<Real>(terms<Real>(row).offset - residues[row]);
       return;
     }
-    int64_t matrix = row;
-    const int64_t within = take_digit(matrix, height());
-    const auto offset_in = [&](const BatchedView& batched) {
-      return offset_of(batch, batched.strides, matrix) + within * batched.first.row_step;
-    };
-    const int64_t of_out = offset_in(out);
-    const int64_t of_upstream = offset_in(upstream);
+    const Offsets offsets = offsets_of(row);
     double dot = 0;
     for (int64_t first = 0; first < width(); first += Fragment::kSize) {
       const Fragment fragment(entries, first,
                               static_cast<int>(clamped(width() - first, 0, Fragment::kSize)));
       Real results[Fragment::kSize];
       Real factors[Fragment::kSize];
-      fragment.load(out_rows, of_out, results);
-      fragment.load(upstream_rows, of_upstream, factors);
+      fragment.load(out_rows, offsets.out, results);
+      fragment.load(upstream_rows, offsets.upstream, factors);
       dot += sum_over<Real>(fragment,
                             [&](int i) { return fragment.holds(i) ? results[i] * factors[i] : 0; });
     }
-    const State<double> own = state.read<double>(rows, row);
-    const double sum = total(own.sum);
-    const double of_state = sum_upstream.present() ? sum_upstream.read(rows, row) * sum : 0;
-    double inverse_sum = sum == 0 ? 0 : 1 / sum;
-    // An upstream that is not finite makes this a row of NaN, which spares what it does not see.
-    for (int64_t i = 0; masking.given && sum > 0 && !std::isfinite(dot) && i < width(); ++i) {
-      inverse_sum += 0 * upstream_rows.number_at(of_upstream + i * upstream.first.column_step);
-    }
-    terms<Real>(row) = {.max = static_cast<Real>(shift_for(own.max)),
-                        .inverse_sum = static_cast<Real>(inverse_sum),
-                        .of_state = static_cast<Real>(std::isfinite(dot) ? of_state : dot),
-                        .offset = static_cast<Real>(of_state - dot)};
+    keep<Real>(row, dot);
   }
 };
 

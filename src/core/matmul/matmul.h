@@ -28,10 +28,12 @@ struct RunningState {
     sum = next;
   }
 
+  [[nodiscard]] SOFTFUSE_INLINE bool covers(Real score) const { return !(score - reference > kSlack); }
+
   // Takes in a tile's max, and returns the factor for all that was accumulated before.
   SOFTFUSE_INLINE Real update_max(Real tile_max) {
     max = max_or_nan(max, tile_max);
-    if (!(tile_max - reference > kSlack)) return 1;
+    if (covers(tile_max)) return 1;
     const Real rescale = exp_below(reference, tile_max);
     reference = tile_max;
     sum *= rescale;
@@ -39,7 +41,15 @@ struct RunningState {
     return rescale;
   }
 
-  // The same for a score that has no value. Of threads that share a row, one `counts` it.
+  // Makes the max the reference, after the last tile. Returns the factor as update_max() does.
+  SOFTFUSE_INLINE Real measure_from_max() {
+    const Real rescale = reference == max ? 1 : exp_below(reference, max);
+    reference = max;
+    sum *= rescale;
+    return rescale;
+  }
+
+  // update_max() for a score that has no value. Of threads that share a row, one `counts` it.
   SOFTFUSE_INLINE Real add_sink(Real score, bool counts = true) {
     const Real rescale = update_max(score);
     // Even adding 0 could move the sum's last bit, by the excess.
@@ -50,8 +60,8 @@ struct RunningState {
   [[nodiscard]] SOFTFUSE_INLINE Real shift() const { return shift_for(reference); }
 
   [[nodiscard]] SOFTFUSE_INLINE State<Real> state() const {
-    const double rescale = reference == max ? 1 : exp_below<double>(reference, max);
-    return State<Real>::from(max, static_cast<Real>(sum * rescale));
+    if (reference == max) return State<Real>::from(max, sum);
+    return State<Real>::from(max, static_cast<Real>(sum * exp_below<double>(reference, max)));
   }
 };
 

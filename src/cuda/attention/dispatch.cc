@@ -1,4 +1,5 @@
 // attention and its backward pass: plans a problem and starts its kernel.
+#include "cuda/attention/backward_plan.h"
 #include "cuda/attention/kernels.h"
 #include "cuda/matmul/kernels.h"
 
@@ -26,15 +27,15 @@ void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspa
   if (problem.parts > 1) launch_merge(queue, problem);
 }
 
-void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte* /*workspace*/) {
-  const MatmulPlan plan = plan_attention(problem, queue.limits());
-  if (!plan.hopper) {
+std::size_t workspace_size(const Queue& /*queue*/, const AttentionGradientProblem& problem) {
+  return problem.side == Side::kAll ? sm90::BackwardPlan(problem, nullptr).bytes : 0;
+}
+
+void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte* workspace) {
+  if (const MatmulPlan plan = plan_attention(problem, queue.limits()); plan.hopper) {
+    if constexpr (kWithHopper) sm90::launch_attention(queue, problem, plan, workspace);
+  } else {
     launch_attention(queue, problem, plan);
-  } else if constexpr (kWithHopper) {
-    const auto of_keys = plan.plain ? sm90::launch_key_gradient : sm90::launch_general_key_gradient;
-    const auto of_queries =
-        plan.plain ? sm90::launch_query_gradient : sm90::launch_general_query_gradient;
-    (problem.loops_over_rows() ? of_keys : of_queries)(queue, problem, plan);
   }
 }
 

@@ -1,8 +1,10 @@
-// 16-bit attention on Hopper. A producer warp keeps a pipeline filled with tiles of k and v. Each
-// of up to three consumer warpgroups has kBox rows, and exponentiates a tile while wgmma takes the
-// one before to v.
+// 16-bit attention on Hopper. A scheduler warp finds the work tiles, and a producer warp keeps a
+// pipeline filled with their tiles of k and v. Each of up to three consumer warpgroups has kBox
+// rows, and exponentiates a tile while wgmma takes the one before to v.
 #include "cuda/attention/online_softmax_sm90.cuh"
 #include "cuda/attention/scheduler_sm90.cuh"
+#include "cuda/matmul/grid_sm90.cuh"
+#include "cuda/sm90/ping_pong.cuh"
 
 namespace softfuse::cuda::sm90 {
 namespace {
@@ -12,118 +14,222 @@ struct AttentionFeed {
   CUtensorMap k;
   CUtensorMap v;
   ClaimCount* claimed;
+  bool stages_bias;
+  int knob;
 };
 
-// The pipeline's stages are followed by a tile of q for each warpgroup, and the warps' spare
-// memory.
+// The pipeline's stages are followed by those of q, with a tile for each warpgroup, then by the
+// warps' spare memory, and the assignments.
 template <class T, int kSize, Options kOptions>
 struct Attention {
   static constexpr int kKeys = attention_keys(kSize);
+  static constexpr bool kMayMask = kOptions != Options::kNone;
   using Queries = BoxTile<kBox, kSize>;
   using Keys = BoxTile<kKeys, kSize>;
   using Rows = SoftmaxRows<T, kKeys, kOptions>;
+  using Work = Assignment<kKeys>;
+  static_assert(sizeof(Work) <= kAssignmentBytes);
 
   const AttentionProblem& problem;
   const MatmulPlan& plan;
   std::byte* memory;
   Pipeline& pipeline;
   Pipeline& query_pipeline;
-  AttentionTileScheduler scheduler;
+  Pipeline& work_pipeline;  // From the scheduler to the producer.
+  int place = 0;
 
-  [[nodiscard]] __device__ int warpgroups() const { return plan.tiling.rows / kBox; }
-  [[nodiscard]] __device__ Keys keys_in(int stage) const { return Keys::in(memory, stage); }
-  [[nodiscard]] __device__ Queries queries(int warpgroup) const {
-    return Queries::in(keys_in(plan.stages).data, warpgroup);
+  __device__ __forceinline__ void schedule(ClaimCount* claimed) {
+#pragma unroll 1
+    for (int64_t index = blockIdx.x;; index = next_work_tile(index, claimed)) {
+      const bool ends = index >= problem.work_tiles();
+      Work& work = next_work();
+      ends ? work.end() : work.template find<kMayMask>(problem, index);
+      work_pipeline.count_own_stores();
+      work_pipeline.advance();
+      if (ends) return;
+      work_pipeline.await_empty();
+    }
   }
 
   __device__ __forceinline__ void produce(const AttentionFeed& feed) {
-#pragma unroll 1
-    for (int64_t index = blockIdx.x; index < problem.work_tiles();
-         index = next_work_tile(index, feed.claimed)) {
-      const Assignment next = Assignment::of(problem, index, kKeys);
-      const KeyStream<T, Keys> k(feed.k, problem.k, problem.batch, next.work_tile.matrix);
-      const KeyStream<T, Keys> v(feed.v, problem.v, problem.batch, next.work_tile.matrix);
-      // Each tile of k comes before the previous one of v, as the products take them.
-      if (next.has_keys()) k.feed(pipeline, memory, next.first);
-      announce(next, feed.q);
-#pragma unroll 1
-      for (int key = next.first + kKeys; key < next.last + kKeys; key += kKeys) {
-        if (key < next.last) k.feed(pipeline, memory, key);
-        v.feed(pipeline, memory, key - kKeys, end_within(problem, key, next.last));
-      }
-    }
-    announce(Assignment::end(), feed.q);
-  }
-
-  __device__ __forceinline__ void consume(int warp) {
-    const int first_row = warp * kWarpRows;
-    const PingPong ping_pong(warp / kWarpsInGroup, warpgroups());
+    // An earlier claim would leave the blocks less evenly loaded at the end.
+    constexpr int kLead = 4 * kKeys;
 #pragma unroll 1
     for (;;) {
-      query_pipeline.take();
-      const Assignment& own = scheduler.next();
-      const int first = same_in_warp(own.first);
-      const int last = same_in_warp(own.last);
-      if (Assignment::is_end(last)) break;
-      Rows rows(problem, own.work_tile.matrix, own.work_tile.rows.first + first_row);
+      work_pipeline.take();
+      const Work& work = next_work();
+      const int first = same_in_warp(work.first);
+      const int last = same_in_warp(work.last);
+      const bool has_keys = !Work::is_end(last) && first < last;
+      bool has_asked = false;
+      const auto ask_for_next = [&](int key) {
+        if (has_asked || key < last - kLead) return;
+        work_pipeline.release_own_reads(0);
+        has_asked = true;
+      };
+      ask_for_next(has_keys ? first : last);
+      // Each tile of k comes before the previous one of v, as the products take them.
+      if (has_keys) load({feed.k, work.places[1]}, first);
+      announce(work, feed.q, has_keys);
+      if (Work::is_end(last)) return;
+#pragma unroll 1
+      for (int key = first; key < last;) {
+        const int next = after(work, key);
+        ask_for_next(next);
+        if (next < last) load({feed.k, work.places[1]}, next);
+        if (work.padding < min(key + kKeys, static_cast<int>(problem.length()))) {
+          load_values_before_padding(work, key);
+        } else {
+          load({feed.v, work.places[2]}, key);
+        }
+        key = next;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void consume(const AttentionFeed& feed, int warp) {
+    const int warpgroup = warp / kWarpsInGroup;
+    const int first_row = warp * kWarpRows;
+    const PingPong ping_pong(warpgroup, feed.knob == 1 ? 1 : warpgroups());
+#pragma unroll 1
+    for (;;) {
+      const int stage = take(query_pipeline);
+      const Work& work = next_work();
+      const int last = same_in_warp(work.last);
+      if (Work::is_end(last)) break;
+      Rows rows(problem, work.work_tile.matrix, work.work_tile.rows.first + first_row,
+                work.visible + first_row, feed.stages_bias ? spare(warp) : nullptr);
       Accumulator<float, kSize> acc;
-      if (first < last) {
-        add(queries(warp / kWarpsInGroup), ping_pong, first, last, rows, acc);
+      int key = same_in_warp(work.first);
+      if (const int own = same_in_warp(work.warpgroups_last[warpgroup]); key < own) {
+        key = add(work, stage, warpgroup, ping_pong, {key, own}, last, rows, acc);
       } else {
-        query_pipeline.release_own_reads(0);
+        query_pipeline.release_own_reads(stage);
+        if (key < last) pass_stage();
+      }
+      // Only other warpgroups see the rest.
+#pragma unroll 1
+      while (key < last) {
+        key = after(work, key);
+        if (key < last) pass_stage();
+        pass_stage();
       }
       if (problem.parts > 1) let_next_kernel_start();
-      rows.finish(own.work_tile, first_row, acc, queries(warpgroups()).data + warp * kSpareBytes);
+      rows.finish(work.work_tile, work.targets[warp], first_row, acc, spare(warp));
     }
     ping_pong.close();
   }
 
  private:
-  // An assignment arrives with its queries.
-  __device__ __forceinline__ void announce(const Assignment& next, const CUtensorMap& map) {
-    const BoxSource q(map, problem.q, problem.batch, next.work_tile.matrix);
-    const int tiles = next.has_keys() ? warpgroups() : 0;
-    Assignment& place = scheduler.next();
+  [[nodiscard]] __device__ int warpgroups() const { return plan.tiling.rows / kBox; }
+  [[nodiscard]] __device__ Keys keys_in(int stage) const { return Keys::in(memory, stage); }
+  [[nodiscard]] __device__ Queries queries(int stage, int warpgroup) const {
+    return Queries::in(keys_in(plan.stages).data, stage * warpgroups() + warpgroup);
+  }
+  [[nodiscard]] __device__ std::byte* spare(int warp) const {
+    return queries(query_stages(kSize), 0).data + warp * spare_bytes(kSize, kOptions == Options::kAll);
+  }
+
+  __device__ Work& next_work() {
+    place = place + 1 == assignments(kSize) ? 0 : place + 1;
+    return reinterpret_cast<Work*>(spare(warpgroups() * kWarpsInGroup))[place];
+  }
+
+  [[nodiscard]] __device__ bool masks() const { return kMayMask && problem.masking.mask.present(); }
+  [[nodiscard]] __device__ int after(const Work& work, int key) const {
+    return masks() ? work.masked.after(key) : key + kKeys;
+  }
+  [[nodiscard]] __device__ bool reads_mask(const Work& work, int key) const {
+    return masks() && work.masked.changes(key);
+  }
+
+  __device__ __forceinline__ void load(const BoxSource& source, int key) const {
+    pipeline.await_empty();
+    if (lane_index() == 0) keys_in(pipeline.stage()).copy(source, key, pipeline.expect(Keys::kBytes));
+    __syncwarp();
+    pipeline.advance();
+  }
+
+  __device__ __forceinline__ void load_values_before_padding(const Work& work, int key) const {
+    const MatrixView values = operand<T>(problem.v, problem.batch, work.work_tile.matrix);
+    pipeline.await_empty();
+    keys_in(pipeline.stage())
+        .copy_only(values.rows_from(key, work.padding - key), [](int /*row*/) { return true; });
+    if (lane_index() == 0) pipeline.expect(0);
+    __syncwarp();
+    pipeline.advance();
+  }
+
+  // An assignment reaches the consumers with its queries.
+  __device__ __forceinline__ void announce(const Work& work, const CUtensorMap& map,
+                                           bool has_keys) const {
     query_pipeline.await_empty();
     if (lane_index() == 0) {
-      place = next;
+      const int tiles = has_keys ? static_cast<int>(work.work_tile.rows.size()) / kBox : 0;
       std::uint64_t* barrier = query_pipeline.expect(tiles * Queries::kBytes);
 #pragma unroll 1
       for (int i = 0; i < tiles; ++i) {
-        queries(i).copy(q, static_cast<int>(next.work_tile.rows.first) + i * kBox, barrier);
+        queries(query_pipeline.stage(), i)
+            .copy({map, work.places[0]}, static_cast<int>(work.work_tile.rows.first) + i * kBox, barrier);
       }
     }
     __syncwarp();
     query_pipeline.advance();
   }
 
-  __device__ __forceinline__ void add(Queries own, const PingPong& ping_pong, int first, int last,
-                                      Rows& rows, Accumulator<float, kSize>& acc) const {
+  // The shuffle keeps wgmma's descriptors in uniform registers.
+  __device__ static int take(Pipeline& from) {
+    const int stage = same_in_warp(from.stage());
+    from.take();
+    return stage;
+  }
+
+  __device__ void pass_stage() const { pipeline.release(pipeline.take()); }
+
+  // Adds the warpgroup's `own` keys, of the work tile's that end at `last`. Returns the next.
+  __device__ __forceinline__ int add(const Work& work, int of_queries, int warpgroup,
+                                     const PingPong& ping_pong, int2 own, int last, Rows& rows,
+                                     Accumulator<float, kSize>& acc) const {
+    const Queries q = queries(of_queries, warpgroup);
+    const int common_last = same_in_warp(work.common_last);
     Accumulator<float, kKeys> scores;
     float rescales[2];
-    int of_keys = pipeline.take();
-    start_dots<T>(scores, own, keys_in(of_keys));
-    rows.prepare(first);
+    int key = own.x;
+    int next = 0;
+    const auto fetch_mask = [&](int at) {
+      if (reads_mask(work, at)) rows.fetch_mask(at);
+    };
+    const auto prepare = [&] {
+      rows.prepare(key, reads_mask(work, key));
+      next = after(work, key);
+    };
+    const auto exponentiate = [&](int of_keys) {
+      pipeline.release(of_keys);
+      query_pipeline.release_own_reads(next >= own.y ? of_queries : -1);
+      return rows.exponentiate(scores, key, rescales, [&] { if (next < own.y) fetch_mask(next); });
+    };
+    fetch_mask(key);
+    int of_keys = take(pipeline);
+    start_dots<T>(scores, q, keys_in(of_keys));
+    prepare();
     await_product<0>(scores);
-    release_keys(of_keys, first + kKeys >= last);
-    rows.exponentiate(scores, first, rescales);
+    exponentiate(of_keys);
     Weights<T, kKeys> weights(scores);
 
 #pragma unroll 1
-    for (int key = first + kKeys; key < last; key += kKeys) {
-      of_keys = pipeline.take();
-      ping_pong.take();
-      start_dots<T>(scores, own, keys_in(of_keys));
-      const int of_values = pipeline.take();
+    for (key = next; key < own.y; key = next) {
+      of_keys = take(pipeline);
+      if (key < common_last) ping_pong.take();
+      start_dots<T>(scores, q, keys_in(of_keys));
+      const int of_values = take(pipeline);
       weights.start_adding(acc, keys_in(of_values));
-      ping_pong.pass();
-      rows.prepare(key);
+      if (key < common_last) ping_pong.pass();
+      prepare();
       await_product<1>(scores);
-      release_keys(of_keys, key + kKeys >= last);
-      rows.exponentiate(scores, key, rescales);
+      const bool moves = exponentiate(of_keys);
       pin(scores);
       // The branch comes first, or the assembler would move the wait ahead of the softmax.
-      if (!all_in_warp(rescales[0] == 1 && rescales[1] == 1)) {
+      if (moves) {
         await_product<0>(acc);
         acc.scale_row(0, rescales[0]);
         acc.scale_row(1, rescales[1]);
@@ -132,15 +238,12 @@ struct Attention {
       pipeline.release(of_values);
       weights = Weights<T, kKeys>(scores);
     }
-    const int of_values = pipeline.take();
+    if (key < last) pass_stage();
+    const int of_values = take(pipeline);
     weights.start_adding(acc, keys_in(of_values));
     await_product<0>(acc);
     pipeline.release(of_values);
-  }
-
-  __device__ void release_keys(int stage, bool are_last) const {
-    pipeline.release(stage);
-    query_pipeline.release_own_reads(are_last ? 0 : -1);
+    return key;
   }
 };
 
@@ -148,33 +251,45 @@ template <class T, int kSize, Options kOptions, int kMostGroups = 2>
 __global__ __launch_bounds__((kMostGroups + 1) * kWarpgroup, 1) void hopper_attention_kernel(
     int64_t /*first_block*/, const __grid_constant__ AttentionFeed feed,
     const __grid_constant__ AttentionProblem problem, const __grid_constant__ MatmulPlan plan) {
-  __shared__ PipelineBarriers barriers[2];
-  __shared__ Assignment assignments[AttentionTileScheduler::kPlaces];
+  __shared__ PipelineBarriers barriers[3];
   PipelineBarriers* held = held_in_register(barriers);
   const int consumer_warps = plan.tiling.rows / kWarpRows;
   Pipeline pipeline(held[0], plan.stages, 0, consumer_warps, 1);
-  Pipeline query_pipeline(held[1], 1, 0, consumer_warps * kWarpSize, 1);
-  Attention<T, kSize, kOptions> attention{
-      problem,  plan,           memory_for_boxes(),
-      pipeline, query_pipeline, AttentionTileScheduler(held_in_register(assignments))};
+  Pipeline query_pipeline(held[1], query_stages(kSize), 0, consumer_warps * kWarpSize, 1);
+  Pipeline work_pipeline(held[2], 1, kWarpSize - 1, kWarpSize, 1);
+  Attention<T, kSize, kOptions> attention{problem,  plan,           memory_for_boxes(),
+                                          pipeline, query_pipeline, work_pipeline};
 
-  // The producer warp wants more registers than elsewhere, to work out its work tiles. Beside three
-  // warpgroups it has to spill, or their products could not overlap the softmax.
+  // The scheduler wants many registers. Beside three warpgroups it has to spill, or their products
+  // could not overlap the softmax.
   constexpr int kProducerRegisters = kMostGroups == 2 ? 56 : 32;
   constexpr int kConsumerRegisters = kMostGroups == 2 ? 224 : 160;
   if (const int warp = warp_index(); warp >= consumer_warps) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp == consumer_warps) attention.produce(feed);
+    if (warp == consumer_warps) {
+      attention.produce(feed);
+    } else if (warp == consumer_warps + 1) {
+      attention.schedule(feed.claimed);
+    } else if (warp == consumer_warps + 2 && lane_index() == 0) {
+      for (const CUtensorMap* map : {&feed.k, &feed.q, &feed.v}) prefetch_map(*map);
+    }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    attention.consume(warp);
+    attention.consume(feed, warp);
   }
 }
 
+template <class T, int kSize>
+auto kernel_for(const AttentionProblem& problem, const MatmulPlan& plan) {
+  if (plan.tiling.rows == 3 * kBox) return hopper_attention_kernel<T, kBox, Options::kNone, 3>;
+  if (plan.plain) return hopper_attention_kernel<T, kSize, Options::kNone>;
+  return needs_all_options(problem)
+             ? hopper_attention_kernel<T, kSize, Options::kAll>
+             : hopper_attention_kernel<T, kSize, Options::kCapAndBooleanMask>;
+}
+
 ClaimCount* zeroed_count(const Queue& queue, std::byte* workspace) {
-  check(
-      cudaMemsetAsync(workspace, 0, sizeof(ClaimCount), static_cast<cudaStream_t>(queue.stream())),
-      "clear the workspace");
+  clear(queue, workspace, sizeof(ClaimCount));
   return reinterpret_cast<ClaimCount*>(workspace);
 }
 
@@ -182,17 +297,17 @@ ClaimCount* zeroed_count(const Queue& queue, std::byte* workspace) {
 
 void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan,
                       std::byte* workspace) {
+  const char* knob = getenv("SF_KNOB");
   const AttentionFeed feed{
       .q = tensor_map_of(problem.q, problem.batch, kBox),
       .k = tensor_map_of(problem.k, problem.batch, plan.tiling.keys),
       .v = tensor_map_of(problem.v, problem.batch, plan.tiling.keys),
-      .claimed = claims_work_tiles(problem, plan) ? zeroed_count(queue, workspace) : nullptr};
-  launch_sized<4 * kBox>(queue, feed, problem, plan, [&]<class T, class Size>(T, Size) {
-    if (plan.tiling.rows == 3 * kBox) return hopper_attention_kernel<T, kBox, Options::kNone, 3>;
-    if (plan.plain) return hopper_attention_kernel<T, Size::value, Options::kNone>;
-    return problem.masking.adds() || problem.dropout.active
-               ? hopper_attention_kernel<T, Size::value, Options::kAll>
-               : hopper_attention_kernel<T, Size::value, Options::kCapAndBooleanMask>;
+      .claimed = claims_work_tiles(problem, plan) ? zeroed_count(queue, workspace) : nullptr,
+      .stages_bias = problem.masking.mask.dtype == problem.x.dtype && has_aligned_mask(problem),
+      .knob = knob ? atoi(knob) : 0};
+  visit_type_and_size(plan, [&]<class T, class Size>(T, Size) {
+    launch(kernel_for<T, Size::value>(problem, plan), queue,
+           swizzled_grid(plan, problem.work_tiles()), feed, problem, plan);
   });
 }
 

@@ -14,14 +14,15 @@ namespace sm90 {
 
 void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan,
                       std::byte* workspace);
+void launch_attention(const Queue& queue, const AttentionGradientProblem& problem,
+                      const MatmulPlan& shape, std::byte* workspace);
+
+// Before and after the backward pass's mainloop.
+class BackwardPlan;
+void launch_row_notes(const Queue& queue, const AttentionGradientProblem& problem,
+                      const BackwardPlan& plan);
 void launch_query_gradient(const Queue& queue, const AttentionGradientProblem& problem,
-                           const MatmulPlan& plan);
-void launch_key_gradient(const Queue& queue, const AttentionGradientProblem& problem,
-                         const MatmulPlan& plan);
-void launch_general_query_gradient(const Queue& queue, const AttentionGradientProblem& problem,
-                                   const MatmulPlan& plan);
-void launch_general_key_gradient(const Queue& queue, const AttentionGradientProblem& problem,
-                                 const MatmulPlan& plan);
+                           const MatmulPlan& shape, const BackwardPlan& plan);
 
 }  // namespace sm90
 }  // namespace softfuse::cuda

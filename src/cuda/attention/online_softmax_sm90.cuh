@@ -3,8 +3,50 @@
 
 #include "cuda/attention/options_sm90.cuh"
 #include "cuda/matmul/online_softmax.cuh"
+#include "cuda/sm90/lines.cuh"
 
 namespace softfuse::cuda::sm90 {
+
+// The keys that a thread's two rows see.
+class SeenKeys {
+ public:
+  // `spans` are those of the warp's rows.
+  __device__ __forceinline__ explicit SeenKeys(const int2* spans) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      first_[half] = spans[row_in_warp(half)].x;
+      last_[half] = spans[row_in_warp(half)].y;
+    }
+    common_first_ = __reduce_max_sync(~0U, max(first_[0], first_[1]));
+    common_last_ = __reduce_min_sync(~0U, min(last_[0], last_[1]));
+  }
+
+  // The same for the whole warp.
+  [[nodiscard]] __device__ bool has_all(int first, int count) const {
+    return first >= common_first_ && first + count <= common_last_;
+  }
+
+  template <int kKeys>
+  __device__ __forceinline__ void hide_others(Accumulator<float, kKeys>& values, int first,
+                                              float with) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int begin = first_[half] - first - column_of(0);
+      const auto count = static_cast<unsigned>(last_[half] - first_[half]);
+#pragma unroll
+      for (int i = 0; i < kKeys / kQuad; ++i) {
+        const unsigned place = i / 2 * 8 + i % 2 - begin;  // Wraps around before the span.
+        values.at(half, i) = place < count ? values.at(half, i) : with;
+      }
+    }
+  }
+
+ private:
+  int first_[2];
+  int last_[2];
+  int common_first_;
+  int common_last_;
+};
 
 // The options that a kernel has code and registers for, beside those that hide a range.
 enum class Options : std::uint8_t { kNone, kCapAndBooleanMask, kAll };
@@ -13,35 +55,55 @@ template <class T, int kKeys, Options kOptions>
 class SoftmaxRows {
  public:
   __device__ __forceinline__ SoftmaxRows(const AttentionProblem& problem, int64_t matrix,
-                                         int64_t warps_first)
+                                         int64_t warps_first, const int2* spans, std::byte* bias_stage)
       : problem_(problem),
-        seen_(problem, matrix, warps_first),
-        mask_(problem, matrix, warps_first) {
+        seen_(spans),
+        mask_(problem, matrix, warps_first), bias_stage_(bias_stage) {
     if (drops()) dropout_ = of_row(problem.dropout_of(0), matrix * problem.height() + warps_first);
   }
 
-  // What can be done while the tile's product runs.
-  __device__ __forceinline__ void prepare(int first) {
-    if (hides()) mask_.read(first, shown_);
+  // Starts to fetch a tile's mask, once the one before has been read.
+  __device__ __forceinline__ void fetch_mask(int first) const {
+    stages_bias() ? mask_.stage(first, bias_stage_) : mask_.prefetch(first);
   }
 
-  // Also gives the rescale factor of each row's accumulator.
-  __device__ __forceinline__ void exponentiate(Accumulator<float, kKeys>& values, int first,
-                                               float* rescales) {
+  // What can be done while the tile's product runs.
+  __device__ __forceinline__ void prepare(int first, bool reads_mask) {
+    reads_mask_ = reads_mask;
+    if (hides()) mask_.read(first, shown_);
+    if (drops()) kept_ = KeyBits<kKeys>::kept(dropout_, first);
+  }
+
+  // Returns whether any accumulator of the warp needs one of the `rescales`. Calls `mask_is_read()` on its way.
+  template <class Then>
+  __device__ __forceinline__ bool exponentiate(Accumulator<float, kKeys>& values, int first,
+                                               float* rescales, const Then& mask_is_read) {
     float factor = score(values, first);
-    float shifts[2];
+    mask_is_read();
+    float largest[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float row[kSlots];
       values.get_row(half, row);
-      rescales[half] = running_[half].update_max(LaneScope(kQuad).max(largest_of(row)) * factor);
-      shifts[half] = running_[half].shift();
+      largest[half] = largest_of(row) * factor;
+      running_[half].max = max_or_nan(running_[half].max, largest[half]);
     }
-    if (!all_in_warp(fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) < kModerateScore)) {
-      values.map(
-          [&](int half, int /*slot*/, float value) { return value * factor - shifts[half]; });
-      factor = 1;
-      shifts[0] = shifts[1] = 0;
+    // A thread has the max of its own slots. Its quad compares them only to move a reference.
+    const bool moves = !all_in_warp(running_[0].covers(largest[0]) & running_[1].covers(largest[1]));
+    float shifts[] = {running_[0].reference, running_[1].reference};
+    if (moves || !are_moderate_) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        rescales[half] = running_[half].update_max(LaneScope(kQuad).max(largest[half]));
+        shifts[half] = running_[half].shift();
+      }
+      const auto are_within = [](float a, float b) { return all_in_warp(fmaxf(fabsf(a), fabsf(b)) < kModerateScore); };
+      are_moderate_ = are_within(running_[0].reference, running_[1].reference);
+      if (!are_within(shifts[0], shifts[1])) {
+        values.map([&](int half, int /*slot*/, float value) { return value * factor - shifts[half]; });
+        factor = 1;
+        shifts[0] = shifts[1] = 0;
+      }
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -54,27 +116,32 @@ class SoftmaxRows {
       }
       running_[half].add(pairwise_sum<kChains>(sums));
     }
-    if (drops()) KeyBits<kKeys>::kept(dropout_, first).replace_others(values, 0);
+    if (drops()) kept_.replace_others(values, 0);
+    return moves;
   }
 
   // Writes the warp's rows, which begin `first` into the work tile's.
   template <int kSize>
-  __device__ __forceinline__ void finish(const MatmulWorkTile& work_tile, int first,
+  __device__ __forceinline__ void finish(const MatmulWorkTile& work_tile, MatrixView target, int first,
                                          Accumulator<float, kSize>& acc, std::byte* spare) {
     if (problem_.ends_with_sink(work_tile)) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int64_t row =
-            SeenKeys::row_index(problem_, work_tile.matrix, work_tile.rows.first + first, half);
+            row_index(problem_, work_tile.matrix, work_tile.rows.first + first, half);
         const auto sink = problem_.sink<float>(row);
         acc.scale_row(half, running_[half].add_sink(sink, place_in_quad() == 0));
       }
     }
-    finish_rows<T>(problem_, work_tile, first, acc, spare, [&](int half) {
+    const auto whole_row = [&](int half) {
       RunningState<float> whole = running_[half];
+      whole.max = LaneScope(kQuad).max(whole.max);
       whole.sum = LaneScope(kQuad).sum(whole.sum);
+      // The state would otherwise be rescaled in double, which waits for the tensor cores.
+      acc.scale_row(half, whole.measure_from_max());
       return whole;
-    });
+    };
+    finish_rows(problem_, work_tile, target, first, acc, whole_row, [&] { store_by_lines<T>(target, acc, spare); });
   }
 
  private:
@@ -82,7 +149,10 @@ class SoftmaxRows {
   static constexpr int kChains = 2;
 
   [[nodiscard]] __device__ bool hides() const {
-    return kOptions != Options::kNone && has_boolean_mask(problem_);
+    return reads_mask_ && (kOptions != Options::kAll || has_boolean_mask(problem_));
+  }
+  [[nodiscard]] __device__ bool stages_bias() const {
+    return kOptions == Options::kAll && bias_stage_ != nullptr;
   }
   [[nodiscard]] __device__ bool drops() const {
     return kOptions == Options::kAll && problem_.dropout.active;
@@ -90,13 +160,8 @@ class SoftmaxRows {
 
   // Leaves values that are the scores but for a positive factor, and returns that.
   __device__ __forceinline__ float score(Accumulator<float, kKeys>& values, int first) const {
-    const Scorer<float>& scorer = problem_.narrow_scorer;
-    float factor = scorer.scale;
-    if (kOptions != Options::kNone && scorer.caps()) {
-      values.map([&](int /*half*/, int /*slot*/, float raw) { return tanh_of(raw, scorer); });
-      factor = scorer.softcap;
-    }
-    if (kOptions == Options::kAll && problem_.masking.adds()) {
+    float factor = cap_scores<kOptions != Options::kNone>(problem_, values);
+    if (kOptions == Options::kAll && reads_mask_ && !has_boolean_mask(problem_)) {
       add_mask(values, first, factor);
       factor = 1;
     }
@@ -107,16 +172,29 @@ class SoftmaxRows {
 
   __device__ __forceinline__ void add_mask(Accumulator<float, kKeys>& values, int first,
                                            float factor) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float added[kSlots];
-      float row[kSlots];
-      mask_.template load<T>(half, first, added);
-      values.scale_row(half, factor);
-      values.get_row(half, row);
-      problem_.narrow_scorer.mask_all(row, added, kSlots);
-      values.set_row(half, row);
+    constexpr int kAtOnce = 16;  // More would spill.
+    if (stages_bias()) {
+      await_staged();
+      __syncwarp();
     }
+#pragma unroll
+    for (int done = 0; done < 2 * kSlots; done += kAtOnce) {
+      const int half = done / kSlots;
+      const int slot = done % kSlots;
+      float added[kAtOnce];
+      float own[kAtOnce];
+      if (stages_bias()) {
+        mask_.template load_staged<T, kAtOnce>(half, slot, bias_stage_, added);
+      } else {
+        mask_.template load<T, kAtOnce>(half, first + slot * kQuad, added);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) own[i] = values.at(half, slot + i) * factor;
+      problem_.narrow_scorer.mask_all(own, added, kAtOnce);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) values.at(half, slot + i) = own[i];
+    }
+    __syncwarp();
   }
 
   __device__ __forceinline__ static float largest_of(float* row) {
@@ -128,7 +206,11 @@ class SoftmaxRows {
   const AttentionProblem& problem_;
   SeenKeys seen_;
   MaskRows<kKeys> mask_;
+  std::byte* bias_stage_;  // Null if the mask is read from global memory.
+  bool reads_mask_ = false;
+  bool are_moderate_ = false;  // The references.
   KeyBits<kKeys> shown_;
+  KeyBits<kKeys> kept_;
   RowDropout dropout_;  // Of the warp's first row.
   RunningState<float> running_[2];
 };

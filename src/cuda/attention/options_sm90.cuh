@@ -10,11 +10,28 @@ __device__ inline bool has_boolean_mask(const ScoreSource& problem) {
   return problem.masking.mask.present() && problem.masking.mask.dtype == DType::kBool;
 }
 
+// One of a thread's two rows, among all of the problem's. One past its matrix's end is the last.
+__device__ inline int64_t row_index(const MatmulSource& problem, int64_t matrix,
+                                    int64_t warps_first, int half) {
+  const int64_t row = clamped(warps_first + row_in_warp(half), 0, problem.height() - 1);
+  return matrix * problem.height() + row;
+}
+
 // The score over the cap.
 __device__ __forceinline__ float tanh_of(float raw, const Scorer<float>& scorer) {
   float tanh = raw * (scorer.scale * scorer.inverse_softcap);
   asm("tanh.approx.f32 %0, %0;" : "+f"(tanh));
   return raw == -kInfinity<float> ? raw : tanh;
+}
+
+// Leaves values that are the scores, before any mask, but for a positive factor. Returns that.
+template <bool kMayCap, int kColumns>
+__device__ __forceinline__ float cap_scores(const ScoreSource& problem,
+                                            Accumulator<float, kColumns>& values) {
+  const Scorer<float>& scorer = problem.narrow_scorer;
+  if (!kMayCap || !scorer.caps()) return scorer.scale;
+  values.map([&](int /*half*/, int /*slot*/, float raw) { return tanh_of(raw, scorer); });
+  return scorer.softcap;
 }
 
 // An aligned vector of a mask. The one that may pass the end of the array is read byte by byte.
@@ -112,15 +129,13 @@ struct KeyBits {
 template <int kKeys>
 class MaskRows {
  public:
-  static constexpr int kSlots = kKeys / kQuad;
-
   __device__ __forceinline__ MaskRows(const MatmulSource& problem, int64_t matrix,
                                       int64_t warps_first)
       : problem_(problem) {
     const Matrix& mask = problem.masking.mask;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int64_t row = SeenKeys::row_index(problem, matrix, warps_first, half);
+      const int64_t row = row_index(problem, matrix, warps_first, half);
       rows_[half] = mask.present()
                         ? mask.data + mask.offset(problem.rows, row) * size_of(mask.dtype)
                         : nullptr;
@@ -162,34 +177,69 @@ class MaskRows {
     }
   }
 
-  // One row's slots of a floating-point one, which is float32 or has the operands' type.
-  template <class T>
+  __device__ __forceinline__ void prefetch(int first) const {
+    constexpr int kLine = 128;
+    const int each = size_of(problem_.masking.mask.dtype);
+    const int bytes = min(static_cast<int>(problem_.length()) - first, kKeys) * each;
+    if (place_in_quad() * kLine >= bytes) return;
+#pragma unroll
+    for (const std::byte* row : rows_) prefetch_to_l1(row + int64_t{first} * each + place_in_quad() * kLine);
+  }
+
+  // A quad starts to copy its rows of a 16-bit one, which are aligned, to the warp's `stage`.
+  __device__ __forceinline__ void stage(int first, std::byte* stage) const {
+    const int bytes = 2 * min(static_cast<int>(problem_.length()) - first, kKeys);
+#pragma unroll
+    for (int i = 0; i < kKeys / 16; ++i) {
+      const int vector = i / 2 * kQuad + place_in_quad();
+      copy_bytes_or_zeros(staged_at(stage, i % 2, vector), rows_[i % 2] + 2 * first + vector * kVectorBytes,
+                          clamped(bytes - vector * kVectorBytes, 0, kVectorBytes));
+    }
+    commit_staged();
+  }
+
+  // Some of a row's slots, once that copy has ended.
+  template <class T, int kCount>
+  __device__ __forceinline__ static void load_staged(int half, int slot, std::byte* stage, float* added) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      load_aligned<2>(reinterpret_cast<const T*>(staged_at(stage, half, (slot + i) / 2)) + column_of(0), added + i);
+    }
+  }
+
+  // A row's slots from the key `first`, of one that is float32 or has the operands' type.
+  template <class T, int kCount>
   __device__ __forceinline__ void load(int half, int first, float* added) const {
     if (problem_.masking.mask.dtype == DType::kFloat32) {
-      load_as<float>(half, first, added);
+      load_as<float, kCount>(half, first, added);
     } else {
-      load_as<T>(half, first, added);
+      load_as<T, kCount>(half, first, added);
     }
   }
 
  private:
-  template <class Element>
+  // Swizzled, so that the quads' rows lie in different banks.
+  __device__ static std::byte* staged_at(std::byte* stage, int half, int vector) {
+    return stage + row_in_warp(half) * 2 * kKeys + (vector ^ row_in_warp(0)) * kVectorBytes;
+  }
+
+  template <class Element, int kCount>
   __device__ __forceinline__ void load_as(int half, int first, float* added) const {
     const Element* own =
         in_global_memory(reinterpret_cast<const Element*>(rows_[half])) + first + column_of(0);
     const int keys = static_cast<int>(problem_.length()) - first;
-    if (all_in_warp(keys >= kKeys && is_aligned<2>(own))) {
+    if (all_in_warp(keys >= kCount * kQuad && is_aligned<2>(own))) {
 #pragma unroll
-      for (int i = 0; i < kSlots; i += 2) load_aligned<2>(own + i * kQuad, added + i);
+      for (int i = 0; i < kCount; i += 2) load_aligned<2>(own + i * kQuad, added + i);
       return;
     }
-    Element elements[kSlots] = {};
+    Element elements[kCount] = {};
 #pragma unroll
-    for (int i = 0; i < kSlots; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       if (column_of(i) < keys) elements[i] = own[i / 2 * 8 + i % 2];
     }
 #pragma unroll
-    for (int i = 0; i < kSlots; ++i) added[i] = widen(elements[i]);
+    for (int i = 0; i < kCount; ++i) added[i] = widen(elements[i]);
   }
 
   const MatmulSource& problem_;

@@ -1,6 +1,7 @@
 #include "cuda/attention/plan.h"
 
 #include <algorithm>
+#include <span>
 
 namespace softfuse::cuda {
 namespace {
@@ -37,29 +38,18 @@ bool has_hopper_options(const MatmulSource& problem) {
          !(problem.dropout.active && problem.masking.start % kDrawsPerBlock != 0);
 }
 
-// An added mask takes the registers of a softcap's slopes. And beside a sink, only the whole row of
-// such a mask shows that its query sees nothing, and so may hold anything.
+// The backward kernel gets a softcap's slopes from scores to which nothing has been added. And it
+// counts its tiles in an int.
 bool has_hopper_gradient(const AttentionGradientProblem& problem) {
-  return has_hopper_options(problem) &&
-         !(problem.masking.adds() && (problem.narrow_scorer.caps() || problem.sinks.present()));
+  constexpr int64_t kMostTiles = 1 << 28;
+  const int64_t tiles = ceil_div(std::max(problem.height(), problem.length()), kWarpSize);
+  return has_hopper_options(problem) && !(problem.masking.adds() && problem.narrow_scorer.caps()) &&
+         tiles < kMostTiles / std::max<int64_t>(problem.batch.count, 1);
 }
 
-// A block has `kept_tiles` of kBox rows for each warpgroup, beside its stages.
 template <class Problem>
-MatmulPlan hopper_plan(const Attending<Problem>& problem, const DeviceLimits& limits,
-                       int warpgroups, int kept_tiles) {
-  const int64_t widest = std::max({problem.depth(), problem.width(), int64_t{kBox}});
-  const int size = power_of_two_above(widest);
-  MatmulPlan plan{
-      .tiling = {warpgroups * kBox, sm90::attention_keys(size), size, limits.multiprocessors},
-      .operands = problem.x.dtype,
-      .plain = problem.is_plain(),
-      .threads = (warpgroups + 1) * sm90::kWarpgroup,
-      .hopper = true};
-  plan.stage_bytes = 2 * plan.tiling.keys * size;
-  plan.shared_bytes =
-      warpgroups * kBox * (2 * kept_tiles * size + kSpareBytes / kWarpRows) + sm90::kSwizzleBytes;
-  return plan;
+int compiled_size(const Attending<Problem>& problem) {
+  return power_of_two_above(std::max({problem.depth(), problem.width(), int64_t{kBox}}));
 }
 
 // Short products leave the softmax exposed, and registers for a third warpgroup to hide it.
@@ -68,6 +58,7 @@ int forward_warpgroups(const AttentionProblem& problem) {
   if (height <= kBox) return 1;
   const bool is_lean = problem.is_plain() && std::max(problem.depth(), problem.width()) <= kBox;
   const bool pads_little = 8 * round_up(height, 3 * kBox) <= 9 * round_up(height, 2 * kBox);
+  if (const char* v = getenv("SF_WG")) return is_lean ? atoi(v) : 2;
   return is_lean && pads_little ? 3 : 2;
 }
 
@@ -77,20 +68,37 @@ int panel_for(const Attending<Problem>& problem, TileShape shape) {
   return std::max(problem.depth(), problem.width()) <= small ? small : shape.panel();
 }
 
-void add_stages(MatmulPlan& plan, int stages) {
-  plan.stages = stages;
-  plan.shared_bytes += stages * plan.stage_bytes;
+// Beside its stages, a block has a tile of q for each warpgroup, and the warps' spare memory.
+MatmulPlan hopper_plan(const AttentionProblem& problem, const DeviceLimits& limits) {
+  const int size = compiled_size(problem);
+  const int rows = forward_warpgroups(problem) * kBox;
+  MatmulPlan plan{.tiling = {rows, sm90::attention_keys(size), size, limits.multiprocessors},
+                  .operands = problem.x.dtype,
+                  .plain = problem.is_plain(),
+                  .threads = (rows / kBox + 1) * sm90::kWarpgroup,
+                  .hopper = true,
+                  .persistent = true};
+  plan.stage_bytes = 2 * plan.tiling.keys * size;
+  plan.shared_bytes = rows * (2 * size * sm90::query_stages(size) + sm90::spare_bytes(size, sm90::needs_all_options(problem)) / kWarpRows) + sm90::assignments(size) * sm90::kAssignmentBytes + sm90::kSwizzleBytes;
+  const int room = limits.shared_per_block - plan.shared_bytes - sm90::kSwizzleBytes;
+  plan.stages = std::min(room / plan.stage_bytes, sm90::kMostStages);
+  plan.shared_bytes += plan.stages * plan.stage_bytes;
+  return plan;
 }
 
 }  // namespace
 
+bool sm90::has_aligned_mask(const ScoreSource& problem) {
+  const Matrix& mask = problem.masking.mask;
+  return reinterpret_cast<std::uintptr_t>(mask.data) % kVectorBytes == 0 &&
+         std::ranges::all_of(std::span(mask.strides.step, problem.rows.rank), [&](int64_t step) {
+           return step * size_of(mask.dtype) % kVectorBytes == 0;
+         });
+}
+
 MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits) {
   if (suits_hopper(problem, limits) && has_hopper_options(problem)) {
-    MatmulPlan plan = hopper_plan(problem, limits, forward_warpgroups(problem), 1);
-    const int room = limits.shared_per_block - plan.shared_bytes - sm90::kSwizzleBytes;
-    add_stages(plan, std::min(room / plan.stage_bytes, sm90::kMostStages));
-    plan.persistent = true;
-    return plan;
+    return hopper_plan(problem, limits);
   }
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
   const TileShape shape{size_of(plan.operands), false};
@@ -103,26 +111,17 @@ MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& l
 }
 
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits) {
-  // Wide heads leave a thread the registers for one gradient at a time.
-  const bool is_wide = std::max(problem.depth(), problem.width()) > 2 * kBox;
-  const bool takes_both = problem.side == Side::kKeysAndValues;
-  const bool has_own_queries = problem.side == Side::kQueries && problem.fold.summed.count == 1;
-  if ((problem.loops_over_rows() ? takes_both != is_wide : has_own_queries) &&
-      has_hopper_gradient(problem) && suits_hopper(problem, limits) &&
+  if (problem.side == Side::kAll && has_hopper_gradient(problem) && suits_hopper(problem, limits) &&
       has_aligned_rows(problem.upstream, problem.batch)) {
-    MatmulPlan plan = hopper_plan(problem, limits, 2, 2);
-    plan.plain &= !is_wide;
-    plan.stage_bytes = 2 * kBox * plan.tiling.columns;
-    add_stages(plan, sm90::streamed_tiles(plan.tiling.columns));
-    if (problem.loops_over_rows()) {
-      plan.tiling.rows = kBox;
-      plan.tiling.keys = 2 * kBox;
-      plan.tiling.takes_both = takes_both;
-      plan.shared_bytes += plan.stages / 2 * sm90::row_note_bytes(plan.plain);
-    } else {
-      plan.tiling.keys = sm90::gradient_keys(plan.plain);
-    }
-    return plan;
+    const int size = compiled_size(problem);
+    return {.tiling = {.rows = sm90::backward_rows(size),
+                       .keys = sm90::backward_keys(size),
+                       .columns = size,
+                       .slots = limits.multiprocessors,
+                       .takes_both = true},
+            .operands = problem.x.dtype,
+            .plain = problem.is_plain() && !getenv("SF_GENERAL"),
+            .hopper = true};
   }
   // Square tiles, so that a warp has 16 rows for one product and 16 keys for the next.
   MatmulPlan plan = portable_plan(problem, problem.is_plain() && problem.side != Side::kScores);
@@ -136,7 +135,9 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
 }
 
 bool claims_work_tiles(const AttentionProblem& problem, const MatmulPlan& plan) {
-  return plan.persistent && problem.masking.narrows() && problem.work_tiles() > plan.tiling.slots;
+  if (getenv("SF_STATIC")) return false;
+  const bool are_uneven = problem.masking.narrows() || problem.block_mask.present();
+  return plan.persistent && are_uneven && problem.work_tiles() > plan.tiling.slots;
 }
 
 }  // namespace softfuse::cuda

@@ -10,16 +10,35 @@ namespace sm90 {
 // In a tile that streams past a warpgroup's rows. A wide result leaves fewer registers for scores.
 SOFTFUSE_INLINE constexpr int attention_keys(int size) { return size > 2 * kBox ? kBox : 2 * kBox; }
 
-// Of kBox rows or keys, in the pipeline of a backward kernel.
-SOFTFUSE_INLINE constexpr int streamed_tiles(int size) { return size > 2 * kBox ? 2 : 8; }
-
-// Beside a stage's tiles of rows.
-SOFTFUSE_INLINE constexpr int row_note_bytes(bool plain) {
-  return (plain ? 2 : 3) * kKiB + kVectorBytes;
+// A bias or dropout takes the forward kernel that has code and memory for every option.
+inline bool needs_all_options(const MatmulSource& problem) {
+  return problem.masking.adds() || problem.dropout.active;
 }
 
-// In a tile that streams past the rows of q's gradient. Options need the other registers.
-SOFTFUSE_INLINE constexpr int gradient_keys(bool plain) { return plain ? 2 * kBox : kBox; }
+// For each warp's results, and for its rows of a tile of a bias.
+SOFTFUSE_INLINE constexpr int spare_bytes(int size, bool all_options) {
+  return all_options && attention_keys(size) > kBox ? 2 * kWarpRows * attention_keys(size) : kSpareBytes;
+}
+
+// Whether each of the mask's rows starts at an aligned address.
+bool has_aligned_mask(const ScoreSource& problem);
+
+// Small heads have room for the next work tile's queries.
+SOFTFUSE_INLINE constexpr int query_stages(int size) { return size == kBox ? 2 : 1; }
+
+// Work tiles that shared memory describes at once: one that is being found, one that waits for a
+// stage of q, those in the stages, and one whose results are being written.
+SOFTFUSE_INLINE constexpr int assignments(int size) { return query_stages(size) + 3; }
+inline constexpr int kAssignmentBytes = 2560;
+
+// That a block of the backward kernel keeps, with their gradients.
+SOFTFUSE_INLINE constexpr int backward_keys(int size) { return size > 2 * kBox ? kBox : 2 * kBox; }
+
+// In a tile that streams past those: as many as registers and shared memory hold.
+SOFTFUSE_INLINE constexpr int backward_rows(int size) {
+  if (size == kBox) return 2 * kBox;
+  return size == 2 * kBox ? kBox : 48;
+}
 
 using ClaimCount = unsigned long long;  // As atomicAdd takes it.
 

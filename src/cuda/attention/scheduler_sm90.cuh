@@ -1,45 +1,155 @@
-// Who does what, and when, in Hopper's forward kernel.
+// The tile scheduler of Hopper's forward kernel. Finding a work tile, its keys and its addresses
+// takes longer than a short one's products, so a warp of its own does that ahead of time.
 #pragma once
 
 #include "cuda/attention/tiles_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
 
-// A work tile and its keys. Finding them takes many divisions, which the producer warp does ahead
-// of time.
-struct Assignment {
-  MatmulWorkTile work_tile;
-  int first;
-  int last;
+inline constexpr int kMostWarpgroups = 3;
 
-  // For a whole warp.
-  __device__ __forceinline__ static Assignment of(const MatmulProblem& problem, int64_t index,
-                                                  int tile) {
-    const MatmulWorkTile work_tile = problem.work_tile(index);
-    const Span keys =
-        problem.keys_for(work_tile, keys_in_warp(problem, work_tile.matrix, work_tile.rows), tile);
-    return {work_tile, same_in_warp(static_cast<int>(keys.first)),
-            same_in_warp(static_cast<int>(keys.last))};
+// Which of a work tile's tiles of keys a mask shows, and which it changes.
+template <int kKeys>
+class MaskedTiles {
+ public:
+  // For a whole warp. Returns the keys without the empty tiles at either end.
+  __device__ __forceinline__ int2 find(BlockMask::OfMatrix mask, Span rows, int2 keys) {
+    const int tiles = ceil_div(keys.y - keys.x, kKeys);
+    int2 own{tiles > kMost ? kMost : INT_MAX, tiles > kMost ? tiles : 0};
+#pragma unroll 1
+    for (int done = 0; done < min(tiles, kMost); done += kWarpSize) {
+      const int tile = done + lane_index();
+      const unsigned flags = tile < tiles ? mask.of(rows, tile_span(keys.x / kKeys + tile, kKeys)) : 0;
+      const unsigned shown = __ballot_sync(~0U, static_cast<int>(flags & BlockMask::kShows));
+      const unsigned changed = __ballot_sync(~0U, static_cast<int>(flags & BlockMask::kChanges));
+      if (shown != 0) own = {min(own.x, done + __ffs(shown) - 1), max(own.y, done + 32 - __clz(shown))};
+      if (lane_index() != 0) continue;
+      shown_[done / kWarpSize] = shown;
+      changed_[done / kWarpSize] = changed;
+    }
+    if (lane_index() == 0) {
+      first_ = keys.x;
+      count_ = min(tiles, kMost);
+    }
+    return own.y == 0 ? int2{} : int2{keys.x + own.x * kKeys, min(keys.y, keys.x + own.y * kKeys)};
   }
 
-  __device__ static Assignment end() { return {.work_tile = {}, .first = 0, .last = -1}; }
-  __device__ static bool is_end(int last) { return last < 0; }
+  // The first key of the next tile that is not empty, or one past them all.
+  [[nodiscard]] __device__ __forceinline__ int after(int key) const {
+    int tile = (key - first_) / kKeys + 1;
+#pragma unroll 1
+    for (; tile < count_; tile = (tile | 31) + 1) {
+      if (const unsigned later = shown_[tile / 32] >> tile % 32; later != 0) {
+        tile += __ffs(later) - 1;
+        break;
+      }
+    }
+    return same_in_warp(first_ + tile * kKeys);
+  }
 
-  [[nodiscard]] __device__ bool has_keys() const { return first < last; }
-};
-
-// Assignments in shared memory. A warp still reads one for its results while the next is written.
-class AttentionTileScheduler {
- public:
-  static constexpr int kPlaces = 2;
-
-  __device__ explicit AttentionTileScheduler(Assignment* places) : places_(places) {}
-
-  __device__ Assignment& next() { return places_[place_ ^= 1]; }
+  [[nodiscard]] __device__ __forceinline__ bool changes(int key) const {
+    const int tile = (key - first_) / kKeys;
+    return all_in_warp(tile >= kMost || (changed_[tile / 32] >> tile % 32 & 1U) != 0);
+  }
 
  private:
-  Assignment* places_;
-  int place_ = 0;
+  static constexpr int kMost = 1024;  // Later tiles count as partial.
+
+  int first_;
+  int count_;
+  unsigned shown_[kMost / 32];
+  unsigned changed_[kMost / 32];
+};
+
+// A work tile, as the producer and the consumers need it.
+template <int kKeys>
+struct Assignment {
+  MatmulWorkTile work_tile;
+  int first;  // Of its keys. This is the edge of a tile.
+  int last;
+  int padding;  // Keys from here on may be unwritten memory.
+  int warpgroups_last[kMostWarpgroups];
+  int common_last;  // The least of those.
+  BoxPlace places[3];  // Of q, k and v.
+  MatrixView targets[kMostWarpgroups * kWarpsInGroup];
+  int2 visible[kMostWarpgroups * kBox];
+  MaskedTiles<kKeys> masked;
+
+  // For a whole warp.
+  template <bool kMayMask>
+  __device__ __forceinline__ void find(const AttentionProblem& problem, int64_t index) {
+    const MatmulWorkTile own = aligned_to_end(problem, problem.work_tile(index));
+    const int lane = lane_index();
+    int2 hull{INT_MAX, 0};
+    int lasts = 0;  // A lane has its warpgroup's.
+#pragma unroll 1
+    for (int done = 0; done < problem.tiling.rows; done += kBox) {
+      const int2 spans[] = {span_of(problem, own, done + lane),
+                            span_of(problem, own, done + kWarpSize + lane)};
+      int last = 0;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        visible[done + i * kWarpSize + lane] = spans[i];
+        if (spans[i].x == spans[i].y || done >= own.rows.size()) continue;
+        hull.x = min(hull.x, spans[i].x);
+        last = max(last, spans[i].y);
+      }
+      last = __reduce_max_sync(~0U, last);
+      hull.y = max(hull.y, last);
+      if (lane == done / kBox) lasts = last;
+    }
+    const Span share = problem.keys_for(own, {min(__reduce_min_sync(~0U, hull.x), hull.y), hull.y}, kKeys);
+    int2 keys{static_cast<int>(share.first), static_cast<int>(share.last)};
+    if (kMayMask && problem.masking.mask.present()) {
+      keys = masked.find(problem.block_mask.at(own.matrix), own.rows, keys);
+    }
+    lasts = min(lasts, keys.y);
+    const int least = __reduce_min_sync(~0U, lane * kBox < problem.tiling.rows ? lasts : INT_MAX);
+
+    if (lane < kMostWarpgroups * kWarpsInGroup) {
+      targets[lane] = problem.target<float>(own).cut(tile_span(lane, kWarpRows), {0, 4 * kBox});
+    }
+    if (lane < 3) {
+      places[lane] = place_of(lane == 0 ? problem.q : (lane == 1 ? problem.k : problem.v),
+                                  problem.batch, own.matrix);
+      warpgroups_last[lane] = lasts;
+    }
+    if (lane != 0) return;
+    work_tile = own;
+    first = keys.x;
+    last = keys.y;
+    common_last = least;
+    padding = padding_after(problem, hull.y);
+  }
+
+  __device__ void end() {
+    if (lane_index() == 0) last = -1;
+  }
+  __device__ static bool is_end(int last) { return last < 0; }
+
+ private:
+  // Under a causal band, a tile that is short of rows costs least as the first. It has whole
+  // warpgroups of them, and the last tile may still pass the matrix's end.
+  __device__ static MatmulWorkTile aligned_to_end(const AttentionProblem& problem,
+                                                  MatmulWorkTile work_tile) {
+    const int64_t idle = problem.row_tiles * problem.tiling.rows - round_up(problem.height(), kBox);
+    work_tile.rows = {max(work_tile.rows.first - idle, int64_t{0}), work_tile.rows.last - idle};
+    return work_tile;
+  }
+
+  __device__ static int2 span_of(const AttentionProblem& problem, const MatmulWorkTile& work_tile,
+                                 int row) {
+    const int64_t own = min(work_tile.rows.first + row, problem.height() - 1);
+    const Span span = problem.visible(work_tile.matrix * problem.height() + own);
+    return {static_cast<int>(span.first), static_cast<int>(span.last)};
+  }
+
+  __device__ static int padding_after(const AttentionProblem& problem, int last) {
+    if (problem.masking.lengths.present()) return last;
+    if (!problem.packing.present()) return static_cast<int>(problem.length());
+    const Offsets& keys = problem.packing.keys;
+    return static_cast<int>(clamped(keys[keys.count - 1] - problem.masking.start, last, problem.length()));
+  }
 };
 
 // For a whole warp. Without a count of the work tiles `claimed` after the first wave, blocks take
@@ -49,33 +159,5 @@ __device__ inline int64_t next_work_tile(int64_t index, ClaimCount* claimed) {
   const ClaimCount earlier = lane_index() == 0 ? atomicAdd(claimed, 1) : 0;
   return gridDim.x + static_cast<int64_t>(__shfl_sync(~0U, earlier, 0));
 }
-
-// Warpgroups start their GEMMs in turn, so that the others do their softmax while one multiplies.
-class PingPong {
- public:
-  __device__ PingPong(int warpgroup, int warpgroups)
-      : own_(warpgroup),
-        next_(warpgroup + 1 == warpgroups ? 0 : warpgroup + 1),
-        are_taken_(warpgroups > 1) {
-    if (next_ == 0) pass();
-  }
-
-  __device__ void take() const {
-    if (are_taken_) asm volatile("bar.sync %0, 256;" ::"r"(kFirstBarrier + own_) : "memory");
-  }
-  __device__ void pass() const {
-    if (are_taken_) asm volatile("bar.arrive %0, 256;" ::"r"(kFirstBarrier + next_) : "memory");
-  }
-  __device__ void close() const {
-    if (own_ == 0) take();
-  }
-
- private:
-  static constexpr int kFirstBarrier = 2;
-
-  int own_;
-  int next_;
-  bool are_taken_;
-};
 
 }  // namespace softfuse::cuda::sm90

@@ -58,18 +58,10 @@ __device__ __noinline__ void store_column(std::byte* first, DType dtype, int64_t
   });
 }
 
-// A warp writes what `target` has of its accumulator. That is usually wanted as aligned vectors of
-// T. For any other type or layout they pass through its `spare` shared memory.
-template <class T, bool kInterleaved, class Real, int kColumns>
-__device__ __forceinline__ void store_accumulator(const MatrixView& target,
-                                                  Accumulator<Real, kColumns>& acc,
-                                                  std::byte* spare) {
-  if constexpr (!std::is_same_v<T, double>) {
-    if (has_vectors<T>(target) && target.columns % kFragmentSize == 0) {
-      store_vectors<T, kInterleaved>(target, acc);
-      return;
-    }
-  }
+// For any type and layout, through the warp's `spare` shared memory.
+template <bool kInterleaved, class Real, int kColumns>
+__device__ __forceinline__ void store_elements(const MatrixView& target,
+                                               Accumulator<Real, kColumns>& acc, std::byte* spare) {
   const auto tile = SharedTile<Real, kSpareColumns>::in(spare);
 #pragma unroll
   for (int first = 0; first < kColumns; first += kSpareColumns) {
@@ -88,6 +80,25 @@ __device__ __forceinline__ void store_accumulator(const MatrixView& target,
                    static_cast<int>(target.rows), tile.at(0, lane_index()));
     }
   }
+}
+
+template <class T>
+__device__ bool stores_vectors(const MatrixView& target) {
+  return has_vectors<T>(target) && target.columns % kFragmentSize == 0;
+}
+
+// A warp writes what `target` has of its accumulator, usually as aligned vectors of T.
+template <class T, bool kInterleaved, class Real, int kColumns>
+__device__ __forceinline__ void store_accumulator(const MatrixView& target,
+                                                  Accumulator<Real, kColumns>& acc,
+                                                  std::byte* spare) {
+  if constexpr (!std::is_same_v<T, double>) {
+    if (stores_vectors<T>(target)) {
+      store_vectors<T, kInterleaved>(target, acc);
+      return;
+    }
+  }
+  store_elements<kInterleaved>(target, acc, spare);
 }
 
 // The same, but that short rows which follow each other in memory leave as one long row.

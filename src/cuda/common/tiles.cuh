@@ -22,11 +22,24 @@ __device__ inline void copy_vector(const void* shared_target, const void* source
               static_cast<const std::byte*>(source));
 }
 
-__device__ inline void copy_vector_or_zeros(const void* shared_target, const void* source,
-                                            bool copies) {
+// Zeros follow the vector's first `bytes`.
+__device__ inline void copy_bytes_or_zeros(const void* shared_target, const void* source,
+                                           int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
                    static_cast<unsigned>(__cvta_generic_to_shared(shared_target))),
-               "l"(source), "r"(copies ? kVectorBytes : 0));
+               "l"(source), "r"(bytes));
+}
+
+__device__ inline void copy_vector_or_zeros(const void* shared_target, const void* source,
+                                            bool copies) {
+  copy_bytes_or_zeros(shared_target, source, copies ? kVectorBytes : 0);
+}
+
+__device__ inline void prefetch_to_l1(const void* line) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(line)));
+}
+__device__ inline void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(line)));
 }
 
 // The one vector that may pass the end of its array is copied element by element.

@@ -18,14 +18,12 @@ __device__ __forceinline__ Word larger_word(Word a, Word b) {
   return a;
 }
 
-// Writes a warp's rows, which begin `first` into the work tile's. `whole_row(half)` gives their
-// states.
-template <class T, class Problem, class Real, int kColumns, class WholeRow>
+// Finishes a warp's rows, and has `store()` write them to `target`. They begin `first` into the work tile's, and
+// `whole_row(half)` gives their states.
+template <class Problem, class Real, int kColumns, class WholeRow, class Store>
 __device__ __forceinline__ void finish_rows(const Problem& problem, const MatmulWorkTile& work_tile,
-                                            int first, Accumulator<Real, kColumns>& acc,
-                                            std::byte* spare, const WholeRow& whole_row) {
-  const MatrixView target =
-      problem.template target<Real>(work_tile).cut({first, first + kWarpRows}, {0, kColumns});
+                                            MatrixView target, int first, Accumulator<Real, kColumns>& acc,
+                                            const WholeRow& whole_row, const Store& store) {
   if (target.rows == 0) return;
   // Lanes 0 and 1 of a quad each finish one of its rows.
   const int own = place_in_quad() % 2;
@@ -36,7 +34,7 @@ __device__ __forceinline__ void finish_rows(const Problem& problem, const Matmul
       problem.finish(work_tile, work_tile.rows.first + first + row_in_warp(own), whole, leads);
 #pragma unroll
   for (int half = 0; half < 2; ++half) acc.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
-  store_accumulator<T, false>(target, acc, spare);
+  store();
   unsigned spoiled = spoiled_rows(acc);
   if (spoiled == 0) return;
   // A row whose scores are NaN is right as it is, and one past the end does not count.
@@ -128,8 +126,10 @@ class RunningRows {
   __device__ __forceinline__ void finish(const Problem& problem, const MatmulWorkTile& work_tile,
                                          int first, Accumulator<Real, kColumns>& acc,
                                          std::byte* spare) {
-    finish_rows<T>(problem, work_tile, first, acc, spare,
-                   [&](int half) { return whole_row(half); });
+    const MatrixView target =
+        problem.template target<Real>(work_tile).cut({first, first + kWarpRows}, {0, kColumns});
+    finish_rows(problem, work_tile, target, first, acc, [&](int half) { return whole_row(half); },
+      [&] { store_accumulator<T, false>(target, acc, spare); });
   }
 
  private:

@@ -130,9 +130,7 @@ class ThreadRows {
     if (!mask.present() || is_full_ || key >= problem_.length()) return;
 #pragma unroll
     for (const SourceRow<Real>& row : rows_) {
-      const std::byte* at =
-          mask.data + (row.mask_offset + key * mask.entries.step[0]) * size_of(mask.dtype);
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(at)));
+      prefetch_to_l1(mask.data + (row.mask_offset + key * mask.entries.step[0]) * size_of(mask.dtype));
     }
   }
 

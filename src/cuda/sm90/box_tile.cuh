@@ -1,4 +1,4 @@
-// 16-bit tiles that TMA brings, and a warpgroup's two kinds of GEMM over them.
+// 16-bit tiles that TMA brings, and a warpgroup's GEMMs over them.
 #pragma once
 
 #include "cuda/common/tiles.cuh"
@@ -24,7 +24,16 @@ struct BoxTile {
 
   __device__ static BoxTile in(std::byte* memory, int place) { return {memory + place * kBytes}; }
 
+  [[nodiscard]] __device__ std::byte* box(int i) const { return data + i * kEachBoxBytes; }
+
+  // For a product that takes fewer rows than the tile has. `row` is a multiple of 8.
+  [[nodiscard]] __device__ BoxTile from_row(int row) const { return {data + row * kBoxRowBytes}; }
+
   // For one thread.
+  __device__ __forceinline__ static void prefetch(const BoxSource& source, int row) {
+#pragma unroll
+    for (int box = 0; box < kSize / kBox; ++box) source.prefetch(row, box * kBox);
+  }
   __device__ __forceinline__ void copy(const BoxSource& source, int row, std::uint64_t* barrier,
                                        int first_column = 0) const {
 #pragma unroll
@@ -41,14 +50,13 @@ struct BoxTile {
     const int vector = lane_index() % kVectors;
     const int bytes =
         clamped(2 * static_cast<int>(source.columns) - vector * kVectorBytes, 0, kVectorBytes);
-    const unsigned box = cute::cast_smem_ptr_to_uint(data) + vector / kLineVectors * kEachBoxBytes;
+    const std::byte* first = box(vector / kLineVectors);
 #pragma unroll 1
     for (int row = lane_index() / kVectors; row < kRows; row += kWarpSize / kVectors) {
-      const unsigned target = box + row * kBoxRowBytes + (vector ^ row) % 8 * kVectorBytes;
+      const std::byte* target = first + row * kBoxRowBytes + (vector ^ row) % 8 * kVectorBytes;
       const int own = row < static_cast<int>(source.rows) && keeps(row) ? bytes : 0;
       const std::byte* from = source.data + 2 * row * source.row_step + vector * kVectorBytes;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(from),
-                   "r"(own));
+      copy_bytes_or_zeros(target, from, own);
     }
     commit_staged();
     await_staged();
@@ -57,26 +65,46 @@ struct BoxTile {
   }
 };
 
-// Starts acc = left times right transposed.
-template <class T, int kRows, int kSize>
-__device__ __forceinline__ void start_dots(Accumulator<float, kRows>& acc,
-                                           BoxTile<kBox, kSize> left, BoxTile<kRows, kSize> right) {
+// The descriptor of a tile's `i`th 16 columns, which are terms of a sum.
+template <int kRows, int kSize>
+__device__ __forceinline__ std::uint64_t columns_at(BoxTile<kRows, kSize> tile, int i) {
   using Layout = Boxes<gmma::Major::K>;
-  const std::uint64_t lefts = Layout::at(left.data);
-  const std::uint64_t rights = Layout::at(right.data);
+  return Layout::at(tile.data) + i / 4 * (tile.kEachBoxBytes / kVectorBytes) + i % 4 * Layout::kStep;
+}
+
+// Starts a GEMM of two operands in shared memory that overwrites `acc`.
+template <class T, gmma::Major kLeft, int kRows, int kRightRows, int kTerms, class LeftAt>
+__device__ __forceinline__ void start_product(Accumulator<float, kRows>& acc, const LeftAt& left_at,
+                                              BoxTile<kRightRows, kTerms> right) {
   const auto issue = [&]<std::size_t... kSums>(int i, std::index_sequence<kSums...> /*all*/) {
-    const auto step = [&](int box_bytes) {
-      return i / 4 * (box_bytes / kVectorBytes) + i % 4 * Layout::kStep;
-    };
-    SharedInstruction<T, kRows, gmma::Major::K>::fma(
-        lefts + step(left.kEachBoxBytes), rights + step(right.kEachBoxBytes), acc.values[kSums]...,
+    SharedInstruction<T, kRows, gmma::Major::K, kLeft>::fma(
+        left_at(i), columns_at(right, i), acc.values[kSums]...,
         i == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
   };
-  pin(acc);
+  // Tells the compiler that the old values are dead, so that it does not zero them.
+#pragma unroll
+  for (float& value : acc.values) asm volatile("" : "=f"(value)::"memory");
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int i = 0; i < kSize / 16; ++i) issue(i, std::make_index_sequence<kRows / 2>());
+  for (int i = 0; i < kTerms / 16; ++i) issue(i, std::make_index_sequence<kRows / 2>());
   cute::warpgroup_commit_batch();
+}
+
+// Starts acc = the first kBox rows of left times right transposed.
+template <class T, int kRows, int kLeftRows, int kSize>
+__device__ __forceinline__ void start_dots(Accumulator<float, kRows>& acc,
+                                           BoxTile<kLeftRows, kSize> left,
+                                           BoxTile<kRows, kSize> right) {
+  start_product<T, gmma::Major::K>(acc, [&](int i) { return columns_at(left, i); }, right);
+}
+
+// Starts acc = a box transposed times the first kRows of right transposed.
+template <class T, int kTerms, int kRows, int kRightRows>
+__device__ __forceinline__ void start_transposed_dots(Accumulator<float, kRows>& acc,
+                                                      const std::byte* box,
+                                                      BoxTile<kRightRows, kTerms> right) {
+  using Layout = Boxes<gmma::Major::MN>;
+  start_product<T, gmma::Major::MN>(acc, [&](int i) { return Layout::at(box) + i * Layout::kStep; }, right);
 }
 
 // The accumulator of one GEMM, rounded to be the left operand of the next.
@@ -84,15 +112,16 @@ template <class T, int kTerms>
 struct Weights {
   std::uint32_t words[kTerms / 4];
 
+  Weights() = default;
   __device__ __forceinline__ explicit Weights(const Accumulator<float, kTerms>& acc) {
 #pragma unroll
     for (int i = 0; i < kTerms / 4; ++i) words[i] = Left<T>::word_of(acc.values + 2 * i);
   }
 
-  // Starts acc += these times right.
-  template <int kSize>
+  // Starts acc += these times the first kTerms rows of right.
+  template <int kRows, int kSize>
   __device__ __forceinline__ void start_adding(Accumulator<float, kSize>& acc,
-                                               BoxTile<kTerms, kSize> right) {
+                                               BoxTile<kRows, kSize> right) {
     using Layout = Boxes<gmma::Major::MN>;
     using Mma = decltype(instruction_for<T, kSize>());
     const std::uint64_t rights = Layout::at(right.data, right.kEachBoxBytes);

@@ -111,19 +111,24 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+__device__ inline BoxPlace place_of(const BatchedView& batched, const Extent& batch, int64_t matrix) {
+  BoxPlace place;
+#pragma unroll
+  for (int axis = 0; axis < kMostBatchAxes; ++axis) {
+    const int64_t index = axis < batch.rank ? take_digit(matrix, batch.size[axis]) : 0;
+    place.at[axis] = batched.strides.step[axis] == 0 ? 0 : static_cast<int>(index);
+  }
+  return place;
+}
+
 // Copies boxes of one matrix of a tensor map.
 class BoxSource {
  public:
-  __device__ explicit BoxSource(const CUtensorMap& map) : map_(map), at_{} {}
+  __device__ explicit BoxSource(const CUtensorMap& map) : map_(map), place_{} {}
+  __device__ BoxSource(const CUtensorMap& map, BoxPlace place) : map_(map), place_(place) {}
   __device__ BoxSource(const CUtensorMap& map, const BatchedView& batched, const Extent& batch,
                        int64_t matrix)
-      : map_(map) {
-#pragma unroll
-    for (int axis = 0; axis < kMostBatchAxes; ++axis) {
-      const int64_t index = axis < batch.rank ? take_digit(matrix, batch.size[axis]) : 0;
-      at_[axis] = batched.strides.step[axis] == 0 ? 0 : static_cast<int>(index);
-    }
-  }
+      : BoxSource(map, place_of(batched, batch, matrix)) {}
 
   // To the same place in each of the first `blocks` of the cluster, or just in this one.
   __device__ void copy(std::byte* target, int row, int column, std::uint64_t* barrier, int blocks,
@@ -132,27 +137,27 @@ class BoxSource {
     const auto hint =
         static_cast<std::uint64_t>(evicts_first ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
     if (blocks == 1) {
-      cute::SM90_TMA_LOAD_5D::copy(&map_, barrier, hint, target, column, row, at_[0], at_[1],
-                                   at_[2]);
+      cute::SM90_TMA_LOAD_5D::copy(&map_, barrier, hint, target, column, row, place_.at[0], place_.at[1],
+                                   place_.at[2]);
     } else {
       cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map_, barrier, (1U << blocks) - 1, hint, target,
-                                             column, row, at_[0], at_[1], at_[2]);
+                                             column, row, place_.at[0], place_.at[1], place_.at[2]);
     }
   }
 
   // The other way. What lies past the matrix is left out.
   __device__ void start_storing(const std::byte* box, int row, int column) const {
-    cute::SM90_TMA_STORE_5D::copy(&map_, box, column, row, at_[0], at_[1], at_[2]);
+    cute::SM90_TMA_STORE_5D::copy(&map_, box, column, row, place_.at[0], place_.at[1], place_.at[2]);
   }
 
   // Into L2.
   __device__ void prefetch(int row, int column) const {
-    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_, column, row, at_[0], at_[1], at_[2]);
+    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_, column, row, place_.at[0], place_.at[1], place_.at[2]);
   }
 
  private:
   const CUtensorMap& map_;
-  int at_[kMostBatchAxes];
+  BoxPlace place_;
 };
 
 }  // namespace softfuse::cuda::sm90

@@ -14,4 +14,9 @@ inline constexpr int kWarpgroup = 4 * kWarpSize;
 inline constexpr int kMostStages = 8;
 inline constexpr int kMostBatchAxes = 3;
 
+// A matrix's coordinates along the batch axes of a tensor map.
+struct BoxPlace {
+  int at[kMostBatchAxes];
+};
+
 }  // namespace softfuse::cuda::sm90

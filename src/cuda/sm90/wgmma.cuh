@@ -4,6 +4,7 @@
 
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <tuple>
 #include <utility>
 
@@ -90,16 +91,16 @@ constexpr __device__ auto instruction_for() {
 // For 16-bit operands that are both in shared memory.
 template <class T, int kColumns, gmma::Major kRight, gmma::Major kLeft = gmma::Major::K>
 using SharedInstruction = std::tuple_element_t<
-    std::countr_zero(kColumns / 32U),
+    kColumns == 48 ? 4 : std::countr_zero(kColumns / 32U),
     std::conditional_t<std::is_same_v<T, Float16>,
                        std::tuple<gmma::MMA_64x32x16_F32F16F16_SS<kLeft, kRight>,
                                   gmma::MMA_64x64x16_F32F16F16_SS<kLeft, kRight>,
                                   gmma::MMA_64x128x16_F32F16F16_SS<kLeft, kRight>,
-                                  gmma::MMA_64x256x16_F32F16F16_SS<kLeft, kRight>>,
+                                  gmma::MMA_64x256x16_F32F16F16_SS<kLeft, kRight>, gmma::MMA_64x48x16_F32F16F16_SS<kLeft, kRight>>,
                        std::tuple<gmma::MMA_64x32x16_F32BF16BF16_SS<kLeft, kRight>,
                                   gmma::MMA_64x64x16_F32BF16BF16_SS<kLeft, kRight>,
                                   gmma::MMA_64x128x16_F32BF16BF16_SS<kLeft, kRight>,
-                                  gmma::MMA_64x256x16_F32BF16BF16_SS<kLeft, kRight>>>>;
+                                  gmma::MMA_64x256x16_F32BF16BF16_SS<kLeft, kRight>, gmma::MMA_64x48x16_F32BF16BF16_SS<kLeft, kRight>>>>;
 
 // An accumulator of wgmma products that run while the warpgroup works on. The left operands are in
 // registers, and not negative.

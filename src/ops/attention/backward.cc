@@ -1,5 +1,5 @@
-// The backward pass of attention: a map for each row's terms, and a mainloop over the scores for
-// each gradient. No two work tiles add to one element, so the order of every sum is fixed.
+// The backward pass of attention: a map for each row's terms, and then mainloops over the scores,
+// each for as many gradients as the backend makes at once. The order of every sum is fixed.
 #include <variant>
 #include <vector>
 
@@ -64,8 +64,12 @@ class BackwardCall {
     call_.finish({{&map_.out, flows_.out}, {&map_.upstream, flows_.upstream}}, false);
 
     Backend& backend = call_.start(context);
+    if (plan_all(backend, inputs, of_q, of_k, of_v)) {
+      if (products_[0].problem().wants_queries()) of_q = nullptr;
+      of_k = of_v = nullptr;
+    }
     if (of_q != nullptr) plan(backend, Side::kQueries, *of_q);
-    const bool takes_both = of_k != nullptr && of_v != nullptr && plan_both(backend, *of_k, *of_v);
+    const bool takes_both = of_k != nullptr && of_v != nullptr && plan_both(backend, Side::kKeysAndValues, *of_k, *of_v);
     if (!takes_both) {
       if (of_k != nullptr) plan(backend, Side::kKeys, *of_k);
       if (of_v != nullptr) plan(backend, Side::kValues, *of_v);
@@ -122,17 +126,31 @@ class BackwardCall {
   }
 
   // False unless one mainloop serves both.
-  bool plan_both(const Backend& backend, const ConstView& of_k, const ConstView& of_v) {
+  bool plan_both(const Backend& backend, Side side, const ConstView& of_k, const ConstView& of_v, const Fold& of_queries = {}) {
     const auto batch_of = [&](const ConstView& view) {
       const Dims shape = call_.grouped(view).shape;
       return Dims(std::span(shape.begin(), shape.size() - 2));
     };
     if (batch_of(of_k) != batch_of(of_v)) return false;
     const FoldedGradient keys = folded(of_k);
-    const AttentionGradientProblem problem =
-        mainloop_for(backend, Side::kKeysAndValues, keys.fold());
+    AttentionGradientProblem problem = mainloop_for(backend, side, keys.fold());
+    problem.query_fold = of_queries;
     if (problem.tiling.takes_both) products_.emplace_back(problem, keys, folded(of_v));
     return problem.tiling.takes_both;
+  }
+
+  // The same for all three, on a GPU. It leaves out the gradient of a q that was broadcast.
+  bool plan_all(const Backend& backend, const AttentionInputs& inputs, const ConstView* of_q,
+                const ConstView* of_k, const ConstView* of_v) {
+    if (call_.checks().device() == Device::cpu()) return false;
+    Fold of_queries = of_q != nullptr ? folded(*of_q).fold() : Fold{};
+    if (of_queries.summed.count != 1) of_queries = {};
+    if (of_queries.out.first.data == nullptr && of_k == nullptr && of_v == nullptr) return false;
+    const auto or_unwanted = [](const ConstView* gradient, const ConstView& input) {
+      if (gradient != nullptr) return *gradient;
+      return ConstView{.dtype = input.dtype, .shape = input.shape, .strides = dense_strides(input.shape)};
+    };
+    return plan_both(backend, Side::kAll, or_unwanted(of_k, inputs.k), or_unwanted(of_v, inputs.v), of_queries);
   }
 
   [[nodiscard]] Product plan_scores(const Backend& backend, GradientOf of,

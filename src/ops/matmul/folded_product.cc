@@ -50,6 +50,7 @@ int64_t FoldedGradient::part_bytes() const {
 
 void FoldedGradient::split(int64_t parts) {
   fold_.parts = parts;
+  if (gradient_.data == nullptr) return;
   if (parts == 1 && height_ == fold_.out.first.rows && width_ == fold_.out.first.columns) return;
 
   ConstView terms{.dtype = DType::kFloat64, .shape = gradient_.shape};

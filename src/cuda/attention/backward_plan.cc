@@ -1,0 +1,71 @@
+#include "cuda/attention/backward_plan.h"
+
+#include <cstdlib>
+
+namespace softfuse::cuda::sm90 {
+namespace {
+
+int tuned(const char* name, int value) { const char* v = getenv(name); return v && atoi(v) ? atoi(v) : value; }
+
+// How many tiles of rows a work tile takes on average. With packing or a mask it is a guess.
+int64_t mean_visits(const AttentionGradientProblem& problem) {
+  constexpr int64_t kGuess = 2048;
+  Span rows{0, problem.height()};
+  if (problem.packing.present() || problem.block_mask.present()) {
+    rows.last = std::min(rows.last, kGuess);
+  } else {
+    const Span middle = tile_span(problem.key_tiles / 2, problem.tiling.keys);
+    rows = overlap(rows, problem.masking.queries_seeing(middle, problem.masking.total));
+  }
+  const int64_t tiles = ceil_div(rows.size(), problem.tiling.rows);
+  return std::max<int64_t>(tiles * problem.fold.summed.count / problem.fold.parts, 1);
+}
+
+}  // namespace
+
+BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, std::byte* workspace)
+    : members(static_cast<int>(problem.fold.summed.count)),
+      blocks(static_cast<int>(problem.key_tiles)),
+      row_tiles(static_cast<int>(problem.row_tiles)),
+      all_tiles(static_cast<int>(problem.batch.count * row_tiles)),
+      parts(static_cast<int>(problem.fold.parts)) {
+  // So many visits apart, a block seldom has to wait for its turn.
+  constexpr int64_t kVisitsApart = 4;
+  const Tiling& tiling = problem.tiling;
+  const int64_t key_heads = problem.fold.kept.count;
+  const int64_t wanted = ceil_div(kVisitsApart * tiling.slots, all_tiles);
+  copies = tuned("SF_COPIES", std::min(power_of_two_above(wanted), power_of_two_above(blocks)));
+
+  const int64_t apart = ceil_div(kVisitsApart * tiling.slots, mean_visits(problem) * parts);
+  const int64_t balanced = problem.masking.banded ? ceil_div(kVisitsApart * tiling.slots, blocks * parts) : 1;
+  group = at_most(key_heads, tuned("SF_G", static_cast<int>(std::max(apart, balanced))));
+  first_group = static_cast<int>((key_heads - 1) % group + 1);
+  run = tuned("SF_RUN", at_most(std::max<int64_t>(balanced / apart, 1), blocks));
+  runs = ceil_div(blocks, run);
+  work_tiles = static_cast<unsigned>(key_heads * runs * run * parts);
+
+  const Matrix& mask = problem.masking.mask;
+  mask_row_bytes = problem.height() > 1 ? mask.offset(problem.rows, 1) * size_of(mask.dtype) : 0;
+  has_aligned_mask = sm90::has_aligned_mask(problem);
+  dropout_scale = static_cast<float>(problem.dropout.scale);
+
+  constexpr std::size_t kLine = 128;
+  const std::size_t start = reinterpret_cast<std::uintptr_t>(workspace) % kLine;
+  bytes = 0;
+  const auto take = [&]<class T>(T*& part, int64_t count) {
+    part = workspace == nullptr ? nullptr : reinterpret_cast<T*>(workspace + (kLine - start) + bytes);
+    bytes += round_up(count * sizeof(T), kLine);
+  };
+  const int64_t all_copies = problem.wants_queries() ? copies * all_tiles : 0;
+  take(claimed, 1);
+  take(seeing, key_heads * blocks);
+  take(turns, all_copies);
+  zeroed_bytes = bytes;
+  take(heads, key_heads);
+  take(tiles, all_tiles);
+  take(notes, int64_t{all_tiles} * tiling.rows * kRowNoteBytes);
+  take(accumulators, all_copies * tiling.rows * tiling.columns);
+  bytes += kLine;
+}
+
+}  // namespace softfuse::cuda::sm90

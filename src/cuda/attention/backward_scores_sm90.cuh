@@ -1,0 +1,321 @@
+// A warp's 16 keys of a tile in Hopper's backward kernel: raw scores become probabilities where
+// they lie, and then dots become the scores' gradients. The tile is transposed, so a thread's two
+// rows of an accumulator are keys, and its slots are queries.
+#pragma once
+
+#include "cuda/attention/backward_storage_sm90.cuh"
+
+namespace softfuse::cuda::sm90 {
+
+// A bit for each query and key. A lane works out two queries in every 64, and shares them.
+template <int kRows>
+class QueryBits {
+ public:
+  // `field_of(row)` gives a bit for each of the warp's keys.
+  template <class FieldOf>
+  __device__ __forceinline__ void fill(const FieldOf& field_of) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const int row = min(i * kBox + 2 * lane_index(), kRows - 2);
+      words_[i] = field_of(row) | field_of(row + 1) << kWarpRows;
+    }
+  }
+
+  // For the `values` of kCount queries from `first`.
+  template <int kCount>
+  __device__ __forceinline__ void replace_others(int first, float* values, float with) const {
+#pragma unroll
+    for (int i = 0; i < kCount / 8; ++i) {
+      const unsigned word = own_word(first / 8 + i);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float& value = values[4 * i + j];
+        value = (word & 1U << (j % 2 * kWarpRows + j / 2 * 8)) != 0 ? value : with;
+      }
+    }
+  }
+
+  // The same for pairs of 16-bit values.
+  template <int kCount>
+  __device__ __forceinline__ void zero_others(int first, std::uint32_t* pairs) const {
+#pragma unroll
+    for (int i = 0; i < kCount / 8; ++i) {
+      const unsigned word = own_word(first / 8 + i);
+      pairs[2 * i] &= (word & 0x10001U) * 0xffffU;
+      pairs[2 * i + 1] &= (word >> 8 & 0x10001U) * 0xffffU;
+    }
+  }
+
+ private:
+  static constexpr int kWords = ceil_div(kRows, kBox);
+
+  // The fields of the thread's two queries among the `i`th 8, moved down to its first key.
+  [[nodiscard]] __device__ __forceinline__ unsigned own_word(int i) const {
+    return __shfl_sync(~0U, words_[i / 8], i % 8 * kQuad + place_in_quad()) >> row_in_warp(0);
+  }
+
+  unsigned words_[kWords];
+};
+
+// The warp's keys of a swizzled tile that has a row for each query, 16 queries at a time.
+class KeyColumns {
+ public:
+  __device__ KeyColumns(std::byte* box, int warp) : box_(box), vector_(2 * (warp % kWarpsInGroup)) {}
+
+  [[nodiscard]] __device__ std::byte* at(int row, int half) const {
+    return box_ + row * kBoxRowBytes + ((vector_ + half) ^ row % 8) * kVectorBytes;
+  }
+
+  // A word has two neighbouring queries, as in the left operand of a product.
+  __device__ __forceinline__ void store(int step, const std::uint32_t* words) const {
+    cute::SM90_U16x8_STSM_T::copy(words[0], words[1], words[2], words[3],
+                                  *reinterpret_cast<cute::uint128_t*>(own(step)));
+  }
+  __device__ __forceinline__ void load(int step, std::uint32_t* words) const {
+    load_matrices<true>(own(step), words[0], words[1], words[2], words[3]);
+  }
+
+ private:
+  [[nodiscard]] __device__ std::byte* own(int step) const {
+    const int lane = lane_index();
+    return at(lane / 16 * 8 + lane % 8, lane / 8 % 2) + step * 16 * kBoxRowBytes;
+  }
+
+  std::byte* box_;
+  int vector_;
+};
+
+template <class T, class Storage, bool kPlain>
+class TransposedScores {
+ public:
+  static constexpr int kRows = Storage::kRows;
+  using Tile = Accumulator<float, kRows>;
+  static constexpr int kSlab = kRows < kBox ? kRows : kBox;
+  using Rounded = Weights<T, kSlab>;
+
+  // Does what it can while the products run. Until the gradients go there, `columns` is free.
+  __device__ __forceinline__ TransposedScores(const AttentionGradientProblem& problem,
+                                              const BackwardPlan& plan, const Storage& storage,
+                                              int stage, unsigned flags, int warp,
+                                              KeyColumns columns)
+      : problem_(problem),
+        plan_(plan),
+        visit_(storage.visits[stage]),
+        notes_(storage.rows[stage].notes),
+        terms_(storage.rows[stage].terms),
+        flags_(flags),
+        warps_key_(warp * kWarpRows % Storage::kKeys),
+        columns_(columns) {
+    if (adds()) stages_bias_ = try_to_stage_bias();
+    if (has(Visit::kHides)) find_shown();
+    if (drops()) {
+      const RowDropout first = of_row(problem.dropout_of(0),
+                                      visit_.matrix * problem.height() + visit_.tile * kRows);
+      kept_.fill([&](int row) {
+        return kept_bits<kWarpRows>(of_row(first, first.row + row), first_key());
+      });
+    }
+    // wgmma keeps shared memory so busy that these would take hundreds of cycles to arrive.
+#pragma unroll
+    for (int i = 0; i < kSlab / 8; ++i) first_exponents_[i] = pair_at(notes_.exponents, 2 * i);
+  }
+
+  // Leaves the scores, but for a factor.
+  __device__ __forceinline__ void score(Tile& values) {
+    factor_ = cap_scores<!kPlain>(problem_, values);
+    if (adds()) {
+      stages_bias_ ? add_staged_bias(values) : add_bias(values);
+      factor_ = 1;
+    }
+    if (has(Visit::kHides)) shown_.template replace_others<kRows>(0, values.values, -kInfinity<float>);
+  }
+
+  // For the slab of queries from `first`. Returns their probabilities after dropout, but without
+  // its scale, and leaves those before it, times the softcap's slopes.
+  __device__ __forceinline__ Rounded exponentiate(int first, Tile& values) const {
+    float* own = values.values + first / 2;
+    Rounded rounded;
+    // Each branch rounds for itself, since floats that outlived it would spill.
+    const auto each = [&](auto care, auto with_slopes) {
+#pragma unroll
+      for (int i = 0; i < kSlab / 4; ++i) {
+        const int slot = first / kQuad + i / 2 * 2;
+        const float2 exponents = first == 0 ? first_exponents_[i / 2] : pair_at(notes_.exponents, slot);
+        const float pair[] = {probability(care, own[2 * i], slot, exponents.x),
+                              probability(care, own[2 * i + 1], slot + 1, exponents.y)};
+        rounded.words[i] = Left<T>::word_of(pair);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          float& value = own[2 * i + j];
+          value = with_slopes ? pair[j] * fmaxf(fmaf(-value, value, 1), 0) : pair[j];
+        }
+      }
+    };
+    with_care([&](auto care) { caps() ? each(care, std::true_type()) : each(care, std::false_type()); });
+    if (drops()) kept_.template zero_others<kSlab>(first, rounded.words);
+    return rounded;
+  }
+
+  // Returns the gradients of the slab's scores.
+  __device__ __forceinline__ Rounded differentiate(int first, const Tile& values, Tile& dots) const {
+    const float* own = values.values + first / 2;
+    float* own_dots = dots.values + first / 2;
+    Rounded rounded;
+    const auto each = [&](auto care, const auto& multiply) {
+#pragma unroll
+      for (int i = 0; i < kSlab / 4; ++i) {
+        const int slot = first / kQuad + i / 2 * 2;
+        const float2 offsets = pair_at(notes_.offsets, slot);
+        const auto gradient = [&](int j, float offset) {
+          const float weight = own[2 * i + j];
+          return multiply(weight, excess(care, weight, own_dots[2 * i + j], slot + j, offset));
+        };
+        const float pair[] = {gradient(0, offsets.x), gradient(1, offsets.y)};
+        rounded.words[i] = Left<T>::word_of(pair);
+      }
+    };
+    if (drops()) kept_.template replace_others<kSlab>(first, own_dots, 0);
+    if (has(Visit::kHides | Visit::kMasks)) {
+      // A hidden key's dot may be NaN.
+      with_care([&](auto care) { each(care, [](float a, float b) { return weighted(a, b); }); });
+    } else {
+      each(std::false_type(), std::multiplies<float>());
+    }
+    return rounded;
+  }
+
+ private:
+  [[nodiscard]] __device__ bool has(unsigned flag) const { return (flags_ & flag) != 0; }
+  [[nodiscard]] __device__ bool caps() const { return !kPlain && problem_.narrow_scorer.caps(); }
+  [[nodiscard]] __device__ bool drops() const { return !kPlain && problem_.dropout.active; }
+  [[nodiscard]] __device__ bool adds() const {
+    return !kPlain && has(Visit::kMasks) && !has_boolean_mask(problem_);
+  }
+  [[nodiscard]] __device__ int first_key() const {
+    return visit_.block * Storage::kKeys + warps_key_;
+  }
+
+  template <class Step>
+  __device__ __forceinline__ void with_care(const Step& step) const {
+    has(Visit::kCareful) ? step(std::true_type()) : step(std::false_type());
+  }
+
+  // For an even slot and the next.
+  __device__ __forceinline__ static float2 pair_at(const float* by_row, int slot) {
+    return reinterpret_cast<const float2*>(by_row)[slot / 2 * kQuad + place_in_quad()];
+  }
+
+  // With care, these two are the steps of MatmulGradientSource::differentiate.
+  [[nodiscard]] __device__ __forceinline__ float probability(auto care, float value, int slot,
+                                                             float exponent) const {
+    if (!care) return two_to_the(fmaf(value, factor_ * kLog2E, exponent));
+    const RowTerms<float>& row = terms_[column_of(slot)];
+    const float own = exp_below(value * factor_, row.max) * row.inverse_sum;
+    return value == -kInfinity<float> ? 0 : own;
+  }
+
+  // A score's gradient over its probability.
+  [[nodiscard]] __device__ __forceinline__ float excess(auto care, float probability, float dot,
+                                                        int slot, float offset) const {
+    const float scale = kPlain ? 1 : plan_.dropout_scale;
+    if (!care) return fmaf(dot, scale, offset);
+    const RowTerms<float>& row = terms_[column_of(slot)];
+    return probability == 1 ? row.of_state : fmaf(dot, scale, row.offset);
+  }
+
+  __device__ __forceinline__ void find_shown() {
+    const int2* visible = (has(Visit::kCareful) ? RowNotes<kRows>::of(plan_, visit_.matrix, visit_.tile) : notes_).visible;
+    const bool masks = !kPlain && has(Visit::kMasks) && has_boolean_mask(problem_);
+    const int first = first_key();
+    const auto below = [&](int key) { return (1U << clamped(key - first, 0, kWarpRows)) - 1; };
+    const auto in_span = [&](int row) {
+      const int2 span = visible[row];
+      return below(span.y) & ~below(span.x);
+    };
+    if (!masks) {
+      shown_.fill(in_span);
+      return;
+    }
+    shown_.fill([&](int row) {
+      const unsigned field = in_span(row);
+      const std::byte* own = visit_.mask + row * plan_.mask_row_bytes + warps_key_;
+      const int phase = phase_of(own);
+      const auto load = [&](int at, bool is_needed) {
+        return is_needed ? load_mask_vector(problem_.masking.mask, own - phase + at) : uint4{};
+      };
+      const unsigned later = plan_.has_aligned_mask ? 0 : as_bits(load(kVectorBytes, field != 0));
+      return as_bits(load(0, field != 0), later) >> phase & field;
+    });
+  }
+
+  [[nodiscard]] __device__ int last_row() const {
+    return static_cast<int>(problem_.height()) - visit_.tile * kRows - 1;
+  }
+
+  // A bias of the operands' type needs no registers on its way, and ldmatrix transposes it.
+  __device__ __forceinline__ bool try_to_stage_bias() const {
+    if (Storage::kKeys == kBox || has(Visit::kCareful) || !plan_.has_aligned_mask ||
+        problem_.masking.mask.dtype == DType::kFloat32) {
+      return false;
+    }
+    const int half = lane_index() % 2;
+    const int keys = static_cast<int>(problem_.length()) - first_key() - 8 * half;
+    const std::byte* first = visit_.mask + 2 * warps_key_ + half * kVectorBytes;
+#pragma unroll
+    for (int done = 0; done < kRows; done += kWarpSize / 2) {
+      const int row = done + lane_index() / 2;
+      copy_bytes_or_zeros(columns_.at(row, half), first + row * plan_.mask_row_bytes,
+                          row <= last_row() ? clamped(2 * keys, 0, kVectorBytes) : 0);
+    }
+    commit_staged();
+    return true;
+  }
+
+  __device__ __forceinline__ void add_staged_bias(Tile& values) const {
+    await_staged();
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < kRows / 16; ++step) {
+      Packed<T, 8> packed;
+      float added[8];
+      columns_.load(step, packed.words);
+      packed.unpack(added);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        // The rows are usual, so a NaN here is a hidden one.
+        float& value = values.values[8 * step + i];
+        value = fmaxf(value * factor_ + added[i], -kInfinity<float>);
+      }
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void add_bias(Tile& values) const {
+    const int last_key = static_cast<int>(problem_.length()) - visit_.block * Storage::kKeys - 1;
+    const auto add = [&]<class Element>(Element /*type*/) {
+      values.map([&](int half, int slot, float value) {
+        const std::byte* row = visit_.mask + min(column_of(slot), last_row()) * plan_.mask_row_bytes;
+        const Element added = in_global_memory(reinterpret_cast<const Element*>(
+            row))[min(warps_key_ + row_in_warp(half), last_key)];
+        return problem_.narrow_scorer.masked(value * factor_, widen(added));
+      });
+    };
+    problem_.masking.mask.dtype == DType::kFloat32 ? add(float{}) : add(T{});
+  }
+
+  const AttentionGradientProblem& problem_;
+  const BackwardPlan& plan_;
+  const Visit& visit_;
+  const RowNotes<kRows>& notes_;
+  const RowTerms<float>* terms_;
+  unsigned flags_;
+  int warps_key_;  // The first, in the block.
+  KeyColumns columns_;
+  bool stages_bias_ = false;
+  float factor_ = 1;  // The values are the scores but for this.
+  float2 first_exponents_[kSlab / 8];
+  QueryBits<kRows> shown_;
+  QueryBits<kRows> kept_;
+};
+
+}  // namespace softfuse::cuda::sm90

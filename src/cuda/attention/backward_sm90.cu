@@ -1,0 +1,245 @@
+// 16-bit attention's backward pass on Hopper, in five products. A block keeps some keys of k and v
+// with their gradients, and the tiles of q and upstream that see them stream past:
+//
+//   S = k q^T,  dP = v upstream^T,  dv += P upstream,  dq^T = k^T dS,  dk += dS q
+//
+// Each of two consumer warpgroups has kBox keys. Wide heads leave no registers for that, so there
+// both have the same keys and half of the columns. dq sums over all the keys, so dS passes through
+// shared memory, and the warpgroups split the result.
+#include "cuda/attention/backward_producer_sm90.cuh"
+#include "cuda/attention/backward_scores_sm90.cuh"
+#include "cuda/attention/backward_writer_sm90.cuh"
+#include "cuda/sm90/lines.cuh"
+
+namespace softfuse::cuda::sm90 {
+namespace {
+
+template <class T, class Storage, bool kPlain>
+class BackwardConsumer {
+ public:
+  __device__ BackwardConsumer(const AttentionGradientProblem& problem, const BackwardPlan& plan,
+                              Storage& storage, Pipeline& row_pipeline, Pipeline& key_pipeline, int warp)
+      : problem_(problem),
+        plan_(plan),
+        storage_(storage),
+        row_pipeline_(row_pipeline),
+        key_pipeline_(key_pipeline),
+        warp_(warp) {}
+
+  __device__ __forceinline__ void run() {
+#pragma unroll 1
+    for (Stage stage = take(); !stage.has(Visit::kDone); stage = take()) {
+      Gradient of_keys;
+      Gradient of_values;
+      if (!stage.has(Visit::kEmpty)) {
+        key_pipeline_.take();
+#pragma unroll 1
+        for (;;) {
+          const Stage next = add(stage, of_keys, of_values);
+          if (stage.has(Visit::kLast)) break;
+          row_pipeline_.release_own_reads(stage.index);
+          stage = next;
+        }
+      }
+      const Visit last = storage_.visits[stage.index];
+      row_pipeline_.release_own_reads(stage.index);
+      store(problem_.fold.out.first, last.offsets[0], last.block, of_keys, problem_.narrow_scorer.scale);
+      store(problem_.value_fold.out.first, last.offsets[1], last.block, of_values, plan_.dropout_scale);
+      sync_first_warps(kConsumerWarps);  // They have borrowed a buffer.
+    }
+  }
+
+ private:
+  static constexpr int kSize = Storage::kSize;
+  static constexpr int kRows = Storage::kRows;
+  static constexpr int kKeys = Storage::kKeys;
+  static constexpr bool kSplitsColumns = kKeys == kBox;
+  static constexpr int kColumns = kSplitsColumns ? kSize / 2 : kSize;
+  // A warpgroup's share of dq is some pieces of kBox columns each.
+  static constexpr int kPieceRows = piece_rows(kRows, kSize);
+  static constexpr int kPieces = kRows / kPieceRows * (kSize / kBox) / 2;
+
+  using Keys = typename Storage::Keys;
+  using Rows = typename Storage::Rows;
+  using Gradient = Accumulator<float, kColumns>;
+  using Piece = Accumulator<float, kPieceRows>;
+  using Scores = TransposedScores<T, Storage, kPlain>;
+  static constexpr int kSlab = Scores::kSlab;
+
+  struct Stage {
+    int index;
+    unsigned flags;
+
+    [[nodiscard]] __device__ bool has(unsigned flag) const { return (flags & flag) != 0; }
+  };
+
+  [[nodiscard]] __device__ int warpgroup() const { return warp_ / kWarpsInGroup; }
+  [[nodiscard]] __device__ int key_box() const { return kSplitsColumns ? 0 : warpgroup(); }
+  [[nodiscard]] __device__ int first_column() const {
+    return kSplitsColumns ? warpgroup() * kColumns : 0;
+  }
+  [[nodiscard]] __device__ BoxTile<kRows, kColumns> own_columns(Rows rows) const {
+    return {rows.box(first_column() / kBox)};
+  }
+
+  __device__ __forceinline__ Stage take() const {
+    const int index = row_pipeline_.take();
+    return {index, static_cast<unsigned>(same_in_warp(static_cast<int>(storage_.visits[index].flags)))};
+  }
+
+  // Each step on the scores has a product to hide behind. Returns the next stage, if the work tile
+  // has one.
+  __device__ __forceinline__ Stage add(Stage stage, Gradient& of_keys, Gradient& of_values) {
+    const Rows q{storage_.q[stage.index]};
+    const Rows upstream{storage_.upstream[stage.index]};
+    Accumulator<float, kRows> scores;
+    Accumulator<float, kRows> dots;
+    start_dots<T>(scores, Keys{storage_.k}.from_row(key_box() * kBox), q);
+    start_dots<T>(dots, Keys{storage_.v}.from_row(key_box() * kBox), upstream);
+
+    // By the barrier of the visit before, every warp has done with this buffer.
+    const typename Storage::ScoreGradients shared{storage_.score_gradients[lap_]};
+    const KeyColumns columns(shared.box(key_box()), warp_);
+    Scores steps(problem_, plan_, storage_, stage.index, stage.flags, warp_, columns);
+    await_product<1>(scores);
+    steps.score(scores);
+
+    typename Scores::Rounded gradients;
+#pragma unroll
+    for (int first = 0; first < kRows; first += kSlab) {
+      if (first > 0) gradients.start_adding(of_keys, own_columns(q).from_row(first - kSlab));
+      steps.exponentiate(first, scores).start_adding(of_values, own_columns(upstream).from_row(first));
+      if (first == 0) await_product<1>(dots);
+      gradients = steps.differentiate(first, scores, dots);
+      if (kSplitsColumns && warpgroup() != 0) continue;
+#pragma unroll
+      for (int step = 0; step < kSlab / 16; ++step) columns.store(first / 16 + step, gradients.words + 4 * step);
+    }
+    cutlass::arch::fence_view_async_shared();
+    sync_first_warps(kConsumerWarps);
+
+    Piece of_queries[kPieces];
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const int piece = warpgroup() * kPieces + i;
+      start_transposed_dots<T, kKeys>(of_queries[i], Keys{storage_.k}.box(piece % (kSize / kBox)),
+                                      shared.from_row(piece / (kSize / kBox) * kPieceRows));
+    }
+    gradients.start_adding(of_keys, own_columns(q).from_row(kRows - kSlab));
+    await_sent();
+    const Stage next = stage.has(Visit::kLast) ? stage : take();
+    cute::warpgroup_wait<1>();
+    key_pipeline_.release(stage.has(Visit::kLast) ? 0 : -1);
+    stage_for_writer(stage.index, of_queries);
+    await_product<0>(of_keys);
+    pin(of_values);
+    lap_ ^= 1U;
+    return next;
+  }
+
+  __device__ void await_sent() const { Barrier::wait(&storage_.sent, lap_ ^ 1U); }
+
+  __device__ __forceinline__ void stage_for_writer(int writer, Piece (&pieces)[kPieces]) const {
+#pragma unroll
+    for (Piece& piece : pieces) pin(piece);
+    constexpr int kVectors = kPieceRows / 8;  // For each thread.
+    auto* own = reinterpret_cast<float4*>(storage_.query_gradients) +
+                warpgroup() * kPieces * kVectors * kWarpgroup + thread_;
+#pragma unroll
+    for (int i = 0; i < kPieces * kVectors; ++i) {
+      const float* values = pieces[i / kVectors].values + i % kVectors * 4;
+      own[i * kWarpgroup] = {values[0], values[1], values[2], values[3]};
+    }
+    Barrier::arrive(&storage_.staged[writer]);
+  }
+
+  __device__ __forceinline__ void store(const MatrixView& first, int64_t offset, int block,
+                                        Gradient& acc, float factor) const {
+    if (first.data == nullptr) return;
+    const int key = block * kKeys + warp_ * kWarpRows % kKeys;
+    const MatrixView target =
+        first.moved(offset).cut({key, key + kWarpRows}, {first_column(), first_column() + kColumns});
+    acc.scale_row(0, factor);
+    acc.scale_row(1, factor);
+    constexpr bool kHasRoom = Storage::ScoreGradients::kBytes >= kConsumerWarps * kLineBytes;
+    if (kHasRoom && stores_vectors<T>(target)) {
+      store_lines<T>(target, acc, storage_.score_gradients[lap_] + warp_ * kLineBytes);
+      return;
+    }
+    await_sent();
+    store_accumulator<T, false>(
+        target, acc, reinterpret_cast<std::byte*>(storage_.query_gradients) + warp_ * kSpareBytes);
+  }
+
+  const AttentionGradientProblem& problem_;
+  const BackwardPlan& plan_;
+  Storage& storage_;
+  Pipeline& row_pipeline_;
+  Pipeline& key_pipeline_;
+  int warp_;
+  int thread_ = opaque(static_cast<int>(threadIdx.x % kWarpgroup));
+  unsigned lap_ = 0;  // Whether the visits so far are an odd number.
+};
+
+template <class T, class Storage, bool kPlain>
+__global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_backward_kernel(
+    int64_t /*first_block*/, const __grid_constant__ BackwardMaps maps,
+    const __grid_constant__ AttentionGradientProblem problem,
+    const __grid_constant__ BackwardPlan plan) {
+  // With no static shared memory before it, the dynamic is aligned for the swizzle.
+  Storage& storage = *reinterpret_cast<Storage*>(held_in_register(dynamic_shared_memory()));
+  if (threadIdx.x == 0) {
+    for (std::uint64_t& staged : storage.staged) Barrier::init(&staged, kConsumers);
+    Barrier::init(&storage.sent, 1);
+  }
+  Pipeline row_pipeline(storage.of_rows, kBackwardStages, 0, kConsumers + 1, 1);
+  Pipeline key_pipeline(storage.of_keys, 1, 0, kConsumerWarps, 1);
+  await_previous_kernel();
+
+  constexpr int kProducerRegisters = Storage::kSize == kBox && !kPlain ? 24 : 40;
+  if (const int warp = warp_index(); warp >= kConsumerWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if (const int stage = warp - kConsumerWarps; stage == kBackwardStages) {
+      BackwardProducer<T, Storage, kPlain>{problem, plan, maps, storage, row_pipeline, key_pipeline}
+          .run();
+    } else if (stage < kBackwardStages && lane_index() == 0) {
+      write_query_gradients(problem, plan, storage, stage);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<(504 - kProducerRegisters) / 2>();
+    BackwardConsumer<T, Storage, kPlain>(problem, plan, storage, row_pipeline, key_pipeline, warp).run();
+  }
+}
+
+template <class T, int kSize, bool kPlain>
+void launch_mainloop(const Queue& queue, const AttentionGradientProblem& problem,
+                     const BackwardPlan& plan) {
+  constexpr int kRows = backward_rows(kSize);
+  using Storage = BackwardStorage<kSize, kRows>;
+  static_assert(sizeof(Storage) <= 227 * kKiB);
+  const BackwardMaps maps{.q = tensor_map_of(problem.q, problem.batch, kRows),
+                          .upstream = tensor_map_of(problem.upstream, problem.batch, kRows),
+                          .k = tensor_map_of(problem.k, problem.batch, Storage::kKeys),
+                          .v = tensor_map_of(problem.v, problem.batch, Storage::kKeys)};
+  const Grid grid{.blocks = std::min<int64_t>(plan.work_tiles, problem.tiling.slots),
+                  .threads = 3 * kWarpgroup,
+                  .shared_bytes = sizeof(Storage),
+                  .dependent = true};
+  launch(hopper_backward_kernel<T, Storage, kPlain>, queue, grid, maps, problem, plan);
+}
+
+}  // namespace
+
+void launch_attention(const Queue& queue, const AttentionGradientProblem& problem,
+                      const MatmulPlan& shape, std::byte* workspace) {
+  const BackwardPlan plan(problem, workspace);
+  clear(queue, plan.claimed, plan.zeroed_bytes);
+  launch_row_notes(queue, problem, plan);
+  visit_type_and_size(shape, [&]<class T, class Size>(T, Size) {
+    constexpr bool kHasPlain = Size::value <= 2 * kBox;
+    (shape.plain ? launch_mainloop<T, Size::value, kHasPlain> : launch_mainloop<T, Size::value, false>)(queue, problem, plan);
+  });
+  if (problem.wants_queries()) launch_query_gradient(queue, problem, shape, plan);
+}
+
+}  // namespace softfuse::cuda::sm90
