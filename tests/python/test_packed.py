@@ -159,8 +159,9 @@ def test_pieces_of_the_keys_merge(device, dtype):
 @pytest.mark.parametrize(
     ("n", "size", "values"), [(8, 4, [0, 2, 5]), (400, 64, [70, 200, 333]), (400, 128, [1, 128])]
 )
-def test_tokens_outside_may_hold_anything(device, dtype, n, size, values):
-    options = {"cu_seqlens": offsets(values, device)}
+@pytest.mark.parametrize("sinks", [None, [1.0, 2.0]])
+def test_tokens_outside_may_hold_anything(device, dtype, n, size, values, sinks):
+    options = {"cu_seqlens": offsets(values, device), "sinks": sinks}
     operands = [each.detach() for each in heads(device, dtype, n, n, size)]
     upstream = randn((2, n, size), device, dtype, seed=3, grad=False)
     clean = attention_step(operands, upstream, **options)

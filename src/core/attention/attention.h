@@ -25,6 +25,10 @@ struct Attending : Problem {
   // Like any score, it fits a state's max exactly.
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE Real sink(int64_t row) const {
+    // Bad offsets could leave out a row that sees keys.
+    if (packing.present() && this->visible_keys.of(row).size() == 0 && packing.leaves_out(row)) {
+      return -kInfinity<Real>;
+    }
     const double given = sinks.read(this->rows, row);
     if (!this->wide_scorer.rounds()) return static_cast<Real>(given);
     return static_cast<float>(std::isinf(given) ? given : clamped(given, -FLT_MAX, FLT_MAX));
