@@ -49,6 +49,9 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
 #pragma unroll 1
   for (Key first = begin, next = 0; first < end; first = next) {
     next = shown_from(first + kKeys);
+    if constexpr (!kPlain) {
+      rows.check_mask(work_tile.matrix, work_tile.rows.first + first_row, first);
+    }
     Accumulator<Real, kKeys> raw;
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel) {

@@ -119,6 +119,9 @@ class RunningRows {
     return running_[half].add_sink(score, place_in_quad() == 0);
   }
 
+  __device__ __forceinline__ void check_mask(int64_t matrix, int64_t warps_first, Key first) {
+    rows_.check_mask(matrix, warps_first, first);
+  }
   __device__ __forceinline__ void prefetch_mask(Key first) const { rows_.prefetch_mask(first); }
 
   // `problem` is the same one, with its own type.
