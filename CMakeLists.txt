@@ -114,6 +114,7 @@ target_precompile_headers(softfuse_objects PRIVATE ${standard_headers})
 if(SOFTFUSE_WITH_CUDA)
   target_sources(softfuse_objects PRIVATE
     src/cuda/attention/backward_sm80.cu
+    src/cuda/attention/block_mask_sm80.cu
     src/cuda/attention/dispatch.cc
     src/cuda/attention/forward_sm80.cu
     src/cuda/common/blas.cc

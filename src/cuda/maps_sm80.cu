@@ -1,12 +1,12 @@
 // Maps: a thread for each item.
 #include "core/array_maps.h"
 #include "core/attention/attention.h"
-#include "core/attention/block_mask_map.h"
 #include "core/linear/loss.h"
 #include "core/matmul/output_maps.h"
 #include "core/softmax/mask_gradient.h"
 #include "core/softmax/state_maps.h"
 #include "core/sums.h"
+#include "cuda/attention/block_mask.h"
 #include "cuda/backend.h"
 #include "cuda/common/copy.h"
 #include "cuda/common/fragment.cuh"
@@ -41,9 +41,13 @@ void run_map(const Queue& queue, const Map& map) {
   if constexpr (std::is_same_v<Map, RowTermsMap>) {
     if (try_launch_row_terms(queue, map)) return;
   }
-  const Grid grid{
-      .blocks = ceil_div(map.count(), kThreads), .threads = kThreads, .dependent = true};
-  launch(map_kernel<Map>, queue, grid, map);
+  if constexpr (std::is_same_v<Map, BlockMaskMap>) {
+    launch_block_mask(queue, map);
+  } else {
+    const Grid grid{
+        .blocks = ceil_div(map.count(), kThreads), .threads = kThreads, .dependent = true};
+    launch(map_kernel<Map>, queue, grid, map);
+  }
 }
 
 #define SOFTFUSE_INSTANTIATE(Map) template void run_map(const Queue&, const Map&);

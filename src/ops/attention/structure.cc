@@ -104,7 +104,7 @@ void Structure::check_offsets(const Checks& checks) const {
 void Structure::place(Arena& arena) {
   if (packing_.present()) visible_keys_.spans = arena.take<Span>(visible_keys_.count);
   if (of_blocks_) {
-    block_mask_.flags = of_blocks_->flags = arena.take<std::uint8_t>(of_blocks_->count());
+    block_mask_.flags = of_blocks_->flags = arena.take<std::uint8_t>(of_blocks_->blocks());
   }
 }
 
