@@ -50,7 +50,8 @@ class AttentionTest : public ArrayTest {
       if (form == Form::kCausal) is_kept = at % n <= at / n;
       if (form == Form::kLengths) is_kept = at % n < length;
       if (form == Form::kPacked) is_kept = at / n < m / 2 ? at % n < 9 : at % n >= length;
-      if (form == Form::kBlocks) is_kept = (at / n / 128 + at % n / 128) % 2 == 0;
+      if (form == Form::kBlocks)
+        is_kept = (at / n / 128 + at % n / 128) % 2 == 0 || at % n == n - 1;
       keep[at] = static_cast<std::byte>(is_kept);
       added[at] = is_kept ? 0 : -kInfinity<double>;
     }
