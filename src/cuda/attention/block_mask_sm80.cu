@@ -26,7 +26,7 @@ class BlockReader {
   [[nodiscard]] __device__ __forceinline__ unsigned flags() const {
     constexpr int kLoadsInFlight = kEntries > 1 ? 8 : 16;
     constexpr int kRowsInFlight = kLoadsInFlight * kWarpSize / kUnitsInRow;
-    unsigned all = scan<ceil_div(sizeof(Word), sizeof(Unit))>(0, 0);
+    unsigned all = scan<ceil_div<int>(sizeof(Word), kUnitBytes)>(0, 0);
 #pragma unroll 1
     for (int row = 0; row <= last_row_ && all != BlockMaskMap::kPartial; row += kRowsInFlight) {
       all |= scan<kLoadsInFlight>(row, last_row_);
@@ -36,7 +36,8 @@ class BlockReader {
 
  private:
   using Word = typename MaskScan<T>::Word;
-  static constexpr int kEntries = sizeof(Unit) / sizeof(T);
+  static constexpr int kUnitBytes = sizeof(Unit);
+  static constexpr int kEntries = kUnitBytes / sizeof(T);
   static constexpr int kUnitsInRow = BlockMask::kSide / kEntries;
 
   // A lane past the block's edge reads the edge again, so that no load waits behind a branch.
@@ -50,7 +51,7 @@ class BlockReader {
       const int unit = min(at % kUnitsInRow, last_unit_);
       units[i] = *reinterpret_cast<const Unit*>(first_ + row * row_step_ + unit * unit_step_);
     }
-    Word words[sizeof units / sizeof(Word)];
+    Word words[kLoads * kUnitBytes / sizeof(Word)];
     std::memcpy(words, units, sizeof units);
     MaskScan<T> own;
 #pragma unroll
