@@ -74,7 +74,7 @@ struct BlockMaskMap {
 
   // Calls `visit(T{})` with the type of the mask's entries.
   template <class Visit>
-  auto visit_entry(const Visit& visit) const {
+  auto visit_entry(const Visit& visit) const {  // NOLINT(modernize-use-nodiscard): may be void.
     const DType dtype = mask.first.dtype;
     return dtype == DType::kBool ? visit(Keep{}) : visit_dtype<double>(dtype, visit);
   }
