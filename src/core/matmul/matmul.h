@@ -28,7 +28,9 @@ struct RunningState {
     sum = next;
   }
 
-  [[nodiscard]] SOFTFUSE_INLINE bool covers(Real score) const { return !(score - reference > kSlack); }
+  [[nodiscard]] SOFTFUSE_INLINE bool covers(Real score) const {
+    return !(score - reference > kSlack);
+  }
 
   // Takes in a tile's max, and returns the factor for all that was accumulated before.
   SOFTFUSE_INLINE Real update_max(Real tile_max) {

@@ -36,11 +36,12 @@ struct Row {
     const bool is_nan = isnan(terms.inverse_sum);
     is_lone = terms.inverse_sum == 1;
     // Under a mask, only its state shows that a row sees nothing.
-    const bool may_be_blind = terms.inverse_sum == 0 || keys.size() == 0 ||
-                              (is_lone && problem.sinks.present() &&
-                               terms.max == problem.sink<float>(index));
-    is_unsafe = is_nan || (may_be_blind && !(is_finite(problem.q, problem.batch, matrix, row) &&
-                                             is_finite(problem.upstream, problem.batch, matrix, row)));
+    const bool may_be_blind =
+        terms.inverse_sum == 0 || keys.size() == 0 ||
+        (is_lone && problem.sinks.present() && terms.max == problem.sink<float>(index));
+    is_unsafe =
+        is_nan || (may_be_blind && !(is_finite(problem.q, problem.batch, matrix, row) &&
+                                     is_finite(problem.upstream, problem.batch, matrix, row)));
     if (terms.inverse_sum == 0 || keys.size() == 0 || (is_unsafe && !is_nan)) {
       is_lone = false;
       return;
@@ -64,7 +65,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void row_notes_kernel(
   const int rows = problem.tiling.rows;
   const int keys = problem.tiling.keys;
 
-  auto* notes = reinterpret_cast<float*>(plan.notes + int64_t{plan.tile_index(matrix, tile)} * rows * kRowNoteBytes);
+  auto* notes = reinterpret_cast<float*>(plan.notes + int64_t{plan.tile_index(matrix, tile)} *
+                                                          rows * kRowNoteBytes);
   int2 hull{INT_MAX, 0};
   RowTile::Reach own{.first_block = INT_MAX, .last_common = INT_MAX};
 #pragma unroll 1
@@ -85,7 +87,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void row_notes_kernel(
   const BlockMask::OfMatrix mask = problem.block_mask.at(matrix);
   SeeingTiles* seeing = plan.seeing + head * plan.blocks;
 #pragma unroll 1
-  for (int block = hull.x / keys + lane_index(); block < ceil_div(hull.y, keys); block += kWarpSize) {
+  for (int block = hull.x / keys + lane_index(); block < ceil_div(hull.y, keys);
+       block += kWarpSize) {
     if (mask.hides(tile_span(tile, rows), tile_span(block, keys))) continue;
     own.first_block = min(own.first_block, block);
     own.last_block = block + 1;
@@ -94,16 +97,17 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void row_notes_kernel(
     if (problem.has_padding()) atomicMax(&seeing[block].last_key, hull.y);
   }
   const RowTile::Reach all{.first_block = __reduce_min_sync(~0U, own.first_block),
-                    .last_block = __reduce_max_sync(~0U, own.last_block),
-                    .first_common = __reduce_max_sync(~0U, own.first_common),
-                    .last_common = __reduce_min_sync(~0U, own.last_common),
-                    .mask_flags = mask.flags,
-.is_unusual = !all_in_warp(!own.is_unusual),
-                    .is_unsafe = !all_in_warp(!own.is_unsafe),
-                    .has_lone = !all_in_warp(!own.has_lone)};
+                           .last_block = __reduce_max_sync(~0U, own.last_block),
+                           .first_common = __reduce_max_sync(~0U, own.first_common),
+                           .last_common = __reduce_min_sync(~0U, own.last_common),
+                           .mask_flags = mask.flags,
+                           .is_unusual = !all_in_warp(!own.is_unusual),
+                           .is_unsafe = !all_in_warp(!own.is_unsafe),
+                           .has_lone = !all_in_warp(!own.has_lone)};
   // Each of four lanes finds the place of an operand.
   const BatchedView* operands[] = {&problem.q, &problem.upstream, &problem.k, &problem.v};
-  BoxPlace* places[] = {&plan.tiles[index].place.q, &plan.tiles[index].place.upstream, &plan.heads[head].k, &plan.heads[head].v};
+  BoxPlace* places[] = {&plan.tiles[index].place.q, &plan.tiles[index].place.upstream,
+                        &plan.heads[head].k, &plan.heads[head].v};
   const bool leads = index % (plan.members * plan.row_tiles) == 0;
   const int lane = lane_index();
   if (lane >= (leads ? 4 : 2)) return;

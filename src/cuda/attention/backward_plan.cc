@@ -1,11 +1,15 @@
 #include "cuda/attention/backward_plan.h"
 
 #include <cstdlib>
+#include <numbers>
 
 namespace softfuse::cuda::sm90 {
 namespace {
 
-int tuned(const char* name, int value) { const char* v = getenv(name); return v && atoi(v) ? atoi(v) : value; }
+int tuned(const char* name, int value) {
+  const char* v = getenv(name);
+  return v && atoi(v) ? atoi(v) : value;
+}
 
 // How many tiles of rows a work tile takes on average. With packing or a mask it is a guess.
 int64_t mean_visits(const AttentionGradientProblem& problem) {
@@ -37,8 +41,10 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, std::byte* w
   copies = tuned("SF_COPIES", std::min(power_of_two_above(wanted), power_of_two_above(blocks)));
 
   const int64_t apart = ceil_div(kVisitsApart * tiling.slots, mean_visits(problem) * parts);
-  const int64_t balanced = problem.masking.banded ? ceil_div(kVisitsApart * tiling.slots, blocks * parts) : 1;
-  group = at_most(key_heads, tuned("SF_G", static_cast<int>(std::max(apart, balanced))));
+  const int64_t balanced =
+      problem.masking.banded ? ceil_div(kVisitsApart * tiling.slots, blocks * parts) : 1;
+  constexpr int kMostHeads = 32;  // The rows of more would have left L2 by their next block.
+  group = at_most(key_heads, tuned("SF_G", at_most(std::max(apart, balanced), kMostHeads)));
   first_group = static_cast<int>((key_heads - 1) % group + 1);
   run = tuned("SF_RUN", at_most(std::max<int64_t>(balanced / apart, 1), blocks));
   runs = ceil_div(blocks, run);
@@ -47,13 +53,16 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, std::byte* w
   const Matrix& mask = problem.masking.mask;
   mask_row_bytes = problem.height() > 1 ? mask.offset(problem.rows, 1) * size_of(mask.dtype) : 0;
   has_aligned_mask = sm90::has_aligned_mask(problem);
+  exponent_scale = problem.narrow_scorer.scale * std::numbers::log2e_v<float>;
+  knob = tuned("SF_B", 0);
   dropout_scale = static_cast<float>(problem.dropout.scale);
 
   constexpr std::size_t kLine = 128;
   const std::size_t start = reinterpret_cast<std::uintptr_t>(workspace) % kLine;
   bytes = 0;
   const auto take = [&]<class T>(T*& part, int64_t count) {
-    part = workspace == nullptr ? nullptr : reinterpret_cast<T*>(workspace + (kLine - start) + bytes);
+    part =
+        workspace == nullptr ? nullptr : reinterpret_cast<T*>(workspace + (kLine - start) + bytes);
     bytes += round_up(count * sizeof(T), kLine);
   };
   const int64_t all_copies = problem.wants_queries() ? copies * all_tiles : 0;

@@ -10,7 +10,9 @@ namespace softfuse::cuda::sm90 {
 inline constexpr int kRowNoteBytes = 16;
 
 // The rows in a piece of q's gradient, which has kBox columns. Each warpgroup needs one at least.
-SOFTFUSE_INLINE constexpr int piece_rows(int rows, int size) { return size == kBox ? rows / 2 : rows; }
+SOFTFUSE_INLINE constexpr int piece_rows(int rows, int size) {
+  return size == kBox ? rows / 2 : rows;
+}
 
 // The mainloop's producer has few registers and little time, so tables spare it all divisions by
 // the axes of the batch. They count a *key head* for each matrix of k's gradient, whose *members*
@@ -105,7 +107,9 @@ class BackwardPlan {
   unsigned work_tiles;
   int64_t mask_row_bytes;
   bool has_aligned_mask;
+  float exponent_scale;  // Of a raw score, to a power of two.
   float dropout_scale;
+  int knob;
 
   // These three start as zeros.
   unsigned* claimed;

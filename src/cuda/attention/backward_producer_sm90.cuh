@@ -6,7 +6,7 @@
 
 namespace softfuse::cuda::sm90 {
 
-template <class T, class Storage, bool kPlain>
+template <class Storage, bool kPlain>
 struct BackwardProducer {
   static constexpr int kRows = Storage::kRows;
   static constexpr int kKeys = Storage::kKeys;
@@ -24,7 +24,8 @@ struct BackwardProducer {
   __device__ __forceinline__ void run() const {
 #pragma unroll 1
     for (;;) {
-      const unsigned index = __shfl_sync(~0U, lane_index() == 0 ? atomicAdd(plan.claimed, 1) : 0, 0);
+      const unsigned index =
+          __shfl_sync(~0U, lane_index() == 0 ? atomicAdd(plan.claimed, 1) : 0, 0);
       if (index >= plan.work_tiles) break;
       const KeyWorkTile work_tile = plan.work_tile(index);
       if (work_tile.block < plan.blocks) visit_rows(work_tile);
@@ -34,8 +35,6 @@ struct BackwardProducer {
   }
 
  private:
-  static constexpr unsigned kUnsafe = 64;  // Beside a visit's own flags.
-
   // A tile that sees some of the keys, unless `index` is negative.
   struct Found {
     int index = -1;
@@ -50,7 +49,8 @@ struct BackwardProducer {
     const int count = max(seeing.last + seeing.first_from_end - plan.row_tiles, 0) * plan.members;
     const int share = ceil_div(count, plan.parts);
     const int last = min(count, (work_tile.part + 1) * share);
-    if (count > 0 && lane_index() == 0) prefetch_keys(work_tile);
+    if (count > 0 && cute::elect_one_sync() != 0) prefetch_keys(work_tile);
+    __syncwarp();
 
     // A tile waits for the next to be found, to know whether it is the last.
     Found waiting;
@@ -67,8 +67,8 @@ struct BackwardProducer {
       }
       if (waiting.index >= 0) {
         if (lanes == 0) waiting.flags |= Visit::kLast;
-        load_rows(waiting, work_tile);
-        if (!has_keys) load_keys(work_tile, seeing.last_key);
+        load_rows(waiting, work_tile, seeing.last_key);
+        if (!has_keys) load_keys(work_tile);
         has_keys = true;
       }
       if (lanes == 0) break;
@@ -101,33 +101,31 @@ struct BackwardProducer {
     const bool is_careful = tile.is_unusual || (tile.has_lone && (hides || masks));
     return {.index = index,
             .flags = (hides || is_careful ? Visit::kHides : 0) | (masks ? Visit::kMasks : 0) |
-                     (is_careful ? Visit::kCareful : 0) | (tile.is_unsafe ? kUnsafe : 0),
+                     (is_careful ? Visit::kCareful : 0) | (tile.is_unsafe ? Visit::kUnsafe : 0),
             .turn = before >= tile.first_block ? before + 1 : 0};
   }
 
-  // Waits for the stage, and begins its record.
-  __device__ __forceinline__ Visit& open_visit(unsigned flags, const KeyWorkTile& work_tile) const {
-    const bool has_offset = (flags & Visit::kLast) != 0 && lane_index() < 2;
-    const int64_t offset = has_offset ? plan.heads[work_tile.head].offsets[lane_index()] : 0;
-    row_pipeline.await_empty();
-    Visit& visit = storage.visits[row_pipeline.stage()];
-    if (has_offset) visit.offsets[lane_index()] = offset + work_tile.part;
-    if (lane_index() == 0) {
-      visit.flags = flags;
-      visit.block = work_tile.block;
+  // For one thread, once the stage's copies have started.
+  __device__ __forceinline__ void record(Visit visit, const KeyWorkTile& work_tile,
+                                         int bytes) const {
+    if ((visit.flags & Visit::kLast) != 0) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        visit.offsets[i] = plan.heads[work_tile.head].offsets[i] + work_tile.part;
     }
-    __syncwarp();
-    return visit;
+    storage.visits[row_pipeline.stage()] = visit;
+    row_pipeline.expect(bytes);
   }
 
   __device__ __forceinline__ void announce(unsigned flags, const KeyWorkTile& work_tile) const {
-    open_visit(flags, work_tile);
-    if (lane_index() == 0) row_pipeline.expect(0);
+    row_pipeline.await_empty();
+    if (cute::elect_one_sync() != 0) record({flags, work_tile.block}, work_tile, 0);
     __syncwarp();
     row_pipeline.advance();
   }
 
-  __device__ __forceinline__ void load_rows(Found found, const KeyWorkTile& work_tile) const {
+  __device__ __forceinline__ void load_rows(Found found, const KeyWorkTile& work_tile,
+                                            int last_key) const {
     const RowTile::Place place = plan.tiles[found.index].place;
     const int stage = row_pipeline.stage();
     const int row = place.tile * kRows;
@@ -136,40 +134,27 @@ struct BackwardProducer {
     if (!kPlain && (found.flags & Visit::kMasks) != 0) {
       mask = prefetch_mask(plan.tiles[found.index].mask, work_tile.block * kKeys, count);
     }
-    const bool is_safe = (found.flags & kUnsafe) == 0;
     const bool is_careful = (found.flags & Visit::kCareful) != 0;
-    Visit& visit = open_visit(found.flags & ~kUnsafe, work_tile);
-    if (!is_safe) copy_safe_rows(place.matrix, place.tile, count);
-    if (lane_index() == 0) {
-      visit.matrix = place.matrix;
-      visit.tile = place.tile;
-      visit.turn = found.turn;
-      if (!kPlain) visit.mask = mask;
-      const int bytes = (is_careful ? count : kRows) * kRowNoteBytes;
-      std::uint64_t* barrier = row_pipeline.expect(bytes + (is_safe ? 2 * Rows::kBytes : 0));
-      if (is_safe) {
-        Rows{storage.q[stage]}.copy({maps.q, place.q}, row, barrier);
-        Rows{storage.upstream[stage]}.copy({maps.upstream, place.upstream}, row, barrier);
+    const void* notes = &RowNotes<kRows>::of(plan, place.matrix, place.tile);
+    if (is_careful) notes = &problem.terms<float>(place.matrix * problem.height() + row);
+    const int bytes = (is_careful ? count : kRows) * kRowNoteBytes;
+    row_pipeline.await_empty();
+    if (cute::elect_one_sync() != 0) {
+      std::uint64_t* barrier = &storage.of_rows.full[stage];
+      Rows{storage.q[stage]}.copy({maps.q, place.q}, row, barrier);
+      Rows{storage.upstream[stage]}.copy({maps.upstream, place.upstream}, row, barrier);
+      cute::SM90_BULK_COPY_G2S::copy(notes, barrier, &storage.rows[stage], bytes);
+      const int keys = problem.has_padding() ? last_key - work_tile.block * kKeys : kKeys;
+      record({found.flags, work_tile.block, place.matrix, place.tile, found.turn, keys, mask},
+             work_tile, bytes + 2 * Rows::kBytes);
+      if (((plan.knob & 1) != 0 || ((plan.knob & 2) != 0 && *(volatile int*)&storage.leads != 0)) &&
+          (found.flags & Visit::kLast) == 0 && row > 0) {
+        Rows::prefetch({maps.q, place.q}, row - kRows);
+        Rows::prefetch({maps.upstream, place.upstream}, row - kRows);
       }
-      const void* notes = &RowNotes<kRows>::of(plan, place.matrix, place.tile);
-      const void* terms = &problem.terms<float>(place.matrix * problem.height() + row);
-      cute::SM90_BULK_COPY_G2S::copy(is_careful ? terms : notes, barrier, &storage.rows[stage], bytes);
     }
     __syncwarp();
     row_pipeline.advance();
-  }
-
-  // A row that is NaN or sees nothing may hold anything, and must not reach the hidden keys.
-  __device__ __forceinline__ void copy_safe_rows(int matrix, int tile, int count) const {
-    const int2* visible = RowNotes<kRows>::of(plan, matrix, tile).visible;
-    const RowTerms<float>* terms = &problem.terms<float>(matrix * problem.height() + tile * kRows);
-#pragma unroll 1
-    for (int i = 0; i < 2; ++i) {
-      const MatrixView rows = operand<T>(i == 0 ? problem.q : problem.upstream, problem.batch, matrix);
-      Rows{(i == 0 ? storage.q : storage.upstream)[row_pipeline.stage()]}.copy_only(
-          rows.rows_from(tile * kRows, count),
-          [&](int row) { return visible[row].x < visible[row].y && !terms[row].is_silent(); });
-    }
   }
 
   // Returns the address of the tile's first entry.
@@ -182,7 +167,8 @@ struct BackwardProducer {
 #pragma unroll 1
     for (int row = lane_index(); row < count; row += kWarpSize) {
 #pragma unroll 1
-      for (int at = 0; at < bytes; at += kLine) prefetch_to_l2(first + row * plan.mask_row_bytes + at);
+      for (int at = 0; at < bytes; at += kLine)
+        prefetch_to_l2(first + row * plan.mask_row_bytes + at);
     }
     return first;
   }
@@ -194,23 +180,15 @@ struct BackwardProducer {
     Keys::prefetch({maps.v, head.v}, work_tile.block * kKeys);
   }
 
-  __device__ __forceinline__ void load_keys(const KeyWorkTile& work_tile, int last_seen) const {
+  __device__ __forceinline__ void load_keys(const KeyWorkTile& work_tile) const {
     const KeyHead& head = plan.heads[work_tile.head];
     const BoxSource k(maps.k, head.k);
     const BoxSource v(maps.v, head.v);
-    const int key = work_tile.block * kKeys;
-    // A NaN in the padding would send q's gradient to be repaired.
-    const bool is_whole =
-        !problem.has_padding() || last_seen >= min(key + kKeys, static_cast<int>(problem.length()));
     key_pipeline.await_empty();
-    if (!is_whole) {
-      const MatrixView keys = operand<T>(problem.k, problem.batch, problem.fold.matrix(work_tile.head, 0));
-      Keys{storage.k}.copy_only(keys.rows_from(key, last_seen - key), [](int /*row*/) { return true; });
-    }
-    if (lane_index() == 0) {
-      std::uint64_t* barrier = key_pipeline.expect((is_whole ? 2 : 1) * Keys::kBytes);
-      if (is_whole) Keys{storage.k}.copy(k, key, barrier);
-      Keys{storage.v}.copy(v, key, barrier);
+    if (cute::elect_one_sync() != 0) {
+      std::uint64_t* barrier = key_pipeline.expect(2 * Keys::kBytes);
+      Keys{storage.k}.copy(k, work_tile.block * kKeys, barrier);
+      Keys{storage.v}.copy(v, work_tile.block * kKeys, barrier);
     }
     __syncwarp();
     key_pipeline.advance();

@@ -10,8 +10,9 @@ namespace {
 
 // The sum of a piece's copies. One that no block has added to holds anything.
 template <int kRows>
-__device__ __forceinline__ Accumulator<float, kRows> sum_of_copies(const BackwardPlan& plan, int tile,
-                                                                   int tile_floats, int within) {
+__device__ __forceinline__ Accumulator<float, kRows> sum_of_copies(const BackwardPlan& plan,
+                                                                   int tile, int tile_floats,
+                                                                   int within) {
   Accumulator<float, kRows> acc;
 #pragma unroll 1
   for (int copy = 0; copy < plan.copies; ++copy) {
@@ -45,9 +46,10 @@ __global__ __launch_bounds__(kWarpgroup, 8) void query_gradient_kernel(
   const int warp = warp_index();
   await_previous_kernel();
 
-  sum_of_copies<kRows>(plan, plan.tile_index(static_cast<int>(work_tile.kept), first_row / kTileRows),
-                       kTileRows * kSize,
-                       first_row % kTileRows * kSize + static_cast<int>(work_tile.columns.first) * kRows)
+  sum_of_copies<kRows>(
+      plan, plan.tile_index(static_cast<int>(work_tile.kept), first_row / kTileRows),
+      kTileRows * kSize,
+      first_row % kTileRows * kSize + static_cast<int>(work_tile.columns.first) * kRows)
       .map([&](int half, int slot, float sum) {
         return piece[column_of(slot)][warp * kWarpRows + row_in_warp(half)] =
                    sum * problem.narrow_scorer.scale;
@@ -75,7 +77,8 @@ void launch_query_gradient(const Queue& queue, const AttentionGradientProblem& p
   AttentionGradientProblem pieces = problem;
   pieces.side = Side::kQueries;
   pieces.fold = problem.query_fold;
-  pieces.set_tiling({.rows = piece_rows(tiling.rows, tiling.columns), .keys = kBox, .columns = kBox});
+  pieces.set_tiling(
+      {.rows = piece_rows(tiling.rows, tiling.columns), .keys = kBox, .columns = kBox});
   const Grid grid{.blocks = pieces.work_tiles(), .threads = kWarpgroup, .dependent = true};
   visit_type_and_size(shape, [&]<class T, class Size>(T, Size) {
     launch(query_gradient_kernel<T, Size::value>, queue, grid, pieces, plan);

@@ -11,13 +11,19 @@ namespace softfuse::cuda::sm90 {
 template <int kRows>
 class QueryBits {
  public:
+  __device__ explicit QueryBits(unsigned lane) : lane_(lane) {}
+
   // `field_of(row)` gives a bit for each of the warp's keys.
   template <class FieldOf>
   __device__ __forceinline__ void fill(const FieldOf& field_of) {
+    fill_pairs([&](int row) { return field_of(row) | field_of(row + 1) << kWarpRows; });
+  }
+  template <class PairOf>
+  __device__ __forceinline__ void fill_pairs(const PairOf& pair_of) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      const int row = min(i * kBox + 2 * lane_index(), kRows - 2);
-      words_[i] = field_of(row) | field_of(row + 1) << kWarpRows;
+      const int row = min(i * kBox + 2 * static_cast<int>(lane_), kRows - 2);
+      words_[i] = pair_of(row);
     }
   }
 
@@ -51,18 +57,23 @@ class QueryBits {
 
   // The fields of the thread's two queries among the `i`th 8, moved down to its first key.
   [[nodiscard]] __device__ __forceinline__ unsigned own_word(int i) const {
-    return __shfl_sync(~0U, words_[i / 8], i % 8 * kQuad + place_in_quad()) >> row_in_warp(0);
+    return __shfl_sync(~0U, words_[i / 8], static_cast<int>(i % 8 * kQuad + lane_ % kQuad)) >>
+           lane_ / kQuad;
   }
 
+  unsigned lane_;
   unsigned words_[kWords];
 };
 
 // The warp's keys of a swizzled tile that has a row for each query, 16 queries at a time.
 class KeyColumns {
  public:
-  __device__ KeyColumns(std::byte* box, int warp) : box_(box), vector_(2 * (warp % kWarpsInGroup)) {}
+  __device__ KeyColumns(std::byte* box, int warp, unsigned lane)
+      : box_(box), vector_(2 * (warp % kWarpsInGroup)), lane_(lane) {}
 
-  [[nodiscard]] __device__ std::byte* at(int row, int half) const {
+  [[nodiscard]] __device__ unsigned lane() const { return lane_; }
+
+  [[nodiscard]] __device__ std::byte* at(unsigned row, unsigned half) const {
     return box_ + row * kBoxRowBytes + ((vector_ + half) ^ row % 8) * kVectorBytes;
   }
 
@@ -77,12 +88,12 @@ class KeyColumns {
 
  private:
   [[nodiscard]] __device__ std::byte* own(int step) const {
-    const int lane = lane_index();
-    return at(lane / 16 * 8 + lane % 8, lane / 8 % 2) + step * 16 * kBoxRowBytes;
+    return at(lane_ / 16 * 8 + lane_ % 8, lane_ / 8 % 2) + step * 16 * kBoxRowBytes;
   }
 
   std::byte* box_;
   int vector_;
+  unsigned lane_;
 };
 
 template <class T, class Storage, bool kPlain>
@@ -93,31 +104,46 @@ class TransposedScores {
   static constexpr int kSlab = kRows < kBox ? kRows : kBox;
   using Rounded = Weights<T, kSlab>;
 
-  // Does what it can while the products run. Until the gradients go there, `columns` is free.
+  // Those of the first slab. The first two products keep shared memory so busy that a load would
+  // wait for their end, so these are loaded beside the last one of the visit before.
+  struct Exponents {
+    float2 pairs[kSlab / 8];
+  };
+  __device__ __forceinline__ static Exponents first_exponents(const RowNotes<kRows>& notes,
+                                                              unsigned lane) {
+    Exponents first;
+#pragma unroll
+    for (int i = 0; i < kSlab / 8; ++i) first.pairs[i] = pair_at(notes.exponents, 2 * i, lane);
+    return first;
+  }
+
+  // Before the products start. Until the gradients go there, `columns` is free.
   __device__ __forceinline__ TransposedScores(const AttentionGradientProblem& problem,
                                               const BackwardPlan& plan, const Storage& storage,
-                                              int stage, unsigned flags, int warp,
-                                              KeyColumns columns)
+                                              int stage, unsigned flags, const Exponents& exponents,
+                                              int warp, KeyColumns columns)
       : problem_(problem),
         plan_(plan),
         visit_(storage.visits[stage]),
         notes_(storage.rows[stage].notes),
-        terms_(storage.rows[stage].terms),
+        terms_(storage.rows[stage].terms + 2 * (columns.lane() % kQuad)),
         flags_(flags),
         warps_key_(warp * kWarpRows % Storage::kKeys),
-        columns_(columns) {
+        columns_(columns),
+        first_exponents_(exponents),
+        shown_(columns.lane()),
+        kept_(columns.lane()) {
     if (adds()) stages_bias_ = try_to_stage_bias();
     if (has(Visit::kHides)) find_shown();
-    if (drops()) {
-      const RowDropout first = of_row(problem.dropout_of(0),
-                                      visit_.matrix * problem.height() + visit_.tile * kRows);
-      kept_.fill([&](int row) {
-        return kept_bits<kWarpRows>(of_row(first, first.row + row), first_key());
-      });
-    }
-    // wgmma keeps shared memory so busy that these would take hundreds of cycles to arrive.
-#pragma unroll
-    for (int i = 0; i < kSlab / 8; ++i) first_exponents_[i] = pair_at(notes_.exponents, 2 * i);
+  }
+
+  // While the products run.
+  __device__ __forceinline__ void draw() {
+    if (!drops()) return;
+    const RowDropout first =
+        of_row(warps_dropout(problem_), visit_.matrix * problem_.height() + visit_.tile * kRows);
+    kept_.fill_pairs(
+        [&](int row) { return kept_bits<2>(of_row(first, first.row + row), first_key()); });
   }
 
   // Leaves the scores, but for a factor.
@@ -127,7 +153,8 @@ class TransposedScores {
       stages_bias_ ? add_staged_bias(values) : add_bias(values);
       factor_ = 1;
     }
-    if (has(Visit::kHides)) shown_.template replace_others<kRows>(0, values.values, -kInfinity<float>);
+    if (has(Visit::kHides))
+      shown_.template replace_others<kRows>(0, values.values, -kInfinity<float>);
   }
 
   // For the slab of queries from `first`. Returns their probabilities after dropout, but without
@@ -140,7 +167,8 @@ class TransposedScores {
 #pragma unroll
       for (int i = 0; i < kSlab / 4; ++i) {
         const int slot = first / kQuad + i / 2 * 2;
-        const float2 exponents = first == 0 ? first_exponents_[i / 2] : pair_at(notes_.exponents, slot);
+        const float2 exponents = first == 0 ? first_exponents_.pairs[i / 2]
+                                            : pair_at(notes_.exponents, slot, columns_.lane());
         const float pair[] = {probability(care, own[2 * i], slot, exponents.x),
                               probability(care, own[2 * i + 1], slot + 1, exponents.y)};
         rounded.words[i] = Left<T>::word_of(pair);
@@ -151,13 +179,15 @@ class TransposedScores {
         }
       }
     };
-    with_care([&](auto care) { caps() ? each(care, std::true_type()) : each(care, std::false_type()); });
+    with_care(
+        [&](auto care) { caps() ? each(care, std::true_type()) : each(care, std::false_type()); });
     if (drops()) kept_.template zero_others<kSlab>(first, rounded.words);
     return rounded;
   }
 
   // Returns the gradients of the slab's scores.
-  __device__ __forceinline__ Rounded differentiate(int first, const Tile& values, Tile& dots) const {
+  __device__ __forceinline__ Rounded differentiate(int first, const Tile& values,
+                                                   Tile& dots) const {
     const float* own = values.values + first / 2;
     float* own_dots = dots.values + first / 2;
     Rounded rounded;
@@ -165,7 +195,7 @@ class TransposedScores {
 #pragma unroll
       for (int i = 0; i < kSlab / 4; ++i) {
         const int slot = first / kQuad + i / 2 * 2;
-        const float2 offsets = pair_at(notes_.offsets, slot);
+        const float2 offsets = pair_at(notes_.offsets, slot, columns_.lane());
         const auto gradient = [&](int j, float offset) {
           const float weight = own[2 * i + j];
           return multiply(weight, excess(care, weight, own_dots[2 * i + j], slot + j, offset));
@@ -201,15 +231,16 @@ class TransposedScores {
   }
 
   // For an even slot and the next.
-  __device__ __forceinline__ static float2 pair_at(const float* by_row, int slot) {
-    return reinterpret_cast<const float2*>(by_row)[slot / 2 * kQuad + place_in_quad()];
+  __device__ __forceinline__ static float2 pair_at(const float* by_row, int slot, unsigned lane) {
+    return reinterpret_cast<const float2*>(by_row)[slot / 2 * kQuad + lane % kQuad];
   }
 
   // With care, these two are the steps of MatmulGradientSource::differentiate.
   [[nodiscard]] __device__ __forceinline__ float probability(auto care, float value, int slot,
                                                              float exponent) const {
-    if (!care) return two_to_the(fmaf(value, factor_ * kLog2E, exponent));
-    const RowTerms<float>& row = terms_[column_of(slot)];
+    if (!care)
+      return two_to_the(fmaf(value, kPlain ? plan_.exponent_scale : factor_ * kLog2E, exponent));
+    const RowTerms<float>& row = terms_[slot / 2 * 8 + slot % 2];
     const float own = exp_below(value * factor_, row.max) * row.inverse_sum;
     return value == -kInfinity<float> ? 0 : own;
   }
@@ -219,12 +250,14 @@ class TransposedScores {
                                                         int slot, float offset) const {
     const float scale = kPlain ? 1 : plan_.dropout_scale;
     if (!care) return fmaf(dot, scale, offset);
-    const RowTerms<float>& row = terms_[column_of(slot)];
+    const RowTerms<float>& row = terms_[slot / 2 * 8 + slot % 2];
     return probability == 1 ? row.of_state : fmaf(dot, scale, row.offset);
   }
 
   __device__ __forceinline__ void find_shown() {
-    const int2* visible = (has(Visit::kCareful) ? RowNotes<kRows>::of(plan_, visit_.matrix, visit_.tile) : notes_).visible;
+    const int2* visible =
+        (has(Visit::kCareful) ? RowNotes<kRows>::of(plan_, visit_.matrix, visit_.tile) : notes_)
+            .visible;
     const bool masks = !kPlain && has(Visit::kMasks) && has_boolean_mask(problem_);
     const int first = first_key();
     const auto below = [&](int key) { return (1U << clamped(key - first, 0, kWarpRows)) - 1; };
@@ -294,9 +327,10 @@ class TransposedScores {
     const int last_key = static_cast<int>(problem_.length()) - visit_.block * Storage::kKeys - 1;
     const auto add = [&]<class Element>(Element /*type*/) {
       values.map([&](int half, int slot, float value) {
-        const std::byte* row = visit_.mask + min(column_of(slot), last_row()) * plan_.mask_row_bytes;
-        const Element added = in_global_memory(reinterpret_cast<const Element*>(
-            row))[min(warps_key_ + row_in_warp(half), last_key)];
+        const std::byte* row =
+            visit_.mask + min(column_of(slot), last_row()) * plan_.mask_row_bytes;
+        const Element added = in_global_memory(
+            reinterpret_cast<const Element*>(row))[min(warps_key_ + row_in_warp(half), last_key)];
         return problem_.narrow_scorer.masked(value * factor_, widen(added));
       });
     };
@@ -307,13 +341,13 @@ class TransposedScores {
   const BackwardPlan& plan_;
   const Visit& visit_;
   const RowNotes<kRows>& notes_;
-  const RowTerms<float>* terms_;
+  const RowTerms<float>* terms_;  // From those of the first slot.
   unsigned flags_;
   int warps_key_;  // The first, in the block.
   KeyColumns columns_;
   bool stages_bias_ = false;
   float factor_ = 1;  // The values are the scores but for this.
-  float2 first_exponents_[kSlab / 8];
+  Exponents first_exponents_;
   QueryBits<kRows> shown_;
   QueryBits<kRows> kept_;
 };

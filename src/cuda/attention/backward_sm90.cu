@@ -18,7 +18,8 @@ template <class T, class Storage, bool kPlain>
 class BackwardConsumer {
  public:
   __device__ BackwardConsumer(const AttentionGradientProblem& problem, const BackwardPlan& plan,
-                              Storage& storage, Pipeline& row_pipeline, Pipeline& key_pipeline, int warp)
+                              Storage& storage, Pipeline& row_pipeline, Pipeline& key_pipeline,
+                              int warp)
       : problem_(problem),
         plan_(plan),
         storage_(storage),
@@ -33,18 +34,17 @@ class BackwardConsumer {
       Gradient of_values;
       if (!stage.has(Visit::kEmpty)) {
         key_pipeline_.take();
+        zero_padding(storage_.visits[stage.index].keys);
 #pragma unroll 1
-        for (;;) {
-          const Stage next = add(stage, of_keys, of_values);
-          if (stage.has(Visit::kLast)) break;
-          row_pipeline_.release_own_reads(stage.index);
-          stage = next;
+        while (add(stage, of_keys, of_values)) {
         }
       }
       const Visit last = storage_.visits[stage.index];
       row_pipeline_.release_own_reads(stage.index);
-      store(problem_.fold.out.first, last.offsets[0], last.block, of_keys, problem_.narrow_scorer.scale);
-      store(problem_.value_fold.out.first, last.offsets[1], last.block, of_values, plan_.dropout_scale);
+      store(problem_.fold.out.first, last.offsets[0], last.block, of_keys,
+            problem_.narrow_scorer.scale);
+      store(problem_.value_fold.out.first, last.offsets[1], last.block, of_values,
+            plan_.dropout_scale);
       sync_first_warps(kConsumerWarps);  // They have borrowed a buffer.
     }
   }
@@ -69,6 +69,7 @@ class BackwardConsumer {
   struct Stage {
     int index;
     unsigned flags;
+    typename Scores::Exponents exponents;
 
     [[nodiscard]] __device__ bool has(unsigned flag) const { return (flags & flag) != 0; }
   };
@@ -84,23 +85,57 @@ class BackwardConsumer {
 
   __device__ __forceinline__ Stage take() const {
     const int index = row_pipeline_.take();
-    return {index, static_cast<unsigned>(same_in_warp(static_cast<int>(storage_.visits[index].flags)))};
+    const auto flags = static_cast<int>(storage_.visits[index].flags);
+    return {index, static_cast<unsigned>(same_in_warp(flags)),
+            Scores::first_exponents(storage_.rows[index].notes, thread_ % kWarpSize)};
   }
 
-  // Each step on the scores has a product to hide behind. Returns the next stage, if the work tile
-  // has one.
-  __device__ __forceinline__ Stage add(Stage stage, Gradient& of_keys, Gradient& of_values) {
+  // Has all consumers zero the tile's rows that `is_zeroed(row)`. A weight of 0 would not silence
+  // their NaN.
+  template <class Tile, class IsZeroed>
+  __device__ __forceinline__ void zero_rows(std::initializer_list<Tile> tiles,
+                                            const IsZeroed& is_zeroed) const {
+    for (const Tile tile : tiles)
+      tile.zero_rows(warpgroup() * kWarpgroup + static_cast<int>(thread_), kConsumers, is_zeroed);
+    cutlass::arch::fence_view_async_shared();
+    sync_first_warps(kConsumerWarps);
+  }
+
+  // A NaN there would send q's gradient to be repaired.
+  __device__ __forceinline__ void zero_padding(int keys) const {
+    if (all_in_warp(keys >= kKeys)) [[likely]]
+      return;
+    zero_rows({Keys{storage_.k}}, [&](int key) { return key >= keys; });
+  }
+
+  // A row that is NaN or sees nothing may hold anything, and must not reach the hidden keys.
+  __device__ __forceinline__ void zero_unsafe_rows(int stage) const {
+    const Visit& visit = storage_.visits[stage];
+    const int2* visible = RowNotes<kRows>::of(plan_, visit.matrix, visit.tile).visible;
+    const int64_t first = visit.matrix * problem_.height() + visit.tile * kRows;
+    zero_rows({Rows{storage_.q[stage]}, Rows{storage_.upstream[stage]}}, [&](int row) {
+      return visible[row].x == visible[row].y || problem_.terms<float>(first + row).is_silent();
+    });
+  }
+
+  // Each step on the scores has a product to hide behind. Moves on to the work tile's next
+  // stage, and returns whether there is one.
+  __device__ __forceinline__ bool add(Stage& stage, Gradient& of_keys, Gradient& of_values) {
     const Rows q{storage_.q[stage.index]};
     const Rows upstream{storage_.upstream[stage.index]};
+    if (stage.has(Visit::kUnsafe)) [[unlikely]]
+      zero_unsafe_rows(stage.index);
+    // By the barrier of the visit before, every warp has done with this buffer.
+    const typename Storage::ScoreGradients shared{storage_.score_gradients[lap_]};
+    const KeyColumns columns(shared.box(key_box()), warp_, thread_ % kWarpSize);
+    Scores steps(problem_, plan_, storage_, stage.index, stage.flags, stage.exponents, warp_,
+                 columns);
+
     Accumulator<float, kRows> scores;
     Accumulator<float, kRows> dots;
     start_dots<T>(scores, Keys{storage_.k}.from_row(key_box() * kBox), q);
     start_dots<T>(dots, Keys{storage_.v}.from_row(key_box() * kBox), upstream);
-
-    // By the barrier of the visit before, every warp has done with this buffer.
-    const typename Storage::ScoreGradients shared{storage_.score_gradients[lap_]};
-    const KeyColumns columns(shared.box(key_box()), warp_);
-    Scores steps(problem_, plan_, storage_, stage.index, stage.flags, warp_, columns);
+    steps.draw();
     await_product<1>(scores);
     steps.score(scores);
 
@@ -108,12 +143,14 @@ class BackwardConsumer {
 #pragma unroll
     for (int first = 0; first < kRows; first += kSlab) {
       if (first > 0) gradients.start_adding(of_keys, own_columns(q).from_row(first - kSlab));
-      steps.exponentiate(first, scores).start_adding(of_values, own_columns(upstream).from_row(first));
+      steps.exponentiate(first, scores)
+          .start_adding(of_values, own_columns(upstream).from_row(first));
       if (first == 0) await_product<1>(dots);
       gradients = steps.differentiate(first, scores, dots);
       if (kSplitsColumns && warpgroup() != 0) continue;
 #pragma unroll
-      for (int step = 0; step < kSlab / 16; ++step) columns.store(first / 16 + step, gradients.words + 4 * step);
+      for (int step = 0; step < kSlab / 16; ++step)
+        columns.store(first / 16 + step, gradients.words + 4 * step);
     }
     cutlass::arch::fence_view_async_shared();
     sync_first_warps(kConsumerWarps);
@@ -127,14 +164,19 @@ class BackwardConsumer {
     }
     gradients.start_adding(of_keys, own_columns(q).from_row(kRows - kSlab));
     await_sent();
-    const Stage next = stage.has(Visit::kLast) ? stage : take();
     cute::warpgroup_wait<1>();
-    key_pipeline_.release(stage.has(Visit::kLast) ? 0 : -1);
+    key_pipeline_.release_own_reads(stage.has(Visit::kLast) ? 0 : -1);
     stage_for_writer(stage.index, of_queries);
+    lap_ ^= 1U;
+    const int index = stage.index;
+    const bool goes_on = !stage.has(Visit::kLast);
+    // The exponents that a last visit leaves are never read.
+    stage.exponents = {};
+    if (goes_on) stage = take();
     await_product<0>(of_keys);
     pin(of_values);
-    lap_ ^= 1U;
-    return next;
+    row_pipeline_.release_own_reads(goes_on ? index : -1);
+    return goes_on;
   }
 
   __device__ void await_sent() const { Barrier::wait(&storage_.sent, lap_ ^ 1U); }
@@ -157,8 +199,8 @@ class BackwardConsumer {
                                         Gradient& acc, float factor) const {
     if (first.data == nullptr) return;
     const int key = block * kKeys + warp_ * kWarpRows % kKeys;
-    const MatrixView target =
-        first.moved(offset).cut({key, key + kWarpRows}, {first_column(), first_column() + kColumns});
+    const MatrixView target = first.moved(offset).cut({key, key + kWarpRows},
+                                                      {first_column(), first_column() + kColumns});
     acc.scale_row(0, factor);
     acc.scale_row(1, factor);
     constexpr bool kHasRoom = Storage::ScoreGradients::kBytes >= kConsumerWarps * kLineBytes;
@@ -177,7 +219,8 @@ class BackwardConsumer {
   Pipeline& row_pipeline_;
   Pipeline& key_pipeline_;
   int warp_;
-  int thread_ = opaque(static_cast<int>(threadIdx.x % kWarpgroup));
+  // The shuffle keeps it in a register. Reading the special one would queue behind the products.
+  unsigned thread_ = __shfl_sync(~0U, threadIdx.x % kWarpgroup, lane_index());
   unsigned lap_ = 0;  // Whether the visits so far are an odd number.
 };
 
@@ -193,21 +236,22 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_backward_kernel(
     Barrier::init(&storage.sent, 1);
   }
   Pipeline row_pipeline(storage.of_rows, kBackwardStages, 0, kConsumers + 1, 1);
-  Pipeline key_pipeline(storage.of_keys, 1, 0, kConsumerWarps, 1);
+  Pipeline key_pipeline(storage.of_keys, 1, 0, kConsumers, 1);
   await_previous_kernel();
 
-  constexpr int kProducerRegisters = Storage::kSize == kBox && !kPlain ? 24 : 40;
+  constexpr int kProducerRegisters = kPlain || Storage::kSize > 2 * kBox ? 40 : 24;
   if (const int warp = warp_index(); warp >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (const int stage = warp - kConsumerWarps; stage == kBackwardStages) {
-      BackwardProducer<T, Storage, kPlain>{problem, plan, maps, storage, row_pipeline, key_pipeline}
+      BackwardProducer<Storage, kPlain>{problem, plan, maps, storage, row_pipeline, key_pipeline}
           .run();
     } else if (stage < kBackwardStages && lane_index() == 0) {
       write_query_gradients(problem, plan, storage, stage);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<(504 - kProducerRegisters) / 2>();
-    BackwardConsumer<T, Storage, kPlain>(problem, plan, storage, row_pipeline, key_pipeline, warp).run();
+    BackwardConsumer<T, Storage, kPlain>(problem, plan, storage, row_pipeline, key_pipeline, warp)
+        .run();
   }
 }
 
@@ -237,7 +281,8 @@ void launch_attention(const Queue& queue, const AttentionGradientProblem& proble
   launch_row_notes(queue, problem, plan);
   visit_type_and_size(shape, [&]<class T, class Size>(T, Size) {
     constexpr bool kHasPlain = Size::value <= 2 * kBox;
-    (shape.plain ? launch_mainloop<T, Size::value, kHasPlain> : launch_mainloop<T, Size::value, false>)(queue, problem, plan);
+    (shape.plain ? launch_mainloop<T, Size::value, kHasPlain>
+                 : launch_mainloop<T, Size::value, false>)(queue, problem, plan);
   });
   if (problem.wants_queries()) launch_query_gradient(queue, problem, shape, plan);
 }

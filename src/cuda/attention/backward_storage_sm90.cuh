@@ -26,6 +26,7 @@ struct Visit {
   static constexpr unsigned kCareful = 4;  // The rows have their terms in place of their notes.
   static constexpr unsigned kLast = 8;     // Of its work tile.
   static constexpr unsigned kEmpty = 16;   // There is no tile, since no row sees the keys.
+  static constexpr unsigned kUnsafe = 64;  // Some rows have to be zeroed.
   static constexpr unsigned kDone = 32;    // Nor is there a work tile.
 
   unsigned flags;
@@ -33,6 +34,7 @@ struct Visit {
   int matrix;
   int tile;
   int turn;               // At which q's accumulator takes this block's term.
+  int keys;               // Of the block, before any padding.
   const std::byte* mask;  // At the tile's first row and key.
   int64_t offsets[2];     // In the last, where the work tile's matrices of results begin.
 };
@@ -75,6 +77,7 @@ struct BackwardStorage {
   // For `query_gradients`. Each stage has a writer of its own.
   std::uint64_t staged[kBackwardStages];
   std::uint64_t sent;
+  int leads;
 };
 
 using Barrier = cutlass::arch::ClusterBarrier;

@@ -10,7 +10,9 @@
 namespace softfuse::cuda::sm90 {
 
 // A bulk copy takes another way to memory than the flag that announces it.
-__device__ inline void fence_bulk_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+__device__ inline void fence_bulk_copies() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 // Takes the visits of one stage. Two writers give each the time of two visits.
 template <class Storage>
@@ -33,26 +35,40 @@ __device__ __forceinline__ void write_query_gradients(const AttentionGradientPro
       continue;
     }
 
-    const int index = plan.accumulator_index(plan.tile_index(visit.matrix, visit.tile), visit.block);
+    const int index =
+        plan.accumulator_index(plan.tile_index(visit.matrix, visit.tile), visit.block);
     float* target = plan.accumulators + int64_t{index} * (kBytes / sizeof(float));
     const ::cuda::atomic_ref<int, ::cuda::thread_scope_device> turn(plan.turns[index]);
+    bool leads = true;
     if (visit.turn != 0) {
-      while (turn.load(::cuda::memory_order_acquire) != visit.turn) {
+      // An acquiring load would empty L1 each time, which bulk copies do not pass through.
+      while (turn.load(::cuda::memory_order_relaxed) != visit.turn) {
+        leads = false;
+        if (plan.knob & 16) __nanosleep(200);
       }
       fence_bulk_copies();
+      if (leads && (plan.knob & 4) != 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(target), "n"(kBytes));
     }
+    if (plan.knob & 2) *(volatile int*)&storage.leads = leads;
     Barrier::wait(&storage.staged[stage], sent);
     sent ^= 1U;
     cutlass::arch::fence_view_async_shared();  // Here, it costs the consumers no time.
-    if (visit.turn == 0) {
-      cute::SM90_BULK_COPY_S2G::copy(storage.query_gradients, target, kBytes);
-    } else {
-      asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
-                       target),
-                   "r"(cute::cast_smem_ptr_to_uint(storage.query_gradients)), "n"(kBytes)
-                   : "memory");
+    const int each = (plan.knob & 8) != 0 ? kBytes / 8 : kBytes;
+#pragma unroll 1
+    for (int at = 0; at < kBytes; at += each) {
+      if (visit.turn == 0) {
+        cute::SM90_BULK_COPY_S2G::copy(storage.query_gradients + at / 4, target + at / 4, each);
+      } else {
+        asm volatile(
+            "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                target + at / 4),
+            "r"(cute::cast_smem_ptr_to_uint(storage.query_gradients) + at), "r"(each)
+            : "memory");
+      }
+      cute::tma_store_arrive();
+      cute::tma_store_wait<1>();
     }
-    cute::tma_store_arrive();
     cute::tma_store_wait<0>();  // Only until shared memory has been read.
     Barrier::arrive(&storage.sent);
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");

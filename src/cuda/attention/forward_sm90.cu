@@ -115,7 +115,7 @@ struct Attention {
         pass_stage();
       }
       if (problem.parts > 1) let_next_kernel_start();
-      rows.finish(work.work_tile, work.targets[warp], first_row, acc, spare(warp));
+      rows.finish(work.work_tile, work.targets[warp], work.states, first_row, acc, spare(warp));
     }
     ping_pong.close();
   }
@@ -127,7 +127,8 @@ struct Attention {
     return Queries::in(keys_in(plan.stages).data, stage * warpgroups() + warpgroup);
   }
   [[nodiscard]] __device__ std::byte* spare(int warp) const {
-    return queries(query_stages(kSize), 0).data + warp * spare_bytes(kSize, kOptions == Options::kAll);
+    return queries(query_stages(kSize), 0).data +
+           warp * spare_bytes(kSize, kOptions == Options::kAll);
   }
 
   __device__ Work& next_work() {
@@ -145,7 +146,8 @@ struct Attention {
 
   __device__ __forceinline__ void load(const BoxSource& source, int key) const {
     pipeline.await_empty();
-    if (lane_index() == 0) keys_in(pipeline.stage()).copy(source, key, pipeline.expect(Keys::kBytes));
+    if (lane_index() == 0)
+      keys_in(pipeline.stage()).copy(source, key, pipeline.expect(Keys::kBytes));
     __syncwarp();
     pipeline.advance();
   }
@@ -153,8 +155,7 @@ struct Attention {
   __device__ __forceinline__ void load_values_before_padding(const Work& work, int key) const {
     const MatrixView values = operand<T>(problem.v, problem.batch, work.work_tile.matrix);
     pipeline.await_empty();
-    keys_in(pipeline.stage())
-        .copy_only(values.rows_from(key, work.padding - key), [](int /*row*/) { return true; });
+    keys_in(pipeline.stage()).copy_only(values.rows_from(key, work.padding - key));
     if (lane_index() == 0) pipeline.expect(0);
     __syncwarp();
     pipeline.advance();
@@ -170,7 +171,8 @@ struct Attention {
 #pragma unroll 1
       for (int i = 0; i < tiles; ++i) {
         queries(query_pipeline.stage(), i)
-            .copy({map, work.places[0]}, static_cast<int>(work.work_tile.rows.first) + i * kBox, barrier);
+            .copy({map, work.places[0]}, static_cast<int>(work.work_tile.rows.first) + i * kBox,
+                  barrier);
       }
     }
     __syncwarp();
@@ -206,7 +208,9 @@ struct Attention {
     const auto exponentiate = [&](int of_keys) {
       pipeline.release(of_keys);
       query_pipeline.release_own_reads(next >= own.y ? of_queries : -1);
-      return rows.exponentiate(scores, key, rescales, [&] { if (next < own.y) fetch_mask(next); });
+      return rows.exponentiate(scores, key, rescales, [&] {
+        if (next < own.y) fetch_mask(next);
+      });
     };
     fetch_mask(key);
     int of_keys = take(pipeline);

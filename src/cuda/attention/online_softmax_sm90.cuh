@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/options_sm90.cuh"
+#include "cuda/attention/scheduler_sm90.cuh"
 #include "cuda/matmul/online_softmax.cuh"
 #include "cuda/sm90/lines.cuh"
 
@@ -55,11 +56,13 @@ template <class T, int kKeys, Options kOptions>
 class SoftmaxRows {
  public:
   __device__ __forceinline__ SoftmaxRows(const AttentionProblem& problem, int64_t matrix,
-                                         int64_t warps_first, const int2* spans, std::byte* bias_stage)
+                                         int64_t warps_first, const int2* spans,
+                                         std::byte* bias_stage)
       : problem_(problem),
         seen_(spans),
-        mask_(problem, matrix, warps_first), bias_stage_(bias_stage) {
-    if (drops()) dropout_ = of_row(problem.dropout_of(0), matrix * problem.height() + warps_first);
+        mask_(problem, matrix, warps_first),
+        bias_stage_(bias_stage) {
+    if (drops()) dropout_ = of_row(warps_dropout(problem), matrix * problem.height() + warps_first);
   }
 
   // Starts to fetch a tile's mask, once the one before has been read.
@@ -74,7 +77,8 @@ class SoftmaxRows {
     if (drops()) kept_ = KeyBits<kKeys>::kept(dropout_, first);
   }
 
-  // Returns whether any accumulator of the warp needs one of the `rescales`. Calls `mask_is_read()` on its way.
+  // Returns whether any accumulator of the warp needs one of the `rescales`. Calls `mask_is_read()`
+  // on its way.
   template <class Then>
   __device__ __forceinline__ bool exponentiate(Accumulator<float, kKeys>& values, int first,
                                                float* rescales, const Then& mask_is_read) {
@@ -89,7 +93,8 @@ class SoftmaxRows {
       running_[half].max = max_or_nan(running_[half].max, largest[half]);
     }
     // A thread has the max of its own slots. Its quad compares them only to move a reference.
-    const bool moves = !all_in_warp(running_[0].covers(largest[0]) & running_[1].covers(largest[1]));
+    const bool moves =
+        !all_in_warp(running_[0].covers(largest[0]) & running_[1].covers(largest[1]));
     float shifts[] = {running_[0].reference, running_[1].reference};
     if (moves || !are_moderate_) {
 #pragma unroll
@@ -97,10 +102,13 @@ class SoftmaxRows {
         rescales[half] = running_[half].update_max(LaneScope(kQuad).max(largest[half]));
         shifts[half] = running_[half].shift();
       }
-      const auto are_within = [](float a, float b) { return all_in_warp(fmaxf(fabsf(a), fabsf(b)) < kModerateScore); };
+      const auto are_within = [](float a, float b) {
+        return all_in_warp(fmaxf(fabsf(a), fabsf(b)) < kModerateScore);
+      };
       are_moderate_ = are_within(running_[0].reference, running_[1].reference);
       if (!are_within(shifts[0], shifts[1])) {
-        values.map([&](int half, int /*slot*/, float value) { return value * factor - shifts[half]; });
+        values.map(
+            [&](int half, int /*slot*/, float value) { return value * factor - shifts[half]; });
         factor = 1;
         shifts[0] = shifts[1] = 0;
       }
@@ -122,9 +130,10 @@ class SoftmaxRows {
 
   // Writes the warp's rows, which begin `first` into the work tile's.
   template <int kSize>
-  __device__ __forceinline__ void finish(const MatmulWorkTile& work_tile, MatrixView target, int first,
+  __device__ __forceinline__ void finish(const MatmulWorkTile& work_tile, MatrixView target,
+                                         const StateRows& states, int first,
                                          Accumulator<float, kSize>& acc, std::byte* spare) {
-    if (problem_.ends_with_sink(work_tile)) {
+    if (problem_.ends_with_sink(work_tile)) [[unlikely]] {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int64_t row =
@@ -133,15 +142,24 @@ class SoftmaxRows {
         acc.scale_row(half, running_[half].add_sink(sink, place_in_quad() == 0));
       }
     }
-    const auto whole_row = [&](int half) {
-      RunningState<float> whole = running_[half];
-      whole.max = LaneScope(kQuad).max(whole.max);
-      whole.sum = LaneScope(kQuad).sum(whole.sum);
+    const auto finish_row = [&](int half, bool leads) {
+      for (RunningState<float>& row : running_) {
+        row.max = LaneScope(kQuad).max(row.max);
+        row.sum = LaneScope(kQuad).sum(row.sum);
+      }
+      RunningState<float> whole = running_[0];
+      if (half == 1) whole = running_[1];
       // The state would otherwise be rescaled in double, which waits for the tensor cores.
-      acc.scale_row(half, whole.measure_from_max());
-      return whole;
+      const float rescale = whole.measure_from_max();
+      const int row = first + row_in_warp(half);
+      if (!states.are_known) [[unlikely]] {
+        return rescale * problem_.finish(work_tile, work_tile.rows.first + row, whole, leads);
+      }
+      if (leads) states.write(row, whole.state());
+      return rescale * problem_.work_tile_factor(whole.sum);
     };
-    finish_rows(problem_, work_tile, target, first, acc, whole_row, [&] { store_by_lines<T>(target, acc, spare); });
+    finish_rows(problem_, work_tile, target, first, acc, finish_row,
+                [&] { store_by_lines<T>(target, acc, spare); });
   }
 
  private:

@@ -58,21 +58,40 @@ __device__ __forceinline__ unsigned as_bits(uint4 vector, unsigned later = 0) {
   return later;
 }
 
-// A bit for each of kCount keys of a row that dropout keeps. `first` is a multiple of 8.
-template <int kCount>
+// A bit for each entry that dropout keeps, of 32 / kRows keys in each of kRows rows. `first` is a
+// multiple of 8. The four blocks take their rounds together, which hides the multiplications'
+// latency and shares the rounds' keys.
+template <int kRows>
 __device__ __forceinline__ unsigned kept_bits(const RowDropout& dropout, int first) {
-  const auto bits_at = [&](int key) {
-    const Draws draws = dropout.block_at(key);
-    unsigned bits = 0;
+  constexpr int kBlocks = 32 / kDrawsPerBlock;
+  constexpr int kInRow = kBlocks / kRows;
+  const std::uint64_t block = (dropout.start + first) >> 3;
+  Draws::Philox counters[kBlocks];
 #pragma unroll
-    for (int i = 0; i < kDrawsPerBlock; ++i)
-      bits |= draws.is_below(i, dropout.threshold) ? 0 : 1U << i;
-    return bits;
-  };
+  for (int i = 0; i < kBlocks; ++i)
+    counters[i] = Draws::Philox::of(block + i % kInRow, dropout.row + i / kInRow);
+#pragma unroll
+  for (unsigned round = 0; round < Draws::Philox::kRounds; ++round) {
+#pragma unroll
+    for (Draws::Philox& counter : counters) counter.take_round(dropout.seed, round);
+  }
+  // The comparison's carry is shifted in from below.
   unsigned bits = 0;
-#pragma unroll 2
-  for (int at = 0; at < kCount; at += kDrawsPerBlock) bits |= bits_at(first + at) << at;
-  return bits;
+#pragma unroll
+  for (int i = 31; i >= 0; --i) {
+    const unsigned word = counters[i / kDrawsPerBlock].words[i % kDrawsPerBlock / 2];
+    asm("{ .reg .u32 rest; add.cc.u32 rest, %1, %2; addc.u32 %0, %0, %0; }"
+        : "+r"(bits)
+        : "r"(i % 2 == 0 ? word << 16U : word), "r"(-dropout.threshold));
+  }
+  return dropout.threshold == 0 ? ~0U : bits;
+}
+
+// With a seed that the compiler can keep in the warp's own registers.
+__device__ inline RowDropout warps_dropout(const ScoreSource& problem) {
+  RowDropout dropout = problem.dropout_of(0);
+  dropout.seed = __shfl_sync(~0U, dropout.seed, 0);
+  return dropout;
 }
 
 // Attention's rows are in logical order, so dropout counts them as they are.
@@ -113,8 +132,8 @@ struct KeyBits {
     for (int turn = 0; turn < 2 * kWords; turn += kQuad) {
       const int own = turn + place_in_quad();
       const unsigned word =
-          kept_bits<32>(of_row(warps_first, warps_first.row + row_in_warp(own / kWords)),
-                        first + own % kWords * 32);
+          kept_bits<1>(of_row(warps_first, warps_first.row + row_in_warp(own / kWords)),
+                       first + own % kWords * 32);
 #pragma unroll
       for (int i = turn; i < turn + kQuad; ++i) {
         result.words[i / kWords][i % kWords] =
@@ -183,7 +202,8 @@ class MaskRows {
     const int bytes = min(static_cast<int>(problem_.length()) - first, kKeys) * each;
     if (place_in_quad() * kLine >= bytes) return;
 #pragma unroll
-    for (const std::byte* row : rows_) prefetch_to_l1(row + int64_t{first} * each + place_in_quad() * kLine);
+    for (const std::byte* row : rows_)
+      prefetch_to_l1(row + int64_t{first} * each + place_in_quad() * kLine);
   }
 
   // A quad starts to copy its rows of a 16-bit one, which are aligned, to the warp's `stage`.
@@ -192,7 +212,8 @@ class MaskRows {
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
       const int vector = i / 2 * kQuad + place_in_quad();
-      copy_bytes_or_zeros(staged_at(stage, i % 2, vector), rows_[i % 2] + 2 * first + vector * kVectorBytes,
+      copy_bytes_or_zeros(staged_at(stage, i % 2, vector),
+                          rows_[i % 2] + 2 * first + vector * kVectorBytes,
                           clamped(bytes - vector * kVectorBytes, 0, kVectorBytes));
     }
     commit_staged();
@@ -200,10 +221,13 @@ class MaskRows {
 
   // Some of a row's slots, once that copy has ended.
   template <class T, int kCount>
-  __device__ __forceinline__ static void load_staged(int half, int slot, std::byte* stage, float* added) {
+  __device__ __forceinline__ static void load_staged(int half, int slot, std::byte* stage,
+                                                     float* added) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
-      load_aligned<2>(reinterpret_cast<const T*>(staged_at(stage, half, (slot + i) / 2)) + column_of(0), added + i);
+      load_aligned<2>(
+          reinterpret_cast<const T*>(staged_at(stage, half, (slot + i) / 2)) + column_of(0),
+          added + i);
     }
   }
 
@@ -218,9 +242,9 @@ class MaskRows {
   }
 
  private:
-  // Swizzled, so that the quads' rows lie in different banks.
+  // Padded, so that the quads' rows lie in different banks.
   __device__ static std::byte* staged_at(std::byte* stage, int half, int vector) {
-    return stage + row_in_warp(half) * 2 * kKeys + (vector ^ row_in_warp(0)) * kVectorBytes;
+    return stage + row_in_warp(half) * (2 * kKeys + kVectorBytes) + vector * kVectorBytes;
   }
 
   template <class Element, int kCount>

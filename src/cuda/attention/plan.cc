@@ -79,7 +79,10 @@ MatmulPlan hopper_plan(const AttentionProblem& problem, const DeviceLimits& limi
                   .hopper = true,
                   .persistent = true};
   plan.stage_bytes = 2 * plan.tiling.keys * size;
-  plan.shared_bytes = rows * (2 * size * sm90::query_stages(size) + sm90::spare_bytes(size, sm90::needs_all_options(problem)) / kWarpRows) + sm90::assignments(size) * sm90::kAssignmentBytes + sm90::kSwizzleBytes;
+  plan.shared_bytes =
+      rows * (2 * size * sm90::query_stages(size) +
+              sm90::spare_bytes(size, sm90::needs_all_options(problem)) / kWarpRows) +
+      sm90::assignments(size) * sm90::kAssignmentBytes + sm90::kSwizzleBytes;
   const int room = limits.shared_per_block - plan.shared_bytes - sm90::kSwizzleBytes;
   plan.stages = std::min(room / plan.stage_bytes, sm90::kMostStages);
   plan.shared_bytes += plan.stages * plan.stage_bytes;

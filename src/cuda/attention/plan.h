@@ -17,7 +17,7 @@ inline bool needs_all_options(const MatmulSource& problem) {
 
 // For each warp's results, and for its rows of a tile of a bias.
 SOFTFUSE_INLINE constexpr int spare_bytes(int size, bool all_options) {
-  return all_options && attention_keys(size) > kBox ? 2 * kWarpRows * attention_keys(size) : kSpareBytes;
+  return all_options ? kWarpRows * (2 * attention_keys(size) + kVectorBytes) : kSpareBytes;
 }
 
 // Whether each of the mask's rows starts at an aligned address.

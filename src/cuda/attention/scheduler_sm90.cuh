@@ -19,10 +19,12 @@ class MaskedTiles {
 #pragma unroll 1
     for (int done = 0; done < min(tiles, kMost); done += kWarpSize) {
       const int tile = done + lane_index();
-      const unsigned flags = tile < tiles ? mask.of(rows, tile_span(keys.x / kKeys + tile, kKeys)) : 0;
+      const unsigned flags =
+          tile < tiles ? mask.of(rows, tile_span(keys.x / kKeys + tile, kKeys)) : 0;
       const unsigned shown = __ballot_sync(~0U, static_cast<int>(flags & BlockMask::kShows));
       const unsigned changed = __ballot_sync(~0U, static_cast<int>(flags & BlockMask::kChanges));
-      if (shown != 0) own = {min(own.x, done + __ffs(shown) - 1), max(own.y, done + 32 - __clz(shown))};
+      if (shown != 0)
+        own = {min(own.x, done + __ffs(shown) - 1), max(own.y, done + 32 - __clz(shown))};
       if (lane_index() != 0) continue;
       shown_[done / kWarpSize] = shown;
       changed_[done / kWarpSize] = changed;
@@ -61,6 +63,31 @@ class MaskedTiles {
   unsigned changed_[kMost / 32];
 };
 
+// Where a work tile's states go, in the usual case that they are final and evenly spaced.
+struct StateRows {
+  bool are_known;
+  float* firsts[2];  // Of the maxima and of the sums; null if they are not wanted.
+  int64_t steps[2];
+
+  // For lanes 0 and 1.
+  __device__ __forceinline__ void find(const AttentionProblem& problem,
+                                       const MatmulWorkTile& work_tile, int lane) {
+    const Operand& array = lane == 0 ? problem.state.max : problem.state.sum;
+    const int64_t first = work_tile.matrix * problem.height() + work_tile.rows.first;
+    firsts[lane] = array.present() ? array.at<float>(problem.rows, first) : nullptr;
+    steps[lane] = array.strides.step[0];
+    if (lane == 0)
+      are_known =
+          problem.parts == 1 && problem.height() == problem.queries && !problem.packing.present();
+  }
+
+  __device__ __forceinline__ void write(int row, State<float> state) const {
+    if (firsts[0] == nullptr) return;
+    in_global_memory(firsts[0])[row * steps[0]] = state.max;
+    in_global_memory(firsts[1])[row * steps[1]] = state.sum;
+  }
+};
+
 // A work tile, as the producer and the consumers need it.
 template <int kKeys>
 struct Assignment {
@@ -69,9 +96,10 @@ struct Assignment {
   int last;
   int padding;  // Keys from here on may be unwritten memory.
   int warpgroups_last[kMostWarpgroups];
-  int common_last;  // The least of those.
+  int common_last;     // The least of those.
   BoxPlace places[3];  // Of q, k and v.
   MatrixView targets[kMostWarpgroups * kWarpsInGroup];
+  StateRows states;
   int2 visible[kMostWarpgroups * kBox];
   MaskedTiles<kKeys> masked;
 
@@ -98,7 +126,8 @@ struct Assignment {
       hull.y = max(hull.y, last);
       if (lane == done / kBox) lasts = last;
     }
-    const Span share = problem.keys_for(own, {min(__reduce_min_sync(~0U, hull.x), hull.y), hull.y}, kKeys);
+    const Span share =
+        problem.keys_for(own, {min(__reduce_min_sync(~0U, hull.x), hull.y), hull.y}, kKeys);
     int2 keys{static_cast<int>(share.first), static_cast<int>(share.last)};
     if (kMayMask && problem.masking.mask.present()) {
       keys = masked.find(problem.block_mask.at(own.matrix), own.rows, keys);
@@ -111,9 +140,10 @@ struct Assignment {
     }
     if (lane < 3) {
       places[lane] = place_of(lane == 0 ? problem.q : (lane == 1 ? problem.k : problem.v),
-                                  problem.batch, own.matrix);
+                              problem.batch, own.matrix);
       warpgroups_last[lane] = lasts;
     }
+    if (lane < 2) states.find(problem, own, lane);
     if (lane != 0) return;
     work_tile = own;
     first = keys.x;
@@ -148,7 +178,8 @@ struct Assignment {
     if (problem.masking.lengths.present()) return last;
     if (!problem.packing.present()) return static_cast<int>(problem.length());
     const Offsets& keys = problem.packing.keys;
-    return static_cast<int>(clamped(keys[keys.count - 1] - problem.masking.start, last, problem.length()));
+    return static_cast<int>(
+        clamped(keys[keys.count - 1] - problem.masking.start, last, problem.length()));
   }
 };
 

@@ -37,7 +37,8 @@ void visit_type_and_size(const MatmulPlan& plan, const Visit& visit) {
   };
   if (plan.operands == DType::kBFloat16) of_type(BFloat16{});
 #ifndef SF_QUICK
-  else of_type(Float16{});
+  else
+    of_type(Float16{});
 #endif
 }
 

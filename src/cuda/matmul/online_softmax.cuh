@@ -18,25 +18,24 @@ __device__ __forceinline__ Word larger_word(Word a, Word b) {
   return a;
 }
 
-// Finishes a warp's rows, and has `store()` write them to `target`. They begin `first` into the work tile's, and
-// `whole_row(half)` gives their states.
-template <class Problem, class Real, int kColumns, class WholeRow, class Store>
+// Finishes a warp's rows, which begin `first` into the work tile's. `finish_row(half, leads)` gives
+// a row's factor as MatmulProblem::finish() does, and `store()` writes them to `target`.
+template <class Problem, class Real, int kColumns, class FinishRow, class Store>
 __device__ __forceinline__ void finish_rows(const Problem& problem, const MatmulWorkTile& work_tile,
-                                            MatrixView target, int first, Accumulator<Real, kColumns>& acc,
-                                            const WholeRow& whole_row, const Store& store) {
+                                            const MatrixView& target, int first,
+                                            Accumulator<Real, kColumns>& acc,
+                                            const FinishRow& finish_row, const Store& store) {
   if (target.rows == 0) return;
   // Lanes 0 and 1 of a quad each finish one of its rows.
   const int own = place_in_quad() % 2;
-  RunningState<Real> whole = whole_row(0);
-  if (const RunningState<Real> second = whole_row(1); own == 1) whole = second;
   const bool leads = place_in_quad() < 2 && row_in_warp(own) < target.rows;
-  const Real factor =
-      problem.finish(work_tile, work_tile.rows.first + first + row_in_warp(own), whole, leads);
+  const Real factor = finish_row(own, leads);
 #pragma unroll
   for (int half = 0; half < 2; ++half) acc.scale_row(half, __shfl_sync(~0U, factor, half, kQuad));
   store();
   unsigned spoiled = spoiled_rows(acc);
-  if (spoiled == 0) return;
+  if (spoiled == 0) [[likely]]
+    return;
   // A row whose scores are NaN is right as it is, and one past the end does not count.
   spoiled &= __reduce_or_sync(~0U, (leads && !isnan(factor) ? 1U : 0U) << row_in_warp(own));
   if (spoiled != 0) repair_results<Real>(problem, work_tile, first, spoiled);
@@ -131,8 +130,15 @@ class RunningRows {
                                          std::byte* spare) {
     const MatrixView target =
         problem.template target<Real>(work_tile).cut({first, first + kWarpRows}, {0, kColumns});
-    finish_rows(problem, work_tile, target, first, acc, [&](int half) { return whole_row(half); },
-      [&] { store_accumulator<T, false>(target, acc, spare); });
+    finish_rows(
+        problem, work_tile, target, first, acc,
+        [&](int half, bool leads) {
+          RunningState<Real> whole = whole_row(0);
+          if (const RunningState<Real> second = whole_row(1); half == 1) whole = second;
+          return problem.finish(work_tile, work_tile.rows.first + first + row_in_warp(half), whole,
+                                leads);
+        },
+        [&] { store_accumulator<T, false>(target, acc, spare); });
   }
 
  private:

@@ -9,8 +9,8 @@ namespace {
 constexpr int kThreads = 128;
 
 template <class T>
-__global__ __launch_bounds__(kThreads) void row_terms_kernel(int64_t first_block,
-                                                             const __grid_constant__ RowTermsMap map) {
+__global__ __launch_bounds__(kThreads) void row_terms_kernel(
+    int64_t first_block, const __grid_constant__ RowTermsMap map) {
   using Vector = Packed<T, kVector<T>>;
   const int64_t row = (first_block + blockIdx.x) * kThreads + threadIdx.x;
   const auto offsets = map.offsets_of(min(row, map.count() - 1));
@@ -24,8 +24,10 @@ __global__ __launch_bounds__(kThreads) void row_terms_kernel(int64_t first_block
   for (int done = 0; done < width; done += kLineVectors * kVector<T>) {
     const int column = done + place * kVector<T>;
     const auto load = [&](const BatchedView& array, int64_t own, int i) {
-      const T* first = reinterpret_cast<const T*>(array.first.data) + __shfl_sync(~0U, own, i, kLineVectors);
-      return column < width ? *reinterpret_cast<const Vector*>(in_global_memory(first) + column) : Vector{};
+      const T* first =
+          reinterpret_cast<const T*>(array.first.data) + __shfl_sync(~0U, own, i, kLineVectors);
+      return column < width ? *reinterpret_cast<const Vector*>(in_global_memory(first) + column)
+                            : Vector{};
     };
     Vector pairs[kLineVectors][2];
 #pragma unroll
@@ -60,8 +62,10 @@ bool try_launch_row_terms(const Queue& queue, const RowTermsMap& map) {
       !has_aligned_rows(map.out, map.batch) || !has_aligned_rows(map.upstream, map.batch)) {
     return false;
   }
-  const Grid grid{.blocks = ceil_div(map.count(), kThreads), .threads = kThreads, .dependent = true};
-  launch(dtype == DType::kFloat16 ? row_terms_kernel<Float16> : row_terms_kernel<BFloat16>, queue, grid, map);
+  const Grid grid{
+      .blocks = ceil_div(map.count(), kThreads), .threads = kThreads, .dependent = true};
+  launch(dtype == DType::kFloat16 ? row_terms_kernel<Float16> : row_terms_kernel<BFloat16>, queue,
+         grid, map);
   return true;
 }
 

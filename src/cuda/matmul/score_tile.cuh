@@ -130,7 +130,8 @@ class ThreadRows {
     if (!mask.present() || is_full_ || key >= problem_.length()) return;
 #pragma unroll
     for (const SourceRow<Real>& row : rows_) {
-      prefetch_to_l1(mask.data + (row.mask_offset + key * mask.entries.step[0]) * size_of(mask.dtype));
+      prefetch_to_l1(mask.data +
+                     (row.mask_offset + key * mask.entries.step[0]) * size_of(mask.dtype));
     }
   }
 

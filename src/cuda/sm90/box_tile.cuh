@@ -42,10 +42,20 @@ struct BoxTile {
     }
   }
 
-  // A warp's own copy, with zeros for the rows that `source` lacks or that it does not `keep`. A
-  // weight of 0 would not silence their NaN.
-  template <class Keeps>
-  __device__ __forceinline__ void copy_only(const MatrixView& source, const Keeps& keeps) const {
+  // For the `thread`th of so many `threads`.
+  template <class IsZeroed>
+  __device__ __forceinline__ void zero_rows(int thread, int threads,
+                                            const IsZeroed& is_zeroed) const {
+#pragma unroll 1
+    for (int vector = thread; vector < kRows * kLineVectors; vector += threads) {
+      if (!is_zeroed(vector / kLineVectors)) continue;
+#pragma unroll
+      for (int i = 0; i < kSize / kBox; ++i) reinterpret_cast<uint4*>(box(i))[vector] = {};
+    }
+  }
+
+  // A warp's own copy, with zeros for the rows that `source` lacks.
+  __device__ __forceinline__ void copy_only(const MatrixView& source) const {
     constexpr int kVectors = kSize / kBox * kLineVectors;
     const int vector = lane_index() % kVectors;
     const int bytes =
@@ -54,7 +64,7 @@ struct BoxTile {
 #pragma unroll 1
     for (int row = lane_index() / kVectors; row < kRows; row += kWarpSize / kVectors) {
       const std::byte* target = first + row * kBoxRowBytes + (vector ^ row) % 8 * kVectorBytes;
-      const int own = row < static_cast<int>(source.rows) && keeps(row) ? bytes : 0;
+      const int own = row < static_cast<int>(source.rows) ? bytes : 0;
       const std::byte* from = source.data + 2 * row * source.row_step + vector * kVectorBytes;
       copy_bytes_or_zeros(target, from, own);
     }
@@ -69,7 +79,8 @@ struct BoxTile {
 template <int kRows, int kSize>
 __device__ __forceinline__ std::uint64_t columns_at(BoxTile<kRows, kSize> tile, int i) {
   using Layout = Boxes<gmma::Major::K>;
-  return Layout::at(tile.data) + i / 4 * (tile.kEachBoxBytes / kVectorBytes) + i % 4 * Layout::kStep;
+  return Layout::at(tile.data) + i / 4 * (tile.kEachBoxBytes / kVectorBytes) +
+         i % 4 * Layout::kStep;
 }
 
 // Starts a GEMM of two operands in shared memory that overwrites `acc`.
@@ -104,7 +115,8 @@ __device__ __forceinline__ void start_transposed_dots(Accumulator<float, kRows>&
                                                       const std::byte* box,
                                                       BoxTile<kRightRows, kTerms> right) {
   using Layout = Boxes<gmma::Major::MN>;
-  start_product<T, gmma::Major::MN>(acc, [&](int i) { return Layout::at(box) + i * Layout::kStep; }, right);
+  start_product<T, gmma::Major::MN>(
+      acc, [&](int i) { return Layout::at(box) + i * Layout::kStep; }, right);
 }
 
 // The accumulator of one GEMM, rounded to be the left operand of the next.

@@ -24,7 +24,8 @@ __device__ __forceinline__ void store_lines(const MatrixView& target,
   const int lane = lane_index();
   const int first_row = lane / kLineVectors;
   const int column = lane % kLineVectors * kVector<T>;
-  T* own = in_global_memory(reinterpret_cast<T*>(target.data)) + (first_row * target.row_step + column);
+  T* own =
+      in_global_memory(reinterpret_cast<T*>(target.data)) + (first_row * target.row_step + column);
 #pragma unroll
   for (int first = 0; first < kColumns; first += kBox) {
     __syncwarp();
@@ -36,7 +37,8 @@ __device__ __forceinline__ void store_lines(const MatrixView& target,
           *reinterpret_cast<cute::uint128_t*>(vector_at(lane % kWarpRows, i + lane / kWarpRows)));
     }
     __syncwarp();
-    const int rows = first + column < static_cast<int>(target.columns) ? static_cast<int>(target.rows) : 0;
+    const int rows =
+        first + column < static_cast<int>(target.columns) ? static_cast<int>(target.rows) : 0;
 #pragma unroll
     for (int done = 0; done < kWarpRows; done += kRowsAtOnce) {
       const Vector vector = *vector_at(first_row + done, lane % kLineVectors);
@@ -48,9 +50,14 @@ __device__ __forceinline__ void store_lines(const MatrixView& target,
 // For any target, with kSpareBytes.
 template <class T, int kColumns>
 __device__ __forceinline__ void store_by_lines(const MatrixView& target,
-                                               Accumulator<float, kColumns>& acc, std::byte* spare) {
+                                               Accumulator<float, kColumns>& acc,
+                                               std::byte* spare) {
   static_assert(kLineBytes <= kSpareBytes);
-  stores_vectors<T>(target) ? store_lines<T>(target, acc, spare) : store_elements<false>(target, acc, spare);
+  if (stores_vectors<T>(target)) [[likely]] {
+    store_lines<T>(target, acc, spare);
+  } else {
+    store_elements<false>(target, acc, spare);
+  }
 }
 
 }  // namespace softfuse::cuda::sm90

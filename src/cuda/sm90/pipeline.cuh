@@ -111,7 +111,8 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline BoxPlace place_of(const BatchedView& batched, const Extent& batch, int64_t matrix) {
+__device__ inline BoxPlace place_of(const BatchedView& batched, const Extent& batch,
+                                    int64_t matrix) {
   BoxPlace place;
 #pragma unroll
   for (int axis = 0; axis < kMostBatchAxes; ++axis) {
@@ -137,8 +138,8 @@ class BoxSource {
     const auto hint =
         static_cast<std::uint64_t>(evicts_first ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
     if (blocks == 1) {
-      cute::SM90_TMA_LOAD_5D::copy(&map_, barrier, hint, target, column, row, place_.at[0], place_.at[1],
-                                   place_.at[2]);
+      cute::SM90_TMA_LOAD_5D::copy(&map_, barrier, hint, target, column, row, place_.at[0],
+                                   place_.at[1], place_.at[2]);
     } else {
       cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map_, barrier, (1U << blocks) - 1, hint, target,
                                              column, row, place_.at[0], place_.at[1], place_.at[2]);
@@ -147,12 +148,14 @@ class BoxSource {
 
   // The other way. What lies past the matrix is left out.
   __device__ void start_storing(const std::byte* box, int row, int column) const {
-    cute::SM90_TMA_STORE_5D::copy(&map_, box, column, row, place_.at[0], place_.at[1], place_.at[2]);
+    cute::SM90_TMA_STORE_5D::copy(&map_, box, column, row, place_.at[0], place_.at[1],
+                                  place_.at[2]);
   }
 
   // Into L2.
   __device__ void prefetch(int row, int column) const {
-    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_, column, row, place_.at[0], place_.at[1], place_.at[2]);
+    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_, column, row, place_.at[0], place_.at[1],
+                                           place_.at[2]);
   }
 
  private:

@@ -96,11 +96,13 @@ using SharedInstruction = std::tuple_element_t<
                        std::tuple<gmma::MMA_64x32x16_F32F16F16_SS<kLeft, kRight>,
                                   gmma::MMA_64x64x16_F32F16F16_SS<kLeft, kRight>,
                                   gmma::MMA_64x128x16_F32F16F16_SS<kLeft, kRight>,
-                                  gmma::MMA_64x256x16_F32F16F16_SS<kLeft, kRight>, gmma::MMA_64x48x16_F32F16F16_SS<kLeft, kRight>>,
+                                  gmma::MMA_64x256x16_F32F16F16_SS<kLeft, kRight>,
+                                  gmma::MMA_64x48x16_F32F16F16_SS<kLeft, kRight>>,
                        std::tuple<gmma::MMA_64x32x16_F32BF16BF16_SS<kLeft, kRight>,
                                   gmma::MMA_64x64x16_F32BF16BF16_SS<kLeft, kRight>,
                                   gmma::MMA_64x128x16_F32BF16BF16_SS<kLeft, kRight>,
-                                  gmma::MMA_64x256x16_F32BF16BF16_SS<kLeft, kRight>, gmma::MMA_64x48x16_F32BF16BF16_SS<kLeft, kRight>>>>;
+                                  gmma::MMA_64x256x16_F32BF16BF16_SS<kLeft, kRight>,
+                                  gmma::MMA_64x48x16_F32BF16BF16_SS<kLeft, kRight>>>>;
 
 // An accumulator of wgmma products that run while the warpgroup works on. The left operands are in
 // registers, and not negative.

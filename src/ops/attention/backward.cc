@@ -69,7 +69,8 @@ class BackwardCall {
       of_k = of_v = nullptr;
     }
     if (of_q != nullptr) plan(backend, Side::kQueries, *of_q);
-    const bool takes_both = of_k != nullptr && of_v != nullptr && plan_both(backend, Side::kKeysAndValues, *of_k, *of_v);
+    const bool takes_both = of_k != nullptr && of_v != nullptr &&
+                            plan_both(backend, Side::kKeysAndValues, *of_k, *of_v);
     if (!takes_both) {
       if (of_k != nullptr) plan(backend, Side::kKeys, *of_k);
       if (of_v != nullptr) plan(backend, Side::kValues, *of_v);
@@ -126,7 +127,8 @@ class BackwardCall {
   }
 
   // False unless one mainloop serves both.
-  bool plan_both(const Backend& backend, Side side, const ConstView& of_k, const ConstView& of_v, const Fold& of_queries = {}) {
+  bool plan_both(const Backend& backend, Side side, const ConstView& of_k, const ConstView& of_v,
+                 const Fold& of_queries = {}) {
     const auto batch_of = [&](const ConstView& view) {
       const Dims shape = call_.grouped(view).shape;
       return Dims(std::span(shape.begin(), shape.size() - 2));
@@ -148,9 +150,11 @@ class BackwardCall {
     if (of_queries.out.first.data == nullptr && of_k == nullptr && of_v == nullptr) return false;
     const auto or_unwanted = [](const ConstView* gradient, const ConstView& input) {
       if (gradient != nullptr) return *gradient;
-      return ConstView{.dtype = input.dtype, .shape = input.shape, .strides = dense_strides(input.shape)};
+      return ConstView{
+          .dtype = input.dtype, .shape = input.shape, .strides = dense_strides(input.shape)};
     };
-    return plan_both(backend, Side::kAll, or_unwanted(of_k, inputs.k), or_unwanted(of_v, inputs.v), of_queries);
+    return plan_both(backend, Side::kAll, or_unwanted(of_k, inputs.k), or_unwanted(of_v, inputs.v),
+                     of_queries);
   }
 
   [[nodiscard]] Product plan_scores(const Backend& backend, GradientOf of,

@@ -23,8 +23,8 @@ ConstView residue_column(const double* residues, const Dims& score_shape);
 // Where a product's results go.
 class FoldedGradient {
  public:
-  // `gradient` has the scores' rank. `height` and `width` are those of the product's result. One that
-  // is not wanted has no data.
+  // `gradient` has the scores' rank. `height` and `width` are those of the product's result. One
+  // that is not wanted has no data.
   FoldedGradient(const Checks& checks, const Dims& score_shape, const ConstView& gradient,
                  int64_t height, int64_t width);
 
