@@ -29,6 +29,8 @@ bool needs_residues(const MatmulSource& problem) {
 
 ConstView residue_column(const double* residues, const Dims& score_shape) {
   ConstView column{.data = residues, .dtype = DType::kFloat64, .shape = score_shape};
+  // They have no memory while the workspace is sized, and must not pass for an unwanted gradient.
+  if (residues == nullptr) column.data = nowhere();
   column.shape[column.shape.size() - 1] = 1;
   column.strides = dense_strides(column.shape);
   return column;
