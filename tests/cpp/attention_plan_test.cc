@@ -3,7 +3,11 @@
 
 #include <gtest/gtest.h>
 
+#include <vector>
+
+#include "cuda/attention/backward_plan.h"
 #include "devices.h"
+#include "ops/common/checks.h"
 
 namespace softfuse::cuda {
 namespace {
@@ -33,11 +37,49 @@ TEST(AttentionPlan, HopperTakesAlignedOperandsOf16Bits) {
   EXPECT_FALSE(plan_attention(head(4096, 4096, 128, DType::kFloat32), kH100).hopper);
 }
 
-TEST(AttentionPlan, OnlyHopperMakesBothGradientsInOneMainloop) {
-  auto problem = head<AttentionGradientProblem>(4096, 4096, 128);
-  problem.side = Side::kKeysAndValues;
-  EXPECT_TRUE(plan_attention(problem, kH100).tiling.takes_both);
-  EXPECT_FALSE(plan_attention(problem, kA100).tiling.takes_both);
+TEST(AttentionPlan, OnlyHopperMakesAllGradientsInOneMainloop) {
+  for (const int64_t size : {64, 80, 96, 128, 192, 256}) {
+    auto problem = head<AttentionGradientProblem>(4096, 4096, size);
+    problem.side = Side::kAll;
+    EXPECT_TRUE(plan_attention(problem, kH100).tiling.takes_both);
+    EXPECT_FALSE(plan_attention(problem, kA100).tiling.takes_both);
+  }
+}
+
+AttentionGradientProblem backward_on_hopper(int64_t heads, int64_t queries, int64_t keys) {
+  auto problem = head<AttentionGradientProblem>(queries, keys, 128);
+  problem.side = Side::kAll;
+  problem.batch.count = problem.fold.kept.count = heads;
+  problem.query_fold.out.first.data = nowhere();
+  problem.set_tiling(plan_attention(problem, kH100).tiling);
+  return problem;
+}
+
+// A block waits for those before it, so this is what rules out a deadlock.
+TEST(AttentionPlan, EveryBlockOfKeysIsClaimedOnceAndAfterThoseBeforeIt) {
+  for (int trial = 0; trial < 400; ++trial) {
+    auto problem = backward_on_hopper(1 + trial * 7 % 75, 1 + trial * 131 % 9000, 65 + trial * 517 % 9000);
+    problem.fold.parts = 1 + trial % 3;
+    problem.fold.summed.count = 1 + trial % 5;
+    problem.masking.banded = trial % 2 == 0;
+    problem.masking.total = problem.length();
+    const sm90::BackwardPlan plan(problem, nullptr);
+    std::vector<int> claimed(problem.fold.kept.count);
+    for (unsigned index = 0; index < plan.work_tiles; ++index) {
+      const auto [key_head, block, part] = plan.work_tile(index);
+      if (block >= plan.blocks) continue;
+      ASSERT_EQ(claimed.at(key_head)++, block * plan.parts + part) << trial;
+    }
+    for (const int count : claimed) ASSERT_EQ(count, plan.blocks * plan.parts) << trial;
+  }
+}
+
+TEST(AttentionPlan, HoppersBackwardPassNeedsLittleBesideOneFloatForEachOfQ) {
+  constexpr int64_t kSlack = 40 << 20;
+  for (const int64_t queries : {1, 300, 4096, 1 << 20}) {
+    const sm90::BackwardPlan plan(backward_on_hopper(8, queries, 1 << 20), nullptr);
+    EXPECT_LT(plan.bytes, 8 * queries * (128 + 6) * sizeof(float) + kSlack) << queries;
+  }
 }
 
 TEST(AttentionPlan, AWindowsBackwardPassLooksAtAFewTilesForEachThatItSees) {
@@ -115,8 +157,11 @@ TEST(AttentionPlan, EverySizeFitsEveryDevice) {
                plan.stages >= 2 && plan.tiling.slots > 0;
       };
       ASSERT_TRUE(fits(head(1, 1000, size, dtype)) && fits(head(1000, 1000, size, dtype))) << trial;
+      auto with_options = head(1000, 1000, size, dtype);
+      with_options.dropout.active = true;
+      ASSERT_TRUE(fits(with_options)) << trial;
       auto backward = head<AttentionGradientProblem>(1000, 1000, size, dtype);
-      for (const Side side : {Side::kScores, Side::kQueries, Side::kKeys, Side::kKeysAndValues}) {
+      for (const Side side : {Side::kScores, Side::kQueries, Side::kKeys, Side::kAll}) {
         backward.side = side;
         for (const bool drops : {false, true}) {
           backward.dropout.active = drops;

@@ -223,7 +223,8 @@ def test_a_long_sequence_needs_little_memory(cuda):
     out = sf.attention(q, k, v, causal=True)
     assert gpu_bytes("peak") - gpu_bytes("current") < 64 * 2**20
     of_q, *_others = torch.autograd.grad(out, (q, k, v), v.detach())
-    assert gpu_bytes("peak") - gpu_bytes("current") < 64 * 2**20
+    float32_accumulator = 4 * q.numel()
+    assert gpu_bytes("peak") - gpu_bytes("current") < float32_accumulator + 64 * 2**20
     for head, row in [(0, 1), (1, 127), (3, 70_001), (7, n - 1)]:
         query = q[0, head, row : row + 1].detach().double().requires_grad_()
         exact = unfused.attention(query, *(each[0, head, : row + 1].double() for each in (k, v)))

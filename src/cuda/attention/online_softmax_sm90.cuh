@@ -30,14 +30,17 @@ class SeenKeys {
   template <int kKeys>
   __device__ __forceinline__ void hide_others(Accumulator<float, kKeys>& values, int first,
                                               float with) const {
+    // A bit for each of the thread's slots before a key. Bits become predicates several at a time.
+    const auto slots_before = [&](int key) {
+      const int place = clamped(key - first - column_of(0), 0, kKeys);
+      return __funnelshift_lc(~0U, 0, place / 8 * 2 + min(place % 8, 2));
+    };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int begin = first_[half] - first - column_of(0);
-      const auto count = static_cast<unsigned>(last_[half] - first_[half]);
+      const unsigned seen = slots_before(last_[half]) & ~slots_before(first_[half]);
 #pragma unroll
       for (int i = 0; i < kKeys / kQuad; ++i) {
-        const unsigned place = i / 2 * 8 + i % 2 - begin;  // Wraps around before the span.
-        values.at(half, i) = place < count ? values.at(half, i) : with;
+        values.at(half, i) = (seen & 1U << i) != 0 ? values.at(half, i) : with;
       }
     }
   }
