@@ -1,15 +1,10 @@
 #include "cuda/attention/backward_plan.h"
 
-#include <cstdlib>
+#include <cmath>
 #include <numbers>
 
 namespace softfuse::cuda::sm90 {
 namespace {
-
-int tuned(const char* name, int value) {
-  const char* v = getenv(name);
-  return v && atoi(v) ? atoi(v) : value;
-}
 
 // How many tiles of rows a work tile takes on average. With packing or a mask it is a guess.
 int64_t mean_visits(const AttentionGradientProblem& problem) {
@@ -38,15 +33,17 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, std::byte* w
   const Tiling& tiling = problem.tiling;
   const int64_t key_heads = problem.fold.kept.count;
   const int64_t wanted = ceil_div(kVisitsApart * tiling.slots, all_tiles);
-  copies = tuned("SF_COPIES", std::min(power_of_two_above(wanted), power_of_two_above(blocks)));
+  // Beyond this, adding up the copies would take longer than the turns that they save.
+  const auto most = static_cast<int64_t>(std::sqrt(2.0 * blocks));
+  copies = power_of_two_above(std::min(wanted, most));
 
   const int64_t apart = ceil_div(kVisitsApart * tiling.slots, mean_visits(problem) * parts);
   const int64_t balanced =
       problem.masking.banded ? ceil_div(kVisitsApart * tiling.slots, blocks * parts) : 1;
   constexpr int kMostHeads = 32;  // The rows of more would have left L2 by their next block.
-  group = at_most(key_heads, tuned("SF_G", at_most(std::max(apart, balanced), kMostHeads)));
+  group = at_most(key_heads, at_most(std::max(apart, balanced), kMostHeads));
   first_group = static_cast<int>((key_heads - 1) % group + 1);
-  run = tuned("SF_RUN", at_most(std::max<int64_t>(balanced / apart, 1), blocks));
+  run = at_most(std::max<int64_t>(balanced / apart, 1), blocks);
   runs = ceil_div(blocks, run);
   work_tiles = static_cast<unsigned>(key_heads * runs * run * parts);
 
@@ -54,7 +51,6 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, std::byte* w
   mask_row_bytes = problem.height() > 1 ? mask.offset(problem.rows, 1) * size_of(mask.dtype) : 0;
   has_aligned_mask = sm90::has_aligned_mask(problem);
   exponent_scale = problem.narrow_scorer.scale * std::numbers::log2e_v<float>;
-  knob = tuned("SF_B", 0);
   dropout_scale = static_cast<float>(problem.dropout.scale);
 
   constexpr std::size_t kLine = 128;

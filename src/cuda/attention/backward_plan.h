@@ -109,7 +109,6 @@ class BackwardPlan {
   bool has_aligned_mask;
   float exponent_scale;  // Of a raw score, to a power of two.
   float dropout_scale;
-  int knob;
 
   // These three start as zeros.
   unsigned* claimed;

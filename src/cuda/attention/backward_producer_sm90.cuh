@@ -147,8 +147,8 @@ struct BackwardProducer {
       const int keys = problem.has_padding() ? last_key - work_tile.block * kKeys : kKeys;
       record({found.flags, work_tile.block, place.matrix, place.tile, found.turn, keys, mask},
              work_tile, bytes + 2 * Rows::kBytes);
-      if (((plan.knob & 1) != 0 || ((plan.knob & 2) != 0 && *(volatile int*)&storage.leads != 0)) &&
-          (found.flags & Visit::kLast) == 0 && row > 0) {
+      // The first block to visit a tile would otherwise hold up all those that follow it.
+      if ((found.flags & Visit::kLast) == 0 && row > 0) {
         Rows::prefetch({maps.q, place.q}, row - kRows);
         Rows::prefetch({maps.upstream, place.upstream}, row - kRows);
       }

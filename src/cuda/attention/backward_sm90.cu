@@ -90,8 +90,7 @@ class BackwardConsumer {
             Scores::first_exponents(storage_.rows[index].notes, thread_ % kWarpSize)};
   }
 
-  // Has all consumers zero the tile's rows that `is_zeroed(row)`. A weight of 0 would not silence
-  // their NaN.
+  // All consumers take part. A weight of 0 would not silence a NaN in these rows.
   template <class Tile, class IsZeroed>
   __device__ __forceinline__ void zero_rows(std::initializer_list<Tile> tiles,
                                             const IsZeroed& is_zeroed) const {
@@ -170,8 +169,7 @@ class BackwardConsumer {
     lap_ ^= 1U;
     const int index = stage.index;
     const bool goes_on = !stage.has(Visit::kLast);
-    // The exponents that a last visit leaves are never read.
-    stage.exponents = {};
+    stage.exponents = {};  // Or the old ones would keep their registers throughout.
     if (goes_on) stage = take();
     await_product<0>(of_keys);
     pin(of_values);
@@ -239,6 +237,8 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_backward_kernel(
   Pipeline key_pipeline(storage.of_keys, 1, 0, kConsumers, 1);
   await_previous_kernel();
 
+  // Options need all the registers that the consumers can get, and the producer then spills.
+  constexpr int kRegistersOfThree = 504;  // Threads, one of each warpgroup.
   constexpr int kProducerRegisters = kPlain || Storage::kSize > 2 * kBox ? 40 : 24;
   if (const int warp = warp_index(); warp >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
@@ -249,7 +249,7 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_backward_kernel(
       write_query_gradients(problem, plan, storage, stage);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<(504 - kProducerRegisters) / 2>();
+    cutlass::arch::warpgroup_reg_alloc<(kRegistersOfThree - kProducerRegisters) / 2>();
     BackwardConsumer<T, Storage, kPlain>(problem, plan, storage, row_pipeline, key_pipeline, warp)
         .run();
   }

@@ -24,10 +24,10 @@ struct Visit {
   static constexpr unsigned kHides = 1;    // Not every row sees every key.
   static constexpr unsigned kMasks = 2;    // The mask has to be read.
   static constexpr unsigned kCareful = 4;  // The rows have their terms in place of their notes.
-  static constexpr unsigned kLast = 8;     // Of its work tile.
-  static constexpr unsigned kEmpty = 16;   // There is no tile, since no row sees the keys.
-  static constexpr unsigned kUnsafe = 64;  // Some rows have to be zeroed.
-  static constexpr unsigned kDone = 32;    // Nor is there a work tile.
+  static constexpr unsigned kUnsafe = 8;   // Some rows have to be zeroed.
+  static constexpr unsigned kLast = 16;    // Of its work tile.
+  static constexpr unsigned kEmpty = 32;   // There is no tile, since no row sees the keys.
+  static constexpr unsigned kDone = 64;    // Nor is there a work tile.
 
   unsigned flags;
   int block;
@@ -77,7 +77,6 @@ struct BackwardStorage {
   // For `query_gradients`. Each stage has a writer of its own.
   std::uint64_t staged[kBackwardStages];
   std::uint64_t sent;
-  int leads;
 };
 
 using Barrier = cutlass::arch::ClusterBarrier;

@@ -14,13 +14,20 @@ __device__ inline void fence_bulk_copies() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
+__device__ inline void start_bulk_adding(const float* shared, float* global, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
+      "r"(cute::cast_smem_ptr_to_uint(shared)), "r"(bytes)
+      : "memory");
+}
+
 // Takes the visits of one stage. Two writers give each the time of two visits.
 template <class Storage>
 __device__ __forceinline__ void write_query_gradients(const AttentionGradientProblem& problem,
                                                       const BackwardPlan& plan, Storage& storage,
                                                       int stage) {
   constexpr int kBytes = sizeof storage.query_gradients;
-  unsigned sent = 0;
+  unsigned lap_of_staged = 0;
 #pragma unroll 1
   for (unsigned lap = 0;; lap ^= 1U) {
     Barrier::wait(&storage.of_rows.full[stage], lap);
@@ -29,8 +36,8 @@ __device__ __forceinline__ void write_query_gradients(const AttentionGradientPro
     if ((visit.flags & Visit::kDone) != 0) return;
     if ((visit.flags & Visit::kEmpty) != 0) continue;
     if (!problem.wants_queries()) {
-      Barrier::wait(&storage.staged[stage], sent);
-      sent ^= 1U;
+      Barrier::wait(&storage.staged[stage], lap_of_staged);
+      lap_of_staged ^= 1U;
       Barrier::arrive(&storage.sent);
       continue;
     }
@@ -39,36 +46,21 @@ __device__ __forceinline__ void write_query_gradients(const AttentionGradientPro
         plan.accumulator_index(plan.tile_index(visit.matrix, visit.tile), visit.block);
     float* target = plan.accumulators + int64_t{index} * (kBytes / sizeof(float));
     const ::cuda::atomic_ref<int, ::cuda::thread_scope_device> turn(plan.turns[index]);
-    bool leads = true;
     if (visit.turn != 0) {
       // An acquiring load would empty L1 each time, which bulk copies do not pass through.
       while (turn.load(::cuda::memory_order_relaxed) != visit.turn) {
-        leads = false;
-        if (plan.knob & 16) __nanosleep(200);
       }
       fence_bulk_copies();
-      if (leads && (plan.knob & 4) != 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(target), "n"(kBytes));
     }
-    if (plan.knob & 2) *(volatile int*)&storage.leads = leads;
-    Barrier::wait(&storage.staged[stage], sent);
-    sent ^= 1U;
+    Barrier::wait(&storage.staged[stage], lap_of_staged);
+    lap_of_staged ^= 1U;
     cutlass::arch::fence_view_async_shared();  // Here, it costs the consumers no time.
-    const int each = (plan.knob & 8) != 0 ? kBytes / 8 : kBytes;
-#pragma unroll 1
-    for (int at = 0; at < kBytes; at += each) {
-      if (visit.turn == 0) {
-        cute::SM90_BULK_COPY_S2G::copy(storage.query_gradients + at / 4, target + at / 4, each);
-      } else {
-        asm volatile(
-            "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
-                target + at / 4),
-            "r"(cute::cast_smem_ptr_to_uint(storage.query_gradients) + at), "r"(each)
-            : "memory");
-      }
-      cute::tma_store_arrive();
-      cute::tma_store_wait<1>();
+    if (visit.turn == 0) {
+      cute::SM90_BULK_COPY_S2G::copy(storage.query_gradients, target, kBytes);
+    } else {
+      start_bulk_adding(storage.query_gradients, target, kBytes);
     }
+    cute::tma_store_arrive();
     cute::tma_store_wait<0>();  // Only until shared memory has been read.
     Barrier::arrive(&storage.sent);
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");

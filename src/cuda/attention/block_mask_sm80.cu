@@ -26,7 +26,8 @@ class BlockReader {
   [[nodiscard]] __device__ __forceinline__ unsigned flags() const {
     constexpr int kLoadsInFlight = kEntries > 1 ? 8 : 16;
     constexpr int kRowsInFlight = kLoadsInFlight * kWarpSize / kUnitsInRow;
-    unsigned all = scan<ceil_div<int>(sizeof(Word), kUnitBytes)>(0, 0);
+    constexpr bool kLooksFirst = kRowsInFlight < BlockMask::kSide;
+    unsigned all = kLooksFirst ? scan<ceil_div<int>(sizeof(Word), kUnitBytes)>(0, 0) : 0;
 #pragma unroll 1
     for (int row = 0; row <= last_row_ && all != BlockMaskMap::kPartial; row += kRowsInFlight) {
       all |= scan<kLoadsInFlight>(row, last_row_);

@@ -15,7 +15,6 @@ struct AttentionFeed {
   CUtensorMap v;
   ClaimCount* claimed;
   bool stages_bias;
-  int knob;
 };
 
 // The pipeline's stages are followed by those of q, with a tile for each warpgroup, then by the
@@ -73,16 +72,16 @@ struct Attention {
       announce(work, feed.q, has_keys);
       if (Work::is_end(last)) return;
 #pragma unroll 1
-      for (int key = first; key < last;) {
-        const int next = after(work, key);
-        ask_for_next(next);
-        if (next < last) load({feed.k, work.places[1]}, next);
+      for (KeyTile next = first_tile(work); next.key < last;) {
+        const int key = next.key;
+        next = after(work, next);
+        ask_for_next(next.key);
+        if (next.key < last) load({feed.k, work.places[1]}, next.key);
         if (work.padding < min(key + kKeys, static_cast<int>(problem.length()))) {
           load_values_before_padding(work, key);
         } else {
           load({feed.v, work.places[2]}, key);
         }
-        key = next;
       }
     }
   }
@@ -90,7 +89,7 @@ struct Attention {
   __device__ __forceinline__ void consume(const AttentionFeed& feed, int warp) {
     const int warpgroup = warp / kWarpsInGroup;
     const int first_row = warp * kWarpRows;
-    const PingPong ping_pong(warpgroup, feed.knob == 1 ? 1 : warpgroups());
+    const PingPong ping_pong(warpgroup, warpgroups());
 #pragma unroll 1
     for (;;) {
       const int stage = take(query_pipeline);
@@ -100,18 +99,18 @@ struct Attention {
       Rows rows(problem, work.work_tile.matrix, work.work_tile.rows.first + first_row,
                 work.visible + first_row, feed.stages_bias ? spare(warp) : nullptr);
       Accumulator<float, kSize> acc;
-      int key = same_in_warp(work.first);
-      if (const int own = same_in_warp(work.warpgroups_last[warpgroup]); key < own) {
-        key = add(work, stage, warpgroup, ping_pong, {key, own}, last, rows, acc);
+      KeyTile tile = first_tile(work);
+      if (const int own = same_in_warp(work.warpgroups_last[warpgroup]); tile.key < own) {
+        add(work, stage, warpgroup, ping_pong, tile, own, last, rows, acc);
       } else {
         query_pipeline.release_own_reads(stage);
-        if (key < last) pass_stage();
+        if (tile.key < last) pass_stage();
       }
       // Only other warpgroups see the rest.
 #pragma unroll 1
-      while (key < last) {
-        key = after(work, key);
-        if (key < last) pass_stage();
+      while (tile.key < last) {
+        tile = after(work, tile);
+        if (tile.key < last) pass_stage();
         pass_stage();
       }
       if (problem.parts > 1) let_next_kernel_start();
@@ -137,11 +136,12 @@ struct Attention {
   }
 
   [[nodiscard]] __device__ bool masks() const { return kMayMask && problem.masking.mask.present(); }
-  [[nodiscard]] __device__ int after(const Work& work, int key) const {
-    return masks() ? work.masked.after(key) : key + kKeys;
+  [[nodiscard]] __device__ KeyTile first_tile(const Work& work) const {
+    const int key = same_in_warp(work.first);
+    return masks() && key < same_in_warp(work.last) ? work.masked.from(key) : KeyTile{key};
   }
-  [[nodiscard]] __device__ bool reads_mask(const Work& work, int key) const {
-    return masks() && work.masked.changes(key);
+  [[nodiscard]] __device__ KeyTile after(const Work& work, KeyTile tile) const {
+    return masks() ? work.masked.after(tile) : KeyTile{tile.key + kKeys};
   }
 
   __device__ __forceinline__ void load(const BoxSource& source, int key) const {
@@ -188,31 +188,29 @@ struct Attention {
 
   __device__ void pass_stage() const { pipeline.release(pipeline.take()); }
 
-  // Adds the warpgroup's `own` keys, of the work tile's that end at `last`. Returns the next.
-  __device__ __forceinline__ int add(const Work& work, int of_queries, int warpgroup,
-                                     const PingPong& ping_pong, int2 own, int last, Rows& rows,
-                                     Accumulator<float, kSize>& acc) const {
+  // Adds the tiles from `next` to the warpgroup's `own_last` key, and leaves `next` at the one
+  // after.
+  __device__ __forceinline__ void add(const Work& work, int of_queries, int warpgroup,
+                                      const PingPong& ping_pong, KeyTile& next, int own_last,
+                                      int last, Rows& rows, Accumulator<float, kSize>& acc) const {
     const Queries q = queries(of_queries, warpgroup);
     const int common_last = same_in_warp(work.common_last);
     Accumulator<float, kKeys> scores;
     float rescales[2];
-    int key = own.x;
-    int next = 0;
-    const auto fetch_mask = [&](int at) {
-      if (reads_mask(work, at)) rows.fetch_mask(at);
+    int key = next.key;
+    const auto fetch_next_mask = [&] {
+      if (kMayMask && next.key < own_last && next.is_partial()) rows.fetch_mask(next.key);
     };
     const auto prepare = [&] {
-      rows.prepare(key, reads_mask(work, key));
-      next = after(work, key);
+      rows.prepare(key, kMayMask && next.is_partial());
+      next = after(work, next);
     };
     const auto exponentiate = [&](int of_keys) {
       pipeline.release(of_keys);
-      query_pipeline.release_own_reads(next >= own.y ? of_queries : -1);
-      return rows.exponentiate(scores, key, rescales, [&] {
-        if (next < own.y) fetch_mask(next);
-      });
+      query_pipeline.release_own_reads(next.key >= own_last ? of_queries : -1);
+      return rows.exponentiate(scores, key, rescales, fetch_next_mask);
     };
-    fetch_mask(key);
+    fetch_next_mask();
     int of_keys = take(pipeline);
     start_dots<T>(scores, q, keys_in(of_keys));
     prepare();
@@ -221,7 +219,7 @@ struct Attention {
     Weights<T, kKeys> weights(scores);
 
 #pragma unroll 1
-    for (key = next; key < own.y; key = next) {
+    for (key = next.key; key < own_last; key = next.key) {
       of_keys = take(pipeline);
       if (key < common_last) ping_pong.take();
       start_dots<T>(scores, q, keys_in(of_keys));
@@ -247,7 +245,6 @@ struct Attention {
     weights.start_adding(acc, keys_in(of_values));
     await_product<0>(acc);
     pipeline.release(of_values);
-    return key;
   }
 };
 
@@ -301,14 +298,12 @@ ClaimCount* zeroed_count(const Queue& queue, std::byte* workspace) {
 
 void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan,
                       std::byte* workspace) {
-  const char* knob = getenv("SF_KNOB");
   const AttentionFeed feed{
       .q = tensor_map_of(problem.q, problem.batch, kBox),
       .k = tensor_map_of(problem.k, problem.batch, plan.tiling.keys),
       .v = tensor_map_of(problem.v, problem.batch, plan.tiling.keys),
       .claimed = claims_work_tiles(problem, plan) ? zeroed_count(queue, workspace) : nullptr,
-      .stages_bias = problem.masking.mask.dtype == problem.x.dtype && has_aligned_mask(problem),
-      .knob = knob ? atoi(knob) : 0};
+      .stages_bias = problem.masking.mask.dtype == problem.x.dtype && has_aligned_mask(problem)};
   visit_type_and_size(plan, [&]<class T, class Size>(T, Size) {
     launch(kernel_for<T, Size::value>(problem, plan), queue,
            swizzled_grid(plan, problem.work_tiles()), feed, problem, plan);

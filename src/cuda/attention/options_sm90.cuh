@@ -70,7 +70,8 @@ __device__ __forceinline__ unsigned kept_bits(const RowDropout& dropout, int fir
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i)
     counters[i] = Draws::Philox::of(block + i % kInRow, dropout.row + i / kInRow);
-#pragma unroll
+  // Unrolled in full, the assembler would take one block after another.
+#pragma unroll 2
   for (unsigned round = 0; round < Draws::Philox::kRounds; ++round) {
 #pragma unroll
     for (Draws::Philox& counter : counters) counter.take_round(dropout.seed, round);

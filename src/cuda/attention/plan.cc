@@ -58,7 +58,6 @@ int forward_warpgroups(const AttentionProblem& problem) {
   if (height <= kBox) return 1;
   const bool is_lean = problem.is_plain() && std::max(problem.depth(), problem.width()) <= kBox;
   const bool pads_little = 8 * round_up(height, 3 * kBox) <= 9 * round_up(height, 2 * kBox);
-  if (const char* v = getenv("SF_WG")) return is_lean ? atoi(v) : 2;
   return is_lean && pads_little ? 3 : 2;
 }
 
@@ -123,7 +122,7 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
                        .slots = limits.multiprocessors,
                        .takes_both = true},
             .operands = problem.x.dtype,
-            .plain = problem.is_plain() && !getenv("SF_GENERAL"),
+            .plain = problem.is_plain(),
             .hopper = true};
   }
   // Square tiles, so that a warp has 16 rows for one product and 16 keys for the next.
@@ -138,7 +137,6 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
 }
 
 bool claims_work_tiles(const AttentionProblem& problem, const MatmulPlan& plan) {
-  if (getenv("SF_STATIC")) return false;
   const bool are_uneven = problem.masking.narrows() || problem.block_mask.present();
   return plan.persistent && are_uneven && problem.work_tiles() > plan.tiling.slots;
 }

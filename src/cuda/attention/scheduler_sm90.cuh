@@ -2,66 +2,11 @@
 // takes longer than a short one's products, so a warp of its own does that ahead of time.
 #pragma once
 
-#include "cuda/attention/tiles_sm90.cuh"
+#include "cuda/attention/masked_tiles_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
 
 inline constexpr int kMostWarpgroups = 3;
-
-// Which of a work tile's tiles of keys a mask shows, and which it changes.
-template <int kKeys>
-class MaskedTiles {
- public:
-  // For a whole warp. Returns the keys without the empty tiles at either end.
-  __device__ __forceinline__ int2 find(BlockMask::OfMatrix mask, Span rows, int2 keys) {
-    const int tiles = ceil_div(keys.y - keys.x, kKeys);
-    int2 own{tiles > kMost ? kMost : INT_MAX, tiles > kMost ? tiles : 0};
-#pragma unroll 1
-    for (int done = 0; done < min(tiles, kMost); done += kWarpSize) {
-      const int tile = done + lane_index();
-      const unsigned flags =
-          tile < tiles ? mask.of(rows, tile_span(keys.x / kKeys + tile, kKeys)) : 0;
-      const unsigned shown = __ballot_sync(~0U, static_cast<int>(flags & BlockMask::kShows));
-      const unsigned changed = __ballot_sync(~0U, static_cast<int>(flags & BlockMask::kChanges));
-      if (shown != 0)
-        own = {min(own.x, done + __ffs(shown) - 1), max(own.y, done + 32 - __clz(shown))};
-      if (lane_index() != 0) continue;
-      shown_[done / kWarpSize] = shown;
-      changed_[done / kWarpSize] = changed;
-    }
-    if (lane_index() == 0) {
-      first_ = keys.x;
-      count_ = min(tiles, kMost);
-    }
-    return own.y == 0 ? int2{} : int2{keys.x + own.x * kKeys, min(keys.y, keys.x + own.y * kKeys)};
-  }
-
-  // The first key of the next tile that is not empty, or one past them all.
-  [[nodiscard]] __device__ __forceinline__ int after(int key) const {
-    int tile = (key - first_) / kKeys + 1;
-#pragma unroll 1
-    for (; tile < count_; tile = (tile | 31) + 1) {
-      if (const unsigned later = shown_[tile / 32] >> tile % 32; later != 0) {
-        tile += __ffs(later) - 1;
-        break;
-      }
-    }
-    return same_in_warp(first_ + tile * kKeys);
-  }
-
-  [[nodiscard]] __device__ __forceinline__ bool changes(int key) const {
-    const int tile = (key - first_) / kKeys;
-    return all_in_warp(tile >= kMost || (changed_[tile / 32] >> tile % 32 & 1U) != 0);
-  }
-
- private:
-  static constexpr int kMost = 1024;  // Later tiles count as partial.
-
-  int first_;
-  int count_;
-  unsigned shown_[kMost / 32];
-  unsigned changed_[kMost / 32];
-};
 
 // Where a work tile's states go, in the usual case that they are final and evenly spaced.
 struct StateRows {

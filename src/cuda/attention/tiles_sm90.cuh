@@ -35,11 +35,7 @@ void visit_type_and_size(const MatmulPlan& plan, const Visit& visit) {
     if (size == 2 * kBox) return visit(element, std::integral_constant<int, 2 * kBox>());
     return visit(element, std::integral_constant<int, 4 * kBox>());
   };
-  if (plan.operands == DType::kBFloat16) of_type(BFloat16{});
-#ifndef SF_QUICK
-  else
-    of_type(Float16{});
-#endif
+  plan.operands == DType::kFloat16 ? of_type(Float16{}) : of_type(BFloat16{});
 }
 
 }  // namespace softfuse::cuda::sm90
