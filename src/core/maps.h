@@ -41,5 +41,6 @@ struct MapShape {
   X(MergeMap) X(StateGradientMap) X(SumMap) X(LossProblem) X(GradientProblem)                   \
   X(MaskGradientMap) X(ChosenScoresMap) X(RowTermsMap) X(MergeOutputsMap)                       \
   X(OutputGradientMap) X(CopyMap) X(FillMap) X(ScatterMap) X(MergeTotalsMap) X(BoundMap)        \
-  X(StretchMap) X(UpstreamMap) X(SinkMap) X(VisibleKeysMap) X(BlockMaskMap)
+  X(StretchMap) X(UpstreamMap) X(SinkMap) X(VisibleKeysMap) X(BlockMaskMap)                     \
+  X(InfiniteQueryMap)
 // clang-format on

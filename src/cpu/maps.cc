@@ -2,6 +2,7 @@
 #include "core/array_maps.h"
 #include "core/attention/attention.h"
 #include "core/attention/block_mask_map.h"
+#include "core/attention/infinite_queries.h"
 #include "core/linear/loss.h"
 #include "core/matmul/output_maps.h"
 #include "core/softmax/mask_gradient.h"

@@ -1,6 +1,7 @@
 // Maps: a thread for each item.
 #include "core/array_maps.h"
 #include "core/attention/attention.h"
+#include "core/attention/infinite_queries.h"
 #include "core/linear/loss.h"
 #include "core/matmul/output_maps.h"
 #include "core/softmax/mask_gradient.h"

@@ -9,7 +9,7 @@ from backends import bits, gpu_bytes, reset_peak_gpu_memory
 torch = pytest.importorskip("torch")
 
 import unfused  # noqa: E402
-from unfused import assert_accurate, heads, randn  # noqa: E402
+from unfused import assert_accurate, assert_near, heads, randn  # noqa: E402
 
 TYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 every_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
@@ -78,6 +78,19 @@ def test_a_query_of_nan_stays_in_its_row_and_its_keys(device, dtype):
     out, of_q, of_k, of_v = with_gradients(operands, causal=True)
     assert rows_of_nan(out) == rows_of_nan(of_q) == [4]
     assert rows_of_nan(of_k) == rows_of_nan(of_v) == list(range(5))
+
+
+@every_type
+@pytest.mark.parametrize(
+    "options", [{}, {"softcap": 5.0}, {"softcap": 5.0, "temperature": 3.0}], ids=str
+)
+@pytest.mark.parametrize("infinity", [np.inf, -np.inf])
+def test_an_infinite_query_spares_the_keys_that_it_does_not_see(device, dtype, options, infinity):
+    operands = plain(device, dtype, 264, 264, 8, None, ())
+    expected = with_gradients(operands, causal=True, **options)
+    operands[0][20, 3] = infinity
+    found = with_gradients(operands, causal=True, **options)
+    assert_near([each[21:] for each in found], [each[21:] for each in expected])
 
 
 @every_type

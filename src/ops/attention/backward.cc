@@ -3,6 +3,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/attention/infinite_queries.h"
 #include "ops/attention/call.h"
 #include "ops/common/gradient_call.h"
 #include "ops/common/overlap.h"
@@ -202,6 +203,8 @@ class BackwardCall {
       sinks.residues = residues;
       if (sinks.sinks.present()) backend.run_map(sinks);
     });
+    if (const auto check = with_operands<InfiniteQueryMap>(); check.is_needed())
+      backend.run_map(check);
     for_each_product([&](auto& product) { sequence.run(product); });
     if (!sink_sum_) return;
     sinks.residues = nullptr;
