@@ -58,7 +58,8 @@ AttentionGradientProblem backward_on_hopper(int64_t heads, int64_t queries, int6
 // A block waits for those before it, so this is what rules out a deadlock.
 TEST(AttentionPlan, EveryBlockOfKeysIsClaimedOnceAndAfterThoseBeforeIt) {
   for (int trial = 0; trial < 400; ++trial) {
-    auto problem = backward_on_hopper(1 + trial * 7 % 75, 1 + trial * 131 % 9000, 65 + trial * 517 % 9000);
+    auto problem =
+        backward_on_hopper(1 + trial * 7 % 75, 1 + trial * 131 % 9000, 65 + trial * 517 % 9000);
     problem.fold.parts = 1 + trial % 3;
     problem.fold.summed.count = 1 + trial % 5;
     problem.masking.banded = trial % 2 == 0;

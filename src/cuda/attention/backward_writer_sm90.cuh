@@ -14,7 +14,8 @@ __device__ inline void fence_bulk_copies() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-__device__ inline void start_bulk_adding(const float* shared, float* global, int bytes) {
+// Of floats.
+__device__ inline void start_bulk_adding(const void* shared, void* global, int bytes) {
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
       "r"(cute::cast_smem_ptr_to_uint(shared)), "r"(bytes)

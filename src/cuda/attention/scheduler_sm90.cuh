@@ -84,8 +84,8 @@ struct Assignment {
       targets[lane] = problem.target<float>(own).cut(tile_span(lane, kWarpRows), {0, 4 * kBox});
     }
     if (lane < 3) {
-      places[lane] = place_of(lane == 0 ? problem.q : (lane == 1 ? problem.k : problem.v),
-                              problem.batch, own.matrix);
+      const BatchedView& of_keys = lane == 1 ? problem.k : problem.v;
+      places[lane] = place_of(lane == 0 ? problem.q : of_keys, problem.batch, own.matrix);
       warpgroups_last[lane] = lasts;
     }
     if (lane < 2) states.find(problem, own, lane);
