@@ -122,6 +122,8 @@ struct RowTermsMap : MatmulGradientSource {
   Matrix upstream_rows{};
   StateOperand state{};
   const double* residues = nullptr;  // If set, the map only takes them out of the terms.
+  // Whether a dot's order of addition, and so its last bit, may depend on the arrays' layout.
+  bool may_reorder = false;
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count; }
   [[nodiscard]] int64_t cost() const { return 64 + width(); }

@@ -9,7 +9,8 @@ struct RowTermsMap;
 
 namespace softfuse::cuda {
 
-// False unless the result and upstream are whole aligned vectors of one 16-bit type.
+// False unless the map may reorder, and the result and upstream are whole aligned vectors of one
+// 16-bit type.
 bool try_launch_row_terms(const Queue& queue, const RowTermsMap& map);
 
 }  // namespace softfuse::cuda

@@ -57,9 +57,10 @@ __global__ __launch_bounds__(kThreads) void row_terms_kernel(
 
 bool try_launch_row_terms(const Queue& queue, const RowTermsMap& map) {
   const DType dtype = map.upstream.first.dtype;
-  if (map.residues != nullptr || map.wide || size_of(dtype) != 2 || map.out.first.dtype != dtype ||
-      map.width() % kFragmentSize != 0 || map.width() >= MatmulSource::kPlainLength ||
-      !has_aligned_rows(map.out, map.batch) || !has_aligned_rows(map.upstream, map.batch)) {
+  if (!map.may_reorder || map.residues != nullptr || map.wide || size_of(dtype) != 2 ||
+      map.out.first.dtype != dtype || map.width() % kFragmentSize != 0 ||
+      map.width() >= MatmulSource::kPlainLength || !has_aligned_rows(map.out, map.batch) ||
+      !has_aligned_rows(map.upstream, map.batch)) {
     return false;
   }
   const Grid grid{

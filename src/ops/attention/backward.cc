@@ -68,6 +68,7 @@ class BackwardCall {
     if (plan_all(backend, inputs, of_q, of_k, of_v)) {
       if (products_[0].problem().wants_queries()) of_q = nullptr;
       of_k = of_v = nullptr;
+      map_.may_reorder = true;  // Another layout of upstream would get other kernels anyway.
     }
     if (of_q != nullptr) plan(backend, Side::kQueries, *of_q);
     const bool takes_both = of_k != nullptr && of_v != nullptr &&
