@@ -162,7 +162,8 @@ TEST(AttentionPlan, EverySizeFitsEveryDevice) {
       with_options.dropout.active = true;
       ASSERT_TRUE(fits(with_options)) << trial;
       auto backward = head<AttentionGradientProblem>(1000, 1000, size, dtype);
-      for (const Side side : {Side::kScores, Side::kQueries, Side::kKeys, Side::kAll}) {
+      for (const Side side :
+           {Side::kScores, Side::kQueries, Side::kKeys, Side::kKeysAndValues, Side::kAll}) {
         backward.side = side;
         for (const bool drops : {false, true}) {
           backward.dropout.active = drops;
