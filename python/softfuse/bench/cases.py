@@ -19,11 +19,6 @@ DEFAULT = Sizes(())
 _GPU_BYTES = 2**29
 _CPU_ENTRIES = 2**23
 
-# Roughly the flops that a machine does while it moves a byte. The GPU's are an H100's.
-_TENSOR_CORE_BALANCE = 256
-_GPU_BALANCE = 16
-_CPU_BALANCE = 8
-
 
 @dataclass(frozen=True)
 class Case:
@@ -148,15 +143,6 @@ class Case:
             return max(*self.operand_bytes, self.layer_result_bytes)
         read = sum(self.operand_bytes) if self.kind.is_attention else max(self.operand_bytes)
         return read * self.passes
-
-    def is_bound_by_arithmetic(self, on_gpu: bool) -> bool:
-        """Whether its products alone must take longer than its memory traffic."""
-        balance = _GPU_BALANCE if on_gpu else _CPU_BALANCE
-        if on_gpu and np.dtype(self.dtype).itemsize == 2:
-            balance = _TENSOR_CORE_BALANCE
-        elif on_gpu and self.tf32:
-            balance = _TENSOR_CORE_BALANCE // 2
-        return self.kind.counts_flops and self.flops > balance * self.moved_bytes
 
     @property
     def label(self) -> str:

@@ -8,13 +8,17 @@ from softfuse._devices import Device
 from softfuse._errors import CommandError
 from softfuse.bench.cases import Case
 from softfuse.bench.trials import Trial
-from softfuse.bench.workloads import CpuWorkload, GpuWorkload, Workload
+from softfuse.bench.workloads import CpuWorkload, GpuWorkload
 
 BEST_OF_TORCH = "best torch"
 TORCH_PEERS = ("eager", "compile")
 # Only a wrong result excludes a peer, not an inexact one. A linear layer's peers round their
 # logits, and bfloat16 moves one of 16 or more by up to 0.06.
 _ERROR, _LINEAR_ERROR = 0.05, 0.25
+# Roughly the flops that a machine does while it moves a byte. The GPU's are an H100's.
+_TENSOR_CORE_BALANCE = 256
+_GPU_BALANCE = 16
+_CPU_BALANCE = 8
 
 
 @dataclass
@@ -34,8 +38,14 @@ class Result:
 
     @property
     def is_bound_by_arithmetic(self) -> bool:
-        """If so, its share of the memory limit says nothing."""
-        return self.case.is_bound_by_arithmetic(on_gpu=self.threads is None)
+        """Whether its products outlast its memory traffic. If so, the limit says nothing."""
+        case, on_gpu = self.case, self.threads is None
+        balance = _GPU_BALANCE if on_gpu else _CPU_BALANCE
+        if on_gpu and case.dtype in ("bfloat16", "float16"):
+            balance = _TENSOR_CORE_BALANCE
+        elif on_gpu and case.tf32:
+            balance = _TENSOR_CORE_BALANCE // 2
+        return case.kind.counts_flops and case.flops > balance * case.moved_bytes
 
     @property
     def speedups(self) -> dict[str, float]:
@@ -51,7 +61,12 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
     sf.set_num_threads(threads)
     work = (CpuWorkload if device.name == "cpu" else GpuWorkload)(case, device, threads)
     result = Result(case, None if work.on_gpu else threads)
-    trial = _trial_for(work)
+    make_trial = Trial
+    if case.needs_torch:
+        from softfuse.bench.torch_trials import Backward, Step, TorchTrial
+
+        make_trial = {"forward": TorchTrial, "backward": Backward, "step": Step}[case.kind.timed]
+    trial = make_trial(work)
     calls = {"softfuse": trial.softfuse(), "limit": trial.limit()}
     errors = trial.errors_of(calls["softfuse"])
     result.errors["softfuse"] = error = float(errors.max())
@@ -79,22 +94,14 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
     if case.kind.is_head:
         whole = [name for name in calls if name not in ("limit", "product")]
         result.peak_bytes = {name: work.peak_bytes(calls[name]) for name in whole}
-    elif case.kind.is_fused:
-        result.scratch_bytes = work.scratch_bytes(calls["softfuse"])
+    elif case.kind.is_fused and isinstance(work, GpuWorkload):
+        result.scratch_bytes = work.peak_bytes(calls["softfuse"], scratch_only=True)
         for name in TORCH_PEERS:
-            if name in calls and result.scratch_bytes is not None:
+            if name in calls:
                 calls[name](*work.inputs[0])  # A later peer may have discarded its compiled code.
-                result.peer_scratch_bytes[name] = work.scratch_bytes(calls[name]) or 0
+                result.peer_scratch_bytes[name] = work.peak_bytes(calls[name], scratch_only=True)
     result.errors = {name: error for name, error in result.errors.items() if name in calls}
     result.seconds = work.time_interleaved(calls)
     # What the limit's pass leaves out, such as a mask, counts at the same rate.
     result.seconds["limit"] *= case.moved_bytes / case.limit_bytes
     return result
-
-
-def _trial_for(work: Workload) -> Trial:
-    if not work.case.needs_torch:
-        return Trial(work)
-    from softfuse.bench.torch_trials import Backward, Step, TorchTrial
-
-    return {"forward": TorchTrial, "backward": Backward, "step": Step}[work.case.kind.timed](work)

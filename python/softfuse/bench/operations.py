@@ -5,7 +5,6 @@ What is not in the table follows from an operation's signature, plain steps and 
 
 import inspect
 import typing
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -77,7 +76,3 @@ OPERATIONS = {
     "linear_token_logprobs": Operation("linear_token_logprobs", 11),
 }
 FUNCTIONS = {name: each for name, each in OPERATIONS.items() if name == each.name}
-
-
-def names_where(condition: Callable[[Operation], bool]) -> list[str]:
-    return [name for name, operation in OPERATIONS.items() if condition(operation)]

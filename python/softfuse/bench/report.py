@@ -68,10 +68,6 @@ def _scratch(result: Result) -> dict[str, str]:
     return {heading: f"{size:,.0f}" for heading, size in cells.items()}
 
 
-def exclusions(results: Sequence[Result]) -> list[str]:
-    return sorted({f"{name}: {why}" for result in results for name, why in result.excluded.items()})
-
-
 def laggards(results: Sequence[Result]) -> Iterator[str]:
     """Row operations well behind the faster PyTorch, and products behind the unfused steps."""
     for result in results:

@@ -44,11 +44,6 @@ class ScoreOptions:
             self.of_scores |= {"mask": None, "causal": True, "cu_seqlens": self.offsets}
         self.keywords = self.of_scores | {"dropout": case.dropout} if case.has_options else {}
 
-    def for_rows(self, rows: Indices) -> dict[str, Any]:
-        """Without dropout. Rows that are taken out lose their place, so the band becomes a mask."""
-        mask = self.additive_mask(rows) if self.case.causal or self.case.mask else None
-        return {"scale": self.scale, "softcap": self.case.softcap, "mask": mask}
-
     def additive_mask(self, rows: Indices) -> Tensor:
         case, device = self.case, self.like.device
         queries = torch.as_tensor(rows % math.prod(case.shape[-2:-1]), device=device)

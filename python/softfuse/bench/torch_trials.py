@@ -34,14 +34,12 @@ class TorchTrial(Trial):
     """A forward pass."""
 
     def __init__(self, work: Workload) -> None:
+        work.inputs = [tuple(map(as_tensor, each)) for each in work.inputs]
         super().__init__(work)
         case, kind = self.case, self.kind
         torch.manual_seed(1)
-        work.inputs = [tuple(map(as_tensor, each)) for each in work.inputs]
-        self.x, *self.others = work.inputs[0]
         self.score = ScoreOptions(case, self.x)
         self.options = {"entropy": True} if "entropy" in kind.parameters else {}
-        self.firsts = [self.x]  # The first operands on which results are checked.
         self.sharing = self.row_count  # How many neighbouring rows share the other operands.
         if kind.is_product:
             self.sharing //= math.prod(self.others[0].shape[:-2])
@@ -105,6 +103,7 @@ class TorchTrial(Trial):
         return lambda *arguments: passes(arguments[largest])
 
     def errors_of(self, call: Call) -> Numbers:
+        torch.manual_seed(_DROPOUT_SEED)
         if self.kind.is_topk:  # Of the values, and of the exact probabilities at the indices.
             values, indices = self.sample(call)
             chosen = torch.as_tensor(indices, device=self.x.device).long()
@@ -136,12 +135,7 @@ class TorchTrial(Trial):
 
     @functools.cached_property
     def expected(self) -> list[Numbers]:
-        return _joined([self.exact(rows) for rows in self.chunks(self.picks)])
-
-    def sample(self, call: Call) -> list[Numbers]:
-        torch.manual_seed(_DROPOUT_SEED)
-        calls = (self.results_of(call, (x, *self.others)) for x in self.firsts)
-        return _joined([[self.rows_of(each, self.picks) for each in results] for results in calls])
+        return self.joined([self.exact(rows) for rows in self.chunks(self.picks)])
 
     def chunks(self, rows: Indices) -> Iterator[Indices]:
         """Of rows that share their operands, and whose scores are few."""
@@ -163,7 +157,9 @@ class TorchTrial(Trial):
         for place, each in enumerate(others):
             if torch.is_tensor(each):
                 others[place] = shared.pop(0) if _is_operand(each) else self.rows_of(each, rows)
-        options |= self.options | self.score.for_rows(rows)
+        options |= self.options | {"scale": self.score.scale, "softcap": self.case.softcap}
+        if self.case.causal or self.case.mask:  # Rows that are taken out lose their place...
+            options["mask"] = self.score.additive_mask(rows)  # ...so the band becomes a mask.
         if self.kept is not None:
             options |= {"dropout": self.case.dropout, "seed": self.rows_of(self.kept, rows)}
         return as_tuple(self.kind.steps(x, *others, style="usual", **options))
@@ -229,17 +225,16 @@ class Step(TorchTrial):
             places = self.places[picks[0]] = [_checked_rows(each) for each in gradients]
             samples = map(Tensor.__getitem__, gradients, places)
             parts.append([loss if self.upstream is None else out, x.grad, *samples])
-        return _joined(parts)
+        return self.joined(parts)
 
     def sample(self, call: Call) -> list[Numbers]:
-        torch.manual_seed(_DROPOUT_SEED)
         out, of_x, *others = call(*self.work.inputs[0])
         parts = []
         for picks in self.chunks(self.picks):
             samples = map(Tensor.__getitem__, self.shared(others, picks[0]), self.places[picks[0]])
             own = out if self.upstream is None else self.rows_of(out, picks)
             parts.append([own, self.rows_of(of_x, picks), *samples])
-        return _joined(parts)
+        return self.joined(parts)
 
     def _backward(self, rows: Indices, x: Tensor, shared: list[Tensor]) -> Any:
         """Adds those rows' share to the leaves' gradients, and gives their share of the result."""
@@ -291,9 +286,3 @@ def _checked_rows(gradient: Tensor) -> Any:
     count = min(max(_CHECKED_ENTRIES // gradient.shape[-1], _CHECKED_ROWS), len(gradient))
     evenly = torch.as_tensor(spread(count, len(gradient)), device=gradient.device)
     return torch.cat([evenly, gradient.norm(dim=-1).topk(count).indices]).unique()
-
-
-def _joined(parts: Sequence[Sequence[Any]]) -> list[Numbers]:
-    """One array for each result, from the results of each chunk."""
-    results = zip(*parts, strict=True)
-    return [np.concatenate([np.atleast_1d(on_host(x)) for x in each]) for each in results]

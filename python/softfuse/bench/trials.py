@@ -41,6 +41,8 @@ class Trial:
 
     def __init__(self, work: Workload) -> None:
         self.work, self.case, self.kind = work, work.case, work.case.kind
+        self.x, *self.others = work.inputs[0]
+        self.firsts = [self.x]  # The first operands on which results are checked.
         self.row_shape = (1, *np.delete(self.case.shape, self.case.dim).tolist())
         self.row_count = math.prod(self.row_shape)
         count = min(max(_CHECKED_ENTRIES // self.case.length, 2), _CHECKED_ROWS)
@@ -70,18 +72,24 @@ class Trial:
 
     @functools.cached_property
     def expected(self) -> list[Numbers]:
-        results = self.kind.steps(on_host(self.rows_of(self.work.x, self.picks)), style="naive")
+        results = self.kind.steps(on_host(self.rows_of(self.x, self.picks)), style="naive")
         return list(as_tuple(results))
 
     def sample(self, call: Call) -> list[Numbers]:
         """What is checked of each result."""
-        results = self.results_of(call, self.work.inputs[0])
-        return [on_host(self.rows_of(each, self.picks)) for each in results]
+        parts = []
+        for x in self.firsts:
+            if self.work.out is not None and not self.case.in_place:
+                self.work.out[...] = np.nan  # So that a contender cannot pass on another's result.
+            results = as_tuple(call(x, *self.others))
+            parts.append([self.rows_of(each, self.picks) for each in results])
+        return self.joined(parts)
 
-    def results_of(self, call: Call, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        if self.work.out is not None and not self.case.in_place:
-            self.work.out[...] = np.nan  # So that a contender cannot pass on another's result.
-        return as_tuple(call(*arguments))
+    @staticmethod
+    def joined(parts: list[Any]) -> list[Numbers]:
+        """One array for each result, from the results of each chunk."""
+        results = zip(*parts, strict=True)
+        return [np.concatenate([np.atleast_1d(on_host(x)) for x in each]) for each in results]
 
     def rows_of(self, array: Any, rows: Indices) -> Any:
         """From an array that has a value or a vector for each row."""

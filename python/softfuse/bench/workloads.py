@@ -1,5 +1,6 @@
 """A case's arrays on a device, the machine's limit for it, and how calls are timed there."""
 
+import functools
 import gc
 import itertools
 import statistics
@@ -63,21 +64,20 @@ class Workload(ABC):
         is_laid_out = case.kind.is_attention or name == case.kind.inputs[0]
         layout = case.layout if is_laid_out else None
         inner = len(shape) - (2 if case.kind.is_attention else 1)
+        dtype, device = self.device.dtype(np.dtype(case.dtype)), self.device.name
+        empty = functools.partial(self.device.namespace.empty, dtype=dtype, device=device)
         if layout == "sliced":
-            array = self._empty((*shape[:-1], shape[-1] + _SLICED_OFF))[..., : shape[-1]]
+            array = empty((*shape[:-1], shape[-1] + _SLICED_OFF))[..., : shape[-1]]
         elif (layout == "swapped" and inner > 0) or (name == "weight" and case.transposed):
             stored = (*shape[: inner - 1], shape[inner], shape[inner - 1], *shape[inner + 1 :])
-            array = self._empty(stored).swapaxes(inner - 1, inner)
+            array = empty(stored).swapaxes(inner - 1, inner)
         else:
-            array = self._empty(shape)
+            array = empty(shape)
         return self._randomise(array, argument.spread)
 
     def _turns(self, size: int) -> int:
         """How many operands of that many bytes the calls rotate through."""
         return 1
-
-    @abstractmethod
-    def _empty(self, shape: tuple[int, ...]) -> Any: ...
 
     @abstractmethod
     def _randomise(self, array: Any, spread: float) -> Any:
@@ -86,10 +86,6 @@ class Workload(ABC):
     @abstractmethod
     def limit(self) -> Call:
         """An elementwise pass over the same bytes, or a read-only one for a reduction."""
-
-    def scratch_bytes(self, call: Call) -> int | None:
-        """The call's peak of memory above its inputs and results, where that can be told."""
-        return None
 
     @abstractmethod
     def peak_bytes(self, call: Call) -> int:
@@ -142,9 +138,6 @@ class CpuWorkload(Workload):
         if self._torch:
             self._torch.set_num_threads(threads)
 
-    def _empty(self, shape: tuple[int, ...]) -> Any:
-        return np.empty(shape, self.case.dtype)
-
     def _randomise(self, array: Any, spread: float) -> Any:
         array[...] = Normal(array.shape, spread).draw(self._generator)
         return array
@@ -187,46 +180,33 @@ class GpuWorkload(Workload):
     _HOST_CALLS = 500
 
     def __init__(self, case: Case, device: Device, threads: int) -> None:
-        self._torch = torch = import_module("torch")
-        torch.cuda.set_device(device.name)
-        torch.cuda.empty_cache()  # Nothing else frees the pools of the previous case's graphs.
-        torch.manual_seed(0)
+        self._cuda = cuda = device.namespace.cuda
+        cuda.set_device(device.name)
+        cuda.empty_cache()  # Nothing else frees the pools of the previous case's graphs.
+        device.namespace.manual_seed(0)
         super().__init__(case, device, threads)
-        self._stream = torch.cuda.Stream()
+        self._stream = cuda.Stream()
 
     def _turns(self, size: int) -> int:
-        torch, device = self._torch, self.device.name
-        rotation = self._ROTATION_IN_L2S * torch.cuda.get_device_properties(device).L2_cache_size
-        needed = -(-rotation // size)
+        cache = self._cuda.get_device_properties(self.device.name).L2_cache_size
+        needed = -(-self._ROTATION_IN_L2S * cache // size)
         # A power of two, so that the rotations of two operands end together.
         return min(1 << int(needed - 1).bit_length(), self._MOST_INPUTS)
-
-    def _empty(self, shape: tuple[int, ...]) -> Any:
-        dtype = getattr(self._torch, self.case.dtype)
-        return self._torch.empty(shape, dtype=dtype, device=self.device.name)
 
     def _randomise(self, array: Any, spread: float) -> Any:
         return array.normal_(std=spread)
 
-    def scratch_bytes(self, call: Call) -> int:
-        peak, after = self._memory_of(call)
-        return peak - after
-
-    def peak_bytes(self, call: Call) -> int:
-        return self._memory_of(call)[0]
-
-    def _memory_of(self, call: Call) -> tuple[int, int]:
-        """What it adds at its peak, and with its results."""
-        cuda = self._torch.cuda
+    def peak_bytes(self, call: Call, *, scratch_only: bool = False) -> int:
+        """Its scratch is what it holds at the peak above its inputs and results."""
         gc.collect()  # Whatever is freed during the call would count as its scratch.
-        cuda.reset_peak_memory_stats()
+        self._cuda.reset_peak_memory_stats()
         # The caching allocator may hand out a larger block, depending on what ran earlier.
-        kind = "requested" if cuda.get_allocator_backend() == "native" else "allocated"
+        kind = "requested" if self._cuda.get_allocator_backend() == "native" else "allocated"
         current, peak = f"{kind}_bytes.all.current", f"{kind}_bytes.all.peak"
-        before = cuda.memory_stats()[current]
+        before = self._cuda.memory_stats()[current]
         _results = call(*self.inputs[0])
-        after = cuda.memory_stats()
-        return after[peak] - before, after[current] - before
+        after = self._cuda.memory_stats()
+        return int(after[peak] - (after[current] if scratch_only else before))
 
     def limit(self) -> Call:
         if not self.case.kind.normalises:
@@ -250,20 +230,17 @@ class GpuWorkload(Workload):
         run = run_all if self.case.kind.is_step else self._captured(run_all)
         return lambda: self._seconds_of(run) / len(inputs)
 
-    def _captured(self, run: Callable[[], None]) -> Callable[[], None]:
-        cuda = self._torch.cuda
-        graph = cuda.CUDAGraph()
-        cuda.synchronize()
-        with cuda.stream(self._stream):
+    def _captured(self, run: Callable[[], None]) -> Any:
+        graph = self._cuda.CUDAGraph()
+        self._cuda.synchronize()
+        with self._cuda.stream(self._stream):
             graph.capture_begin()
             run()
             graph.capture_end()
-        replay: Callable[[], None] = graph.replay
-        return replay
+        return graph.replay
 
     def _seconds_of(self, run: Callable[[], None]) -> float:
-        cuda = self._torch.cuda
-        start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+        start, end = self._cuda.Event(enable_timing=True), self._cuda.Event(enable_timing=True)
         if not self.case.in_place:
             run()  # Keeps the GPU busy while the host queues the timed run.
         start.record()

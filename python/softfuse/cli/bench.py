@@ -30,7 +30,8 @@ add_arguments = bench_flags.add_arguments
 def execute(arguments: argparse.Namespace) -> None:
     if not arguments.operations:
         arguments.operations = bench_flags.default_operations(arguments)
-    bench_flags.check(arguments)
+    for mistake in bench_flags.mistakes(arguments):
+        raise CommandError(mistake)
     device = open_device(arguments.device)
     if isinstance(device, CupyGpu):
         raise CommandError(
@@ -57,7 +58,7 @@ def execute(arguments: argparse.Namespace) -> None:
         groups.append(group)
 
     results = [result for group in groups for result in group]
-    for line in report.exclusions(results):
+    for line in sorted({f"{name}: {why}" for r in results for name, why in r.excluded.items()}):
         console.print(f"not timed everywhere, {line}")
     for line in report.laggards(results) if arguments.sweep else ():
         console.print(f"softfuse is behind on {line}")
@@ -76,7 +77,14 @@ def _save(path: Path, content: bytes) -> None:
 
 
 def _cases(flags: argparse.Namespace, operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
-    for case in _plain_cases(flags, operation, dtype, on_gpu):
+    named = [of_layer(operation, dtype, sizes) for sizes in flags.layer]
+    feature_counts = flags.features or [DEFAULT.features]
+    for length, features in itertools.product(flags.length, feature_counts):
+        named.append(of_length(operation, dtype, length, on_gpu, features))
+    for shape, features in itertools.product(flags.shape, feature_counts):
+        case = Case(operation, dtype, shape, flags.dim, features=features)
+        named.append(replace(case, in_place=flags.in_place, host_time=flags.host_time))
+    for case in named or (sweep_cases if flags.sweep else default_cases)(operation, dtype, on_gpu):
         given = {
             "k": min(flags.k, case.length),
             "layout": flags.layout,
@@ -88,18 +96,3 @@ def _cases(flags: argparse.Namespace, operation: str, dtype: str, on_gpu: bool) 
         changes = {name: value for name, value in given.items() if value}
         for width in flags.width if flags.width and case.kind.is_product else [case.width]:
             yield replace(case, width=width, **changes, **bench_flags.score_options(flags))
-
-
-def _plain_cases(
-    flags: argparse.Namespace, operation: str, dtype: str, on_gpu: bool
-) -> Iterator[Case]:
-    if not (flags.length or flags.shape or flags.layer):
-        yield from (sweep_cases if flags.sweep else default_cases)(operation, dtype, on_gpu)
-    for sizes in flags.layer:
-        yield of_layer(operation, dtype, sizes)
-    feature_counts = flags.features or [DEFAULT.features]
-    for length, features in itertools.product(flags.length, feature_counts):
-        yield of_length(operation, dtype, length, on_gpu, features)
-    for shape, features in itertools.product(flags.shape, feature_counts):
-        case = Case(operation, dtype, shape, flags.dim, features=features)
-        yield replace(case, in_place=flags.in_place, host_time=flags.host_time)

@@ -1,52 +1,47 @@
 """The flags of `softfuse bench`: the operations that they apply to, and which go together."""
 
 import argparse
+import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from softfuse._errors import CommandError
 from softfuse.bench import patterns
 from softfuse.bench.cases import DEFAULT, DTYPES, LAYOUTS, MASKS, Case
 from softfuse.bench.contenders import PEERS
-from softfuse.bench.operations import OPERATIONS, names_where
+from softfuse.bench.operations import OPERATIONS
 from softfuse.cli.replacing import check_writable
 
-_PRODUCTS = names_where(lambda each: each.is_product)
-_ATTENTION = names_where(lambda each: each.is_attention)
-_LINEAR = names_where(lambda each: each.is_linear)
-_HEADS = names_where(lambda each: each.is_head)
+_PRODUCTS = [name for name, each in OPERATIONS.items() if each.is_product]
+_ATTENTION = [name for name, each in OPERATIONS.items() if each.is_attention]
+_LINEAR = [name for name, each in OPERATIONS.items() if each.is_linear]
+_HEADS = [name for name, each in OPERATIONS.items() if each.is_head]
 _OPTIONS = ("scale", "softcap", "causal", "window", "mask", "dropout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-
-    def several(flag: str, parse: Callable[[str], Any], text: str, **options: Any) -> None:
-        add(flag, nargs="+", type=parse, default=[], help=text, **options)
-
-    def output(flag: str, default: str, text: str) -> None:
-        add(flag, nargs="?", const=Path(default), type=Path, metavar="FILE", help=text)
-
+    several = functools.partial(add, nargs="+", type=_positive, default=[])
+    output = functools.partial(add, nargs="?", type=Path, metavar="FILE")
     add("operations", nargs="*", metavar="OP", help=f"{', '.join(OPERATIONS)}; default: all")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--dtype", nargs="+", choices=DTYPES, default=["bfloat16", "float32"])
-    several("--length", _positive, "row lengths, in large matrices")
-    several("--shape", _shape, "shapes such as 64x128256")
+    several("--length", help="row lengths, in large matrices")
+    several("--shape", type=_shape, help="shapes such as 64x128256")
     add("--sweep", action="store_true", help="awkward shapes and layouts, in place of the usual")
     add("--layout", choices=LAYOUTS, help="rows cut from longer ones, or two axes swapped")
     add("--dim", type=int, default=-1, help="the axis of each --shape")
     add("--in-place", action="store_true", help="overwrite each --shape; no peer is timed")
     add("--host-time", action="store_true", help="time the whole Python call, for small shapes")
     width = f"v's last size, where each --shape is the scores' (default: {DEFAULT.width})"
-    several("--width", _positive, width, metavar="D")
+    several("--width", help=width, metavar="D")
     add("--key-heads", type=_positive, help="for attention, where fewer than a --shape's heads")
     layer = "for the linear operations: rows, features and classes, such as 64x768x50257"
-    several("--layer", _shape, layer)
+    several("--layer", type=_shape, help=layer)
     features = f"where each --shape or --length is a layer's logits' (default: {DEFAULT.features})"
-    several("--features", _positive, features)
+    several("--features", help=features)
     add("--transposed", action="store_true", help="store a layer's weight as (features, classes)")
     add("--max-workspace", type=_positive, metavar="MIB", help="for softfuse's linear losses")
     add("--tf32", action="store_true", help="lets every contender's float32 products use TF32")
@@ -59,10 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mask", choices=MASKS, help=mask)
     add("--dropout", type=float, default=0.0, help="likewise")
     add("-k", "--k", type=_positive, default=DEFAULT.k, help=f"for top-k (default: {DEFAULT.k})")
-    several("--threads", _positive, "thread counts on the CPU")
+    several("--threads", help="thread counts on the CPU")
     add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all")
-    output("--json", "-", "default: standard output")
-    output("--plot", "bench.png", "default: bench.png")
+    output("--json", const="-", help="default: standard output")
+    output("--plot", const="bench.png", help="default: bench.png")
 
 
 def _positive(text: str) -> int:
@@ -82,7 +77,7 @@ def score_options(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def default_operations(flags: argparse.Namespace) -> list[str]:
-    """All that the flags and the shapes apply to. If none is left, `check` says why."""
+    """All that the flags and the shapes apply to. If none is left, `mistakes` says why."""
     limits = [
         (flags.max_workspace, _HEADS),
         (flags.key_heads or flags.mask == "packed", _ATTENTION),
@@ -92,7 +87,7 @@ def default_operations(flags: argparse.Namespace) -> list[str]:
         (score_options(flags), ["softmax", *_PRODUCTS]),
         (not find_spec("torch"), [n for n in OPERATIONS if not Case(n, "", ()).needs_torch]),
         (any(len(shape) < 2 for shape in flags.shape), OPERATIONS.keys() - _PRODUCTS),
-        (flags.dim != -1, names_where(lambda each: each.any_axis)),
+        (flags.dim != -1, [name for name, each in OPERATIONS.items() if each.any_axis]),
     ]
     names = list(OPERATIONS)
     for applies, allowed in limits:
@@ -100,17 +95,8 @@ def default_operations(flags: argparse.Namespace) -> list[str]:
     return names
 
 
-def check(flags: argparse.Namespace) -> None:
-    """Finds mistakes before minutes have been spent."""
-    for mistake in _mistakes(flags):
-        raise CommandError(mistake)
-    for path in filter(None, (flags.json, flags.plot)):
-        check_writable(path)
-    if flags.plot:
-        _check_plot(flags.plot, flags.json)
-
-
-def _mistakes(flags: argparse.Namespace) -> Iterator[str]:
+def mistakes(flags: argparse.Namespace) -> Iterator[str]:
+    """Finds them before minutes have been spent. Each check assumes that the earlier ones pass."""
     operations, shapes, options = {*flags.operations}, flags.shape, score_options(flags)
     for name in operations - {*OPERATIONS}:
         yield f"the operation is {name!r}; expected one of {', '.join(OPERATIONS)}"
@@ -174,14 +160,15 @@ def _mistakes(flags: argparse.Namespace) -> Iterator[str]:
         if flags.key_heads and (len(shape) < 3 or shape[-3] % flags.key_heads):
             yield f"--key-heads is {flags.key_heads}; expected a divisor of the heads in {shape}"
 
+    for path in filter(None, (flags.json, flags.plot)):
+        check_writable(path)
+    if plot := flags.plot:
+        if not find_spec("matplotlib"):
+            yield "--plot needs matplotlib; install it"
+        from matplotlib.backend_bases import FigureCanvasBase
 
-def _check_plot(plot: Path, json: Path | None) -> None:
-    if not find_spec("matplotlib"):
-        raise CommandError("--plot needs matplotlib; install it")
-    from matplotlib.backend_bases import FigureCanvasBase
-
-    formats = FigureCanvasBase.get_supported_filetypes()
-    if plot.suffix[1:].lower() not in formats:
-        raise CommandError(f"--plot is {plot}; expected a name that ends in .{', .'.join(formats)}")
-    if json and json.resolve() == plot.resolve():
-        raise CommandError(f"--json and --plot both name {plot}; expected two files")
+        formats = FigureCanvasBase.get_supported_filetypes()
+        if plot.suffix[1:].lower() not in formats:
+            yield f"--plot is {plot}; expected a name that ends in .{', .'.join(formats)}"
+        if flags.json and flags.json.resolve() == plot.resolve():
+            yield f"--json and --plot both name {plot}; expected two files"
