@@ -21,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         name = module.__name__.rpartition(".")[2]
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
-        module.add_arguments(command)
+        if module is not info:  # It has none.
+            module.add_arguments(command)
         command.set_defaults(execute=module.execute)
 
     arguments = parser.parse_args(argv)

@@ -4,8 +4,8 @@ import argparse
 import functools
 import itertools
 import math
-import time
-from collections.abc import Callable, Iterator
+import timeit
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -57,15 +57,22 @@ def _compare(operation: Operation, sizes: Sizes, device: Device) -> Iterator[tup
     steps = functools.partial(operation.steps, style="naive", **options)
     expected = _floats(steps(*map(_exact_part, given, itertools.count())), Device())
     placed = [each if isinstance(each, int) else device.upload(each) for each in given]
-    for function in (steps, functools.partial(operation.function, **options)):
+
+    def run(function: Any) -> Any:
         results = function(*placed)
+        device.synchronize()
+        return results
+
+    for function in (steps, functools.partial(operation.function, **options)):
+        results = run(function)
         arrays: list[Any] = [x for x in (*placed, *as_tuple(results)) if hasattr(x, "shape")]
         traffic = sum(each.nbytes for each in arrays)
         if function is steps:  # Its passes count the arrays that have the scores' size.
             counted = sum(each.shape == sizes.shape for each in arrays)
             traffic += (operation.passes - counted) * math.prod(sizes.shape) * given[0].itemsize
+        timer = timeit.Timer(functools.partial(run, function), setup=device.synchronize)
         error = error_norm(_floats(results, device), expected)
-        yield error, _best_time(functools.partial(function, *placed), device), traffic
+        yield error, min(timer.repeat(_REPEATS, 1)), traffic
 
 
 def _exact_part(argument: Any, place: int) -> Any:
@@ -85,14 +92,3 @@ def _floats(results: Any, device: Device) -> Any:
 
 def _cells(error: float, seconds: float, traffic: float) -> list[str]:
     return [f"{error:.1e}", f"{seconds * 1e3:.2f} ms", f"{traffic / 1e6:,.0f} MB"]
-
-
-def _best_time(call: Callable[[], Any], device: Device) -> float:
-    def once() -> float:
-        device.synchronize()
-        start = time.perf_counter()
-        call()
-        device.synchronize()
-        return time.perf_counter() - start
-
-    return min(once() for _ in range(_REPEATS))

@@ -12,10 +12,6 @@ _ROWS = 4096
 _LENGTHS = [2**power for power in range(1, 31)]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """There are none."""
-
-
 def execute(arguments: argparse.Namespace) -> None:
     print(f"softfuse {softfuse.__version__}")
     print(
