@@ -1,13 +1,13 @@
 """The types that files hold, and the types that softfuse computes them in."""
 
-from typing import Any, TypeAlias
+import math
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from softfuse._errors import CommandError
-from softfuse.cli.locations import Location
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -25,6 +25,18 @@ SAFETENSORS_TYPES: dict[str, DType] = {
     **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
     **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
 }
+
+
+class Layout(NamedTuple):
+    """An array in a file."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    fortran_order: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def float_type(stored: DType) -> DType:
@@ -49,9 +61,3 @@ def whole_numbers(stored: Array, name: str) -> Array:
             f"{name} holds {bad[0]}, which {stored.dtype.name} may have rounded; save integers"
         )
     return wide.astype(np.int64)
-
-
-def require_one_type(*named: tuple[Location, Array]) -> None:
-    if len({float_type(array.dtype) for _, array in named}) > 1:
-        found = " and ".join(f"{location} holds {array.dtype.name}" for location, array in named)
-        raise CommandError(f"{found}; expected one type, where integers count as float64")

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,14 +17,8 @@ BLOCK_BYTES = 64 << 20
 MOST_RUNS_PER_BLOCK = 1 << 14
 
 Index: TypeAlias = tuple[slice, ...]
-
-
-class Block(NamedTuple):
-    """Some whole rows on a device, as the arguments of a call."""
-
-    rows: Index  # Their place in an array that has one value per row.
-    operands: tuple[Any, ...]
-    options: dict[str, Any]
+# Some whole rows: their place among all rows, and a call's operands and options, on a device.
+Block: TypeAlias = tuple[Index, tuple[Any, ...], dict[str, Any]]
 
 
 class Logits(NamedTuple):
@@ -32,13 +26,10 @@ class Logits(NamedTuple):
 
     device: Device
     shape: tuple[int, ...]
+    row_shape: tuple[int, ...]
     axis: int  # Of the classes.
     dtype: DType  # Of the file that they come from.
-    blocks: Generator[Block, None, None]
-
-    @property
-    def row_shape(self) -> tuple[int, ...]:
-        return self.shape[: self.axis] + self.shape[self.axis + 1 :]
+    blocks: Iterator[Block]
 
 
 def capacity(itemsize: int) -> int:
@@ -74,14 +65,12 @@ class Blocks:
 
     def row_groups(self) -> Iterator[Index]:
         """Indices into an array that has one value per row."""
-        for cuts in self._grid(self._row_axes):
-            yield tuple(cuts[axis] for axis in self._row_axes)
+        return self._grid(self._row_axes)
 
     def pieces(self, rows: Index) -> Iterator[Index]:
         """The blocks that make up a group of rows, as indices into the array."""
-        for cuts in self._grid(self._axes):
-            cuts.update(zip(self._row_axes, rows, strict=True))
-            yield tuple(cuts[axis] for axis in range(len(self._shape)))
+        places = np.argsort([*self._row_axes, *self._axes])
+        return (tuple((*rows, *cuts)[at] for at in places) for cuts in self._grid(self._axes))
 
     def _fill(self, axes: Iterable[int]) -> dict[int, int]:
         """A block's extents, when each axis in turn takes all the room that it can."""
@@ -97,12 +86,12 @@ class Blocks:
         )
         return math.prod(self._extents[axis] for axis in list(first_cut_outwards)[1:])
 
-    def _grid(self, axes: list[int] | tuple[int, ...]) -> Iterator[dict[int, slice]]:
+    def _grid(self, axes: Sequence[int]) -> Iterator[Index]:
         """In the file's order."""
         outer_to_inner = [axis for axis in reversed(self._inner_to_outer) if axis in axes]
         cuts = [slices(self._shape[axis], self._extents[axis]) for axis in outer_to_inner]
         for block in itertools.product(*cuts):
-            yield dict(zip(outer_to_inner, block, strict=True))
+            yield tuple(block[outer_to_inner.index(axis)] for axis in axes)
 
 
 def groups(shape: tuple[int, ...], itemsize: int) -> Iterator[Index]:

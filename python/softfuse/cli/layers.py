@@ -1,7 +1,7 @@
 """A linear layer from files: a block of rows at a time, against the whole weight."""
 
 import argparse
-from collections.abc import Generator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from softfuse.bench.operations import Operation
 from softfuse.cli.array_types import FLOAT64, Array, float_type
 from softfuse.cli.blocks import Block, Logits, cut, groups
 from softfuse.cli.outputs import probability_type
-from softfuse.cli.progress import progress_bar
 from softfuse.cli.read_arrays import read_array, read_operands
 from softfuse.cli.score_flags import ScoreFlags, broadcast
 
@@ -40,7 +39,7 @@ def read(arguments: argparse.Namespace, operation: Operation) -> Logits:
         types = [x.dtype, result] if residual is None else [x.dtype, result, residual.dtype]
         row_bytes = max(classes, features) * max(float_type(each).itemsize for each in types)
 
-    def blocks() -> Generator[Block, None, None]:
+    def blocks() -> Iterator[Block]:
         """The weight's upload may take long, so it waits until every file has been checked."""
         has_bias = len(arguments.inputs) == len(operation.inputs)
         bias = read_array(arguments.inputs[-1], arguments.scratch) if has_bias else None
@@ -56,15 +55,13 @@ def read(arguments: argparse.Namespace, operation: Operation) -> Logits:
                 f"cannot hold the whole of {arguments.inputs[1]} on {device.name}: {error}"
             ) from error
         options = {"bias": None if bias is None else _upload(device, bias)}
-        with progress_bar(operation.name, x.size) as advance:
-            for rows in groups(x.shape[:-1], row_bytes):
-                own = options | score.for_block((*rows, slice(0, classes)), device)
-                if residual is not None:
-                    own["residual"] = _upload(device, cut(residual, rows))
-                yield Block(rows, (_upload(device, cut(x, rows)), placed), own)
-                advance(cut(x, rows).size)
+        for rows in groups(x.shape[:-1], row_bytes):
+            own = options | score.for_block((*rows, slice(0, classes)), device)
+            if residual is not None:
+                own["residual"] = _upload(device, cut(residual, rows))
+            yield rows, (_upload(device, cut(x, rows)), placed), own
 
-    return Logits(device, shape, x.ndim - 1, x.dtype, blocks())
+    return Logits(device, shape, score.row_shape, x.ndim - 1, x.dtype, blocks())
 
 
 def _read_operands(arguments: argparse.Namespace) -> tuple[Array, Array]:

@@ -8,14 +8,12 @@ import numpy as np
 import softfuse as sf
 from softfuse._devices import open_device
 from softfuse._errors import CommandError
-from softfuse.cli.array_types import Array, reduced_type, require_one_type
+from softfuse.cli.array_types import Array, Layout, reduced_type
 from softfuse.cli.blocks import cut, groups, store
 from softfuse.cli.locations import Location
 from softfuse.cli.outputs import create_output, probability_type
-from softfuse.cli.progress import progress_bar
-from softfuse.cli.read_arrays import read_array, read_state
-from softfuse.cli.score_flags import per_row
-from softfuse.cli.write_arrays import Layout
+from softfuse.cli.read_arrays import read_array, read_state, require_one_type
+from softfuse.cli.score_flags import broadcast
 
 
 def merge_states(arguments: argparse.Namespace) -> None:
@@ -48,10 +46,7 @@ def _merge(arguments: argparse.Namespace, parts: list[list[Array]], *result: Lay
     shape, dtype = parts[0][-1].shape, reduced_type(*(x.dtype for part in parts for x in part))
     row_bytes = (2 + sum(each.shape[-1] for each in result)) * dtype.itemsize * len(parts)
     device = open_device(arguments.device)
-    with (
-        create_output(arguments, *result, Layout(shape, dtype)) as outs,
-        progress_bar(arguments.operation, outs[-1].size) as advance,
-    ):
+    with create_output(arguments, shape, *result, Layout(shape, dtype)) as (outs, advance):
         for rows in groups(shape, row_bytes):
             cuts = ([np.array(cut(array, rows), dtype) for array in part] for part in parts)
             blocks = [list(map(device.upload, part)) for part in cuts]
@@ -60,7 +55,7 @@ def _merge(arguments: argparse.Namespace, parts: list[list[Array]], *result: Lay
                 out, state = sf.merge_outputs(zip((b[0] for b in blocks), states, strict=True))
             merged = [out, *state] if result else sf.merge_states(states)
             store(map(device.download, merged), outs, rows)
-            advance(cut(outs[-1], rows).size)
+            advance(rows)
 
 
 def _read_part(location: Location, scratch: Path) -> list[Array]:
@@ -68,5 +63,5 @@ def _read_part(location: Location, scratch: Path) -> list[Array]:
     out = read_array(location.member("out"), scratch)
     if out.ndim == 0:
         raise CommandError(f"{location} has a 0-d out; expected (..., d)")
-    name = f"the state in {location}"
-    return [out, *(per_row(half, out.shape[:-1], name) for half in read_state(location, scratch))]
+    name, state = f"the state in {location}", read_state(location, scratch)
+    return [out, *(broadcast(half, out.shape[:-1], name, per_row=True) for half in state)]

@@ -2,31 +2,49 @@
 
 import argparse
 import itertools
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
 
 from softfuse._errors import CommandError
 from softfuse.bench.operations import FUNCTIONS
-from softfuse.cli.array_types import BFLOAT16, FLOAT32, FLOATS, Array, DType, float_type
-from softfuse.cli.locations import NPY, SAFETENSORS, Location
-from softfuse.cli.read_arrays import held_keys, show_keys
-from softfuse.cli.write_arrays import Layout, create_arrays
+from softfuse.cli.array_types import BFLOAT16, FLOAT32, FLOATS, Array, DType, Layout, float_type
+from softfuse.cli.locations import NPY, NPZ, SAFETENSORS, Location
+from softfuse.cli.read_arrays import METADATA, held_keys, show_keys
+from softfuse.cli.replacing import check_writable
+from softfuse.cli.write_arrays import create_arrays
 
 _STATE = ("max", "sum")
 _PART = ("out", *_STATE)
 _TOKENS = ("logprobs", "entropy")
 
 
-def check_format(arguments: argparse.Namespace) -> None:
-    """Refuses a file that cannot hold the results."""
-    output = arguments.output
-    if (names := result_names(arguments)) and output.format == NPY:
+def check_output(arguments: argparse.Namespace) -> None:
+    """Refuses a file that cannot hold the results, or cannot be written."""
+    output, path = arguments.output, arguments.output.path
+    if (names := _result_names(arguments)) and output.format == NPY:
         count = {2: "two", 3: "three"}[len(names)]
         raise CommandError(
             f"{arguments.operation} gives {count} arrays, {', '.join(names[:-1])} and {names[-1]}; "
             "expected a .npz or .safetensors output"
         )
     if arguments.dtype == BFLOAT16.name and output.format != SAFETENSORS:
-        raise CommandError(f"{output.path} cannot hold bfloat16; expected a .safetensors output")
+        raise CommandError(f"{path} cannot hold bfloat16; expected a .safetensors output")
+    if output.format not in (NPY, NPZ, SAFETENSORS):
+        raise CommandError(
+            f"the output is {path}; expected a name that ends in {NPY}, {NPZ} or {SAFETENSORS}"
+        )
+    if output.format == NPY and output.key is not None:
+        raise CommandError(f"the output is {output}, but the one array of a .npy file has no key")
+    if output.format == SAFETENSORS and output.key == METADATA:
+        raise CommandError(f"the output is {output}, but safetensors reserves that key")
+    if path.exists() and not path.is_file():
+        raise CommandError(f"cannot write {path}: it exists and is not a regular file")
+    check_writable(path)
 
 
 def protect_other_arrays(arguments: argparse.Namespace) -> None:
@@ -61,15 +79,27 @@ def probability_type(arguments: argparse.Namespace, stored: DType) -> DType:
     return FLOAT32 if dtype == BFLOAT16 and arguments.output.format != SAFETENSORS else dtype
 
 
+@contextmanager
 def create_output(
-    arguments: argparse.Namespace, *layouts: Layout
-) -> AbstractContextManager[list[Array]]:
-    """An array for each result, with the layouts in turn. The last serves all that remain."""
+    arguments: argparse.Namespace, work: tuple[int, ...], *layouts: Layout, passes: int = 1
+) -> Iterator[tuple[list[Array], Callable[[tuple[slice, ...]], None]]]:
+    """An array for each result, with the layouts in turn. The last serves all that remain.
+
+    A progress bar on stderr, if that is a terminal, advances by blocks of the shape `work`.
+    """
     padded = itertools.chain(layouts, itertools.repeat(layouts[-1]))
-    return create_arrays(arguments.output, dict(zip(_output_keys(arguments), padded, strict=False)))
+    by_key = dict(zip(_output_keys(arguments), padded, strict=False))
+    with create_arrays(arguments.output, by_key) as outs:
+        if not sys.stderr.isatty():
+            yield outs, lambda _: None
+            return
+        entries = np.broadcast_to(0, work)
+        with Progress(console=Console(stderr=True), transient=True) as progress:
+            task = progress.add_task(arguments.operation, total=entries.size * passes)
+            yield outs, lambda index: progress.advance(task, entries[index].size)
 
 
-def result_names(arguments: argparse.Namespace) -> tuple[str, ...]:
+def _result_names(arguments: argparse.Namespace) -> tuple[str, ...]:
     """Of an operation that has several."""
     if arguments.operation == "merge_outputs" or arguments.return_state:
         return _PART
@@ -80,5 +110,5 @@ def result_names(arguments: argparse.Namespace) -> tuple[str, ...]:
 
 def _output_keys(arguments: argparse.Namespace) -> list[str]:
     output = arguments.output
-    names = [str(output.member(name).key) for name in result_names(arguments)]
+    names = [str(output.member(name).key) for name in _result_names(arguments)]
     return names or [output.key or arguments.operation]

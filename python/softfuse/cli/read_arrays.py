@@ -1,7 +1,6 @@
 """Opens the arrays of files without loading the large ones."""
 
 import json
-import math
 import os
 import shutil
 import tempfile
@@ -18,7 +17,7 @@ from numpy.lib import format as npy
 
 from softfuse._errors import CommandError
 from softfuse.cli import torch_files
-from softfuse.cli.array_types import FLOATS, SAFETENSORS_TYPES, Array, DType, require_one_type
+from softfuse.cli.array_types import FLOATS, SAFETENSORS_TYPES, Array, DType, Layout, float_type
 from softfuse.cli.locations import NPY, NPZ, SAFETENSORS, TORCH, Location
 
 # Smaller arrays are read: every mapping holds a descriptor, and states may come by the thousand.
@@ -54,6 +53,12 @@ def read_operands(locations: list[Location], scratch: Path) -> tuple[list[Array]
     require_one_type(*named)
     shapes = [f"{location} has shape {array.shape}" for location, array in named]
     return [array for _, array in named], (", " if shapes[2:] else " and ").join(shapes)
+
+
+def require_one_type(*named: tuple[Location, Array]) -> None:
+    if len({float_type(array.dtype) for _, array in named}) > 1:
+        found = " and ".join(f"{location} holds {array.dtype.name}" for location, array in named)
+        raise CommandError(f"{found}; expected one type, where integers count as float64")
 
 
 def read_state(location: Location, scratch: Path) -> tuple[Array, Array]:
@@ -136,9 +141,7 @@ def _choose_key(location: Location, keys: list[str]) -> str:
     return key or keys[0]
 
 
-def _npy_header(
-    file: IO[bytes], size: int, location: Location
-) -> tuple[tuple[int, ...], bool, DType]:
+def _npy_header(file: IO[bytes], size: int, location: Location) -> Layout:
     try:
         major, _ = npy.read_magic(file)
         read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
@@ -147,30 +150,29 @@ def _npy_header(
         raise CommandError(f"{location} has a truncated or corrupt .npy header") from error
     if dtype.hasobject:
         raise CommandError(f"{location} holds pickled Python objects, which are never loaded")
-    if (rest := size - file.tell() - math.prod(shape) * dtype.itemsize) > 0:
+    layout = Layout(shape, dtype, fortran_order)
+    if (rest := size - file.tell() - layout.nbytes) > 0:
         raise CommandError(
             f"{location} has {rest} bytes after its first array, as when arrays are appended; "
             "expected one array, or several in a .npz file"
         )
-    return shape, fortran_order, dtype
+    return layout
 
 
 def _read_npy(file: IO[bytes], size: int, location: Location, scratch: Path | None = None) -> Array:
-    shape, fortran_order, dtype = _npy_header(file, size, location)
-    _check_type(dtype, location)
-    needed, present = math.prod(shape) * dtype.itemsize, size - file.tell()
-    if present < needed:
+    layout = _npy_header(file, size, location)
+    _check_type(layout.dtype, location)
+    if (present := size - file.tell()) < layout.nbytes:
         raise CommandError(
             f"{location} is truncated: it has {present} bytes of data, "
-            f"and {dtype.name} of shape {shape} needs {needed}"
+            f"and {layout.dtype.name} of shape {layout.shape} needs {layout.nbytes}"
         )
-    order: Literal["C", "F"] = "F" if fortran_order else "C"
-    if scratch is None or needed < SMALLEST_MAPPED_BYTES:
-        return _array_at(file, shape, dtype, order)
+    if scratch is None or layout.nbytes < SMALLEST_MAPPED_BYTES:
+        return _array_at(file, layout)
     with tempfile.TemporaryFile(dir=scratch) as unpacked:
         shutil.copyfileobj(file, unpacked)
         unpacked.seek(0)
-        return _array_at(unpacked, shape, dtype, order)
+        return _array_at(unpacked, layout)
 
 
 def _check_type(dtype: DType, location: Location) -> None:
@@ -223,13 +225,12 @@ def _read_safetensors(file: IO[bytes], location: Location) -> Array:
     if entry["dtype"] not in SAFETENSORS_TYPES:
         raise CommandError(f"{location} has type {entry['dtype']}; {_EXPECTED_TYPES}")
     file.seek(entry["data_offsets"][0], os.SEEK_CUR)
-    return _array_at(file, tuple(entry["shape"]), SAFETENSORS_TYPES[entry["dtype"]], "C")
+    return _array_at(file, Layout(tuple(entry["shape"]), SAFETENSORS_TYPES[entry["dtype"]]))
 
 
-def _array_at(
-    file: IO[bytes], shape: tuple[int, ...], dtype: DType, order: Literal["C", "F"]
-) -> Array:
-    size = math.prod(shape) * dtype.itemsize
+def _array_at(file: IO[bytes], layout: Layout) -> Array:
+    shape, dtype, size = layout.shape, layout.dtype, layout.nbytes
+    order: Literal["C", "F"] = "F" if layout.fortran_order else "C"
     if size == 0 or size < SMALLEST_MAPPED_BYTES:
         return np.ndarray(shape, dtype, file.read(size), order=order)
     return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, order))

@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,11 @@ import softfuse as sf
 from softfuse._devices import Device, open_device
 from softfuse._errors import CommandError
 from softfuse.bench.operations import Operation
-from softfuse.cli.array_types import FLOAT64, Array, float_type, reduced_type
+from softfuse.cli.array_types import FLOAT64, Layout, float_type, reduced_type
 from softfuse.cli.blocks import Blocks, Index, cut, store
 from softfuse.cli.outputs import create_output, probability_type
-from softfuse.cli.progress import progress_bar
 from softfuse.cli.read_arrays import read_array, read_state
-from softfuse.cli.score_flags import ScoreFlags, per_row
-from softfuse.cli.write_arrays import Layout
+from softfuse.cli.score_flags import ScoreFlags, broadcast
 
 
 class Rows:
@@ -26,50 +24,49 @@ class Rows:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.x = x = read_array(arguments.inputs[0], arguments.scratch)
         self.axes = _axes(arguments.dim, x.shape)
-        self.row_shape = tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
-        self._score = ScoreFlags(arguments, x.shape, self.axes)
+        self.score = ScoreFlags(arguments, x.shape, self.axes)
         self.device = open_device(arguments.device)
 
-    def upload(self, index: Index) -> Any:
-        return self.device.upload(cut(self.x, index).astype(float_type(self.x.dtype), copy=False))
-
-    def options(self, index: Index) -> dict[str, Any]:
-        return self._score.for_block(index, self.device)
+    def upload(self, index: Index) -> tuple[Any, dict[str, Any]]:
+        """A block, and its score options."""
+        block = cut(self.x, index).astype(float_type(self.x.dtype), copy=False)
+        return self.device.upload(block), self.score.for_block(index, self.device)
 
 
 def run(arguments: argparse.Namespace, operation: Operation) -> None:
     """`softmax` and `log_softmax` read rows twice if blocks split them, first for their state."""
     rows = Rows(arguments)
     x, axes, device = rows.x, rows.axes, rows.device
-    state: Sequence[Array] = ()
-    if location := arguments.state:
-        halves = read_state(location, arguments.scratch)
-        state = [per_row(half, rows.row_shape, f"--state {location}") for half in halves]
-    layout = _layout(arguments, operation, rows)
+    row_shape, location = rows.score.row_shape, arguments.state
+    halves = read_state(location, arguments.scratch) if location else ()
+    state = [broadcast(half, row_shape, f"--state {location}", per_row=True) for half in halves]
+    kept_shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    shape, dtype = kept_shape if arguments.keepdim else row_shape, reduced_type(x.dtype)
+    if operation.normalises:
+        shape, dtype = x.shape, probability_type(arguments, x.dtype)
+    layout = Layout(shape, dtype, bool(np.isfortran(x)))
     blocks = Blocks(x, axes, max(float_type(x.dtype).itemsize, layout.dtype.itemsize))
     reads = 2 if operation.normalises and blocks.splits_rows and not state else 1
 
     def on_pieces(function: Any, group: Index, **options: Any) -> Iterator[tuple[Index, Any]]:
         for index in blocks.pieces(group):
-            yield index, function(rows.upload(index), axes, **options, **rows.options(index))
-            advance(cut(x, index).size)
+            block, own = rows.upload(index)
+            yield index, function(block, axes, **options, **own)
+            advance(index)
 
     def merged_state(group: Index) -> sf.SoftmaxState[Any]:
         """On the host and in float64, so that the error does not grow with the number of pieces."""
         states = (download_wide(device, each) for _, each in on_pieces(sf.softmax_state, group))
         return functools.reduce(lambda left, right: sf.merge_states([left, right]), states)
 
-    with (
-        create_output(arguments, layout) as outs,
-        progress_bar(operation.name, x.size * reads) as advance,
-    ):
+    with create_output(arguments, x.shape, layout, passes=reads) as (outs, advance):
         out = outs[0].squeeze(axes) if arguments.keepdim else outs[0]
         for group in blocks.row_groups():
             if operation.normalises:
                 options = {"dtype": device.dtype(out.dtype)}
                 if own := merged_state(group) if reads > 1 else [cut(h, group) for h in state]:
-                    dtype = reduced_type(x.dtype)
-                    options["state"] = tuple(device.upload(np.array(each, dtype)) for each in own)
+                    wide = reduced_type(x.dtype)
+                    options["state"] = tuple(device.upload(np.array(each, wide)) for each in own)
                 for index, result in on_pieces(operation.function, group, **options):
                     cut(out, index)[...] = device.download(result)
             elif operation.name == "softmax_state":
@@ -83,15 +80,6 @@ def run(arguments: argparse.Namespace, operation: Operation) -> None:
 
 def download_wide(device: Device, state: sf.SoftmaxState[Any]) -> sf.SoftmaxState[Any]:
     return sf.SoftmaxState(*(device.download(half).astype(FLOAT64) for half in state))
-
-
-def _layout(arguments: argparse.Namespace, operation: Operation, rows: Rows) -> Layout:
-    x, fortran_order = rows.x, bool(np.isfortran(rows.x))
-    if operation.normalises:
-        return Layout(x.shape, probability_type(arguments, x.dtype), fortran_order)
-    kept_shape = tuple(1 if axis in rows.axes else size for axis, size in enumerate(x.shape))
-    shape = kept_shape if arguments.keepdim else rows.row_shape
-    return Layout(shape, reduced_type(x.dtype), fortran_order)
 
 
 def _axes(text: str | None, shape: tuple[int, ...]) -> tuple[int, ...]:

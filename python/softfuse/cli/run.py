@@ -13,7 +13,6 @@ from softfuse.cli import merges, outputs, products, rows, score_flags, whole_row
 from softfuse.cli.array_types import FLOATS
 from softfuse.cli.locations import Location
 from softfuse.cli.locking import locked
-from softfuse.cli.write_arrays import check_output
 
 _MERGES = {"merge_states": merges.merge_states, "merge_outputs": merges.merge_outputs}
 _NAMES = [*FUNCTIONS, *_MERGES]
@@ -55,8 +54,7 @@ def execute(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
     if operation := FUNCTIONS.get(arguments.operation):
         _check_inputs(operation, len(arguments.inputs))
-    outputs.check_format(arguments)
-    check_output(arguments.output)
+    outputs.check_output(arguments)
     arguments.scratch = arguments.output.path.parent  # Where large inputs are unpacked.
     with locked(arguments.output.path):  # From before the first read, since it may be an input.
         outputs.protect_other_arrays(arguments)

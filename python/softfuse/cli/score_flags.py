@@ -10,6 +10,7 @@ import numpy as np
 from softfuse import ScoreOptions
 from softfuse._devices import Device
 from softfuse._errors import CommandError
+from softfuse._ops.steps import in_band
 from softfuse.cli.array_types import Array, float_type, reduced_type, whole_numbers
 from softfuse.cli.blocks import Index, cut
 from softfuse.cli.locations import Location
@@ -52,20 +53,14 @@ def _pair(text: str) -> tuple[int | None, int | None]:
     return first, second
 
 
-def broadcast(array: Array, shape: tuple[int, ...], name: str) -> Array:
-    with suppress(ValueError):
-        return np.broadcast_to(array, shape)
-    raise CommandError(f"{name} has shape {array.shape}; expected one that broadcasts to {shape}")
-
-
-def per_row(array: Array, row_shape: tuple[int, ...], name: str) -> Array:
-    if array.ndim in (0, len(row_shape)):
+def broadcast(array: Array, shape: tuple[int, ...], name: str, *, per_row: bool = False) -> Array:
+    """Values `per_row` may not leave out an axis, unless they leave out all."""
+    if not per_row or array.ndim in (0, len(shape)):
         with suppress(ValueError):
-            return np.broadcast_to(array, row_shape)
-    raise CommandError(
-        f"{name} has shape {array.shape}; expected {row_shape}, one value per row "
-        "(any of these sizes may be 1), or a 0-d array"
-    )
+            return np.broadcast_to(array, shape)
+    of_rows = f"{shape}, one value per row (any of these sizes may be 1), or a 0-d array"
+    expected = of_rows if per_row else f"one that broadcasts to {shape}"
+    raise CommandError(f"{name} has shape {array.shape}; expected {expected}")
 
 
 class ScoreFlags:
@@ -75,6 +70,7 @@ class ScoreFlags:
         self, arguments: argparse.Namespace, shape: tuple[int, ...], axes: tuple[int, ...]
     ) -> None:
         self._shape, self._axes = shape, axes
+        self.row_shape = tuple(size for axis, size in enumerate(shape) if axis not in axes)
         self._given = {
             name: value for name in NAMES if (value := getattr(arguments, name)) is not None
         }
@@ -90,6 +86,7 @@ class ScoreFlags:
                 f"--piece is {self._start},{self._total}; expected room for {length} entries"
             )
         self._is_banded = bool(self._given.keys() & {"causal", "window"})
+        self.has_masking = self._is_banded or bool(self._given.keys() & {"mask", "lengths"})
         if self._is_banded:
             self._check_band()
 
@@ -105,7 +102,7 @@ class ScoreFlags:
             raise CommandError(f"{flag} holds bool; expected integers")
         if array.ndim == len(self._shape) and all(array.shape[axis] == 1 for axis in self._axes):
             array = array.squeeze(self._axes)
-        return per_row(array, tuple(np.delete(self._shape, self._axes).astype(int).tolist()), flag)
+        return broadcast(array, self.row_shape, flag, per_row=True)
 
     def _check_band(self) -> None:
         if len(self._shape) < 2 or self._axes != (len(self._shape) - 1,):
@@ -117,10 +114,6 @@ class ScoreFlags:
             )
         if any(side is not None and side < 0 for side in self._given.get("window", ())):
             raise CommandError("--window has a negative side; expected 0 or more")
-
-    @property
-    def has_masking(self) -> bool:
-        return self._is_banded or bool(self._given.keys() & {"mask", "lengths"})
 
     def lengths_within(self, index: Index) -> Array | None:
         """How many entries of `x[index]` each row's length covers, for rows along the last axis."""
@@ -174,8 +167,6 @@ class ScoreFlags:
             causal = self._given.get("causal")
             diagonal = places[-2] + (total - self._shape[-2] if causal == "lower_right" else 0)
             left, right = self._given.get("window", (None, None))
-            if causal or right is not None:
-                keep = keep & (key - diagonal <= (0 if causal else right))
-            if left is not None:
-                keep = keep & (diagonal - key <= left)
+            if causal or (left, right) != (None, None):
+                keep = keep & in_band(key - diagonal, 0, left, 0 if causal else right)
         return keep

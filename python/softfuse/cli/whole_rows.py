@@ -2,8 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,10 @@ import numpy as np
 from softfuse._errors import CommandError
 from softfuse.bench.operations import Operation
 from softfuse.cli import layers, targets
-from softfuse.cli.array_types import float_type, reduced_type
+from softfuse.cli.array_types import Layout, float_type, reduced_type
 from softfuse.cli.blocks import Block, Blocks, Logits, store
-from softfuse.cli.outputs import create_output, probability_type, result_names
-from softfuse.cli.progress import progress_bar
+from softfuse.cli.outputs import create_output, probability_type
 from softfuse.cli.rows import Rows
-from softfuse.cli.write_arrays import Layout
 
 
 def run(arguments: argparse.Namespace, operation: Operation) -> None:
@@ -34,8 +31,7 @@ def run(arguments: argparse.Namespace, operation: Operation) -> None:
     target = targets.Target(arguments, operation, logits) if operation.is_loss else None
     options |= target.options if target else {}
     sums = []
-    # Closing takes the progress bar down before an error is printed.
-    with closing(logits.blocks), create_output(arguments, *layouts) as outs:
+    with create_output(arguments, logits.row_shape, *layouts) as (outs, advance):
         for rows, operands, own_options in logits.blocks:
             operands += (target.upload(rows),) if target else ()
             results = operation.function(*operands, **options, **own_options)
@@ -43,6 +39,7 @@ def run(arguments: argparse.Namespace, operation: Operation) -> None:
                 sums.append(float(results))
             else:
                 store(map(logits.device.download, results if outs[1:] else [results]), outs, rows)
+            advance(rows)
         if target and sums:  # They meet on the host, in float64.
             denominator = 1 if arguments.reduction == "sum" else target.weight
             outs[0][...] = sum(sums) / denominator if denominator else math.nan
@@ -51,7 +48,7 @@ def run(arguments: argparse.Namespace, operation: Operation) -> None:
 def _options(arguments: argparse.Namespace, operation: Operation) -> dict[str, Any]:
     """The flags that are numbers or switches, and that every block takes alike."""
     flags = {name: getattr(arguments, name, None) for name in operation.parameters}
-    options = {name: value for name, value in flags.items() if isinstance(value, int | float)}
+    options: dict[str, Any] = {n: v for n, v in flags.items() if isinstance(v, int | float)}
     if "tf32" in flags:
         options["tf32"] = bool(arguments.tf32)
     if (mebibytes := arguments.max_workspace) is not None:
@@ -59,7 +56,7 @@ def _options(arguments: argparse.Namespace, operation: Operation) -> dict[str, A
             raise CommandError(f"--max-workspace is {mebibytes}; expected a positive number of MiB")
         options["max_workspace"] = mebibytes << 20
     if "reduction" in flags:
-        return options | {"reduction": "none" if arguments.reduction == "none" else "sum"}
+        options["reduction"] = "none" if arguments.reduction == "none" else "sum"
     return options
 
 
@@ -74,29 +71,25 @@ def _layouts(arguments: argparse.Namespace, operation: Operation, logits: Logits
             raise CommandError(f"{operation.name} needs -k, the number of entries to choose")
         if not 0 <= k <= length:
             raise CommandError(f"-k is {k}; expected 0 to the row length, {length}")
-        shape = (*shape, k)
-    return [
-        Layout(shape, np.dtype(np.int64) if name == "indices" else reduced_type(logits.dtype))
-        for name in result_names(arguments) or [operation.name]
-    ]
+        return [Layout((*shape, k), each) for each in (reduced_type(logits.dtype), np.dtype("i8"))]
+    return [Layout(shape, reduced_type(logits.dtype))]
 
 
 def _read_logits(arguments: argparse.Namespace, operation: Operation) -> Logits:
     rows = Rows(arguments)
-    x, dtype = rows.x, float_type(rows.x.dtype)
+    x, dtype, row_shape = rows.x, float_type(rows.x.dtype), rows.score.row_shape
     if len(rows.axes) != 1:
         raise CommandError(
             f"{operation.name} needs rows along one axis; the input has shape {x.shape}"
         )
     [axis] = rows.axes
 
-    def blocks() -> Generator[Block, None, None]:
-        first_entries = x[(slice(None),) * axis + (0, ...)] if x.size else np.empty(rows.row_shape)
+    def blocks() -> Iterator[Block]:
+        first_entries = x[(slice(None),) * axis + (0, ...)] if x.size else np.empty(row_shape)
         grid = Blocks(first_entries, (), max(x.shape[axis], 1) * dtype.itemsize)
-        with progress_bar(operation.name, x.size) as advance:
-            for group in grid.row_groups():
-                index = (*group[:axis], slice(0, x.shape[axis]), *group[axis:])
-                yield Block(group, (rows.upload(index),), rows.options(index))
-                advance(x[index].size)
+        for group in grid.row_groups():
+            index = (*group[:axis], slice(0, x.shape[axis]), *group[axis:])
+            block, options = rows.upload(index)
+            yield group, (block,), options
 
-    return Logits(rows.device, x.shape, axis, x.dtype, blocks())
+    return Logits(rows.device, x.shape, row_shape, axis, x.dtype, blocks())

@@ -9,46 +9,18 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from softfuse._errors import CommandError
-from softfuse.cli.array_types import SAFETENSORS_TYPES, Array, DType
-from softfuse.cli.locations import NPY, NPZ, SAFETENSORS, Location
+from softfuse.cli.array_types import SAFETENSORS_TYPES, Array, Layout
+from softfuse.cli.locations import NPY, NPZ, Location
 from softfuse.cli.read_arrays import METADATA, safetensors_header
-from softfuse.cli.replacing import check_writable, replacing
+from softfuse.cli.replacing import replacing
 
 _SAFETENSORS_ALIGNMENT = 8
 _COPIED_BYTES = 1 << 20
-
-
-class Layout(NamedTuple):
-    """An array of an output."""
-
-    shape: tuple[int, ...]
-    dtype: DType
-    fortran_order: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def check_output(output: Location) -> None:
-    path = output.path
-    if output.format not in (NPY, NPZ, SAFETENSORS):
-        raise CommandError(
-            f"the output is {path}; expected a name that ends in {NPY}, {NPZ} or {SAFETENSORS}"
-        )
-    if output.format == NPY and output.key is not None:
-        raise CommandError(f"the output is {output}, but the one array of a .npy file has no key")
-    if output.format == SAFETENSORS and output.key == METADATA:
-        raise CommandError(f"the output is {output}, but safetensors reserves that key")
-    if path.exists() and not path.is_file():
-        raise CommandError(f"cannot write {path}: it exists and is not a regular file")
-    check_writable(path)
 
 
 @contextmanager
@@ -57,25 +29,22 @@ def create_arrays(output: Location, layouts: dict[str, Layout]) -> Iterator[list
 
     An exception in the body leaves `output` as it was.
     """
-    create = {NPY: _create_npy, NPZ: _create_npz, SAFETENSORS: _create_safetensors}[output.format]
     with replacing(output.path) as file, ExitStack() as stack:
         has_content = output.path.exists() and output.path.stat().st_size
         old = stack.enter_context(output.path.open("rb")) if has_content else None
-        yield stack.enter_context(create(file, layouts, old))
+        if output.format == NPY:
+            yield [_create_npy(file, *layouts.values())]
+        elif output.format == NPZ:
+            yield stack.enter_context(_create_npz(file, layouts, old))
+        else:
+            yield _create_safetensors(file, layouts, old)
 
 
-@contextmanager
-def _create_npy(
-    file: IO[bytes], layouts: dict[str, Layout], _: IO[bytes] | None
-) -> Iterator[list[Array]]:
-    [layout] = layouts.values()
-    header = {
-        "descr": npy.dtype_to_descr(layout.dtype),
-        "fortran_order": layout.fortran_order,
-        "shape": layout.shape,
-    }
+def _create_npy(file: IO[bytes], layout: Layout) -> Array:
+    shape, dtype, fortran_order = layout
+    header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": fortran_order, "shape": shape}
     npy.write_array_header_1_0(file, header)
-    yield [_append_array(file, layout)]
+    return _append_array(file, layout)
 
 
 @contextmanager
@@ -114,21 +83,17 @@ def _copy_zip_members(
     return members, archive.comment
 
 
-@contextmanager
 def _create_safetensors(
     file: IO[bytes], layouts: dict[str, Layout], old: IO[bytes] | None
-) -> Iterator[list[Array]]:
+) -> list[Array]:
     # The library can only write arrays that are complete, in memory, and of the framework's types.
     header = safetensors_header(old, Path(old.name)) if old else {}
     base = old.tell() if old else 0
+    spans = {key: range(*entry["data_offsets"]) for key, entry in header.items() if key != METADATA}
     for key, layout in layouts.items():
         [type_name] = (name for name, dtype in SAFETENSORS_TYPES.items() if dtype == layout.dtype)
-        header[key] = {
-            "dtype": type_name,
-            "shape": layout.shape,
-            "data_offsets": (0, layout.nbytes),
-        }
-    spans = {key: range(*entry["data_offsets"]) for key, entry in header.items() if key != METADATA}
+        header[key] = {"dtype": type_name, "shape": layout.shape}
+        spans[key] = range(layout.nbytes)
     # A size is a multiple of its type's width, so this order keeps every array aligned.
     order = sorted(spans, key=lambda key: -math.gcd(len(spans[key]), _SAFETENSORS_ALIGNMENT))
     end = 0
@@ -143,7 +108,7 @@ def _create_safetensors(
             arrays[key] = _append_array(file, layouts[key]._replace(fortran_order=False))
         elif old:
             _append_bytes(file, old, base + spans[key].start, base + spans[key].stop)
-    yield [arrays[key] for key in layouts]
+    return [arrays[key] for key in layouts]
 
 
 def _append_bytes(file: IO[bytes], source: IO[bytes], start: int, stop: int) -> None:
