@@ -192,9 +192,14 @@ struct MatmulProblem : MatmulSource {
       group = 4 * tiling.slots + row_tiles;
       take_digit(group, row_tiles);
     }
+    // The first group is the one that may be short, since the last has the gaps to fill.
+    int64_t count = batch.count - 1;
+    const int64_t missing = group - 1 - take_digit(count, group);
+    const bool is_first = index < (group - missing) * row_tiles;
+    if (!is_first) index += missing * row_tiles;
     int64_t within = take_digit(index, group * row_tiles);
-    const int64_t first = index * group;
-    const int64_t matrix = first + take_digit(within, clamped(batch.count - first, 1, group));
+    const int64_t first = is_first ? 0 : index * group - missing;
+    const int64_t matrix = first + take_digit(within, is_first ? group - missing : group);
     return {.matrix = matrix,
             .rows = tile_span(row_tiles - 1 - within, tiling.rows),
             .columns = tile_span(panel, tiling.columns),
