@@ -117,6 +117,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/attention/block_mask_sm80.cu
     src/cuda/attention/dispatch.cc
     src/cuda/attention/forward_sm80.cu
+    src/cuda/attention/one_gradient_sm80.cu
     src/cuda/common/blas.cc
     src/cuda/common/copy_sm80.cu
     src/cuda/common/transpose_sm80.cu

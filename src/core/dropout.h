@@ -15,17 +15,12 @@ struct Draws {
   std::uint64_t low;
   std::uint64_t high;
 
-  // The counter, on its way through the rounds.
-  struct Philox {
-    static constexpr std::uint32_t kRounds = 10;
-
-    std::uint32_t words[4];
-
-    SOFTFUSE_INLINE static Philox of(std::uint64_t block, std::uint64_t row) {
-      return {static_cast<std::uint32_t>(block), upper(block), static_cast<std::uint32_t>(row),
-              upper(row)};
-    }
-    SOFTFUSE_INLINE void take_round(std::uint64_t key, std::uint32_t round) {
+  SOFTFUSE_INLINE static Draws philox(std::uint64_t key, std::uint64_t block, std::uint64_t row) {
+    const auto upper = [](std::uint64_t both) { return static_cast<std::uint32_t>(both >> 32U); };
+    std::uint32_t words[] = {static_cast<std::uint32_t>(block), upper(block),
+                             static_cast<std::uint32_t>(row), upper(row)};
+    SOFTFUSE_UNROLL
+    for (std::uint32_t round = 0; round < 10; ++round) {
       const std::uint64_t first = std::uint64_t{0xD2511F53} * words[0];
       const std::uint64_t second = std::uint64_t{0xCD9E8D57} * words[2];
       words[0] = upper(second) ^ words[1] ^ (static_cast<std::uint32_t>(key) + round * 0x9E3779B9U);
@@ -33,20 +28,8 @@ struct Draws {
       words[2] = upper(first) ^ words[3] ^ (upper(key) + round * 0xBB67AE85U);
       words[3] = static_cast<std::uint32_t>(first);
     }
-    [[nodiscard]] SOFTFUSE_INLINE Draws draws() const {
-      return {.low = std::uint64_t{words[1]} << 32U | words[0],
-              .high = std::uint64_t{words[3]} << 32U | words[2]};
-    }
-    SOFTFUSE_INLINE static std::uint32_t upper(std::uint64_t both) {
-      return static_cast<std::uint32_t>(both >> 32U);
-    }
-  };
-
-  SOFTFUSE_INLINE static Draws philox(std::uint64_t key, std::uint64_t block, std::uint64_t row) {
-    Philox counter = Philox::of(block, row);
-    SOFTFUSE_UNROLL
-    for (std::uint32_t round = 0; round < Philox::kRounds; ++round) counter.take_round(key, round);
-    return counter.draws();
+    return {.low = std::uint64_t{words[1]} << 32U | words[0],
+            .high = std::uint64_t{words[3]} << 32U | words[2]};
   }
 
   // The 8 that begin `skip` into these and go on in `next`.

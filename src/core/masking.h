@@ -36,10 +36,14 @@ struct Masking {
   [[nodiscard]] SOFTFUSE_INLINE Span visible(const Extent& rows, int64_t row,
                                              int64_t length) const {
     if (!narrows()) return {.first = 0, .last = length};
+    return visible_to(banded ? offset_of(rows, query, row) : 0, length_of(rows, row), length);
+  }
+
+  // The same from a row's index along the queries' axis, and its length_of().
+  [[nodiscard]] SOFTFUSE_INLINE Span visible_to(int64_t own, int64_t last, int64_t length) const {
     int64_t first = 0;
-    int64_t last = length_of(rows, row);
     if (banded) {
-      const int64_t diagonal = offset_of(rows, query, row) + (lower_right ? last - queries : 0);
+      const int64_t diagonal = own + (lower_right ? last - queries : 0);
       first = diagonal - left;
       last = clamped(diagonal + right + 1, 0, last);
     }

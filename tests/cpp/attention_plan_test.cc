@@ -3,11 +3,11 @@
 
 #include <gtest/gtest.h>
 
+#include <set>
 #include <vector>
 
 #include "cuda/attention/backward_plan.h"
 #include "devices.h"
-#include "ops/common/checks.h"
 
 namespace softfuse::cuda {
 namespace {
@@ -37,34 +37,35 @@ TEST(AttentionPlan, HopperTakesAlignedOperandsOf16Bits) {
   EXPECT_FALSE(plan_attention(head(4096, 4096, 128, DType::kFloat32), kH100).hopper);
 }
 
-TEST(AttentionPlan, OnlyHopperMakesAllGradientsInOneMainloop) {
+TEST(AttentionPlan, OneMainloopMakesAllGradientsOfHeadsThatItsRegistersHold) {
   for (const int64_t size : {64, 80, 96, 128, 192, 256}) {
     auto problem = head<AttentionGradientProblem>(4096, 4096, size);
     problem.side = Side::kAll;
     EXPECT_TRUE(plan_attention(problem, kH100).tiling.takes_both);
-    EXPECT_FALSE(plan_attention(problem, kA100).tiling.takes_both);
+    EXPECT_EQ(plan_attention(problem, kA100).tiling.takes_both, size <= 128);
   }
 }
 
-AttentionGradientProblem backward_on_hopper(int64_t heads, int64_t queries, int64_t keys) {
-  auto problem = head<AttentionGradientProblem>(queries, keys, 128);
+BackwardPlan backward_plan(AttentionGradientProblem problem, const DeviceLimits& device) {
   problem.side = Side::kAll;
-  problem.batch.count = problem.fold.kept.count = heads;
-  problem.query_fold.out.first.data = nowhere();
-  problem.set_tiling(plan_attention(problem, kH100).tiling);
-  return problem;
+  problem.batch.count = problem.fold.kept.count * problem.fold.summed.count;
+  problem.query_fold.is_wanted = true;
+  const MatmulPlan kernel = plan_attention(problem, device);
+  problem.set_tiling(kernel.tiling);
+  return {problem, kernel, nullptr};
 }
 
 // A block waits for those before it, so this is what rules out a deadlock.
 TEST(AttentionPlan, EveryBlockOfKeysIsClaimedOnceAndAfterThoseBeforeIt) {
   for (int trial = 0; trial < 400; ++trial) {
     auto problem =
-        backward_on_hopper(1 + trial * 7 % 75, 1 + trial * 131 % 9000, 65 + trial * 517 % 9000);
+        head<AttentionGradientProblem>(1 + trial * 131 % 9000, 65 + trial * 517 % 9000, 128);
+    problem.fold.kept.count = 1 + trial * 7 % 75;
     problem.fold.parts = 1 + trial % 3;
     problem.fold.summed.count = 1 + trial % 5;
     problem.masking.banded = trial % 2 == 0;
     problem.masking.total = problem.length();
-    const sm90::BackwardPlan plan(problem, nullptr);
+    const BackwardPlan plan = backward_plan(problem, trial % 4 < 2 ? kH100 : kA100);
     std::vector<int> claimed(problem.fold.kept.count);
     for (unsigned index = 0; index < plan.work_tiles; ++index) {
       const auto [key_head, block, part] = plan.work_tile(index);
@@ -75,11 +76,15 @@ TEST(AttentionPlan, EveryBlockOfKeysIsClaimedOnceAndAfterThoseBeforeIt) {
   }
 }
 
-TEST(AttentionPlan, HoppersBackwardPassNeedsLittleBesideOneFloatForEachOfQ) {
+TEST(AttentionPlan, TheBackwardPassNeedsLittleBesideOneFloatForEachOfQ) {
   constexpr int64_t kSlack = 40 << 20;
   for (const int64_t queries : {1, 300, 4096, 1 << 20}) {
-    const sm90::BackwardPlan plan(backward_on_hopper(8, queries, 1 << 20), nullptr);
-    EXPECT_LT(plan.bytes, 8 * queries * (128 + 6) * sizeof(float) + kSlack) << queries;
+    auto problem = head<AttentionGradientProblem>(queries, 1 << 20, 128);
+    problem.fold.kept.count = 8;
+    for (const DeviceLimits& device : {kH100, kA100}) {
+      EXPECT_LT(backward_plan(problem, device).bytes, 8 * queries * 129 * sizeof(float) + kSlack)
+          << queries;
+    }
   }
 }
 
@@ -145,6 +150,25 @@ TEST(AttentionPlan, BlocksClaimWorkTilesOnlyIfThoseAreManyAndUneven) {
   EXPECT_FALSE(claims(32'768, false, kH100));
   EXPECT_FALSE(claims(4096, true, kH100));
   EXPECT_FALSE(claims(32'768, true, kA100));
+}
+
+TEST(AttentionPlan, EveryTileOfRowsIsOneWorkTileAndTheLastGroupOfMatricesIsWhole) {
+  for (const int64_t heads : {1, 5, 66, 67, 68, 134, 192}) {
+    AttentionProblem problem = head(1024, 1024, 128);
+    problem.batch.count = heads;
+    problem.masking.banded = true;
+    problem.set_tiling(plan_attention(problem, kH100).tiling);
+    std::set<std::pair<int64_t, int64_t>> found;
+    int64_t last_long = 0;
+    for (int64_t index = 0; index < problem.work_tiles(); ++index) {
+      const MatmulWorkTile tile = problem.work_tile(index);
+      ASSERT_TRUE(tile.matrix >= 0 && tile.matrix < heads && tile.rows.first >= 0);
+      found.emplace(tile.matrix, tile.rows.first);
+      if (tile.rows.last == 1024) last_long = index;
+    }
+    EXPECT_EQ(found.size(), 8 * heads);
+    EXPECT_EQ(problem.work_tiles() - 1 - last_long, 7 * std::min<int64_t>(heads, 67));
+  }
 }
 
 TEST(AttentionPlan, EverySizeFitsEveryDevice) {

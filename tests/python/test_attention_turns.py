@@ -1,4 +1,4 @@
-"""Hopper's backward pass, in which blocks of keys take turns to add to the gradient of q."""
+"""The backward pass on a GPU, in which blocks of keys take turns to add to the gradient of q."""
 
 import pytest
 
@@ -17,7 +17,6 @@ extern "C" __global__ void hog(volatile int* flags, long long most_cycles) {
   if (flags[0] == 0) flags[2] = 1;
 }
 """
-HOG_BYTES = 96 * 1024
 
 
 def gradients(operands, **options):
@@ -57,8 +56,19 @@ def test_more_work_tiles_than_blocks_give_the_same_bits_every_time(cuda, size, n
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
-def test_few_rows_take_their_terms_in_several_accumulators(cuda, size):
-    operands = heads("cuda", torch.float16, 300, 9000, size)
+@pytest.mark.parametrize("name", ["causal", "stripes", "packed"])
+def test_dropout_keeps_step_with_tiles_that_are_skipped(cuda, size, name):
+    n = 700
+    operands = heads("cuda", torch.bfloat16, n, n, size, None, (50,), (25,))
+    assert_accurate("attention", *operands, dropout=0.4, seed=5, **OPTIONS[name](n, n))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [*((torch.float16, size) for size in (64, 128, 256)), (torch.float32, 72), (torch.float64, 40)],
+)
+def test_few_rows_take_their_terms_in_several_accumulators(cuda, dtype, size):
+    operands = heads("cuda", dtype, 300, 9000, size)
     assert_accurate("attention", *operands)
     assert_accurate("attention", *operands, mask=stripes(300, 9000))
 
@@ -69,7 +79,8 @@ def test_it_ends_while_another_stream_holds_most_of_the_gpu(cuda, name):
     operands = heads("cuda", torch.bfloat16, n, n, 128, None, (12,))
     options = OPTIONS[name](n, n)
     hog = cuda.cupy.RawKernel(HOG, "hog")
-    hog.max_dynamic_shared_size_bytes = HOG_BYTES
+    hog_bytes = cuda.cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]
+    hog.max_dynamic_shared_size_bytes = hog_bytes
     blocks = torch.cuda.get_device_properties(0).multi_processor_count - 3
     flags = torch.zeros(3, dtype=torch.int32, device="cuda")
 
@@ -88,7 +99,7 @@ def test_it_ends_while_another_stream_holds_most_of_the_gpu(cuda, name):
         flags.zero_()
         torch.cuda.synchronize()
         with cuda.cupy.cuda.Stream(non_blocking=True):
-            hog((blocks,), (32,), (flags.data_ptr(), 60 * 10**9), shared_mem=HOG_BYTES)
+            hog((blocks,), (32,), (flags.data_ptr(), 60 * 10**9), shared_mem=hog_bytes)
         found = step()
     torch.cuda.synchronize()
     assert flags[2].item() == 0

@@ -50,7 +50,7 @@ enum class Side : std::uint8_t {
   kKeys,     // g transposed times q
   kValues,   // p transposed times upstream
   kKeysAndValues,
-  kAll  // Those two and the queries', of which any may be unwanted. Only Hopper has it.
+  kAll  // Those two and the queries', of which any may be unwanted. The CPU lacks it.
 };
 
 struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
@@ -63,9 +63,7 @@ struct AttentionGradientProblem : Attending<ScoreGradientProblem> {
   [[nodiscard]] SOFTFUSE_INLINE bool loops_over_rows() const { return side >= Side::kKeys; }
   [[nodiscard]] SOFTFUSE_INLINE bool wants_values() const { return side >= Side::kValues; }
   [[nodiscard]] SOFTFUSE_INLINE bool wants_scores() const { return side != Side::kValues; }
-  [[nodiscard]] SOFTFUSE_INLINE bool wants_queries() const {
-    return side == Side::kQueries || query_fold.out.first.data != nullptr;
-  }
+  [[nodiscard]] SOFTFUSE_INLINE bool wants_queries() const { return query_fold.is_wanted; }
   [[nodiscard]] SOFTFUSE_INLINE bool may_meet_hidden_keys() const {
     return side == Side::kQueries && masking.given;
   }

@@ -122,8 +122,6 @@ struct RowTermsMap : MatmulGradientSource {
   Matrix upstream_rows{};
   StateOperand state{};
   const double* residues = nullptr;  // If set, the map only takes them out of the terms.
-  // Whether a dot's order of addition, and so its last bit, may depend on the arrays' layout.
-  bool may_reorder = false;
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return rows.count; }
   [[nodiscard]] int64_t cost() const { return 64 + width(); }
@@ -204,6 +202,7 @@ struct Fold {
   Strides summed_batch{};
   int64_t parts = 1;
   BatchedView out{};  // Over `kept`. A part's terms lie one element after those of the part before.
+  bool is_wanted = false;  // If not, a mainloop for several gradients leaves this one out.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t matrix(int64_t of_kept, int64_t of_summed) const {
     return offset_of(kept, kept_batch, of_kept) + offset_of(summed, summed_batch, of_summed);

@@ -1,6 +1,6 @@
 // What comes before Hopper's backward kernel: a warp describes a tile of rows, and tells the blocks
 // of keys that it sees.
-#include "cuda/attention/backward_plan.h"
+#include "cuda/attention/backward_visits.cuh"
 #include "cuda/attention/tiles_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
@@ -55,20 +55,19 @@ struct Row {
 
 __global__ __launch_bounds__(kWarps* kWarpSize) void row_notes_kernel(
     int64_t /*first_block*/, const __grid_constant__ AttentionGradientProblem problem,
-    const __grid_constant__ BackwardPlan plan) {
+    const __grid_constant__ HopperBackwardPlan plan) {
   let_next_kernel_start();
   const int index = static_cast<int>(blockIdx.x) * kWarps + warp_index();
   if (index >= plan.all_tiles) return;
-  const int head = index / plan.members / plan.row_tiles;
-  const int tile = index / plan.members % plan.row_tiles;
-  const auto matrix = static_cast<int>(problem.fold.matrix(head, index % plan.members));
+  const RowTileEntry entry(problem, plan, index);
+  const int matrix = entry.matrix;
+  const int tile = entry.tile;
   const int rows = problem.tiling.rows;
-  const int keys = problem.tiling.keys;
 
   auto* notes = reinterpret_cast<float*>(plan.notes + int64_t{plan.tile_index(matrix, tile)} *
                                                           rows * kRowNoteBytes);
   int2 hull{INT_MAX, 0};
-  RowTile::Reach own{.first_block = INT_MAX, .last_common = INT_MAX};
+  TileNotes own{.last_common = INT_MAX};
 #pragma unroll 1
   for (int i = lane_index(); i < rows; i += kWarpSize) {
     const Row row(problem, matrix, tile * rows + i);
@@ -82,55 +81,38 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void row_notes_kernel(
     own.is_unsafe |= row.is_unsafe;
     own.has_lone |= row.is_lone;
   }
-  hull = {__reduce_min_sync(~0U, hull.x), __reduce_max_sync(~0U, hull.y)};
+  entry.record({__reduce_min_sync(~0U, hull.x), __reduce_max_sync(~0U, hull.y)});
 
-  const BlockMask::OfMatrix mask = problem.block_mask.at(matrix);
-  SeeingTiles* seeing = plan.seeing + head * plan.blocks;
-#pragma unroll 1
-  for (int block = hull.x / keys + lane_index(); block < ceil_div(hull.y, keys);
-       block += kWarpSize) {
-    if (mask.hides(tile_span(tile, rows), tile_span(block, keys))) continue;
-    own.first_block = min(own.first_block, block);
-    own.last_block = block + 1;
-    atomicMax(&seeing[block].first_from_end, plan.row_tiles - tile);
-    atomicMax(&seeing[block].last, tile + 1);
-    if (problem.has_padding()) atomicMax(&seeing[block].last_key, hull.y);
-  }
-  const RowTile::Reach all{.first_block = __reduce_min_sync(~0U, own.first_block),
-                           .last_block = __reduce_max_sync(~0U, own.last_block),
-                           .first_common = __reduce_max_sync(~0U, own.first_common),
-                           .last_common = __reduce_min_sync(~0U, own.last_common),
-                           .mask_flags = mask.flags,
-                           .is_unusual = !all_in_warp(!own.is_unusual),
-                           .is_unsafe = !all_in_warp(!own.is_unsafe),
-                           .has_lone = !all_in_warp(!own.has_lone)};
+  const TileNotes all{.first_common = __reduce_max_sync(~0U, own.first_common),
+                      .last_common = __reduce_min_sync(~0U, own.last_common),
+                      .is_unusual = !all_in_warp(!own.is_unusual),
+                      .is_unsafe = !all_in_warp(!own.is_unsafe),
+                      .has_lone = !all_in_warp(!own.has_lone)};
+  KeyHead& head = plan.heads[entry.head];
+  TilePlace& place = plan.places[index];
   // Each of four lanes finds the place of an operand.
   const BatchedView* operands[] = {&problem.q, &problem.upstream, &problem.k, &problem.v};
-  BoxPlace* places[] = {&plan.tiles[index].place.q, &plan.tiles[index].place.upstream,
-                        &plan.heads[head].k, &plan.heads[head].v};
+  BoxPlace* places[] = {&place.q, &place.upstream, &head.k, &head.v};
   const bool leads = index % (plan.members * plan.row_tiles) == 0;
   const int lane = lane_index();
   if (lane >= (leads ? 4 : 2)) return;
   *places[lane] = place_of(*operands[lane], problem.batch, matrix);
   if (lane >= 2) {
     const Fold& fold = lane == 2 ? problem.fold : problem.value_fold;
-    plan.heads[head].offsets[lane - 2] = offset_of(fold.kept, fold.out.strides, head);
+    head.offsets[lane - 2] = offset_of(fold.kept, fold.out.strides, entry.head);
   }
   if (lane != 0) return;
-  RowTile& record = plan.tiles[index];
-  record.reach = all;
-  record.place.matrix = matrix;
-  record.place.tile = tile;
+  plan.tile_notes[index] = all;
   if (const Matrix& array = problem.masking.mask; array.present()) {
     const int64_t first = matrix * problem.height() + tile * rows;
-    record.mask = array.data + array.offset(problem.rows, first) * size_of(array.dtype);
+    place.mask = array.data + array.offset(problem.rows, first) * size_of(array.dtype);
   }
 }
 
 }  // namespace
 
 void launch_row_notes(const Queue& queue, const AttentionGradientProblem& problem,
-                      const BackwardPlan& plan) {
+                      const HopperBackwardPlan& plan) {
   const Grid grid{.blocks = ceil_div(plan.all_tiles, kWarps), .threads = kWarps * kWarpSize};
   launch(row_notes_kernel, queue, grid, problem, plan);
 }

@@ -3,8 +3,10 @@
 #include <cmath>
 #include <numbers>
 
-namespace softfuse::cuda::sm90 {
+namespace softfuse::cuda {
 namespace {
+
+constexpr std::size_t kLine = 128;
 
 // How many tiles of rows a work tile takes on average. With packing or a mask it is a guess.
 int64_t mean_visits(const AttentionGradientProblem& problem) {
@@ -22,7 +24,16 @@ int64_t mean_visits(const AttentionGradientProblem& problem) {
 
 }  // namespace
 
-BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, std::byte* workspace)
+// The parts follow `claimed`, each from the start of a line.
+template <class T>
+void BackwardPlan::place(T*& part, int64_t count) {
+  auto* first = reinterpret_cast<std::byte*>(claimed);
+  part = first == nullptr ? nullptr : reinterpret_cast<T*>(first + bytes - kLine);
+  bytes += round_up(count * sizeof(T), kLine);
+}
+
+BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, const MatmulPlan& kernel,
+                           std::byte* workspace)
     : members(static_cast<int>(problem.fold.summed.count)),
       blocks(static_cast<int>(problem.key_tiles)),
       row_tiles(static_cast<int>(problem.row_tiles)),
@@ -47,30 +58,32 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, std::byte* w
   runs = ceil_div(blocks, run);
   work_tiles = static_cast<unsigned>(key_heads * runs * run * parts);
 
-  const Matrix& mask = problem.masking.mask;
-  mask_row_bytes = problem.height() > 1 ? mask.offset(problem.rows, 1) * size_of(mask.dtype) : 0;
-  has_aligned_mask = sm90::has_aligned_mask(problem);
-  exponent_scale = problem.narrow_scorer.scale * std::numbers::log2e_v<float>;
-  dropout_scale = static_cast<float>(problem.dropout.scale);
+  const int64_t columns = kernel.hopper ? tiling.columns : round_up(problem.depth(), kWarpRows);
+  accumulator_terms = static_cast<int>(tiling.rows * columns);
 
-  constexpr std::size_t kLine = 128;
-  const std::size_t start = reinterpret_cast<std::uintptr_t>(workspace) % kLine;
-  bytes = 0;
-  const auto take = [&]<class T>(T*& part, int64_t count) {
-    part =
-        workspace == nullptr ? nullptr : reinterpret_cast<T*>(workspace + (kLine - start) + bytes);
-    bytes += round_up(count * sizeof(T), kLine);
-  };
+  const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(workspace) % kLine;
+  claimed = reinterpret_cast<unsigned*>(workspace + skipped);
+  bytes = 2 * kLine;  // Its own, and what may be skipped.
   const int64_t all_copies = problem.wants_queries() ? copies * all_tiles : 0;
-  take(claimed, 1);
-  take(seeing, key_heads * blocks);
-  take(turns, all_copies);
-  zeroed_bytes = bytes;
-  take(heads, key_heads);
-  take(tiles, all_tiles);
-  take(notes, int64_t{all_tiles} * tiling.rows * kRowNoteBytes);
-  take(accumulators, all_copies * tiling.rows * tiling.columns);
-  bytes += kLine;
+  place(seeing, key_heads * blocks);
+  place(turns, all_copies);
+  zeroed_bytes = bytes - kLine;
+  place(tiles, all_tiles);
+  place(accumulators, all_copies * accumulator_terms * (problem.wide ? 8 : 4));
 }
 
-}  // namespace softfuse::cuda::sm90
+sm90::HopperBackwardPlan::HopperBackwardPlan(const AttentionGradientProblem& problem,
+                                             const MatmulPlan& kernel, std::byte* workspace)
+    : BackwardPlan(problem, kernel, workspace),
+      has_aligned_mask(sm90::has_aligned_mask(problem)),
+      exponent_scale(problem.narrow_scorer.scale * std::numbers::log2e_v<float>),
+      dropout_scale(static_cast<float>(problem.dropout.scale)) {
+  const Matrix& mask = problem.masking.mask;
+  mask_row_bytes = problem.height() > 1 ? mask.offset(problem.rows, 1) * size_of(mask.dtype) : 0;
+  place(heads, problem.fold.kept.count);
+  place(tile_notes, all_tiles);
+  place(places, all_tiles);
+  place(notes, int64_t{all_tiles} * problem.tiling.rows * kRowNoteBytes);
+}
+
+}  // namespace softfuse::cuda

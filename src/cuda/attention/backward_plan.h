@@ -1,49 +1,23 @@
-// The tiles, the order of work and the scratch memory of Hopper's backward pass. Plain host code.
+// The order of work and the scratch memory of a backward pass in five products. Plain host code.
+//
+// A work tile keeps a block of keys with their gradients, and *visits* the tiles of rows that see
+// them. q's gradient sums over the blocks, so each visit adds a term to an accumulator in global
+// memory, and waits for its *turn* to do so.
 #pragma once
 
 #include "cuda/attention/plan.h"
 #include "cuda/sm90/sizes.h"
 
-namespace softfuse::cuda::sm90 {
+namespace softfuse::cuda {
 
-// What a row's notes hold: its exponent and offset, and the span of keys that it sees.
-inline constexpr int kRowNoteBytes = 16;
-
-// The rows in a piece of q's gradient, which has kBox columns. Each warpgroup needs one at least.
-SOFTFUSE_INLINE constexpr int piece_rows(int rows, int size) {
-  return size == kBox ? rows / 2 : rows;
-}
-
-// The mainloop's producer has few registers and little time, so tables spare it all divisions by
-// the axes of the batch. They count a *key head* for each matrix of k's gradient, whose *members*
-// are the matrices of the scores that share it.
-struct alignas(kVectorBytes) KeyHead {
-  BoxPlace k;
-  BoxPlace v;
-  int64_t offsets[2];  // Of the gradients of k and v, in elements.
-};
-
-// A tile of a member's rows.
-struct alignas(kVectorBytes) RowTile {
-  // What decides how it meets each block of keys.
-  struct alignas(kVectorBytes) Reach {
-    int first_block;  // Before this and from `last_block`, it sees nothing.
-    int last_block;
-    int first_common;  // The keys that all of its rows see, but for the mask.
-    int last_common;
-    const std::uint8_t* mask_flags;  // Of its matrix.
-    bool is_unusual;                 // A row's scores are huge or NaN.
-    bool is_unsafe;                  // A row that counts for nothing holds a NaN or an infinity.
-    bool has_lone;                   // One key has all of a row's weight.
-  } reach;
-
-  struct alignas(kVectorBytes) Place {
-    int matrix;
-    int tile;
-    BoxPlace q;
-    BoxPlace upstream;
-  } place;
-  const std::byte* mask;  // At its first row.
+// Tables spare the mainloop all divisions by the axes of the batch. They count a *key head* for
+// each matrix of k's gradient, whose *members* are the matrices of the scores that share it.
+struct alignas(8) RowTile {
+  int first_block;  // Before this and from `last_block`, it sees nothing.
+  int last_block;
+  int matrix;
+  int tile;
+  const std::uint8_t* mask_flags;  // Of its matrix.
 };
 
 // The tiles of rows that see a block of keys. Each number only grows, from zeros that mean none.
@@ -63,7 +37,8 @@ struct KeyWorkTile {
 class BackwardPlan {
  public:
   // The problem has its tiling and its parts. Without a workspace, only the sizes are right.
-  BackwardPlan(const AttentionGradientProblem& problem, std::byte* workspace);
+  BackwardPlan(const AttentionGradientProblem& problem, const MatmulPlan& kernel,
+               std::byte* workspace);
 
   // Blocks of keys add to q's gradient in ascending order, which is also the order of their
   // claims. Heads of a `group` take turns, a `run` of blocks each, so that a block starts once the
@@ -105,10 +80,7 @@ class BackwardPlan {
   int run;
   int runs;
   unsigned work_tiles;
-  int64_t mask_row_bytes;
-  bool has_aligned_mask;
-  float exponent_scale;  // Of a raw score, to a power of two.
-  float dropout_scale;
+  int accumulator_terms;
 
   // These three start as zeros.
   unsigned* claimed;
@@ -116,11 +88,61 @@ class BackwardPlan {
   int* turns;           // For each accumulator, one more than the last block that has added to it.
   std::size_t zeroed_bytes;
 
-  KeyHead* heads;
   RowTile* tiles;  // By key head, then by tile, then by member.
-  std::byte* notes;
-  float* accumulators;
+  std::byte* accumulators;
   std::size_t bytes;
+
+ protected:
+  template <class T>
+  void place(T*& part, int64_t count);
 };
 
-}  // namespace softfuse::cuda::sm90
+namespace sm90 {
+
+// What a row's notes hold: its exponent and offset, and the span of keys that it sees.
+inline constexpr int kRowNoteBytes = 16;
+
+// The rows in a piece of q's gradient, which has kBox columns. Each warpgroup needs one at least.
+SOFTFUSE_INLINE constexpr int piece_rows(int rows, int size) {
+  return size == kBox ? rows / 2 : rows;
+}
+
+struct alignas(kVectorBytes) KeyHead {
+  BoxPlace k;
+  BoxPlace v;
+  int64_t offsets[2];  // Of the gradients of k and v, in elements.
+};
+
+// What decides which steps a visit to a tile of rows takes.
+struct alignas(kVectorBytes) TileNotes {
+  int first_common;  // The keys that all of its rows see, but for the mask.
+  int last_common;
+  bool is_unusual;  // A row's scores are huge or NaN.
+  bool is_unsafe;   // A row that counts for nothing holds a NaN or an infinity.
+  bool has_lone;    // One key has all of a row's weight.
+};
+
+struct alignas(kVectorBytes) TilePlace {
+  BoxPlace q;
+  BoxPlace upstream;
+  const std::byte* mask;  // At its first row.
+};
+
+// Hopper's producer has few registers and little time, so it gets more tables.
+struct HopperBackwardPlan : BackwardPlan {
+  HopperBackwardPlan(const AttentionGradientProblem& problem, const MatmulPlan& kernel,
+                     std::byte* workspace);
+
+  int64_t mask_row_bytes;
+  bool has_aligned_mask;
+  float exponent_scale;  // Of a raw score, to a power of two.
+  float dropout_scale;
+
+  KeyHead* heads;
+  TileNotes* tile_notes;  // These two are in the order of `tiles`.
+  TilePlace* places;
+  std::byte* notes;  // Of the rows.
+};
+
+}  // namespace sm90
+}  // namespace softfuse::cuda

@@ -14,7 +14,7 @@ struct BackwardProducer {
   using Keys = typename Storage::Keys;
 
   const AttentionGradientProblem& problem;
-  const BackwardPlan& plan;
+  const HopperBackwardPlan& plan;
   const BackwardMaps& maps;
   Storage& storage;
   Pipeline& row_pipeline;
@@ -35,74 +35,38 @@ struct BackwardProducer {
   }
 
  private:
-  // A tile that sees some of the keys, unless `index` is negative.
-  struct Found {
-    int index = -1;
-    unsigned flags = 0;
-    int turn = 0;
-  };
-
-  // From the last tile down, because under a causal band that is where all blocks can start.
   __device__ __forceinline__ void visit_rows(const KeyWorkTile& work_tile) const {
-    const SeeingTiles seeing = plan.seeing[work_tile.head * plan.blocks + work_tile.block];
-    const int top = (work_tile.head * plan.row_tiles + seeing.last) * plan.members - 1;
-    const int count = max(seeing.last + seeing.first_from_end - plan.row_tiles, 0) * plan.members;
-    const int share = ceil_div(count, plan.parts);
-    const int last = min(count, (work_tile.part + 1) * share);
-    if (count > 0 && cute::elect_one_sync() != 0) prefetch_keys(work_tile);
+    VisitFinder<kRows, kKeys, !kPlain> visits(problem, plan, work_tile);
+    if (visits.has_candidates() && cute::elect_one_sync() != 0) prefetch_keys(work_tile);
     __syncwarp();
 
     // A tile waits for the next to be found, to know whether it is the last.
-    Found waiting;
-    Found own;
-    unsigned lanes = 0;
+    FoundTile waiting;
     bool has_keys = false;
 #pragma unroll 1
-    for (int first = work_tile.part * share;;) {
-#pragma unroll 1
-      for (; lanes == 0 && first < last; first += kWarpSize) {
-        const int visit = first + lane_index();
-        own = visit < last ? look_at(top - visit, work_tile.block) : Found{};
-        lanes = __ballot_sync(~0U, static_cast<int>(own.index >= 0));
-      }
+    for (;; waiting = visits.take()) {
+      const bool goes_on = visits.find(
+          [&](int index, bool masks) { return flags_of(index, work_tile.block, masks); });
       if (waiting.index >= 0) {
-        if (lanes == 0) waiting.flags |= Visit::kLast;
-        load_rows(waiting, work_tile, seeing.last_key);
+        if (!goes_on) waiting.flags |= Visit::kLast;
+        load_rows(waiting, work_tile, visits.keys());
         if (!has_keys) load_keys(work_tile);
         has_keys = true;
       }
-      if (lanes == 0) break;
-      const auto from = [&](auto value) { return __shfl_sync(~0U, value, __ffs(lanes) - 1); };
-      waiting = {from(own.index), from(own.flags), from(own.turn)};
-      lanes &= lanes - 1;
+      if (!goes_on) break;
     }
     if (!has_keys) announce(Visit::kEmpty | Visit::kLast, work_tile);
   }
 
-  [[nodiscard]] __device__ __forceinline__ Found look_at(int index, int block) const {
-    const RowTile::Reach tile = plan.tiles[index].reach;
-    if (block < tile.first_block || block >= tile.last_block) return {};
-    bool hides = block * kKeys < tile.first_common || (block + 1) * kKeys > tile.last_common;
-    bool masks = false;
-    int before = block - plan.copies;
-    if (!kPlain && problem.masking.mask.present()) {
-      const BlockMask::OfMatrix blocks{tile.mask_flags, problem.block_mask.rows,
-                                       problem.block_mask.columns};
-      const Span rows = tile_span(plan.tiles[index].place.tile, kRows);
-      const unsigned flags = blocks.of(rows, tile_span(block, kKeys));
-      if ((flags & BlockMask::kShows) == 0) return {};
-      masks = (flags & BlockMask::kChanges) != 0;
-      hides |= masks && has_boolean_mask(problem);
-#pragma unroll 1
-      while (before >= tile.first_block && blocks.hides(rows, tile_span(before, kKeys))) {
-        before -= plan.copies;
-      }
-    }
+  [[nodiscard]] __device__ __forceinline__ unsigned flags_of(int index, int block,
+                                                             bool masks) const {
+    const TileNotes tile = plan.tile_notes[index];
+    const bool hides = block * kKeys < tile.first_common ||
+                       (block + 1) * kKeys > tile.last_common ||
+                       (masks && has_boolean_mask(problem));
     const bool is_careful = tile.is_unusual || (tile.has_lone && (hides || masks));
-    return {.index = index,
-            .flags = (hides || is_careful ? Visit::kHides : 0) | (masks ? Visit::kMasks : 0) |
-                     (is_careful ? Visit::kCareful : 0) | (tile.is_unsafe ? Visit::kUnsafe : 0),
-            .turn = before >= tile.first_block ? before + 1 : 0};
+    return (hides || is_careful ? Visit::kHides : 0) | (masks ? Visit::kMasks : 0) |
+           (is_careful ? Visit::kCareful : 0) | (tile.is_unsafe ? Visit::kUnsafe : 0);
   }
 
   // For one thread, once the stage's copies have started.
@@ -124,19 +88,20 @@ struct BackwardProducer {
     row_pipeline.advance();
   }
 
-  __device__ __forceinline__ void load_rows(Found found, const KeyWorkTile& work_tile,
-                                            int last_key) const {
-    const RowTile::Place place = plan.tiles[found.index].place;
+  __device__ __forceinline__ void load_rows(FoundTile found, const KeyWorkTile& work_tile,
+                                            int keys) const {
+    const RowTile tile = plan.tiles[found.index];
+    const TilePlace place = plan.places[found.index];
     const int stage = row_pipeline.stage();
-    const int row = place.tile * kRows;
+    const int row = tile.tile * kRows;
     const int count = min(kRows, static_cast<int>(problem.height()) - row);
     const std::byte* mask = nullptr;
     if (!kPlain && (found.flags & Visit::kMasks) != 0) {
-      mask = prefetch_mask(plan.tiles[found.index].mask, work_tile.block * kKeys, count);
+      mask = prefetch_mask(place.mask, work_tile.block * kKeys, count);
     }
     const bool is_careful = (found.flags & Visit::kCareful) != 0;
-    const void* notes = &RowNotes<kRows>::of(plan, place.matrix, place.tile);
-    if (is_careful) notes = &problem.terms<float>(place.matrix * problem.height() + row);
+    const void* notes = &RowNotes<kRows>::of(plan, tile.matrix, tile.tile);
+    if (is_careful) notes = &problem.terms<float>(tile.matrix * problem.height() + row);
     const int bytes = (is_careful ? count : kRows) * kRowNoteBytes;
     row_pipeline.await_empty();
     if (cute::elect_one_sync() != 0) {
@@ -144,8 +109,7 @@ struct BackwardProducer {
       Rows{storage.q[stage]}.copy({maps.q, place.q}, row, barrier);
       Rows{storage.upstream[stage]}.copy({maps.upstream, place.upstream}, row, barrier);
       cute::SM90_BULK_COPY_G2S::copy(notes, barrier, &storage.rows[stage], bytes);
-      const int keys = problem.has_padding() ? last_key - work_tile.block * kKeys : kKeys;
-      record({found.flags, work_tile.block, place.matrix, place.tile, found.turn, keys, mask},
+      record({found.flags, work_tile.block, tile.matrix, tile.tile, found.turn, keys, mask},
              work_tile, bytes + 2 * Rows::kBytes);
       // The first block to visit a tile would otherwise hold up all those that follow it.
       if ((found.flags & Visit::kLast) == 0 && row > 0) {

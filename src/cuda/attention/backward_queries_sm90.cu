@@ -1,6 +1,6 @@
 // What comes after Hopper's backward kernel: a block turns a piece of the float32 accumulators into
 // q's gradient. They are transposed, and in the order of a warpgroup's registers.
-#include "cuda/attention/backward_plan.h"
+#include "cuda/attention/backward_visits.cuh"
 #include "cuda/attention/tiles_sm90.cuh"
 #include "cuda/matmul/repair.cuh"
 #include "cuda/sm90/lines.cuh"
@@ -8,18 +8,14 @@
 namespace softfuse::cuda::sm90 {
 namespace {
 
-// The sum of a piece's copies. One that no block has added to holds anything.
+// Of the piece that begins `within` a tile's accumulator.
 template <int kRows>
 __device__ __forceinline__ Accumulator<float, kRows> sum_of_copies(const BackwardPlan& plan,
-                                                                   int tile, int tile_floats,
+                                                                   int matrix, int tile,
                                                                    int within) {
   Accumulator<float, kRows> acc;
-#pragma unroll 1
-  for (int copy = 0; copy < plan.copies; ++copy) {
-    const int index = plan.accumulator_index(tile, copy);
-    if (plan.turns[index] == 0) continue;
-    const auto* terms =
-        reinterpret_cast<const float4*>(plan.accumulators + int64_t{index} * tile_floats + within);
+  for_each_copy<float>(plan, matrix, tile, [&](const float* copy) {
+    const auto* terms = reinterpret_cast<const float4*>(copy + within);
 #pragma unroll
     for (int i = 0; i < kRows / 8; ++i) {
       const float4 four = __ldcs(terms + i * kWarpgroup + threadIdx.x);
@@ -27,7 +23,7 @@ __device__ __forceinline__ Accumulator<float, kRows> sum_of_copies(const Backwar
 #pragma unroll
       for (int j = 0; j < 4; ++j) acc.values[4 * i + j] += values[j];
     }
-  }
+  });
   return acc;
 }
 
@@ -35,7 +31,7 @@ __device__ __forceinline__ Accumulator<float, kRows> sum_of_copies(const Backwar
 template <class T, int kSize>
 __global__ __launch_bounds__(kWarpgroup, 8) void query_gradient_kernel(
     int64_t /*first_block*/, const __grid_constant__ AttentionGradientProblem problem,
-    const __grid_constant__ BackwardPlan plan) {
+    const __grid_constant__ HopperBackwardPlan plan) {
   constexpr int kTileRows = backward_rows(kSize);
   constexpr int kRows = piece_rows(kTileRows, kSize);
   // The padding spreads a quad's queries over the banks.
@@ -47,8 +43,7 @@ __global__ __launch_bounds__(kWarpgroup, 8) void query_gradient_kernel(
   await_previous_kernel();
 
   sum_of_copies<kRows>(
-      plan, plan.tile_index(static_cast<int>(work_tile.kept), first_row / kTileRows),
-      kTileRows * kSize,
+      plan, static_cast<int>(work_tile.kept), first_row / kTileRows,
       first_row % kTileRows * kSize + static_cast<int>(work_tile.columns.first) * kRows)
       .map([&](int half, int slot, float sum) {
         return piece[column_of(slot)][warp * kWarpRows + row_in_warp(half)] =
@@ -72,13 +67,9 @@ __global__ __launch_bounds__(kWarpgroup, 8) void query_gradient_kernel(
 }  // namespace
 
 void launch_query_gradient(const Queue& queue, const AttentionGradientProblem& problem,
-                           const MatmulPlan& shape, const BackwardPlan& plan) {
+                           const MatmulPlan& shape, const HopperBackwardPlan& plan) {
   const Tiling& tiling = problem.tiling;
-  AttentionGradientProblem pieces = problem;
-  pieces.side = Side::kQueries;
-  pieces.fold = problem.query_fold;
-  pieces.set_tiling(
-      {.rows = piece_rows(tiling.rows, tiling.columns), .keys = kBox, .columns = kBox});
+  const auto pieces = query_pieces(problem, piece_rows(tiling.rows, tiling.columns), kBox);
   const Grid grid{.blocks = pieces.work_tiles(), .threads = kWarpgroup, .dependent = true};
   visit_type_and_size(shape, [&]<class T, class Size>(T, Size) {
     launch(query_gradient_kernel<T, Size::value>, queue, grid, pieces, plan);

@@ -16,39 +16,23 @@ class QueryBits {
   // `field_of(row)` gives a bit for each of the warp's keys.
   template <class FieldOf>
   __device__ __forceinline__ void fill(const FieldOf& field_of) {
-    fill_pairs([&](int row) { return field_of(row) | field_of(row + 1) << kWarpRows; });
-  }
-  template <class PairOf>
-  __device__ __forceinline__ void fill_pairs(const PairOf& pair_of) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       const int row = min(i * kBox + 2 * static_cast<int>(lane_), kRows - 2);
-      words_[i] = pair_of(row);
+      words_[i] = field_of(row) | field_of(row + 1) << kWarpRows;
     }
   }
 
-  // For the `values` of kCount queries from `first`.
-  template <int kCount>
-  __device__ __forceinline__ void replace_others(int first, float* values, float with) const {
+  __device__ __forceinline__ void replace_others(Accumulator<float, kRows>& values,
+                                                 float with) const {
 #pragma unroll
-    for (int i = 0; i < kCount / 8; ++i) {
-      const unsigned word = own_word(first / 8 + i);
+    for (int i = 0; i < kRows / 8; ++i) {
+      const unsigned word = own_word(i);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        float& value = values[4 * i + j];
+        float& value = values.values[4 * i + j];
         value = (word & 1U << (j % 2 * kWarpRows + j / 2 * 8)) != 0 ? value : with;
       }
-    }
-  }
-
-  // The same for pairs of 16-bit values.
-  template <int kCount>
-  __device__ __forceinline__ void zero_others(int first, std::uint32_t* pairs) const {
-#pragma unroll
-    for (int i = 0; i < kCount / 8; ++i) {
-      const unsigned word = own_word(first / 8 + i);
-      pairs[2 * i] &= (word & 0x10001U) * 0xffffU;
-      pairs[2 * i + 1] &= (word >> 8 & 0x10001U) * 0xffffU;
     }
   }
 
@@ -96,7 +80,7 @@ class KeyColumns {
   unsigned lane_;
 };
 
-template <class T, class Storage, bool kPlain>
+template <class T, class Storage, Options kOptions>
 class TransposedScores {
  public:
   static constexpr int kRows = Storage::kRows;
@@ -104,24 +88,28 @@ class TransposedScores {
   static constexpr int kSlab = kRows < kBox ? kRows : kBox;
   using Rounded = Weights<T, kSlab>;
 
-  // Those of the first slab. The first two products keep shared memory so busy that a load would
-  // wait for their end, so these are loaded beside the last one of the visit before.
-  struct Exponents {
-    float2 pairs[kSlab / 8];
+  // The first two products keep shared memory so busy that a load would wait for their end, so this
+  // is loaded beside the last one of the visit before.
+  struct Preloaded {
+    float2 exponents[kSlab / 8];  // Of the first slab.
+    SlotBits kept;
   };
-  __device__ __forceinline__ static Exponents first_exponents(const RowNotes<kRows>& notes,
-                                                              unsigned lane) {
-    Exponents first;
+  __device__ __forceinline__ static Preloaded preload(const Storage& storage, int stage, int warp,
+                                                      unsigned lane) {
+    Preloaded own;
 #pragma unroll
-    for (int i = 0; i < kSlab / 8; ++i) first.pairs[i] = pair_at(notes.exponents, 2 * i, lane);
-    return first;
+    for (int i = 0; i < kSlab / 8; ++i)
+      own.exponents[i] = pair_at(storage.rows[stage].notes.exponents, 2 * i, lane);
+    if (kDrops) own.kept = storage.kept[stage].own(warp * kWarpRows % Storage::kKeys, lane);
+    return own;
   }
 
   // Before the products start. Until the gradients go there, `columns` is free.
   __device__ __forceinline__ TransposedScores(const AttentionGradientProblem& problem,
-                                              const BackwardPlan& plan, const Storage& storage,
-                                              int stage, unsigned flags, const Exponents& exponents,
-                                              int warp, KeyColumns columns)
+                                              const HopperBackwardPlan& plan,
+                                              const Storage& storage, int stage, unsigned flags,
+                                              const Preloaded& preloaded, int warp,
+                                              KeyColumns columns)
       : problem_(problem),
         plan_(plan),
         visit_(storage.visits[stage]),
@@ -130,31 +118,23 @@ class TransposedScores {
         flags_(flags),
         warps_key_(warp * kWarpRows % Storage::kKeys),
         columns_(columns),
-        first_exponents_(exponents),
-        shown_(columns.lane()),
-        kept_(columns.lane()) {
+        preloaded_(preloaded),
+        shown_(columns.lane()) {
     if (adds()) stages_bias_ = try_to_stage_bias();
     if (has(Visit::kHides)) find_shown();
   }
 
-  // While the products run.
-  __device__ __forceinline__ void draw() {
-    if (!drops()) return;
-    const RowDropout first =
-        of_row(warps_dropout(problem_), visit_.matrix * problem_.height() + visit_.tile * kRows);
-    kept_.fill_pairs(
-        [&](int row) { return kept_bits<2>(of_row(first, first.row + row), first_key()); });
-  }
+  __device__ __forceinline__ void score(Tile& values) { factor_ = Scorer(problem_)(values, *this); }
 
-  // Leaves the scores, but for a factor.
-  __device__ __forceinline__ void score(Tile& values) {
-    factor_ = cap_scores<!kPlain>(problem_, values);
-    if (adds()) {
-      stages_bias_ ? add_staged_bias(values) : add_bias(values);
-      factor_ = 1;
-    }
-    if (has(Visit::kHides))
-      shown_.template replace_others<kRows>(0, values.values, -kInfinity<float>);
+  // The options, for the scorer.
+  [[nodiscard]] __device__ bool adds() const {
+    return !kPlain && has(Visit::kMasks) && !has_boolean_mask(problem_);
+  }
+  __device__ __forceinline__ void add_bias(Tile& values, const auto& add) const {
+    stages_bias_ ? add_staged_bias(values, add) : add_unstaged_bias(values, add);
+  }
+  __device__ __forceinline__ void hide(Tile& values) const {
+    if (has(Visit::kHides)) shown_.replace_others(values, -kInfinity<float>);
   }
 
   // For the slab of queries from `first`. Returns their probabilities after dropout, but without
@@ -167,7 +147,7 @@ class TransposedScores {
 #pragma unroll
       for (int i = 0; i < kSlab / 4; ++i) {
         const int slot = first / kQuad + i / 2 * 2;
-        const float2 exponents = first == 0 ? first_exponents_.pairs[i / 2]
+        const float2 exponents = first == 0 ? preloaded_.exponents[i / 2]
                                             : pair_at(notes_.exponents, slot, columns_.lane());
         const float pair[] = {probability(care, own[2 * i], slot, exponents.x),
                               probability(care, own[2 * i + 1], slot + 1, exponents.y)};
@@ -175,13 +155,13 @@ class TransposedScores {
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
           float& value = own[2 * i + j];
-          value = with_slopes ? pair[j] * fmaxf(fmaf(-value, value, 1), 0) : pair[j];
+          value = with_slopes ? pair[j] * Scorer::cap_slope(value) : pair[j];
         }
       }
     };
     with_care(
         [&](auto care) { caps() ? each(care, std::true_type()) : each(care, std::false_type()); });
-    if (drops()) kept_.template zero_others<kSlab>(first, rounded.words);
+    if (kDrops) preloaded_.kept.zero_others(rounded, first);
     return rounded;
   }
 
@@ -204,7 +184,7 @@ class TransposedScores {
         rounded.words[i] = Left<T>::word_of(pair);
       }
     };
-    if (drops()) kept_.template replace_others<kSlab>(first, own_dots, 0);
+    if (kDrops) preloaded_.kept.template replace_others<kRows, kSlab>(dots, 0, first);
     if (has(Visit::kHides | Visit::kMasks)) {
       // A hidden key's dot may be NaN.
       with_care([&](auto care) { each(care, [](float a, float b) { return weighted(a, b); }); });
@@ -215,12 +195,12 @@ class TransposedScores {
   }
 
  private:
+  using Scorer = TileScorer<kOptions>;
+  static constexpr bool kPlain = kOptions == Options::kNone;
+  static constexpr bool kDrops = kOptions == Options::kAll;
+
   [[nodiscard]] __device__ bool has(unsigned flag) const { return (flags_ & flag) != 0; }
-  [[nodiscard]] __device__ bool caps() const { return !kPlain && problem_.narrow_scorer.caps(); }
-  [[nodiscard]] __device__ bool drops() const { return !kPlain && problem_.dropout.active; }
-  [[nodiscard]] __device__ bool adds() const {
-    return !kPlain && has(Visit::kMasks) && !has_boolean_mask(problem_);
-  }
+  [[nodiscard]] __device__ bool caps() const { return Scorer(problem_).caps(); }
   [[nodiscard]] __device__ int first_key() const {
     return visit_.block * Storage::kKeys + warps_key_;
   }
@@ -248,7 +228,7 @@ class TransposedScores {
   // A score's gradient over its probability.
   [[nodiscard]] __device__ __forceinline__ float excess(auto care, float probability, float dot,
                                                         int slot, float offset) const {
-    const float scale = kPlain ? 1 : plan_.dropout_scale;
+    const float scale = kDrops ? plan_.dropout_scale : 1;
     if (!care) return fmaf(dot, scale, offset);
     const RowTerms<float>& row = terms_[slot / 2 * 8 + slot % 2];
     return probability == 1 ? row.of_state : fmaf(dot, scale, row.offset);
@@ -304,7 +284,7 @@ class TransposedScores {
     return true;
   }
 
-  __device__ __forceinline__ void add_staged_bias(Tile& values) const {
+  __device__ __forceinline__ void add_staged_bias(Tile& values, const auto& add) const {
     await_staged();
     __syncwarp();
 #pragma unroll
@@ -315,30 +295,29 @@ class TransposedScores {
       packed.unpack(added);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        // The rows are usual, so a NaN here is a hidden one.
         float& value = values.values[8 * step + i];
-        value = fmaxf(value * factor_ + added[i], -kInfinity<float>);
+        value = add.in_usual_row(value, added[i]);
       }
     }
     __syncwarp();
   }
 
-  __device__ __forceinline__ void add_bias(Tile& values) const {
+  __device__ __forceinline__ void add_unstaged_bias(Tile& values, const auto& add) const {
     const int last_key = static_cast<int>(problem_.length()) - visit_.block * Storage::kKeys - 1;
-    const auto add = [&]<class Element>(Element /*type*/) {
+    const auto add_all = [&]<class Element>(Element /*type*/) {
       values.map([&](int half, int slot, float value) {
         const std::byte* row =
             visit_.mask + min(column_of(slot), last_row()) * plan_.mask_row_bytes;
         const Element added = in_global_memory(
             reinterpret_cast<const Element*>(row))[min(warps_key_ + row_in_warp(half), last_key)];
-        return problem_.narrow_scorer.masked(value * factor_, widen(added));
+        return add(value, widen(added));
       });
     };
-    problem_.masking.mask.dtype == DType::kFloat32 ? add(float{}) : add(T{});
+    problem_.masking.mask.dtype == DType::kFloat32 ? add_all(float{}) : add_all(T{});
   }
 
   const AttentionGradientProblem& problem_;
-  const BackwardPlan& plan_;
+  const HopperBackwardPlan& plan_;
   const Visit& visit_;
   const RowNotes<kRows>& notes_;
   const RowTerms<float>* terms_;  // From those of the first slot.
@@ -347,9 +326,8 @@ class TransposedScores {
   KeyColumns columns_;
   bool stages_bias_ = false;
   float factor_ = 1;  // The values are the scores but for this.
-  Exponents first_exponents_;
+  Preloaded preloaded_;
   QueryBits<kRows> shown_;
-  QueryBits<kRows> kept_;
 };
 
 }  // namespace softfuse::cuda::sm90

@@ -1,218 +1,232 @@
-// Every mainloop of attention's backward pass, for any type, strides and options. A block makes
-// each square tile of scores again. What has to be transposed passes through shared memory.
-#include "cuda/attention/panels.cuh"
+// Attention's backward pass in five products, for any type, strides and options. A block keeps some
+// keys of k and v with their gradients, and visits the tiles of q and upstream that see them:
+//
+//   S = q k^T,  dP = upstream v^T,  dq += dS k,  dv += P^T upstream,  dk += dS^T q
+#include "cuda/attention/backward_tile_sm80.cuh"
+#include "cuda/attention/backward_visits.cuh"
 #include "cuda/matmul/repair.cuh"
 
 namespace softfuse::cuda {
 namespace {
 
-template <class T>
-constexpr int kThreads = kDepth<T> / kWarpRows * kWarpSize;
-// Registers must not keep out a block that a small panel has made room for.
-template <class T, int kColumns>
-constexpr int kBlocks = kColumns < kPanel<T> ? 5 : 1;
+constexpr int kEntryWarps = 4;
+
+__global__ __launch_bounds__(kEntryWarps* kWarpSize) void row_tiles_kernel(
+    int64_t /*first_block*/, const __grid_constant__ AttentionGradientProblem problem,
+    const __grid_constant__ BackwardPlan plan) {
+  const int index = static_cast<int>(blockIdx.x) * kEntryWarps + warp_index();
+  if (index >= plan.all_tiles) return;
+  const RowTileEntry entry(problem, plan, index);
+  const Span keys = keys_in_warp(problem, entry.matrix, tile_span(entry.tile, problem.tiling.rows));
+  entry.record(keys.size() > 0 ? int2{static_cast<int>(keys.first), static_cast<int>(keys.last)}
+                               : int2{});
+}
+
+// q's accumulators are in the order of the threads' registers, so that a warp's access is one line.
+// Calls `visit(value, term)` for each that a thread has of so many columns from `first`.
+template <int kThreads, class Real, int kColumns, class Term, class Visit>
+__device__ __forceinline__ void for_each_term(Accumulator<Real, kColumns>& acc, Term* terms,
+                                              int first, int columns, const Visit& visit) {
+  Term* own = terms + (first / 2 * kThreads + threadIdx.x);
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    if (first + i / 8 * 16 < columns) visit(acc.values[i], own + i * kThreads);
+  }
+}
 
 template <class T, bool kPlain, int kColumns>
 class Mainloop {
  public:
-  using Real = Arithmetic<T>;
-  static constexpr int kSide = kDepth<T>;
+  using Tile = GradientTile<T, kPlain, kColumns>;
+  using Real = typename Tile::Real;
+  static constexpr int kSide = Tile::kSide;
 
-  __device__ __forceinline__ Mainloop(const AttentionGradientProblem& problem, Span columns)
-      : problem_(problem),
-        first_row_(warp_index() * kWarpRows),
-        own_panel_(problem.side == Side::kScores ? -1
-                                                 : static_cast<int>(columns.first / kPanel<T>)) {}
-
-  // `seen` is what the tile's rows see of its keys.
-  __device__ __forceinline__ void add(const ScoreTile& tile, Span seen) {
-    TileAccumulator scores;
-    TileAccumulator gradients;
-    // Keys that no row sees may be NaN, which a gradient of 0 would not silence.
-    multiply(tile, problem_.loops_over_rows() ? problem_.length() : seen.last, scores, gradients);
-    differentiate(tile, scores, gradients);
-
-    if (!kPlain && problem_.side == Side::kScores) {
-#pragma unroll
-      for (int i = 0; i < kSide / 2; ++i) acc_.values[i] += gradients.values[i];
-      return;
-    }
-    Left<T> left;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Real row[kRowSlots<T>];
-      gradients.get_row(half, row);
-      left.set_row(half, row);
-      if (problem_.loops_over_rows()) write_slots(square(), first_row_ + row_in_warp(half), 0, row);
-    }
-    Panel right = keys();
-    if (problem_.loops_over_rows()) {
-      __syncthreads();
-      left = Left<T>::template load<true>(square().from(0, first_row_));
-      right = problem_.wants_values() ? upstream() : queries();
-    }
-    const int64_t columns = problem_.wants_values() ? problem_.width() : problem_.depth();
-    multiply_add<false, Range::kAny>(acc_, left, right, padded_columns<T>(columns, own_panel_),
-                                     problem_.tf32);
+  __device__ __forceinline__ Mainloop(const AttentionGradientProblem& problem,
+                                      const BackwardPlan& plan, const KeyWorkTile& work_tile)
+      : problem_(problem), plan_(plan), work_tile_(work_tile) {
+    // Leaves out the code for other gradients.
+    __builtin_assume(problem.side == Side::kAll && problem.of == GradientOf::kA);
   }
 
-  __device__ __forceinline__ void store(int64_t index) {
-    const MatrixView target =
-        problem_.work_tile(index).target.cut({first_row_, first_row_ + kWarpRows}, {0, kColumns});
+  __device__ __forceinline__ void run() {
+    VisitFinder<kSide, kSide, !kPlain> visits(problem_, plan_, work_tile_);
+    const auto find = [&] { return visits.find([](int /*index*/, bool /*masks*/) { return 0U; }); };
+    if (visits.has_candidates()) stage_keys(visits.keys());
+#pragma unroll 1
+    while (find()) add(visits.take());
+    await_staged();
     __syncthreads();
-    if (!kPlain && problem_.side == Side::kScores) {
-      TileAccumulator total;
-#pragma unroll
-      for (int i = 0; i < kSide / 2; ++i) total.values[i] = acc_.values[i];
-      if (problem_.sums_keys) add_keys_into_first(total);
-      store_accumulator<T, true>(target, total, queries().end(first_row_));
-      return;
-    }
-    if (!kPlain && problem_.wants_values()) {
-      const auto scale = static_cast<Real>(problem_.dropout.scale);
-      acc_.map([&](int /*half*/, int /*slot*/, Real sum) { return sum * scale; });
-    }
-    store_accumulator<T, false>(target, acc_, queries().end(first_row_));
-    check_query_gradients(problem_, index, first_row_, acc_);
+    store(problem_.fold, of_keys_, 1);
+    store(problem_.value_fold, of_values_, static_cast<Real>(problem_.dropout.scale));
   }
 
  private:
-  using Panel = SharedTile<T, kColumns>;
-  using TileAccumulator = Accumulator<Real, kSide>;
+  using Gradient = Accumulator<Real, kColumns>;
 
-  __device__ static Panel queries() { return Panel::in(dynamic_shared_memory()); }
-  __device__ static Panel upstream() { return queries().from(kSide, 0); }
-  __device__ static Panel keys() { return upstream().from(kSide, 0); }
-  __device__ static Panel values() { return keys().from(kSide, 0); }
-  __device__ static auto square() { return SharedTile<T, kSide>::in(values().end(kSide)); }
+  [[nodiscard]] __device__ Span keys() const { return tile_span(work_tile_.block, kSide); }
+  [[nodiscard]] __device__ int depth() const { return padded_columns<T>(problem_.depth(), 0); }
+  [[nodiscard]] __device__ int width() const { return padded_columns<T>(problem_.width(), 0); }
 
-  // The raw scores, and upstream times v transposed. It leaves the work tile's own panel staged.
-  __device__ __forceinline__ void multiply(const ScoreTile& tile, int64_t key_end,
-                                           TileAccumulator& scores, TileAccumulator& gradients) {
-    const int of_depth = panels_of<T>(problem_.depth());
-    const int of_width = panels_of<T>(problem_.width());
-    const int panels = max(of_depth, of_width);
-    const bool is_staged = panels == 1 && tile.matrix == staged_.matrix;
-    const bool has_rows = is_staged && tile.rows.first == staged_.rows.first;
-    const bool has_keys = is_staged && problem_.loops_over_rows();
-    staged_ = tile;
-    const int turns = panels + (own_panel_ >= 0 && own_panel_ < panels - 1 ? 1 : 0);
+  // A NaN in the padding after so many keys would send q's gradient to be repaired.
+  __device__ __forceinline__ void stage_keys(int count) const {
+    const int64_t matrix = problem_.fold.matrix(work_tile_.head, 0);
 #pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn) {
-      const int panel = turn < panels ? turn : own_panel_;
-      __syncthreads();
-#pragma unroll 1
-      for (int second = 0; second < 2; ++second) {
-        if (panel >= (second == 0 ? of_depth : of_width)) continue;
-        const auto matrix_of = [&](const BatchedView& of_first, const BatchedView& of_second) {
-          return operand<T>(second == 0 ? of_first : of_second, problem_.batch, tile.matrix);
-        };
-        if (!has_rows) {
-          stage_panel<kThreads<T>, kSide, false>(queries().from(second * kSide, 0),
-                                                 matrix_of(problem_.q, problem_.upstream),
-                                                 tile.rows.first, panel);
-        }
-        if (has_keys || (second == 1 && !problem_.wants_scores())) continue;
-        MatrixView matrix = matrix_of(problem_.k, problem_.v);
-        matrix.rows = key_end;
-        stage_panel<kThreads<T>, kSide, true>(keys().from(second * kSide, 0), matrix,
-                                              tile.keys.first, panel);
-      }
-      commit_staged();
-      await_staged();
-      __syncthreads();
-      if (turn < of_depth) {
-        add_dots(scores, queries().from(first_row_, 0), keys(),
-                 padded_columns<T>(problem_.depth(), panel), problem_.tf32);
-      }
-      if (turn < of_width && problem_.wants_scores()) {
-        add_dots(gradients, upstream().from(first_row_, 0), values(),
-                 padded_columns<T>(problem_.width(), panel), problem_.tf32);
-      }
+    for (int i = 0; i < 2; ++i) {
+      MatrixView own = operand<T>(i == 0 ? problem_.k : problem_.v, problem_.batch, matrix);
+      own.rows = min(own.rows, keys().first + count);
+      stage_panel<Tile::kThreads, kSide, true>(Tile::keys().from(i * kSide, 0), own, keys().first,
+                                               0);
     }
+    commit_staged();
   }
 
-  // Leaves in `gradients` those of the scores, or for the values' sum the probabilities.
-  __device__ __forceinline__ void differentiate(const ScoreTile& tile, TileAccumulator& raw,
-                                                TileAccumulator& gradients) const {
-    using Rows = ThreadRows<T, kPlain>;
-    Rows rows(problem_, tile.matrix, tile.rows.first + first_row_);
-    const auto key = static_cast<typename Rows::Key>(tile.keys.first);
-    if constexpr (!kPlain) rows.check_mask(tile.matrix, tile.rows.first + first_row_, key);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const RowTerms<Real> terms = problem_.terms<Real>(rows[half].index);
-      const auto fragment = rows.fragment(half, key);
-      Real scores[kRowSlots<T>];
-      Real slopes[kRowSlots<T>];
-      raw.get_row(half, scores);
-      rows.score(half, key, scores, slopes);
-      if (problem_.loops_over_rows()) {
-        const bool sees_none =
-            LaneScope(kQuad).max(Rows::Fragment::max(scores)) == -kInfinity<Real>;
-        __syncwarp();
-        if (sees_none || terms.is_silent()) silence(first_row_ + row_in_warp(half));
-      }
-      if (problem_.wants_values()) {
-        problem_.exponentiate(rows[half].index, terms, fragment, scores);
-        gradients.set_row(half, scores);
+  __device__ __forceinline__ void stage_rows(const ScoreTile& tile) const {
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      stage_panel<Tile::kThreads, kSide, false>(
+          Tile::queries().from(i * kSide, 0),
+          operand<T>(i == 0 ? problem_.q : problem_.upstream, problem_.batch, tile.matrix),
+          tile.rows.first, 0);
+    }
+    commit_staged();
+    await_staged();
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void add(const FoundTile& found) {
+    const RowTile rows = plan_.tiles[found.index];
+    const ScoreTile tile{rows.matrix, tile_span(rows.tile, kSide), keys()};
+    stage_rows(tile);
+    typename Tile::Values scores;
+    typename Tile::Values dots;
+    const int first_row = Tile::first_row();
+    add_dots(scores, Tile::queries().from(first_row, 0), Tile::keys(), depth(), problem_.tf32);
+    add_dots(dots, Tile::upstream().from(first_row, 0), Tile::values(), width(), problem_.tf32);
+
+    Left<T> gradients;
+    Tile::differentiate(
+        problem_, tile, scores, dots,
+        [&](int half, const Real* row) {
+          gradients.set_row(half, row);
+          Tile::write(Tile::square(0), half, row);
+        },
+        [&](int half, const Real* row) { Tile::write(Tile::square(1), half, row); });
+
+    const auto target = QueryAccumulator<Real>::of(plan_, rows.matrix, rows.tile, work_tile_.block);
+    const bool leads = problem_.wants_queries() && threadIdx.x == 0;
+    if (leads && found.turn != 0) {
+      target.await_turn(found.turn);
+      ::cuda::atomic_thread_fence(::cuda::memory_order_acquire, ::cuda::thread_scope_device);
+    }
+    __syncthreads();
+    // First, so that the terms have arrived by the time that the turn is passed on.
+    if (problem_.wants_queries()) add_to_queries(gradients, target.terms, found.turn == 0);
+    add_transposed(problem_.fold, of_keys_, Tile::square(0), Tile::queries(), depth());
+    add_transposed(problem_.value_fold, of_values_, Tile::square(1), Tile::upstream(), width());
+    __syncthreads();
+    if (leads) target.pass_turn(work_tile_.block);
+  }
+
+  __device__ __forceinline__ void add_to_queries(const Left<T>& gradients, Real* terms,
+                                                 bool overwrites) const {
+#pragma unroll 1
+    for (int first = 0; first < depth(); first += kSide) {
+      typename Tile::Values acc;
+      multiply_add<false, Range::kAny>(acc, gradients, Tile::keys().from(0, first), depth() - first,
+                                       problem_.tf32);
+      const auto for_each = [&](const auto& visit) {
+        const auto columns = static_cast<int>(problem_.depth());
+        for_each_term<Tile::kThreads>(acc, in_global_memory(terms), first, columns, visit);
+      };
+      if (overwrites) {
+        for_each([](Real value, Real* term) { *term = value; });
       } else {
-        Real own[kRowSlots<T>];
-        gradients.get_row(half, own);
-        problem_.differentiate(rows[half], terms, fragment, scores, slopes, own);
-        gradients.set_row(half, own);
+        for_each([](Real value, Real* term) { atomicAdd(term, value); });
       }
     }
   }
 
-  // The row may hold anything, and must not reach the keys that it does not see.
-  __device__ __forceinline__ void silence(int row) const {
-    const Panel tile = problem_.wants_values() ? upstream() : queries();
-#pragma unroll 1
-    for (int i = place_in_quad(); i < kColumns; i += kQuad) *tile.at(row, i) = {};
+  __device__ __forceinline__ void add_transposed(const Fold& fold, Gradient& acc,
+                                                 typename Tile::Square square,
+                                                 typename Tile::Panel right, int columns) const {
+    if (!fold.is_wanted) return;
+    multiply_add<false, Range::kAny>(acc, Tile::transposed(square), right, columns, problem_.tf32);
+  }
+
+  __device__ __forceinline__ void store(const Fold& fold, Gradient& acc, Real factor) const {
+    if (!fold.is_wanted) return;
+    const MatrixView whole = fold.out.at(fold.kept, work_tile_.head).moved(work_tile_.part);
+    Tile::store(whole.cut(keys(), {0, kColumns}), acc, factor);
   }
 
   const AttentionGradientProblem& problem_;
-  int first_row_;
-  int own_panel_;
-  ScoreTile staged_{.matrix = -1};
-  Accumulator<Real, kColumns> acc_;
+  const BackwardPlan& plan_;
+  KeyWorkTile work_tile_;
+  Gradient of_keys_;
+  Gradient of_values_;
 };
 
+// A block claims its work tile once it runs, so that none waits for one that has yet to start.
 template <class T, bool kPlain, int kColumns>
-__global__ __launch_bounds__(kThreads<T>, kBlocks<T, kColumns>) void attention_gradient_kernel(
-    int64_t first_block, const __grid_constant__ AttentionGradientProblem problem,
-    const __grid_constant__ MatmulPlan /*plan*/) {
-  const FoldWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
-  Mainloop<T, kPlain, kColumns> mainloop(problem, work_tile.columns);
-#pragma unroll 1
-  for (int64_t visit = work_tile.visits.first; visit < work_tile.visits.last; ++visit) {
-    if constexpr (!kPlain) {
-      visit = first_shown(problem, {visit, work_tile.visits.last}, 1,
-                          [&](int64_t each) { return problem.tile(work_tile, each); });
-      if (visit == work_tile.visits.last) break;
-    }
-    const ScoreTile tile = problem.tile(work_tile, visit);
-    const Span keys = keys_in_warp(problem, tile.matrix, tile.rows);
-    if (const Span seen = overlap(tile.keys, keys); seen.size() > 0) {
-      mainloop.add(tile, seen);
-    } else {
-      visit += problem.hidden_visits(tile, keys) - 1;
-    }
-  }
-  // Found again, so that it takes no registers on the way.
-  mainloop.store(opaque(first_block) + blockIdx.x);
+__global__ __launch_bounds__(GradientTile<T, kPlain, kColumns>::kThreads) void five_products_kernel(
+    int64_t /*first_block*/, const __grid_constant__ AttentionGradientProblem problem,
+    const __grid_constant__ BackwardPlan plan) {
+  __shared__ unsigned claim;
+  if (threadIdx.x == 0) claim = atomicAdd(plan.claimed, 1);
+  __syncthreads();
+  const KeyWorkTile work_tile = plan.work_tile(claim);
+  if (work_tile.block < plan.blocks) Mainloop<T, kPlain, kColumns>(problem, plan, work_tile).run();
+}
+
+// A block turns a tile's accumulators into q's gradient. `problem` has a work tile for each.
+template <class T>
+__global__ __launch_bounds__(GradientTile<T, true, kPanel<T>>::kThreads) void query_gradient_kernel(
+    int64_t /*first_block*/, const __grid_constant__ AttentionGradientProblem problem,
+    const __grid_constant__ BackwardPlan plan) {
+  using Tile = GradientTile<T, true, kPanel<T>>;
+  using Real = typename Tile::Real;
+  const FoldWorkTile work_tile = problem.work_tile(blockIdx.x);
+  Accumulator<Real, kPanel<T>> acc;
+  for_each_copy<Real>(plan, static_cast<int>(work_tile.kept),
+                      static_cast<int>(work_tile.rows.first / Tile::kSide), [&](const Real* terms) {
+                        for_each_term<Tile::kThreads>(
+                            acc, terms, 0, static_cast<int>(problem.depth()),
+                            [](Real& sum, const Real* term) { sum += __ldcs(term); });
+                      });
+  Tile::store(work_tile.target, acc);
+  check_query_gradients(problem, blockIdx.x, Tile::first_row(), acc);
 }
 
 }  // namespace
 
-void launch_attention(const Queue& queue, const AttentionGradientProblem& problem,
-                      const MatmulPlan& plan) {
-  launch_form(queue, problem, plan, [&]<class T, class Plain>(T, Plain) {
-    return plan.tiling.columns < kPanel<T>
-               ? attention_gradient_kernel<T, Plain::value, kSmallPanel<T>>
-               : attention_gradient_kernel<T, Plain::value, kPanel<T>>;
+void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
+                          const MatmulPlan& shape, std::byte* workspace) {
+  const BackwardPlan plan(problem, shape, workspace);
+  clear_tables(queue, plan);
+  launch(row_tiles_kernel, queue,
+         {.blocks = ceil_div(plan.all_tiles, kEntryWarps), .threads = kEntryWarps * kWarpSize},
+         problem, plan);
+
+  const auto mainloop = form_of(shape, [&]<class T, class Plain>(T, Plain) {
+    return shape.tiling.columns < kPanel<T> ? five_products_kernel<T, Plain::value, kSmallPanel<T>>
+                                            : five_products_kernel<T, Plain::value, kPanel<T>>;
   });
+  launch(mainloop, queue,
+         {.blocks = plan.work_tiles,
+          .threads = shape.threads,
+          .shared_bytes = shape.shared_bytes,
+          .static_shared_bytes = kVectorBytes},
+         problem, plan);
+  if (!problem.wants_queries()) return;
+
+  const TileShape tile{size_of(shape.operands), false};
+  const auto pieces = query_pieces(problem, tile.depth(), tile.panel());
+  launch(form_of(shape, []<class T, class Plain>(T, Plain) { return query_gradient_kernel<T>; }),
+         queue,
+         {.blocks = pieces.work_tiles(),
+          .threads = shape.threads,
+          .shared_bytes = tile.bytes(tile.depth(), tile.panel())},
+         pieces, plan);
 }
 
 }  // namespace softfuse::cuda

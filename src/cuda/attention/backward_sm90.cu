@@ -14,12 +14,12 @@
 namespace softfuse::cuda::sm90 {
 namespace {
 
-template <class T, class Storage, bool kPlain>
+template <class T, class Storage, Options kOptions>
 class BackwardConsumer {
  public:
-  __device__ BackwardConsumer(const AttentionGradientProblem& problem, const BackwardPlan& plan,
-                              Storage& storage, Pipeline& row_pipeline, Pipeline& key_pipeline,
-                              int warp)
+  __device__ BackwardConsumer(const AttentionGradientProblem& problem,
+                              const HopperBackwardPlan& plan, Storage& storage,
+                              Pipeline& row_pipeline, Pipeline& key_pipeline, int warp)
       : problem_(problem),
         plan_(plan),
         storage_(storage),
@@ -41,10 +41,8 @@ class BackwardConsumer {
       }
       const Visit last = storage_.visits[stage.index];
       row_pipeline_.release_own_reads(stage.index);
-      store(problem_.fold.out.first, last.offsets[0], last.block, of_keys,
-            problem_.narrow_scorer.scale);
-      store(problem_.value_fold.out.first, last.offsets[1], last.block, of_values,
-            plan_.dropout_scale);
+      store(problem_.fold, last.offsets[0], last.block, of_keys, problem_.narrow_scorer.scale);
+      store(problem_.value_fold, last.offsets[1], last.block, of_values, plan_.dropout_scale);
       sync_first_warps(kConsumerWarps);  // They have borrowed a buffer.
     }
   }
@@ -63,13 +61,13 @@ class BackwardConsumer {
   using Rows = typename Storage::Rows;
   using Gradient = Accumulator<float, kColumns>;
   using Piece = Accumulator<float, kPieceRows>;
-  using Scores = TransposedScores<T, Storage, kPlain>;
+  using Scores = TransposedScores<T, Storage, kOptions>;
   static constexpr int kSlab = Scores::kSlab;
 
   struct Stage {
     int index;
     unsigned flags;
-    typename Scores::Exponents exponents;
+    typename Scores::Preloaded preloaded;
 
     [[nodiscard]] __device__ bool has(unsigned flag) const { return (flags & flag) != 0; }
   };
@@ -84,10 +82,12 @@ class BackwardConsumer {
   }
 
   __device__ __forceinline__ Stage take() const {
+    if (kOptions == Options::kAll)
+      Barrier::wait(&storage_.drawn[row_pipeline_.stage()], row_pipeline_.lap());
     const int index = row_pipeline_.take();
     const auto flags = static_cast<int>(storage_.visits[index].flags);
     return {index, static_cast<unsigned>(same_in_warp(flags)),
-            Scores::first_exponents(storage_.rows[index].notes, thread_ % kWarpSize)};
+            Scores::preload(storage_, index, warp_, thread_ % kWarpSize)};
   }
 
   // All consumers take part. A weight of 0 would not silence a NaN in these rows.
@@ -127,14 +127,13 @@ class BackwardConsumer {
     // By the barrier of the visit before, every warp has done with this buffer.
     const typename Storage::ScoreGradients shared{storage_.score_gradients[lap_]};
     const KeyColumns columns(shared.box(key_box()), warp_, thread_ % kWarpSize);
-    Scores steps(problem_, plan_, storage_, stage.index, stage.flags, stage.exponents, warp_,
+    Scores steps(problem_, plan_, storage_, stage.index, stage.flags, stage.preloaded, warp_,
                  columns);
 
     Accumulator<float, kRows> scores;
     Accumulator<float, kRows> dots;
     start_dots<T>(scores, Keys{storage_.k}.from_row(key_box() * kBox), q);
     start_dots<T>(dots, Keys{storage_.v}.from_row(key_box() * kBox), upstream);
-    steps.draw();
     await_product<1>(scores);
     steps.score(scores);
 
@@ -169,7 +168,7 @@ class BackwardConsumer {
     lap_ ^= 1U;
     const int index = stage.index;
     const bool goes_on = !stage.has(Visit::kLast);
-    stage.exponents = {};  // Or the old ones would keep their registers throughout.
+    stage.preloaded = {};  // Or the old one would keep its registers throughout.
     if (goes_on) stage = take();
     await_product<0>(of_keys);
     pin(of_values);
@@ -193,12 +192,12 @@ class BackwardConsumer {
     Barrier::arrive(&storage_.staged[writer]);
   }
 
-  __device__ __forceinline__ void store(const MatrixView& first, int64_t offset, int block,
-                                        Gradient& acc, float factor) const {
-    if (first.data == nullptr) return;
+  __device__ __forceinline__ void store(const Fold& fold, int64_t offset, int block, Gradient& acc,
+                                        float factor) const {
+    if (!fold.is_wanted) return;
     const int key = block * kKeys + warp_ * kWarpRows % kKeys;
-    const MatrixView target = first.moved(offset).cut({key, key + kWarpRows},
-                                                      {first_column(), first_column() + kColumns});
+    const MatrixView target = fold.out.first.moved(offset).cut(
+        {key, key + kWarpRows}, {first_column(), first_column() + kColumns});
     acc.scale_row(0, factor);
     acc.scale_row(1, factor);
     constexpr bool kHasRoom = Storage::ScoreGradients::kBytes >= kConsumerWarps * kLineBytes;
@@ -212,7 +211,7 @@ class BackwardConsumer {
   }
 
   const AttentionGradientProblem& problem_;
-  const BackwardPlan& plan_;
+  const HopperBackwardPlan& plan_;
   Storage& storage_;
   Pipeline& row_pipeline_;
   Pipeline& key_pipeline_;
@@ -222,15 +221,34 @@ class BackwardConsumer {
   unsigned lap_ = 0;  // Whether the visits so far are an odd number.
 };
 
-template <class T, class Storage, bool kPlain>
-__global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_backward_kernel(
+// The consumers wait for this warpgroup at each stage, so it has none to release.
+template <class Storage>
+__device__ __forceinline__ void draw_dropout(const AttentionGradientProblem& problem,
+                                             Storage& storage, Pipeline& row_pipeline, int warp) {
+  RowDropout dropout = warps_dropout(problem);
+#pragma unroll 1
+  for (unsigned flags = 0; (flags & Visit::kDone) == 0;) {
+    const int stage = row_pipeline.take();
+    const Visit& visit = storage.visits[stage];
+    flags = __shfl_sync(~0U, visit.flags, 0);
+    if ((flags & Visit::kEmpty) == 0) {
+      dropout.row = visit.matrix * problem.height() + visit.tile * Storage::kRows;
+      storage.kept[stage].draw(dropout, same_in_warp(visit.block) * Storage::kKeys, warp);
+    }
+    Barrier::arrive(&storage.drawn[stage]);
+  }
+}
+
+template <class T, class Storage, Options kOptions>
+__global__ __launch_bounds__(block_threads(kOptions, 2), 1) void hopper_backward_kernel(
     int64_t /*first_block*/, const __grid_constant__ BackwardMaps maps,
     const __grid_constant__ AttentionGradientProblem problem,
-    const __grid_constant__ BackwardPlan plan) {
+    const __grid_constant__ HopperBackwardPlan plan) {
   // With no static shared memory before it, the dynamic is aligned for the swizzle.
   Storage& storage = *reinterpret_cast<Storage*>(held_in_register(dynamic_shared_memory()));
   if (threadIdx.x == 0) {
     for (std::uint64_t& staged : storage.staged) Barrier::init(&staged, kConsumers);
+    for (std::uint64_t& drawn : storage.drawn) Barrier::init(&drawn, kWarpgroup);
     Barrier::init(&storage.sent, 1);
   }
   Pipeline row_pipeline(storage.of_rows, kBackwardStages, 0, kConsumers + 1, 1);
@@ -238,9 +256,14 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_backward_kernel(
   await_previous_kernel();
 
   // Options need all the registers that the consumers can get, and the producer then spills.
-  constexpr int kRegistersOfThree = 504;  // Threads, one of each warpgroup.
-  constexpr int kProducerRegisters = kPlain || Storage::kSize > 2 * kBox ? 40 : 24;
-  if (const int warp = warp_index(); warp >= kConsumerWarps) {
+  constexpr bool kPlain = kOptions == Options::kNone;
+  constexpr bool kDrops = kOptions == Options::kAll;
+  constexpr int kProducerRegisters = !kDrops && (kPlain || Storage::kSize > 2 * kBox) ? 40 : 24;
+  constexpr int kConsumerRegisters = kDrops || kProducerRegisters == 40 ? 232 : 240;
+  if (const int warp = warp_index(); kDrops && warp >= kConsumerWarps + kWarpsInGroup) {
+    cutlass::arch::warpgroup_reg_dealloc<24>();
+    draw_dropout(problem, storage, row_pipeline, warp % kWarpsInGroup);
+  } else if (warp >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (const int stage = warp - kConsumerWarps; stage == kBackwardStages) {
       BackwardProducer<Storage, kPlain>{problem, plan, maps, storage, row_pipeline, key_pipeline}
@@ -249,15 +272,15 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void hopper_backward_kernel(
       write_query_gradients(problem, plan, storage, stage);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<(kRegistersOfThree - kProducerRegisters) / 2>();
-    BackwardConsumer<T, Storage, kPlain>(problem, plan, storage, row_pipeline, key_pipeline, warp)
+    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    BackwardConsumer<T, Storage, kOptions>(problem, plan, storage, row_pipeline, key_pipeline, warp)
         .run();
   }
 }
 
-template <class T, int kSize, bool kPlain>
+template <class T, int kSize, Options kOptions>
 void launch_mainloop(const Queue& queue, const AttentionGradientProblem& problem,
-                     const BackwardPlan& plan) {
+                     const HopperBackwardPlan& plan) {
   constexpr int kRows = backward_rows(kSize);
   using Storage = BackwardStorage<kSize, kRows>;
   static_assert(sizeof(Storage) <= 227 * kKiB);
@@ -266,23 +289,24 @@ void launch_mainloop(const Queue& queue, const AttentionGradientProblem& problem
                           .k = tensor_map_of(problem.k, problem.batch, Storage::kKeys),
                           .v = tensor_map_of(problem.v, problem.batch, Storage::kKeys)};
   const Grid grid{.blocks = std::min<int64_t>(plan.work_tiles, problem.tiling.slots),
-                  .threads = 3 * kWarpgroup,
+                  .threads = block_threads(kOptions, 2),
                   .shared_bytes = sizeof(Storage),
                   .dependent = true};
-  launch(hopper_backward_kernel<T, Storage, kPlain>, queue, grid, maps, problem, plan);
+  launch(hopper_backward_kernel<T, Storage, kOptions>, queue, grid, maps, problem, plan);
 }
 
 }  // namespace
 
-void launch_attention(const Queue& queue, const AttentionGradientProblem& problem,
-                      const MatmulPlan& shape, std::byte* workspace) {
-  const BackwardPlan plan(problem, workspace);
-  clear(queue, plan.claimed, plan.zeroed_bytes);
+void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
+                          const MatmulPlan& shape, std::byte* workspace) {
+  const HopperBackwardPlan plan(problem, shape, workspace);
+  clear_tables(queue, plan);
   launch_row_notes(queue, problem, plan);
   visit_type_and_size(shape, [&]<class T, class Size>(T, Size) {
-    constexpr bool kHasPlain = Size::value <= 2 * kBox;
-    (shape.plain ? launch_mainloop<T, Size::value, kHasPlain>
-                 : launch_mainloop<T, Size::value, false>)(queue, problem, plan);
+    auto* launch_own = launch_mainloop<T, Size::value, Options::kAllButDropout>;
+    if (shape.plain) launch_own = launch_mainloop<T, Size::value, Options::kNone>;
+    if (problem.dropout.active) launch_own = launch_mainloop<T, Size::value, Options::kAll>;
+    launch_own(queue, problem, plan);
   });
   if (problem.wants_queries()) launch_query_gradient(queue, problem, shape, plan);
 }

@@ -1,10 +1,11 @@
-// The shared memory of Hopper's backward kernel, through which its three roles talk.
+// The shared memory of Hopper's backward kernel, through which its roles talk.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "cuda/attention/backward_plan.h"
-#include "cuda/attention/options_sm90.cuh"
+#include "cuda/attention/backward_visits.cuh"
+#include "cuda/attention/dropout_sm90.cuh"
+#include "cuda/attention/mask_rows_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
 
@@ -46,7 +47,7 @@ struct alignas(kVectorBytes) RowNotes {
   float offsets[kRows];
   int2 visible[kRows];
 
-  __device__ static const RowNotes& of(const BackwardPlan& plan, int matrix, int tile) {
+  __device__ static const RowNotes& of(const HopperBackwardPlan& plan, int matrix, int tile) {
     static_assert(sizeof(RowNotes) == kRows * kRowNoteBytes);
     return reinterpret_cast<const RowNotes*>(plan.notes)[plan.tile_index(matrix, tile)];
   }
@@ -71,9 +72,11 @@ struct BackwardStorage {
     RowNotes<kRows> notes;
     RowTerms<float> terms[kRows];
   } rows[kBackwardStages];
+  KeptByKey<kRows, kKeys> kept[kBackwardStages];
   Visit visits[kBackwardStages];
   PipelineBarriers of_rows;
   PipelineBarriers of_keys;
+  std::uint64_t drawn[kBackwardStages];  // For `kept`.
   // For `query_gradients`. Each stage has a writer of its own.
   std::uint64_t staged[kBackwardStages];
   std::uint64_t sent;

@@ -1,9 +1,6 @@
 // A writer thread of Hopper's backward kernel. It adds a tile's term of q's gradient to a float32
-// accumulator in global memory, once the block of keys before has added its own. So the order of
-// the sum is fixed, and since that block was claimed earlier, it is running or done.
+// accumulator in global memory, when its turn has come.
 #pragma once
-
-#include <cuda/atomic>
 
 #include "cuda/attention/backward_storage_sm90.cuh"
 
@@ -25,8 +22,8 @@ __device__ inline void start_bulk_adding(const void* shared, void* global, int b
 // Takes the visits of one stage. Two writers give each the time of two visits.
 template <class Storage>
 __device__ __forceinline__ void write_query_gradients(const AttentionGradientProblem& problem,
-                                                      const BackwardPlan& plan, Storage& storage,
-                                                      int stage) {
+                                                      const HopperBackwardPlan& plan,
+                                                      Storage& storage, int stage) {
   constexpr int kBytes = sizeof storage.query_gradients;
   unsigned lap_of_staged = 0;
 #pragma unroll 1
@@ -43,30 +40,25 @@ __device__ __forceinline__ void write_query_gradients(const AttentionGradientPro
       continue;
     }
 
-    const int index =
-        plan.accumulator_index(plan.tile_index(visit.matrix, visit.tile), visit.block);
-    float* target = plan.accumulators + int64_t{index} * (kBytes / sizeof(float));
-    const ::cuda::atomic_ref<int, ::cuda::thread_scope_device> turn(plan.turns[index]);
+    const auto target = QueryAccumulator<float>::of(plan, visit.matrix, visit.tile, visit.block);
     if (visit.turn != 0) {
-      // An acquiring load would empty L1 each time, which bulk copies do not pass through.
-      while (turn.load(::cuda::memory_order_relaxed) != visit.turn) {
-      }
+      target.await_turn(visit.turn);
       fence_bulk_copies();
     }
     Barrier::wait(&storage.staged[stage], lap_of_staged);
     lap_of_staged ^= 1U;
     cutlass::arch::fence_view_async_shared();  // Here, it costs the consumers no time.
     if (visit.turn == 0) {
-      cute::SM90_BULK_COPY_S2G::copy(storage.query_gradients, target, kBytes);
+      cute::SM90_BULK_COPY_S2G::copy(storage.query_gradients, target.terms, kBytes);
     } else {
-      start_bulk_adding(storage.query_gradients, target, kBytes);
+      start_bulk_adding(storage.query_gradients, target.terms, kBytes);
     }
     cute::tma_store_arrive();
     cute::tma_store_wait<0>();  // Only until shared memory has been read.
     Barrier::arrive(&storage.sent);
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
     fence_bulk_copies();
-    turn.store(visit.block + 1, ::cuda::memory_order_release);
+    target.pass_turn(visit.block);
   }
 }
 

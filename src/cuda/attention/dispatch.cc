@@ -27,13 +27,18 @@ void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspa
   if (problem.parts > 1) launch_merge(queue, problem);
 }
 
-std::size_t workspace_size(const Queue& /*queue*/, const AttentionGradientProblem& problem) {
-  return problem.side == Side::kAll ? sm90::BackwardPlan(problem, nullptr).bytes : 0;
+std::size_t workspace_size(const Queue& queue, const AttentionGradientProblem& problem) {
+  if (problem.side != Side::kAll) return 0;
+  const MatmulPlan plan = plan_attention(problem, queue.limits());
+  return plan.hopper ? sm90::HopperBackwardPlan(problem, plan, nullptr).bytes
+                     : BackwardPlan(problem, plan, nullptr).bytes;
 }
 
 void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte* workspace) {
   if (const MatmulPlan plan = plan_attention(problem, queue.limits()); plan.hopper) {
-    if constexpr (kWithHopper) sm90::launch_attention(queue, problem, plan, workspace);
+    if constexpr (kWithHopper) sm90::launch_five_products(queue, problem, plan, workspace);
+  } else if (problem.side == Side::kAll) {
+    launch_five_products(queue, problem, plan, workspace);
   } else {
     launch_attention(queue, problem, plan);
   }

@@ -1,6 +1,7 @@
-// 16-bit attention on Hopper. A scheduler warp finds the work tiles, and a producer warp keeps a
+// 16-bit attention on Hopper. Two scheduler warps find the work tiles, and a producer warp keeps a
 // pipeline filled with their tiles of k and v. Each of up to three consumer warpgroups has kBox
 // rows, and exponentiates a tile while wgmma takes the one before to v.
+#include "cuda/attention/dropout_sm90.cuh"
 #include "cuda/attention/online_softmax_sm90.cuh"
 #include "cuda/attention/scheduler_sm90.cuh"
 #include "cuda/matmul/grid_sm90.cuh"
@@ -15,14 +16,16 @@ struct AttentionFeed {
   CUtensorMap v;
   ClaimCount* claimed;
   bool stages_bias;
+  UsualRows usual;
 };
 
 // The pipeline's stages are followed by those of q, with a tile for each warpgroup, then by the
-// warps' spare memory, and the assignments.
+// warps' spare memory, the assignments, and dropout's stages.
 template <class T, int kSize, Options kOptions>
 struct Attention {
   static constexpr int kKeys = attention_keys(kSize);
   static constexpr bool kMayMask = kOptions != Options::kNone;
+  static constexpr int kWidest = (kOptions == Options::kAll ? 2 : 4) * kBox;
   using Queries = BoxTile<kBox, kSize>;
   using Keys = BoxTile<kKeys, kSize>;
   using Rows = SoftmaxRows<T, kKeys, kOptions>;
@@ -35,14 +38,18 @@ struct Attention {
   Pipeline& pipeline;
   Pipeline& query_pipeline;
   Pipeline& work_pipeline;  // From the scheduler to the producer.
+  Pipeline& kept_pipeline;
   int place = 0;
 
-  __device__ __forceinline__ void schedule(ClaimCount* claimed) {
+  __device__ __forceinline__ void schedule(ClaimCount* claimed, bool leads) {
+    // Without these arrays, the first work tile can be found while the kernel before still runs.
+    if (problem.has_padding() || masks()) await_previous_kernel();
 #pragma unroll 1
-    for (int64_t index = blockIdx.x;; index = next_work_tile(index, claimed)) {
+    for (int64_t index = blockIdx.x;; index = next_work_tile(index, claimed, leads)) {
       const bool ends = index >= problem.work_tiles();
       Work& work = next_work();
-      ends ? work.end() : work.template find<kMayMask>(problem, index);
+      if (!ends) work.template find<kMayMask>(problem, index, leads);
+      if (ends && leads) work.end();
       work_pipeline.count_own_stores();
       work_pipeline.advance();
       if (ends) return;
@@ -53,13 +60,15 @@ struct Attention {
   __device__ __forceinline__ void produce(const AttentionFeed& feed) {
     // An earlier claim would leave the blocks less evenly loaded at the end.
     constexpr int kLead = 4 * kKeys;
+    await_previous_kernel();  // The other warps hear of all work from this one.
 #pragma unroll 1
     for (;;) {
       work_pipeline.take();
       const Work& work = next_work();
-      const int first = same_in_warp(work.first);
-      const int last = same_in_warp(work.last);
-      const bool has_keys = !Work::is_end(last) && first < last;
+      const KeyRange keys = work.keys[0].in_warp();
+      const int first = keys.first;
+      const int last = keys.last;
+      const bool has_keys = !keys.is_end() && first < last;
       bool has_asked = false;
       const auto ask_for_next = [&](int key) {
         if (has_asked || key < last - kLead) return;
@@ -70,9 +79,9 @@ struct Attention {
       // Each tile of k comes before the previous one of v, as the products take them.
       if (has_keys) load({feed.k, work.places[1]}, first);
       announce(work, feed.q, has_keys);
-      if (Work::is_end(last)) return;
+      if (keys.is_end()) break;
 #pragma unroll 1
-      for (KeyTile next = first_tile(work); next.key < last;) {
+      for (KeyTile next = first_tile(work, keys); next.key < last;) {
         const int key = next.key;
         next = after(work, next);
         ask_for_next(next.key);
@@ -84,37 +93,62 @@ struct Attention {
         }
       }
     }
+    let_next_kernel_start();
+  }
+
+  // A thread has a row.
+  __device__ __forceinline__ void draw_dropout() {
+    const auto row = static_cast<int>(threadIdx.x % kWarpgroup);
+    await_previous_kernel();
+    RowDropout dropout = warps_dropout(problem);
+#pragma unroll 1
+    for (;;) {
+      query_pipeline.release_own_reads(query_pipeline.take());
+      const Work& work = next_work();
+      const KeyRange keys = work.keys[0].in_warp();
+      if (keys.is_end()) return;
+      dropout.row = work.work_tile.matrix * problem.height() + work.work_tile.rows.first + row;
+#pragma unroll 1
+      for (KeyTile tile = first_tile(work, keys); tile.key < keys.last; tile = after(work, tile)) {
+        const uint4 words = KeptByRow::draw<kKeys>(dropout, tile.key);
+        kept_pipeline.await_empty();
+        kept(kept_pipeline.stage()).rows[row] = words;
+        kept_pipeline.count_own_stores();
+        kept_pipeline.advance();
+      }
+    }
   }
 
   __device__ __forceinline__ void consume(const AttentionFeed& feed, int warp) {
     const int warpgroup = warp / kWarpsInGroup;
-    const int first_row = warp * kWarpRows;
     const PingPong ping_pong(warpgroup, warpgroups());
 #pragma unroll 1
     for (;;) {
-      const int stage = take(query_pipeline);
+      const int stage = query_pipeline.take();
       const Work& work = next_work();
-      const int last = same_in_warp(work.last);
-      if (Work::is_end(last)) break;
-      Rows rows(problem, work.work_tile.matrix, work.work_tile.rows.first + first_row,
-                work.visible + first_row, feed.stages_bias ? spare(warp) : nullptr);
+      const KeyRange keys = work.keys[warpgroup].in_warp();
+      if (keys.is_end()) break;
+      Rows rows(problem, work.work_tile.matrix, work.work_tile.rows.first + warp * kWarpRows,
+                feed.stages_bias ? spare(warp) : nullptr);
       Accumulator<float, kSize> acc;
-      KeyTile tile = first_tile(work);
-      if (const int own = same_in_warp(work.warpgroups_last[warpgroup]); tile.key < own) {
-        add(work, stage, warpgroup, ping_pong, tile, own, last, rows, acc);
+      KeyTile tile = first_tile(work, keys);
+      if (tile.key < keys.own_last) {
+        add(work, keys, stage, warp, ping_pong, tile, rows, acc);
       } else {
         query_pipeline.release_own_reads(stage);
-        if (tile.key < last) pass_stage();
+        if (tile.key < keys.last) pass_stage();
       }
       // Only other warpgroups see the rest.
 #pragma unroll 1
-      while (tile.key < last) {
+      while (tile.key < keys.last) {
         tile = after(work, tile);
-        if (tile.key < last) pass_stage();
+        take_kept(warp);
+        if (tile.key < keys.last) pass_stage();
         pass_stage();
       }
-      if (problem.parts > 1) let_next_kernel_start();
-      rows.finish(work.work_tile, work.targets[warp], work.states, first_row, acc, spare(warp));
+      finish_warp<T>(problem, feed.usual, work.work_tile, work.targets, warp, rows.states(), acc,
+                     spare(warp));
+      cute::warpgroup_wait<0>();  // It proves to the assembler that the warp has converged again.
     }
     ping_pong.close();
   }
@@ -130,15 +164,29 @@ struct Attention {
            warp * spare_bytes(kSize, kOptions == Options::kAll);
   }
 
+  [[nodiscard]] __device__ Work* works() const {
+    return reinterpret_cast<Work*>(spare(warpgroups() * kWarpsInGroup));
+  }
+  [[nodiscard]] __device__ KeptByRow& kept(int stage) const {
+    return reinterpret_cast<KeptByRow*>(works() + assignments(kSize))[stage];
+  }
+
   __device__ Work& next_work() {
     place = place + 1 == assignments(kSize) ? 0 : place + 1;
-    return reinterpret_cast<Work*>(spare(warpgroups() * kWarpsInGroup))[place];
+    return works()[place];
+  }
+
+  __device__ __forceinline__ SlotBits take_kept(int warp) const {
+    if (kOptions != Options::kAll || !problem.dropout.active) return {};
+    const int stage = kept_pipeline.take();
+    const SlotBits own = kept(stage).own(warp * kWarpRows);
+    kept_pipeline.release_own_reads(stage);
+    return own;
   }
 
   [[nodiscard]] __device__ bool masks() const { return kMayMask && problem.masking.mask.present(); }
-  [[nodiscard]] __device__ KeyTile first_tile(const Work& work) const {
-    const int key = same_in_warp(work.first);
-    return masks() && key < same_in_warp(work.last) ? work.masked.from(key) : KeyTile{key};
+  [[nodiscard]] __device__ KeyTile first_tile(const Work& work, const KeyRange& keys) const {
+    return masks() && keys.first < keys.last ? work.masked.from(keys.first) : KeyTile{keys.first};
   }
   [[nodiscard]] __device__ KeyTile after(const Work& work, KeyTile tile) const {
     return masks() ? work.masked.after(tile) : KeyTile{tile.key + kKeys};
@@ -179,22 +227,14 @@ struct Attention {
     query_pipeline.advance();
   }
 
-  // The shuffle keeps wgmma's descriptors in uniform registers.
-  __device__ static int take(Pipeline& from) {
-    const int stage = same_in_warp(from.stage());
-    from.take();
-    return stage;
-  }
+  __device__ void pass_stage() const { pipeline.release_in_block(pipeline.take()); }
 
-  __device__ void pass_stage() const { pipeline.release(pipeline.take()); }
-
-  // Adds the tiles from `next` to the warpgroup's `own_last` key, and leaves `next` at the one
-  // after.
-  __device__ __forceinline__ void add(const Work& work, int of_queries, int warpgroup,
-                                      const PingPong& ping_pong, KeyTile& next, int own_last,
-                                      int last, Rows& rows, Accumulator<float, kSize>& acc) const {
-    const Queries q = queries(of_queries, warpgroup);
-    const int common_last = same_in_warp(work.common_last);
+  // Adds the warpgroup's own tiles from `next`, and leaves `next` at the one after.
+  __device__ __forceinline__ void add(const Work& work, const KeyRange& keys, int of_queries,
+                                      int warp, const PingPong& ping_pong, KeyTile& next,
+                                      Rows& rows, Accumulator<float, kSize>& acc) const {
+    const Queries q = queries(of_queries, warp / kWarpsInGroup);
+    const int own_last = keys.own_last;
     Accumulator<float, kKeys> scores;
     float rescales[2];
     int key = next.key;
@@ -202,17 +242,18 @@ struct Attention {
       if (kMayMask && next.key < own_last && next.is_partial()) rows.fetch_mask(next.key);
     };
     const auto prepare = [&] {
-      rows.prepare(key, kMayMask && next.is_partial());
+      rows.prepare(key, kMayMask && next.is_partial(), take_kept(warp));
       next = after(work, next);
     };
     const auto exponentiate = [&](int of_keys) {
-      pipeline.release(of_keys);
+      pipeline.release_in_block(of_keys);
       query_pipeline.release_own_reads(next.key >= own_last ? of_queries : -1);
-      return rows.exponentiate(scores, key, rescales, fetch_next_mask);
+      return rows.exponentiate(scores, rescales, fetch_next_mask);
     };
     fetch_next_mask();
-    int of_keys = take(pipeline);
+    int of_keys = pipeline.take();
     start_dots<T>(scores, q, keys_in(of_keys));
+    rows.see(work.visible + warp * kWarpRows);
     prepare();
     await_product<0>(scores);
     exponentiate(of_keys);
@@ -220,12 +261,12 @@ struct Attention {
 
 #pragma unroll 1
     for (key = next.key; key < own_last; key = next.key) {
-      of_keys = take(pipeline);
-      if (key < common_last) ping_pong.take();
+      of_keys = pipeline.take();
+      if (key < keys.common_last) ping_pong.take();
       start_dots<T>(scores, q, keys_in(of_keys));
-      const int of_values = take(pipeline);
-      weights.start_adding(acc, keys_in(of_values));
-      if (key < common_last) ping_pong.pass();
+      const int of_values = pipeline.take();
+      weights.template start_adding<kWidest>(acc, keys_in(of_values));
+      if (key < keys.common_last) ping_pong.pass();
       prepare();
       await_product<1>(scores);
       const bool moves = exponentiate(of_keys);
@@ -237,41 +278,50 @@ struct Attention {
         acc.scale_row(1, rescales[1]);
       }
       await_product<0>(acc);
-      pipeline.release(of_values);
+      pipeline.release_in_block(of_values);
       weights = Weights<T, kKeys>(scores);
     }
-    if (key < last) pass_stage();
-    const int of_values = take(pipeline);
-    weights.start_adding(acc, keys_in(of_values));
+    if (key < keys.last) pass_stage();
+    const int of_values = pipeline.take();
+    weights.template start_adding<kWidest>(acc, keys_in(of_values));
+    rows.close();
     await_product<0>(acc);
-    pipeline.release(of_values);
+    pipeline.release_in_block(of_values);
   }
 };
 
 template <class T, int kSize, Options kOptions, int kMostGroups = 2>
-__global__ __launch_bounds__((kMostGroups + 1) * kWarpgroup, 1) void hopper_attention_kernel(
+__global__ __launch_bounds__(block_threads(kOptions, kMostGroups), 1) void hopper_attention_kernel(
     int64_t /*first_block*/, const __grid_constant__ AttentionFeed feed,
     const __grid_constant__ AttentionProblem problem, const __grid_constant__ MatmulPlan plan) {
-  __shared__ PipelineBarriers barriers[3];
+  constexpr bool kMayDrop = kOptions == Options::kAll;
+  __shared__ PipelineBarriers barriers[4];
   PipelineBarriers* held = held_in_register(barriers);
   const int consumer_warps = plan.tiling.rows / kWarpRows;
+  const int consumers = consumer_warps * kWarpSize;
+  const bool drops = kMayDrop && problem.dropout.active;
   Pipeline pipeline(held[0], plan.stages, 0, consumer_warps, 1);
-  Pipeline query_pipeline(held[1], query_stages(kSize), 0, consumer_warps * kWarpSize, 1);
-  Pipeline work_pipeline(held[2], 1, kWarpSize - 1, kWarpSize, 1);
-  Attention<T, kSize, kOptions> attention{problem,  plan,           memory_for_boxes(),
-                                          pipeline, query_pipeline, work_pipeline};
+  Pipeline query_pipeline(held[1], query_stages(kSize), 0, consumers + (drops ? kWarpgroup : 0), 1);
+  Pipeline work_pipeline(held[2], 1, 2 * kWarpSize - 1, kWarpSize, 1);
+  Pipeline kept_pipeline(held[3], kKeptStages, kWarpgroup - 1, consumers, 1);
+  Attention<T, kSize, kOptions> attention{
+      problem, plan, memory_for_boxes(), pipeline, query_pipeline, work_pipeline, kept_pipeline};
 
   // The scheduler wants many registers. Beside three warpgroups it has to spill, or their products
   // could not overlap the softmax.
-  constexpr int kProducerRegisters = kMostGroups == 2 ? 56 : 32;
-  constexpr int kConsumerRegisters = kMostGroups == 2 ? 224 : 160;
-  if (const int warp = warp_index(); warp >= consumer_warps) {
+  constexpr int kGivenToDropout = kMayDrop ? 8 : 0;
+  constexpr int kProducerRegisters = kMostGroups == 3 ? 32 : 56 - kGivenToDropout;
+  constexpr int kConsumerRegisters = kMostGroups == 3 ? 160 : 224 - kGivenToDropout;
+  if (const int warp = warp_index(); kMayDrop && warp >= consumer_warps + kWarpsInGroup) {
+    cutlass::arch::warpgroup_reg_dealloc<32>();
+    if (drops) attention.draw_dropout();
+  } else if (warp >= consumer_warps) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == consumer_warps) {
       attention.produce(feed);
-    } else if (warp == consumer_warps + 1) {
-      attention.schedule(feed.claimed);
-    } else if (warp == consumer_warps + 2 && lane_index() == 0) {
+    } else if (warp <= consumer_warps + 2) {
+      attention.schedule(feed.claimed, warp == consumer_warps + 1);
+    } else if (lane_index() == 0) {
       for (const CUtensorMap* map : {&feed.k, &feed.q, &feed.v}) prefetch_map(*map);
     }
   } else {
@@ -289,9 +339,17 @@ auto kernel_for(const AttentionProblem& problem, const MatmulPlan& plan) {
              : hopper_attention_kernel<T, kSize, Options::kCapAndBooleanMask>;
 }
 
+// Unlike a memset, it lets the next kernel's start overlap the end of the one before.
+__global__ void zero_kernel(int64_t /*first_block*/, ClaimCount* count) {
+  let_next_kernel_start();
+  await_previous_kernel();
+  *count = 0;
+}
+
 ClaimCount* zeroed_count(const Queue& queue, std::byte* workspace) {
-  clear(queue, workspace, sizeof(ClaimCount));
-  return reinterpret_cast<ClaimCount*>(workspace);
+  auto* count = reinterpret_cast<ClaimCount*>(workspace);
+  launch(zero_kernel, queue, {.blocks = 1, .threads = 1, .dependent = true}, count);
+  return count;
 }
 
 }  // namespace
@@ -303,10 +361,12 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
       .k = tensor_map_of(problem.k, problem.batch, plan.tiling.keys),
       .v = tensor_map_of(problem.v, problem.batch, plan.tiling.keys),
       .claimed = claims_work_tiles(problem, plan) ? zeroed_count(queue, workspace) : nullptr,
-      .stages_bias = problem.masking.mask.dtype == problem.x.dtype && has_aligned_mask(problem)};
+      .stages_bias = problem.masking.mask.dtype == problem.x.dtype && has_aligned_mask(problem),
+      .usual = UsualRows(problem)};
+  Grid grid = swizzled_grid(plan, problem.work_tiles());
+  grid.dependent = true;
   visit_type_and_size(plan, [&]<class T, class Size>(T, Size) {
-    launch(kernel_for<T, Size::value>(problem, plan), queue,
-           swizzled_grid(plan, problem.work_tiles()), feed, problem, plan);
+    launch(kernel_for<T, Size::value>(problem, plan), queue, grid, feed, problem, plan);
   });
 }
 

@@ -9,20 +9,22 @@ namespace softfuse::cuda {
 void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan);
 void launch_attention(const Queue& queue, const AttentionGradientProblem& problem,
                       const MatmulPlan& plan);
+void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
+                          const MatmulPlan& shape, std::byte* workspace);
 
 namespace sm90 {
 
 void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan,
                       std::byte* workspace);
-void launch_attention(const Queue& queue, const AttentionGradientProblem& problem,
-                      const MatmulPlan& shape, std::byte* workspace);
+void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
+                          const MatmulPlan& shape, std::byte* workspace);
 
 // Before and after the backward pass's mainloop.
-class BackwardPlan;
+struct HopperBackwardPlan;
 void launch_row_notes(const Queue& queue, const AttentionGradientProblem& problem,
-                      const BackwardPlan& plan);
+                      const HopperBackwardPlan& plan);
 void launch_query_gradient(const Queue& queue, const AttentionGradientProblem& problem,
-                           const MatmulPlan& shape, const BackwardPlan& plan);
+                           const MatmulPlan& shape, const HopperBackwardPlan& plan);
 
 }  // namespace sm90
 }  // namespace softfuse::cuda

@@ -38,13 +38,18 @@ bool has_hopper_options(const MatmulSource& problem) {
          !(problem.dropout.active && problem.masking.start % kDrawsPerBlock != 0);
 }
 
-// The backward kernel gets a softcap's slopes from scores to which nothing has been added. And it
-// counts its tiles in an int.
+// The backward kernel gets a softcap's slopes from scores to which nothing has been added.
 bool has_hopper_gradient(const AttentionGradientProblem& problem) {
+  return has_hopper_options(problem) && !(problem.masking.adds() && problem.narrow_scorer.caps());
+}
+
+// Its plan counts keys and tiles in an int.
+bool may_have_five_products(const AttentionGradientProblem& problem) {
   constexpr int64_t kMostTiles = 1 << 28;
-  const int64_t tiles = ceil_div(std::max(problem.height(), problem.length()), kWarpSize);
-  return has_hopper_options(problem) && !(problem.masking.adds() && problem.narrow_scorer.caps()) &&
-         tiles < kMostTiles / std::max<int64_t>(problem.batch.count, 1);
+  const int64_t longest = std::max(problem.height(), problem.length());
+  return problem.side == Side::kAll && problem.rows.count > 0 && problem.length() > 0 &&
+         longest < MatmulSource::kPlainLength &&
+         ceil_div(longest, kWarpSize) < kMostTiles / problem.batch.count;
 }
 
 template <class Problem>
@@ -71,16 +76,17 @@ int panel_for(const Attending<Problem>& problem, TileShape shape) {
 MatmulPlan hopper_plan(const AttentionProblem& problem, const DeviceLimits& limits) {
   const int size = compiled_size(problem);
   const int rows = forward_warpgroups(problem) * kBox;
+  const bool has_all = sm90::needs_all_options(problem);
   MatmulPlan plan{.tiling = {rows, sm90::attention_keys(size), size, limits.multiprocessors},
                   .operands = problem.x.dtype,
                   .plain = problem.is_plain(),
-                  .threads = (rows / kBox + 1) * sm90::kWarpgroup,
+                  .threads = (rows / kBox + (has_all ? 2 : 1)) * sm90::kWarpgroup,
                   .hopper = true,
                   .persistent = true};
   plan.stage_bytes = 2 * plan.tiling.keys * size;
   plan.shared_bytes =
-      rows * (2 * size * sm90::query_stages(size) +
-              sm90::spare_bytes(size, sm90::needs_all_options(problem)) / kWarpRows) +
+      rows * (2 * size * sm90::query_stages(size) + sm90::spare_bytes(size, has_all) / kWarpRows) +
+      (has_all ? sm90::kKeptStages * sm90::kKeptBytes : 0) +
       sm90::assignments(size) * sm90::kAssignmentBytes + sm90::kSwizzleBytes;
   const int room = limits.shared_per_block - plan.shared_bytes - sm90::kSwizzleBytes;
   plan.stages = std::min(room / plan.stage_bytes, sm90::kMostStages);
@@ -113,7 +119,8 @@ MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& l
 }
 
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits) {
-  if (problem.side == Side::kAll && has_hopper_gradient(problem) && suits_hopper(problem, limits) &&
+  const bool may_take_all = may_have_five_products(problem);
+  if (may_take_all && has_hopper_gradient(problem) && suits_hopper(problem, limits) &&
       has_aligned_rows(problem.upstream, problem.batch)) {
     const int size = compiled_size(problem);
     return {.tiling = {.rows = sm90::backward_rows(size),
@@ -131,8 +138,9 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
   const int side = shape.depth();
   const int panel = panel_for(problem, shape);
   plan.threads = side / kWarpRows * kWarpSize;
-  plan.shared_bytes = shape.bytes(4 * side, panel) + shape.bytes(side, side);
-  plan.tiling = {side, side, panel, resident_blocks(plan, shape, limits)};
+  const bool takes_all = may_take_all && std::max(problem.depth(), problem.width()) <= panel;
+  plan.shared_bytes = shape.bytes(4 * side, panel) + shape.bytes((takes_all ? 2 : 1) * side, side);
+  plan.tiling = {side, side, panel, resident_blocks(plan, shape, limits), takes_all};
   return plan;
 }
 

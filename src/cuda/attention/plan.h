@@ -20,6 +20,10 @@ SOFTFUSE_INLINE constexpr int spare_bytes(int size, bool all_options) {
   return all_options ? kWarpRows * (2 * attention_keys(size) + kVectorBytes) : kSpareBytes;
 }
 
+// That kernel has one more warpgroup, which hands dropout's bits to the consumers in stages.
+inline constexpr int kKeptStages = 2;
+inline constexpr int kKeptBytes = 2 * kBox * kVectorBytes;
+
 // Whether each of the mask's rows starts at an aligned address.
 bool has_aligned_mask(const ScoreSource& problem);
 

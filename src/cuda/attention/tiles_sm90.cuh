@@ -11,6 +11,7 @@
 
 namespace softfuse::cuda::sm90 {
 
+inline constexpr int kMostWarpgroups = 3;  // Of consumers.
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 // Up to here, a weight may take a single multiply-add before its exp: the rounding of that one's
 // operands moves it by under 2^-14.
@@ -19,11 +20,6 @@ inline constexpr float kModerateScore = 256;
 __device__ inline float two_to_the(float power) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
   return power;
-}
-
-inline void clear(const Queue& queue, void* memory, std::size_t bytes) {
-  check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(queue.stream())),
-        "clear the workspace");
 }
 
 // Calls `visit(T{}, size)` with the plan's type and head size as constants.

@@ -25,7 +25,7 @@ __device__ __forceinline__ void finish_rows(const Problem& problem, const Matmul
                                             const MatrixView& target, int first,
                                             Accumulator<Real, kColumns>& acc,
                                             const FinishRow& finish_row, const Store& store) {
-  if (target.rows == 0) return;
+  if (all_in_warp(target.rows == 0)) return;
   // Lanes 0 and 1 of a quad each finish one of its rows.
   const int own = place_in_quad() % 2;
   const bool leads = place_in_quad() < 2 && row_in_warp(own) < target.rows;

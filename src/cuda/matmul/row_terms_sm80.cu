@@ -1,5 +1,6 @@
 // The rows' terms at the speed of memory. A lane has a row, as in a map, but eight lanes read each
-// other's rows together, a line at a time.
+// other's rows together, a line at a time. The order of addition is the map's, so that an array's
+// layout changes no bit.
 #include "cuda/matmul/row_terms.h"
 #include "cuda/matmul/score_tile.cuh"
 
@@ -19,7 +20,9 @@ __global__ __launch_bounds__(kThreads) void row_terms_kernel(
   await_previous_kernel();
   let_next_kernel_start();
 
-  float dots[kLineVectors] = {};
+  // The sums of a line's fragments. The padding spreads the rows over the banks.
+  __shared__ float sums[kThreads][kLineVectors + 1];
+  double dot = 0;
 #pragma unroll 1
   for (int done = 0; done < width; done += kLineVectors * kVector<T>) {
     const int column = done + place * kVector<T>;
@@ -41,14 +44,13 @@ __global__ __launch_bounds__(kThreads) void row_terms_kernel(
       pairs[i][0].unpack(values[0]);
       pairs[i][1].unpack(values[1]);
 #pragma unroll
-      for (int j = 0; j < kVector<T>; ++j) dots[i] = fmaf(values[0][j], values[1][j], dots[i]);
+      for (int j = 0; j < kVector<T>; ++j) values[0][j] *= values[1][j];
+      sums[threadIdx.x - place + i][place] = Fragment::sum(values[0]);
     }
-  }
-  float dot = 0;
+    __syncwarp();
 #pragma unroll
-  for (int i = 0; i < kLineVectors; ++i) {
-    const float whole = LaneScope(kLineVectors).sum(dots[i]);
-    dot = i == place ? whole : dot;
+    for (int i = 0; i < kLineVectors; ++i) dot += sums[threadIdx.x][i];
+    __syncwarp();
   }
   if (row < map.count()) map.keep<float>(row, dot);
 }
@@ -57,10 +59,9 @@ __global__ __launch_bounds__(kThreads) void row_terms_kernel(
 
 bool try_launch_row_terms(const Queue& queue, const RowTermsMap& map) {
   const DType dtype = map.upstream.first.dtype;
-  if (!map.may_reorder || map.residues != nullptr || map.wide || size_of(dtype) != 2 ||
-      map.out.first.dtype != dtype || map.width() % kFragmentSize != 0 ||
-      map.width() >= MatmulSource::kPlainLength || !has_aligned_rows(map.out, map.batch) ||
-      !has_aligned_rows(map.upstream, map.batch)) {
+  if (map.residues != nullptr || map.wide || size_of(dtype) != 2 || map.out.first.dtype != dtype ||
+      map.width() % kFragmentSize != 0 || map.width() >= MatmulSource::kPlainLength ||
+      !has_aligned_rows(map.out, map.batch) || !has_aligned_rows(map.upstream, map.batch)) {
     return false;
   }
   const Grid grid{

@@ -202,19 +202,22 @@ __device__ __forceinline__ int64_t first_shown(const MatmulSource& problem, Span
   return indices.last;
 }
 
-// Launches the form that the plan names. `kernel_for(T{}, is_plain)` gives it.
+// The form of a kernel that the plan names. `kernel_for(T{}, is_plain)` gives each.
+template <class KernelFor>
+auto form_of(const MatmulPlan& plan, const KernelFor& kernel_for) {
+  if (plan.operands == DType::kFloat64) return kernel_for(double{}, std::false_type());
+  return visit_narrow_dtype(plan.operands, [&](auto element) {
+    return plan.plain ? kernel_for(element, std::true_type())
+                      : kernel_for(element, std::false_type());
+  });
+}
+
 template <class Problem, class KernelFor>
 void launch_form(const Queue& queue, const Problem& problem, const MatmulPlan& plan,
                  const KernelFor& kernel_for) {
-  const auto kernel = plan.operands == DType::kFloat64
-                          ? kernel_for(double{}, std::false_type())
-                          : visit_narrow_dtype(plan.operands, [&](auto element) {
-                              return plan.plain ? kernel_for(element, std::true_type())
-                                                : kernel_for(element, std::false_type());
-                            });
   const Grid grid{
       .blocks = problem.work_tiles(), .threads = plan.threads, .shared_bytes = plan.shared_bytes};
-  launch(kernel, queue, grid, problem, plan);
+  launch(form_of(plan, kernel_for), queue, grid, problem, plan);
 }
 
 }  // namespace softfuse::cuda

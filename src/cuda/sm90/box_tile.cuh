@@ -130,23 +130,30 @@ struct Weights {
     for (int i = 0; i < kTerms / 4; ++i) words[i] = Left<T>::word_of(acc.values + 2 * i);
   }
 
-  // Starts acc += these times the first kTerms rows of right.
-  template <int kRows, int kSize>
+  // Starts acc += these times the first kTerms rows of right. No instruction may need more
+  // registers than the kernel starts with, so in a large block each takes at most kWidest columns.
+  template <int kWidest = 4 * kBox, int kRows, int kSize>
   __device__ __forceinline__ void start_adding(Accumulator<float, kSize>& acc,
                                                BoxTile<kRows, kSize> right) {
     using Layout = Boxes<gmma::Major::MN>;
-    using Mma = decltype(instruction_for<T, kSize>());
+    constexpr int kWidth = kSize < kWidest ? kSize : kWidest;
+    using Mma = decltype(instruction_for<T, kWidth>());
     const std::uint64_t rights = Layout::at(right.data, right.kEachBoxBytes);
     const auto issue = [&]<std::size_t... kSums>(int i, std::index_sequence<kSums...> /*all*/) {
       const std::uint32_t* own = words + 4 * i;
-      Mma::fma(own[0], own[1], own[2], own[3], rights + i * Layout::kStep, acc.values[kSums]...);
+#pragma unroll
+      for (int first = 0; first < kSize; first += kWidth) {
+        const int vectors = i * Layout::kStep + first / kBox * right.kEachBoxBytes / kVectorBytes;
+        Mma::fma(own[0], own[1], own[2], own[3], rights + vectors,
+                 acc.values[first / 2 + kSums]...);
+      }
     };
 #pragma unroll
     for (int i = 0; i < kTerms / 4; ++i) cute::warpgroup_fence_operand(words[i]);
     pin(acc);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int i = 0; i < kTerms / 16; ++i) issue(i, std::make_index_sequence<kSize / 2>());
+    for (int i = 0; i < kTerms / 16; ++i) issue(i, std::make_index_sequence<kWidth / 2>());
     cute::warpgroup_commit_batch();
   }
 };

@@ -24,11 +24,14 @@ __device__ __forceinline__ void store_lines(const MatrixView& target,
   const int lane = lane_index();
   const int first_row = lane / kLineVectors;
   const int column = lane % kLineVectors * kVector<T>;
-  T* own =
-      in_global_memory(reinterpret_cast<T*>(target.data)) + (first_row * target.row_step + column);
+  T* own[kWarpRows / kRowsAtOnce] = {in_global_memory(reinterpret_cast<T*>(target.data)) +
+                                     (first_row * target.row_step + column)};
+#pragma unroll
+  for (int i = 1; i < kWarpRows / kRowsAtOnce; ++i)
+    own[i] = own[i - 1] + kRowsAtOnce * target.row_step;
+  __syncwarp();
 #pragma unroll
   for (int first = 0; first < kColumns; first += kBox) {
-    __syncwarp();
 #pragma unroll
     for (int i = 0; i < kLineVectors; i += 2) {
       const auto [words] = Vector::pack(acc.values + first / 2 + kQuad * i);
@@ -39,10 +42,15 @@ __device__ __forceinline__ void store_lines(const MatrixView& target,
     __syncwarp();
     const int rows =
         first + column < static_cast<int>(target.columns) ? static_cast<int>(target.rows) : 0;
+    // All loads come first, since each may wait for hundreds of cycles beside wgmma.
+    Vector vectors[kWarpRows / kRowsAtOnce];
 #pragma unroll
-    for (int done = 0; done < kWarpRows; done += kRowsAtOnce) {
-      const Vector vector = *vector_at(first_row + done, lane % kLineVectors);
-      if (first_row + done < rows) store_packed(own + done * target.row_step + first, vector);
+    for (int i = 0; i < kWarpRows / kRowsAtOnce; ++i)
+      vectors[i] = *vector_at(first_row + i * kRowsAtOnce, lane % kLineVectors);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kWarpRows / kRowsAtOnce; ++i) {
+      if (first_row + i * kRowsAtOnce < rows) store_packed(own[i] + first, vectors[i]);
     }
   }
 }
@@ -53,7 +61,7 @@ __device__ __forceinline__ void store_by_lines(const MatrixView& target,
                                                Accumulator<float, kColumns>& acc,
                                                std::byte* spare) {
   static_assert(kLineBytes <= kSpareBytes);
-  if (stores_vectors<T>(target)) [[likely]] {
+  if (all_in_warp(stores_vectors<T>(target))) [[likely]] {
     store_lines<T>(target, acc, spare);
   } else {
     store_elements<false>(target, acc, spare);

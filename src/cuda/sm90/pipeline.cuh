@@ -46,6 +46,7 @@ class Pipeline {
   }
 
   [[nodiscard]] __device__ int stage() const { return stage_; }
+  [[nodiscard]] __device__ unsigned lap() const { return lap_; }
 
   __device__ void advance() {
     const bool wraps = ++stage_ == stages_;
@@ -91,6 +92,15 @@ class Pipeline {
     __syncwarp();
     const bool signals = stage >= 0 && lane_index() < cluster_;
     if (signals) Barrier::arrive(&barriers_.empty[stage], lane_index(), 1);
+  }
+
+  // The same outside a cluster. It has no branch, after which the assembler could not tell that the
+  // warp is converged, and would move the stage and wgmma's descriptors out of uniform registers.
+  __device__ void release_in_block(int stage) const {
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; "
+        "}" ::"r"(cute::cast_smem_ptr_to_uint(&barriers_.empty[stage]))
+        : "memory");
   }
 
   // The same for a stage with notes that threads store and load. With release(), racecheck

@@ -68,11 +68,10 @@ class BackwardCall {
     if (plan_all(backend, inputs, of_q, of_k, of_v)) {
       if (products_[0].problem().wants_queries()) of_q = nullptr;
       of_k = of_v = nullptr;
-      map_.may_reorder = true;  // Another layout of upstream would get other kernels anyway.
     }
     if (of_q != nullptr) plan(backend, Side::kQueries, *of_q);
     const bool takes_both = of_k != nullptr && of_v != nullptr &&
-                            plan_both(backend, Side::kKeysAndValues, *of_k, *of_v);
+                            plan_both(backend, Side::kKeysAndValues, folded(*of_k), folded(*of_v));
     if (!takes_both) {
       if (of_k != nullptr) plan(backend, Side::kKeys, *of_k);
       if (of_v != nullptr) plan(backend, Side::kValues, *of_v);
@@ -105,10 +104,10 @@ class BackwardCall {
     return problem;
   }
 
-  [[nodiscard]] FoldedGradient folded(const ConstView& gradient) const {
+  [[nodiscard]] FoldedGradient folded(const ConstView& gradient, bool is_wanted = true) const {
     const std::size_t rank = gradient.shape.size();
-    return {call_.checks(), call_.grouped_shape(), call_.grouped(gradient),
-            gradient.shape[rank - 2], gradient.shape[rank - 1]};
+    return {call_.checks(),           call_.grouped_shape(),    call_.grouped(gradient),
+            gradient.shape[rank - 2], gradient.shape[rank - 1], is_wanted};
   }
 
   AttentionGradientProblem mainloop_for(const Backend& backend, Side side, const Fold& fold) {
@@ -129,17 +128,12 @@ class BackwardCall {
   }
 
   // False unless one mainloop serves both.
-  bool plan_both(const Backend& backend, Side side, const ConstView& of_k, const ConstView& of_v,
-                 const Fold& of_queries = {}) {
-    const auto batch_of = [&](const ConstView& view) {
-      const Dims shape = call_.grouped(view).shape;
-      return Dims(std::span(shape.begin(), shape.size() - 2));
-    };
-    if (batch_of(of_k) != batch_of(of_v)) return false;
-    const FoldedGradient keys = folded(of_k);
-    AttentionGradientProblem problem = mainloop_for(backend, side, keys.fold());
+  bool plan_both(const Backend& backend, Side side, const FoldedGradient& of_k,
+                 const FoldedGradient& of_v, const Fold& of_queries = {}) {
+    if (of_k.batch_shape() != of_v.batch_shape()) return false;
+    AttentionGradientProblem problem = mainloop_for(backend, side, of_k.fold());
     problem.query_fold = of_queries;
-    if (problem.tiling.takes_both) products_.emplace_back(problem, keys, folded(of_v));
+    if (problem.tiling.takes_both) products_.emplace_back(problem, of_k, of_v);
     return problem.tiling.takes_both;
   }
 
@@ -149,11 +143,12 @@ class BackwardCall {
     if (call_.checks().device() == Device::cpu()) return false;
     Fold of_queries = of_q != nullptr ? folded(*of_q).fold() : Fold{};
     if (of_queries.summed.count != 1) of_queries = {};
-    if (of_queries.out.first.data == nullptr && of_k == nullptr && of_v == nullptr) return false;
-    const auto or_unwanted = [](const ConstView* gradient, const ConstView& input) {
-      if (gradient != nullptr) return *gradient;
-      return ConstView{
-          .dtype = input.dtype, .shape = input.shape, .strides = dense_strides(input.shape)};
+    if (!of_queries.is_wanted && of_k == nullptr && of_v == nullptr) return false;
+    const auto or_unwanted = [&](const ConstView* gradient, const ConstView& input) {
+      if (gradient != nullptr) return folded(*gradient);
+      return folded(
+          {.dtype = input.dtype, .shape = input.shape, .strides = dense_strides(input.shape)},
+          false);
     };
     return plan_both(backend, Side::kAll, or_unwanted(of_k, inputs.k), or_unwanted(of_v, inputs.v),
                      of_queries);

@@ -29,20 +29,20 @@ bool needs_residues(const MatmulSource& problem) {
 
 ConstView residue_column(const double* residues, const Dims& score_shape) {
   ConstView column{.data = residues, .dtype = DType::kFloat64, .shape = score_shape};
-  // They have no memory while the workspace is sized, and must not pass for an unwanted gradient.
-  if (residues == nullptr) column.data = nowhere();
   column.shape[column.shape.size() - 1] = 1;
   column.strides = dense_strides(column.shape);
   return column;
 }
 
 FoldedGradient::FoldedGradient(const Checks& checks, const Dims& score_shape,
-                               const ConstView& gradient, int64_t height, int64_t width)
+                               const ConstView& gradient, int64_t height, int64_t width,
+                               bool is_wanted)
     : checks_(checks),
       score_shape_(score_shape),
       gradient_(gradient),
       height_(height),
       width_(width) {
+  fold_.is_wanted = is_wanted;
   lay_out(gradient);
 }
 
@@ -52,7 +52,7 @@ int64_t FoldedGradient::part_bytes() const {
 
 void FoldedGradient::split(int64_t parts) {
   fold_.parts = parts;
-  if (gradient_.data == nullptr) return;
+  if (!fold_.is_wanted) return;
   if (parts == 1 && height_ == fold_.out.first.rows && width_ == fold_.out.first.columns) return;
 
   ConstView terms{.dtype = DType::kFloat64, .shape = gradient_.shape};

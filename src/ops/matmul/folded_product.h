@@ -23,12 +23,14 @@ ConstView residue_column(const double* residues, const Dims& score_shape);
 // Where a product's results go.
 class FoldedGradient {
  public:
-  // `gradient` has the scores' rank. `height` and `width` are those of the product's result. One
-  // that is not wanted has no data.
+  // `gradient` has the scores' rank. `height` and `width` are those of the product's result.
   FoldedGradient(const Checks& checks, const Dims& score_shape, const ConstView& gradient,
-                 int64_t height, int64_t width);
+                 int64_t height, int64_t width, bool is_wanted = true);
 
   [[nodiscard]] const Fold& fold() const { return fold_; }
+  [[nodiscard]] Dims batch_shape() const {
+    return {std::span(gradient_.shape.begin(), gradient_.shape.size() - 2)};
+  }
   [[nodiscard]] int64_t part_bytes() const;
 
   void split(int64_t parts);

@@ -1,5 +1,5 @@
-// Softcap, masks and dropout for a thread's two rows. Its slots are pairs of keys, too narrow for a
-// boolean load or a draw. So a quad makes whole words of bits, and shares those.
+// Reads a mask for a thread's two rows. Its slots are pairs of keys, too narrow for a boolean load.
+// So a quad makes whole words of bits, and shares those.
 #pragma once
 
 #include "cuda/attention/tiles_sm90.cuh"
@@ -15,23 +15,6 @@ __device__ inline int64_t row_index(const MatmulSource& problem, int64_t matrix,
                                     int64_t warps_first, int half) {
   const int64_t row = clamped(warps_first + row_in_warp(half), 0, problem.height() - 1);
   return matrix * problem.height() + row;
-}
-
-// The score over the cap.
-__device__ __forceinline__ float tanh_of(float raw, const Scorer<float>& scorer) {
-  float tanh = raw * (scorer.scale * scorer.inverse_softcap);
-  asm("tanh.approx.f32 %0, %0;" : "+f"(tanh));
-  return raw == -kInfinity<float> ? raw : tanh;
-}
-
-// Leaves values that are the scores, before any mask, but for a positive factor. Returns that.
-template <bool kMayCap, int kColumns>
-__device__ __forceinline__ float cap_scores(const ScoreSource& problem,
-                                            Accumulator<float, kColumns>& values) {
-  const Scorer<float>& scorer = problem.narrow_scorer;
-  if (!kMayCap || !scorer.caps()) return scorer.scale;
-  values.map([&](int /*half*/, int /*slot*/, float raw) { return tanh_of(raw, scorer); });
-  return scorer.softcap;
 }
 
 // An aligned vector of a mask. The one that may pass the end of the array is read byte by byte.
@@ -58,49 +41,6 @@ __device__ __forceinline__ unsigned as_bits(uint4 vector, unsigned later = 0) {
   return later;
 }
 
-// A bit for each entry that dropout keeps, of 32 / kRows keys in each of kRows rows. `first` is a
-// multiple of 8. The four blocks take their rounds together, which hides the multiplications'
-// latency and shares the rounds' keys.
-template <int kRows>
-__device__ __forceinline__ unsigned kept_bits(const RowDropout& dropout, int first) {
-  constexpr int kBlocks = 32 / kDrawsPerBlock;
-  constexpr int kInRow = kBlocks / kRows;
-  const std::uint64_t block = (dropout.start + first) >> 3;
-  Draws::Philox counters[kBlocks];
-#pragma unroll
-  for (int i = 0; i < kBlocks; ++i)
-    counters[i] = Draws::Philox::of(block + i % kInRow, dropout.row + i / kInRow);
-  // Unrolled in full, the assembler would take one block after another.
-#pragma unroll 2
-  for (unsigned round = 0; round < Draws::Philox::kRounds; ++round) {
-#pragma unroll
-    for (Draws::Philox& counter : counters) counter.take_round(dropout.seed, round);
-  }
-  // The comparison's carry is shifted in from below.
-  unsigned bits = 0;
-#pragma unroll
-  for (int i = 31; i >= 0; --i) {
-    const unsigned word = counters[i / kDrawsPerBlock].words[i % kDrawsPerBlock / 2];
-    asm("{ .reg .u32 rest; add.cc.u32 rest, %1, %2; addc.u32 %0, %0, %0; }"
-        : "+r"(bits)
-        : "r"(i % 2 == 0 ? word << 16U : word), "r"(-dropout.threshold));
-  }
-  return dropout.threshold == 0 ? ~0U : bits;
-}
-
-// With a seed that the compiler can keep in the warp's own registers.
-__device__ inline RowDropout warps_dropout(const ScoreSource& problem) {
-  RowDropout dropout = problem.dropout_of(0);
-  dropout.seed = __shfl_sync(~0U, dropout.seed, 0);
-  return dropout;
-}
-
-// Attention's rows are in logical order, so dropout counts them as they are.
-__device__ inline RowDropout of_row(RowDropout dropout, int64_t row) {
-  dropout.row = row;
-  return dropout;
-}
-
 // A bit for each key of a tile, moved down to start at the thread's first slot.
 template <int kKeys>
 struct KeyBits {
@@ -113,35 +53,9 @@ struct KeyBits {
     return (words[half][key / 32] & 1U << key % 32) != 0;
   }
 
-  [[nodiscard]] __device__ __forceinline__ bool has_any() const {
-    constexpr unsigned kOwnSlots = 0x03030303;
-    unsigned any = 0;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) any |= words[0][i] | words[1][i];
-    return (any & kOwnSlots) != 0;
-  }
-
   __device__ __forceinline__ void replace_others(Accumulator<float, kKeys>& values,
                                                  float with) const {
     values.map([&](int half, int slot, float value) { return has(half, slot) ? value : with; });
-  }
-
-  // Those that dropout keeps, in the warp's rows from `warps_first`.
-  __device__ __forceinline__ static KeyBits kept(const RowDropout& warps_first, int first) {
-    KeyBits result;
-#pragma unroll
-    for (int turn = 0; turn < 2 * kWords; turn += kQuad) {
-      const int own = turn + place_in_quad();
-      const unsigned word =
-          kept_bits<1>(of_row(warps_first, warps_first.row + row_in_warp(own / kWords)),
-                       first + own % kWords * 32);
-#pragma unroll
-      for (int i = turn; i < turn + kQuad; ++i) {
-        result.words[i / kWords][i % kWords] =
-            __shfl_sync(~0U, word, i - turn, kQuad) >> column_of(0);
-      }
-    }
-    return result;
   }
 };
 

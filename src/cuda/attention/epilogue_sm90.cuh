@@ -1,0 +1,84 @@
+// Writes a warp's rows in Hopper's forward kernel. A short work tile spends much of its time here,
+// so the usual case is a few straight instructions, on addresses that the scheduler has found.
+#pragma once
+
+#include "cuda/attention/tiles_sm90.cuh"
+#include "cuda/matmul/online_softmax.cuh"
+#include "cuda/sm90/lines.cuh"
+
+namespace softfuse::cuda::sm90 {
+
+// What the host knows about the states and factors of all rows.
+struct UsualRows {
+  bool are_all;  // They are final, evenly spaced, and have no sink and no bad offset.
+  float scale;   // Dropout's. A conversion from double would wait for the tensor cores.
+  float of_empty;
+
+  explicit UsualRows(const AttentionProblem& problem)
+      : are_all(problem.parts == 1 && problem.height() == problem.queries &&
+                !problem.packing.present() && !problem.sinks.present()),
+        scale(problem.work_tile_factor(1.0F)),
+        of_empty(problem.work_tile_factor(0.0F)) {}
+};
+
+// Where a work tile's results go.
+struct Targets {
+  MatrixView of_warps[kMostWarpgroups * kWarpsInGroup];
+  float* states[2];  // The first row's max and sum, if they are wanted.
+
+  // For a whole warp.
+  __device__ __forceinline__ void find(const AttentionProblem& problem,
+                                       const MatmulWorkTile& work_tile) {
+    const int lane = lane_index();
+    if (lane < kMostWarpgroups * kWarpsInGroup) {
+      of_warps[lane] =
+          problem.target<float>(work_tile).cut(tile_span(lane, kWarpRows), {0, 4 * kBox});
+    }
+    if (lane >= 2 || !problem.state.present()) return;
+    const int64_t first = work_tile.matrix * problem.height() + work_tile.rows.first;
+    states[lane] =
+        (lane == 0 ? problem.state.max : problem.state.sum).at<float>(problem.rows, first);
+  }
+};
+
+// For any row. Returns its factor, as MatmulProblem::finish() does.
+__device__ __noinline__ inline float finish_row(const AttentionProblem& problem,
+                                                const MatmulWorkTile& work_tile, int64_t row,
+                                                RunningState<float> running, bool leads) {
+  row = min(row, problem.height() - 1);
+  float rescale = 1;
+  if (problem.ends_with_sink(work_tile)) {
+    rescale = running.add_sink(problem.sink<float>(work_tile.matrix * problem.height() + row));
+  }
+  // The state would otherwise be rescaled in double.
+  rescale *= running.measure_from_max();
+  return rescale * problem.finish(work_tile, row, running, leads);
+}
+
+template <class T, int kSize>
+__device__ __forceinline__ void finish_warp(const AttentionProblem& problem, const UsualRows& usual,
+                                            const MatmulWorkTile& work_tile, const Targets& targets,
+                                            int warp, const RunningState<float> (&rows)[2],
+                                            Accumulator<float, kSize>& acc, std::byte* spare) {
+  const MatrixView target = targets.of_warps[warp];
+  const int first = warp * kWarpRows;
+  const auto finish_own_row = [&](int half, bool leads) {
+    RunningState<float> own = rows[0];
+    if (half == 1) own = rows[1];
+    const int row = first + row_in_warp(half);
+    if (!usual.are_all) [[unlikely]] {
+      return finish_row(problem, work_tile, work_tile.rows.first + row, own, leads);
+    }
+    const float rescale = own.measure_from_max();
+    const State<float> state = State<float>::from(own.max, own.sum);
+    if (leads && problem.state.present()) {
+      in_global_memory(targets.states[0])[row * problem.state.max.strides.step[0]] = state.max;
+      in_global_memory(targets.states[1])[row * problem.state.sum.strides.step[0]] = state.sum;
+    }
+    return rescale * (own.sum == 0 ? usual.of_empty : usual.scale * reciprocal(own.sum));
+  };
+  finish_rows(problem, work_tile, target, first, acc, finish_own_row,
+              [&] { store_by_lines<T>(target, acc, spare); });
+}
+
+}  // namespace softfuse::cuda::sm90

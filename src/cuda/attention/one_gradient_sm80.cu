@@ -1,0 +1,169 @@
+// A mainloop for one gradient of attention, where five products do not serve: that of a mask or a
+// temperature, of a head that is wider than a panel, or of an operand that is broadcast unlike the
+// others. It makes each tile of scores again.
+#include "cuda/attention/backward_tile_sm80.cuh"
+#include "cuda/matmul/repair.cuh"
+
+namespace softfuse::cuda {
+namespace {
+
+// Registers must not keep out a block that a small panel has made room for.
+template <class T, int kColumns>
+constexpr int kBlocks = kColumns < kPanel<T> ? 5 : 1;
+
+template <class T, bool kPlain, int kColumns>
+class Mainloop {
+ public:
+  using Tile = GradientTile<T, kPlain, kColumns>;
+  using Real = typename Tile::Real;
+  using Values = typename Tile::Values;
+  static constexpr int kSide = Tile::kSide;
+
+  __device__ __forceinline__ Mainloop(const AttentionGradientProblem& problem, Span columns)
+      : problem_(problem),
+        own_panel_(problem.side == Side::kScores ? -1
+                                                 : static_cast<int>(columns.first / kPanel<T>)) {}
+
+  // `seen` is what the tile's rows see of its keys.
+  __device__ __forceinline__ void add(const ScoreTile& tile, Span seen) {
+    Values scores;
+    Values terms;
+    // Keys that no row sees may be NaN, which a gradient of 0 would not silence.
+    multiply(tile, problem_.loops_over_rows() ? problem_.length() : seen.last, scores, terms);
+    const auto keep = [&](int half, const Real* row) { terms.set_row(half, row); };
+    Tile::differentiate(problem_, tile, scores, terms, keep, keep);
+
+    if (!kPlain && problem_.side == Side::kScores) {
+#pragma unroll
+      for (int i = 0; i < kSide / 2; ++i) acc_.values[i] += terms.values[i];
+      return;
+    }
+    Left<T> left;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Real row[kRowSlots<T>];
+      terms.get_row(half, row);
+      left.set_row(half, row);
+      if (problem_.loops_over_rows()) Tile::write(Tile::square(0), half, row);
+    }
+    auto right = Tile::keys();
+    if (problem_.loops_over_rows()) {
+      __syncthreads();
+      left = Tile::transposed(Tile::square(0));
+      right = problem_.wants_values() ? Tile::upstream() : Tile::queries();
+    }
+    const int64_t columns = problem_.wants_values() ? problem_.width() : problem_.depth();
+    multiply_add<false, Range::kAny>(acc_, left, right, padded_columns<T>(columns, own_panel_),
+                                     problem_.tf32);
+  }
+
+  __device__ __forceinline__ void store(int64_t index) {
+    const MatrixView target = problem_.work_tile(index).target;
+    __syncthreads();
+    if (!kPlain && problem_.side == Side::kScores) {
+      Values total;
+#pragma unroll
+      for (int i = 0; i < kSide / 2; ++i) total.values[i] = acc_.values[i];
+      if (problem_.sums_keys) add_keys_into_first(total);
+      store_accumulator<T, true>(Tile::own_rows(target), total, Tile::spare());
+      return;
+    }
+    Tile::store(target, acc_,
+                problem_.wants_values() ? static_cast<Real>(problem_.dropout.scale) : 1);
+    check_query_gradients(problem_, index, Tile::first_row(), acc_);
+  }
+
+ private:
+  // The raw scores, and upstream times v transposed. It leaves the work tile's own panel staged.
+  __device__ __forceinline__ void multiply(const ScoreTile& tile, int64_t key_end, Values& scores,
+                                           Values& dots) {
+    const int of_depth = panels_of<T>(problem_.depth());
+    const int of_width = panels_of<T>(problem_.width());
+    const int panels = max(of_depth, of_width);
+    const bool is_staged = panels == 1 && tile.matrix == staged_.matrix;
+    const bool has_rows = is_staged && tile.rows.first == staged_.rows.first;
+    const bool has_keys = is_staged && problem_.loops_over_rows();
+    staged_ = tile;
+    const int turns = panels + (own_panel_ >= 0 && own_panel_ < panels - 1 ? 1 : 0);
+#pragma unroll 1
+    for (int turn = 0; turn < turns; ++turn) {
+      const int panel = turn < panels ? turn : own_panel_;
+      __syncthreads();
+#pragma unroll 1
+      for (int second = 0; second < 2; ++second) {
+        if (panel >= (second == 0 ? of_depth : of_width)) continue;
+        const auto matrix_of = [&](const BatchedView& of_first, const BatchedView& of_second) {
+          return operand<T>(second == 0 ? of_first : of_second, problem_.batch, tile.matrix);
+        };
+        if (!has_rows) {
+          stage_panel<Tile::kThreads, kSide, false>(Tile::queries().from(second * kSide, 0),
+                                                    matrix_of(problem_.q, problem_.upstream),
+                                                    tile.rows.first, panel);
+        }
+        if (has_keys || (second == 1 && !problem_.wants_scores())) continue;
+        MatrixView matrix = matrix_of(problem_.k, problem_.v);
+        matrix.rows = key_end;
+        stage_panel<Tile::kThreads, kSide, true>(Tile::keys().from(second * kSide, 0), matrix,
+                                                 tile.keys.first, panel);
+      }
+      commit_staged();
+      await_staged();
+      __syncthreads();
+      if (turn < of_depth) {
+        add_dots(scores, Tile::queries().from(Tile::first_row(), 0), Tile::keys(),
+                 padded_columns<T>(problem_.depth(), panel), problem_.tf32);
+      }
+      if (turn < of_width && problem_.wants_scores()) {
+        add_dots(dots, Tile::upstream().from(Tile::first_row(), 0), Tile::values(),
+                 padded_columns<T>(problem_.width(), panel), problem_.tf32);
+      }
+    }
+  }
+
+  const AttentionGradientProblem& problem_;
+  int own_panel_;
+  ScoreTile staged_{.matrix = -1};
+  Accumulator<Real, kColumns> acc_;
+};
+
+template <class T, bool kPlain, int kColumns>
+__global__ __launch_bounds__(
+    GradientTile<T, kPlain, kColumns>::kThreads,
+    kBlocks<T, kColumns>) void attention_gradient_kernel(int64_t first_block,
+                                                         const __grid_constant__
+                                                             AttentionGradientProblem problem,
+                                                         const __grid_constant__
+                                                             MatmulPlan /*plan*/) {
+  const FoldWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
+  Mainloop<T, kPlain, kColumns> mainloop(problem, work_tile.columns);
+#pragma unroll 1
+  for (int64_t visit = work_tile.visits.first; visit < work_tile.visits.last; ++visit) {
+    if constexpr (!kPlain) {
+      visit = first_shown(problem, {visit, work_tile.visits.last}, 1,
+                          [&](int64_t each) { return problem.tile(work_tile, each); });
+      if (visit == work_tile.visits.last) break;
+    }
+    const ScoreTile tile = problem.tile(work_tile, visit);
+    const Span keys = keys_in_warp(problem, tile.matrix, tile.rows);
+    if (const Span seen = overlap(tile.keys, keys); seen.size() > 0) {
+      mainloop.add(tile, seen);
+    } else {
+      visit += problem.hidden_visits(tile, keys) - 1;
+    }
+  }
+  // Found again, so that it takes no registers on the way.
+  mainloop.store(opaque(first_block) + blockIdx.x);
+}
+
+}  // namespace
+
+void launch_attention(const Queue& queue, const AttentionGradientProblem& problem,
+                      const MatmulPlan& plan) {
+  launch_form(queue, problem, plan, [&]<class T, class Plain>(T, Plain) {
+    return plan.tiling.columns < kPanel<T>
+               ? attention_gradient_kernel<T, Plain::value, kSmallPanel<T>>
+               : attention_gradient_kernel<T, Plain::value, kPanel<T>>;
+  });
+}
+
+}  // namespace softfuse::cuda
