@@ -253,6 +253,15 @@ def test_bad_arguments(options, error, message):
     assert out.all()
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"sinks": [0.0] * 4}])
+@pytest.mark.parametrize("key_heads", [2, 4])
+def test_flash_attentions_layout_is_named_as_the_cause(options, key_heads):
+    q = np.zeros((12, 4, 8), np.float32)
+    k = q[:, :key_heads]
+    with pytest.raises(ValueError, match=r"\(12, 4, 8\), which is read as \(heads, tokens, size"):
+        sf.attention(q, k, k, cu_seqlens=[0, 3, 12], **options)
+
+
 def test_bad_operands():
     with pytest.raises(ValueError, match="with any leading axes of size 1"):
         sf.attention(Q[:, None], Q, Q, cu_seqlens=[0, 8])

@@ -137,6 +137,36 @@ def test_packed_documents_are_as_if_alone(best_device, make, offsets):
     assert torch.equal(other[:, 11:], packed[:, 11:])
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("padding", [(0, 0), (3, 0), (0, 3)])
+@pytest.mark.parametrize("pads_position", [0, 1])
+def test_an_attention_mask_does_not_join_documents(best_device, kind, padding, pads_position):
+    model = build(kind, best_device).eval()
+    rows = [DOCUMENTS, DOCUMENTS[::-1]]
+
+    def padded(each_token, value=0):
+        tokens = [[each for document in row for each in each_token(document)] for row in rows]
+        return torch.nn.functional.pad(
+            torch.tensor(tokens, device=best_device), padding, value=value
+        )
+
+    alone = [
+        torch.cat([model(torch.tensor([each], device=best_device)).logits[0] for each in row])
+        for row in rows
+    ]
+    is_text = padded(lambda document: [1] * len(document))
+    positions = padded(lambda document: range(len(document)), pads_position)
+    logits = patch(model)(padded(list), attention_mask=is_text, position_ids=positions).logits
+    assert_close(logits[is_text.bool()], torch.cat(alone))
+
+
+@pytest.mark.parametrize("offsets", [[0, 2, 4], torch.tensor([[0, 2, 4]])])
+def test_offsets_that_are_no_vector_are_refused(offsets):
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    with pytest.raises(ValueError, match="as 1-D tensors of one length"):
+        attend(torch.nn.Identity(), q, k, v, None, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+
 def test_packed_documents_in_an_encoder():
     config = transformers.BertConfig(**SMALL)
     model = transformers.BertModel(config).eval()

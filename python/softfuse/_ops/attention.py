@@ -105,7 +105,16 @@ def attention(
         given["own_scale"] = score.pop("scale")
     if type(dropout) is not float or dropout != 0:
         given["dropout"], given["seed"] = dropout, seed
-    result, *state = call(_ATTENTION, given, score, out)
+    try:
+        result, *state = call(_ATTENTION, given, score, out)
+    except ValueError as error:
+        shape: tuple[int, ...] = getattr(q, "shape", ())
+        if cu_seqlens is not None and len(shape) == 3 and shape[0] > shape[1]:
+            raise ValueError(
+                f"{error}. q has shape {tuple(shape)}, which is read as (heads, tokens, size); "
+                "swap the first two axes of (tokens, heads, size) operands"
+            ) from None
+        raise
     return (result, SoftmaxState(*state)) if return_state else result
 
 

@@ -75,7 +75,7 @@ def attend(
         find = partial(_packing.from_offsets, module, query, key, cu_seq_lens_q, cu_seq_lens_k)
         structure = _packed(shared, own, cu_seq_lens_q, find, query, key)
     elif shared is not None and shared.may_be_packed and position_ids is not None:
-        find = partial(_packing.from_positions, query, position_ids)
+        find = partial(_packing.from_positions, query, position_ids, shared.is_text)
         structure = _packed(shared, own, position_ids, find, query, key)
     if indices is not None:
         if structure.offsets is not own.offsets or structure.mask is not own.mask:

@@ -18,15 +18,18 @@ class Mask(Lazy):
     """An additive mask `(batch, 1, queries, keys)`, made only if the model computes with it."""
 
     structure: Structure
-    may_be_packed: bool  # It covers whole causal rows, for which the caller gave no mask.
+    may_be_packed: bool  # It covers whole causal rows.
+    is_text: Tensor | None  # The caller's mask of padding, (batch, tokens).
     has_served: bool
     # What a layer has found out about documents, and from which tensor, for the other layers.
     packing: tuple[Tensor | None, Structure] | None
 
     @staticmethod
-    def of(blank: Tensor, structure: Structure, may_be_packed: bool) -> "Mask":
+    def of(
+        blank: Tensor, structure: Structure, may_be_packed: bool, is_text: Tensor | None
+    ) -> "Mask":
         mask = blank.as_subclass(Mask)
-        mask.structure, mask.may_be_packed = structure, may_be_packed
+        mask.structure, mask.may_be_packed, mask.is_text = structure, may_be_packed, is_text
         mask.made, mask.has_served, mask.packing = None, False, None
         return mask
 
@@ -48,7 +51,7 @@ class Mask(Lazy):
         if not like.is_floating_point():
             return None
         blank = placeholder(self.shape, like.dtype, like.device)
-        return Mask.of(blank, self.structure.to(like.device), self.may_be_packed)
+        return Mask.of(blank, self.structure.to(like.device), self.may_be_packed, self.is_text)
 
     def for_attention(self) -> Structure:
         """Checkpointing must get the same answer twice. So the tensor counts if it was made before
@@ -94,5 +97,6 @@ def create_mask(
     if may_skip and not structure.causal and all(each is None for each in structure[1:]):
         return None
     blank = placeholder((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
-    is_whole = is_causal and 1 < q_length == kv_length
-    return Mask.of(blank, structure, is_whole and others.get("attention_mask") is None)
+    is_text = others.get("attention_mask")
+    is_whole = 1 < q_length == kv_length and (is_text is None or is_text.shape[-1] == q_length)
+    return Mask.of(blank, structure, is_causal and is_whole, is_text)

@@ -17,8 +17,15 @@ def from_offsets(
     module: nn.Module, query: Tensor, key: Tensor, of_queries: Tensor | None, of_keys: Tensor | None
 ) -> Tensor:
     """From `cu_seq_lens_q` and `cu_seq_lens_k`."""
-    if of_queries is None or of_keys is None or of_queries.shape != of_keys.shape:
-        raise ValueError("softfuse: expected both cu_seq_lens_q and cu_seq_lens_k, of one length")
+    if not (
+        isinstance(of_queries, Tensor)
+        and isinstance(of_keys, Tensor)
+        and of_queries.ndim == 1
+        and of_queries.shape == of_keys.shape
+    ):
+        raise ValueError(
+            "softfuse: expected both cu_seq_lens_q and cu_seq_lens_k, as 1-D tensors of one length"
+        )
     batch, queries, keys = query.shape[0], query.shape[-2], key.shape[-2]
     # Some models hand their text's offsets to the tower for images or sound too.
     is_text = hasattr(getattr(module, "config", None), "vocab_size")
@@ -46,17 +53,21 @@ def _check_once(
         fits & is_sound if is_text else ~fits | is_sound,
         ValueError,
         "softfuse: expected cu_seq_lens_q and cu_seq_lens_k to be equal, to rise from 0 and to end "
-        "at the number of tokens, in self-attention without cached keys",
+        "at the number of tokens in the whole batch, with any trailing padding as one more "
+        "document, in self-attention without cached keys",
     )
     if facts is not None:
         _CHECKED[of_queries] = facts
 
 
-def from_positions(query: Tensor, position_ids: Tensor) -> Tensor | None:
-    """A document starts at each position 0. None if no row has two."""
+def from_positions(query: Tensor, position_ids: Tensor, is_text: Tensor | None) -> Tensor | None:
+    """A document starts at each position 0 that is not padding. None if no row has two."""
     if position_ids.shape[1:] != (query.shape[-2],):  # An image's rows and columns, say.
         return None
     starts = position_ids.to(query.device) == 0
+    if is_text is not None:
+        is_text = is_text.to(query.device, torch.bool)
+        starts = starts & is_text & (is_text.cumsum(-1) > 1)  # Padding on the left is no document.
     if can_read(starts) and not starts[:, 1:].any():
         return None
     return from_documents(starts.cumsum(-1).expand(query.shape[0], -1))
