@@ -10,6 +10,17 @@ namespace softfuse {
 
 inline constexpr int kDrawsPerBlock = 8;
 
+SOFTFUSE_INLINE std::uint64_t wide_product(std::uint32_t a, std::uint32_t b) {
+#ifdef __CUDA_ARCH__
+  // The compiler would multiply in 64 bits, and spend an instruction on the upper half's zeros.
+  std::uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+#else
+  return std::uint64_t{a} * b;
+#endif
+}
+
 // The draws of 8 entries in a row, the first in the lowest bits.
 struct Draws {
   std::uint64_t low;
@@ -21,8 +32,8 @@ struct Draws {
                              static_cast<std::uint32_t>(row), upper(row)};
     SOFTFUSE_UNROLL
     for (std::uint32_t round = 0; round < 10; ++round) {
-      const std::uint64_t first = std::uint64_t{0xD2511F53} * words[0];
-      const std::uint64_t second = std::uint64_t{0xCD9E8D57} * words[2];
+      const std::uint64_t first = wide_product(0xD2511F53, words[0]);
+      const std::uint64_t second = wide_product(0xCD9E8D57, words[2]);
       words[0] = upper(second) ^ words[1] ^ (static_cast<std::uint32_t>(key) + round * 0x9E3779B9U);
       words[1] = static_cast<std::uint32_t>(second);
       words[2] = upper(first) ^ words[3] ^ (upper(key) + round * 0xBB67AE85U);
