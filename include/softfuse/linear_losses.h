@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 
 #include "softfuse/export.h"
@@ -33,6 +34,8 @@ struct LinearCrossEntropyOptions {
   std::optional<std::size_t> max_workspace{};
   bool tf32 = false;
   KeptGradients kept{};  // With `loss.saved`, and not for a shard.
+  // So many first columns of the weight get a gradient of 0, which takes no product.
+  std::int64_t frozen_features = 0;
 };
 
 struct LinearTokenOptions {

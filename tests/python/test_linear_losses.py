@@ -103,6 +103,32 @@ def test_one_gradient_alone(device, dtype, room, trained):
     check("linear_cross_entropy", *frozen, room=room, reduction="sum")
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+@pytest.mark.parametrize(("frozen", "features"), [(3, 280), (264, 280), (1, 1)])
+def test_frozen_features_get_zeros_and_change_nothing_else(device, dtype, frozen, features, keep):
+    x, weight, target, bias = head(device, dtype, (2, 210), features, 600)
+
+    def gradients(**options):
+        loss = sf.linear_cross_entropy(x, weight, target, bias, reduction="sum", **options)
+        return list(torch.autograd.grad(loss, (x, weight, bias)))
+
+    expected = gradients()
+    expected[1][:, :frozen] = 0
+    options = {"frozen_features": frozen, "reduction": "sum"}
+    least = least_workspace(sf.linear_cross_entropy, x, weight, target, bias, **options)
+    for limit in (None, least):
+        own = gradients(frozen_features=frozen, max_workspace=limit)
+        assert not own[1][:, :frozen].any()
+        for each, wanted in zip(own, expected, strict=True):
+            assert (each - wanted).norm() <= 4 * torch.finfo(dtype).eps * wanted.norm()
+
+
+@pytest.mark.parametrize("frozen", [-1, 5])
+def test_frozen_features_must_be_features(frozen):
+    with pytest.raises(ValueError, match=f"frozen_features is {frozen}; expected 0 to 4"):
+        sf.linear_cross_entropy(*head("cpu", torch.float32, 3, 4, 5), frozen_features=frozen)
+
+
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
 @pytest.mark.parametrize("room", [1, None])
 def test_confident_rows_keep_their_small_gradients(device, dtype, room, keep):

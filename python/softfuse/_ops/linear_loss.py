@@ -34,6 +34,7 @@ def linear_cross_entropy(
     reduction: Literal["none", "sum", "mean"] = "mean",
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    frozen_features: int = 0,
     max_workspace: int | None = None,
     tf32: bool = False,
     **score: Unpack[ScoreOptions],
@@ -45,6 +46,8 @@ def linear_cross_entropy(
         weight: `(classes, features)`, in the type of `x`.
         target: `(...)`, a class index for each row. It is never shifted.
         bias: `(classes,)`.
+        frozen_features: So many first columns of `weight` get a gradient of 0, which takes no
+            product.
         max_workspace: The limit, in bytes, on all memory but the inputs, the results and the
             returned gradients. The default is 3 GiB on CUDA and 128 MiB on the CPU, or more if the
             rows need it.
@@ -73,6 +76,8 @@ def linear_cross_entropy(
         "max_workspace": max_workspace,
         "tf32": tf32,
     }
+    if frozen_features != 0:
+        given["frozen_features"] = frozen_features
     loss: ArrayT = call(_CROSS_ENTROPY, given, score)[0]
     return loss
 
@@ -217,6 +222,7 @@ _CROSS_ENTROPY = Operator(
     "linear_cross_entropy",
     _shapes,
     keeps=("saved", "denominator", "kept_logits", "kept_x", "kept_weight", "kept_bias"),
+    added=("frozen_features",),
     check=check_layer,
     autocast=autocast_layer,
     before_backward=_choose_kept,

@@ -71,6 +71,7 @@ struct LinearCrossEntropy : Loss {
     declare_layer(its, inputs, options.tf32, gradients);
     its.argument("target", As{"integers", target});
     its.argument("max_workspace", options.max_workspace);
+    its.argument("frozen_features", As{"int?", options.frozen_features});
     its.argument("keeps", ForResults{"int"});
     declare_loss(its, options.loss);
     its.result("kept_logits", options.kept.logits);

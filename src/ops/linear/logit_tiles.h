@@ -56,6 +56,14 @@ struct Box {
   int64_t narrow(Dims& array, const Dims& strides, Along along) const;
 };
 
+// Along the last axis, which unlike a box's is never taken for broadcast.
+template <class AnyView>
+[[nodiscard]] AnyView columns_of(const AnyView& array, Span columns) {
+  AnyView part = Box::whole(array.shape).with_classes(columns).cut(array, Along::kLogits);
+  part.shape[part.shape.size() - 1] = columns.size();
+  return part;
+}
+
 struct TileSize {
   int64_t rows;
   int64_t classes;

@@ -27,6 +27,11 @@ LinearLossCall::LinearLossCall(std::string_view name, const LinearInputs& inputs
       loss_call_(source_, targets, loss, Kind::kInteger) {
   if (inputs.residual) source_.checks().fail("residual is set; expected none for a loss");
   if (loss.options.dim) source_.checks().fail("dim is set; expected none, as the classes are last");
+  if (const int64_t features = inputs.weight.shape[1];
+      settings.frozen_features < 0 || settings.frozen_features > features) {
+    source_.checks().fail("frozen_features is ", settings.frozen_features, "; expected 0 to ",
+                          features);
+  }
 }
 
 KeptGradients LinearLossCall::bind_kept(bool writes) {
@@ -108,6 +113,7 @@ LinearLoss LinearLossCall::checked(const Backend& backend) const {
           .piece = {problem_.masking.start, problem_.masking.total},
           .first_class = targets_.first_class,
           .classes = targets_.classes,
+          .frozen_features = settings_.frozen_features,
           .is_masked = problem_.masking.given,
           .is_wide = is_wide,
           .is_fusable = !is_wide && backend.fuses_loss(problem_, targets_,

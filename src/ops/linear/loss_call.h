@@ -11,6 +11,7 @@ struct LossSettings {
   std::optional<std::size_t> max_workspace;
   bool tf32;
   const KeptGradients& kept;
+  int64_t frozen_features = 0;
 };
 
 class LinearLossCall {

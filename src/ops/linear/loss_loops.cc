@@ -25,8 +25,8 @@ TileCosts costs_of(const LinearLoss& call) {
 }
 
 MatrixView x_of(const Backend& backend, Arena& arena, const LinearLoss& call, const Box& rows,
-                int64_t uses, bool only_finite = false) {
-  return as_inputs(backend, arena, rows.cut(call.inputs.x, Along::kRows), uses, only_finite);
+                int64_t uses) {
+  return as_inputs(backend, arena, rows.cut(call.inputs.x, Along::kRows), uses);
 }
 
 // A gradient that tiles add to. Their sum is kept in float32 at least, and rounded once.
@@ -96,13 +96,14 @@ class GradientLoop {
     constexpr double kMostForLogits = 1024 * kMiB;
     const int size = size_of(call_.dtype());
     const auto features = static_cast<double>(call_.inputs.weight.shape[1]);
+    const double trained = features - static_cast<double>(call_.frozen_features);
     TileCosts costs = costs_of(call_);
     if (size > 2 && !wanted_.mask) costs.per_logit = 0;
     if (!source_.kept) costs.per_logit += size;
     if (source_.of_kept != nullptr) costs.per_logit = 0;
-    if (wanted_.weight) costs.per_row += size * features;
+    if (wanted_.weight) costs.per_row += size * trained;
     if (is_narrow(wanted_.x)) costs.row_sums = sizeof(float) * features;
-    if (is_narrow(wanted_.weight)) costs.class_sums = sizeof(float) * features;
+    if (is_narrow(wanted_.weight)) costs.class_sums = sizeof(float) * trained;
     if (call_.device().kind == Device::Kind::kCuda) costs.most_for_logits = kMostForLogits;
     if (source_.measures == nullptr) return plan_loop(costs, room);
     costs.most_for_logits = std::max(costs.most_for_logits, wanted_.weight ? room : 0);
@@ -120,8 +121,9 @@ class GradientLoop {
 
   [[nodiscard]] RowsOfX take_x(const Box& rows, bool for_weight) const {
     const int64_t uses = plan_.tile.classes;
+    const ConstView trained = call_.trained(rows.cut(call_.inputs.x, Along::kRows));
     return {source_.of_kept == nullptr ? x_of(backend_, arena_, call_, rows, uses) : MatrixView{},
-            for_weight ? x_of(backend_, arena_, call_, rows, uses, true) : MatrixView{}};
+            for_weight ? as_factor(backend_, arena_, trained, uses, true) : MatrixView{}};
   }
 
   void loop_by_rows(const Gradients& out) const {

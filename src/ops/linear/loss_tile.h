@@ -18,12 +18,22 @@ struct LinearLoss {
   Piece piece;          // As the score options count classes...
   int64_t first_class;  // ...and as the targets do.
   int64_t classes;
+  int64_t frozen_features;
   bool is_masked;
   bool is_wide;     // The logits are made in float64.
   bool is_fusable;  // As far as its type and options decide.
 
   [[nodiscard]] DType dtype() const { return inputs.x.dtype; }
   [[nodiscard]] Device device() const { return inputs.x.device; }
+
+  // Of x or the weight, or a gradient of theirs. Loops get only that part of the weight's.
+  template <class AnyView>
+  [[nodiscard]] AnyView trained(const AnyView& array) const {
+    return columns_of(array, {frozen_features, inputs.weight.shape[1]});
+  }
+  [[nodiscard]] std::optional<View> trained(const std::optional<View>& array) const {
+    return array ? std::optional(trained(*array)) : std::nullopt;
+  }
 };
 
 // Where a tile's gradients go. Each is overwritten.

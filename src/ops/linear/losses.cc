@@ -1,6 +1,7 @@
 // linear_cross_entropy and linear_token_logprobs, forward and backward.
 #include "softfuse/linear_losses.h"
 
+#include <utility>
 #include <variant>
 
 #include "ops/common/copies.h"
@@ -16,7 +17,8 @@ Gradients every_gradient(const LinearLoss& call) {
   };
   const LinearInputs& inputs = call.inputs;
   const ScoreOptions& score = call.loss.options.score;
-  Gradients all{.x = like(inputs.x, call.dtype()), .weight = like(inputs.weight, call.dtype())};
+  Gradients all{.x = like(inputs.x, call.dtype()),
+                .weight = call.trained(like(inputs.weight, call.dtype()))};
   if (inputs.bias) all.bias = like(*inputs.bias, inputs.bias->dtype);
   // Not in 16 bits, whose sums would be as large as a mask that may well be a constant.
   if (score.mask && is_float(score.mask->dtype)) all.mask = like(*score.mask, DType::kFloat32);
@@ -26,11 +28,8 @@ Gradients every_gradient(const LinearLoss& call) {
   return all;
 }
 
-void zero_padding(const Backend& backend, Arena& arena, const View& padded,
-                  const LinearLoss& call) {
-  const Box all = Box::whole(padded.shape);
-  const Box padding = all.with_classes({call.inputs.weight.shape[0], all.classes().last});
-  set_to_zero(backend, arena, padding.cut(padded, Along::kLogits));
+void zero_columns(const Backend& backend, Arena& arena, const View& array, Span columns) {
+  if (columns.size() > 0) set_to_zero(backend, arena, columns_of(array, columns));
 }
 
 void forward(std::string_view name, const LinearInputs& inputs, const Loss& loss,
@@ -44,14 +43,18 @@ void forward(std::string_view name, const LinearInputs& inputs, const Loss& loss
   const Budget budget = whole.budget(backend);
   const Measurement results{out, problem.progress, whole.loss().sum()};
   const bool keeps = kept.logits || kept.x || kept.weight || kept.bias;
-  const Gradients to_keep{.x = kept.x, .weight = kept.weight, .bias = kept.bias};
+  const Gradients to_keep{.x = kept.x, .weight = call.trained(kept.weight), .bias = kept.bias};
 
   const auto with_sum = [&](const auto& loop) -> Budget::Steps {
     return [&, loop](Arena& arena, const Attempt& attempt) {
       if (results.sum != nullptr) results.sum->place(arena);
       loop(arena, attempt);
       if (results.sum != nullptr) results.sum->run(backend);
-      if (const auto& padded = settings.kept.logits) zero_padding(backend, arena, *padded, call);
+      if (const auto& padded = settings.kept.logits) {
+        const int64_t length = Box::whole(padded->shape).classes().last;
+        zero_columns(backend, arena, *padded, {inputs.weight.shape[0], length});
+      }
+      if (kept.weight) zero_columns(backend, arena, *kept.weight, {0, call.frozen_features});
     };
   };
   const Budget::Steps at_once = with_sum([&](Arena& arena, const Attempt& attempt) {
@@ -86,16 +89,19 @@ void backward(std::string_view name, const LinearInputs& inputs, const Loss& los
   GradientProblem problem;
   LinearLossCall whole(name, inputs, loss, settings, problem, problem.targets);
   whole.loss().bind_upstream(problem, upstream);
-  const KeptGradients kept = whole.bind_kept(false);
-  const Gradients out = whole.bind_gradients(gradients);
+  KeptGradients kept = whole.bind_kept(false);
+  Gradients out = whole.bind_gradients(gradients);
   Backend& backend = whole.start(context);
   const LinearLoss call = whole.checked(backend);
+  const std::optional<View> of_weight = std::exchange(out.weight, call.trained(out.weight));
+  kept.weight = call.trained(kept.weight);
 
   const bool only_of_layer = !out.mask && !out.temperature;
   const bool has_all =
       (!out.x || kept.x) && (!out.weight || kept.weight) && (!out.bias || kept.bias);
   if (only_of_layer && !out.x && !out.weight && !out.bias) return;
   whole.budget(backend).perform([&](Arena& arena, const Attempt& attempt) {
+    if (of_weight) zero_columns(backend, arena, *of_weight, {0, call.frozen_features});
     if (!only_of_layer || !(has_all || kept.logits)) {
       differentiate_tiles(backend, arena, call, {.upstream = upstream}, out, attempt);
       return;
@@ -119,7 +125,7 @@ void backward(std::string_view name, const LinearInputs& inputs, const Loss& los
 void linear_cross_entropy(const LinearInputs& inputs, const ConstView& target, const View& out,
                           const LinearCrossEntropyOptions& options, const Context& context) {
   forward("linear_cross_entropy", inputs, {target, options.loss}, {out},
-          {options.max_workspace, options.tf32, options.kept}, context);
+          {options.max_workspace, options.tf32, options.kept, options.frozen_features}, context);
 }
 
 void linear_cross_entropy_backward(const LinearInputs& inputs, const ConstView& target,
@@ -127,7 +133,7 @@ void linear_cross_entropy_backward(const LinearInputs& inputs, const ConstView& 
                                    const LinearCrossEntropyOptions& options,
                                    const Context& context) {
   backward("linear_cross_entropy_backward", inputs, {target, options.loss}, {grad_out}, gradients,
-           {options.max_workspace, options.tf32, options.kept}, context);
+           {options.max_workspace, options.tf32, options.kept, options.frozen_features}, context);
 }
 
 void linear_token_logprobs(const LinearInputs& inputs, const ConstView& target,

@@ -51,13 +51,12 @@ MatrixView as_factor(const Backend& backend, Arena& arena, const ConstView& arra
       .transposed();
 }
 
-MatrixView as_inputs(const Backend& backend, Arena& arena, const ConstView& x, int64_t uses,
-                     bool only_finite) {
+MatrixView as_inputs(const Backend& backend, Arena& arena, const ConstView& x, int64_t uses) {
   const std::optional<MatrixView> matrix = as_matrix(x);
-  if (matrix && matrix->is_transposed() && !only_finite && backend.prefers_rows(*matrix, uses)) {
+  if (matrix && matrix->is_transposed() && backend.prefers_rows(*matrix, uses)) {
     return copy_of(backend, arena, x, false);
   }
-  return as_factor(backend, arena, x, uses, only_finite);
+  return as_factor(backend, arena, x, uses);
 }
 
 void multiply(const Backend& backend, Arena& arena, ProductProblem& problem) {

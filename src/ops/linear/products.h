@@ -12,8 +12,7 @@ MatrixView as_factor(const Backend& backend, Arena& arena, const ConstView& arra
                      bool only_finite = false);
 
 // The same for a layer's x, which may also be copied for being transposed.
-MatrixView as_inputs(const Backend& backend, Arena& arena, const ConstView& x, int64_t uses,
-                     bool only_finite = false);
+MatrixView as_inputs(const Backend& backend, Arena& arena, const ConstView& x, int64_t uses);
 
 // For a problem that has its `rows` and `out`.
 void multiply(const Backend& backend, Arena& arena, ProductProblem& problem);
