@@ -115,6 +115,12 @@ def keep(request, monkeypatch):
     monkeypatch.setattr(OPERATORS["linear_cross_entropy"], "before_backward", choose)
 
 
+@pytest.fixture
+def without_sdpa(monkeypatch):
+    """A test's models are so small that `patch` would leave most of their attention to SDPA."""
+    monkeypatch.setattr("softfuse.transformers._sdpa.is_faster", lambda *_: False)
+
+
 @pytest.fixture(autouse=True)
 def _restore_threads():
     threads = sf.get_num_threads()

@@ -25,6 +25,8 @@ from language_models import (
 )
 from softfuse.transformers import patch, unpatch
 
+pytestmark = pytest.mark.usefixtures("without_sdpa")
+
 
 def assert_within_bounds(model, given):
     """Twice the unpatched model's error, or a few epsilons."""
@@ -153,7 +155,7 @@ def test_lora_and_checkpointing(adapted):
     assert patch(model) is model
     with Watcher() as watcher:
         assert_same_step(model, batch(), expected)
-    assert watcher.saw_logits() == (adapted == "lm_head")
+    assert not watcher.saw_logits()
 
 
 def test_trainer_with_accumulation(tmp_path):
@@ -251,7 +253,7 @@ def test_a_model_that_gets_nothing_is_left_alone():
     before = dict(vars(model))
     with pytest.warns(UserWarning, match="left as it is, since BloomModel does not take its"):
         patch(model)
-    with pytest.warns(UserWarning, match="BloomModel does not have a causal language model's loss"):
+    with pytest.warns(UserWarning, match="BloomModel does not have a language model's loss"):
         patch(model, attention=False)
     assert vars(model) == before
     with pytest.raises(TypeError, match=r"patch: model is of type torch\.Linear"):

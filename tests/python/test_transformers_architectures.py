@@ -28,7 +28,8 @@ def test_an_architecture_does_not_differ(name):
         ("DeepseekV32ForCausalLM", sweep.SERVED),
         ("MiniMaxM3VLForCausalLM", sweep.LOSS_ONLY),
         ("XGLMForCausalLM", sweep.LOSS_ONLY),
-        ("DebertaForMaskedLM", sweep.REFUSED),
+        ("DebertaForMaskedLM", sweep.LOSS_ONLY),
+        ("DebertaModel", sweep.REFUSED),
     ],
 )
 def test_outcomes(name, outcome):

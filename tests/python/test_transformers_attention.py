@@ -27,6 +27,8 @@ from softfuse.transformers import patch
 from softfuse.transformers._attention import attend
 from softfuse.transformers._masks import create_mask
 
+pytestmark = pytest.mark.usefixtures("without_sdpa")
+
 DOCUMENTS = [list(range(5, 16)), list(range(30, 47))]
 
 

@@ -36,7 +36,7 @@ def test_other_calls_get_plain_logits():
     for output in (
         patch(model, loss=False)(**given),
         patch(model)(given["input_ids"]),
-        model.eval()(**given),
+        model.eval()(given["input_ids"]),
     ):
         assert type(output.logits) is torch.Tensor
         assert_close(output.logits, expected)

@@ -16,6 +16,8 @@ import transformers
 from language_models import Watcher, assert_close, assert_same_step, batch, build, step
 from softfuse.transformers import patch, unpatch
 
+pytestmark = pytest.mark.usefixtures("without_sdpa")
+
 
 @pytest.fixture(autouse=True)
 def _fresh_state():

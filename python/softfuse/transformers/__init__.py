@@ -7,10 +7,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from softfuse._arguments import wrong_type
-from softfuse._types import byte_count
-from softfuse.transformers import _forward, _implementation, _loss
+from softfuse.transformers import _forward, _implementation, _loss, _settings
 
-__all__ = ["patch", "unpatch"]
+__all__ = ["explain", "patch", "unpatch"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,31 +17,41 @@ _FORMER_ATTENTION = "_softfuse_attention"
 
 
 def patch(
-    model: Model, *, attention: bool = True, loss: bool = True, max_workspace: int | None = None
+    model: Model,
+    *,
+    attention: bool = True,
+    loss: bool = True,
+    max_workspace: int | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
 ) -> Model:
     """Changes the model in place, and returns it. A warning names what cannot be served.
 
     Args:
         model: A `PreTrainedModel`, or a module around one, such as PEFT's.
-        attention: Use `softfuse.attention`.
-        loss: Fuse a causal language model's output layer and loss. With labels in training
-            mode, its `logits` are then made only if they are used.
+        attention: Use `softfuse.attention`, or SDPA where that is faster for the same result.
+        loss: Fuse a language model's output layer and loss. In a call with labels, its `logits`
+            are then made only if they are used.
         max_workspace: That of `softfuse.linear_cross_entropy`.
+        label_smoothing: That of `softfuse.cross_entropy`, in training and in evaluation.
+        z_loss: Likewise.
     """
     inner = _pretrained("patch", model)
-    limit = None if max_workspace is None else byte_count("patch", "max_workspace", max_workspace)
+    settings = _settings.checked(max_workspace, label_smoothing, z_loss)
+    no_loss = _loss.refusal(inner) if loss else "loss is False"
+    fuses_loss = no_loss is None
+    if settings.changes_the_loss and no_loss:
+        raise ValueError(f"patch: label_smoothing and z_loss need softfuse's loss, but {no_loss}")
     unpatch(inner)
-    fuses_loss = loss and _loss.is_causal_language_model(inner)
     if fuses_loss:
-        _forward.install(inner, limit)
+        _forward.install(inner, settings)
     if attention and (reason := _implementation.refusal(inner)):
         outcome = "keeps its own attention" if fuses_loss else "is left as it is"
         warnings.warn(f"patch: the model {outcome}, since {reason}", stacklevel=2)
     elif attention:
         vars(inner)[_FORMER_ATTENTION] = _implementation.install(inner)
     elif loss and not fuses_loss:
-        reason = f"{type(inner).__name__} does not have a causal language model's loss"
-        warnings.warn(f"patch: the model is left as it is, since {reason}", stacklevel=2)
+        warnings.warn(f"patch: the model is left as it is, since {no_loss}", stacklevel=2)
     return model
 
 
@@ -52,6 +61,22 @@ def unpatch(model: Model) -> Model:
     _implementation.uninstall(vars(inner).pop(_FORMER_ATTENTION, []))
     _forward.uninstall(inner)
     return model
+
+
+def explain(model: nn.Module) -> str:
+    """A line each for the attention and the loss: whether it is fused, and if not, why.
+
+    What a model's own `forward` does with its logits shows only after a call with labels.
+    """
+    inner = _pretrained("explain", model)
+    reasons = {
+        "attention": _implementation.why_not_fused(inner),
+        "loss": _forward.why_not_fused(inner),
+    }
+    return "\n".join(
+        f"{part}: not fused, since {why}" if why else f"{part}: fused"
+        for part, why in reasons.items()
+    )
 
 
 def _pretrained(operation: str, model: object) -> PreTrainedModel:

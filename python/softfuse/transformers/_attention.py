@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import softfuse as sf
-from softfuse.transformers import _packing
+from softfuse.transformers import _packing, _sdpa
 from softfuse.transformers._masks import Mask
 from softfuse.transformers._structure import Structure
 
@@ -83,11 +83,18 @@ def attend(
                 *[each.without_offsets(batch, length).mask for each in (own, structure)]
             )
         structure = structure.with_mask(_selected(indices, key.shape[-2]))
-    causal, window, lengths, mask, offsets = structure.with_mask(position_bias).for_one_row(
-        batch, length
-    )
-
+    structure = structure.with_mask(position_bias).for_one_row(batch, length)
+    causal, window, lengths, mask, offsets = structure
     sinks = sinks if s_aux is None else s_aux
+    dropout = dropout if module.training else 0.0
+
+    is_plain = (
+        softcap is None and sinks is None and _sdpa.is_equivalent(structure, query, key, value)
+    )
+    if is_plain and _sdpa.is_faster(query, key.shape[-2], bool(causal), dropout):
+        out = _sdpa.attention(query, key, value, causal, scaling, dropout)
+        return out.transpose(1, 2).contiguous(), None
+
     if offsets is not None and batch > 1:
         query, key, value = [_packing.in_one_row(each) for each in (query, key, value)]
         if mask is not None:
@@ -102,7 +109,7 @@ def attend(
         "cu_seqlens": offsets,
         "softcap": softcap,
         "scale": scaling,
-        "dropout": dropout if module.training else 0.0,
+        "dropout": dropout,
     }
     out = _attend_with_sinks(query, key, value, sinks, options).transpose(1, 2).contiguous()
     return out.view(batch, length, *out.shape[2:]), None

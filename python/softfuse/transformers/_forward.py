@@ -11,20 +11,29 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
-from softfuse.transformers._loss import causal_loss, with_lazy_logits
+from softfuse.transformers import _head, _loss
+from softfuse.transformers._head_call import ForwardPass
+from softfuse.transformers._loss import CausalLoss
+from softfuse.transformers._report import say_once
+from softfuse.transformers._settings import Settings
+
+_SKIPS_HEAD = "its forward pass does not call the output layer"
 
 
 @dataclass
 class _Fusion:
-    max_workspace: int | None
+    settings: Settings
     former_loss: Callable[..., Any] | None
+    why_unfused: str | None = None  # As the last eager call with labels has shown.
 
 
-def install(model: PreTrainedModel, max_workspace: int | None) -> None:
-    vars(model)["_softfuse_loss"] = _Fusion(max_workspace, vars(model).get("_loss_function"))
-    model.loss_function = causal_loss
+def install(model: PreTrainedModel, settings: Settings) -> None:
+    vars(model)["_softfuse_loss"] = _Fusion(settings, vars(model).get("_loss_function"))
+    if _loss.is_causal(model):
+        model.loss_function = CausalLoss(ForwardPass(settings))
     if not hasattr(model, "_softfuse_base"):
         model.__class__ = _fused_class(type(model))  # type: ignore[arg-type]
     # Accelerate's wrapper hides the class's method, and calls the one that it has found.
@@ -38,11 +47,18 @@ def uninstall(model: PreTrainedModel) -> None:
     fusion = vars(model).pop("_softfuse_loss", None)
     if fusion is None:
         return
-    if vars(model).get("_loss_function") is causal_loss:
+    if isinstance(vars(model).get("_loss_function"), CausalLoss):
         del model._loss_function
         if fusion.former_loss is not None:
             model.loss_function = fusion.former_loss
     model.__class__ = vars(type(model)).get("_softfuse_base", type(model))
+
+
+def why_not_fused(model: PreTrainedModel) -> str | None:
+    fusion: _Fusion | None = vars(model).get("_softfuse_loss")
+    if fusion is None:
+        return _loss.refusal(model) or "patch was not asked for it"
+    return _loss.refusal(model) or _head.obstacle(model) or fusion.why_unfused
 
 
 def _fused(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,14 +70,40 @@ def _fused(method: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: PreTrainedModel, *arguments: Any, **keywords: Any) -> Any:
         labels = arguments[place] if place < len(arguments) else keywords.get("labels")
         fusion = getattr(self, "_softfuse_loss", None)
-        if fusion is None or labels is None or not self.training:
+        if fusion is None or labels is None:
             return method(self, *arguments, **keywords)
-        return with_lazy_logits(
-            self, lambda: method(self, *arguments, **keywords), fusion.max_workspace
-        )
+        return _with_labels(self, lambda: method(self, *arguments, **keywords), fusion)
 
     vars(forward)["_softfuse_fused"] = True
     return forward
+
+
+def _with_labels(model: PreTrainedModel, forward: Callable[[], Any], fusion: _Fusion) -> Any:
+    during, usual = ForwardPass(fusion.settings), vars(model).get("_loss_function")
+    why = _loss.refusal(model) or _head.obstacle(model)
+    # A model may have a `loss_function` and not call it, which only a fresh one can tell.
+    is_watched = fusion.settings.changes_the_loss and isinstance(usual, CausalLoss)
+    if is_watched:
+        model._loss_function = CausalLoss(during)
+    try:
+        output = forward() if why else _head.with_lazy_logits(model, forward, during)
+        skips_head = not why and len(during.calls) == 0  # As under TRL, which makes no logits.
+        during.end()
+    finally:
+        during.calls = []
+        if is_watched:
+            model._loss_function = usual
+    why = why or during.why_logits
+    if fusion.settings.changes_the_loss and not during.has_loss:
+        raise RuntimeError(
+            f"softfuse: {type(model).__name__} has computed a loss of its own, without "
+            f"label_smoothing and z_loss{f', since {why}' if why else ''}; patch it without them"
+        )
+    if why:
+        say_once(type(model).__name__, why)
+    if not torch.compiler.is_compiling():
+        fusion.why_unfused = _SKIPS_HEAD if skips_head else during.why_logits
+    return output
 
 
 def _is_fused(method: Callable[..., Any]) -> bool:

@@ -27,6 +27,14 @@ def refusal(model: PreTrainedModel) -> str | None:
     return next(filter(None, map(_refusal_of_part, _parts(model))), None)
 
 
+def why_not_fused(model: PreTrainedModel) -> str | None:
+    if not any(_imports_the_interface(type(part)) for part in _parts(model)):
+        return refusal(model) or f"{type(model).__name__} has none to replace"
+    if model.config._attn_implementation == NAME:
+        return None
+    return refusal(model) or "patch was not asked for it"
+
+
 def install(model: PreTrainedModel) -> list[tuple[Any, str | None]]:
     """Returns each config with its former implementation."""
     configs = {id(each): each for part in _parts(model) for each in _nested(part.config)}

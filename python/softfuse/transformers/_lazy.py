@@ -22,8 +22,8 @@ class Lazy(Tensor):
 
     made: Tensor | None = None
 
-    def make(self) -> Tensor:
-        """The same tensor every time, so that writes to it last."""
+    def make(self, use: str = "") -> Tensor:
+        """The same tensor every time, so that writes to it last. `use` names what needs it."""
         raise NotImplementedError
 
     def defer(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -44,12 +44,15 @@ class Lazy(Tensor):
             deferred = arguments[0].defer(function, *arguments[1:], **keywords)
             if deferred is not None:
                 return deferred
-        arguments, keywords = tree_map_only(Lazy, lambda each: each.make(), (arguments, keywords))
+        use = getattr(function, "__name__", "a step of its own")
+        arguments, keywords = tree_map_only(
+            Lazy, lambda each: each.make(use), (arguments, keywords)
+        )
         return function(*arguments, **keywords)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """torch.compile would write to the placeholder, without asking `__torch_function__`."""
-        self.make()[index] = value
+        self.make("__setitem__")[index] = value
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -59,13 +62,13 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
 
 def can_be_lazy() -> bool:
     """Not under a tracer or a transform that has tensors of its own. torch.compile has none."""
-    if _is_exporting() or torch._C._are_functorch_transforms_active():
+    if is_exporting() or torch._C._are_functorch_transforms_active():
         return False
     return is_dynamo_compiling() or not (torch._C._is_tracing() or active_fake_mode())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     """Run, not traced: before PyTorch 2.14, torch.compile takes `is_exporting()` for true."""
     return torch.compiler.is_exporting()
 

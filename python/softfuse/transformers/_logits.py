@@ -1,5 +1,6 @@
 """An output layer's logits, which need not be made if only the loss wants them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,52 +9,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import softfuse as sf
+from softfuse.transformers._head_call import HeadCall
 from softfuse.transformers._lazy import Lazy, placeholder
-from softfuse.transformers._require import require
 
 Step = tuple[str, tuple[Any, ...]]  # A tensor's method, and its arguments.
 
 _MULTIPLICATIONS = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
 _DIVISIONS = (torch.div, Tensor.div, Tensor.__truediv__)
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-class HeadCall:
-    """One call of the output layer: enough to make its result later."""
-
-    def __init__(self, x: Tensor, head: nn.Linear, max_workspace: int | None) -> None:
-        self.operands = [x, head.weight] if head.bias is None else [x, head.weight, head.bias]
-        self.max_workspace = max_workspace
-        self.shape = (*x.shape[:-1], head.weight.shape[0])
-        self.device = x.device
-        is_cast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-        is_cast = is_cast and x.dtype != torch.float64
-        self.dtype = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
-        self.records_gradients = torch.is_grad_enabled()
-        self.is_compiled = torch.compiler.is_compiling()
-        self.checksums: list[Tensor] | None = None
-        self.is_bypassed = False  # By a loss, whose gradient goes straight to the operands.
-
-    def seal(self) -> None:
-        """The model has returned, so from now on the operands may change."""
-        self.checksums = [_checksum(each) for each in self.operands]
-
-    def run(self, operands: list[Tensor]) -> Tensor:
-        if self.checksums is not None:
-            for operand, checksum in zip(self.operands, self.checksums, strict=True):
-                require(
-                    _is_unchanged(operand, checksum),
-                    RuntimeError,
-                    "softfuse: these logits are made at their first use, but the output layer's "
-                    "weights or input have changed since the forward pass; use them before the "
-                    "optimizer's step, or use patch(model, loss=False)",
-                )
-        with torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):
-            return nn.functional.linear(*[each.to(self.dtype) for each in operands])
+_ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
+_RESHAPES = (Tensor.view, Tensor.reshape)
 
 
 class Logits(Lazy):
-    """Notes what score options can express, which is `outer * tanh(inner * logits)`.
+    """Notes what the fused loss can express, which is `outer * tanh(inner * layer(x))`.
 
     Any other use makes the tensor, by the very steps that were asked for.
     """
@@ -62,63 +30,113 @@ class Logits(Lazy):
     steps: tuple[Step, ...]
     factors: tuple[float, ...]  # Inner, and after a tanh also outer.
     hooks: dict[int, Callable[[Tensor], Tensor | None]] | None  # For `made`, once it is there.
+    viewed: "Logits | None"  # This is then those as a matrix, and shares their memory.
 
     @staticmethod
     def of(
         call: HeadCall,
-        dtype: torch.dtype,
+        dtype: torch.dtype | None = None,
         steps: tuple[Step, ...] = (),
         factors: tuple[float, ...] = (1.0,),
+        viewed: "Logits | None" = None,
     ) -> "Logits":
+        dtype = call.dtype if dtype is None else dtype
+        shape = call.shape if viewed is None else (math.prod(call.shape[:-1]), call.shape[-1])
         if torch.compiler.is_compiling():  # A graph would run the backward pass on zeros.
-            logits = placeholder(call.shape, dtype, call.device).as_subclass(Logits)
+            logits = placeholder(shape, dtype, call.device).as_subclass(Logits)
         else:
-            logits = _Backward.apply(call, steps, dtype, *call.operands)
+            logits = _Backward.apply(call, steps, shape, dtype, *call.operands)
         logits.call, logits.steps, logits.factors = call, steps, factors
-        logits.made, logits.hooks = None, None
+        logits.made, logits.hooks, logits.viewed = None, None, viewed
         return logits
 
-    def make(self) -> Tensor:
+    def is_just_the_layer(self) -> bool:
+        """But for its type."""
+        return self.factors == (1.0,) and self._is_untouched() and self.viewed is None
+
+    def make(self, use: str = "a step of its own") -> Tensor:
         if self.call.is_compiled and self.call.records_gradients and _is_in_autograd_function():
             raise RuntimeError(
                 "softfuse: an autograd.Function would get no gradient through a compiled model's "
                 "logits; pass it logits.clone()"
             )
         if self.made is None:
+            self.call.during.note_logits(f"its forward pass uses them in {use}")
             with torch.inference_mode(False), torch.set_grad_enabled(self.call.records_gradients):
-                self.made = _after(self.steps, self.call.run(self.call.operands))
+                if self.viewed is None:
+                    self.made = _after(self.steps, self.call.run(self.call.operands))
+                else:
+                    self.made = _after(self.steps[-1:], self.viewed.make())
             if self.hooks is not None:
                 self.made._backward_hooks = self.hooks
                 self.made.grad_fn._register_hook_dict(self.made)  # type: ignore[union-attr]
         return self.made
 
     def defer(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        is_in_forward = not self.call.during.has_ended  # Any later use is the caller's.
+        records_alike = torch.is_grad_enabled() == self.call.records_gradients
+        if function is nn.functional.cross_entropy and is_in_forward and records_alike:
+            return self._as_in_torch(*arguments, **keywords)
+        if keywords or self.viewed is not None:
+            return None
         if function is Tensor.clone and _is_in_autograd_function():  # As DDP does to outputs.
             return self._then("clone")
-        if keywords:
-            return None
         if function is Tensor.register_hook and not self.call.is_compiled:  # As FSDP does.
             with torch._C.DisableTorchFunctionSubclass():
                 handle = function(self, *arguments)
                 self.hooks = self._backward_hooks
             return handle
-        if torch.is_grad_enabled() != self.call.records_gradients:
+        if not records_alike:
             return None
         if function is Tensor.float:  # As Accelerate does to outputs.
-            return self if self.dtype == torch.float32 else self._then("float")
-        if self.call.checksums is not None:  # The loss is past, so this is the caller's use.
-            return None
+            return self._in_type(torch.float32)
+        dtype = arguments[0] if function is Tensor.to and len(arguments) == 1 else None
+        if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1:
+            return self._in_type(dtype)
+        return self._defer_a_step(function, *arguments) if is_in_forward else None
+
+    def _defer_a_step(self, function: Callable[..., Any], *arguments: Any) -> "Logits | None":
         if function is Tensor.contiguous:
             return self
         if function in (torch.tanh, Tensor.tanh) and len(self.factors) == 1:
             return self._then("tanh", factors=(*self.factors, 1.0))
-        if len(arguments) == 1 and type(arguments[0]) in (int, float) and arguments[0] != 0:
-            [number], (*earlier, last) = arguments, self.factors
+        if function in _RESHAPES:
+            return self._as_matrix(arguments)
+        if len(arguments) != 1:
+            return None
+        [other], (*earlier, last) = arguments, self.factors
+        if function in _ADDITIONS and isinstance(other, Tensor):
+            return self._plus(other)
+        if type(other) in (int, float) and other != 0:
             if function in _MULTIPLICATIONS:
-                return self._then("mul", number, factors=(*earlier, last * number))
+                return self._then("mul", other, factors=(*earlier, last * other))
             if function in _DIVISIONS:
-                return self._then("div", number, factors=(*earlier, last / number))
+                return self._then("div", other, factors=(*earlier, last / other))
         return None
+
+    def _as_matrix(self, shape: tuple[Any, ...]) -> "Logits | None":
+        # torch.compile hands the input of nn.CrossEntropyLoss on without asking it.
+        if torch.compiler.is_compiling() or any(type(size) is not int for size in shape):
+            return None
+        rows, classes = math.prod(self.call.shape[:-1]), self.call.shape[-1]
+        if shape not in ((-1, classes), (rows, classes), (rows, -1)):
+            return None
+        return Logits.of(self.call, self.dtype, (*self.steps, ("view", shape)), self.factors, self)
+
+    def _plus(self, other: Tensor) -> "Logits | None":
+        """An adapter's term, or a bias that is kept apart, as BART's."""
+        shape = self.call.shape
+        if not self.is_just_the_layer() or other.device != self.device:
+            return None
+        if isinstance(other, Logits):
+            if len(other.factors) > 1 or not other._is_untouched() or other.shape != shape:
+                return None
+            call = self.call.plus(other.call, other.factors[0])
+        elif other.shape in (shape[-1:], (1, shape[-1])) and other.ndim <= len(shape):
+            call = self.call.plus_bias(other.reshape(-1))
+        else:
+            return None
+        return Logits.of(call)._in_type(torch.promote_types(self.dtype, other.dtype))
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
         # FSDP and the like hook every output, only to learn that the backward pass has begun.
@@ -140,19 +158,50 @@ class Logits(Lazy):
 
     def cross_entropy(self, target: Tensor, **options: Any) -> Tensor:
         inner, *outer = self.factors
-        if self.made is not None or self.hooks or (outer and outer[0] <= 0):
+        if not self._is_untouched() or (outer and outer[0] <= 0):
             return sf.cross_entropy(self.make(), target, dim=-1, **options)
         options |= {"scale": inner * outer[0], "softcap": outer[0]} if outer else {"scale": inner}
+        options |= {"max_workspace": self.call.during.settings.max_workspace}
         x, weight, *bias = self.call.operands
         self.call.is_bypassed = True
-        return sf.linear_cross_entropy(
-            x, weight, target, *bias, max_workspace=self.call.max_workspace, **options
+        rows = target.reshape(self.call.shape[:-1])
+        loss = sf.linear_cross_entropy(
+            x, weight, rows, *bias, frozen_features=self.call.frozen, **options
         )
+        return loss.reshape(target.shape) if loss.ndim > 0 else loss
+
+    def _as_in_torch(
+        self,
+        target: Tensor,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> Tensor | None:
+        """`F.cross_entropy`, which masked and encoder-decoder models call themselves."""
+        is_usual = self.ndim == 2 and target.shape == self.shape[:1]
+        if not is_usual or size_average is not None or reduce is not None:
+            return None
+        options = self.call.during.loss_options(label_smoothing)
+        loss = self.cross_entropy(
+            target, class_weight=weight, ignore_index=ignore_index, reduction=reduction, **options
+        )
+        return loss if self.call.is_autocast else loss.to(self.dtype)
+
+    def _is_untouched(self) -> bool:
+        is_own = self.made is None and not self.hooks
+        return is_own and (self.viewed is None or self.viewed._is_untouched())
+
+    def _in_type(self, dtype: torch.dtype) -> "Logits":
+        if dtype == self.dtype:
+            return self
+        return Logits.of(self.call, dtype, (*self.steps, ("to", (dtype,))), self.factors)
 
     def _then(self, method: str, *arguments: Any, factors: tuple[float, ...] = ()) -> "Logits":
-        dtype = torch.float32 if method == "float" else self.dtype
         steps = (*self.steps, (method, arguments))
-        return Logits.of(self.call, dtype, steps, factors or self.factors)
+        return Logits.of(self.call, self.dtype, steps, factors or self.factors)
 
 
 class _EagerLogits(Logits):
@@ -174,21 +223,26 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: HeadCall, steps: tuple[Step, ...], dtype: torch.dtype, *operands: Tensor
+        ctx: Any,
+        call: HeadCall,
+        steps: tuple[Step, ...],
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        *operands: Tensor,
     ) -> Tensor:
         ctx.call, ctx.steps = call, steps
         ctx.set_materialize_grads(False)
-        return Tensor._make_subclass(_EagerLogits, placeholder(call.shape, dtype, call.device))
+        return Tensor._make_subclass(_EagerLogits, placeholder(shape, dtype, call.device))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         operands = [each.detach().requires_grad_() for each in ctx.call.operands]
         if gradient is None:
-            return (None,) * (3 + len(operands))
+            return (None,) * (4 + len(operands))
         with torch.enable_grad():
             logits = _after(ctx.steps, ctx.call.run(operands))
-        return None, None, None, *torch.autograd.grad(logits, operands, gradient)
+        return None, None, None, None, *torch.autograd.grad(logits, operands, gradient)
 
 
 def _after(steps: tuple[Step, ...], logits: Tensor) -> Tensor:
@@ -202,25 +256,3 @@ def _is_in_autograd_function() -> bool:
     if torch.compiler.is_compiling():
         return False
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def _checksum(operand: Tensor) -> Tensor:
-    """Version counters miss fused optimizers and writes to `.data`.
-
-    Integers give the same sum in any order. Scaling a row by 2 can leave that sum as it was, but
-    not the row's first entry.
-    """
-    bits = operand.detach().view(_INTEGERS[operand.dtype.itemsize])
-    rows = bits.unsqueeze(-1) if bits.ndim == 1 else bits
-    return torch.stack((rows.sum(-1, dtype=rows.dtype), rows[..., 0]))
-
-
-def _is_unchanged(operand: Tensor, checksum: Tensor) -> Tensor:
-    # FSDP frees a parameter's memory and leaves its shape.
-    is_freed = (
-        not torch.compiler.is_compiling()
-        and operand.untyped_storage().nbytes() == 0 < operand.numel()
-    )
-    if is_freed or (now := _checksum(operand)).shape != checksum.shape:
-        return torch.tensor(False)
-    return (now == checksum).all()

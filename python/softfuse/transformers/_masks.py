@@ -33,7 +33,7 @@ class Mask(Lazy):
         mask.made, mask.has_served, mask.packing = None, False, None
         return mask
 
-    def make(self) -> Tensor:
+    def make(self, use: str = "") -> Tensor:
         if self.made is None:
             zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
             self.made = self.structure.as_additive(zeros)

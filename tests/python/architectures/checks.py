@@ -78,7 +78,8 @@ def _pattern(like):
 def with_labels(model, given, counts=None):
     targets = given.get("decoder_input_ids", given.get("input_ids"))
     takes_labels = accepts(model, "labels") and model.config.model_type not in WITHOUT_LABELS
-    if targets is None or not takes_labels or not model.can_generate():
+    has_head = model.can_generate() or model.get_output_embeddings() is not None
+    if targets is None or not takes_labels or not has_head:
         return given
     is_masked = counts is not None and "decoder_input_ids" not in given
     return given | {"labels": targets.where(counts, -100) if is_masked else targets}

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 import softfuse as sf
 from architectures import checks, inputs, models
 from architectures.quirks import WRONG_WITH_SDPA
-from softfuse.transformers import _implementation, _loss, patch, unpatch
+from softfuse.transformers import _implementation, _loss, _sdpa, patch, unpatch
 
 SERVED, LOSS_ONLY, REFUSED = "served", "loss only", "refused"
 NO_ATTENTION, NOT_BUILT, DIFFERS = "no attention to replace", "could not be built", "DIFFERS"
@@ -30,7 +30,7 @@ class Verdict:
 
 
 def judge(name):
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), mock.patch.object(_sdpa, "is_faster", return_value=False):
         warnings.simplefilter("ignore")
         errors, first_built = [], None
         for make_config in models.tiny_configs(name):
@@ -65,7 +65,7 @@ def _parts(model):
 
 def _if_unchanged(model):
     """There is nothing to run where `patch` changes nothing that is called."""
-    if _loss.is_causal_language_model(model):
+    if _loss.refusal(model) is None:
         return None
     if reason := _implementation.refusal(model):
         return Verdict(REFUSED, [reason])
@@ -136,7 +136,7 @@ def _compare(name, config, model, given):
         return Verdict(SERVED, notes)
     if _implementation.refusal(model) is None:
         notes.append("no attention was called")
-    return Verdict(LOSS_ONLY if _loss.is_causal_language_model(model) else NO_ATTENTION, notes)
+    return Verdict(NO_ATTENTION if _loss.refusal(model) else LOSS_ONLY, notes)
 
 
 def _run(model, buffers, check, part, given):
