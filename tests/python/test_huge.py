@@ -14,6 +14,13 @@ pytestmark = pytest.mark.huge
 GIB = 2**30
 
 
+@pytest.fixture(autouse=True)
+def _give_memory_back():
+    """PyTorch would keep tens of GiB from the other workers' tests."""
+    yield
+    pytest.importorskip("torch").cuda.empty_cache()
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def zeros(request):
     """Makes a large tensor, or skips where it would not fit."""
