@@ -86,3 +86,20 @@ class Watcher(TorchDispatchMode):
 
     def saw_logits(self):
         return any(shape[-1:] == (CLASSES,) and len(shape) == 3 for shape in self.shapes)
+
+
+def other_kind(kind, device="cpu", **sizes):
+    """A masked or an encoder-decoder model."""
+    sizes |= {"vocab_size": CLASSES, "hidden_size": 32, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 1, "pad_token_id": 0, "decoder_start_token_id": 1}
+    sizes |= {"intermediate_size": 48, "decoder_layers": 1, "decoder_attention_heads": 2}
+    sizes |= {"bos_token_id": 1, "eos_token_id": 2, "cls_token_id": 1, "sep_token_id": 2}
+    sizes |= {"num_decoder_layers": 1, "use_cache": False}
+    auto = "AutoModelForSeq2SeqLM" if kind in ("t5", "bart") else "AutoModelForMaskedLM"
+    torch.manual_seed(0)
+    model = getattr(transformers, auto).from_config(
+        transformers.AutoConfig.for_model(kind, **sizes)
+    )
+    if kind == "bart":
+        model.final_logits_bias.normal_()
+    return model.to(device).eval()

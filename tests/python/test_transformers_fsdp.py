@@ -19,7 +19,7 @@ from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from language_models import Watcher, batch, build
+from language_models import Watcher, assert_close, batch, build, other_kind
 from ranks import Ranks
 from softfuse.transformers import explain, patch
 
@@ -87,11 +87,11 @@ def compare(_, shard, kind, dtype):
         for each in (MixedPrecisionPolicy(), policy)
     )
     model = shard(patch(model), mesh, policy)
-    assert explain(model) == "attention: fused\nloss: fused"
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "softfuse|FSDP2")
         own, saw_logits = train_and_evaluate(model, given)
     assert not saw_logits
+    assert explain(model) == "attention: fused\nloss: fused"
     for each, peer, wanted in zip(own, peers, expected, strict=True):
         assert (each - wanted).norm() <= max(2 * (peer - wanted).norm(), 1e-5 * wanted.norm())
 
@@ -106,3 +106,21 @@ def test_as_accelerate_wraps_it(ranks, kind, dtype):
 @pytest.mark.parametrize("shard", [with_the_head_freed, with_all_freed])
 def test_weights_that_are_freed_after_the_forward_pass(ranks, shard, kind):
     ranks.run(compare, shard, kind, None)
+
+
+def logits_outlast_the_weights(_, kind):
+    """FSDP frees them in the backward pass, and a masked model's around its head even sooner."""
+    mesh, given = init_device_mesh("cpu", (2,)), batch(length=9)
+    untied = {"tie_word_embeddings": False}
+    plain = other_kind("bert", **untied) if kind == "masked" else build("llama", **untied)
+    model = patch(copy.deepcopy(plain))
+    if kind == "masked":
+        fully_shard(model.cls, mesh=mesh)
+    output = fully_shard(model, mesh=mesh)(**given)
+    output.loss.backward()
+    assert_close(output[:2], plain(**given)[:2])
+
+
+@pytest.mark.parametrize("kind", ["causal", "masked"])
+def test_logits_that_are_read_after_the_backward_pass(ranks, kind):
+    ranks.run(logits_outlast_the_weights, kind)

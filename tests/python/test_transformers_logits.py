@@ -162,7 +162,7 @@ def test_ddp_makes_none(option):
 
 @pytest.mark.usefixtures("process_group")
 @pytest.mark.filterwarnings("error:FSDP2")
-def test_fsdp_makes_none_and_they_do_not_outlive_its_weights():
+def test_fsdp_makes_none_and_they_outlive_its_weights():
     model, given = build("llama", use_cache=False), batch(length=9)
     expected = model(**given)
     fully_shard(patch(model), mesh=init_device_mesh("cpu", (1,)))
@@ -171,9 +171,9 @@ def test_fsdp_makes_none_and_they_do_not_outlive_its_weights():
         output.loss.backward()
     assert not watcher.saw_logits()
     assert_close(output.loss, expected.loss)
-    with pytest.raises(RuntimeError, match=CHANGED):
-        output.logits.sum()
-    assert_close(model(**given).logits, expected.logits)
+    with torch.no_grad():
+        model.lm_head.weight.zero_()
+    assert_close(output.logits, expected.logits)
 
 
 @pytest.mark.parametrize("use", [torch.sum, lambda logits: Doubled.apply(logits).sum() / 2])

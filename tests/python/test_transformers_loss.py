@@ -12,7 +12,16 @@ pytest.importorskip("transformers")
 import torch
 import transformers
 
-from language_models import CLASSES, Watcher, assert_close, assert_same_step, batch, build, step
+from language_models import (
+    CLASSES,
+    Watcher,
+    assert_close,
+    assert_same_step,
+    batch,
+    build,
+    other_kind,
+    step,
+)
 from softfuse.transformers import explain, patch, unpatch
 
 TERMS = {"label_smoothing": 0.1, "z_loss": 0.01}
@@ -177,20 +186,31 @@ def test_an_adapter_that_needs_the_logits_gets_them():
         assert_same_step(patch(model), given, expected)
 
 
-def other_kind(kind, device="cpu"):
-    sizes = {"vocab_size": CLASSES, "hidden_size": 32, "num_attention_heads": 2}
-    sizes |= {"num_hidden_layers": 1, "pad_token_id": 0, "decoder_start_token_id": 1}
-    sizes |= {"intermediate_size": 48, "decoder_layers": 1, "decoder_attention_heads": 2}
-    sizes |= {"bos_token_id": 1, "eos_token_id": 2, "cls_token_id": 1, "sep_token_id": 2}
-    sizes |= {"num_decoder_layers": 1, "use_cache": False}
-    auto = "AutoModelForSeq2SeqLM" if kind in ("t5", "bart") else "AutoModelForMaskedLM"
-    torch.manual_seed(0)
-    model = getattr(transformers, auto).from_config(
-        transformers.AutoConfig.for_model(kind, **sizes)
-    )
-    if kind == "bart":
-        model.final_logits_bias.normal_()
-    return model.to(device).eval()
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Lora", {"target_modules": ["q_proj"], "trainable_token_indices": [1, 5, 7]}),
+        ("Lora", {"target_modules": [], "target_parameters": ["lm_head.weight"]}),
+        ("Lora", {"target_modules": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}),
+        ("Lora", {"target_modules": ["lm_head"], "alora_invocation_tokens": [3]}),
+        ("HRA", {"target_modules": ["lm_head"]}),
+        ("Shira", {"target_modules": ["lm_head"], "r": 2}),
+        ("IA3", {"target_modules": ["lm_head"], "feedforward_modules": []}),
+    ],
+    ids=str,
+)
+def test_any_other_adapter_keeps_its_result(kind, options):
+    peft = pytest.importorskip("peft")
+    config = getattr(peft, f"{kind}Config")(task_type="CAUSAL_LM", **options)
+    model, given = peft.get_peft_model(small(tie_word_embeddings=True), config), batch(length=9)
+    given["input_ids"][:, 4] = 3
+    for each in model.parameters():
+        if each.requires_grad:
+            torch.nn.init.normal_(each, std=0.1)
+    expected, logits = step(model, given), model(**given).logits
+    assert_same_step(patch(model), given, expected)
+    assert_close(model(**given).logits, logits)
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "modernbert", "t5", "bart"])
@@ -207,7 +227,7 @@ def test_a_compiled_masked_model_says_that_it_makes_its_logits():
     model, given = other_kind("bert"), batch(length=9)
     expected = step(model, given)
     whole = torch.compile(patch(model), backend="aot_eager", fullgraph=True)
-    with pytest.warns(UserWarning, match="makes its logits, since its forward pass uses them"):
+    with pytest.warns(UserWarning, match="makes its logits, since it is compiled, and reshapes"):
         assert_same_step(whole, given, expected)
     torch.compiler.reset()
 
@@ -224,7 +244,7 @@ class WritesThroughAView(transformers.LlamaForCausalLM):
 def test_views_of_the_logits_share_them():
     model, given = WritesThroughAView(small().config), batch(length=9)
     expected = step(model, given)
-    assert explain(patch(model)).endswith("loss: fused")
+    patch(model)
     with pytest.warns(UserWarning, match="uses them in __setitem__"):
         assert_same_step(model, given, expected)
     assert not model(**given).logits[..., :100].any()
@@ -240,6 +260,7 @@ def test_it_says_why_once():
         "its output layer has hooks"
     ]
     hook.remove()
+    step(model, batch(length=4))
     assert explain(model) == "attention: fused\nloss: fused"
 
 
@@ -251,5 +272,7 @@ def test_explain():
     assert explain(patch(build("bloom"), attention=False)).splitlines() == [
         "attention: not fused, since BloomForCausalLM does not take its attention from "
         "AttentionInterface",
-        "loss: fused",
+        "loss: fused only in calls with labels, and there has been none",
     ]
+    step(model := patch(small(), **TERMS), batch(length=4))
+    assert explain(model).endswith("loss: fused; label_smoothing=0.1; z_loss=0.01")

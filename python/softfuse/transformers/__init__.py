@@ -27,6 +27,8 @@ def patch(
 ) -> Model:
     """Changes the model in place, and returns it. A warning names what cannot be served.
 
+    A second call replaces the first, with all its settings.
+
     Args:
         model: A `PreTrainedModel`, or a module around one, such as PEFT's.
         attention: Use `softfuse.attention`, or SDPA where that is faster for the same result.
@@ -66,17 +68,12 @@ def unpatch(model: Model) -> Model:
 def explain(model: nn.Module) -> str:
     """A line each for the attention and the loss: whether it is fused, and if not, why.
 
-    What a model's own `forward` does with its logits shows only after a call with labels.
+    The loss's line is that of the last call with labels.
     """
     inner = _pretrained("explain", model)
-    reasons = {
-        "attention": _implementation.why_not_fused(inner),
-        "loss": _forward.why_not_fused(inner),
-    }
-    return "\n".join(
-        f"{part}: not fused, since {why}" if why else f"{part}: fused"
-        for part, why in reasons.items()
-    )
+    why = _implementation.why_not_fused(inner)
+    attention = f"not fused, since {why}" if why else "fused"
+    return f"attention: {attention}\nloss: {_forward.describe(inner)}"
 
 
 def _pretrained(operation: str, model: object) -> PreTrainedModel:

@@ -11,23 +11,25 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel
 
 from softfuse.transformers import _head, _loss
 from softfuse.transformers._head_call import ForwardPass
+from softfuse.transformers._lazy import is_exporting
 from softfuse.transformers._loss import CausalLoss
 from softfuse.transformers._report import say_once
 from softfuse.transformers._settings import Settings
 
 _SKIPS_HEAD = "its forward pass does not call the output layer"
+_UNTRIED = "only in calls with labels, and there has been none"
 
 
 @dataclass
 class _Fusion:
     settings: Settings
     former_loss: Callable[..., Any] | None
-    why_unfused: str | None = None  # As the last eager call with labels has shown.
+    has_run: bool = False  # With labels.
+    why_unfused: str | None = None  # In the last such call.
 
 
 def install(model: PreTrainedModel, settings: Settings) -> None:
@@ -54,11 +56,14 @@ def uninstall(model: PreTrainedModel) -> None:
     model.__class__ = vars(type(model)).get("_softfuse_base", type(model))
 
 
-def why_not_fused(model: PreTrainedModel) -> str | None:
+def describe(model: PreTrainedModel) -> str:
+    """Whether the loss is fused, and with which terms."""
     fusion: _Fusion | None = vars(model).get("_softfuse_loss")
     if fusion is None:
-        return _loss.refusal(model) or "patch was not asked for it"
-    return _loss.refusal(model) or _head.obstacle(model) or fusion.why_unfused
+        return f"not fused, since {_loss.refusal(model) or 'patch was not asked for it'}"
+    why = _loss.refusal(model) or _head.obstacle(model) or fusion.why_unfused
+    state = f"not fused, since {why}" if why else "fused" if fusion.has_run else f"fused {_UNTRIED}"
+    return "; ".join([state, *fusion.settings.terms()])
 
 
 def _fused(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,7 +92,8 @@ def _with_labels(model: PreTrainedModel, forward: Callable[[], Any], fusion: _Fu
         model._loss_function = CausalLoss(during)
     try:
         output = forward() if why else _head.with_lazy_logits(model, forward, during)
-        skips_head = not why and len(during.calls) == 0  # As under TRL, which makes no logits.
+        if not why and len(during.calls) == 0:
+            why = _SKIPS_HEAD
         during.end()
     finally:
         during.calls = []
@@ -99,10 +105,11 @@ def _with_labels(model: PreTrainedModel, forward: Callable[[], Any], fusion: _Fu
             f"softfuse: {type(model).__name__} has computed a loss of its own, without "
             f"label_smoothing and z_loss{f', since {why}' if why else ''}; patch it without them"
         )
-    if why:
+    # A trainer with a chunked head of its own skips the layer, and makes no logits either.
+    if why and (why != _SKIPS_HEAD or getattr(output, "logits", None) is not None):
         say_once(type(model).__name__, why)
-    if not torch.compiler.is_compiling():
-        fusion.why_unfused = _SKIPS_HEAD if skips_head else during.why_logits
+    if not is_exporting():
+        fusion.has_run, fusion.why_unfused = True, why
     return output
 
 

@@ -12,6 +12,8 @@ from softfuse.transformers._lazy import can_be_lazy
 from softfuse.transformers._logits import Logits
 
 _FSDP = "torch.distributed.fsdp._fully_shard."
+# These run their own `forward` on the lazy results of the layers in them, which they only call.
+_WRAPPERS = ("peft.tuners.lora.layer.Linear", "peft.utils.other.ModulesToSaveWrapper")
 
 
 def obstacle(model: PreTrainedModel) -> str | None:
@@ -21,8 +23,8 @@ def obstacle(model: PreTrainedModel) -> str | None:
     if getattr(model, "_is_replica", False):
         return "nn.DataParallel gathers them"
     head = model.get_output_embeddings()
-    if not isinstance(head, nn.Module) or not (_is_linear(head) or _is_of_peft(head)):
-        return f"its output layer is of type {type(head).__name__}, not nn.Linear"
+    if (other := _other_than_linear(head)) is not None:
+        return f"its output layer is of type {other}, not nn.Linear"
     if len(nn.modules.module._global_forward_hooks) > 0:
         return "a hook watches every module"
     for layer in head.modules():
@@ -40,10 +42,12 @@ def with_lazy_logits(
     head = model.get_output_embeddings()
     classes = max([0] + [layer.out_features for layer in head.modules() if _is_linear(layer)])
     places = [place for place in _places(model) if place[2] is head] + _places(head)
+    hooked = [inner for layer in head.modules() if _hooks(layer) for inner in layer.modules()]
     for siblings, name, layer in places:
         is_wide = _is_linear(layer) and layer.out_features == classes
         if is_wide or len(_hooks(layer)) > 0:
-            siblings[name] = _StandIn(layer, is_wide, during)
+            is_freed = _is_sharded(layer) and not any(each is layer for each in hooked)
+            siblings[name] = _StandIn(layer, is_wide, is_freed, during)
     try:
         return forward()
     finally:
@@ -54,8 +58,9 @@ def with_lazy_logits(
 class _StandIn:
     """For a layer that makes logits, or one that FSDP gathers and that may hold such layers."""
 
-    def __init__(self, layer: Any, is_wide: bool, during: ForwardPass) -> None:
+    def __init__(self, layer: Any, is_wide: bool, is_freed: bool, during: ForwardPass) -> None:
         self.layer, self.is_wide, self.during = layer, is_wide, during
+        self.is_freed = is_freed  # By the FSDP group of a module around the output layer.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.layer, name)
@@ -71,7 +76,7 @@ class _StandIn:
         if not (self.is_wide and len(arguments) == 1 and _is_plain(layer.weight)):
             return type(layer).forward(layer, *arguments, **keywords)
         weights = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
-        if _is_sharded(layer) and not layer.training:  # The logits are read once these are freed.
+        if self.is_freed:
             weights = [each.clone() for each in weights]
         return Logits.of(HeadCall(self.during, [arguments[0], *weights]))
 
@@ -128,9 +133,15 @@ def _is_plain(weight: Any) -> bool:
     return type(weight) in (nn.Parameter, Tensor)
 
 
-def _is_of_peft(layer: nn.Module) -> bool:
-    """Such a wrapper runs its own `forward`, on the lazy results of the layers in it."""
-    return type(layer).forward.__module__.startswith("peft.")
+def _other_than_linear(layer: Any) -> str | None:
+    """The name of the type, if the layer is not an nn.Linear within wrappers that are known."""
+    if isinstance(layer, nn.Module) and _is_linear(layer):
+        return None
+    kind = next(each for each in type(layer).__mro__ if not each.__name__.startswith("FSDP"))
+    own = f"{kind.__module__}.{kind.__name__}"
+    if own not in _WRAPPERS:
+        return own
+    return _other_than_linear(layer.base_layer if own == _WRAPPERS[0] else layer.original_module)
 
 
 def _is_of_fsdp(hook: Callable[..., Any]) -> bool:

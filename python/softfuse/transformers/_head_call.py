@@ -1,5 +1,6 @@
 """What a model's output layer was asked for, so that its result can be made later."""
 
+import copy
 from typing import Any
 
 import torch
@@ -38,12 +39,12 @@ class ForwardPass:
 
 
 class HeadCall:
-    """`linear(x, weight, bias)`, whose operands are a list without the bias if there is none."""
+    """A sum of linear layers. `operands` has each one's input and weight, and then any bias."""
 
     def __init__(self, during: ForwardPass, operands: list[Tensor], frozen: int = 0) -> None:
         x, weight, *_ = operands
         self.during, self.operands = during, operands
-        self.frozen = frozen  # So many first columns of the weight need no gradient.
+        self.frozen = frozen  # So many first columns of the joined weight need no gradient.
         self.shape = (*x.shape[:-1], weight.shape[0])
         self.device = x.device
         self.is_autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
@@ -55,19 +56,31 @@ class HeadCall:
         self.is_bypassed = False  # By a loss, whose gradient goes straight to the operands.
         during.calls.append(self)
 
-    def plus_bias(self, bias: Tensor) -> "HeadCall":
-        x, weight, *own = self.operands
-        return HeadCall(self.during, [x, weight, own[0] + bias if own else bias], self.frozen)
+    def plus(self, operands: list[Tensor]) -> "HeadCall":
+        """With another layer, as LoRA has, or with only a bias."""
+        (layers, bias), (more, more_bias) = _split(self.operands), _split(operands)
+        bias = [bias[0] + more_bias[0]] if bias and more_bias else bias + more_bias
+        weights = layers[1::2]
+        is_frozen = len(more) > 0 and not any(each.requires_grad for each in weights)
+        frozen = sum([each.shape[1] for each in weights]) if is_frozen else self.frozen
+        return HeadCall(self.during, layers + more + bias, frozen)
 
-    def plus(self, other: "HeadCall", factor: float) -> "HeadCall":
-        """A sum of two layers, as LoRA has, is one layer with the features of both."""
-        (x, weight, *bias), (more_x, more_weight, *more_bias) = self.operands, other.operands
-        if more_bias:
-            bias = [factor * more_bias[0] + (bias[0] if bias else 0)]
-        pairs = (x, factor * more_x), (weight, more_weight)
-        joined = [torch.cat([each.to(self.dtype) for each in pair], -1) for pair in pairs]
-        frozen = self.frozen if weight.requires_grad else weight.shape[1]
-        return HeadCall(self.during, joined + bias, frozen)
+    def times(self, factor: float) -> list[Tensor]:
+        """The operands of a multiple."""
+        return [each if place % 2 else factor * each for place, each in enumerate(self.operands)]
+
+    def joined(self, operands: list[Tensor]) -> list[Tensor]:
+        """Those of one layer with the features of all."""
+        layers, bias = _split(operands)
+        if len(layers) == 2:
+            return operands
+        halves = layers[::2], layers[1::2]
+        return [torch.cat([each.to(self.dtype) for each in half], -1) for half in halves] + bias
+
+    def without_operands(self) -> "HeadCall":
+        spent = copy.copy(self)
+        spent.operands, spent.checksums = [], None
+        return spent
 
     def run(self, operands: list[Tensor]) -> Tensor:
         if self.checksums is not None:
@@ -80,7 +93,13 @@ class HeadCall:
                     "optimizer's step, or use patch(model, loss=False)",
                 )
         with torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):
-            return nn.functional.linear(*[each.to(self.dtype) for each in operands])
+            return nn.functional.linear(*[each.to(self.dtype) for each in self.joined(operands)])
+
+
+def _split(operands: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The layers' operands, and the bias if there is one."""
+    count = len(operands) // 2 * 2
+    return operands[:count], operands[count:]
 
 
 def _checksum(operand: Tensor) -> Tensor:

@@ -45,6 +45,8 @@ class Lazy(Tensor):
             if deferred is not None:
                 return deferred
         use = getattr(function, "__name__", "a step of its own")
+        if use == "__get__":
+            use = "an attribute, such as .data"
         arguments, keywords = tree_map_only(
             Lazy, lambda each: each.make(use), (arguments, keywords)
         )

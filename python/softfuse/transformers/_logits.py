@@ -67,6 +67,8 @@ class Logits(Lazy):
                     self.made = _after(self.steps, self.call.run(self.call.operands))
                 else:
                     self.made = _after(self.steps[-1:], self.viewed.make())
+            if not torch.compiler.is_compiling():  # Under FSDP they are copies, and large.
+                self.call = self.call.without_operands()
             if self.hooks is not None:
                 self.made._backward_hooks = self.hooks
                 self.made.grad_fn._register_hook_dict(self.made)  # type: ignore[union-attr]
@@ -116,7 +118,10 @@ class Logits(Lazy):
 
     def _as_matrix(self, shape: tuple[Any, ...]) -> "Logits | None":
         # torch.compile hands the input of nn.CrossEntropyLoss on without asking it.
-        if torch.compiler.is_compiling() or any(type(size) is not int for size in shape):
+        if torch.compiler.is_compiling():
+            self.call.during.note_logits("it is compiled, and reshapes them for a loss of its own")
+            return None
+        if any(type(size) is not int for size in shape):
             return None
         rows, classes = math.prod(self.call.shape[:-1]), self.call.shape[-1]
         if shape not in ((-1, classes), (rows, classes), (rows, -1)):
@@ -131,9 +136,9 @@ class Logits(Lazy):
         if isinstance(other, Logits):
             if len(other.factors) > 1 or not other._is_untouched() or other.shape != shape:
                 return None
-            call = self.call.plus(other.call, other.factors[0])
+            call = self.call.plus(other.call.times(other.factors[0]))
         elif other.shape in (shape[-1:], (1, shape[-1])) and other.ndim <= len(shape):
-            call = self.call.plus_bias(other.reshape(-1))
+            call = self.call.plus([other.reshape(-1)])
         else:
             return None
         return Logits.of(call)._in_type(torch.promote_types(self.dtype, other.dtype))
@@ -162,7 +167,7 @@ class Logits(Lazy):
             return sf.cross_entropy(self.make(), target, dim=-1, **options)
         options |= {"scale": inner * outer[0], "softcap": outer[0]} if outer else {"scale": inner}
         options |= {"max_workspace": self.call.during.settings.max_workspace}
-        x, weight, *bias = self.call.operands
+        x, weight, *bias = self.call.joined(self.call.operands)
         self.call.is_bypassed = True
         rows = target.reshape(self.call.shape[:-1])
         loss = sf.linear_cross_entropy(

@@ -18,6 +18,10 @@ class Settings:
     def changes_the_loss(self) -> bool:
         return self.label_smoothing != 0 or self.z_loss != 0
 
+    def terms(self) -> list[str]:
+        given = {"label_smoothing": self.label_smoothing, "z_loss": self.z_loss}
+        return [f"{name}={value}" for name, value in given.items() if value != 0]
+
 
 def checked(max_workspace: int | None, label_smoothing: float, z_loss: float) -> Settings:
     """So that `patch` fails, and not the first step."""
