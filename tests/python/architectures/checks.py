@@ -137,7 +137,9 @@ def generation(model, given, padding=None, **options):
 
 def _moved(model, given, changed, watched):
     """Whether the outputs at some places depend on the tokens at others."""
-    name = "decoder_input_ids" if "decoder_input_ids" in given else "input_ids"
+    # BLIP-2 takes a decoder's tokens even if its language model has no encoder, and ignores them.
+    has_decoder = model.config.is_encoder_decoder or "input_ids" not in given
+    name = "decoder_input_ids" if has_decoder and "decoder_input_ids" in given else "input_ids"
     other = given[name].clone()
     other[:, changed] += 1
     before, after = (evaluation(model, given | {name: each}) for each in (given[name], other))
