@@ -207,7 +207,8 @@ struct Scorer {
 #ifdef __CUDA_ARCH__
     return fmin(fmax(value, -largest), largest);
 #else
-    return std::min(std::max(value, -largest), largest);  // The others would not vectorise.
+    // Those would not vectorise. With std::max, GCC 13 decides that no finite sum can be -inf.
+    return std::fabs(value) > largest ? std::copysign(largest, value) : value;
 #endif
   }
   [[nodiscard]] SOFTFUSE_INLINE Real slope_of(Real factor) const {
