@@ -41,13 +41,8 @@ class Choice {
       state = reduce_chunk<Real>(ranked, count, best, weights, prefetcher);
     }
 
-    // Entries come in order, so one that ties with the bar has lost.
     if (Rank<Real>::of(std::isnan(state.max) ? state.max : best, 1) > bar_) {
-      for (int i = 0; i < count; ++i) {
-        const auto key = Rank<Real>::of(ranked[i], slopes[i]);
-        if (key > bar_) room_[held_++] = {.key = key, .index = fragment.entry(i)};
-      }
-      if (held_ >= 2 * k_) keep_best();
+      set_aside(fragment, ranked, slopes);
     }
     return in_double(state);
   }
@@ -81,6 +76,26 @@ class Choice {
   }
 
  private:
+  // Few entries pass the bar, so a whole vector of them is tried first.
+  void set_aside(const Fragment& fragment, const Real* ranked, const Real* slopes) {
+    const hn::ScalableTag<Real> d;
+    auto lowest = splat(Rank<Real>::score(bar_));
+    for (int first = 0; first < fragment.count(); first += kLanes<Real>) {
+      const int last = std::min(first + kLanes<Real>, fragment.count());
+      const bool is_whole = last - first == kLanes<Real>;
+      if (is_whole && hn::AllTrue(d, hn::Lt(hn::LoadU(d, ranked + first), lowest))) continue;
+      for (int i = first; i < last; ++i) {
+        // Entries come in order, so one that ties with the bar has lost.
+        const auto key = Rank<Real>::of(ranked[i], slopes[i]);
+        if (key > bar_) room_[held_++] = {.key = key, .index = fragment.entry(i)};
+      }
+      if (held_ >= 2 * k_) {
+        keep_best();
+        lowest = splat(Rank<Real>::score(bar_));
+      }
+    }
+  }
+
   int64_t k_;
   Candidate* room_;
   int64_t held_;
