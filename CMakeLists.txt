@@ -3,6 +3,7 @@ project(softfuse VERSION 0.1.0 LANGUAGES CXX)
 
 set(SOFTFUSE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO for wherever nvcc is")
 option(SOFTFUSE_PYTHON "Build the Python package's module" OFF)
+option(SOFTFUSE_BUNDLE_RUNTIMES "Let that module carry libstdc++ and libgomp" OFF)
 option(SOFTFUSE_TESTS "Build the C++ tests" OFF)
 option(SOFTFUSE_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -122,6 +123,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/common/copy_sm80.cu
     src/cuda/common/transpose_sm80.cu
     src/cuda/device.cc
+    src/cuda/installation.cc
     src/cuda/linear/correction_sm80.cu
     src/cuda/linear/dispatch.cc
     src/cuda/linear/forward_sm80.cu
@@ -152,6 +154,9 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/topk/merges_sm80.cu
     src/cuda/topk/short_sm80.cu)
   target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS} PRIVATE softfuse_cutlass)
+  list(JOIN CMAKE_CUDA_ARCHITECTURES "," architectures)
+  set_property(SOURCE src/cuda/installation.cc PROPERTY COMPILE_DEFINITIONS
+    SOFTFUSE_ARCHITECTURES="${architectures}")
 endif()
 
 # Hopper's own kernels. A build with tests compiles them even where it does not link them.

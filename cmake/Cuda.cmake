@@ -24,19 +24,24 @@ if(SOFTFUSE_WITH_CUDA)
   enable_language(CUDA)
 
   if(for_this_machine OR CMAKE_CUDA_ARCHITECTURES STREQUAL "native")
-    # sm_80 code runs on every 8.x. Its PTX serves later GPUs, but for Hopper's own path.
+    # sm_80 code runs on every 8.x. Its PTX serves the GPUs that this nvcc is too old for.
     set(present ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
     list(FILTER present INCLUDE REGEX "^([89][0-9]|[0-9][0-9][0-9])")
+    list(TRANSFORM present REPLACE "^8.*|.*-virtual" "80")
     list(TRANSFORM present REPLACE "^90.*" "90a-real")
-    list(TRANSFORM present REPLACE "^(8[0-9]|[0-9][0-9][0-9]).*" "80")
     list(REMOVE_DUPLICATES present)
     set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
     if(present)
       set(CMAKE_CUDA_ARCHITECTURES ${present})
     endif()
   endif()
-  # That path also needs the portable kernels as sm_90 code, which uses clusters.
-  if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all)")
+  if(CMAKE_CUDA_ARCHITECTURES STREQUAL "all")
+    set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES_ALL})
+  elseif(CMAKE_CUDA_ARCHITECTURES STREQUAL "all-major")
+    set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES_ALL_MAJOR})
+  endif()
+  # Hopper's path also needs the portable kernels as sm_90 code, which uses clusters.
+  if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
     set(SOFTFUSE_WITH_HOPPER ON)
   endif()
   message(STATUS "softfuse's CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")

@@ -1,6 +1,7 @@
 """Moves NumPy arrays to the device that a command runs on, and back."""
 
 import re
+import sys
 from importlib.util import find_spec
 from typing import Any
 
@@ -8,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from softfuse import _native
+from softfuse import _installation, _native
 from softfuse._errors import CommandError
 
 
@@ -89,7 +90,8 @@ def open_device(name: str) -> Device:
     if name == "auto":
         try:
             return _open_gpu(0)
-        except CommandError:
+        except CommandError as error:
+            print(f"softfuse: using the CPU, since {error}", file=sys.stderr)
             return Device()
     if name == "cpu":
         return Device()
@@ -99,8 +101,8 @@ def open_device(name: str) -> Device:
 
 
 def _open_gpu(index: int) -> Device:
-    if not _native.built_with_cuda():
-        raise CommandError("this softfuse was built without CUDA; install it with nvcc on PATH")
+    if why := _installation.why_no_gpu():
+        raise CommandError(why)
     paths = [path for *_, path in _native.cuda_devices()]
     if index >= len(paths):
         raise CommandError(f"there is no cuda:{index}; the number of CUDA devices is {len(paths)}")

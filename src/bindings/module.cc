@@ -8,6 +8,7 @@
 #include "bindings/call.h"
 #include "bindings/table.h"
 #include "bindings/xla.h"
+#include "cuda/installation.h"
 
 namespace softfuse::bindings {
 namespace {
@@ -46,6 +47,12 @@ ffi::Array<ffi::Any> describe_cuda_devices(const Args& /*args*/) {
   return result;
 }
 
+ffi::Array<ffi::Any> describe_cuda_installation(const Args& /*args*/) {
+  cuda::Installation found;
+  if constexpr (SOFTFUSE_WITH_CUDA != 0) found = cuda::installation();
+  return {found.runtime, found.driver, std::string(found.architectures), found.has_blas};
+}
+
 template <class Argument, auto kSet>
 void set(const Args& args) {
   kSet(args[0].cast<Argument>());
@@ -77,6 +84,7 @@ ffi::Map<ffi::String, ffi::Function> functions() {
     return names;
   });
   add("cuda_devices", describe_cuda_devices);
+  add("cuda_installation", describe_cuda_installation);
   add("prefer_huge_pages", [](const Args& args) { prefer_huge_pages(*args[0].cast<DLTensor*>()); });
   add("softmax_kernel_name", kernel_name);
   return table;

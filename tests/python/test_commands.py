@@ -3,7 +3,6 @@
 import dataclasses
 import errno
 import functools
-import itertools
 import json
 import os
 import subprocess
@@ -14,6 +13,7 @@ import pytest
 
 import softfuse as sf
 from backends import require_gpu
+from messages import error_line
 from softfuse import _native
 from softfuse._devices import Device, open_device
 from softfuse.bench import cases, contenders, patterns, sweep, workloads
@@ -61,14 +61,16 @@ def test_info(capsys):
 
 
 def test_demo(capsys, device):
+    pytest.importorskip("torch")
     assert main(["demo", "--device", device]) == 0
     lines = capsys.readouterr().out.splitlines()
     rows = [line.split() for line in lines]
-    errors = {
-        steps[0]: (float(steps[2]), float(fused[1]))
-        for steps, fused in itertools.pairwise(rows)
-        if fused[:1] == ["fused"]
-    }
+    steps, peers, fused = (
+        [row for row in rows if label in row[:2] and "ms" in row]
+        for label in ("steps", "PyTorch", "fused")
+    )
+    errors = {a[0]: (float(a[2]), float(b[1])) for a, b in zip(steps, fused, strict=True)}
+    assert [float(row[1]) < 1e-4 for row in peers] == [True] * len(FUNCTIONS)
     assert list(errors) == list(FUNCTIONS)
     for product in ("softmax_matmul", "attention", *LINEAR):
         unfused, fused = errors.pop(product)
@@ -406,5 +408,5 @@ def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
 )
 def test_bench_refuses_mistakes_at_once(capsys, arguments, message):
     assert main(["bench", *arguments]) == 1
-    [line] = capsys.readouterr().err.splitlines()
+    line = error_line(capsys)
     assert message in line

@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 
 import softfuse as sf
 from backends import OPERATIONS, normal, require_gpu
+from messages import error_line
 from reference import BFLOAT16, DTYPES, Reference
 from softfuse.cli import blocks, main, read_arrays, replacing
 
@@ -331,7 +332,7 @@ def test_a_failure_is_one_line_and_changes_no_file(capsys, monkeypatch, command,
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 24)
     before = files()
     assert status(command if " -o " in command else f"{command} -o out.npz") == 1
-    [line] = capsys.readouterr().err.splitlines()
+    line = error_line(capsys)
     assert cause in line
     assert files() == before
 

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 import softfuse as sf
 from backends import normal
+from messages import error_line
 from softfuse.cli import main, read_arrays
 from softfuse.cli.locations import Location
 
@@ -38,8 +39,7 @@ def refusal(capsys, source, output="out.npy"):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert main(["run", "softmax", source, "-o", output, "--device", "cpu"]) == 1
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
-    [line] = capsys.readouterr().err.splitlines()
-    return line
+    return error_line(capsys)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import softfuse as sf
 from backends import normal, require_gpu
+from messages import error_line
 from reference import BFLOAT16, DTYPES, Reference, exact, reduced_dtype
 from softfuse._devices import Device
 from softfuse.cli import blocks, main, read_arrays
@@ -201,7 +202,7 @@ def test_memory_is_bounded(monkeypatch, sizes, transposed):
 def assert_refused(capsys, command, message):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert main(words(command if " -o " in command else f"{command} -o out.npz")) == 1
-    [line] = capsys.readouterr().err.splitlines()
+    line = error_line(capsys)
     assert message in line
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 

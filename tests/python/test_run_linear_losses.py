@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import softfuse as sf
 from backends import normal, require_gpu
+from messages import error_line
 from reference import DTYPES, Reference, exact, reduced_dtype
 from softfuse.cli import blocks, main, read_arrays
 
@@ -225,7 +226,7 @@ def test_memory_is_bounded(monkeypatch, sizes, flags):
 def assert_refused(capsys, command, message):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert main(words(command if " -o " in command else f"{command} -o out.npz")) == 1
-    [line] = capsys.readouterr().err.splitlines()
+    line = error_line(capsys)
     assert message in line
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 

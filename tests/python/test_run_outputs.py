@@ -20,6 +20,7 @@ from safetensors.numpy import load_file, save_file
 
 import softfuse as sf
 from backends import normal
+from messages import error_line
 from softfuse.cli import main
 
 X = normal((6, 10))
@@ -57,7 +58,7 @@ def assert_holds(path, expected):
 def assert_refused(capsys, command, cause):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert status(command) == 1
-    [line] = capsys.readouterr().err.splitlines()
+    line = error_line(capsys)
     assert cause in line
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 

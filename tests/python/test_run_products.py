@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import softfuse as sf
 from backends import normal, require_gpu
+from messages import error_line
 from reference import BFLOAT16, DTYPES, Reference, exact
 from softfuse.cli import blocks, main, read_arrays
 
@@ -274,6 +275,6 @@ def test_mistakes_get_one_line_and_no_output(capsys, command, message):
     np.savez("parts.npz", **{f"{key}.out": out for key, out in outs.items()}, **states)
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert main(words(command if " -o " in command else f"{command} -o out.npz")) == 1
-    [line] = capsys.readouterr().err.splitlines()
+    line = error_line(capsys)
     assert message in line
     assert {path: path.read_bytes() for path in Path().iterdir()} == before

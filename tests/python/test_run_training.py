@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 
 import softfuse as sf
 from backends import normal, require_gpu
+from messages import error_line
 from softfuse.cli import blocks, main
 
 ARRAYS = {
@@ -169,6 +170,6 @@ def test_token_logprobs(run):
 )
 def test_mistakes_get_one_line_and_no_output(capsys, tmp_path, command, message):
     assert main(["run", *command.replace("@", "in.npz:").split(), "-o", "out.npz"]) == 1
-    [line] = capsys.readouterr().err.splitlines()
+    line = error_line(capsys)
     assert message in line
     assert [path.name for path in tmp_path.iterdir()] == ["in.npz"]

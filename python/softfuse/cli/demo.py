@@ -1,4 +1,4 @@
-"""Run each fused operation beside its unfused steps, on the best device present."""
+"""Run each fused operation beside its unfused steps and PyTorch, on the best device present."""
 
 import argparse
 import functools
@@ -6,6 +6,7 @@ import itertools
 import math
 import timeit
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from rich.console import Console
 from rich.table import Table
 
 from softfuse import TopK
-from softfuse._devices import Device, open_device
+from softfuse._devices import CupyGpu, Device, open_device
 from softfuse._ops.examples import Sizes, draw
 from softfuse.bench.operations import FUNCTIONS, Operation
 from softfuse.bench.trials import as_tuple, error_norm
+from softfuse.bench.workloads import as_tensor
 
 _VOCABULARY = 50_257
 _CHECKED_ROWS = 16
@@ -36,9 +38,11 @@ def execute(arguments: argparse.Namespace) -> None:
     for heading in ("error", "time", "traffic", "speedup"):
         table.add_column(heading, justify="right")
     for name, operation in FUNCTIONS.items():
-        steps, fused = _compare(operation, sizes, device)
+        (_, *steps), *others = _compare(operation, sizes, device)
         table.add_row(name, "steps", *_cells(*steps))
-        table.add_row("", "fused", *_cells(*fused), f"{steps[1] / fused[1]:.1f}×", end_section=True)
+        for label, *figures in others:
+            table.add_row("", label, *_cells(*figures), f"{steps[1] / figures[1]:.1f}×")
+        table.add_section()
 
     show = Console(highlight=False).print
     show(f"float32 {rows:,} × {_VOCABULARY:,} on {device.description()}")
@@ -47,32 +51,44 @@ def execute(arguments: argparse.Namespace) -> None:
     show(f"softmax_matmul multiplies by a {_VOCABULARY:,} × {sizes.width} matrix.")
     show(f"The linear operations make their logits from {sizes.features} features and a bias.")
     show(f"attention makes its scores from queries and keys of size {sizes.width}.")
+    show("Each speedup is over the steps. PyTorch, if it is installed, runs eagerly.")
     show("Error is the relative norm against float64. Traffic is modelled, not measured.")
 
 
-def _compare(operation: Operation, sizes: Sizes, device: Device) -> Iterator[tuple[float, ...]]:
-    """The error, the seconds and the bytes moved: of the naive steps, and then of softfuse."""
+def _compare(operation: Operation, sizes: Sizes, device: Device) -> Iterator[tuple[Any, ...]]:
+    """Each contender's label, error, seconds and bytes moved."""
     given = draw(operation.example(sizes), np.random.default_rng(0))
     options = {"reduction": "none"} if "reduction" in operation.parameters else {}
     steps = functools.partial(operation.steps, style="naive", **options)
     expected = _floats(steps(*map(_exact_part, given, itertools.count())), Device())
     placed = [each if isinstance(each, int) else device.upload(each) for each in given]
+    calls = {"steps": functools.partial(steps, *placed)}
+    if find_spec("torch") and not isinstance(device, CupyGpu):
+        usual = _sdpa if operation.is_attention else functools.partial(steps, style="usual")
+        calls["PyTorch"] = functools.partial(usual, *map(as_tensor, placed))
+    calls["fused"] = functools.partial(operation.function, *placed, **options)
 
-    def run(function: Any) -> Any:
-        results = function(*placed)
+    def run(label: str) -> Any:
+        results = calls[label]()
         device.synchronize()
         return results
 
-    for function in (steps, functools.partial(operation.function, **options)):
-        results = run(function)
+    for label in calls:
+        results = run(label)
         arrays: list[Any] = [x for x in (*placed, *as_tuple(results)) if hasattr(x, "shape")]
-        traffic = sum(each.nbytes for each in arrays)
-        if function is steps:  # Its passes count the arrays that have the scores' size.
+        traffic = 0 if label == "PyTorch" else sum(each.nbytes for each in arrays)
+        if label == "steps":  # Its passes count the arrays that have the scores' size.
             counted = sum(each.shape == sizes.shape for each in arrays)
             traffic += (operation.passes - counted) * math.prod(sizes.shape) * given[0].itemsize
-        timer = timeit.Timer(functools.partial(run, function), setup=device.synchronize)
+        timer = timeit.Timer(functools.partial(run, label), setup=device.synchronize)
         error = error_norm(_floats(results, device), expected)
-        yield error, min(timer.repeat(_REPEATS, 1)), traffic
+        yield label, error, min(timer.repeat(_REPEATS, 1)), traffic
+
+
+def _sdpa(*matrices: Any) -> Any:
+    from torch.nn.functional import scaled_dot_product_attention
+
+    return scaled_dot_product_attention(*[each[None, None] for each in matrices])[0, 0]
 
 
 def _exact_part(argument: Any, place: int) -> Any:
@@ -91,4 +107,4 @@ def _floats(results: Any, device: Device) -> Any:
 
 
 def _cells(error: float, seconds: float, traffic: float) -> list[str]:
-    return [f"{error:.1e}", f"{seconds * 1e3:.2f} ms", f"{traffic / 1e6:,.0f} MB"]
+    return [f"{error:.1e}", f"{seconds * 1e3:.2f} ms", f"{traffic / 1e6:,.0f} MB" * (traffic > 0)]

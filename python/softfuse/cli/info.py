@@ -6,7 +6,7 @@ from itertools import groupby
 import tvm_ffi
 
 import softfuse
-from softfuse import _native
+from softfuse import _installation, _native
 
 _ROWS = 4096
 _LENGTHS = [2**power for power in range(1, 31)]
@@ -19,18 +19,17 @@ def execute(arguments: argparse.Namespace) -> None:
         f"{softfuse.get_num_threads()} threads"
     )
     _print_kernels(None)
-    devices = _native.cuda_devices()
-    if not devices:
-        print(
-            "cuda:", "no device or no driver" if _native.built_with_cuda() else "not in this build"
-        )
-    for index, (name, capability, multiprocessors, path) in enumerate(devices):
+    if why := _installation.why_no_gpu():
+        print(f"cuda: {why}")
+    for index, (name, capability, multiprocessors, path) in enumerate(_native.cuda_devices()):
         print(
             f"cuda:{index}: {name}, compute capability {capability / 10}, "
             f"{multiprocessors} multiprocessors, {path} path"
         )
         if path != "unsupported":
             _print_kernels(index)
+            for each in _installation.drawbacks(capability):
+                print(f"  warning: {each}")
 
 
 def _print_kernels(device: int | None) -> None:
