@@ -14,7 +14,8 @@ DEVELOP := -Cbuild-dir=build/develop -Ccmake.define.SOFTFUSE_TESTS=ON \
   -Ccmake.define.SOFTFUSE_WERROR=$(if $(CI),ON,OFF) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
   '-Ccmake.define.CMAKE_CUDA_FLAGS=$(CUDAFLAGS)'
 
-.PHONY: demo develop test test-architectures dist test-source-installs lint format sanitize sanitize-baseline sanitize-gpu clean
+.PHONY: demo develop test test-architectures test-oldest test-source-installs dist manylinux \
+  lint format sanitize sanitize-baseline sanitize-gpu arm clean
 
 # Without a GPU, the CUDA backend is skipped. With one, the demo needs PyTorch or CuPy for its arrays.
 demo: .venv/build.stamp
@@ -40,13 +41,21 @@ test: develop .venv/test.stamp
 test-architectures: develop
 	PYTHONPATH=tests/python HF_HUB_OFFLINE=1 $(BIN)/python -m architectures $(NAMES)
 
-# A wheel to hand out has every architecture. CI only tries the packaging, with the build it has.
+# For this machine's system libraries. CI only tries the packaging, with the build it has.
 DIST := $(if $(CI),$(DEVELOP),-Cbuild-dir=build/dist '-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=80;90a-real')
 dist: $(if $(CI),develop,.venv/build.stamp)
 	rm -rf dist
 	$(BIN)/python -m build --no-isolation --sdist --wheel $(DIST)
 	test -z "$$(find dist -name '*.whl' -size +40M)"
 	.ci/try-package dist/*.whl
+
+# The wheel to hand out.
+manylinux:
+	.ci/build-manylinux
+
+# That wheel, with the lowest declared version of each dependency.
+test-oldest:
+	.ci/test-oldest dist/*manylinux*.whl
 
 # Each of these compiles everything again.
 test-source-installs: dist
@@ -67,7 +76,7 @@ format: .venv/lint.stamp
 build/%/build.ninja: CMakePresets.json .venv/build.stamp
 	$(BIN)/cmake --preset $*
 
-sanitize sanitize-baseline: %: build/%/build.ninja
+sanitize sanitize-baseline arm: %: build/%/build.ninja
 	$(BIN)/cmake --build --preset $@ --target softfuse_tests
 	$(BIN)/ctest --preset $@
 

@@ -26,6 +26,12 @@ softfuse_copy_licence(tvm-ffi "${of_tvm_ffi}/LICENSE" "${of_tvm_ffi}/NOTICE")
 softfuse_copy_notice(highway "${SOFTFUSE_HIGHWAY_INCLUDE_DIR}/hwy/base.h")
 softfuse_copy_licence(highway "${of_tvm_ffi}/LICENSE")  # The text that its notice names.
 
+if(SOFTFUSE_BUNDLE_RUNTIMES)
+  cmake_path(GET CMAKE_CXX_COMPILER PARENT_PATH compilers)
+  softfuse_copy_licence(gcc-runtimes "${compilers}/../share/licenses/gcc/*")
+  softfuse_copy_licence(gcc-runtimes /usr/share/common-licenses/GPL-3 /usr/share/licenses/libgcc/COPYING3)
+endif()
+
 if(SOFTFUSE_WITH_CUDA)
   softfuse_copy_notice(cutlass "${SOFTFUSE_CUTLASS_INCLUDE_DIR}/cutlass/version.h")
   find_file(SOFTFUSE_CUDA_RUNTIME_HEADER cuda_runtime.h HINTS ${CUDAToolkit_INCLUDE_DIRS} REQUIRED)

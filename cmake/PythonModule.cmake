@@ -11,6 +11,14 @@ target_link_libraries(softfuse_python PRIVATE softfuse_objects tvm_ffi::header)
 target_link_options(softfuse_python PRIVATE "LINKER:--exclude-libs,ALL")
 install(TARGETS softfuse_python DESTINATION softfuse COMPONENT python)
 
+# The loader takes a libgomp of this name that is loaded already, such as PyTorch's, before ours.
+if(SOFTFUSE_BUNDLE_RUNTIMES)
+  target_link_options(softfuse_python PRIVATE -static-libstdc++)
+  set_target_properties(softfuse_python PROPERTIES INSTALL_RPATH "$ORIGIN")
+  file(REAL_PATH "${OpenMP_gomp_LIBRARY}" libgomp)
+  install(PROGRAMS "${libgomp}" DESTINATION softfuse RENAME libgomp.so.1 COMPONENT python)
+endif()
+
 if(SKBUILD_METADATA_DIR)
   include(cmake/Licences.cmake)
   install(DIRECTORY "${SOFTFUSE_LICENCES}/" DESTINATION "${SKBUILD_METADATA_DIR}/licenses" COMPONENT python)

@@ -18,8 +18,8 @@ target_precompile_headers(softfuse_tests PRIVATE ${standard_headers} <random> <g
 include(GoogleTest)
 gtest_discover_tests(softfuse_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
-# Instrumented code cannot be linked into a plain program.
-if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+# The example is a plain program for this machine.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize" AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME Package.TheExampleBuildsFromAnInstalledPrefix
     COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${PROJECT_SOURCE_DIR}" "-DBUILD=${PROJECT_BINARY_DIR}"
             -P "${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake")

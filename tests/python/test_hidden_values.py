@@ -6,7 +6,6 @@ import softfuse as sf
 
 torch = pytest.importorskip("torch")
 
-import unfused  # noqa: E402
 from unfused import heads, randn  # noqa: E402
 
 TYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -163,7 +162,9 @@ def test_large_values_do_not_overflow_before_they_are_normalised(device, dtype, 
     size = 2.0 ** (1020 if dtype == torch.float64 else 124)
     v = v.abs().clamp(max=7)
     for function, operands in ((sf.attention, (q, k)), (sf.softmax_matmul, (q @ k.mT / 8,))):
-        exact = getattr(unfused, function.__name__)(*(each.double() for each in (*operands, v)))
+        scores = operands[0].double() @ k.double().mT / 8 if len(operands) == 2 else operands[0]
+        # Some PyTorch versions add a long float64 product in order, and so lose digits.
+        exact = (scores.double().softmax(-1)[..., None] * v.double()[:, None]).sum(-2)
         assert_alike([function(*operands, v * size) / size], [exact])
 
 
