@@ -17,7 +17,7 @@ def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Frame
     """`given` may also have `state`, `out` and an array as `temperature`. The order stays."""
     operation, types, labels = operator.name, operator.forward.types, operator.labels
     framework = framework_for(operation, labels.get("x", "x"), *given.values())
-    x = framework.accept(operation, labels.get("x", "x"), given["x"])
+    x = framework.accept_first(operation, labels.get("x", "x"), given["x"], given.get("dtype"))
     accepted = {"x": x}
     for name, value in given.items():
         if name == "state":

@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any, Final, Protocol, TypeAlias
 
@@ -56,6 +57,8 @@ def is_real(value: object) -> bool:
 
 
 def real(operation: str, name: str, value: Any) -> float:
+    if not is_real(value) and hasattr(value, "requires_grad") and value.ndim == 0:
+        value = _item(operation, name, value)  # As PyTorch's own functions do.
     if not is_real(value):
         raise wrong_type(operation, name, value, "a number")
     try:
@@ -66,6 +69,20 @@ def real(operation: str, name: str, value: Any) -> float:
         raise ValueError(
             f"{operation}: {name} overflows float64; expected a finite number"
         ) from None
+
+
+def _item(operation: str, name: str, tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    is_traced = torch.compiler.is_exporting() or torch._C._is_tracing()
+    if is_traced or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        cause = "is traced or transformed"
+    elif tensor.requires_grad or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        cause = "needs a derivative"
+    else:
+        return tensor.item()
+    raise ValueError(
+        f"{operation}: {name} is a tensor that {cause}; expected a constant, or a temperature"
+    )
 
 
 def one_dim(operation: str, dim: Any, axis: Any) -> Any:

@@ -27,6 +27,14 @@ class Result(NamedTuple):
     like: str | None = None
 
 
+class Product(NamedTuple):
+    """A matrix product in the forward pass, with the names of its operands."""
+
+    terms: Any  # Multiply-adds.
+    left: str | None  # None for the probabilities.
+    right: str
+
+
 # In Python and not in C++, because a compiler's sizes may be symbolic. The flag asks for the
 # results that only a backward pass needs too. Those that are left out are not computed.
 Shapes: TypeAlias = Callable[[Given, bool], Mapping[str, Result]]
@@ -90,7 +98,9 @@ class Operator:
     before_backward: Callable[[Given, Collection[str], bool], Given] | None = None
     # (given and the results, the same arguments): what the backward pass takes in place of these.
     keeps_instead: Callable[[Given, Collection[str]], Given] | None = None
-    # The public function as separate array operations. See _ops/steps.py.
+    # (given): for counters of flops.
+    products: Callable[[Given], Sequence[Product]] | None = None
+    # The public function as separate array operations. See _steps.py.
     steps: Callable[..., Any] = field(kw_only=True)
     # (sizes): its typical positional arguments. See _ops/examples.py. A merge has none.
     example: Callable[[Any], Mapping[str, Any]] | None = None

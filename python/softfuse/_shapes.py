@@ -1,9 +1,14 @@
 """Axes, shapes and types that operations and frameworks both work out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from softfuse._arguments import Dim
+
+
+def class_dim(types: Mapping[str, str], given: Mapping[str, Any]) -> Any:
+    """In a kernel's call. A product's is the last."""
+    return given.get("dim", None if types.get("dim") == "axes?" else -1)
 
 
 def reduced_axes(rank: int, dim: Dim) -> list[int]:

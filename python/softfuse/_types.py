@@ -89,3 +89,13 @@ _TYPES = {
 }
 # By their names in src/bindings/values.h. A "?" also allows None.
 TYPES = _TYPES | {f"{name}?": each for name, each in _TYPES.items()}
+
+
+def as_written(kind: str, value: Any) -> Any:
+    """From a kernel's argument of that type, a value that a caller could have given."""
+    kind = kind.removesuffix("?")
+    if kind == "causal":
+        return (False, True, *_DIAGONALS)[value]
+    if kind == "window":
+        return tuple([None if side >= _OPEN else side for side in value])
+    return REDUCTIONS[value] if kind == "reduction" else value

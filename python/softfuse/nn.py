@@ -4,6 +4,7 @@ import math
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 import softfuse
@@ -11,43 +12,79 @@ from softfuse._arguments import wrong_type
 
 __all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "LinearSoftmax", "LogSoftmax", "Softmax"]
 
+_ONLY_OF_LAYERS = ("max_workspace", "tf32")
 
-def _axis(dim: int | None, x: torch.Tensor) -> int:
-    """PyTorch's choice, where a module was given none."""
-    if dim is not None:
-        return dim
-    return 0 if x.ndim in (0, 1, 3) else 1
+
+# torch.fx records the wrapped functions whole, since its tensors have no rank or type to look at.
+
+
+@torch.fx.wrap
+def _normalise(x: Tensor, dim: int | None, log: bool, options: dict[str, Any]) -> Tensor:
+    if dim is None:  # PyTorch's choice.
+        dim = 0 if x.ndim in (0, 1, 3) else 1
+    result: Tensor = (softfuse.log_softmax if log else softfuse.softmax)(x, dim, **options)
+    return result
+
+
+@torch.fx.wrap
+def _loss(
+    x: Tensor, target: Tensor, dim: int, own: dict[str, Any], options: dict[str, Any]
+) -> Tensor:
+    """`options` are the caller's, and replace the module's `own`."""
+    kept = {key: each for key, each in (own | options).items() if key not in _ONLY_OF_LAYERS}
+    return softfuse.cross_entropy(x, target, dim=min(dim, x.ndim - 1), **kept)
+
+
+@torch.fx.wrap
+def _linear_loss(
+    x: Tensor, weight: Tensor, bias: Any, target: Tensor, own: Any, options: dict[str, Any]
+) -> Tensor:
+    if target.is_floating_point():
+        return _loss(torch.nn.functional.linear(x, weight, bias), target, -1, own, options)
+    return softfuse.linear_cross_entropy(x, weight, target, bias, **own | options)
+
+
+@torch.fx.wrap
+def _linear_softmax(
+    x: Tensor, weight: Tensor, bias: Any, log: bool, dropout: float, options: dict[str, Any]
+) -> Tensor:
+    if log:
+        return softfuse.linear_log_softmax(x, weight, bias, **options)
+    return softfuse.linear_softmax(x, weight, bias, **{"dropout": dropout, **options})
+
+
+def _is_training(module: torch.nn.Module, x: Any) -> Any:
+    """A traced model must still follow `train` and `eval`."""
+    if isinstance(x, torch.fx.Proxy) and getattr(x.tracer, "root", module) is not module:
+        return x.tracer.create_proxy("call_function", getattr, (module, "training"), {})
+    return module.training
 
 
 class Softmax(torch.nn.Softmax):
     """Its call also takes the keywords of `softfuse.softmax`, such as a mask."""
 
-    def forward(self, input: torch.Tensor, **options: Any) -> torch.Tensor:
-        return softfuse.softmax(input, _axis(self.dim, input), **options)
+    def forward(self, input: Tensor, **options: Any) -> Tensor:
+        return _normalise(input, self.dim, False, options)
 
 
 class LogSoftmax(torch.nn.LogSoftmax):
     """Its call also takes the keywords of `softfuse.log_softmax`."""
 
-    def forward(self, input: torch.Tensor, **options: Any) -> torch.Tensor:
-        return softfuse.log_softmax(input, _axis(self.dim, input), **options)
+    def forward(self, input: Tensor, **options: Any) -> Tensor:
+        return _normalise(input, self.dim, True, options)
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     """Classes lie along axis 1. Its call also takes `z_loss` and the score options."""
 
-    def forward(self, input: torch.Tensor, target: torch.Tensor, **options: Any) -> torch.Tensor:
-        reduction: Any = self.reduction
-        return softfuse.cross_entropy(
-            input,
-            target,
-            dim=1 if input.ndim > 1 else 0,
-            class_weight=self.weight,
-            ignore_index=self.ignore_index,
-            reduction=reduction,
-            label_smoothing=self.label_smoothing,
-            **options,
-        )
+    def forward(self, input: Tensor, target: Tensor, **options: Any) -> Tensor:
+        own = {
+            "class_weight": self.weight,
+            "ignore_index": self.ignore_index,
+            "reduction": self.reduction,
+            "label_smoothing": self.label_smoothing,
+        }
+        return _loss(input, target, 1, own, options)
 
 
 class LinearCrossEntropyLoss(torch.nn.Module):
@@ -59,7 +96,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
     `forward` make the logits after all.
     """
 
-    weight: torch.Tensor | None
+    weight: Tensor | None
 
     def __init__(
         self,
@@ -71,7 +108,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         device: Any = None,
         dtype: Any = None,
         reduction: str = "mean",
-        weight: torch.Tensor | None = None,
+        weight: Tensor | None = None,
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
         options: object = None,
@@ -100,25 +137,20 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         module.linear = linear
         return module
 
-    def forward(self, input: torch.Tensor, target: torch.Tensor, **options: Any) -> torch.Tensor:
+    def forward(self, input: Tensor, target: Tensor, **options: Any) -> Tensor:
         own: dict[str, Any] = {
             "class_weight": self.weight,
             "ignore_index": -100 if self.ignore_index is None else self.ignore_index,
             "reduction": self.reduction,
             "label_smoothing": self.label_smoothing,
             "z_loss": self.z_loss,
+            "max_workspace": self.max_workspace,
         }
         layer: Any = self.linear
-        if self.out_features or target.is_floating_point() or _does_more(layer):
-            options = {key: options[key] for key in options if key not in ("max_workspace", "tf32")}
-            logits: torch.Tensor = layer(input).unflatten(
-                -1, (self.num_classes, *self.out_features)
-            )
-            return softfuse.cross_entropy(logits, target, dim=input.ndim - 1, **{**own, **options})
-        own["max_workspace"] = self.max_workspace
-        return softfuse.linear_cross_entropy(
-            input, layer.weight, target, layer.bias, **{**own, **options}
-        )
+        if self.out_features or _does_more(layer):
+            logits = layer(input).unflatten(-1, (self.num_classes, *self.out_features))
+            return _loss(logits, target, input.ndim - 1, own, options)
+        return _linear_loss(input, layer.weight, layer.bias, target, own, options)
 
     def extra_repr(self) -> str:
         return f"reduction={self.reduction}, label_smoothing={self.label_smoothing}"
@@ -196,12 +228,9 @@ class LinearSoftmax(torch.nn.Module):
     def reset_parameters(self) -> None:
         torch.nn.Linear.reset_parameters(cast(torch.nn.Linear, self))
 
-    def forward(self, input: torch.Tensor, **options: Any) -> torch.Tensor:
-        bias: Any = self.bias
-        if self.log:
-            return softfuse.linear_log_softmax(input, self.weight, bias, **options)
-        options.setdefault("dropout", self.dropout if self.training else 0.0)
-        return softfuse.linear_softmax(input, self.weight, bias, **options)
+    def forward(self, input: Tensor, **options: Any) -> Tensor:
+        dropout = self.dropout * _is_training(self, input)
+        return _linear_softmax(input, self.weight, self.bias, self.log, dropout, options)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -15,7 +15,7 @@ from softfuse._types import REDUCTIONS
 
 # JAX would otherwise take most of the GPU's memory from the other frameworks.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Collect garbage before a capture: freeing a compiled JAX function during one would invalidate it.
 torch.compiler.config.force_cudagraph_gc = True
 

@@ -1,9 +1,14 @@
 """One function that calls every operation, for the tests of each framework's transformations."""
 
+import pytest
 import torch
 
 import softfuse as sf
 from unfused import randn
+
+compiles_states = pytest.mark.skipif(
+    torch.__version__ < "2.11", reason="its compiler cannot read a named tuple's property"
+)
 
 
 def functions_for(x):
@@ -69,3 +74,62 @@ def inputs(device, *shape, seed=0):
     target.view(-1)[::4] = -100
     temperature = (x.detach()[..., 0].abs() + 0.5).requires_grad_()
     return x, randn(shape[-1], device, seed=seed + 1), temperature, target, x.argmax(-1) + 1
+
+
+def calls_without_dropout(batch):
+    """By name, a function of arrays that calls one operation, and float64 tensors for it."""
+
+    def floats(*shape):
+        return randn(shape, "cpu", torch.float64, seed=sum(shape) + len(shape))
+
+    rows = (batch, 4, 6)
+    x, mask, weight, bias = floats(*rows, 8), floats(4, 1, 8), floats(10, 8), floats(10)
+    k, v, shared = floats(batch, 2, 12, 8), floats(batch, 2, 12, 2), floats(4, 8, 2)
+    temperature = (floats(batch, 1, 6).detach().abs() + 0.5).requires_grad_()
+    target = x.argmin(-1).where(x[..., 0] > 0, -100)
+    lengths, weights = x.argmax(-1)[:, :, :1] + 1, floats(8).detach().abs()
+    state = [each.detach().requires_grad_() for each in sf.softmax_state(x)]
+
+    def attend(q, k, v, **options):
+        out, state = sf.attention(q, k, v, return_state=True, **options)
+        return out, state.logsumexp
+
+    def merged(x, v):
+        parts = [sf.softmax_matmul(each, v, return_state=True) for each in (x, -x)]
+        return sf.merge_outputs(parts)[0], sf.merge_states(s for _, s in parts).logsumexp
+
+    listed = {
+        "softmax": (lambda x, m, t: sf.softmax(x, mask=m, temperature=t), x, mask, temperature),
+        "band": (lambda x, n: sf.softmax(x, causal="lower_right", lengths=n), x, lengths),
+        "state": (lambda x, *state: sf.softmax(x, state=sf.SoftmaxState(*state)), x, *state),
+        "log_softmax": (lambda x, mask: sf.log_softmax(x, 1, mask=mask), x, mask),
+        "logsumexp": (lambda x, mask: sf.logsumexp(x, (1, 3), mask=mask), x, floats(6, 1)),
+        "softmax_state": (lambda x: sf.softmax_state(x, 2).logsumexp, x),
+        "softmax_topk": (lambda x, t: sf.softmax_topk(x, 2, temperature=t), x, temperature),
+        "cross_entropy": (
+            lambda x, t, w: sf.cross_entropy(x, t, dim=-1, class_weight=w, z_loss=0.1),
+            *(x, target, weights),
+        ),
+        "soft targets": (lambda x, p: sf.cross_entropy(x, p, dim=1), x, x.detach().softmax(1)),
+        "token_logprobs": (lambda x, t: sf.token_logprobs(x, t, entropy=True), x, target),
+        "softmax_matmul": (lambda x, v, m: sf.softmax_matmul(x, v, mask=m), x, shared, mask),
+        "merges": (merged, x, shared),
+        "attention": (
+            lambda q, k, v, s, t, m: attend(q, k, v, sinks=s, temperature=t, mask=m),
+            *(x, k, v, floats(4), temperature, floats(6, 12)),
+        ),
+        "causal": (lambda q, k, v: attend(q, k, v, causal="lower_right"), x, k, floats(2, 12, 2)),
+        "packed": (
+            lambda q, offsets: attend(q, q, q, cu_seqlens=offsets, causal=True),
+            *(floats(4, 6, 8), torch.tensor([0, 1, 4, 6])),
+        ),
+        "linear_softmax": (
+            lambda x, w, b, r: sf.linear_softmax(x, w, b, residual=r),
+            *(x, weight, bias, floats(6, 10)),
+        ),
+        "linear_log_softmax": (sf.linear_log_softmax, x, weight),
+        "linear_softmax_topk": (lambda x, w: sf.linear_softmax_topk(x, w, 3), x, weight),
+        "linear_cross_entropy": (sf.linear_cross_entropy, x, weight, target, bias),
+        "linear_token_logprobs": (sf.linear_token_logprobs, x, weight, target),
+    }
+    return {name: (function, arguments) for name, (function, *arguments) in listed.items()}

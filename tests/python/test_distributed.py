@@ -94,7 +94,9 @@ def on_slices(name, own):
         dim = options.get("dim", -1)
         if "mask" in options:
             options["mask"] = cut(options["mask"], -1)
-        if name.startswith("linear"):
+        if name == "attention":
+            inputs = x, *[cut(each, -2) for each in arguments]
+        elif name.startswith("linear"):
             weight, target, bias = arguments
             inputs = x, cut(weight, 0), target, cut(bias, 0)
         else:
@@ -313,6 +315,25 @@ def test_attention(ranks, dtype, kind):
     ranks.run(keys_match, dtype, kind)
 
 
+def gradients_of_keys_match(device, dtype, kind):
+    own, operands = own_classes(kind), heads(device, dtype, 35, CLASSES, 16, 9, (2, 4), (2, 2))
+    temperature = (randn((2, 4, 35), device, seed=3, grad=False).abs() + 0.5).requires_grad_()
+    for options in [
+        {"causal": "lower_right", "window": (300, 0)},
+        {"sinks": randn(4, device, seed=9), "softcap": 3.0, "dropout": 0.25, "seed": 3},
+        {"mask": randn((35, CLASSES), device, dtype, seed=2), "temperature": temperature},
+    ]:
+        check("attention", own, *operands, **options)
+    packed = {"cu_seqlens": [0, 5, 30], "cu_seqlens_k": [3, 100, CLASSES], "causal": "lower_right"}
+    packed |= {name: torch.tensor(packed[name], device=device) for name in list(packed)[:2]}
+    check("attention", own, *[each[0] for each in operands], **packed)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_gradients_of_attention(ranks, dtype):
+    ranks.run(gradients_of_keys_match, dtype, ["uneven", "empty"][FLOATS.index(dtype) % 2])
+
+
 def keys_have_special_rows_and_refusals(device):
     q, k, v = (each.detach() for each in heads(device, torch.float32, 3, 5, 4, None, ()))
     q[:, 0], k[:, 0] = 1, -torch.inf
@@ -337,8 +358,8 @@ def keys_have_special_rows_and_refusals(device):
         sf.distributed.attention(q, k, v, sinks=[1.0, 2.0], piece=(5 * dist.get_rank(), 99))
     with pytest.raises(ValueError, match=r"attention: v has shape \(4, 4\)"):
         sf.distributed.attention(q, k, v[: 4 if dist.get_rank() == 0 else 5])
-    with pytest.raises(ValueError, match="attention: an input needs a gradient"):
-        sf.distributed.attention(q.requires_grad_(), k, v)
+    with pytest.raises(ValueError, match="attention: an input needs a gradient, which out="):
+        sf.distributed.attention(q.requires_grad_(), k, v, out=out)
 
 
 def dtensors_match(device):
@@ -373,11 +394,7 @@ def dtensors_match(device):
                 function = sharded(name, module, axis, position)
                 unfused.assert_accurate(name, *arguments, ours=function, **options)
 
-    by_rows, by_classes = (distribute_tensor(logits.detach(), mesh, [Shard(i)]) for i in (0, 1))
-    with pytest.raises(ValueError, match=r"softmax: x has the placements \(Shard\(dim=0\),\)"):
-        sf.softmax(by_rows)
-    with pytest.raises(TypeError, match="softmax_topk: got a DTensor"):
-        sf.softmax_topk(by_classes, 1)
+    by_classes = distribute_tensor(logits.detach(), mesh, [Shard(1)])
     with pytest.raises(ValueError, match="got a group and a DTensor"):
         sf.distributed.softmax(by_classes, group=mesh.get_group())
 

@@ -99,7 +99,7 @@ def test_gradcheck_with_every_option(best_device, operation):
         gradcheck(OPERATIONS[operation], randn(SHAPE, best_device, torch.float64), options)
 
 
-@pytest.mark.parametrize("operation", ["softmax", "dropout", "log_softmax"])
+@pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("name", OPTION_NAMES)
 def test_second_derivatives(best_device, operation, name):
     x, options = (
@@ -110,26 +110,6 @@ def test_second_derivatives(best_device, operation, name):
     gradcheck(
         function, x, options, lambda *call: torch.autograd.gradgradcheck(*call, fast_mode=True)
     )
-
-    # The steps that are differentiated again give the fused kernels' first derivative.
-    leaves = [x, *(each for each in options.values() if getattr(each, "requires_grad", False))]
-    loss = finite(function(x, **options)).cos().sum()
-    torch.testing.assert_close(
-        *(torch.autograd.grad(loss, leaves, create_graph=graph) for graph in (True, False))
-    )
-
-
-@pytest.mark.parametrize(
-    "operation", [name for name in OPERATIONS if name not in ("softmax", "dropout", "log_softmax")]
-)
-def test_other_second_derivatives_are_refused_by_name(operation):
-    x = randn(SHAPE, "cpu")
-    result = OPERATIONS[operation](x)
-    [gradient] = torch.autograd.grad(
-        (result[0] if isinstance(result, tuple) else result).sum(), x, create_graph=True
-    )
-    with pytest.raises(NotImplementedError, match=r"\w+: softfuse has no second derivative"):
-        gradient.square().sum().backward()
 
 
 @pytest.mark.parametrize("operation", ["softmax", "log_softmax"])

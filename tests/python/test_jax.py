@@ -334,9 +334,6 @@ def test_empty_arrays():
         (lambda x: sf.softmax(x, mask=x.astype(int)), TypeError, "Convert a 0/1 mask to bool"),
         (lambda x: sf.softmax(x, mask=torch.ones(3)), TypeError, "expected a JAX array"),
         (lambda x: sf.softmax_matmul(x, x), ValueError, "softmax_matmul: v has shape"),
-        (jax.jacfwd(sf.softmax), NotImplementedError, "no forward-mode derivatives"),
-        (lambda x: jax.jvp(sf.softmax, [x], [x]), NotImplementedError, "no forward-mode"),
-        (jax.jacrev(jax.jacrev(sf.softmax)), NotImplementedError, "no second derivatives"),
         (
             jax.grad(lambda x: sf.cross_entropy(x, [0, 1], class_weight=x[0])),
             ValueError,

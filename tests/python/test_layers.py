@@ -78,7 +78,8 @@ def test_a_family_has_the_same_name_in_every_layer() -> None:
 PACKAGE = SRC.parent / "python" / "softfuse"
 # Each imports only those before it, and itself.
 MODULES = [
-    *("_errors", "_native", "_arguments", "_shapes", "_types", "_operator", "_scores"),
+    *("_errors", "_native", "_installation", "_arguments", "_shapes", "_types", "_operator"),
+    *("_scores", "_steps", "_decomposition"),
     *("_frameworks", "_accept", "_calls", "_ops", "_threads", "_signed_sums", "_devices"),
     *("special", "nn", "distributed", "transformers", "bench", "cli", "__main__"),
 ]

@@ -15,7 +15,7 @@ torch = pytest.importorskip("torch")
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from every_operation import everything, inputs  # noqa: E402
+from every_operation import compiles_states, everything, inputs  # noqa: E402
 from unfused import randn  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -52,6 +52,7 @@ def test_opcheck_of_every_operator(best_device):
         assert set(torch.library.opcheck(operator, leaves).values()) == {"SUCCESS"}
 
 
+@compiles_states
 def test_one_compiled_graph_serves_every_shape(best_device):
     torch.compiler.reset()
     compiled = torch.compile(everything, fullgraph=True, dynamic=True)
@@ -187,8 +188,6 @@ def test_jacobians_and_hessians(best_device):
         for each in (sf.softmax, lambda x: x.softmax(-1))
     ]
     torch.testing.assert_close(*twice)
-    with pytest.raises((ValueError, NotImplementedError), match=r"softmax: .*forward-mode"):
-        torch.func.jvp(sf.softmax, (x,), (x,))
 
 
 def test_vmap_over_an_empty_batch_with_a_shared_layer():

@@ -91,3 +91,31 @@ def test_results_and_gradients(best_device, name, dtype):
             torch.testing.assert_close(
                 own.double(), other, rtol=tolerance, atol=tolerance * max(size, 1), equal_nan=True
             )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", ["Softmax", "LogSoftmax", "CrossEntropyLoss", "LinearCrossEntropyLoss"]
+)
+def test_modules_and_their_second_derivatives(best_device, name):
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_modules import module_db
+
+    infos = [each for each in module_db if each.module_cls.__name__ == name]
+    if not infos:
+        pytest.skip(f"this PyTorch has no {name}")
+    [info] = infos
+    options = {"device": best_device, "dtype": torch.float64, "requires_grad": True}
+    samples = list(info.module_inputs_func(info, training=True, **options))
+    assert len(samples) >= 3
+    for sample in samples:
+        made, given = sample.constructor_input, sample.forward_input
+        own, peer = (
+            each(*made.args, **made.kwargs).to(best_device, torch.float64)
+            for each in (getattr(sf.nn, name), info.module_cls)
+        )
+        own.load_state_dict(peer.state_dict())
+        torch.testing.assert_close(own(*given.args), peer(*given.args), equal_nan=True)
+        assert torch.autograd.gradgradcheck(
+            lambda *x, own=own: own(*x).nan_to_num(), given.args, fast_mode=True
+        )

@@ -61,14 +61,6 @@ def test_a_compiled_call_follows_a_python_temperature(x):
         torch.testing.assert_close(compiled(temperature), (x / temperature).softmax(-1))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_forward_mode_tangent_is_refused(x):
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(x, x.clone())
-        with pytest.raises(ValueError, match="x has a forward-mode tangent"):
-            sf.softmax(dual)
-
-
 def test_autograd_notices_that_out_was_overwritten(x):
     loss = (torch.ones_like(x, requires_grad=True) * x).sum()
     sf.softmax(x, out=x)

@@ -276,3 +276,21 @@ def test_explain():
     ]
     step(model := patch(small(), **TERMS), batch(length=4))
     assert explain(model).endswith("loss: fused; label_smoothing=0.1; z_loss=0.01")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_forward_mode_and_a_gradient_penalty():
+    model, given = small(), batch(length=5)
+    embedded = model.get_input_embeddings()(given.pop("input_ids")).detach().requires_grad_()
+
+    def derivatives():
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.make_dual(embedded, embedded.detach().cos())
+            slope = torch.autograd.forward_ad.unpack_dual(model(inputs_embeds=dual, **given).loss)
+        loss = model(inputs_embeds=embedded, **given).loss
+        [first] = torch.autograd.grad(loss, embedded, create_graph=True)
+        return slope.tangent, torch.autograd.grad(first.square().sum(), embedded)
+
+    expected = derivatives()
+    patch(model)
+    assert_close(derivatives(), expected)

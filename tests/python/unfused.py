@@ -7,7 +7,7 @@ import torch
 import softfuse as sf
 from softfuse._operator import OPERATORS
 from softfuse._ops.linear import logits_steps
-from softfuse._ops.steps import Rows
+from softfuse._steps import Rows
 
 logits = logits_steps
 logsumexp = OPERATORS["logsumexp"].steps

@@ -105,6 +105,10 @@ class Framework(ABC):
     @abstractmethod
     def from_host(self, values: NDArray[Any], like: Any) -> Any: ...
 
+    def accept_first(self, operation: str, name: str, value: Any, dtype: Any) -> Any:
+        """An operation's first operand. `dtype` is the caller's choice for the result."""
+        return self.accept(operation, name, value)
+
     def as_results(self, results: Sequence[Any]) -> Sequence[Any]:
         return results
 

@@ -15,7 +15,7 @@ _PER_ROW = ("lengths", "temperatures", "state_max", "state_sum")
 _MERGED = ("part", "state_max", "state_sum")
 _OPERANDS = ("x", "k", "v")
 _SHARED = ("class_weight", "denominator", "weight", "bias")
-_BROADCAST = ("k", "v", "mask", "residual", "lengths", "temperatures", *_SHARED)
+BROADCAST = ("k", "v", "mask", "residual", "lengths", "temperatures", *_SHARED)
 
 
 def in_one_call(
@@ -41,7 +41,7 @@ def in_one_call(
 
 def names_that_broadcast(kernel: Kernel, given: Given) -> set[str]:
     """Those that may have a batch of one, as no sample wants its own gradient of them."""
-    return {*_BROADCAST} - {*_wanted(kernel, given)}
+    return {*BROADCAST} - {*_wanted(kernel, given)}
 
 
 def is_one_call(kernel: Kernel, given: Given, stacked: Given, batched: Collection[str]) -> bool:

@@ -7,12 +7,12 @@ from typing_extensions import Unpack
 
 from softfuse._arguments import Array, ArrayT, Numbers
 from softfuse._calls import call
-from softfuse._operator import Given, Operator, Result
+from softfuse._operator import Given, Operator, Product, Result
 from softfuse._ops.examples import Example, Normal, Sizes
-from softfuse._ops.matmul import product_shapes, product_steps
+from softfuse._ops.matmul import count_scores, product_shapes, product_steps
 from softfuse._ops.states import SoftmaxState
-from softfuse._ops.steps import arange, in_band, is_boolean, is_tensor, namespace
 from softfuse._scores import ScoreOptions
+from softfuse._steps import arange, in_band, is_boolean, is_tensor, namespace
 
 
 @overload
@@ -126,6 +126,12 @@ def _shapes(given: Given, saves: bool) -> dict[str, Result]:
     return product_shapes(operands, saves or given["return_state"], "heads")
 
 
+def _products(given: Given) -> list[Product]:
+    q, k, v = (given[name] for name in _OPERANDS)
+    scores = count_scores(q, k, v)
+    return [Product(scores * q.shape[-1], "x", "k"), Product(scores * v.shape[-1], None, "v")]
+
+
 def _autocast(given: Given, dtype: Any) -> Given:
     return {name: given[name].to(dtype) for name in _OPERANDS if given[name].itemsize < 8}
 
@@ -150,8 +156,8 @@ def _unpacked(
     of_keys = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
     query = arange(queries, scores)[:, None]
     # A token outside every sequence gets one that begins where it ends.
-    after = xp.searchsorted(cu_seqlens, query, side="right")
-    first, last = (after - 1).clip(0, None), after.clip(0, len(cu_seqlens) - 1)
+    after = (cu_seqlens <= query).sum(-1)[:, None]  # ONNX has no searchsorted.
+    first, last = (after - 1).clip(0, None), after.clip(0, cu_seqlens.shape[0] - 1)
     key = arange(keys, scores) + (options.get("piece") or (0,))[0] - of_keys[first]
 
     total = of_keys[last] - of_keys[first]
@@ -194,6 +200,7 @@ _ATTENTION = Operator(
     added=("cu_seqlens", "cu_seqlens_k"),
     gradient_orders=dict.fromkeys(_OPERANDS, "heads"),
     autocast=_autocast,
+    products=_products,
     steps=_steps,
     example=_example,
 )

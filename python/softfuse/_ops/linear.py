@@ -1,6 +1,7 @@
 """A linear layer and then softmax."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +9,13 @@ from typing_extensions import Unpack
 
 from softfuse._arguments import Array, ArrayT, Numbers
 from softfuse._calls import call
-from softfuse._operator import Given, Operator, Result
+from softfuse._operator import Given, Operator, Product, Result
 from softfuse._ops.examples import SPREAD, Example, Normal, Sizes
 from softfuse._ops.softmax import log_softmax_steps, softmax_steps
-from softfuse._ops.steps import Style, cast, is_tensor, namespace
 from softfuse._ops.topk import TopK, check_k, topk_shapes, topk_steps
 from softfuse._scores import ScoreOptions
 from softfuse._shapes import type_name
+from softfuse._steps import Style, cast, is_tensor, namespace
 
 
 def linear_softmax(
@@ -167,6 +168,10 @@ def check_layer(operation: str, given: Given) -> None:
         check_k(operation, given["k"], weight[0])
 
 
+def layer_products(given: Given) -> list[Product]:
+    return [Product(math.prod(given["x"].shape) * given["weight"].shape[0], "x", "weight")]
+
+
 def autocast_layer(given: Given, dtype: Any) -> Given:
     x, weight = given["x"], given["weight"]
     return (
@@ -239,6 +244,7 @@ _SOFTMAX, _LOG_SOFTMAX = (
         _shapes,
         keeps=("out",),
         check=check_layer,
+        products=layer_products,
         autocast=_autocast_softmax,
         steps=functools.partial(on_logits, steps),
         example=layer_example,
@@ -253,6 +259,7 @@ _TOPK = Operator(
     topk_shapes,
     keeps=("indices",),
     check=check_layer,
+    products=layer_products,
     autocast=autocast_layer,
     steps=_topk_steps,
     example=lambda sizes: layer_example(sizes, k=sizes.k),

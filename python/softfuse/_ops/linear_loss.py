@@ -12,10 +12,23 @@ from softfuse._arguments import Array, ArrayT, Numbers
 from softfuse._calls import call
 from softfuse._operator import REDUCED, Given, Operator, Result
 from softfuse._ops.examples import Example, Sizes, labels
-from softfuse._ops.linear import autocast_layer, check_layer, layer_example, on_logits
-from softfuse._ops.loss import cross_entropy_steps, loss_shapes, token_logprobs_steps, token_shapes
+from softfuse._ops.linear import (
+    autocast_layer,
+    check_layer,
+    layer_example,
+    layer_products,
+    on_logits,
+)
+from softfuse._ops.loss import (
+    cross_entropy_steps,
+    loss_shapes,
+    token_logprobs_steps,
+    token_shapes,
+    without_ignored_rows,
+)
 from softfuse._scores import ScoreOptions
 from softfuse._shapes import type_name
+from softfuse._steps import constant, namespace
 from softfuse._types import REDUCTIONS
 
 # The bits of linear_cross_entropy's `keeps`: the gradients that its forward pass already makes.
@@ -211,6 +224,10 @@ def _choose_kept(given: Given, wanted: Collection[str], is_cuda: bool) -> Given:
 def _steps(
     loss: Callable[..., Any], x: Any, weight: Any, target: Any, bias: Any = None, **options: Any
 ) -> Any:
+    if frozen := options.pop("frozen_features", 0):
+        weight = namespace(x).concatenate([constant(weight[:, :frozen]), weight[:, frozen:]], 1)
+    if options.get("style", "exact") == "exact":
+        x = without_ignored_rows(x, target, -1, options.get("ignore_index", -100))
     return on_logits(loss, x, weight, bias, target=target, **options)
 
 
@@ -224,6 +241,7 @@ _CROSS_ENTROPY = Operator(
     keeps=("saved", "denominator", "kept_logits", "kept_x", "kept_weight", "kept_bias"),
     added=("frozen_features",),
     check=check_layer,
+    products=layer_products,
     autocast=autocast_layer,
     before_backward=_choose_kept,
     steps=functools.partial(_steps, cross_entropy_steps),
@@ -234,6 +252,7 @@ _TOKENS = Operator(
     token_shapes,
     keeps=("saved",),
     check=check_layer,
+    products=layer_products,
     autocast=autocast_layer,
     steps=functools.partial(_steps, token_logprobs_steps),
     example=_example,

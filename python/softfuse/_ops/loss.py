@@ -10,9 +10,9 @@ from softfuse._calls import add_scores, call
 from softfuse._operator import REDUCED, Given, Operator, Result
 from softfuse._ops.examples import Example, Normal, Sizes, labels
 from softfuse._ops.last_axis import accept_along, is_last
-from softfuse._ops.steps import Rows, Style, arange, cast, gather, namespace, widened
 from softfuse._scores import ScoreOptions
 from softfuse._shapes import reduced_shape
+from softfuse._steps import Rows, Style, arange, cast, gather, mean_of, namespace, widened
 from softfuse._types import REDUCTIONS
 
 _SAVED_PER_ROW = 4  # kSavedPerRow in losses.h.
@@ -168,7 +168,7 @@ def cross_entropy_steps(
     z_loss: float = 0.0,
     **score: Any,
 ) -> Any:
-    rows = _rows_of_loss(logits, dim, **score)
+    rows = _rows_of_loss(logits, target, dim, ignore_index, **score)
     xp, logs = rows.xp, rows.log_softmax()
     has_labels = target.ndim < logs.ndim
     is_plain = has_labels and class_weight is None and not (label_smoothing or z_loss)
@@ -185,7 +185,7 @@ def cross_entropy_steps(
     else:
         share = cast(rows.along(target) == classes if has_labels else target, logs.dtype)
         visible = rows.hide(xp.ones_like(logs), 0)
-        smoothing = label_smoothing * visible / visible.sum(axis=dim, keepdims=True)
+        smoothing = label_smoothing * visible / visible.sum(axis=dim, keepdims=True).clip(1, None)
         share = ((1 - label_smoothing) * share + smoothing) * weights
         losses = -(share * xp.where((share == 0) & xp.isinf(logs), 0, logs)).sum(dim)
     if z_loss:
@@ -193,7 +193,9 @@ def cross_entropy_steps(
     losses = xp.where(counted, losses, 0)
     if reduction == "none":
         return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / of_rows.sum()
+    if reduction == "sum":
+        return losses.sum()
+    return mean_of(losses.sum(), of_rows.sum())
 
 
 def token_logprobs_steps(
@@ -205,20 +207,33 @@ def token_logprobs_steps(
     entropy: bool = False,
     **score: Any,
 ) -> Any:
-    rows = _rows_of_loss(logits, dim, **score)
+    rows = _rows_of_loss(logits, target, dim, ignore_index, **score)
     xp, logs = rows.xp, rows.log_softmax()
     counted = target != ignore_index if rows.style == "exact" else None
     results = [_of_targets(rows, logs, target if counted is None else target * counted)]
     if entropy:
-        results.append(-(xp.exp(logs) * rows.hide(logs, 0)).sum(dim))
+        finite = xp.where(xp.isinf(logs), 0, logs) if rows.style == "exact" else logs
+        results.append(-(xp.exp(logs) * finite).sum(dim))
     if counted is not None:
         results = [xp.where(counted, each, 0) for each in results]
     return tuple(results) if entropy else results[0]
 
 
-def _rows_of_loss(logits: Any, dim: int, style: Style = "exact", **score: Any) -> Rows:
+def without_ignored_rows(x: Any, target: Any, dim: int, ignore_index: int) -> Any:
+    """They may hold NaN, which would reach the derivatives."""
+    if target.ndim >= x.ndim:
+        return x
+    is_counted = namespace(x).moveaxis((target != ignore_index)[..., None], -1, dim)
+    return namespace(x).where(is_counted, x, 0)
+
+
+def _rows_of_loss(
+    logits: Any, target: Any, dim: int, ignore_index: int, style: Style = "exact", **score: Any
+) -> Rows:
     if style == "usual":  # A PyTorch user takes a loss from float32 logits.
         logits = widened(logits, namespace(logits).float32)
+    elif style == "exact":
+        logits = without_ignored_rows(logits, target, dim, ignore_index)
     return Rows(logits, dim, style=style, **score)
 
 

@@ -1,5 +1,6 @@
 """Softmax and then a product, and the merge of such results."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, overload
 
@@ -9,11 +10,11 @@ from softfuse._accept import accept, accept_state
 from softfuse._arguments import Array, ArrayT, Numbers, wrong_type
 from softfuse._calls import add_scores, call
 from softfuse._frameworks import framework_for
-from softfuse._operator import REDUCED, Given, Operator, Order, Result
+from softfuse._operator import REDUCED, Given, Operator, Order, Product, Result
 from softfuse._ops.examples import Example, Normal, Sizes
 from softfuse._ops.states import SoftmaxState, merge, merged_shapes, rescaled_sums
-from softfuse._ops.steps import Rows, cast, namespace
 from softfuse._scores import ScoreOptions, has_band
+from softfuse._steps import Rows, cast, namespace
 
 
 @overload
@@ -192,6 +193,11 @@ def product_shapes(
     return out | dict.fromkeys(("max", "sum"), Result(rows, REDUCED)) if has_state else out
 
 
+def count_scores(*operands: Any) -> Any:
+    rows = product_shapes(operands, True)["max"].shape or ()
+    return math.prod(rows) * operands[-1].shape[-2]
+
+
 def _broadcast(own: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[Any, ...]:
     """Where neither size is 1, that of `own`."""
     own, other = (1,) * (len(other) - len(own)) + own, (1,) * (len(own) - len(other)) + other
@@ -200,6 +206,10 @@ def _broadcast(own: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _shapes(given: Given, saves: bool) -> dict[str, Result]:
     return product_shapes([given["x"], given["v"]], saves or given["return_state"])
+
+
+def _products(given: Given) -> list[Product]:
+    return [Product(count_scores(given["x"], given["v"]) * given["v"].shape[-1], None, "v")]
 
 
 def _autocast(given: Given, dtype: Any) -> Given:
@@ -231,7 +241,9 @@ def product_steps(
     if sinks is not None:
         column = cast(sinks, a.dtype).reshape(-1, *[1] * min(a.ndim - 1, 2))
         column = xp.broadcast_to(column, (*a.shape[:-1], 1))
-        whole = Rows(xp.concatenate([rows.scores, column], -1), style=rows.style)
+        joined = xp.concatenate([rows.scores, column], -1)
+        keep = None if rows.keep is None else joined != -math.inf
+        whole = Rows(joined, style=rows.style, mask=keep)
     weights = whole.softmax() if sinks is None else whole.softmax()[..., :-1]
     out = rows.dropped(weights, dropout, seed) @ v
     return (out, SoftmaxState(*whole.state())) if return_state else out
@@ -258,6 +270,7 @@ _MATMUL = Operator(
     keeps=("out", "max", "sum"),
     labels={"x": "a"},
     autocast=_autocast,
+    products=_products,
     steps=product_steps,
     example=_example,
 )

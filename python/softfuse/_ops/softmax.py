@@ -14,9 +14,9 @@ from softfuse._native import bind
 from softfuse._operator import REDUCED, Given, Operator, Result
 from softfuse._ops.examples import Example, Normal, Sizes
 from softfuse._ops.states import SoftmaxState
-from softfuse._ops.steps import Rows, cast, widened
 from softfuse._scores import ScoreOptions, is_masked
 from softfuse._shapes import reduced_shape, type_name
+from softfuse._steps import Rows, cast, widened
 
 _PLAIN_SOFTMAX = bind("softmax", "out", "x", "dim")
 _PLAIN_LOG_SOFTMAX = bind("log_softmax", "out", "x", "dim")

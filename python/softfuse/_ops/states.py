@@ -10,8 +10,8 @@ from softfuse._accept import SCALARS, accept_state, halves_of
 from softfuse._arguments import ArrayT, wrong_type
 from softfuse._frameworks import Framework, framework_for, is_numbers
 from softfuse._operator import REDUCED, Given, Operator, Result
-from softfuse._ops.steps import constant, namespace
 from softfuse._shapes import reduced_type
+from softfuse._steps import constant, namespace
 
 
 class SoftmaxState(NamedTuple, Generic[ArrayT]):

@@ -9,8 +9,8 @@ from softfuse._calls import add_scores, call
 from softfuse._operator import REDUCED, Given, Operator, Result
 from softfuse._ops.examples import Example, Normal, Sizes
 from softfuse._ops.last_axis import accept_along, is_last
-from softfuse._ops.steps import Rows, gather, is_tensor
 from softfuse._scores import ScoreOptions
+from softfuse._steps import Rows, gather, is_tensor
 
 
 class TopK(NamedTuple, Generic[ArrayT]):
@@ -93,6 +93,8 @@ def topk_steps(
         if rows.style == "naive":  # The values alone, since their indices take twice as long.
             best = rows.xp.partition(every, -k, dim).take(rows.xp.arange(-k, 0), dim)
             return TopK(-rows.xp.sort(-best, dim), None)
+    if indices is None and is_tensor(x) and rows.xp.onnx.is_in_onnx_export():
+        indices = rows.scores.topk(k, dim).indices  # ONNX has no stable sort, but its top-k is.
     if indices is None:
         stable = {"stable": True} if is_tensor(x) else {"kind": "stable"}
         order = rows.xp.argsort(-rows.scores, axis=dim, **stable)

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from softfuse._ops.steps import capped, in_band
+from softfuse._steps import capped, in_band
 from softfuse.bench.score_options import ScoreOptions
 from softfuse.bench.workloads import Call
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse._ops.steps import Rows, in_band
+from softfuse._steps import Rows, in_band
 from softfuse.bench.cases import Case
 from softfuse.bench.patterns import document_offsets
 from softfuse.bench.trials import Indices

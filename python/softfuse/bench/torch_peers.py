@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softfuse._ops.steps import Rows, widened
+from softfuse._steps import Rows, widened
 from softfuse.bench import attention_peers
 from softfuse.bench.cases import Case
 from softfuse.bench.score_options import ScoreOptions

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from softfuse._ops.steps import is_tensor, namespace
+from softfuse._steps import is_tensor, namespace
 from softfuse.bench import contenders
 from softfuse.bench.workloads import Call, Workload
 

@@ -10,7 +10,7 @@ import numpy as np
 from softfuse import ScoreOptions
 from softfuse._devices import Device
 from softfuse._errors import CommandError
-from softfuse._ops.steps import in_band
+from softfuse._steps import in_band
 from softfuse.cli.array_types import Array, float_type, reduced_type, whole_numbers
 from softfuse.cli.blocks import Index, cut
 from softfuse.cli.locations import Location

@@ -92,8 +92,5 @@ def linear_token_logprobs(
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, **options: Any) -> Any:
-    """`k` and `v` are the rank's slices of the keys. Every rank has `q`, and gets the whole result.
-
-    It has no backward pass, and takes no `DTensor`.
-    """
+    """`k` and `v` are the rank's slices of the keys. Every rank has all of `q` and the result."""
     return softfuse.attention(_on(q, group), k, v, **options)

@@ -5,7 +5,7 @@ from typing import Any
 
 from softfuse._frameworks import WithFramework
 from softfuse._frameworks.torch.framework import FRAMEWORK, TorchFramework, has_dtensor
-from softfuse._frameworks.torch.sharded import keys, slices
+from softfuse._frameworks.torch.sharded import slices
 from softfuse._frameworks.torch.sharded.exchange import Group
 from softfuse._operator import Given, Operator
 
@@ -14,14 +14,18 @@ class SliceFramework(TorchFramework):
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def accept(self, operation: str, name: str, value: Any) -> Any:
-        array = value.array if isinstance(value, WithFramework) else value
-        self.require_own(operation, name, array)
-        return super().accept(operation, name, array)
+    def accept_first(self, operation: str, name: str, value: WithFramework, dtype: Any) -> Any:
+        self.require_own(operation, name, value.array)
+        return super().accept_first(operation, name, value.array, dtype)
+
+    def readable(self, operation: str, name: str, array: Any) -> Any:
+        if array.is_nested:
+            raise TypeError(f"{operation}: {name} is nested; expected a dense slice")
+        return super().readable(operation, name, array)
 
     def call(self, operator: Operator, given: Given) -> Sequence[Any]:
         if not has_dtensor(given.values()):
-            return self._on_slices(operator, given)
+            return slices.call(FRAMEWORK, operator, given, self._group)
         if self._group is not None:
             raise ValueError(
                 f"{operator.name}: got a group and a DTensor; "
@@ -33,10 +37,4 @@ class SliceFramework(TorchFramework):
         if has_dtensor(given.values()):
             return FRAMEWORK.call_into(operator, out, given)
         self.refuse_gradients(operator.name, given, "out= cannot carry")
-        return self._on_slices(operator, given, out)
-
-    def _on_slices(self, operator: Operator, given: Given, out: Any = None) -> Sequence[Any]:
-        if operator.name == "attention":
-            self.refuse_gradients(operator.name, given, "keys on several ranks cannot give")
-            return keys.call(operator, given, self._group, out)
         return slices.call(FRAMEWORK, operator, given, self._group, out)

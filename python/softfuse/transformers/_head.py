@@ -19,7 +19,7 @@ _WRAPPERS = ("peft.tuners.lora.layer.Linear", "peft.utils.other.ModulesToSaveWra
 def obstacle(model: PreTrainedModel) -> str | None:
     """Why the output layer has to run when it is called."""
     if not can_be_lazy():
-        return "it is exported, traced or under torch.func"
+        return "it is exported, traced, in forward mode or under torch.func"
     if getattr(model, "_is_replica", False):
         return "nn.DataParallel gathers them"
     head = model.get_output_embeddings()

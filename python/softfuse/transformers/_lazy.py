@@ -64,7 +64,8 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
 
 def can_be_lazy() -> bool:
     """Not under a tracer or a transform that has tensors of its own. torch.compile has none."""
-    if is_exporting() or torch._C._are_functorch_transforms_active():
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    if is_exporting() or has_tangents or torch._C._are_functorch_transforms_active():
         return False
     return is_dynamo_compiling() or not (torch._C._is_tracing() or active_fake_mode())
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from softfuse._ops.steps import Rows
+from softfuse._steps import Rows
 from softfuse.transformers import _packing
 from softfuse.transformers._require import can_read
 

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from softfuse._frameworks import sharding
 from softfuse._frameworks.jax.primitive import Call
 from softfuse._frameworks.numpy import FRAMEWORK as _NUMPY
 from softfuse._frameworks.numpy import NumpyFramework, is_float_type, not_real, type_of
 from softfuse._operator import Given, Operator, Result
+from softfuse._steps import mean_of
 
 
 class JaxFramework(NumpyFramework):
@@ -88,7 +90,16 @@ class JaxFramework(NumpyFramework):
         return True
 
     def call(self, operator: Operator, given: Given) -> Sequence[Any]:
-        return Call(self, operator, operator.forward).run(given)
+        call = Call(self, operator, operator.forward)
+        if not (sharding.is_mean(given) and jax.device_count() > 1):
+            return call.run(given)
+        total = call.run(sharding.as_sum(given))[0]  # XLA may yet shard its rows.
+        return [mean_of(total, sharding.denominator(given, jax.lax.stop_gradient(total), _take))]
+
+
+def _take(vector: Any, indices: Any) -> Any:
+    placed = jax.typeof(indices).sharding
+    return vector.at[indices].get(out_sharding=placed if placed.mesh.explicit_axes else None)
 
 
 FRAMEWORK = JaxFramework()

@@ -5,26 +5,33 @@ sample. A primitive is batched first, and then differentiated as one call.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax._src.config import use_shardy_partitioner
+from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.interpreters import batching as jax_batching
 
 from softfuse import _native
+from softfuse._decomposition import Decomposition
 from softfuse._frameworks import batching
 from softfuse._frameworks.base import Framework, allocate
-from softfuse._frameworks.jax import xla
-from softfuse._operator import Given, Kernel, Operator
+from softfuse._frameworks.jax import meshes, xla
+from softfuse._frameworks.sharding import Axes
+from softfuse._operator import OPERATORS, Given, Kernel, Operator
 
 _operator = Primitive("softfuse")
-# An operator's derivative, which exists only to be transposed into its backward operator.
+# An operator's derivative. Its transpose is the backward operator, and all else takes plain steps.
 _derivative = Primitive("softfuse_derivative")
 _operator.multiple_results = _derivative.multiple_results = True
+
+_Function = TypeVar("_Function")
+_in_full_precision: Callable[[_Function], _Function] = jax.default_matmul_precision("highest")
 
 
 @dataclass(frozen=True)
@@ -59,8 +66,19 @@ class Call:
     def run(self, given: Given) -> list[Any]:
         """None stands for a result that is not computed."""
         call, arrays = self.split(given)
-        computed = iter(_operator.bind(*_varying_alike(list(map(_whole, arrays))), call=call))
+        if any(any(jax.typeof(each).sharding.spec) for each in arrays):
+            computed = iter(meshes.on_explicit_axes(call.bind, *call.on_a_mesh(arrays)))
+        else:
+            computed = iter(call.bind(*arrays))
         return [None if each is None else next(computed) for each in self.results(given)]
+
+    def bind(self, *arrays: Any) -> Any:
+        return _operator.bind(*_varying_alike(arrays), call=self)
+
+    def on_a_mesh(self, arrays: Sequence[Any]) -> tuple[Axes, Given, Given]:
+        given = self.join(arrays)
+        results = self.kernel.computed(self.results(given))
+        return Axes(self.kernel, given), self.by_name(arrays), results
 
     def __repr__(self) -> str:
         return self.kernel.name
@@ -76,7 +94,7 @@ def _as_arrays(values: Sequence[Any]) -> list[Any]:
 
 
 def _whole(array: Any) -> Any:
-    """Outside shard_map, every device runs the whole call."""
+    """A loop cannot run along a sharded axis."""
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array
@@ -119,9 +137,17 @@ def _eager(*arrays: Any, call: Call) -> Any:
         return _compiled(call, *arrays)
 
 
-def _lowered(is_cuda: bool, *arrays: Any, call: Call) -> list[Any]:
-    given = call.join(arrays)
-    return xla.emit(call.kernel, given, call.results(given), is_cuda)
+def _lower(is_cuda: bool, context: Any, *operands: Any, call: Call) -> Any:
+    def local(*arrays: Any) -> list[Any]:
+        given = call.join(arrays)
+        return xla.emit(call.kernel, given, call.results(given), is_cuda)
+
+    def shared(*arrays: Any) -> Any:
+        return meshes.on_automatic_axes(local, *call.on_a_mesh(arrays))
+
+    mesh = getattr(context.module_context.axis_context, "abstract_mesh", None)  # None in shard_map.
+    is_shared = mesh is not None and mesh.auto_axes and use_shardy_partitioner.value
+    return mlir.lower_fun(shared if is_shared else local)(context, *operands)
 
 
 def _vmap(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
@@ -149,25 +175,26 @@ def _vmap(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> t
         }
         results = batching.in_one_call(jnp, kernel, given, shared | batched, run)
     else:
-        results = jax.lax.map(functools.partial(run, call=replace(call, repeats=True)), batched)
+        each_sample = functools.partial(run, call=replace(call, repeats=True))
+        results = jax.lax.map(each_sample, jax.tree.map(_whole, batched))
     return _present(results), [0] * len(_present(results))
+
+
+def _moves(tangent: Any) -> bool:
+    return type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     operator, given = call.operator, call.join(_as_arrays(arrays))
     if call.kernel.is_backward:
-        raise NotImplementedError(f"{operator.name}: softfuse has no second derivatives in JAX")
-    moving = {
-        name: tangent
-        for name, tangent in call.by_name(tangents).items()
-        if type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
-    }
+        return _second_derivatives(call, given, call.by_name(tangents))
+    moving = {name: each for name, each in call.by_name(tangents).items() if _moves(each)}
     if "state_max" in moving:  # A state acts through sum * exp(max) alone.
         of_sum = (moving.pop("state_max") * given["state_sum"]).astype(given["state_sum"].dtype)
         moving["state_sum"] = of_sum + moving["state_sum"] if "state_sum" in moving else of_sum
     operator.require_differentiable(moving, "a constant, or jax.lax.stop_gradient")
     asked = call.kernel.shapes(given, call.saves)
-    if moving and operator.before_backward is not None and not call.repeats:
+    if moving and operator.before_backward is not None and not (call.repeats or call.saves):
         is_cuda = _expects_cuda()
         given |= operator.before_backward(given, moving, is_cuda)
         if given.get("keeps") and given.get("max_workspace") is None:
@@ -209,20 +236,59 @@ def _transpose(
     return [None] * len(residuals) + [found.get(f"grad_{name}") for name in names]
 
 
-def _refuse_forward_mode(*_: Any, kept: Call, **__: Any) -> NoReturn:
-    raise NotImplementedError(f"{kept.operator.name}: softfuse has no forward-mode derivatives")
+def _decomposition(call: Call) -> Decomposition:
+    def run(kernel: Kernel, given: Given) -> list[Any]:
+        return Call(call.framework, OPERATORS[kernel.name], kernel).run(given)
+
+    return Decomposition(call.operator, run, jax.vjp)
+
+
+@_in_full_precision
+def _second_derivatives(call: Call, given: Given, tangents: Given) -> tuple[Any, Any]:
+    steps, fused = _decomposition(call), call.kernel.computed(call.run(given))
+    names = steps.sources([name for name, each in tangents.items() if _moves(each)])
+
+    def first(*moving: Any) -> list[Any]:
+        found = steps.gradients(given | dict(zip(names, moving, strict=True)))
+        return [found[name].reshape(each.shape).astype(each.dtype) for name, each in fused.items()]
+
+    _, derivatives = jax.jvp(first, [given[name] for name in names], [tangents[n] for n in names])
+    return list(fused.values()), derivatives
+
+
+@_in_full_precision
+def _forward_mode(*operands: Any, kept: Call, names: Sequence[str], outputs: Any) -> list[Any]:
+    residuals, tangents = _as_arrays(operands[: -len(names)]), _as_arrays(operands[-len(names) :])
+    given = kept.join(residuals)
+    if "return_state" in given:  # The kernel has saved one in any case.
+        given["return_state"] = True
+    function, origin = _decomposition(kept).around(given, names)
+    moves = [each.astype(zero.dtype) for each, zero in zip(tangents, origin, strict=True)]
+    _, found = jax.jvp(function, origin, moves)
+    return [found[name].reshape(aval.shape).astype(aval.dtype) for name, aval in outputs]
+
+
+def _vmap_forward_mode(operands: Sequence[Any], axes: Sequence[Any], **parameters: Any) -> Any:
+    results = jax.vmap(functools.partial(_forward_mode, **parameters), tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+def _jvp_forward_mode(operands: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
+    function = functools.partial(_forward_mode, **parameters)
+    return jax.jvp(function, list(operands), list(map(ad.instantiate_zeros, tangents)))
 
 
 _operator.def_abstract_eval(_abstract)
 _operator.def_impl(_eager)
 for _platform in ("cpu", "cuda"):
-    _rule = mlir.lower_fun(functools.partial(_lowered, _platform == "cuda"), multiple_results=True)
-    mlir.register_lowering(_operator, _rule, _platform)
+    mlir.register_lowering(_operator, functools.partial(_lower, _platform == "cuda"), _platform)
+prim_requires_devices_during_lowering.add(_operator)  # As its custom_partitioning does.
 jax_batching.primitive_batchers[_operator] = _vmap
 ad.primitive_jvps[_operator] = _jvp
 
 _derivative.def_abstract_eval(lambda *_, outputs, **__: [aval for _, aval in outputs])
 ad.primitive_transposes[_derivative] = _transpose
-_derivative.def_impl(_refuse_forward_mode)
-mlir.register_lowering(_derivative, _refuse_forward_mode)
-jax_batching.primitive_batchers[_derivative] = _refuse_forward_mode
+_derivative.def_impl(_forward_mode)
+mlir.register_lowering(_derivative, mlir.lower_fun(_forward_mode, multiple_results=True))
+jax_batching.primitive_batchers[_derivative] = _vmap_forward_mode
+ad.primitive_jvps[_derivative] = _jvp_forward_mode

@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse._frameworks.torch import kernels, second_order
+from softfuse._frameworks.torch import kernels, steps, transformable
 from softfuse._frameworks.torch.modes import is_watched, needs_gradient
+from softfuse._frameworks.torch.transformable import Whole
 from softfuse._operator import OPERATORS, Given, Kernel, Operator
 
 
 def call(kernel: Kernel, given: Given) -> Sequence[Any]:
+    if steps.has_tangents(given):
+        return steps.with_tangents(kernel, given, _fused)
+    return steps.without_kernels(kernel, given) if steps.is_for_onnx() else _fused(kernel, given)
+
+
+def _fused(kernel: Kernel, given: Given) -> Sequence[Any]:
     """Past the dispatcher where that serves, since it outlasts a small kernel."""
     if is_watched(given.values()) or needs_gradient(given.values()):
         return _dispatch(kernel, given)
@@ -22,41 +29,21 @@ def _dispatch(kernel: Kernel, given: Given) -> Sequence[Any]:
     if kernel.types.get("dim") == "axes?" and isinstance(given.get("dim"), int):
         given = given | {"dim": [given["dim"]]}
     arguments: list[Any] = [given.get(name) for name in kernel.types]
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
-        # torch.func can differentiate an autograd.Function, but not an operator's own formula.
-        wrapped: list[Any] = [
-            _Whole(each) if isinstance(each, list | tuple) else each for each in arguments
-        ]
-        if torch.is_grad_enabled():
-            wrapped = [each.clone() if _wraps_inference(each) else each for each in wrapped]
-        results = _TRANSFORMABLE[kernel.name].apply(*wrapped)
-    else:
+    if not torch._C._are_functorch_transforms_active():
         results = getattr(torch.ops.softfuse, kernel.name).default(*arguments)
+    elif torch.compiler.is_dynamo_compiling():
+        from softfuse._frameworks.torch import in_graph
+
+        results = in_graph.apply(kernel.name, *arguments)
+    else:
+        results = transformable.apply(kernel.name, *arguments)
     return results if isinstance(results, tuple) else (results,)
 
 
 def by_name(kernel: Kernel, arguments: Sequence[Any]) -> Given:
     """From an operator's arguments. PyTorch drops the last ones if they have their defaults."""
-    pairs = zip(kernel.types, map(_Whole.unwrap, arguments), strict=False)
+    pairs = zip(kernel.types, map(Whole.unwrap, arguments), strict=False)
     return {name: each for name, each in pairs if each is not None}
-
-
-def _wraps_inference(argument: object) -> bool:
-    """vmap's wrapper hides that from `savable`."""
-    if not isinstance(argument, Tensor) or argument.is_inference():
-        return False
-    return torch.func.debug_unwrap(argument).is_inference()
-
-
-class _Whole:
-    """Keeps torch.func from taking a list of integers for a list of arguments."""
-
-    def __init__(self, value: Sequence[int]) -> None:
-        self.value = value
-
-    @staticmethod
-    def unwrap(argument: Any) -> Any:
-        return argument.value if isinstance(argument, _Whole) else argument
 
 
 def before_backward(operator: Operator, given: Given) -> Given:
@@ -105,11 +92,8 @@ def differentiate(operator: Operator, kept: Given, grads: Given, names: Sequence
     if not (grads and wanted):
         return {}
     given = operator.backward_arguments(kept, grads, wanted, torch.zeros_like)
-    if operator.name in second_order.OPERATIONS and torch.is_grad_enabled():
-        found = second_order.backward(operator, given, call)
-    else:
-        gradients = call(operator.backward, given)
-        found = dict(zip(operator.differentiable_arguments, gradients, strict=True))
+    gradients = call(operator.backward, given)
+    found = dict(zip(operator.differentiable_arguments, gradients, strict=True))
     if "state_max" in names:
         found["state_max"] = found["state_sum"] * given["state_sum"]
     return {name: found[name] for name in names}
@@ -130,48 +114,45 @@ class Formula:
 
     def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         operator, kernel = self.operator, self.kernel
-        if kernel.is_backward:
-            return
         given = by_name(kernel, inputs)
         outputs = kernel.computed(output if isinstance(output, tuple) else [output])
         # The other outputs are empty stand-ins.
         results = {name: outputs[name] for name in kernel.shapes(given, True)}
-        ctx.differentiable = results.keys() & operator.differentiable_results
+        ctx.differentiable = {*results}
+        if not kernel.is_backward:
+            ctx.differentiable &= {*operator.differentiable_results}
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *[outputs[name] for name in outputs.keys() - ctx.differentiable]
         )
-        wanted = wanted_for(operator, needed(ctx, tuple(kernel.types)))
-        save(ctx, operator.kept(given, results, wanted))
+        if not kernel.is_backward:
+            wanted = wanted_for(operator, needed(ctx, tuple(kernel.types)))
+            given = operator.kept(given, results, wanted)
+        save(ctx, given)
 
     def backward(self, ctx: Any, *upstream: Any) -> tuple[Any, ...]:
         operator, kernel = self.operator, self.kernel
-        if kernel.is_backward:
-            raise NotImplementedError(
-                f"{operator.name}: softfuse has no second derivative of it; "
-                "only softmax and log_softmax have"
-            )
         grads = {
             n: each for n, each in kernel.computed(upstream).items() if n in ctx.differentiable
         }
-        found = differentiate(operator, saved(ctx), grads, needed(ctx, tuple(kernel.types)))
+        given, names = saved(ctx), needed(ctx, tuple(kernel.types))
+        if kernel.is_backward:
+            found = steps.second_derivatives(kernel, given, names, grads, _fused)
+        else:
+            found = differentiate(operator, given, grads, names)
         return tuple(map(found.get, kernel.types))
 
     def function(self) -> Any:
         name = self.kernel.name
 
         def forward(*arguments: Any) -> Any:
-            return getattr(torch.ops.softfuse, name).default(*map(_Whole.unwrap, arguments))
-
-        def jvp(ctx: Any, *tangents: Any) -> Any:
-            raise NotImplementedError(f"{name}: softfuse has no forward-mode derivatives")
+            return getattr(torch.ops.softfuse, name).default(*map(Whole.unwrap, arguments))
 
         return named_function(
             self.kernel,
             forward=forward,
             setup_context=self.setup_context,
             backward=self.backward,
-            jvp=jvp,
         )
 
 
@@ -180,4 +161,4 @@ FORMULAS = {
     for operator in OPERATORS.values()
     for kernel in (operator.forward, operator.backward)
 }
-_TRANSFORMABLE = {name: formula.function() for name, formula in FORMULAS.items()}
+transformable.FUNCTIONS.update({name: formula.function() for name, formula in FORMULAS.items()})

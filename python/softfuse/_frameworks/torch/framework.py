@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from softfuse._frameworks.base import EAGER, FLOAT_TYPES, SHORTCUTS, Framework, is_numbers
-from softfuse._frameworks.torch import autograd, eager, kernels, library
+from softfuse._frameworks.torch import autograd, eager, flops, jagged, kernels, library
 from softfuse._frameworks.torch.kernels import is_misaligned
 from softfuse._frameworks.torch.modes import PLAIN, is_watched, needs_gradient
 from softfuse._operator import Given, Kernel, Operator, Result
@@ -38,15 +37,20 @@ class TorchFramework(Framework):
             raise TypeError(f"{operation}: {name} has type {value.dtype}; expected {FLOAT_TYPES}")
         return self.readable(operation, name, value)
 
+    def accept_first(self, operation: str, name: str, value: Any, dtype: Any) -> Any:
+        if value.dtype not in _FLOATS and self.kind_of(value) != "other":  # As PyTorch converts it.
+            if operation == "logsumexp":
+                value = value.to(torch.get_default_dtype())
+            elif dtype is not None and operation in ("softmax", "log_softmax"):
+                value = value.to(getattr(torch, self.float_type(operation, dtype)))
+        return self.accept(operation, name, value)
+
     def readable(self, operation: str, name: str, array: Any) -> Any:
         if not (array.is_cuda or array.is_cpu or array.is_meta):
             raise ValueError(f"{operation}: {name} is on {array.device}; expected the CPU or CUDA")
-        if array.layout != torch.strided or array.is_nested:
-            raise TypeError(f"{operation}: {name} is sparse or nested; expected a dense tensor")
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
-            raise ValueError(
-                f"{operation}: {name} has a forward-mode tangent, which softfuse does not carry; "
-                "expected reverse mode"
+        if array.layout != (torch.jagged if array.is_nested else torch.strided):
+            raise TypeError(
+                f"{operation}: {name} is sparse or nested; expected a dense or a jagged tensor"
             )
         return array
 
@@ -143,6 +147,8 @@ class TorchFramework(Framework):
             from softfuse._frameworks.torch.sharded import dtensors
 
             return dtensors.call(self, operator, given)
+        if any(each.is_nested for each in given.values() if isinstance(each, Tensor)):
+            return jagged.call(self, operator, given)
         if not is_watched(given.values()) and needs_gradient(given.values()):
             readable = {name: kernels.as_input(each) for name, each in given.items()}
             if (results := eager.call(operator, readable, None)) is not None:
@@ -185,3 +191,4 @@ FRAMEWORK = TorchFramework()
 EAGER.update(dict.fromkeys(PLAIN, eager.call))
 SHORTCUTS[Tensor] = eager.normalise
 _LIBRARY = library.register()  # The operators last as long as it does.
+flops.register()

@@ -79,6 +79,8 @@ def out_of_memory(error: MemoryError, results: Sequence[Any]) -> Exception:
 def as_input(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return [as_input(each) for each in value] if isinstance(value, list) else value
+    if type(value).__name__ == "AsyncCollectiveTensor":  # As a tensor-parallel layer returns.
+        value = value.wait()  # type: ignore[attr-defined]
     # DLPack would drop the sign that such a view has yet to apply.
     if value.is_neg():
         return value.resolve_neg()

@@ -35,6 +35,7 @@ def is_watched(values: Collection[Any]) -> bool:
         or _len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or _is_tracing()
+        or forward_ad._current_level >= 0
     ):
         return True
     for each in values:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from softfuse._frameworks.base import allocate
@@ -120,7 +121,8 @@ class Step:
     def backward(ctx: Any, *upstream: Any) -> Any:
         step: Step = ctx.step
         saved = ctx.saved_tensors
-        if not (torch.is_grad_enabled() or is_dynamo_compiling() or _len_torch_dispatch_stack()):
+        is_derived = torch.is_grad_enabled() or forward_ad._current_level >= 0
+        if not (is_derived or is_dynamo_compiling() or _len_torch_dispatch_stack()):
             key = (ctx.needs_input_grad, *map(type, upstream))
             plan = step._backward.get(key) or step._plan_backward(key, ctx, saved, upstream)
             if plan is not None:

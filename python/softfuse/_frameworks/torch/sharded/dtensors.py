@@ -1,100 +1,132 @@
-"""Takes a call on DTensors to their local slices, and its results back."""
+"""Takes a call on DTensors to their local shards, and its results back."""
 
+import math
 from collections.abc import Sequence
+from operator import getitem
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from softfuse._frameworks import sharding
 from softfuse._frameworks.base import Framework
+from softfuse._frameworks.sharding import CLASSES, Axes, Cut, Label, Split
 from softfuse._frameworks.torch.sharded import slices
 from softfuse._operator import Given, Operator
-from softfuse._shapes import reduced_axes
-
-_OVER_CLASSES = (
-    "cross_entropy",
-    "linear_cross_entropy",
-    "linear_token_logprobs",
-    "log_softmax",
-    "logsumexp",
-    "softmax",
-    "token_logprobs",
-)
+from softfuse._steps import mean_of
 
 
-@slices.outside_graphs
 def call(local: Framework, operator: Operator, given: Given) -> Sequence[Any]:
     """A plain tensor among the arguments counts as whole, and the same on every rank."""
-    name = operator.name
-    if name not in _OVER_CLASSES:
-        raise TypeError(
-            f"{name}: got a DTensor; expected plain tensors, since only "
-            f"{', '.join(_OVER_CLASSES)} take one"
+    ranks = _Ranks(operator, given)
+    own = {name: ranks.local(name, e) if isinstance(e, Tensor) else e for name, e in given.items()}
+    is_mean = sharding.is_mean(given) and len(ranks.of_rows) > 0
+    own = sharding.as_sum(own) if is_mean else own
+    if "seed" in own:
+        own["seed"] = ranks.seed(own["seed"])
+    if ranks.of_classes is None:
+        results = local.call(operator, own)
+    elif "piece" in given:
+        raise ValueError(
+            f"{operator.name}: got a piece and sharded classes; expected none, "
+            "as a DTensor knows its own"
         )
-    if "piece" in given:
-        raise ValueError(f"{name}: got a piece and a DTensor; expected none, as that knows its own")
-    x, is_linear = given["x"], "weight" in given
-    axes = reduced_axes(x.ndim, slices.class_dim(operator, given))
-    classes = _Classes(name, *(("weight", given["weight"], [0]) if is_linear else ("x", x, axes)))
-    from_last = axes[0] - x.ndim
+    else:
+        own["piece"] = ranks.piece()
+        results = slices.call(local, operator, own, ranks.mesh.get_group(ranks.of_classes))
 
-    # The axis of classes in each array that can have one.
-    along = {"weight": 0, "bias": 0, "class_weight": 0, "mask": from_last}
-    if not is_linear:
-        along["x"] = from_last
-    if "target" in given and given["target"].is_floating_point():
-        along["target"] = from_last
-    own = {
-        field: classes.local(field, each, along.get(field)) if isinstance(each, Tensor) else each
-        for field, each in given.items()
-    }
-    own["piece"] = [classes.start, classes.total]
+    if is_mean:
+        both = torch.stack([results[0], sharding.denominator(own, results[0].detach(), getitem)])
+        return [ranks.replicated(mean_of(*ranks.added_up(both).unbind()))]
+    wanted = operator.shapes(given, False)
+    shapes = [
+        given[each.like or operator.forward.first].shape if each.shape is None else each.shape
+        for each in wanted.values()
+    ]
+    return [ranks.whole(*each) for each in zip(wanted, shapes, results, strict=False)]
 
-    results = slices.call(local, operator, own, classes.group)
-    if name in slices.NORMALISE:
-        dense = torch.empty(x.shape, device="meta").stride()
-        return [
-            DTensor.from_local(results[0], x.device_mesh, x.placements, shape=x.shape, stride=dense)
+
+class _Ranks:
+    """How they share one call."""
+
+    def __init__(self, operator: Operator, given: Given) -> None:
+        arrays = {name: each for name, each in given.items() if isinstance(each, DTensor)}
+        self.mesh, *others = [each.device_mesh for each in arrays.values()]
+        if any(each != self.mesh for each in others):
+            raise ValueError(f"{operator.name}: got DTensors on several meshes; expected one")
+        cuts = [
+            Cut(name, placement.dim, dim, self.mesh.size(dim))
+            for name, each in arrays.items()
+            for dim, placement in enumerate(each.placements)
+            if type(placement) is Shard
         ]
-    return [None if each is None else classes.replicated(each) for each in results]
+        # Each shard gets a seed of its own, and a mean is made from sums.
+        free = sharding.as_sum(given) if sharding.is_mean(given) else given
+        self._axes = Axes(operator.forward, free | {"dropout": 0.0})
+        self._split = self._axes.split(cuts, classes=operator.name in slices.SERVED, evenly=False)
+        self._cuts = cuts
+        self.of_rows = [dim for dim, label in self._split.items() if label != CLASSES]
+        self.of_classes = next((dim for dim in self._split if dim not in self.of_rows), None)
 
+    def local(self, name: str, array: Tensor) -> Tensor:
+        labels = self._axes.of(name, array.shape)
+        if not isinstance(array, DTensor):
+            array = self.replicated(array)
+        # A rank finds only its own terms of a shared array's gradient. Across slices of the
+        # classes they are added up already, but for those of a mask.
+        partial = list(self._split) if name == "mask" else self.of_rows
+        placed = array.redistribute(self.mesh, self._placed(self._split, labels))
+        return placed.to_local(grad_placements=self._placed(self._split, labels, partial))
 
-class _Classes:
-    """How a DTensor's classes are spread over one dimension of its mesh."""
-
-    def __init__(self, operation: str, name: str, array: Tensor, axes: list[int]) -> None:
-        placements = array.placements if isinstance(array, DTensor) else ()
-        spread = [dim for dim, each in enumerate(placements) if not each.is_replicate()]
-        if len(spread) != 1 or len(axes) != 1 or placements[spread[0]] != Shard(axes[0]):
-            raise ValueError(
-                f"{operation}: {name} has the placements {placements}; expected a DTensor with one "
-                "axis of classes, sharded along one dimension of its mesh and otherwise replicated"
+    def whole(self, name: str, shape: Sequence[Any], own: Tensor) -> Tensor:
+        if len(shape) == 0:
+            return self.replicated(self.added_up(own))
+        labels = self._axes.of(name, shape)
+        placements = self._placed(self._split, labels)
+        whole = DTensor.from_local(own, self.mesh, placements)
+        if any(size % self._parts(label) for label, size in zip(labels, shape, strict=True)):
+            dense = tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+            whole = DTensor.from_local(
+                own.contiguous(), self.mesh, placements, shape=torch.Size(shape), stride=dense
             )
-        assert isinstance(array, DTensor)
-        self._operation, self._mesh, self._dim = operation, array.device_mesh, spread[0]
-        self.group = self._mesh.get_group(self._dim)
-        self.total = array.shape[axes[0]]
-        share = -(-self.total // self._mesh.size(self._dim))  # As in torch.chunk.
-        self.start = min(share * self._mesh.get_local_rank(self._dim), self.total)
+        afterwards = self._axes.of_result(labels, self._cuts, self._split)
+        return whole.redistribute(self.mesh, self._placed(afterwards, labels))
 
-    def replicated(self, array: Tensor) -> DTensor:
-        return DTensor.from_local(array, self._mesh, self._placed(Replicate()))
+    def replicated(self, plain: Tensor) -> DTensor:
+        return DTensor.from_local(plain, self.mesh, self._placed({}, []))
 
-    def local(self, name: str, array: Tensor, axis: int | None) -> Tensor:
-        whole = array if isinstance(array, DTensor) else self.replicated(array)
-        size = 1 if axis is None or not -whole.ndim <= axis < whole.ndim else whole.shape[axis]
-        if axis is None or (name == "mask" and size == 1):
-            # Each rank finds only its own terms of a mask's gradient.
-            of_gradient = self._placed(Partial() if name == "mask" else Replicate())
-            same = whole.redistribute(self._mesh, self._placed(Replicate()))
-            return same.to_local(grad_placements=of_gradient)
-        if size != self.total or whole.ndim == 0:
-            raise ValueError(
-                f"{self._operation}: {name} has shape {tuple(whole.shape)}; "
-                f"expected an axis of all {self.total} classes"
-            )
-        return whole.redistribute(self._mesh, self._placed(Shard(axis % whole.ndim))).to_local()
+    def added_up(self, terms: Tensor) -> Tensor:
+        """Gathered first, since DTensor gets the second derivative of a Partial tensor wrong."""
+        stacked = self._placed(dict.fromkeys(self.of_rows, 0), [0])
+        return DTensor.from_local(terms[None], self.mesh, stacked).full_tensor().sum(0)
 
-    def _placed(self, placement: Placement) -> list[Placement]:
-        return [placement if dim == self._dim else Replicate() for dim in range(self._mesh.ndim)]
+    def piece(self) -> list[int]:
+        total = self._axes.size(CLASSES)
+        share = -(-total // self._parts(CLASSES))  # As in torch.chunk.
+        return [min(share * self.mesh.get_local_rank(self.of_classes), total), total]
+
+    def seed(self, own: Tensor) -> Tensor:
+        """Replicas must drop the same entries, whatever their generators, and shards others."""
+        shard = 0
+        for dim in range(self.mesh.ndim):
+            if dim in self.of_rows:
+                shard = shard * self.mesh.size(dim) + self.mesh.get_local_rank(dim)
+            else:
+                own = collectives.broadcast(own, 0, (self.mesh, dim))
+        own = collectives.wait_tensor(own)
+        return own.long() ^ shard << 32
+
+    def _parts(self, label: Label) -> int:
+        return math.prod([self.mesh.size(dim) for dim, own in self._split.items() if own == label])
+
+    def _placed(
+        self, split: Split, labels: list[Label], partial: Sequence[int] = ()
+    ) -> list[Placement]:
+        return [
+            Shard(labels.index(split[dim]))
+            if dim in split and split[dim] in labels
+            else (Partial() if dim in partial else Replicate())
+            for dim in range(self.mesh.ndim)
+        ]

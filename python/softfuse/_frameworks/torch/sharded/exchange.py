@@ -25,7 +25,7 @@ class Exchange:
         if dist.get_rank(group) < 0:
             raise ValueError(f"{operation}: this rank is not in group; expected a member")
         self._operation, self._group, self._device = operation, group, device
-        self._ranks = dist.get_world_size(group)
+        self.rank, self._ranks = dist.get_rank(group), dist.get_world_size(group)
         self._has_waited = False
 
     def locate(self, shared: int, length: int, of_what: str = "rows") -> list[int]:
@@ -39,7 +39,7 @@ class Exchange:
             raise ValueError(
                 f"{self._operation}: the ranks have {counts} {of_what}; expected the same on each"
             )
-        return [sum(lengths[: dist.get_rank(self._group)]), sum(lengths)]
+        return [sum(lengths[: self.rank]), sum(lengths)]
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -1,35 +1,33 @@
 """Attention over one rank's slice of the keys, and the merge of all ranks' results."""
 
 import math
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch import distributed as dist
 
 from softfuse._frameworks.torch import kernels
-from softfuse._frameworks.torch.sharded.exchange import Exchange, Group
-from softfuse._frameworks.torch.sharded.slices import outside_graphs, refuse_transforms
+from softfuse._frameworks.torch.sharded.exchange import Exchange
 from softfuse._operator import REDUCED, Given, Operator, Result
 from softfuse._scores import is_masked
 
 _NAME = "attention"
+_PARTS = ("part", "state_max", "state_sum")  # The arguments of a merge.
 
 
-@outside_graphs
-def call(operator: Operator, inputs: Given, group: Group, out: Any = None) -> Sequence[Any]:
-    """With the forward kernel's arguments."""
-    refuse_transforms(_NAME)
-    q, sinks, given = inputs["x"], inputs.get("sinks"), dict(inputs)
-    exchange = Exchange(_NAME, group, q.device)
-    *rows, width = shape = tuple(operator.shapes(given, False)["out"].shape or (1,))
-    if "piece" not in given:
-        keys = math.prod(given["k"].shape[-2:-1])
-        given["piece"] = exchange.locate(math.prod(shape), keys, "entries in their results")
-    if dist.get_rank(group) > 0 and sinks is not None:
-        given["sinks"] = sinks.clone().fill_(-math.inf)  # They count once; all ranks check them.
+def placed(operator: Operator, given: Given, exchange: Exchange) -> Given:
+    """The forward kernel's arguments, with a `piece`."""
+    if "piece" in given:
+        return given
+    entries, keys = math.prod(_shape(operator, given)), math.prod(given["k"].shape[-2:-1])
+    return given | {"piece": exchange.locate(entries, keys, "entries in their results")}
+
+
+def attend(operator: Operator, inputs: Given, exchange: Exchange, out: Any = None) -> Given:
+    """The results for all keys, and then the rank's `own`, which its backward pass needs."""
+    q, given = inputs["x"], _with_sinks_once(inputs, exchange)
+    *rows, width = shape = _shape(operator, given)
 
     # A rank's result is not rounded to 16 bits.
     own = kernels.empty(q, Result([*rows, width + 2], REDUCED))
@@ -43,7 +41,36 @@ def call(operator: Operator, inputs: Given, group: Group, out: Any = None) -> Se
         whole.masked_fill_(largest.isneginf()[..., None], math.nan)
     if out is None:
         out = kernels.empty(q, Result(shape))
-    return out.copy_(whole), largest.contiguous(), total.contiguous()
+    state = {"max": largest.contiguous(), "sum": total.contiguous()}
+    return {"out": out.copy_(whole), **state, "own": own}
+
+
+def before_the_merge(given: Given, exchange: Exchange) -> Given:
+    """From the backward kernel's arguments for the whole result, those for the rank's own.
+
+    It cannot take the whole state with a slice: it relies on a row's gradients adding up to 0.
+    """
+    given = _with_sinks_once(given, exchange)
+    own = _unpacked(given.pop("own"))
+    parts = {name: each[None] for name, each in zip(_PARTS, own.values(), strict=True)}
+    whole = {name: given[name].to(own["out"].dtype) for name in (*own, "grad_out")}
+    if "grad_sum" in given:
+        whole["grad_sum"] = given["grad_sum"]
+    found = {f"grad_{name}": kernels.empty(parts[name], Result()) for name in ("part", "state_sum")}
+    kernels.run("merge_outputs_backward", parts | whole, found)
+    of_out, of_sum = (each[0] for each in found.values())
+    return given | own | {"grad_out": of_out.to(given["x"].dtype), "grad_sum": of_sum}
+
+
+def _with_sinks_once(given: Given, exchange: Exchange) -> Given:
+    """All ranks still check them."""
+    if exchange.rank == 0 or "sinks" not in given:
+        return dict(given)
+    return given | {"sinks": given["sinks"].detach().clone().fill_(-math.inf)}
+
+
+def _shape(operator: Operator, given: Given) -> tuple[int, ...]:
+    return tuple(operator.shapes(given, False)["out"].shape or (1,))
 
 
 def _check_out(out: Tensor, shape: tuple[int, ...], inputs: Given) -> None:
@@ -66,7 +93,7 @@ def _addresses(tensor: Tensor) -> Any:
         "data": (tensor.data_ptr() or 1, True),  # An empty tensor has no address.
         "shape": tuple(tensor.shape),
         "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
-        "typestr": f"|V{tensor.itemsize}",
+        "typestr": f"<i{tensor.itemsize}",
         "version": 3,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
@@ -78,5 +105,5 @@ def _unpacked(rows: Tensor) -> Given:
 
 
 def _merge(merged: Tensor, parts: Tensor) -> None:
-    given = dict(zip(("part", "state_max", "state_sum"), _unpacked(parts).values(), strict=True))
+    given = dict(zip(_PARTS, _unpacked(parts).values(), strict=True))
     kernels.run("merge_outputs", given, _unpacked(merged))

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from softfuse._frameworks.base import Framework, allocate
 from softfuse._frameworks.torch import autograd, kernels
+from softfuse._frameworks.torch.sharded import keys
 from softfuse._frameworks.torch.sharded.exchange import Exchange, Group
 from softfuse._operator import OPERATORS, REDUCED, Given, Operator, Result
 from softfuse._scores import scores_of
-from softfuse._shapes import reduced_axes, reduced_shape
+from softfuse._shapes import class_dim, reduced_axes, reduced_shape
 
 NORMALISE = ("softmax", "log_softmax")
+_LOSSES = ("cross_entropy", "token_logprobs", "linear_cross_entropy", "linear_token_logprobs")
+SERVED = (*NORMALISE, "logsumexp", "attention", *_LOSSES)
 _MEASURE, _FINISH = range(2)  # Shard::Step in losses.h...
 _TOTALS_PER_ROW = 8  # ...and kTotalsPerRow.
 
@@ -23,25 +26,24 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 outside_graphs: Callable[[_Function], _Function] = torch.compiler.disable
 
 
-def class_dim(operator: Operator, given: Given) -> Any:
-    """That of x, whose last axis stands for a layer's classes."""
-    return given.get("dim", None if operator.forward.types.get("dim") == "axes?" else -1)
-
-
-def refuse_transforms(name: str) -> None:
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(f"{name}: slices on several ranks do not work under torch.func")
-
-
 @outside_graphs
 def call(
-    local: Framework, operator: Operator, given: Given, group: Group, out: Any = None
+    local: Framework,
+    operator: Operator,
+    given: Given,
+    group: Group,
+    out: Any = None,
 ) -> Sequence[Any]:
     """With the forward kernel's arguments. `local` makes the calls that need no other rank."""
-    refuse_transforms(operator.name)
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            f"{operator.name}: slices on several ranks do not work under torch.func"
+        )
     exchange = Exchange(operator.name, group, given["x"].device)
     given = _placed(operator, given, exchange)
 
+    if operator.name == "attention" and out is not None:
+        return [*keys.attend(operator, given, exchange, out).values()][:3]
     if operator.name in NORMALISE:
         has_state = "state_max" in given
         if given.get("dtype") == "float64" and not has_state:
@@ -60,7 +62,9 @@ def call(
 
 def _placed(operator: Operator, given: Given, exchange: Exchange) -> Given:
     """With a `piece`, and the class weights of that alone."""
-    x, dim, given = given["x"], class_dim(operator, given), dict(given)
+    if operator.name == "attention":
+        return keys.placed(operator, given, exchange)
+    x, dim, given = given["x"], class_dim(operator.forward.types, given), dict(given)
     length = math.prod(x.shape[axis] for axis in reduced_axes(x.ndim, dim))
     if "weight" in given:
         length = len(given["weight"])
@@ -92,7 +96,7 @@ def _loss(operator: Operator, given: Given, exchange: Exchange) -> Given:
 
     x, kernel = given["x"], operator.forward
     results = kernel.computed(allocate(kernels.empty, kernel, given, saves=True))
-    rows = reduced_shape(x.shape, class_dim(operator, given))
+    rows = reduced_shape(x.shape, class_dim(kernel.types, given))
     totals = kernels.empty(x, Result([*rows, _TOTALS_PER_ROW], "float64"))
     given = given | {"reserved": 4 * totals.nbytes}  # With the arrays of the exchange.
     with exchange.failing_together():
@@ -113,22 +117,26 @@ def _gradients(operator: Operator, given: Given, wanted: list[str], exchange: Ex
         # The ranks' terms of a temperature's gradient cancel, so they are not rounded.
         return kernels.empty(given[name], Result(None, REDUCED if name == "temperatures" else None))
 
+    if operator.name == "attention":
+        given = keys.before_the_merge(given, exchange)
     gradients = {name: empty(name) for name in wanted}
     if operator.name in NORMALISE:
         of_sum = empty("state_sum")
         run({"state_sum": of_sum})
         run(gradients, grad_whole_sum=exchange.add_up(of_sum))
-    elif operator.name == "logsumexp":
-        run(gradients)
-    else:
+    elif operator.name in _LOSSES:
         run(gradients, step=_FINISH)
+    else:
+        run(gradients)
 
     # Every rank has these whole, and has found its own terms of their gradients.
     if "temperatures" in gradients:
         whole = exchange.add_up(gradients["temperatures"])
         gradients["temperatures"] = whole.to(given["temperatures"].dtype)
-    if "x" in gradients and "weight" in given:
+    if "x" in gradients and ("weight" in given or "k" in given):
         exchange.add_up(gradients["x"], given.get("max_workspace"))
+    if "sinks" in gradients:
+        exchange.add_up(gradients["sinks"])
     return gradients
 
 
@@ -145,17 +153,23 @@ class _OnSlice(torch.autograd.Function):
             state = _whole_state(given, exchange)
             [out] = kernels.compute(OPERATORS["state_logsumexp"].forward, state)
             results = {"out": out, "max": state["state_max"], "sum": state["state_sum"]}
+        elif operator.name == "attention":
+            results = keys.attend(operator, given, exchange)
         else:
             results = _loss(operator, given, exchange)
 
         ctx.operator, ctx.exchange, ctx.names = operator, exchange, names
-        autograd.save(ctx, given | {name: results.get(name) for name in operator.keeps})
-        return tuple(map(results.get, operator.differentiable_results))
+        kept = {name: each for name, each in results.items() if name in (*operator.keeps, "own")}
+        autograd.save(ctx, given | kept)
+        outputs = {name: results[name] for name in operator.shapes(given, False)}
+        ctx.outputs = tuple(outputs)
+        ctx.mark_non_differentiable(*[outputs[name] for name in outputs.keys() & {"max"}])
+        return tuple(outputs.values())
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
-        results = zip(ctx.operator.differentiable_results, upstream, strict=True)
-        given = autograd.saved(ctx) | {f"grad_{name}": each for name, each in results}
+        results = zip(ctx.outputs, upstream, strict=True)
+        given = autograd.saved(ctx) | {f"grad_{n}": each for n, each in results if n != "max"}
         wanted = list(itertools.compress(ctx.names, ctx.needs_input_grad[3:]))
         found = _Backward.apply(ctx.operator, wanted, ctx.exchange, tuple(given), *given.values())
         return (None, None, None, *map(dict(zip(wanted, found, strict=True)).get, ctx.names))

@@ -1,6 +1,6 @@
 """What the operations' plain steps share: from raw values to scores, softmax and dropout.
 
-An operation's steps are separate array operations on PyTorch tensors, or on NumPy or CuPy arrays.
+An operation's steps are separate array operations on the arrays of any of the frameworks.
 They take its function's arguments, except for `out` and the aliases, and also a `style`:
 
 - "exact", the default, follows every documented rule.
@@ -11,8 +11,10 @@ They take its function's arguments, except for `out` and the aliases, and also a
 """
 
 import math
+import sys
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 
 Style = Literal["exact", "usual", "naive"]
@@ -36,9 +38,15 @@ def namespace(x: Any) -> Any:
         return torch
     if isinstance(x, (np.ndarray, np.generic)):
         return np
+    if _is_of_jax(x):
+        return sys.modules["jax"].numpy
     import cupy
 
     return cupy
+
+
+def _is_of_jax(x: Any) -> bool:
+    return "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array)
 
 
 def cast(x: Any, dtype: Any) -> Any:
@@ -50,8 +58,14 @@ def widened(x: Any, dtype: Any) -> Any:
     return cast(x, namespace(x).promote_types(x.dtype, dtype))
 
 
+def finfo(x: Any) -> Any:
+    return (namespace(x) if is_tensor(x) else ml_dtypes).finfo(x.dtype)
+
+
 def constant(x: Any) -> Any:
-    return x.detach() if is_tensor(x) else x
+    if is_tensor(x):
+        return x.detach()
+    return sys.modules["jax"].lax.stop_gradient(x) if _is_of_jax(x) else x
 
 
 def arange(size: int, like: Any) -> Any:
@@ -75,6 +89,12 @@ def in_band(key: Any, diagonal: Any, left: int | None, right: int | None) -> Any
         return diagonal - key <= left
     is_before = key <= (diagonal + right if right else diagonal)
     return is_before if left is None else is_before & (diagonal - key <= left)
+
+
+def mean_of(total: Any, count: Any) -> Any:
+    """A mean over no rows is NaN, but its derivatives are 0."""
+    xp = namespace(total)
+    return xp.where(count == 0, xp.nan, total / xp.where(count == 0, 1, count))
 
 
 class Rows:
@@ -113,16 +133,31 @@ class Rows:
             for each in keeps:
                 self.keep = self.keep & each
             self.keep = xp.broadcast_to(self.keep, x.shape)
+            has_a_score = (self.keep & (x != -math.inf)).any(axis=self.axes, keepdims=True)
+            self.keep = self.keep & has_a_score
             keeps = [self.keep]
 
         scores = self.hide(x, 0)  # A hidden NaN would reach the gradients.
-        scores = capped(scores if scale == 1 else scores * scale, softcap)
+        if style == "exact" and (scale <= 0 or softcap is not None):  # They would lose a -inf.
+            keeps.append(x != -math.inf)
+            scores = xp.where(keeps[-1], scores, 0)
+        if style == "exact" and abs(scale) > 1:
+            scores = scores if scale > 0 else -scores
+            scores = scores * self._largest_factor(scores, keeps).clip(None, abs(scale))
+        elif scale != 1:
+            scores = scores * scale
+        scores = capped(scores, softcap)
         if added is not None:
             scores = scores + cast(self.hide(added, 0), x.dtype)
-        if hasattr(temperature, "ndim") and not isinstance(temperature, np.generic):
-            scores = scores / cast(self.along(temperature), x.dtype)
-        elif temperature != 1:
-            scores = scores / float(temperature)
+        is_array = hasattr(temperature, "ndim") and not isinstance(temperature, np.generic)
+        divisor = cast(self.along(temperature), x.dtype) if is_array else float(temperature)
+        if style == "exact" and (is_array or divisor < 1):
+            least = 1 / self._largest_factor(scores, keeps)
+            is_infinite = xp.isinf(scores)  # It would make the temperature's gradient NaN.
+            divided = xp.where(is_infinite, 0, scores) / xp.where(least > divisor, least, divisor)
+            scores = xp.where(is_infinite, scores, divided)
+        elif is_array or divisor != 1:
+            scores = scores / divisor
         for each in keeps:
             scores = xp.where(each, scores, -math.inf)
         self.scores = scores
@@ -155,7 +190,9 @@ class Rows:
             return self.hide(shifted - self.xp.log(total), -math.inf)
         scores = self._unless_empty(self.scores, 0)
         if state is not None:
-            total = constant(state[0]) + self.xp.log(state[1])
+            is_empty = state[1] == 0
+            total = constant(state[0]) + self.xp.log(self.xp.where(is_empty, 1, state[1]))
+            total = self.xp.where(is_empty, 0, total)
             logs = scores - cast(self.along(total), scores.dtype)
         elif len(self.axes) > 1:
             logs = scores - scores.logsumexp(self.axes, keepdim=True)
@@ -178,14 +215,29 @@ class Rows:
         return largest.squeeze(self.axes), total.squeeze(self.axes)
 
     def dropped(self, probabilities: Any, rate: float, seed: Any) -> Any:
-        """Here `seed` may also be booleans, which say outright which entries are kept."""
+        """Here `seed` may also be booleans, which say outright which entries are kept, or a
+        function of the probabilities and the axes that gives each entry's factor.
+        """
         if not rate:
             return probabilities
         if seed is None:
             return self.xp.nn.functional.dropout(probabilities, rate)
+        if callable(seed):
+            return probabilities * seed(probabilities, self.axes)
+        threshold = min(round(rate * 2**16), 2**16 - (rate < 1))
         is_given = not isinstance(seed, int) and is_boolean(seed)
-        kept = seed if is_given else self._random_halves(seed) >= round(rate * 2**16)
+        kept = seed if is_given else self._random_halves(seed) >= threshold
+        rate = threshold / 2**16 if rate > 0.9 else rate
         return probabilities * kept / (1 - rate if rate < 1 else 1)
+
+    def _largest_factor(self, scores: Any, keeps: list[Any]) -> Any:
+        """For each row. Beyond it the top score would overflow, and the order would be lost."""
+        xp = self.xp
+        for each in keeps:
+            scores = xp.where(each, scores, -math.inf)
+        top = scores if 0 in scores.shape else xp.amax(scores, axis=self.axes, keepdims=True)
+        top = xp.where(xp.isfinite(top), abs(constant(top)), 1).clip(1, None)
+        return float(finfo(scores).max) / 4 / top
 
     def _spelled_out(self) -> tuple[Any, Any, Any, Any]:
         xp, scores = self.xp, self._unless_empty(self.scores, 0)
@@ -232,4 +284,4 @@ class Rows:
             b, d = second & _WORD, first & _WORD
         where, is_odd = self.xp.where, place & 2 != 0
         word = where(place & 4 != 0, where(is_odd, d, c), where(is_odd, b, a))
-        return word >> 16 * (place & 1) & 0xFFFF
+        return where(place & 1 != 0, word >> 16, word) & 0xFFFF
