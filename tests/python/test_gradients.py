@@ -313,3 +313,13 @@ def test_differentiable_steps_cap_an_infinity_like_the_kernel():
         torch.autograd.grad(loss, (x, temperature), create_graph=graph) for graph in (True, False)
     ]
     torch.testing.assert_close(*both)
+
+
+@pytest.mark.parametrize("function", [sf.softmax, sf.log_softmax])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{"scale": 0.3}, {"lengths": 1100}], ids=str)
+def test_the_cpus_plain_form_has_the_general_ones_bits(cpu, function, dtype, options):
+    x, upstream = randn((3, 1301), "cpu", dtype), randn((3, 1301), "cpu", dtype, seed=1, grad=False)
+    [general] = torch.autograd.grad(function(x, mask=x == x, **options), x, upstream)
+    for each in (upstream, upstream.T.contiguous().T):
+        assert torch.equal(torch.autograd.grad(function(x, **options), x, each)[0], general)

@@ -12,6 +12,7 @@
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
 #include "cpu/simd/fragment-inl.h"
+#include "cpu/softmax/backward_from_output-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -28,6 +29,12 @@ HWY_NOINLINE auto measure(const Problem& problem, const Row& row, Span chunk) {
   Totals<double, typename Problem::Sums> totals;
   for_each_fragment(
       problem.entries, overlap(chunk, problem.measured(row)), [&](Fragment fragment) HWY_ATTR {
+        if constexpr (std::is_same_v<Row, FromOutput::Row>) {
+          if (FromOutput::serves(problem, row, fragment)) {
+            totals.merge(FromOutput::measure(problem, row, fragment));
+            return;
+          }
+        }
         const std::uintptr_t next = fragment_after(problem.x, row.x_offset, fragment.entry(0));
         fragment.prefetch({next, next}, size_of(problem.x.dtype));
         totals.merge(problem.measure(row, fragment));
@@ -40,6 +47,12 @@ HWY_NOINLINE double apply(const GradientProblem& problem, const GradientProblem:
                           const Coefficients<Real>& coefficients, Span chunk) {
   double moment = 0;
   for_each_fragment(problem.entries, chunk, [&](Fragment fragment) HWY_ATTR {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (!coefficients.silent && FromOutput::serves(problem, row, fragment)) {
+        FromOutput::apply(problem, row, coefficients.weight, fragment);
+        return;
+      }
+    }
     fragment.prefetch({fragment_after(problem.x, row.x_offset, fragment.entry(0)),
                        fragment_after(problem.x_gradient, row.gradient_offset, fragment.entry(0))},
                       size_of(problem.x.dtype));

@@ -90,7 +90,7 @@ void share_work_tiles(int team, int64_t work_tiles, std::byte* workspace, int64_
 
 template <class Problem>
 int team_for(int threads, const Problem& problem) {
-  constexpr double kColumnsPerEntry = 16;  // That take as long as a score's softmax.
+  constexpr double kColumnsPerEntry = 8;  // That take as long as a score's softmax.
   const double scores = static_cast<double>(problem.rows.count) * (problem.length() + 16);
   return team_of(threads, problem.work_tiles(), scores * (1 + problem.width() / kColumnsPerEntry));
 }

@@ -59,6 +59,20 @@ class Fragment {
                   [&](const Line& line, int at, int size) { gather(line, values + at, size); });
   }
 
+  // The slots in the array itself, or null unless they lie there as adjacent floats.
+  [[nodiscard]] float* in_place(const Matrix& array, int64_t row_offset) const {
+    const bool is_dense = array.dtype == DType::kFloat32 && entries_->rank <= 1 &&
+                          array.entries.step[0] == 1 && end_ - begin_ == count_;
+    return is_dense ? reinterpret_cast<float*>(array.data) + row_offset + first_ : nullptr;
+  }
+
+  // Those, or else a copy in `buffer`.
+  const float* view(const Matrix& array, int64_t row_offset, float* buffer) const {
+    if (const float* own = in_place(array, row_offset)) return own;
+    load(array, row_offset, buffer);
+    return buffer;
+  }
+
   template <class Real>
   HWY_NOINLINE void store(const Matrix& array, int64_t row_offset, const Real* values) const {
     for_each_line(array, row_offset,
