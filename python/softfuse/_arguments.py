@@ -57,9 +57,9 @@ def is_real(value: object) -> bool:
 
 
 def real(operation: str, name: str, value: Any) -> float:
-    if not is_real(value) and hasattr(value, "requires_grad") and value.ndim == 0:
-        value = _item(operation, name, value)  # As PyTorch's own functions do.
     if not is_real(value):
+        if hasattr(value, "requires_grad") and value.ndim == 0:  # As PyTorch's own functions do.
+            return real(operation, name, _item(operation, name, value))
         raise wrong_type(operation, name, value, "a number")
     try:
         return float(value)

@@ -101,9 +101,9 @@ def open_device(name: str) -> Device:
 
 
 def _open_gpu(index: int) -> Device:
-    if why := _installation.why_no_gpu():
-        raise CommandError(why)
     paths = [path for *_, path in _native.cuda_devices()]
+    if not paths:
+        raise CommandError(_installation.why_no_gpu())
     if index >= len(paths):
         raise CommandError(f"there is no cuda:{index}; the number of CUDA devices is {len(paths)}")
     if paths[index] == "unsupported":

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from softfuse import _native
 
 
-def why_no_gpu() -> str | None:
+def why_no_gpu() -> str:
+    """Why the list of CUDA devices is empty."""
     if not _native.built_with_cuda():
         return "this softfuse was built without CUDA; install it with nvcc on PATH"
-    if _native.cuda_devices():
-        return None
-    runtime, driver, *_ = _native.cuda_installation()
+    runtime, driver, _ = _native.cuda_installation()
     if 0 < driver // 1000 < runtime // 1000:
         return (
             f"the driver supports CUDA {_version(driver)}, and this build needs "
@@ -22,7 +21,7 @@ def why_no_gpu() -> str | None:
 
 def drawbacks(capability: int) -> Iterator[str]:
     """On a GPU of that compute capability, such as 90."""
-    runtime, driver, architectures, has_blas = _native.cuda_installation()
+    runtime, driver, architectures = _native.cuda_installation()
     built = [(int(n), kind) for n, kind in re.findall(r"(\d+)[af]?-?(\w*)", architectures)]
     earlier = [(each, kind) for each, kind in built if each <= capability]
     if not any(each // 10 == capability // 10 and kind != "virtual" for each, kind in earlier):
@@ -36,7 +35,7 @@ def drawbacks(capability: int) -> Iterator[str]:
             f"this build (for {architectures}) has no code for this GPU, so {effect}; "
             "install softfuse from source on this machine"
         )
-    if not has_blas:
+    if not _native.has_cublaslt():
         yield (
             f"libcublasLt.so.{runtime // 1000} is missing, so wide products and a layer's "
             "gradients are slower; put it on the library path"

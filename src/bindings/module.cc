@@ -8,6 +8,7 @@
 #include "bindings/call.h"
 #include "bindings/table.h"
 #include "bindings/xla.h"
+#include "cuda/common/blas.h"
 #include "cuda/installation.h"
 
 namespace softfuse::bindings {
@@ -50,7 +51,13 @@ ffi::Array<ffi::Any> describe_cuda_devices(const Args& /*args*/) {
 ffi::Array<ffi::Any> describe_cuda_installation(const Args& /*args*/) {
   cuda::Installation found;
   if constexpr (SOFTFUSE_WITH_CUDA != 0) found = cuda::installation();
-  return {found.runtime, found.driver, std::string(found.architectures), found.has_blas};
+  return {found.runtime, found.driver, std::string(found.architectures)};
+}
+
+// Apart from the rest, since to ask is to load a large library.
+bool has_cublaslt(const Args& /*args*/) {
+  if constexpr (SOFTFUSE_WITH_CUDA != 0) return cuda::has_blas();
+  return false;
 }
 
 template <class Argument, auto kSet>
@@ -85,6 +92,7 @@ ffi::Map<ffi::String, ffi::Function> functions() {
   });
   add("cuda_devices", describe_cuda_devices);
   add("cuda_installation", describe_cuda_installation);
+  add("has_cublaslt", has_cublaslt);
   add("prefer_huge_pages", [](const Args& args) { prefer_huge_pages(*args[0].cast<DLTensor*>()); });
   add("softmax_kernel_name", kernel_name);
   return table;

@@ -2,7 +2,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include "cuda/common/blas.h"
 #include "cuda/common/status.h"
 
 namespace softfuse::cuda {
@@ -10,10 +9,7 @@ namespace softfuse::cuda {
 Installation installation() {
   int driver = 0;
   check(cudaDriverGetVersion(&driver), "find the driver's version");
-  return {.runtime = CUDART_VERSION,
-          .driver = driver,
-          .architectures = SOFTFUSE_ARCHITECTURES,
-          .has_blas = has_blas()};
+  return {.runtime = CUDART_VERSION, .driver = driver, .architectures = SOFTFUSE_ARCHITECTURES};
 }
 
 }  // namespace softfuse::cuda

@@ -9,7 +9,6 @@ struct Installation {
   int runtime = 0;                 // CUDA's version: 13000 for 13.0.
   int driver = 0;                  // The latest that the driver supports, or 0 without one.
   std::string_view architectures;  // As CMake lists them, but with commas.
-  bool has_blas = false;
 };
 
 Installation installation();

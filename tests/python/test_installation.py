@@ -40,13 +40,15 @@ def test_a_driver_that_is_too_old_is_named(tmp_path):
     ],
 )
 def test_kernels_that_the_build_lacks(monkeypatch, architectures, capability, driver, effect):
-    monkeypatch.setattr(_native, "cuda_installation", lambda: (13010, driver, architectures, True))
+    monkeypatch.setattr(_native, "cuda_installation", lambda: (13010, driver, architectures))
+    monkeypatch.setattr(_native, "has_cublaslt", lambda: True)
     found = list(_installation.drawbacks(capability))
     assert [effect in each for each in found] == [True] * (effect is not None)
 
 
 def test_info_names_a_missing_cublaslt(monkeypatch, capsys):
-    monkeypatch.setattr(_native, "cuda_installation", lambda: (13000, 13000, WHEEL, False))
+    monkeypatch.setattr(_native, "cuda_installation", lambda: (13000, 13000, WHEEL))
+    monkeypatch.setattr(_native, "has_cublaslt", lambda: False)
     monkeypatch.setattr(_native, "cuda_devices", lambda: [("A100", 80, 108, "portable")])
     monkeypatch.setattr(_native, "softmax_kernel_name", lambda *_: "any")
     assert main(["info"]) == 0

@@ -19,9 +19,10 @@ def execute(arguments: argparse.Namespace) -> None:
         f"{softfuse.get_num_threads()} threads"
     )
     _print_kernels(None)
-    if why := _installation.why_no_gpu():
-        print(f"cuda: {why}")
-    for index, (name, capability, multiprocessors, path) in enumerate(_native.cuda_devices()):
+    devices = _native.cuda_devices()
+    if not devices:
+        print(f"cuda: {_installation.why_no_gpu()}")
+    for index, (name, capability, multiprocessors, path) in enumerate(devices):
         print(
             f"cuda:{index}: {name}, compute capability {capability / 10}, "
             f"{multiprocessors} multiprocessors, {path} path"
