@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from softfuse._frameworks import sharding
+from softfuse._frameworks.jax.meshes import may_shard
 from softfuse._frameworks.jax.primitive import Call
 from softfuse._frameworks.numpy import FRAMEWORK as _NUMPY
 from softfuse._frameworks.numpy import NumpyFramework, is_float_type, not_real, type_of
@@ -91,7 +92,7 @@ class JaxFramework(NumpyFramework):
 
     def call(self, operator: Operator, given: Given) -> Sequence[Any]:
         call = Call(self, operator, operator.forward)
-        if not (sharding.is_mean(given) and jax.device_count() > 1):
+        if not (sharding.is_mean(given) and may_shard()):
             return call.run(given)
         total = call.run(sharding.as_sum(given))[0]  # XLA may yet shard its rows.
         return [mean_of(total, sharding.denominator(given, jax.lax.stop_gradient(total), _take))]

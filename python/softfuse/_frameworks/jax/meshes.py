@@ -6,12 +6,18 @@ from typing import Any, TypeAlias
 
 import jax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.extend.backend import backends
 from jax.sharding import NamedSharding, PartitionSpec
 
 from softfuse._frameworks.sharding import Axes, Cut, Split
 
 Named: TypeAlias = Mapping[str, Any]  # Arrays, or their shapes and types.
 Kernel: TypeAlias = Callable[..., Sequence[Any]]  # From the arguments' arrays to the results.
+
+
+def may_shard() -> bool:
+    """Not `jax.device_count()`, which misses a mesh of CPUs beside one GPU."""
+    return any(each.device_count() > 1 for each in backends().values())
 
 
 def on_explicit_axes(kernel: Kernel, axes: Axes, arrays: Named, results: Named) -> Sequence[Any]:
