@@ -108,12 +108,18 @@ class _StandIn:
 
 
 def _places(within: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
-    return [
-        (parent._modules, name, child)
-        for parent in within.modules()
-        for name, child in parent._modules.items()
-        if child is not None
-    ]
+    """`modules()` would take several times as long, which shows in a small model's step."""
+    places, waiting, seen = [], [within], {id(within)}
+    while waiting:
+        siblings = waiting.pop()._modules
+        for name, child in siblings.items():
+            if child is None:
+                continue
+            places.append((siblings, name, child))
+            if id(child) not in seen:
+                seen.add(id(child))
+                waiting.append(child)
+    return places
 
 
 def _hooks(layer: nn.Module) -> list[Callable[..., Any]]:
