@@ -84,6 +84,7 @@ add_library(softfuse_objects OBJECT
   src/ops/linear/backward.cc
   src/ops/linear/budget.cc
   src/ops/linear/call.cc
+  src/ops/linear/checked_loss.cc
   src/ops/linear/forward.cc
   src/ops/linear/logit_tiles.cc
   src/ops/linear/loss_call.cc
@@ -92,7 +93,10 @@ add_library(softfuse_objects OBJECT
   src/ops/linear/losses.cc
   src/ops/linear/products.cc
   src/ops/loss/call.cc
+  src/ops/loss/comparison.cc
+  src/ops/loss/divergence.cc
   src/ops/loss/losses.cc
+  src/ops/loss/steps.cc
   src/ops/matmul/backward.cc
   src/ops/matmul/call.cc
   src/ops/matmul/folded_product.cc
@@ -128,7 +132,9 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/linear/dispatch.cc
     src/cuda/linear/forward_sm80.cu
     src/cuda/linear/loss_chunks_sm80.cu
+    src/cuda/linear/row_order_sm80.cu
     src/cuda/loss/dispatch.cc
+    src/cuda/loss/divergence_sm80.cu
     src/cuda/loss/row_reduction_sm80.cu
     src/cuda/loss/totals_sm80.cu
     src/cuda/maps_sm80.cu
@@ -167,7 +173,9 @@ if(SOFTFUSE_WITH_HOPPER OR (SOFTFUSE_WITH_CUDA AND SOFTFUSE_TESTS))
     src/cuda/attention/backward_sm90.cu
     src/cuda/attention/forward_sm90.cu
     src/cuda/linear/forward_sm90.cu
+    src/cuda/linear/live_product_sm90.cu
     src/cuda/linear/loss_sm90.cu
+    src/cuda/linear/scored_loss_sm90.cu
     src/cuda/matmul/backward_sm90.cu
     src/cuda/matmul/forward_sm90.cu
     src/cuda/matmul/packed_values_sm90.cu

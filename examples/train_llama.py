@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--padded", action="store_true", help="texts of half to all that length")
+    parser.add_argument("--ignored", type=float, default=0.0, help="the share of prompt tokens")
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
@@ -57,6 +58,8 @@ def main() -> None:
             lengths = torch.linspace(0.5, 1, arguments.batch)[:, None] * arguments.tokens
             is_text = torch.arange(arguments.tokens) < lengths
             batch |= {"attention_mask": is_text, "labels": tokens.where(is_text, -100)}
+        is_answer = torch.arange(arguments.tokens) >= arguments.ignored * arguments.tokens
+        batch["labels"] = batch["labels"].where(is_answer, -100)
 
     # They take turns, and the first round warms up.
     changes = sf.transformers.unpatch, sf.transformers.patch

@@ -20,8 +20,9 @@ constexpr std::size_t default_max_workspace(Device device) {
 // set. A backward pass that finds what it needs here only scales or multiplies them, and so spares
 // the product that would make the logits again.
 struct KeptGradients {
-  // Dense, in the type of x but not float16. Its rows are padded to start at multiples of 16 bytes,
-  // or best of 128. It serves the gradients of x, the weight and the bias.
+  // Dense, in the type of the weight but not float16. Its rows are padded to start at multiples of
+  // 16 bytes, or best of 128. It serves the gradients of x, the weight and the bias. Only the
+  // backward pass can read it, as its rows may be reordered and scaled.
   std::optional<View> logits{};
   std::optional<View> x{};  // In float16, these three may underflow.
   std::optional<View> weight{};
@@ -44,8 +45,18 @@ struct LinearTokenOptions {
   bool tf32 = false;
 };
 
-// As cross_entropy and token_logprobs of the logits, with an index for each row and no residual. A
-// shard's gradients of x and of the temperature are its terms of their sums over all shards.
+struct LinearDivergenceOptions {
+  DivergenceOptions loss{};  // Its scale and softcap are the student's alone.
+  Scale teacher_scale{};
+  std::optional<double> teacher_softcap{};
+  std::optional<std::size_t> max_workspace{};
+  bool tf32 = false;
+  KeptGradients kept{};
+};
+
+// As the losses of the logits, with indices for targets and no residual. A 16-bit x may meet a
+// float32 weight, and is then widened. A shard's gradients of x and of the temperature are its
+// terms of their sums over all shards.
 SOFTFUSE_API void linear_cross_entropy(const LinearInputs& inputs, const ConstView& target,
                                        const View& out,
                                        const LinearCrossEntropyOptions& options = {},
@@ -63,5 +74,15 @@ SOFTFUSE_API void linear_token_logprobs(const LinearInputs& inputs, const ConstV
 SOFTFUSE_API void linear_token_logprobs_backward(
     const LinearInputs& inputs, const ConstView& target, const TokenGradients& grad_out,
     const Gradients& gradients, const LinearTokenOptions& options, const Context& context = {});
+
+// The models have the same rows and classes, and may differ in their features.
+SOFTFUSE_API void linear_divergence(const LinearInputs& student, const LinearInputs& teacher,
+                                    const View& out, const LinearDivergenceOptions& options = {},
+                                    const Context& context = {});
+SOFTFUSE_API void linear_divergence_backward(const LinearInputs& student,
+                                             const LinearInputs& teacher, const ConstView& grad_out,
+                                             const Gradients& gradients,
+                                             const LinearDivergenceOptions& options,
+                                             const Context& context = {});
 
 }  // namespace softfuse

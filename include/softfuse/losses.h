@@ -23,18 +23,21 @@ struct SavedLoss {
   View denominator{};  // 0-d. Only a mean uses it.
 };
 
-inline constexpr std::int64_t kTotalsPerRow = 8;
+inline constexpr std::int64_t kTotalsPerRow = 11;
 
 // The call has one shard of the classes, which score.piece places among all. Indices count in the
 // whole row, and the other arrays are the shard's own. A forward pass takes two calls: kMeasure
 // writes nothing but the totals, and kFinish gives the results from those of all shards, merged.
+// A divergence has kCompare between those, which reads the merged totals and overwrites them.
 struct Shard {
-  enum class Step : std::uint8_t { kMeasure, kFinish };
+  enum class Step : std::uint8_t { kMeasure, kFinish, kCompare };
 
   Step step = Step::kMeasure;
-  View totals{};  // Dense float64, of the rows' shape and then kTotalsPerRow. Not for backward.
-  std::size_t reserved =
-      0;  // Bytes of a linear loss's max_workspace that the caller's exchange takes.
+  // Dense float64, of the targets' shape and then kTotalsPerRow. A divergence's has the shape
+  // (2, rows..., kTotalsPerRow). Not for backward.
+  View totals{};
+  // Bytes of a linear loss's max_workspace that the caller's exchange takes.
+  std::size_t reserved = 0;
 };
 
 // `totals` is (shards, ..., kTotalsPerRow), and `merged` lacks its first axis. Both are dense.
@@ -74,6 +77,8 @@ struct TokenOptions {
 struct TokenResults {
   View logprobs{};
   std::optional<View> entropy{};  // In nats.
+  // Int64: the first largest entry. -1 in a row that is ignored, is empty or has a NaN.
+  std::optional<View> predictions{};
 };
 
 struct TokenGradients {
@@ -81,7 +86,8 @@ struct TokenGradients {
   std::optional<ConstView> entropy{};  // Only if the forward pass computed it.
 };
 
-// Along the last axis. `target` and the results have a value for each row; an ignored row's are 0.
+// Along the last axis. `target` has an index for each row, or several along one more axis, and
+// `out.logprobs` has its shape. An ignored target gives 0, as does the entropy of a row of them.
 SOFTFUSE_API void token_logprobs(const ConstView& logits, const ConstView& target,
                                  const TokenResults& out, const TokenOptions& options = {},
                                  const Context& context = {});
@@ -89,5 +95,25 @@ SOFTFUSE_API void token_logprobs_backward(const ConstView& logits, const ConstVi
                                           const TokenGradients& grad_out,
                                           const Gradients& gradients, const TokenOptions& options,
                                           const Context& context = {});
+
+struct DivergenceOptions {
+  ScoreOptions score{};  // Of both models.
+  // 0 gives KL(teacher || student), and 1 KL(student || teacher). Between them it is
+  // beta KL(teacher || m) + (1 - beta) KL(student || m), for m = beta teacher + (1 - beta) student.
+  double beta = 0;
+  std::optional<ConstView> counted{};  // Per-row booleans. The other rows are not read, and give 0.
+  Reduction reduction = Reduction::kMean;
+  std::optional<SavedLoss> saved{};  // With 2 * kSavedPerRow for each row. A shard needs it.
+  std::optional<Shard> shard{};
+};
+
+// Between the softmaxes of two arrays of logits, along their last axis. `out` is as in
+// cross_entropy. Only the student has a gradient, `gradients.x`.
+SOFTFUSE_API void divergence(const ConstView& student, const ConstView& teacher, const View& out,
+                             const DivergenceOptions& options = {}, const Context& context = {});
+SOFTFUSE_API void divergence_backward(const ConstView& student, const ConstView& teacher,
+                                      const ConstView& grad_out, const Gradients& gradients,
+                                      const DivergenceOptions& options,
+                                      const Context& context = {});
 
 }  // namespace softfuse

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from softfuse import _frameworks, _native
 from softfuse._ops.attention import attention
+from softfuse._ops.divergence import divergence, linear_divergence
 from softfuse._ops.linear import linear_log_softmax, linear_softmax, linear_softmax_topk
 from softfuse._ops.linear_loss import linear_cross_entropy, linear_token_logprobs
 from softfuse._ops.loss import cross_entropy, token_logprobs
@@ -23,8 +24,10 @@ __all__ = [
     "TopK",
     "attention",
     "cross_entropy",
+    "divergence",
     "get_num_threads",
     "linear_cross_entropy",
+    "linear_divergence",
     "linear_log_softmax",
     "linear_softmax",
     "linear_softmax_topk",

@@ -80,9 +80,8 @@ def _item(operation: str, name: str, tensor: Any) -> Any:
         cause = "needs a derivative"
     else:
         return tensor.item()
-    raise ValueError(
-        f"{operation}: {name} is a tensor that {cause}; expected a constant, or a temperature"
-    )
+    instead = ", or a temperature" if name == "scale" else ""
+    raise ValueError(f"{operation}: {name} is a tensor that {cause}; expected a constant{instead}")
 
 
 def one_dim(operation: str, dim: Any, axis: Any) -> Any:

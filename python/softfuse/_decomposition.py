@@ -74,7 +74,9 @@ class Decomposition(NamedTuple):
             results = operator.steps(list(parts))
         else:
             results = operator.steps(options["state"])
-        return dict(zip(operator.forward.results, _flat(results), strict=False))
+        # Only entropies can be absent before a result that is not.
+        names = [n for n in operator.forward.results if n != "entropies" or given["entropy"]]
+        return dict(zip(names, _flat(results), strict=False))
 
     def _options(self, given: Given) -> Given:
         types = self.operator.forward.types

@@ -129,8 +129,9 @@ class Operator:
     def require_differentiable(self, wanted: Collection[str], instead: str) -> None:
         for name in wanted:
             if name not in self.differentiable_arguments:
+                label = "temperature" if name == "temperatures" else name
                 raise ValueError(
-                    f"{self.name}: {name} needs a gradient, which softfuse does not compute; "
+                    f"{self.name}: {label} needs a gradient, which softfuse does not compute; "
                     f"expected {instead}"
                 )
 

@@ -74,6 +74,7 @@ _TYPES = {
     "floats": Type("Tensor", kinds="f"),
     "integers": Type("Tensor", kinds="i"),
     "numbers": Type("Tensor", kinds="if"),
+    "booleans": Type("Tensor", kinds="b"),
     "mask": Type("Tensor", kinds="bf"),
     "seed": Type("Tensor"),
     "dtype": Type("str"),

@@ -27,6 +27,9 @@ struct Declaration {
     argument(name, target);
     visit("gradient", "grad_", name, gradient);
   }
+  void argument(const char* name, auto&& target, const NoGradient& /*none*/) {
+    argument(name, target);
+  }
   void result(const char* name, auto&& target) { visit("result", "", name, target); }
   void result(const char* name, auto&& target, auto& upstream) {
     result(name, target);

@@ -26,6 +26,7 @@ class Table {
     add<SoftmaxTopK>("softmax_topk");
     add<CrossEntropy>("cross_entropy");
     add<TokenLogprobs>("token_logprobs");
+    add<Divergence>("divergence");
     add<MergeLossTotals>("merge_loss_totals");
     add<SoftmaxMatmul>("softmax_matmul");
     add<MergeOutputs>("merge_outputs");
@@ -35,6 +36,7 @@ class Table {
     add<LinearSoftmaxTopK>("linear_softmax_topk");
     add<LinearCrossEntropy>("linear_cross_entropy");
     add<LinearTokenLogprobs>("linear_token_logprobs");
+    add<LinearDivergence>("linear_divergence");
   }
 
   [[nodiscard]] const Kernel& at(const std::string& name) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/blend.h"
+#include "core/live_rows.h"
 #include "core/product.h"
 
 namespace softfuse {
@@ -13,6 +14,7 @@ struct CopyMap {
   Extent summed{};
   Matrix source{};  // Its strides, like the target's, are over the kept axes.
   Strides summed_source{};
+  LiveRows live{};  // Of the summed positions.
   Matrix target{};
   Blend blend{};
   bool only_finite = false;  // Any other number becomes 0.
@@ -59,7 +61,7 @@ struct CopyMap {
     const Extent one_axis;
     const Fragment fragment(one_axis, 0, static_cast<int>(clamped(kept.size[0] - along, 0, width)));
     Real values[Fragment::kSize];
-    if (summed.count == 1) {
+    if (summed.count == 1 && !live.present()) {
       fragment.load(source, origin, values);
       SOFTFUSE_UNROLL
       for (int i = 0; i < fragment.count() && only_finite; ++i) values[i] = filtered(values[i]);
@@ -69,7 +71,8 @@ struct CopyMap {
     }
 
     double sums[Fragment::kSize] = {};
-    for (int64_t term = part; term < summed.count; term += parts) {
+    const int64_t terms = live.among(summed.count);
+    for (int64_t term = part; term < terms; term += parts) {
       fragment.load(source, origin + offset_of(summed, summed_source, term), values);
       SOFTFUSE_UNROLL
       for (int i = 0; i < fragment.count(); ++i) sums[i] += values[i];

@@ -12,6 +12,7 @@ struct TopKProblem;
 struct Targets;
 struct LossProblem;
 struct GradientProblem;
+struct DivergenceProblem;
 struct MatrixView;
 struct Tiling;
 struct Logits;
@@ -40,7 +41,8 @@ struct MapShape {
 #define SOFTFUSE_FOR_EACH_MAP(X)                                                                \
   X(MergeMap) X(StateGradientMap) X(SumMap) X(LossProblem) X(GradientProblem)                   \
   X(MaskGradientMap) X(ChosenScoresMap) X(RowTermsMap) X(MergeOutputsMap)                       \
-  X(OutputGradientMap) X(CopyMap) X(FillMap) X(ScatterMap) X(MergeTotalsMap) X(BoundMap)        \
-  X(StretchMap) X(UpstreamMap) X(SinkMap) X(VisibleKeysMap) X(BlockMaskMap)                     \
-  X(InfiniteQueryMap)
+  X(OutputGradientMap) X(CopyMap) X(FillMap) X(ScatterMap) X(MergeTotalsMap) X(BestMap)         \
+  X(HitMap) X(DivergenceProblem) X(BoundMap<GradientProblem>) X(BoundMap<DivergenceProblem>)    \
+  X(StretchMap) X(UpstreamMap) X(OrderMap) X(MoveRowsMap) X(SinkMap) X(VisibleKeysMap)          \
+  X(BlockMaskMap) X(InfiniteQueryMap)
 // clang-format on

@@ -40,6 +40,9 @@ struct RowProblem : ScoreSource {
   Matrix out{};  // Absent for RowEpilogue::kState.
   StateOperand
       state{};  // Written by a reduction; for the other epilogues, the state to normalise by.
+  // The index, less `first_index`, of an entry that a row's state leaves out.
+  Operand left_out{};
+  int64_t first_index = 0;
 
   // The softmax of a dense matrix that has no data: enough to ask which kernel it would get.
   static RowProblem dense(DType dtype, int64_t rows, int64_t length) {
@@ -63,6 +66,14 @@ struct RowProblem : ScoreSource {
   }
   [[nodiscard]] bool has_unit_stride() const {
     return is_contiguous(x) && (reduces() || is_contiguous(out));
+  }
+
+  // That entry, counted from the first of these; or -1 if it is none of them.
+  [[nodiscard]] SOFTFUSE_INLINE int left_out_among(int64_t row, int64_t first, int count) const {
+    if (!reduces() || !left_out.present()) return -1;
+    const int64_t index = left_out.integer_at(left_out.offset(rows, row));
+    first += first_index;
+    return index >= first && index < first + count ? static_cast<int>(index - first) : -1;
   }
 
   template <class Real>

@@ -80,14 +80,20 @@ struct Tiling {
   // Into how many parts to split each of `work_tiles`, which take `steps` tiles, so that they fill
   // their waves of slots. Each part needs `part_bytes` of scratch memory.
   [[nodiscard]] int64_t parts_for(int64_t work_tiles, int64_t steps, int64_t part_bytes) const {
-    constexpr int64_t kStepsToStart = 8;  // What a part costs beside its own.
-    constexpr int64_t kMostWaves = 4;
     constexpr int64_t kMostBytes = 32 << 20;
+    return parts_up_to(kMostBytes / (part_bytes + 1), work_tiles, steps);
+  }
+
+  static constexpr int kMostWaves = 4;
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t parts_up_to(int64_t most, int64_t work_tiles,
+                                                    int64_t steps) const {
+    constexpr int64_t kStepsToStart = 8;  // What a part costs beside its own.
     const auto time = [&](int64_t parts) {
       return ceil_div(work_tiles * parts, slots) * (ceil_div(steps, parts) + kStepsToStart) +
              (parts > 1 ? kStepsToStart : 0);
     };
-    const int64_t most = clamped(kMostBytes / (part_bytes + 1), 1, steps / kStepsToStart + 1);
+    most = clamped(most, 1, steps / kStepsToStart + 1);
     int64_t best = 1;
     for (int64_t waves = 1; waves <= kMostWaves && work_tiles > 0; ++waves) {
       const int64_t parts = clamped(waves * slots / work_tiles, 1, most);

@@ -11,7 +11,8 @@
 //   within(span)           the same fragment, holding only the entries in the span
 //   hide(values)           sets the slots that it does not hold to -inf
 //   load, store            move the entries that it holds; other slots load as anything
-//   cap, exp, max, sum     arithmetic on all slots, which compilers do not vectorise unaided
+//   cap, exp, log, max,    arithmetic on all slots, which compilers do not vectorise unaided
+//   sum
 //   kOnlyX                 it can load nothing but x, so code for other arrays is left out
 #pragma once
 

@@ -4,6 +4,7 @@
 #include "core/attention/block_mask_map.h"
 #include "core/attention/infinite_queries.h"
 #include "core/linear/loss.h"
+#include "core/linear/row_maps.h"
 #include "core/matmul/output_maps.h"
 #include "core/softmax/mask_gradient.h"
 #include "core/softmax/state_maps.h"

@@ -107,6 +107,8 @@ bool absorbs_map(const Queue& queue, const GradientProblem& problem);
 // The entries in a chunk of a row reduction.
 int64_t chunk_length(const Queue& queue, const LossProblem& problem);
 int64_t chunk_length(const Queue& queue, const GradientProblem& problem);
+int64_t chunk_length(const Queue& queue, const DivergenceProblem& problem);
+void reduce_rows(const Queue& queue, const DivergenceProblem& problem, Pass pass);
 void reduce_rows(const Queue& queue, const LossProblem& problem, Pass pass);
 void reduce_rows(const Queue& queue, const GradientProblem& problem, Pass pass);
 

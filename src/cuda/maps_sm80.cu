@@ -3,6 +3,7 @@
 #include "core/attention/attention.h"
 #include "core/attention/infinite_queries.h"
 #include "core/linear/loss.h"
+#include "core/linear/row_maps.h"
 #include "core/matmul/output_maps.h"
 #include "core/softmax/mask_gradient.h"
 #include "core/softmax/state_maps.h"
@@ -12,6 +13,7 @@
 #include "cuda/common/copy.h"
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
+#include "cuda/linear/row_order.h"
 #include "cuda/matmul/row_terms.h"
 
 namespace softfuse::cuda {
@@ -42,8 +44,13 @@ void run_map(const Queue& queue, const Map& map) {
   if constexpr (std::is_same_v<Map, RowTermsMap>) {
     if (try_launch_row_terms(queue, map)) return;
   }
+  if constexpr (std::is_same_v<Map, MoveRowsMap>) {
+    if (try_launch_move(queue, map)) return;
+  }
   if constexpr (std::is_same_v<Map, BlockMaskMap>) {
     launch_block_mask(queue, map);
+  } else if constexpr (std::is_same_v<Map, OrderMap>) {
+    launch_order(queue, map);
   } else {
     const Grid grid{
         .blocks = ceil_div(map.count(), kThreads), .threads = kThreads, .dependent = true};

@@ -26,9 +26,14 @@ struct Head {
   Numbers of_bias;
 };
 
+Numbers negated(Numbers numbers) {
+  for (double& each : numbers) each = -each;
+  return numbers;
+}
+
 class LinearLossTest : public ArrayTest {
  protected:
-  Head make_head(int64_t rows, int64_t features, int64_t classes) {
+  Head make_head(int64_t rows, int64_t features, int64_t classes, bool has_bias = true) {
     free_arrays();
     std::vector<int64_t> targets(rows);
     for (int64_t i = 0; i < rows; ++i)
@@ -39,7 +44,7 @@ class LinearLossTest : public ArrayTest {
     Head head{rows,
               features,
               classes,
-              {x, weight, bias},
+              {x, weight, has_bias ? std::optional<ConstView>(bias) : std::nullopt},
               integers(targets),
               Numbers(rows),
               Numbers(rows * features),
@@ -47,7 +52,7 @@ class LinearLossTest : public ArrayTest {
               Numbers(classes)};
     const Numbers xs = tail(x, rows * features);
     const Numbers weights = tail(weight, classes * features);
-    const Numbers biases = tail(bias, classes);
+    const Numbers biases = has_bias ? tail(bias, classes) : Numbers(classes);
     for (int64_t i = 0; i < rows; ++i) {
       if (targets[i] < 0) continue;
       const double* own = &xs[i * features];
@@ -87,6 +92,7 @@ class LinearLossTest : public ArrayTest {
       options.kept = {.x = reduced(head.inputs.x.shape),
                       .weight = reduced(head.inputs.weight.shape),
                       .bias = reduced({head.classes})};
+      if (!head.inputs.bias) options.kept.bias.reset();
     }
     return options;
   }
@@ -112,7 +118,7 @@ class LinearLossTest : public ArrayTest {
     if (is_tight) options.max_workspace = least_for(head, out, options);
     const View of_x = empty(head.inputs.x.shape);
     const View of_weight = empty(head.inputs.weight.shape);
-    const View of_bias = empty({head.classes});
+    const auto of_bias = head.inputs.bias ? std::optional(empty({head.classes})) : std::nullopt;
     in_exact_workspace([&](const Context& own) {
       linear_cross_entropy(head.inputs, head.target, out, options, own);
     });
@@ -124,7 +130,7 @@ class LinearLossTest : public ArrayTest {
     expect_near(out, {std::reduce(head.losses.begin(), head.losses.end())});
     expect_near(of_x, head.of_x);
     expect_near(of_weight, head.of_weight);
-    expect_near(of_bias, head.of_bias);
+    if (of_bias) expect_near(*of_bias, head.of_bias);
   }
 
   void check(const Head& head, bool is_tight) {
@@ -141,6 +147,62 @@ TEST_P(LinearLossTest, OddSizes) {
 }
 
 TEST_P(LinearLossTest, InTheLeastWorkspace) { check(make_head(201, 16, 259), true); }
+
+// Of a size at which a GPU skips them too, and cuts the sums of x's gradient into pieces.
+TEST_P(LinearLossTest, IgnoredRowsAreSkipped) {
+  check(make_head(300, 8, 4099, false), false);
+  check_step(make_head(260, 8, 2051), Kept::kNothing, true);
+}
+
+TEST_P(LinearLossTest, PredictionsAndOptionsStayWithinTheirArrays) {
+  const Head head = make_head(260, 8, 2051);
+  const View predictions = empty({head.rows}, DType::kInt64);
+  const TokenResults out{reduced({head.rows}), std::nullopt, predictions};
+  const View mask = empty({head.rows, head.classes});
+  linear_softmax(head.inputs, mask, {.score = {.scale = 0}});  // The same number everywhere.
+  const LinearTokenOptions options{{.score = {.scale = kScale, .mask = mask},
+                                    .saved = SavedLoss{reduced({head.rows, kSavedPerRow})}}};
+  in_exact_workspace([&](const Context& own) {
+    linear_token_logprobs(head.inputs, head.target, out, options, own);
+  });
+  const View of_x = empty(head.inputs.x.shape);
+  const View upstream = one();
+  in_exact_workspace([&](const Context& own) {
+    linear_token_logprobs_backward(head.inputs, head.target, {upstream}, {.x = of_x}, options, own);
+  });
+  expect_near(out.logprobs, negated(head.losses));
+  expect_near(of_x, negated(head.of_x));
+}
+
+// A teacher with a scale of 0 is uniform, and the KL from it is a wholly smoothed loss less its
+// entropy.
+TEST_P(LinearLossTest, DivergenceFromAUniformTeacher) {
+  for (const auto& [rows, classes] : {std::pair(37, 301), std::pair(260, 2051)}) {
+    Head head = make_head(rows, 8, classes);
+    head.target = integers(std::vector<int64_t>(rows));
+    const View of_x[] = {empty(head.inputs.x.shape), empty(head.inputs.x.shape)};
+    const View out[] = {reduced({}), reduced({})};
+    const View upstream = one();
+    LinearCrossEntropyOptions smoothed = options_for(head, Kept::kNothing);
+    smoothed.loss.label_smoothing = 1;
+    linear_cross_entropy(head.inputs, head.target, out[0], smoothed);
+    linear_cross_entropy_backward(head.inputs, head.target, upstream, {.x = of_x[0]}, smoothed);
+
+    const LinearDivergenceOptions options{
+        .loss = {.score = {.scale = kScale},
+                 .reduction = Reduction::kSum,
+                 .saved = SavedLoss{reduced({rows, 2 * kSavedPerRow})}},
+        .teacher_scale = 0};
+    in_exact_workspace([&](const Context& own) {
+      linear_divergence(head.inputs, head.inputs, out[1], options, own);
+    });
+    in_exact_workspace([&](const Context& own) {
+      linear_divergence_backward(head.inputs, head.inputs, upstream, {.x = of_x[1]}, options, own);
+    });
+    EXPECT_NEAR(tail(out[1], 1)[0], tail(out[0], 1)[0] - rows * std::log(classes), 1e-3 * rows);
+    expect_near(of_x[1], tail(of_x[0], rows * head.features));
+  }
+}
 
 TEST_P(LinearLossTest, ShardsMerge) {
   const Head head = make_head(37, 16, 300);
@@ -167,9 +229,7 @@ TEST_P(LinearLossTest, ShardsMerge) {
   run({41, 300}, {.totals = own});
   merge_loss_totals(totals, merged);
   run({0, 41}, {.step = Shard::Step::kFinish, .totals = merged});
-  Numbers expected = head.losses;
-  for (double& each : expected) each = -each;
-  expect_near(out.logprobs, expected);
+  expect_near(out.logprobs, negated(head.losses));
 }
 
 TEST_P(LinearLossTest, MistakesAreRefused) {

@@ -70,7 +70,7 @@ TEST_P(WorkspaceTest, Layers) {
   expect_the_same_without_data([&](const Context& context) {
     const LinearCrossEntropyOptions options{
         .loss = {.saved = SavedLoss{reduced({2000, kSavedPerRow}), reduced({})}},
-        .max_workspace = 64 << 20,
+        .max_workspace = 65 << 20,
         .kept = {.x = reduced({2000, 256}), .weight = reduced({30'000, 256})}};
     const View target = array({2000}, DType::kInt64);
     linear_cross_entropy(layer(), target, reduced({}), options, context);

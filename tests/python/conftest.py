@@ -107,12 +107,13 @@ def keep(request, monkeypatch):
 
     def choose(given, wanted, is_cuda):
         kept = _KEPT[request.param] if REDUCTIONS[given["reduction"]] != "none" else 0
-        if kept == linear_loss.KEEPS_LOGITS and type_name(given["x"].dtype) == "float16":
+        if kept == linear_loss.KEEPS_LOGITS and type_name(given["weight"].dtype) == "float16":
             pytest.skip("float16 never keeps its logits' gradient")
         return {"keeps": kept if "bias" in given else kept & ~linear_loss.KEEPS_BIAS}
 
     monkeypatch.setattr("softfuse._frameworks.torch.eager._plans", {})
-    monkeypatch.setattr(OPERATORS["linear_cross_entropy"], "before_backward", choose)
+    for name in ("linear_cross_entropy", "linear_divergence"):
+        monkeypatch.setattr(OPERATORS[name], "before_backward", choose)
 
 
 @pytest.fixture

@@ -46,6 +46,8 @@ def everything(x, mask, temperature, target, lengths):
         sf.linear_cross_entropy(x, constant(weight), target, mask, reduction="sum", lengths=keys),
         sf.linear_cross_entropy(x, weight, target, reduction="none", **options),
         sum(sf.linear_token_logprobs(x, weight, target, entropy=True, max_workspace=2**24)),
+        sf.linear_divergence(x, weight, -xp.floor(x), xp.floor(weight), mask, beta=0.5),
+        sf.divergence(x, xp.floor(x) ** 2, counted=target >= 0, reduction="none", lengths=lengths),
         merged + merged_state.logsumexp[..., None],
         sf.softmax_matmul(x, values, dropout=0.3, seed=5, mask=mask),
         sf.softmax_matmul(x, x.mT, **options),
@@ -63,6 +65,7 @@ def everything(x, mask, temperature, target, lengths):
         sf.cross_entropy(x, target, dim=-1, label_smoothing=0.1, **options),
         sf.cross_entropy(x, sf.softmax(-x), dim=-1, reduction="none"),
         sf.token_logprobs(x, target),
+        sf.token_logprobs(x, xp.stack([target, lengths - 1], -1), predictions=True)[0],
         logprobs + entropy,
         sf.softmax_topk(x, 2, **options).values,
     )
@@ -112,6 +115,14 @@ def calls_without_dropout(batch):
         ),
         "soft targets": (lambda x, p: sf.cross_entropy(x, p, dim=1), x, x.detach().softmax(1)),
         "token_logprobs": (lambda x, t: sf.token_logprobs(x, t, entropy=True), x, target),
+        "several targets": (
+            lambda x, t: sf.token_logprobs(x, t, predictions=True),
+            *(x, torch.stack([target, target.flip(-1)], -1)),
+        ),
+        "divergence": (
+            lambda x, other, counted: sf.divergence(x, other, beta=0.3, counted=counted),
+            *(x, x.detach().flip(-1), target >= 0),
+        ),
         "softmax_matmul": (lambda x, v, m: sf.softmax_matmul(x, v, mask=m), x, shared, mask),
         "merges": (merged, x, shared),
         "attention": (
@@ -131,5 +142,9 @@ def calls_without_dropout(batch):
         "linear_softmax_topk": (lambda x, w: sf.linear_softmax_topk(x, w, 3), x, weight),
         "linear_cross_entropy": (sf.linear_cross_entropy, x, weight, target, bias),
         "linear_token_logprobs": (sf.linear_token_logprobs, x, weight, target),
+        "linear_divergence": (
+            sf.linear_divergence,
+            *(x, weight, floats(*rows, 2).detach(), floats(10, 2).detach(), bias),
+        ),
     }
     return {name: (function, arguments) for name, (function, *arguments) in listed.items()}

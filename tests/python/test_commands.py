@@ -22,7 +22,8 @@ from softfuse.cli import main
 
 PRODUCTS = ("softmax_matmul", "softmax_matmul_step")
 ATTENTION = ("attention", "attention_step")
-HEADS = ("linear_cross_entropy", "linear_token_logprobs")
+HEADS = ("linear_cross_entropy", "linear_token_logprobs", "linear_token_logprobs_step")
+HEADS += ("linear_divergence",)
 LINEAR = ("linear_softmax", "linear_log_softmax", "linear_softmax_topk", *HEADS)
 
 
@@ -72,7 +73,7 @@ def test_demo(capsys, device):
     errors = {a[0]: (float(a[2]), float(b[1])) for a, b in zip(steps, fused, strict=True)}
     assert [float(row[1]) < 1e-4 for row in peers] == [True] * len(FUNCTIONS)
     assert list(errors) == list(FUNCTIONS)
-    for product in ("softmax_matmul", "attention", *LINEAR):
+    for product in FUNCTIONS.keys() & {"softmax_matmul", "attention", *LINEAR}:
         unfused, fused = errors.pop(product)
         assert unfused < 1e-5
         assert fused < max(2 * unfused, 1e-6)
@@ -306,8 +307,8 @@ def test_bench_shows_the_limit_only_where_memory_sets_it(capsys, tmp_path):
 @pytest.mark.parametrize("operation", LINEAR)
 def test_bench_finds_a_wrong_layer(capsys, monkeypatch, device, operation):
     pytest.importorskip("torch")
-    right = getattr(sf, operation)
-    monkeypatch.setattr(sf, operation, functools.partial(right, scale=1.0001))
+    name = operation.removesuffix("_step")
+    monkeypatch.setattr(sf, name, functools.partial(getattr(sf, name), scale=1.0001))
     flags = ["--device", device, "--dtype", "float32", "--layer", "3x40x70"]
     assert main(["bench", operation, *flags]) == 1
     assert "is wrong" in capsys.readouterr().err
@@ -389,7 +390,7 @@ def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
         (["softmax_matmul", "--width", "8"], "--width needs a --shape"),
         (["softmax", "--tf32"], "--tf32 needs one of the operations softmax_matmul"),
         (["linear_softmax", "--width", "8"], "--width needs the operation softmax_matmul"),
-        (["softmax", "--transposed"], "linear_token_logprobs; got softmax"),
+        (["softmax", "--transposed"], "linear_divergence; got softmax"),
         (["--features", "8"], "--features needs a --shape"),
         (["--layer", "4x8"], "--layer is 4x8; expected ROWSxFEATURESxCLASSES"),
         (["linear_softmax", "--shape", "4x4", "--dim", "0"], "is timed along -1"),

@@ -96,6 +96,9 @@ def on_slices(name, own):
             options["mask"] = cut(options["mask"], -1)
         if name == "attention":
             inputs = x, *[cut(each, -2) for each in arguments]
+        elif name == "linear_divergence":
+            weight, teacher_x, *others = arguments
+            inputs = x, cut(weight, 0), teacher_x, *[cut(each, 0) for each in others]
         elif name.startswith("linear"):
             weight, target, bias = arguments
             inputs = x, cut(weight, 0), target, cut(bias, 0)
@@ -150,8 +153,25 @@ def losses_match(device, dtype, kind):
     check("cross_entropy", own, logits, soft, dim=-1, class_weight=weights)
 
 
+def tokens_and_divergences_match(device, dtype, kind):
+    x, weight, target, bias = head(device, dtype, ROWS, 24, CLASSES)
+    logits, own = randn((*ROWS, CLASSES), device, dtype), own_classes(kind)
+    several = torch.stack([target, target.flip(-1)], -1)
+    check("token_logprobs", own, logits, several, entropy=True)
+    check("linear_token_logprobs", own, x, weight, several, bias)
+    for name, operands in ("token_logprobs", [logits]), ("linear_token_logprobs", [x, weight]):
+        tied = *[each.round() for each in operands], target, *[None] * len(operands[1:])
+        found = on_slices(name, own)(*tied, predictions=True)[1]
+        assert torch.equal(found, getattr(sf, name)(*tied, predictions=True)[1])
+
+    teacher = [each.detach() for each in head(device, dtype, ROWS, 16, CLASSES)[:2]]
+    for options in [{}, {"beta": 0.5, "counted": target >= 0}, {"beta": 1, "reduction": "none"}]:
+        check("divergence", own, logits, logits.detach().flip(-1), **options)
+        check("linear_divergence", own, x, weight, *teacher, bias, **options)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("part", [rows_match, losses_match])
+@pytest.mark.parametrize("part", [rows_match, losses_match, tokens_and_divergences_match])
 def test_results_and_gradients_are_those_of_one_process(ranks, part, dtype):
     """Each type, and each number of ranks, meets both kinds of slices."""
     ranks.run(part, dtype, ["uneven", "empty"][(FLOATS.index(dtype) + ranks.size) % 2])
@@ -249,7 +269,7 @@ def few_numbers_are_exchanged(device):
     with counting("all_to_all_single"), counting("all_gather"), counting("all_reduce"):
         target = torch.arange(rows, device=device)
         sf.distributed.cross_entropy(logits, target, piece=piece).backward(retain_graph=True)
-        assert sent == [64 * rows, 64 * rows // size]
+        assert sent == [88 * rows, 88 * rows // size]
         sf.distributed.softmax(logits, piece=piece).sum().backward()
         assert sent[2:] == [8 * rows, 8 * rows // size, 4 * rows]
 

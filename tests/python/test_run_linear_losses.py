@@ -96,6 +96,14 @@ class TestValues:
         save_file({"x": x, "w": w, "b": b}, "in.safetensors")
         check_both(run, "%x %w @t %b", reference_for(x, w, b), dtype=dtype)
 
+    def test_a_divergence_of_the_counted_rows(self, run):
+        counted = TARGET != -100
+        np.savez("teacher.npz", x=X[::-1], counted=counted)
+        student, teacher = (reference_for(x, W).log_softmax for x in (X, X[::-1]))
+        losses = (np.exp(teacher) * (teacher - student)).sum(-1)
+        result = run("linear_divergence @x @w teacher.npz:x @w --counted teacher.npz:counted")
+        assert_close(result["linear_divergence"], losses[counted].mean())
+
     def test_transposed_weight_without_a_bias(self, run):
         check_both(run, "@x @wt @t --transposed", reference_for(X, W))
 

@@ -13,6 +13,7 @@ from softfuse.cli import main
 
 MERGES = {"merge_states", "merge_outputs"}
 NAMES = sorted(OPERATORS.keys() & {*sf.__all__} - MERGES)
+SWITCHES = {"entropy", "predictions", "return_state", "renormalize"}
 SIZES = Sizes((2, 6, 9), k=3, width=4, key_heads=1, features=5)
 
 
@@ -79,7 +80,7 @@ def test_every_public_function_is_declared_and_has_its_row():
 @pytest.mark.parametrize("name", NAMES)
 def test_results_match_the_steps_in_numpy(name, has_options):
     options = along_the_last(name) | (every_option(name) if has_options else {})
-    for switch in FUNCTIONS[name].parameters.keys() & {"entropy", "return_state", "renormalize"}:
+    for switch in FUNCTIONS[name].parameters.keys() & SWITCHES:
         options[switch] = has_options
     if "reduction" in FUNCTIONS[name].parameters and has_options:
         options["reduction"] = "none"
@@ -99,7 +100,12 @@ def test_results_and_gradients_match_the_steps(best_device, name, has_options):
         given = every_option(name)
         keys = given.keys() - {"lengths", "causal", "window"}
         options |= zip(keys, as_tensors(map(given.get, keys), best_device), strict=True)
-    assert_accurate(name, *as_tensors(example(name), best_device), **options)
+    arguments = as_tensors(example(name), best_device)
+    if FUNCTIONS[name].has_teacher:
+        named = dict(zip(FUNCTIONS[name].inputs, arguments, strict=True)) | options
+        for key in named.keys() & {"mask", "temperature", "teacher", "teacher_x", "teacher_weight"}:
+            named[key].requires_grad_(False)
+    assert_accurate(name, *arguments, **options)
 
 
 @pytest.mark.parametrize("style", ["exact", "usual", "naive"])

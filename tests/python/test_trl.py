@@ -75,8 +75,24 @@ def test_dpo_has_its_loss(example, pretrained, tmp_path):
     torch.testing.assert_close(own, loss_of(trainer), rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize("beta", [0.0, 0.5, 0.9, 1.0])
+def test_distillation_has_its_loss(example, pretrained, beta, monkeypatch):
+    from trl.trainer.distillation_trainer import _chunked_divergence_loss
+
+    distil, (teacher, tokenizer) = example("distil"), pretrained
+    monkeypatch.setattr(distil, "BETA", beta)
+    models = distil.student_of(teacher), teacher
+    tokens, is_text = distil.padded(copy.deepcopy(tokenizer), distil.TEXTS)
+    assert not is_text.all()
+    with torch.no_grad():
+        hidden = [each.transformer(tokens, use_cache=False).last_hidden_state for each in models]
+        weights = [each.lm_head.weight for each in models]
+        expected, *_ = _chunked_divergence_loss(*hidden, *weights, is_text, beta)
+        torch.testing.assert_close(distil.distillation_loss(*models, tokens, is_text), expected)
+
+
 @pytest.mark.usefixtures("pretrained")
-@pytest.mark.parametrize("name", ["sft_packed", "dpo"])
+@pytest.mark.parametrize("name", ["sft_packed", "dpo", "distil"])
 def test_the_loops_learn(example, name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--steps", "3", "--device", "cpu"])
     example(name).main()

@@ -44,7 +44,7 @@ def from_numbers(operation: str, name: str, value: object) -> NDArray[np.float64
 
 def _wrong_kind(found: str, kind: str, kinds: str) -> TypeError:
     message = f"{found}; expected {' or '.join([_KINDS[each] for each in kinds])}"
-    if kind in ("i", "u") and "b" in kinds:
+    if kind in ("i", "u") and kinds == "bf":
         message += (
             ". Convert a 0/1 mask to bool, as in mask != 0: "
             "a floating-point mask is added to the scores, so 0 and 1 hide nothing"

@@ -11,11 +11,12 @@ from softfuse._scores import has_band
 from softfuse._shapes import reduced_axes
 from softfuse._types import REDUCTIONS
 
-_PER_ROW = ("lengths", "temperatures", "state_max", "state_sum")
+_PER_ROW = ("counted", "lengths", "temperatures", "state_max", "state_sum")
 _MERGED = ("part", "state_max", "state_sum")
 _OPERANDS = ("x", "k", "v")
-_SHARED = ("class_weight", "denominator", "weight", "bias")
-BROADCAST = ("k", "v", "mask", "residual", "lengths", "temperatures", *_SHARED)
+LAYERS = ("weight", "bias", "teacher_weight", "teacher_bias")
+_SHARED = ("class_weight", "denominator", *LAYERS)
+BROADCAST = ("k", "v", "mask", "residual", "counted", "lengths", "temperatures", *_SHARED)
 
 
 def in_one_call(
@@ -53,7 +54,7 @@ def is_one_call(kernel: Kernel, given: Given, stacked: Given, batched: Collectio
     listed = [] if dim is None else [dim] if isinstance(dim, int) else dim
     is_loss = "reduction" in kernel.types
     # One weight and bias must serve all samples, and no sample may want its own gradient of them.
-    has_own_layer = {"weight", "bias"} & {*batched, *_wanted(kernel, given)}
+    has_own_layer = {*LAYERS} & {*batched, *_wanted(kernel, given)}
     return not (
         given.get("dropout")
         or (is_loss and REDUCTIONS[given["reduction"]] != "none")

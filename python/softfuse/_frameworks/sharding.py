@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from softfuse._frameworks.batching import BROADCAST
+from softfuse._frameworks.batching import BROADCAST, LAYERS
 from softfuse._operator import Given, Kernel
 from softfuse._scores import has_band
 from softfuse._shapes import class_dim, reduced_axes, type_name
@@ -21,8 +21,8 @@ Split: TypeAlias = dict[Any, Label]  # What each axis of a mesh cuts, from the o
 CLASSES = "classes"
 
 _OPERANDS = ("x", "k", "v", "weight", "state_max")
-_PER_ROW = ("lengths", "temperatures", "state_max", "state_sum", "target")
-_RESULTS_PER_ROW = ("out", "max", "sum", "logprobs", "entropies")
+_PER_ROW = ("counted", "lengths", "temperatures", "state_max", "state_sum", "target")
+_RESULTS_PER_ROW = ("out", "max", "sum", "logprobs", "entropies", "predicted")
 _SEVERAL_PER_ROW = ("x", "part", "saved", "values", "indices", "logits")
 _WHOLE = ("class_weight", "cu_seqlens", "cu_seqlens_k", "denominator", "seed")
 
@@ -55,7 +55,7 @@ class Axes:
         name = name.removeprefix("grad_").removeprefix("kept_")
         labels = ([None] * len(shape) + self._last_labels(name, len(shape)))[::-1][: len(shape)]
         may_broadcast = name in (*BROADCAST, "x", "sinks", "state_max", "state_sum")
-        may_broadcast &= name not in ("weight", "bias") and (name != "x" or "v" in self._given)
+        may_broadcast &= name not in LAYERS and (name != "x" or "v" in self._given)
         pairs = zip(labels[::-1], shape, strict=True)
         return [None if may_broadcast and size == 1 else label for label, size in pairs]
 
@@ -89,12 +89,15 @@ class Axes:
 
     def _last_labels(self, name: str, rank: int) -> list[Label]:
         given, scores, rows = self._given, self._scores, self._rows
+        name = name.removeprefix("teacher_")
         is_product = "v" in given or "part" in given
         has_own_scores = not ("weight" in given or ("v" in given and "k" in given))
         if name == "out" and is_product:
             return [*rows, None]
-        if name in ("mask", "residual") or (name == "x" and has_own_scores):
+        if name in ("mask", "residual", "teacher") or (name == "x" and has_own_scores):
             return scores
+        if name in ("target", "logprobs") and "entropy" in given and rank == len(scores):
+            return [*rows, None]  # Several for each row.
         if name in _PER_ROW or name in _RESULTS_PER_ROW:
             return scores if name in ("out", "target") and rank == len(scores) else rows
         if name in _SEVERAL_PER_ROW:
@@ -151,7 +154,12 @@ def as_sum(given: Given) -> Given:
 
 def denominator(given: Given, total: Any, take: Callable[[Any, Any], Any]) -> Any:
     """Of a mean loss, in the type of its `total`. `take` indexes a vector."""
-    target, xp = given["target"], namespace(total)
+    target, xp = given.get("target"), namespace(total)
+    if target is None:
+        rows = given["x"].shape[:-1]
+        if "counted" not in given:
+            return xp.full_like(total, math.prod(rows))
+        return cast(xp.broadcast_to(given["counted"], rows).sum(), total.dtype)
     if "float" in type_name(target.dtype):
         shape = list(target.shape)
         del shape[given.get("dim", -1)]

@@ -23,16 +23,18 @@ from softfuse._ops.loss import (
     cross_entropy_steps,
     loss_shapes,
     token_logprobs_steps,
+    token_results,
     token_shapes,
     without_ignored_rows,
 )
 from softfuse._scores import ScoreOptions
 from softfuse._shapes import type_name
-from softfuse._steps import constant, namespace
+from softfuse._steps import constant, namespace, widened
 from softfuse._types import REDUCTIONS
 
-# The bits of linear_cross_entropy's `keeps`: the gradients that its forward pass already makes.
+# The bits of a linear loss's `keeps`: the gradients that its forward pass already makes.
 KEEPS_LOGITS, KEEPS_X, KEEPS_WEIGHT, KEEPS_BIAS = 1, 2, 4, 8
+KEPT = ("kept_logits", "kept_x", "kept_weight", "kept_bias")
 _ON_CPU, _ON_CUDA = (_native.default_max_workspace(is_cuda) for is_cuda in (False, True))
 
 
@@ -56,7 +58,7 @@ def linear_cross_entropy(
 
     Args:
         x: `(..., features)`.
-        weight: `(classes, features)`, in the type of `x`.
+        weight: `(classes, features)`, in the type of `x`, or float32 beside a 16-bit `x`.
         target: `(...)`, a class index for each row. It is never shifted.
         bias: `(classes,)`.
         frozen_features: So many first columns of `weight` get a gradient of 0, which takes no
@@ -104,6 +106,7 @@ def linear_token_logprobs(
     *,
     ignore_index: int = -100,
     entropy: Literal[False] = False,
+    predictions: Literal[False] = False,
     max_workspace: int | None = None,
     tf32: bool = False,
     **score: Unpack[ScoreOptions],
@@ -116,7 +119,22 @@ def linear_token_logprobs(
     bias: Array | Numbers | None = None,
     *,
     ignore_index: int = -100,
+    entropy: bool = False,
+    predictions: Literal[True],
+    max_workspace: int | None = None,
+    tf32: bool = False,
+    **score: Unpack[ScoreOptions],
+) -> tuple[ArrayT, ...]: ...
+@overload
+def linear_token_logprobs(
+    x: ArrayT | Numbers,
+    weight: ArrayT | Numbers,
+    target: Array | Numbers,
+    bias: Array | Numbers | None = None,
+    *,
+    ignore_index: int = -100,
     entropy: Literal[True],
+    predictions: Literal[False] = False,
     max_workspace: int | None = None,
     tf32: bool = False,
     **score: Unpack[ScoreOptions],
@@ -129,6 +147,7 @@ def linear_token_logprobs(
     *,
     ignore_index: int = -100,
     entropy: bool = False,
+    predictions: bool = False,
     max_workspace: int | None = None,
     tf32: bool = False,
     **score: Unpack[ScoreOptions],
@@ -137,18 +156,19 @@ def linear_token_logprobs(
 
     Args:
         x: `(..., features)`.
-        weight: `(classes, features)`, in the type of `x`.
-        target: `(...)`, a class index for each row. It is never shifted.
+        weight: `(classes, features)`, in the type of `x`, or float32 beside a 16-bit `x`.
+        target: `(...)`, a class index for each row, or `(..., k)`. It is never shifted.
         bias: `(classes,)`.
-        ignore_index: Rows with this target give 0.
+        ignore_index: This target gives 0. A row that has no other costs nothing.
         entropy: Also return each row's entropy, in nats.
+        predictions: Also return each row's first largest class, as `token_logprobs` does.
         max_workspace: The limit in bytes, as in `linear_cross_entropy`.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
         **score: See `ScoreOptions`. The scores are made from the logits.
 
     Returns:
-        `logprobs`, or `(logprobs, entropy)`, of shape `(...)`. They are float32 for 16-bit
-        operands.
+        `logprobs`, in the shape of `target`; or a tuple of that, and `entropy` and `predictions` as
+        asked. Floats are float32 for 16-bit operands.
 
     Example:
         >>> import torch, softfuse as sf
@@ -166,16 +186,22 @@ def linear_token_logprobs(
         "max_workspace": max_workspace,
         "tf32": tf32,
     }
-    results = call(_TOKENS, given, score)
-    return (results[0], results[1]) if entropy else results[0]
+    if predictions:
+        given["predictions"] = True
+    return token_results(call(_TOKENS, given, score), entropy, predictions)
 
 
 def _shapes(given: Given, saves: bool) -> dict[str, Result]:
+    return loss_shapes(given["x"].shape[:-1], given["reduction"], saves) | kept_shapes(given, saves)
+
+
+def kept_shapes(given: Given, saves: bool) -> dict[str, Result]:
     x, weight, keeps = given["x"], given["weight"], given.get("keeps", 0) if saves else 0
-    rows = x.shape[:-1]
-    shapes = loss_shapes(rows, given["reduction"], saves)
+    shapes = {}
     if keeps & KEEPS_LOGITS:
-        shapes["kept_logits"] = Result([*rows, _padded_length(weight.shape[0])])
+        shapes["kept_logits"] = Result(
+            [*x.shape[:-1], _padded_length(weight.shape[0])], like="weight"
+        )
     if keeps & KEEPS_X:
         shapes["kept_x"] = Result(x.shape, REDUCED if _is_float16(x) else None)
     if keeps & KEEPS_WEIGHT:
@@ -195,7 +221,7 @@ def _is_float16(array: Any) -> bool:
     return type_name(array.dtype) == "float16"
 
 
-def _choose_kept(given: Given, wanted: Collection[str], is_cuda: bool) -> Given:
+def choose_kept(given: Given, wanted: Collection[str], is_cuda: bool) -> Given:
     """Which gradients the forward pass makes, so that the backward pass need not make the logits.
 
     This is decided here, from shapes alone, because a compiler must know the results' sizes.
@@ -205,18 +231,23 @@ def _choose_kept(given: Given, wanted: Collection[str], is_cuda: bool) -> Given:
     of_x, of_weight, of_bias = [name in wanted for name in ("x", "weight", "bias")]
     x, limit = given["x"], given.get("max_workspace", _ON_CUDA if is_cuda else _ON_CPU)
     rows, (classes, features) = math.prod(x.shape[:-1]), given["weight"].shape
-    size = x.dtype.itemsize
+    size = given["weight"].dtype.itemsize
     # More than the smallest tiles need.
     room = limit - ((4 << 20) + 256 * rows + 8192 * features + 16 * classes)
-    row_bytes = _padded_length(classes) * size * 9 // 8
-    if of_weight and not _is_float16(x) and rows * row_bytes <= room:
+    # A row of logits with its share of the scratch memory, and copies of x and its gradient.
+    row_bytes = _padded_length(classes) * size * 9 // 8 + (size + max(size, 4)) * features
+    stripe = min(rows, 1024 if is_cuda else 256)
+    of_teacher = classes * max(size, 4) if "teacher_x" in given else 0
+    # Kept logits are in an order of their own, so nothing may cut them up between the passes.
+    may_keep_logits = of_weight and not (_is_float16(given["weight"]) or given.get("may_shard"))
+    if may_keep_logits and rows * row_bytes + stripe // 4 * of_teacher <= room:
         return {"keeps": KEEPS_LOGITS}
 
     sum_size = max(size, 4)
     room -= rows * features * (sum_size if _is_float16(x) else size) if of_x else 0
     room -= classes * features * sum_size if of_weight else 0
     # With fewer rows at a time, adding to the weight's gradient costs what a product would.
-    if min(rows, 1024 if is_cuda else 256) * row_bytes > room:
+    if stripe * (row_bytes + of_teacher) > room:
         return {}
     return {"keeps": KEEPS_X * of_x | KEEPS_WEIGHT * of_weight | KEEPS_BIAS * of_bias}
 
@@ -228,7 +259,7 @@ def _steps(
         weight = namespace(x).concatenate([constant(weight[:, :frozen]), weight[:, frozen:]], 1)
     if options.get("style", "exact") == "exact":
         x = without_ignored_rows(x, target, -1, options.get("ignore_index", -100))
-    return on_logits(loss, x, weight, bias, target=target, **options)
+    return on_logits(loss, widened(x, weight.dtype), weight, bias, target=target, **options)
 
 
 def _example(sizes: Sizes) -> Example:
@@ -238,12 +269,12 @@ def _example(sizes: Sizes) -> Example:
 _CROSS_ENTROPY = Operator(
     "linear_cross_entropy",
     _shapes,
-    keeps=("saved", "denominator", "kept_logits", "kept_x", "kept_weight", "kept_bias"),
+    keeps=("saved", "denominator", *KEPT),
     added=("frozen_features",),
     check=check_layer,
     products=layer_products,
     autocast=autocast_layer,
-    before_backward=_choose_kept,
+    before_backward=choose_kept,
     steps=functools.partial(_steps, cross_entropy_steps),
     example=_example,
 )
@@ -251,6 +282,7 @@ _TOKENS = Operator(
     "linear_token_logprobs",
     token_shapes,
     keeps=("saved",),
+    added=("predictions",),
     check=check_layer,
     products=layer_products,
     autocast=autocast_layer,

@@ -1,5 +1,6 @@
 """Losses and log-probabilities of targets."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -11,7 +12,7 @@ from softfuse._operator import REDUCED, Given, Operator, Result
 from softfuse._ops.examples import Example, Normal, Sizes, labels
 from softfuse._ops.last_axis import accept_along, is_last
 from softfuse._scores import ScoreOptions
-from softfuse._shapes import reduced_shape
+from softfuse._shapes import reduced_shape, type_name
 from softfuse._steps import Rows, Style, arange, cast, gather, mean_of, namespace, widened
 from softfuse._types import REDUCTIONS
 
@@ -78,6 +79,7 @@ def token_logprobs(
     dim: int = -1,
     ignore_index: int = -100,
     entropy: Literal[False] = False,
+    predictions: Literal[False] = False,
     axis: int = UNSET,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT: ...
@@ -88,7 +90,20 @@ def token_logprobs(
     *,
     dim: int = -1,
     ignore_index: int = -100,
+    entropy: bool = False,
+    predictions: Literal[True],
+    axis: int = UNSET,
+    **score: Unpack[ScoreOptions],
+) -> tuple[ArrayT, ...]: ...
+@overload
+def token_logprobs(
+    logits: ArrayT | Numbers,
+    target: Array | Numbers,
+    *,
+    dim: int = -1,
+    ignore_index: int = -100,
     entropy: Literal[True],
+    predictions: Literal[False] = False,
     axis: int = UNSET,
     **score: Unpack[ScoreOptions],
 ) -> tuple[ArrayT, ArrayT]: ...
@@ -99,6 +114,7 @@ def token_logprobs(
     dim: int = -1,
     ignore_index: int = -100,
     entropy: bool = False,
+    predictions: bool = False,
     axis: int = UNSET,
     **score: Unpack[ScoreOptions],
 ) -> Any:
@@ -106,15 +122,18 @@ def token_logprobs(
 
     Args:
         logits: `(..., classes)`, or with the classes along `dim`.
-        target: Class indices, in the shape of `logits` without `dim`.
+        target: Class indices, in the shape of `logits` without `dim`. With one more axis at the
+            end, each row has several.
         dim: The class axis. `axis` is another name for it.
-        ignore_index: Rows with this target give 0.
+        ignore_index: This target gives 0. A row that has no other is not read.
         entropy: Also return each row's entropy, in nats.
+        predictions: Also return each row's first largest class, or -1 if the row is ignored, is
+            empty or has a NaN.
         **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
 
     Returns:
-        `logprobs`, or `(logprobs, entropy)`, in the shape of `target`. They are float32 for 16-bit
-        logits.
+        `logprobs`, in the shape of `target`; or a tuple of that, and `entropy` and `predictions` as
+        asked. Those have a value for each row. Floats are float32 for 16-bit logits.
 
     Example:
         >>> import torch, softfuse as sf
@@ -122,19 +141,30 @@ def token_logprobs(
         tensor([-1.3863,  0.0000])
     """
     given = {"x": logits, "target": target, "ignore_index": ignore_index, "entropy": entropy}
+    if predictions:
+        given["predictions"] = True
     dim = one_dim("token_logprobs", dim, axis)
     if is_last(dim):
         results = call(_TOKENS, given, score)
     else:
         framework, accepted, _ = accept_along(_TOKENS, add_scores(_TOKENS, given, score), dim)
         results = framework.call(_TOKENS, accepted)
-    return (results[0], results[1]) if entropy else results[0]
+    return token_results(results, entropy, predictions)
 
 
-def loss_shapes(rows: Sequence[Any], reduction: int, saves: bool) -> dict[str, Result]:
+def token_results(results: Sequence[Any], entropy: bool, predictions: bool) -> Any:
+    if not predictions:
+        return (results[0], results[1]) if entropy else results[0]
+    best = results[:3][-1]  # Absent entropies may keep their place before it.
+    return (results[0], results[1], best) if entropy else (results[0], best)
+
+
+def loss_shapes(
+    rows: Sequence[Any], reduction: int, saves: bool, models: int = 1
+) -> dict[str, Result]:
     shapes = {"out": Result(rows if REDUCTIONS[reduction] == "none" else (), REDUCED)}
     if saves:
-        shapes["saved"] = Result([*rows, _SAVED_PER_ROW], REDUCED)
+        shapes["saved"] = Result([*rows, models * _SAVED_PER_ROW], REDUCED)
     if saves and REDUCTIONS[reduction] == "mean":
         shapes["denominator"] = Result((), REDUCED)
     return shapes
@@ -148,9 +178,11 @@ def _cross_entropy_shapes(given: Given, saves: bool) -> dict[str, Result]:
 
 def token_shapes(given: Given, saves: bool) -> dict[str, Result]:
     rows = given["x"].shape[:-1]
-    shapes = {"logprobs": Result(rows, REDUCED)}
+    shapes = {"logprobs": Result([*rows, *given["target"].shape[len(rows) :][:1]], REDUCED)}
     if given["entropy"]:
         shapes["entropies"] = Result(rows, REDUCED)
+    if given.get("predictions"):
+        shapes["predicted"] = Result(rows, "int64")
     if saves:
         shapes["saved"] = Result([*rows, _SAVED_PER_ROW], REDUCED)
     return shapes
@@ -205,26 +237,38 @@ def token_logprobs_steps(
     dim: int = -1,
     ignore_index: int = -100,
     entropy: bool = False,
+    predictions: bool = False,
     **score: Any,
 ) -> Any:
     rows = _rows_of_loss(logits, target, dim, ignore_index, **score)
     xp, logs = rows.xp, rows.log_softmax()
     counted = target != ignore_index if rows.style == "exact" else None
-    results = [_of_targets(rows, logs, target if counted is None else target * counted)]
+    chosen = target if counted is None else target * counted
+    has_several = target.ndim == logs.ndim
+    if has_several:
+        results = [gather(xp.moveaxis(logs, dim, -1), chosen, -1)]
+    else:
+        results = [_of_targets(rows, logs, chosen)]
+    if counted is not None:
+        results[0] = xp.where(counted, results[0], 0)
+        counted = counted.any(-1) if has_several else counted
     if entropy:
         finite = xp.where(xp.isinf(logs), 0, logs) if rows.style == "exact" else logs
-        results.append(-(xp.exp(logs) * finite).sum(dim))
-    if counted is not None:
-        results = [xp.where(counted, each, 0) for each in results]
-    return tuple(results) if entropy else results[0]
+        entropies = -(xp.exp(logs) * finite).sum(dim)
+        results.append(entropies if counted is None else xp.where(counted, entropies, 0))
+    if predictions:
+        best, has_one = rows.scores.argmax(dim), xp.amax(rows.scores, dim) > -math.inf
+        results.append(best if counted is None else xp.where(counted & has_one, best, -1))
+    return tuple(results) if entropy or predictions else results[0]
 
 
 def without_ignored_rows(x: Any, target: Any, dim: int, ignore_index: int) -> Any:
     """They may hold NaN, which would reach the derivatives."""
-    if target.ndim >= x.ndim:
+    if "float" in type_name(target.dtype):
         return x
-    is_counted = namespace(x).moveaxis((target != ignore_index)[..., None], -1, dim)
-    return namespace(x).where(is_counted, x, 0)
+    counted = target != ignore_index
+    counted = counted.any(-1) if target.ndim == x.ndim else counted
+    return namespace(x).where(namespace(x).moveaxis(counted[..., None], -1, dim), x, 0)
 
 
 def _rows_of_loss(
@@ -260,6 +304,7 @@ _TOKENS = Operator(
     "token_logprobs",
     token_shapes,
     keeps=("saved",),
+    added=("predictions",),
     labels={"x": "logits"},
     gradient_orders={"x": "same"},
     steps=token_logprobs_steps,

@@ -47,6 +47,8 @@ class Case:
     features: int = DEFAULT.features
     transposed: bool = False  # The weight is stored as (features, classes).
     max_workspace: int | None = None  # Of a linear loss.
+    ignored: float = 0.0  # The share of its targets.
+    beta: float = 0.0  # Of a divergence.
 
     @property
     def kind(self) -> Operation:
@@ -95,7 +97,10 @@ class Case:
         """Of the products that cannot be avoided. Attention's step makes its scores twice."""
         is_step = self.kind.is_step
         if not self.kind.is_attention:
-            return 2 * math.prod(self.shape) * self.features * (3 if is_step else 1)
+            teacher = self.arguments.get("teacher_x")
+            width = self.features * (3 if is_step else 1)
+            width += teacher.shape[-1] if isinstance(teacher, Normal) else 0
+            return round(2 * math.prod(self.shape) * width * (1 - self.ignored))
         visible = self.pattern.visible_scores() if self.pattern else math.prod(self.shape[-2:])
         if self.causal:
             most = self.length if self.window is None else self.window + 1
@@ -154,6 +159,8 @@ class Case:
             "transposed": self.transposed,
             "tf32": self.tf32,
             f"in {(self.max_workspace or 0) / 2**20:,g} MiB": self.max_workspace,
+            f"{self.ignored:.0%} ignored": self.ignored,
+            f"beta={self.beta:g}": self.kind.has_teacher,
             "scaled": self.scale != 1,
             f"softcap {self.softcap or 0:g}": self.softcap,
             "causal": self.causal,

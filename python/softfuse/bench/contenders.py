@@ -102,6 +102,7 @@ PEERS: dict[str, Callable[[Workload], Call | None]] = {
     "scipy": _scipy,
     # No row operation has these.
     "chunked": lambda _: None,  # PyTorch's own linear_cross_entropy.
+    "trl": lambda _: None,  # Its chunked log-probabilities and divergence.
     "product": lambda _: None,  # The matrix product alone.
     "sdpa": lambda _: None,  # scaled_dot_product_attention, with the backend of its choice...
     "flash": lambda _: None,  # ...or with this one...

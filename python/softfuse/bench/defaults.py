@@ -75,7 +75,9 @@ def _heads(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
         yield case((_GPU_HEADS if on_gpu else _CPU_HEADS)[0])
         return
     yield from map(case, _GPU_HEADS)
-    if OPERATIONS[operation].is_step:
+    if operation == "linear_cross_entropy":
+        yield replace(case((16_384, 4096, 128_256)), ignored=0.75)
+        yield replace(case((8192, 2304, 256_000)), softcap=30.0)
         yield replace(case(_GPU_HEADS[-1]), max_workspace=256 * 2**20)
         yield case((32_768, 4096, 128_256))
 

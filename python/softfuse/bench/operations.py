@@ -39,7 +39,8 @@ class Operation:
         self.is_attention = "q" in arguments
         self.is_product = "v" in arguments  # Attention is one too.
         self.is_linear = "weight" in arguments
-        self.is_loss = "target" in arguments
+        self.has_teacher = "beta" in self.parameters
+        self.is_loss = "target" in arguments or self.has_teacher
         self.is_topk = isinstance(arguments.get("k"), int)
         self.is_head = self.is_linear and self.is_loss
         self.is_fused = self.is_linear or self.is_product
@@ -64,6 +65,7 @@ OPERATIONS = {
     "softmax_step": Operation("softmax", timed="step", any_axis=True),
     "cross_entropy": Operation("cross_entropy", 8, timed="step", any_axis=True),
     "token_logprobs": Operation("token_logprobs", 8, timed="step"),
+    "divergence": Operation("divergence", 21, timed="step"),
     "softmax_topk": Operation("softmax_topk", 9),
     "softmax_matmul": Operation("softmax_matmul", 9),
     "softmax_matmul_step": Operation("softmax_matmul", timed="step"),
@@ -74,5 +76,7 @@ OPERATIONS = {
     "linear_softmax_topk": Operation("linear_softmax_topk", 12),
     "linear_cross_entropy": Operation("linear_cross_entropy", 11, timed="step"),
     "linear_token_logprobs": Operation("linear_token_logprobs", 11),
+    "linear_token_logprobs_step": Operation("linear_token_logprobs", timed="step"),
+    "linear_divergence": Operation("linear_divergence", 25, timed="step"),
 }
 FUNCTIONS = {name: each for name, each in OPERATIONS.items() if name == each.name}

@@ -42,7 +42,8 @@ class ScoreOptions:
         if case.mask == "packed":
             self.offsets = torch.as_tensor(document_offsets(case.length), device=like.device)
             self.of_scores |= {"mask": None, "causal": True, "cu_seqlens": self.offsets}
-        self.keywords = self.of_scores | {"dropout": case.dropout} if case.has_options else {}
+        dropout = {"dropout": case.dropout} if case.dropout else {}
+        self.keywords = self.of_scores | dropout if case.has_options else {}
 
     def additive_mask(self, rows: Indices) -> Tensor:
         case, device = self.case, self.like.device

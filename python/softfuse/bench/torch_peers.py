@@ -29,11 +29,13 @@ def function_of(name: str, work: Workload, score: ScoreOptions, unfused: Call) -
         return attention_peers.function_of(name, score)
     if name == "product" and kind.is_fused:
         return _products(work)
-    if name == "chunked" and case.operation == "linear_cross_entropy":
+    if name == "chunked" and case.operation == "linear_cross_entropy" and not case.has_options:
         if not hasattr(torch.nn, "LinearCrossEntropyOptions"):
             raise ImportError("this PyTorch has no linear_cross_entropy")
         options = torch.nn.LinearCrossEntropyOptions()  # Without them, it makes all logits.
         return _on_a_matrix(lambda *each: functional.linear_cross_entropy(*each, options=options))
+    if name == "trl" and work.on_gpu and not case.has_options:
+        return _trl(case)
     return _liger(work) if name == "liger" and work.on_gpu else None
 
 
@@ -58,7 +60,7 @@ def in_place_of_steps(case: Case) -> Call | None:
         logs = widened(logits, torch.float32).log_softmax(-1)
         return ((logs.exp() * logs).sum(-1) - logs.gather(-1, target[..., None])[..., 0]).mean()
 
-    if case.operation == "linear_cross_entropy":
+    if case.operation == "linear_cross_entropy" and not case.has_options:
         return _on_a_matrix(lambda x, w, target: cross_entropy(functional.linear(x, w), target))
     return {"cross_entropy": cross_entropy, "token_logprobs": loss_less_entropy}.get(case.operation)
 
@@ -90,15 +92,19 @@ def _preallocated_steps(work: Workload, score: ScoreOptions) -> Call | None:
 
 
 def _products(work: Workload) -> Call:
-    """The matrix products alone."""
+    """The matrix products alone, over the counted rows."""
     kind = work.case.kind
     if kind.is_product:
         values_out = as_tensor(work.out)
         return lambda a, v: torch.matmul(a, v, out=values_out)
     out = None if work.on_gpu or kind.is_loss else _matrix(_logits(work))
 
-    def products(x: Tensor, weight: Tensor, *_: Any) -> Any:
-        x = _matrix(x)
+    counted = int((work.inputs[0][2] >= 0).sum()) if work.case.ignored else None
+
+    def products(x: Tensor, weight: Tensor, *others: Any) -> Any:
+        if kind.has_teacher:
+            torch.mm(_matrix(others[0]), others[1].T)
+        x = _matrix(x)[:counted]
         logits = torch.mm(x, weight.T, out=out)
         return (logits @ weight, logits.T @ x) if kind.is_step else logits
 
@@ -107,16 +113,42 @@ def _products(work: Workload) -> Call:
 
 def _liger(work: Workload) -> Call | None:
     case = work.case
-    if case.operation == "linear_cross_entropy":
-        from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+    if case.operation == "linear_cross_entropy" and case.scale == 1:
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
-        return _on_a_matrix(lambda *each: LigerFusedLinearCrossEntropyFunction.apply(*each)[0])
+        loss = LigerFusedLinearCrossEntropyLoss(softcap=case.softcap)
+        return _on_a_matrix(lambda x, weight, target: loss(weight, x, target))
+    if case.operation == "linear_divergence" and not case.has_options:
+        from liger_kernel.transformers import LigerFusedLinearJSD
+
+        jsd = LigerFusedLinearJSD(jsd_beta=case.beta)
+        return lambda x, weight, other, of_other: jsd(
+            _matrix(x), weight, _matrix(other), of_other, None
+        )
     if case.operation != "cross_entropy" or not work.x.movedim(case.dim, -1).is_contiguous():
         return None
     from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
 
     apply = LigerCrossEntropyFunction.apply
     return lambda logits, target: apply(logits.view(-1, case.length), target.view(-1), None)[0]
+
+
+def _trl(case: Case) -> Call | None:
+    if case.kind.name == "linear_token_logprobs":
+        from trl.kernels import ChunkedLogProbFunction
+
+        options = 1.0, 32_768, None, 1.0, ("entropy",)  # As its trainers call it.
+        logprobs = ChunkedLogProbFunction.apply
+        return _on_a_matrix(lambda x, w, target: logprobs(x, w, None, target, *options)[:2])
+    if case.kind.name != "linear_divergence":
+        return None
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    def divergence(x: Tensor, weight: Tensor, teacher_x: Tensor, teacher_weight: Tensor) -> Any:
+        layers = _matrix(x), weight, None, _matrix(teacher_x), teacher_weight, None
+        return ChunkedDivergenceFunction.apply(*layers, case.beta)[0].mean()
+
+    return divergence
 
 
 def _on_a_matrix(loss: Call) -> Call:

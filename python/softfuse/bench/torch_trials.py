@@ -39,7 +39,10 @@ class TorchTrial(Trial):
         case, kind = self.case, self.kind
         torch.manual_seed(1)
         self.score = ScoreOptions(case, self.x)
-        self.options = {"entropy": True} if "entropy" in kind.parameters else {}
+        self.options: dict[str, Any] = {"entropy": True} if "entropy" in kind.parameters else {}
+        self.options |= {"beta": case.beta} if kind.has_teacher else {}
+        self.names = list(case.arguments)[1:]  # Of the others.
+        self.style = "exact" if case.ignored else "usual"
         self.sharing = self.row_count  # How many neighbouring rows share the other operands.
         if kind.is_product:
             self.sharing //= math.prod(self.others[0].shape[:-2])
@@ -78,7 +81,7 @@ class TorchTrial(Trial):
     def unfused(self, **options: Any) -> Call:
         """The operation as a PyTorch user writes it."""
         options |= self.options | self.score.keywords
-        steps = functools.partial(self.kind.steps, style="usual", **options)
+        steps = functools.partial(self.kind.steps, style=self.style, **options)
         return torch_peers.in_place_of_steps(self.case) or steps
 
     def timed(self, function: Call) -> Call:
@@ -145,7 +148,9 @@ class TorchTrial(Trial):
 
     def shared(self, arrays: Sequence[Any], row: int) -> list[Tensor]:
         """What that row takes of the operands among `arrays`, or of their gradients."""
-        operands = [each for each in arrays if _is_operand(each)]
+        operands = [
+            each for name, each in zip(self.names, arrays, strict=False) if _is_trained(name, each)
+        ]
         if not self.kind.is_product:
             return operands
         return [each.reshape(-1, *each.shape[-2:])[row // self.sharing] for each in operands]
@@ -154,15 +159,18 @@ class TorchTrial(Trial):
         """The results for a chunk of rows. `operands` are theirs in float64, if made already."""
         x, *shared = operands or self.exact_operands(rows)
         others = list(self.others)
-        for place, each in enumerate(others):
-            if torch.is_tensor(each):
-                others[place] = shared.pop(0) if _is_operand(each) else self.rows_of(each, rows)
+        for place, (name, each) in enumerate(zip(self.names, others, strict=True)):
+            if _is_trained(name, each):
+                others[place] = shared.pop(0)
+            elif torch.is_tensor(each):
+                own = each if name == "teacher_weight" else self.rows_of(each, rows)
+                others[place] = own.double() if own.is_floating_point() else own
         options |= self.options | {"scale": self.score.scale, "softcap": self.case.softcap}
         if self.case.causal or self.case.mask:  # Rows that are taken out lose their place...
             options["mask"] = self.score.additive_mask(rows)  # ...so the band becomes a mask.
         if self.kept is not None:
             options |= {"dropout": self.case.dropout, "seed": self.rows_of(self.kept, rows)}
-        return as_tuple(self.kind.steps(x, *others, style="usual", **options))
+        return as_tuple(self.kind.steps(x, *others, style=self.style, **options))
 
     def exact_operands(self, rows: Indices) -> list[Tensor]:
         x = torch.cat([self.rows_of(each, rows) for each in self.firsts])
@@ -198,7 +206,8 @@ class Step(TorchTrial):
         return lambda _, target: call(own, target)
 
     def timed(self, function: Call) -> Call:
-        places = [place for place, size in enumerate(self.case.operand_bytes) if size]
+        named = enumerate(zip(self.case.arguments, self.work.inputs[0], strict=True))
+        places = [place for place, (name, each) in named if _is_trained(name, each)]
 
         def step(*given: Any) -> Any:
             arguments = list(given)
@@ -238,9 +247,13 @@ class Step(TorchTrial):
 
     def _backward(self, rows: Indices, x: Tensor, shared: list[Tensor]) -> Any:
         """Adds those rows' share to the leaves' gradients, and gives their share of the result."""
-        out = _objective(self.exact(rows, [x, *shared]))
+        is_summed = {"reduction": "sum"} if self.case.ignored else {}
+        out = _objective(self.exact(rows, [x, *shared], **is_summed))
         upstream = None if self.upstream is None else self.rows_of(self.upstream, rows).double()
-        out = out * len(rows) / self.row_count if upstream is None else out
+        if upstream is None:
+            out = (
+                out / (self.others[1] >= 0).sum() if is_summed else out * len(rows) / self.row_count
+            )
         if out.requires_grad:
             out.backward(upstream)
         return out.detach()
@@ -271,8 +284,8 @@ class Backward(TorchTrial):
         return [direct - probabilities * direct.sum(-1, keepdims=True)]
 
 
-def _is_operand(argument: Any) -> bool:
-    return torch.is_tensor(argument) and argument.is_floating_point()
+def _is_trained(name: str, argument: Any) -> bool:
+    return torch.is_tensor(argument) and argument.is_floating_point() and "teacher" not in name
 
 
 def _objective(results: Any) -> Any:

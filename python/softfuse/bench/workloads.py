@@ -21,6 +21,7 @@ Call: TypeAlias = Callable[..., Any]  # It takes the operation's positional argu
 Timer: TypeAlias = Callable[[], float]
 
 _SLICED_OFF = 64  # Entries at the end of each row.
+_SEQUENCE = 2048  # Labels, of which the first may be ignored, as a prompt's are.
 
 
 def as_tensor(array: Any) -> Any:
@@ -59,7 +60,10 @@ class Workload(ABC):
         if isinstance(argument, int):
             return argument
         if isinstance(argument, Labels):
-            return self.device.upload(argument.draw(self._generator))
+            labels = argument.draw(self._generator)
+            period = min(labels.size, _SEQUENCE)
+            labels.flat[np.arange(labels.size) % period < self.case.ignored * period] = -100
+            return self.device.upload(labels)
         case, shape = self.case, argument.shape
         is_laid_out = case.kind.is_attention or name == case.kind.inputs[0]
         layout = case.layout if is_laid_out else None

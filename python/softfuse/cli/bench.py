@@ -91,6 +91,8 @@ def _cases(flags: argparse.Namespace, operation: str, dtype: str, on_gpu: bool) 
             "key_heads": flags.key_heads,
             "transposed": flags.transposed,
             "max_workspace": flags.max_workspace and flags.max_workspace * 2**20,
+            "ignored": flags.ignored,
+            "beta": flags.beta,
             "tf32": flags.tf32 and dtype == "float32" and case.kind.is_fused,
         }
         changes = {name: value for name, value in given.items() if value}

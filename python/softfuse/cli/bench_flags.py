@@ -44,10 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several("--features", help=features)
     add("--transposed", action="store_true", help="store a layer's weight as (features, classes)")
     add("--max-workspace", type=_positive, metavar="MIB", help="for softfuse's linear losses")
+    ignored = "the share of each 2,048 targets that linear_cross_entropy ignores"
+    add("--ignored", type=float, default=0.0, metavar="SHARE", help=ignored)
+    add("--beta", type=float, default=0.0, help="for the divergences; 0.5 is Jensen-Shannon")
     add("--tf32", action="store_true", help="lets every contender's float32 products use TF32")
-    add("--scale", type=float, default=1.0, help="for softmax or a product, of a given size")
+    add(
+        "--scale",
+        type=float,
+        default=1.0,
+        help="for softmax, a product or a linear loss, of a given size",
+    )
     add("--softcap", type=_positive, help="likewise")
-    add("--causal", action="store_true", help="likewise")
+    add("--causal", action="store_true", help="likewise, but for a loss")
     window = "with --causal or --mask window: those before the diagonal"
     add("--window", type=_positive, metavar="KEYS", help=window)
     mask = "likewise: a random one, a bias for each head, a boolean pattern, or packed documents"
@@ -76,15 +84,23 @@ def score_options(flags: argparse.Namespace) -> dict[str, Any]:
     return options if Case("softmax", "", (), **options).has_options else {}
 
 
+def _taking_options(flags: argparse.Namespace) -> list[str]:
+    """A hidden target would have an infinite loss."""
+    hides = flags.causal or flags.mask or flags.dropout
+    return ["softmax", *_PRODUCTS, *([] if hides else _HEADS)]
+
+
 def default_operations(flags: argparse.Namespace) -> list[str]:
     """All that the flags and the shapes apply to. If none is left, `mistakes` says why."""
     limits = [
         (flags.max_workspace, _HEADS),
+        (flags.ignored, ["linear_cross_entropy"]),
+        (flags.beta, [name for name, each in OPERATIONS.items() if each.has_teacher]),
         (flags.key_heads or flags.mask == "packed", _ATTENTION),
         (flags.layer or flags.features or flags.transposed, _LINEAR),
         (flags.width, _PRODUCTS),
         (flags.tf32, _PRODUCTS + _LINEAR),
-        (score_options(flags), ["softmax", *_PRODUCTS]),
+        (score_options(flags), _taking_options(flags)),
         (not find_spec("torch"), [n for n in OPERATIONS if not Case(n, "", ()).needs_torch]),
         (any(len(shape) < 2 for shape in flags.shape), OPERATIONS.keys() - _PRODUCTS),
         (flags.dim != -1, [name for name, each in OPERATIONS.items() if each.any_axis]),
@@ -125,10 +141,10 @@ def mistakes(flags: argparse.Namespace) -> Iterator[str]:
     has_batch = any(size > 1 for shape in shapes for size in shape[:-3])
     if flags.mask == "packed" and (has_batch or operations - {*_ATTENTION}):
         yield f"--mask packed needs the operation {' or '.join(_ATTENTION)}, and a batch of 1"
-    if options and (operations - {"softmax", *_PRODUCTS} or not has_scores):
+    if options and (operations - {*_taking_options(flags)} or not (has_scores or flags.layer)):
         yield (
             "--scale, --softcap, --causal, --mask and --dropout need softmax, softmax_matmul "
-            "or attention, and a --shape or --length"
+            "or attention, and a --shape or --length. The first two also serve a linear loss"
         )
     if options and (flags.in_place or not 0 <= flags.dropout < 1):
         yield "the options of softmax need a --dropout from 0 to under 1, and no --in-place"
@@ -149,6 +165,10 @@ def mistakes(flags: argparse.Namespace) -> Iterator[str]:
         yield f"--tf32 needs one of the operations {', '.join(_PRODUCTS + _LINEAR)}"
     if flags.max_workspace and operations - {*_HEADS}:
         yield f"--max-workspace needs the operation {' or '.join(_HEADS)}"
+    if flags.ignored and (operations != {"linear_cross_entropy"} or not 0 < flags.ignored < 1):
+        yield "--ignored needs the operation linear_cross_entropy, and a share under 1"
+    if not 0 <= flags.beta <= 1:
+        yield f"--beta is {flags.beta}; expected 0 to 1"
     if (flags.width or flags.features) and not has_scores:
         yield f"--{'width' if flags.width else 'features'} needs a --shape or --length"
     for sizes in flags.layer:

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 import math
 import timeit
 from collections.abc import Iterator
@@ -57,10 +56,11 @@ def execute(arguments: argparse.Namespace) -> None:
 
 def _compare(operation: Operation, sizes: Sizes, device: Device) -> Iterator[tuple[Any, ...]]:
     """Each contender's label, error, seconds and bytes moved."""
-    given = draw(operation.example(sizes), np.random.default_rng(0))
+    example = operation.example(sizes)
+    given = draw(example, np.random.default_rng(0))
     options = {"reduction": "none"} if "reduction" in operation.parameters else {}
     steps = functools.partial(operation.steps, style="naive", **options)
-    expected = _floats(steps(*map(_exact_part, given, itertools.count())), Device())
+    expected = _floats(steps(*map(_exact_part, given, example)), Device())
     placed = [each if isinstance(each, int) else device.upload(each) for each in given]
     calls = {"steps": functools.partial(steps, *placed)}
     if find_spec("torch") and not isinstance(device, CupyGpu):
@@ -91,13 +91,12 @@ def _sdpa(*matrices: Any) -> Any:
     return scaled_dot_product_attention(*[each[None, None] for each in matrices])[0, 0]
 
 
-def _exact_part(argument: Any, place: int) -> Any:
-    """For the checked rows. Only the first operand and the labels have a part for each row."""
+def _exact_part(argument: Any, name: str) -> Any:
+    """For the checked rows."""
     if isinstance(argument, int):
         return argument
-    if argument.dtype.kind == "i":
-        return argument[:_CHECKED_ROWS]
-    return (argument if place else argument[:_CHECKED_ROWS]).astype(np.float64)
+    part = argument if name.endswith(("weight", "bias", "k", "v")) else argument[:_CHECKED_ROWS]
+    return part if part.dtype.kind == "i" else part.astype(np.float64)
 
 
 def _floats(results: Any, device: Device) -> Any:

@@ -11,6 +11,7 @@ from softfuse._errors import CommandError
 from softfuse.bench.operations import Operation
 from softfuse.cli.array_types import FLOAT64, Array, float_type
 from softfuse.cli.blocks import Block, Logits, cut, groups
+from softfuse.cli.locations import Location
 from softfuse.cli.outputs import probability_type
 from softfuse.cli.read_arrays import read_array, read_operands
 from softfuse.cli.score_flags import ScoreFlags, broadcast
@@ -20,7 +21,7 @@ _LEAST_LOSS_ROW_BYTES = 256
 
 
 def read(arguments: argparse.Namespace, operation: Operation) -> Logits:
-    x, weight = _read_operands(arguments)
+    x, weight = read_layer(arguments, arguments.inputs[:2])
     classes, features = weight.shape
     shape = (*x.shape[:-1], classes)
     residual = None
@@ -49,24 +50,24 @@ def read(arguments: argparse.Namespace, operation: Operation) -> Logits:
                 f"expected {(classes,)}, a bias for each class"
             )
         try:
-            placed = _upload(device, weight)
+            placed = upload(device, weight)
         except (MemoryError, RuntimeError) as error:  # PyTorch's lack of memory is the second.
             raise CommandError(
                 f"cannot hold the whole of {arguments.inputs[1]} on {device.name}: {error}"
             ) from error
-        options = {"bias": None if bias is None else _upload(device, bias)}
+        options = {"bias": None if bias is None else upload(device, bias)}
         for rows in groups(x.shape[:-1], row_bytes):
             own = options | score.for_block((*rows, slice(0, classes)), device)
             if residual is not None:
-                own["residual"] = _upload(device, cut(residual, rows))
-            yield rows, (_upload(device, cut(x, rows)), placed), own
+                own["residual"] = upload(device, cut(residual, rows))
+            yield rows, (upload(device, cut(x, rows)), placed), own
 
     return Logits(device, shape, score.row_shape, x.ndim - 1, x.dtype, blocks())
 
 
-def _read_operands(arguments: argparse.Namespace) -> tuple[Array, Array]:
+def read_layer(arguments: argparse.Namespace, files: list[Location]) -> tuple[Array, Array]:
     """x, and the weight as (classes, features)."""
-    (x, stored), found = read_operands(arguments.inputs[:2], arguments.scratch)
+    (x, stored), found = read_operands(files, arguments.scratch)
     weight = stored.T if arguments.transposed else stored
     fits = [x.shape[-1:] == (size,) for size in weight.shape]
     if len(fits) == 2 and fits[1]:
@@ -78,8 +79,8 @@ def _read_operands(arguments: argparse.Namespace) -> tuple[Array, Array]:
     )
 
 
-def _upload(device: Device, array: Array) -> Any:
+def upload(device: Device, array: Array) -> Any:
     """A matrix keeps the order that it is stored in, since the kernels take either."""
     if array.ndim == 2 and np.isfortran(array):
-        return _upload(device, array.T).T
+        return upload(device, array.T).T
     return device.upload(array.astype(float_type(array.dtype), copy=False))

@@ -20,7 +20,7 @@ from softfuse.cli.write_arrays import create_arrays
 
 _STATE = ("max", "sum")
 _PART = ("out", *_STATE)
-_TOKENS = ("logprobs", "entropy")
+_TOKENS = ("logprobs", "entropy", "predictions")
 
 
 def check_output(arguments: argparse.Namespace) -> None:
@@ -105,7 +105,8 @@ def _result_names(arguments: argparse.Namespace) -> tuple[str, ...]:
         return _PART
     if arguments.operation == "merge_states":
         return _STATE
-    return _TOKENS if arguments.entropy else FUNCTIONS[arguments.operation].results
+    asked = [name for name in _TOKENS[1:] if getattr(arguments, name)]
+    return (_TOKENS[0], *asked) if asked else FUNCTIONS[arguments.operation].results
 
 
 def _output_keys(arguments: argparse.Namespace) -> list[str]:

@@ -28,13 +28,14 @@ def run(arguments: argparse.Namespace, operation: Operation) -> None:
     layouts = _layouts(arguments, operation, logits)
     if "dtype" in operation.parameters:
         options["dtype"] = logits.device.dtype(layouts[0].dtype)
-    target = targets.Target(arguments, operation, logits) if operation.is_loss else None
+    read_target = targets.Teacher if operation.has_teacher else targets.Target
+    target = read_target(arguments, operation, logits) if operation.is_loss else None
     options |= target.options if target else {}
     sums = []
     with create_output(arguments, logits.row_shape, *layouts) as (outs, advance):
         for rows, operands, own_options in logits.blocks:
-            operands += (target.upload(rows),) if target else ()
-            results = operation.function(*operands, **options, **own_options)
+            others, of_target = target.upload(rows) if target else ((), {})
+            results = operation.function(*operands, *others, **options, **own_options, **of_target)
             if options.get("reduction") == "sum":
                 sums.append(float(results))
             else:
@@ -72,7 +73,8 @@ def _layouts(arguments: argparse.Namespace, operation: Operation, logits: Logits
         if not 0 <= k <= length:
             raise CommandError(f"-k is {k}; expected 0 to the row length, {length}")
         return [Layout((*shape, k), each) for each in (reduced_type(logits.dtype), np.dtype("i8"))]
-    return [Layout(shape, reduced_type(logits.dtype))]
+    floats = [Layout(shape, reduced_type(logits.dtype))] * (2 if arguments.entropy else 1)
+    return [*floats, Layout(shape, np.dtype("i8"))] if arguments.predictions else floats
 
 
 def _read_logits(arguments: argparse.Namespace, operation: Operation) -> Logits:

@@ -22,7 +22,9 @@ from softfuse.distributed._framework import SliceFramework
 __all__ = [
     "attention",
     "cross_entropy",
+    "divergence",
     "linear_cross_entropy",
+    "linear_divergence",
     "linear_token_logprobs",
     "log_softmax",
     "logsumexp",
@@ -60,8 +62,14 @@ def cross_entropy(logits: Tensor, target: Tensor, *, group: Group = None, **opti
 
 
 def token_logprobs(logits: Tensor, target: Tensor, *, group: Group = None, **options: Any) -> Any:
-    """The log-probabilities, and with `entropy=True` the entropies, on every rank."""
+    """The log-probabilities, and any entropies and predictions, on every rank."""
     return softfuse.token_logprobs(_on(logits, group), target, **options)
+
+
+def divergence(student: Tensor, teacher: Tensor, *, group: Group = None, **options: Any) -> Tensor:
+    """The divergence, on every rank, from the same slice of both models' logits."""
+    result: Tensor = softfuse.divergence(_on(student, group), teacher, **options)
+    return result
 
 
 def linear_cross_entropy(
@@ -89,6 +97,23 @@ def linear_token_logprobs(
 ) -> Any:
     """As `token_logprobs`, for a layer that is sliced as in `linear_cross_entropy`."""
     return softfuse.linear_token_logprobs(_on(x, group), weight, target, bias, **options)
+
+
+def linear_divergence(
+    x: Tensor,
+    weight: Tensor,
+    teacher_x: Tensor,
+    teacher_weight: Tensor,
+    bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    *,
+    group: Group = None,
+    **options: Any,
+) -> Tensor:
+    """As `divergence`, for two layers that are sliced alike, as in `linear_cross_entropy`."""
+    layers = weight, teacher_x, teacher_weight, bias, teacher_bias
+    result: Tensor = softfuse.linear_divergence(_on(x, group), *layers, **options)
+    return result
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, **options: Any) -> Any:

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/blend.h"
+#include "core/live_rows.h"
 #include "core/problems.h"
 #include "core/product.h"
 #include "core/topk/topk.h"
@@ -27,6 +28,8 @@ struct Logits {
   Matrix bias{};  // It and the residual count in the first part.
   Matrix residual{};
   bool tf32 = false;
+  LiveRows live{};              // Of x, or with...
+  bool sums_live_rows = false;  // ...this, of the features.
 
   Tiling tiling{};  // Its keys are features, and its columns the classes of a chunk.
   int64_t row_tiles = 0;
@@ -40,7 +43,7 @@ struct Logits {
   [[nodiscard]] SOFTFUSE_INLINE int64_t work_tiles() const { return row_tiles * chunks * parts; }
   [[nodiscard]] SOFTFUSE_INLINE int64_t steps() const { return ceil_div(features(), tiling.keys); }
 
-  void set_tiling(const Tiling& chosen) {
+  SOFTFUSE_INLINE void set_tiling(const Tiling& chosen) {
     constexpr int64_t kCachedBytes = 16 << 20;
     tiling = chosen;
     row_tiles = ceil_div(height(), tiling.rows);
@@ -51,15 +54,31 @@ struct Logits {
     group = ceil_div(row_tiles, std::max<int64_t>(groups, 1));
   }
 
+  // For a kernel, since it reads the device's memory.
+  [[nodiscard]] SOFTFUSE_INLINE Logits live_part() const {
+    Logits part = *this;
+    if (!live.present()) return part;
+    if (sums_live_rows) {
+      part.x.columns = part.weight.columns = live.among(features());
+    } else {
+      part.x.rows = live.among(height());
+    }
+    part.set_tiling(tiling);
+    return part;
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE Span features_of(int64_t part, int64_t count) const {
+    const Span own = share_of({0, steps()}, part, count);
+    return overlap({0, features()}, {own.first * tiling.keys, own.last * tiling.keys});
+  }
+
   // Neighbours share their chunk of the weight.
   [[nodiscard]] SOFTFUSE_INLINE LinearWorkTile work_tile(int64_t index) const {
     LinearWorkTile work_tile{
         .rows = {}, .classes = {0, classes()}, .features = {0, features()}, .chunk = 0, .part = 0};
     if (parts > 1) {
       work_tile.part = take_digit(index, parts);
-      const Span own = share_of({0, steps()}, work_tile.part, parts);
-      work_tile.features =
-          overlap(work_tile.features, {own.first * tiling.keys, own.last * tiling.keys});
+      work_tile.features = features_of(work_tile.part, parts);
     }
     if (chunks > 1) {
       work_tile.chunk = take_digit(index, group * chunks);

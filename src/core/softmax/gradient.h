@@ -7,6 +7,9 @@
 //
 // with a few coefficients for each row, and with u in the first bracket for softmax alone. The
 // score options then carry that back to x, the mask and the temperature.
+//
+// At the target of a confident row, p * weight and the hit cancel. What is left of them is then a
+// coefficient of its own.
 #pragma once
 
 #include "core/loss/targets.h"
@@ -34,8 +37,15 @@ struct Coefficients {
   Real direct = 0;
   Real uniform = 0;
   Real hit = 0;
-  bool silent = false;  // The row's gradient is 0, whatever it holds.
+  Real top_score = kNaN<Real>;  // The max, in a confident row. A target that has it gets...
+  Real top = 0;                 // ...this. With `direct`, this and weight + direct * u.
+  bool silent = false;          // The row's gradient is 0, whatever it holds.
   int64_t target = -1;  // Last, since nvcc stores a struct that ends in padding byte by byte.
+
+  // From p times its bracket.
+  [[nodiscard]] SOFTFUSE_INLINE Real at_target(Real score, Real usual) const {
+    return score == top_score ? top : usual + hit;
+  }
 };
 
 struct GradientSums {
@@ -59,9 +69,11 @@ struct GradientProblem : ScoreSource {
   static constexpr bool kApplies = true;
 
   Forward forward = Forward::kSoftmax;
-  bool from_output = false;  // x holds the forward pass's result.
-  Matrix upstream{};         // Of each entry, or of each chosen one.
-  Operand row_upstream{};    // Of a reduction or a loss, by default 1; or of a given state's sum.
+  bool from_output = false;   // x holds the forward pass's result.
+  Matrix upstream{};          // Of each entry, or of each chosen one.
+  Operand row_upstream{};     // Of a reduction or a loss, by default 1; or of a given state's sum.
+  int64_t upstream_step = 0;  // From that of one of a row's targets to the next.
+  bool leaves_hits = false;   // Of several targets, to a HitMap.
   Operand entropy_upstream{};
   Operand denominator{};  // Of a mean.
   StateOperand state{};   // Given to softmax, or found by a reduction.
@@ -101,10 +113,10 @@ struct GradientProblem : ScoreSource {
   };
 
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Row<Real> reduce_row(int64_t index) const {
+  [[nodiscard]] SOFTFUSE_INLINE Row<Real> reduce_row(int64_t place) const {
     const Matrix& second = second_input();
-    return {row<Real>(index), second.present() ? second.offset(rows, index) : 0,
-            x_gradient.offset(rows, index), dropout.active ? dropout_of(index) : RowDropout{}};
+    return {targets.row_at<Real>(*this, place), second.present() ? second.offset(rows, place) : 0,
+            x_gradient.offset(rows, place), dropout.active ? dropout_of(place) : RowDropout{}};
   }
 
   template <class Real>
@@ -170,43 +182,26 @@ struct GradientProblem : ScoreSource {
 
   // For the operations whose forward pass kept all that is needed.
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Coefficients<Real> from_saved(int64_t row) const {
-    const bool is_loss = forward >= Forward::kCrossEntropy;
-    const State<double> own = (is_loss ? targets.state : state).read<double>(rows, row);
+  [[nodiscard]] SOFTFUSE_INLINE Coefficients<Real> from_saved(int64_t place) const {
+    const int64_t row = targets.order.row_at(place);
+    if (is_loss()) return of_loss<Real>(row);
+    const State<double> own = state.read<double>(rows, row);
     const double sum = total(own.sum);
-    double from = row_upstream.present() ? row_upstream.read(rows, row) : 1;
-    Coefficients<Real> result{
-        .max = static_cast<Real>(own.max),
-        .inverse_sum = static_cast<Real>(1 / sum),
-        .weight = static_cast<Real>(forward == Forward::kState ? from * sum : from),
-        .silent = sum == 0 && (masking.given || !is_loss)};
-    if (is_loss) {
-      const Targets::OfRow target = targets.of(*this, row);
-      const double divisor = denominator.present() ? denominator.number_at(0) : 1;
-      const double extra = targets.extra.read(rows, row);
-      from /= divisor;
-      result.target = target.index;
-      result.silent = result.silent || target.ignored || divisor == 0;
-      if (forward == Forward::kTokenLogProbs) {
-        const double gap =
-            entropy_upstream.present() ? entropy_upstream.read(rows, row) / divisor : 0;
-        result.weight = static_cast<Real>(-from - weighted(gap, extra));
-        result.gap = static_cast<Real>(gap);
-        result.hit = static_cast<Real>(from);
-      } else {
-        const double hard = -from * (1 - targets.smoothing);
-        const double z = weighted(2 * targets.z_loss, logsumexp_of(own));
-        result.weight = static_cast<Real>(from * (extra + z));
-        result.hit = static_cast<Real>(hard * target.weight);
-        if (targets.probabilities.present()) result.direct = static_cast<Real>(hard);
-        if (targets.smoothing > 0) {
-          const double visible = targets.visible.read(rows, row);
-          result.uniform = static_cast<Real>(-from * targets.smoothing / visible);
-        }
-      }
-      if (std::isnan(target.weight)) result.weight = kNaN<Real>;
-    }
-    return result;
+    const double from = upstream_of(row);
+    return {.max = static_cast<Real>(own.max),
+            .inverse_sum = static_cast<Real>(1 / sum),
+            .weight = static_cast<Real>(forward == Forward::kState ? from * sum : from),
+            .silent = sum == 0};
+  }
+
+  // Of the size of a loss's gradients in a row, but for the scores' slope.
+  [[nodiscard]] SOFTFUSE_INLINE double bound(int64_t place) const {
+    const Coefficients<double> with = from_saved<double>(place);
+    const double spread = weighted(
+        with.uniform, targets.saved.count_or_factor.read(rows, targets.order.row_at(place)));
+    return with.silent ? 0
+                       : std::fabs(with.weight) + std::fabs(with.gap) + std::fabs(with.hit) +
+                             std::fabs(spread);
   }
 
   template <class Real>
@@ -291,8 +286,11 @@ struct GradientProblem : ScoreSource {
     }
 
     // By value, so that the compiler knows that writing a gradient leaves them alone.
-    const auto [max, inverse_sum, weight, gap, direct, uniform, hit, silent, target] =
-        Coefficients<Real>(with);
+    const Coefficients<Real> own = with;
+    const Real max = own.max;
+    const Real inverse_sum = own.inverse_sum;
+    const Real weight = own.weight;
+    const Real gap = own.gap;
     if (!Fragment::kOnlyX && forward == Forward::kSoftmax) {
       for_each_slot([&](int i) { gradients[i] *= inverse_sum * (weight + entries.upstream[i]); });
     } else if (gap != 0) {
@@ -302,16 +300,22 @@ struct GradientProblem : ScoreSource {
     } else {
       for_each_slot([&](int i) { gradients[i] *= inverse_sum * weight; });
     }
-    if (!Fragment::kOnlyX && direct != 0) {
-      for_each_slot([&](int i) { gradients[i] += direct * entries.upstream[i]; });
+    if (!Fragment::kOnlyX && own.direct != 0) {
+      for_each_slot([&](int i) {
+        const Real hit = own.direct * entries.upstream[i];
+        gradients[i] = scores[i] == own.top_score ? (weight + hit) + own.top : gradients[i] + hit;
+      });
     }
-    if (uniform != 0) {
+    if (const int64_t at = own.target - fragment.entry(0); at >= 0 && at < fragment.count()) {
+      for_each_slot([&](int i) {
+        const Real at_target = own.at_target(scores[i], gradients[i]);
+        gradients[i] = i == static_cast<int>(at) ? at_target : gradients[i];
+      });
+    }
+    if (own.uniform != 0) {
       Real class_weights[Fragment::kSize];
       targets.read_weights(fragment, class_weights);
-      for_each_slot([&](int i) { gradients[i] += uniform * class_weights[i]; });
-    }
-    if (const int64_t at = target - fragment.entry(0); at >= 0 && at < fragment.count()) {
-      for_each_slot([&](int i) { gradients[i] += i == static_cast<int>(at) ? hit : 0; });
+      for_each_slot([&](int i) { gradients[i] += own.uniform * class_weights[i]; });
     }
     if constexpr (!Fragment::kOnlyX) {
       if (from_output && masking.mask.present() && std::isnan(fragment.sum(gradients))) {
@@ -324,6 +328,92 @@ struct GradientProblem : ScoreSource {
   }
 
  private:
+  [[nodiscard]] SOFTFUSE_INLINE bool is_loss() const { return forward >= Forward::kCrossEntropy; }
+
+  [[nodiscard]] SOFTFUSE_INLINE double upstream_of(int64_t row, int64_t which = 0) const {
+    if (!row_upstream.present()) return 1;
+    return row_upstream.number_at(row_upstream.offset(rows, row) + which * upstream_step);
+  }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Coefficients<Real> of_loss(int64_t row) const {
+    const State<double> own = targets.saved.state(rows, row);
+    const double inverse_sum = 1 / total(own.sum);
+    const double divisor = denominator.present() ? denominator.number_at(0) : 1;
+    const double extra = targets.saved.extra.read(rows, row);
+    const double from = upstream_of(row) / divisor;
+    Targets::OfRow target = targets.of(*this, row);
+    // Under a max of +inf, weights of 0 would silence the row's NaN.
+    Coefficients<Real> result{
+        .max = static_cast<Real>(std::isnan(inverse_sum) ? inverse_sum : own.max),
+        .inverse_sum = static_cast<Real>(inverse_sum)};
+    double hit = from;
+    double excess = 0;  // Of the weight over minus the hit.
+    if (forward == Forward::kTokenLogProbs) {
+      if (targets.per_row > 1) {
+        hit = add_up_hits(row, target, result.hit) / divisor;
+        result.hit /= static_cast<Real>(divisor);
+        result.direct = static_cast<Real>(1 / divisor);
+      }
+      const double gap =
+          entropy_upstream.present() ? entropy_upstream.read(rows, row) / divisor : 0;
+      result.gap = static_cast<Real>(gap);
+      excess = -weighted(gap, extra);
+    } else {
+      const double hard = -from * (1 - targets.smoothing);
+      hit = hard * target.weight;
+      excess = from * weighted(2 * targets.z_loss, logsumexp_of(own));
+      // Otherwise the mass is the target's weight, but rounded. A shard lacks another's target.
+      if (targets.smoothing > 0 || target.index < 0) excess += from * extra + hit;
+      if (targets.probabilities.present()) result.direct = static_cast<Real>(hard);
+      if (targets.smoothing > 0) {
+        const double visible = targets.saved.count_or_factor.read(rows, row);
+        result.uniform = static_cast<Real>(-from * targets.smoothing / visible);
+      }
+    }
+    const double weight = std::isnan(target.weight) ? kNaN<double> : excess - hit;
+    result.weight = static_cast<Real>(weight);
+    if (result.direct == 0) result.hit = static_cast<Real>(hit);
+    if (own.sum.rest >= 0 && own.sum.rest < 1) result.top_score = result.max;
+    result.top =
+        static_cast<Real>((result.direct == 0 ? excess : 0) - weight * own.sum.rest * inverse_sum);
+    result.silent = (total(own.sum) == 0 && masking.given) || target.ignored || divisor == 0;
+    result.target = target.index;
+    return result;
+  }
+
+  // Makes one target of a row's several, whose hits are u. `sizes` gets the sum of theirs.
+  template <class Real>
+  SOFTFUSE_INLINE double add_up_hits(int64_t row, Targets::OfRow& all, Real& sizes) const {
+    double sum = 0;
+    all = {.weight = 0, .ignored = true};
+    SOFTFUSE_ROLLED
+    for (int64_t which = 0; which < targets.per_row; ++which) {
+      const Targets::OfRow each = targets.of(*this, row, which);
+      const double hit = each.ignored ? 0 : upstream_of(row, which);
+      all = {.weight = all.weight + each.weight, .ignored = all.ignored && each.ignored};
+      sum += hit;
+      sizes += static_cast<Real>(std::fabs(hit));
+    }
+    return sum;
+  }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Fragment>
+  SOFTFUSE_INLINE void read_hits(int64_t row, const Fragment& fragment, Real* hits) const {
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < fragment.count(); ++i) hits[i] = 0;
+    SOFTFUSE_ROLLED
+    for (int64_t which = 0; which < targets.per_row && !leaves_hits; ++which) {
+      const int64_t index = targets.of(*this, row, which).index;
+      const int64_t at = index - fragment.entry(0);
+      if (index < 0 || at < 0 || at >= fragment.count()) continue;
+      const auto hit = static_cast<Real>(upstream_of(row, which));
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < fragment.count(); ++i) hits[i] += i == static_cast<int>(at) ? hit : 0;
+    }
+  }
+
   // Whether a row's gradients do, because a shift of its scores changes no result. Measuring the
   // scores from their max then spares the temperature's gradient most of its cancellation.
   [[nodiscard]] SOFTFUSE_INLINE bool sums_to_zero() const {
@@ -385,6 +475,8 @@ struct GradientProblem : ScoreSource {
       for (int i = 0; i < fragment.count(); ++i) {
         from[i] = is_hidden(entries.slopes[i]) || entries.scores[i] == constant ? 0 : from[i];
       }
+    } else if (targets.per_row > 1) {
+      read_hits(row.index, fragment, from);
     } else if (targets.probabilities.present() && targets.class_weight.present()) {
       Real class_weights[Fragment::kSize];
       fragment.load(targets.class_weight, 0, class_weights);
@@ -440,6 +532,43 @@ struct GradientProblem : ScoreSource {
   SOFTFUSE_INLINE void keep_coefficients(int64_t row) const {
     kept<Real>(row) =
         needs_totals() ? from_totals<Real>(row, chunks.of_row(row), true) : from_saved<Real>(row);
+  }
+};
+
+// Writes the gradient at each of a row's several targets again, with its hit. The pass over the row
+// then need not look for them.
+struct HitMap {
+  GradientProblem problem{};
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t count() const {
+    return problem.rows.count * problem.targets.per_row;
+  }
+  [[nodiscard]] int64_t cost() const { return 128 + 16 * problem.targets.per_row; }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Fragment>
+  SOFTFUSE_INLINE void solve(int64_t item) const {
+    const int64_t place = item / problem.targets.per_row;
+    const int64_t row = problem.targets.order.row_at(place);
+    const int64_t index = problem.targets.of(problem, row, item % problem.targets.per_row).index;
+    if (index < 0) return;
+    for (int64_t earlier = 0; earlier < item % problem.targets.per_row; ++earlier) {
+      if (problem.targets.of(problem, row, earlier).index == index) return;
+    }
+    const Fragment fragment(problem.entries, index, 1);
+    if (problem.wide) {
+      write<double>(place, fragment);
+    } else {
+      write<float>(place, fragment);
+    }
+  }
+
+ private:
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Fragment>
+  SOFTFUSE_INLINE void write(int64_t place, const Fragment& fragment) const {
+    static_cast<void>(
+        problem.apply(problem.reduce_row<Real>(place), problem.from_saved<Real>(place), fragment));
   }
 };
 

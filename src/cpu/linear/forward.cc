@@ -147,9 +147,13 @@ void run(int threads, const LinearProblem& problem, std::byte* workspace) {
 }
 
 void run(int threads, const ProductProblem& problem, std::byte* workspace) {
-  pour_into(problem.wide ? SOFTFUSE_DISPATCH(write_product<double>)
-                         : SOFTFUSE_DISPATCH(write_product<float>),
-            threads, problem, workspace);
+  ProductProblem live = problem;
+  live.logits = problem.logits.live_part();
+  const bool adds_nothing = live.logits.features() == 0 && live.blend.adds;
+  if (live.logits.height() == 0 || (adds_nothing && live.logits.parts == 1)) return;
+  pour_into(live.wide ? SOFTFUSE_DISPATCH(write_product<double>)
+                      : SOFTFUSE_DISPATCH(write_product<float>),
+            threads, live, workspace);
 }
 
 }  // namespace softfuse::cpu

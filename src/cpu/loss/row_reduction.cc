@@ -1,6 +1,7 @@
 // Losses and backward passes: each thread takes chunks, and goes through them fragment by fragment.
 #include <algorithm>
 
+#include "core/loss/divergence.h"
 #include "core/loss/loss.h"
 #include "core/softmax/gradient.h"
 #include "cpu/backend.h"
@@ -67,6 +68,11 @@ void reduce_one_chunk(const Problem& problem, Pass pass, int64_t index, int64_t 
   const Span span = problem.chunks.span_of(chunk, problem.length());
   if (pass == Pass::kMeasure) {
     problem.chunks.at(index, chunk) = measure(problem, row, span);
+  } else if constexpr (std::is_same_v<Problem, DivergenceProblem>) {
+    const auto coefficients = problem.template from_saved<Real>(index);
+    for_each_fragment(problem.entries, span, [&](const Fragment& fragment) HWY_ATTR {
+      problem.apply(row, coefficients, fragment);
+    });
   } else if constexpr (Problem::kApplies) {
     const Coefficients<Real> coefficients =
         pass == Pass::kApply
@@ -101,14 +107,15 @@ template <class Problem>
 void reduce_rows(int threads, const Problem& problem, Pass pass) {
   constexpr int64_t kRowCost = 64;  // In entries.
   auto* solve = SOFTFUSE_DISPATCH(reduce_chunks<Problem>);
+  const int64_t rows = problem.targets.order.live.among(problem.rows.count);
   parallel_for(
-      problem.rows.count * problem.chunks.per_row,
-      useful_threads(threads, problem.rows.count * (problem.length() + kRowCost)),
+      rows * problem.chunks.per_row, useful_threads(threads, rows * (problem.length() + kRowCost)),
       [&](int64_t first, int64_t last, int /*thread*/) { solve(problem, pass, first, last); });
 }
 
 template void reduce_rows(int, const LossProblem&, Pass);
 template void reduce_rows(int, const GradientProblem&, Pass);
+template void reduce_rows(int, const DivergenceProblem&, Pass);
 
 }  // namespace softfuse::cpu
 #endif

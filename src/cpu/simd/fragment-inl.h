@@ -100,6 +100,14 @@ class Fragment {
     });
   }
 
+  // Of positive normal numbers.
+  template <class Real>
+  HWY_NOINLINE void log(Real* values, bool /*roughly*/) const {
+    transform<Real>(values, values, count_, [](Vector<Real> value) HWY_ATTR {
+      return hn::Log(hn::ScalableTag<Real>(), value);
+    });
+  }
+
   // May miss a NaN, which the sum of the weights then keeps.
   template <class Real>
   [[nodiscard]] HWY_NOINLINE Real max(const Real* values) const {

@@ -28,13 +28,17 @@ class ColumnChunk {
         values_(reinterpret_cast<Real*>(scratch)) {
     if (problem.temperature.present() || problem.masking.given) {
       read_row_by_row();
-      return;
+    } else {
+      for_each_line(problem.x, [&](const Line& line, Real* values) {
+        gather(line, values, tile_.rows);
+        std::fill(values + tile_.rows, values + kColumns, Real{0});
+      });
+      if (problem.has_score_options()) score_all_alike();
     }
-    for_each_line(problem.x, [&](const Line& line, Real* values) {
-      gather(line, values, tile_.rows);
-      std::fill(values + tile_.rows, values + kColumns, Real{0});
-    });
-    if (problem.has_score_options()) score_all_alike();
+    for (int column = 0; column < tile_.rows && problem.left_out.present(); ++column) {
+      const int entry = problem.left_out_among(tile_.first_row + column, start_, length_);
+      if (entry >= 0) values_[entry * kColumns + column] = -kInfinity<Real>;
+    }
   }
 
   [[nodiscard]] const ColumnTile& tile() const { return tile_; }

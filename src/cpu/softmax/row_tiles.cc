@@ -16,6 +16,13 @@ HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
+template <class T>
+constexpr T kMinusInfinity = -kInfinity<T>;
+template <>
+constexpr Float16 kMinusInfinity<Float16>{0xfc00};
+template <>
+constexpr BFloat16 kMinusInfinity<BFloat16>{0xff80};
+
 int chunk_length(const RowProblem& problem, int64_t chunk) {
   return static_cast<int>(std::min<int64_t>(problem.length() - chunk * kRowChunk, kRowChunk));
 }
@@ -41,7 +48,7 @@ class RowSolver {
       const auto size = static_cast<int>(std::min<int64_t>(batch, last - row));
       const auto weights = [&](int i) { return weights_ + i * pitch; };
       for (int i = 0; i < size; ++i) {
-        scores[i] = rows_.scores(row + i, 0, length, buffer_ + i * pitch);
+        scores[i] = scores_to_reduce(row + i, 0, length, buffer_ + i * pitch);
         maxima[i] = max_of<Real>(scores[i], length);
       }
       Prefetcher prefetcher = rows_.prefetcher(row, 0, row);
@@ -112,6 +119,16 @@ class RowSolver {
  private:
   using Score = typename Rows::Score;
 
+  HWY_INLINE const Score* scores_to_reduce(int64_t row, int64_t start, int count, Real* buffer) {
+    const Score* scores = rows_.scores(row, start, count, buffer);
+    const int left_out = problem_.left_out_among(row, start, count);
+    if (left_out < 0) return scores;
+    auto* copy = reinterpret_cast<Score*>(buffer);
+    if (copy != scores) std::memcpy(copy, scores, count * sizeof(Score));
+    std::memcpy(copy + left_out, &kMinusInfinity<Score>, sizeof(Score));
+    return copy;
+  }
+
   template <class Any>
   [[nodiscard]] HWY_INLINE State<Any> settle(const State<Any>& state) const {
     return settled(state, !Rows::kIsPlain && problem_.masking.given);
@@ -129,7 +146,7 @@ class RowSolver {
                                     int64_t written_row) {
     const int64_t start = chunk * kRowChunk;
     const int count = chunk_length(problem_, chunk);
-    const Score* scores = rows_.scores(row, start, count, buffer_);
+    const Score* scores = scores_to_reduce(row, start, count, buffer_);
     const Real max = max_of<Real>(scores, count);
     Prefetcher prefetcher = rows_.prefetcher(row, start, written_row);
     return in_double(reduce_chunk<Result>(scores, count, max, weights, prefetcher));

@@ -155,7 +155,7 @@ class TransposedScores {
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
           float& value = own[2 * i + j];
-          value = with_slopes ? pair[j] * Scorer::cap_slope(value) : pair[j];
+          value = with_slopes ? pair[j] * tanh_slope(value) : pair[j];
         }
       }
     };

@@ -26,14 +26,12 @@ bool suits_hopper(const Attending<Problem>& problem, const DeviceLimits& limits)
          fits(problem.v);
 }
 
-// The hardware's tanh has 11 bits, so a larger cap would let a score be off by much.
 // Tiles of keys have to start where dropout's blocks of draws do.
 bool has_hopper_options(const MatmulSource& problem) {
-  constexpr float kLargestCap = 128;
   const Matrix& mask = problem.masking.mask;
   const bool has_usual_type =
       mask.dtype == DType::kBool || mask.dtype == DType::kFloat32 || mask.dtype == problem.x.dtype;
-  return problem.narrow_scorer.softcap <= kLargestCap &&
+  return problem.narrow_scorer.softcap <= kLargestFastCap &&
          (!mask.present() || (has_usual_type && problem.is_contiguous(mask))) &&
          !(problem.dropout.active && problem.masking.start % kDrawsPerBlock != 0);
 }

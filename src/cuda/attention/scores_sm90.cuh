@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/attention/tiles_sm90.cuh"
+#include "cuda/common/fast_tanh.cuh"
 
 namespace softfuse::cuda::sm90 {
 
@@ -64,7 +65,7 @@ class TileScorer {
                                               const Tile& tile) const {
     float factor = scorer_.scale;
     if (caps()) {
-      values.map([&](int /*half*/, int /*slot*/, float raw) { return tanh_of(raw); });
+      values.map([&](int /*half*/, int /*slot*/, float raw) { return fast_tanh(scorer_, raw); });
       factor = scorer_.softcap;
     }
     if (kOptions > Options::kCapAndBooleanMask && tile.adds()) {
@@ -73,11 +74,6 @@ class TileScorer {
     }
     tile.hide(values);
     return factor;
-  }
-
-  // The derivative of a capped score, over the scale, from its value.
-  __device__ __forceinline__ static float cap_slope(float value) {
-    return fmaxf(fmaf(-value, value, 1), 0);
   }
 
  private:
@@ -100,12 +96,6 @@ class TileScorer {
       return fmaxf(value * factor + bias, -kInfinity<float>);
     }
   };
-
-  [[nodiscard]] __device__ __forceinline__ float tanh_of(float raw) const {
-    float tanh = raw * (scorer_.scale * scorer_.inverse_softcap);
-    asm("tanh.approx.f32 %0, %0;" : "+f"(tanh));
-    return raw == -kInfinity<float> ? raw : tanh;
-  }
 
   const Scorer<float>& scorer_;
 };

@@ -48,7 +48,7 @@ bool has_vectors(const Matrix& array) {
 }  // namespace
 
 bool try_launch_copy(const Queue& queue, const CopyMap& map) {
-  if (map.summed.count != 1 || map.blend.adds) return false;
+  if (map.summed.count != 1 || map.blend.adds || map.live.present()) return false;
   const auto transposition = Transposition::of(map.kept, map.source, map.target);
   if (transposition && map.blend.factor == nullptr && !map.only_finite) {
     launch_transposition(queue, *transposition);

@@ -64,6 +64,18 @@ class FragmentSlots {
     for (int i = 0; i < kSize; ++i) weights[i] = exp_below(scores[i], shift);
   }
 
+  // `roughly` allows an absolute error of 2^-21 near 1.
+  template <class Real>
+  __device__ __forceinline__ static void log(Real* values, bool roughly) {
+    if (std::is_same_v<Real, float> && roughly) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) values[i] = __logf(values[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) values[i] = std::log(values[i]);
+    }
+  }
+
   template <class Real>
   __device__ __forceinline__ static Real max(const Real* values) {
     Real largest = values[0];
@@ -137,7 +149,7 @@ class GlobalFragment : public FragmentSlots<GlobalFragment<kSlots, kWidth, kKind
     }
     visit_loadable<Real>(array.dtype, [&]<class T>(T /*element*/) {
       const T* first = address<T>(array, row_offset);
-      if constexpr (kHasVectors<Real>) {
+      if constexpr (kHasVectors<Real> && kWidth * sizeof(T) % 4 == 0) {
         if (are_vectors(array, first)) {
           Packed<T, kWidth> vectors[kSlots / kWidth];
 #pragma unroll

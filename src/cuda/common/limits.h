@@ -33,6 +33,9 @@ inline constexpr int kLaneSlots = 32;
 inline constexpr int kSegment = kWarpSize * kLaneSlots;
 // Just past a segment, a reduction would spend more on its second segment than on reading it.
 inline constexpr int kReductionSlots = 40;
+
+// The hardware's tanh has 11 bits, so a larger softcap would let a score be off by much.
+inline constexpr float kLargestFastCap = 128;
 inline constexpr int kFanIn = 512;
 inline constexpr int kChunkBytes = 32 * kKiB;
 

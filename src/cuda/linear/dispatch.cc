@@ -19,6 +19,18 @@ void launch_planned(const Queue& queue, const Problem& problem) {
   }
 }
 
+template <class Problem>
+void launch_loss(const Queue& queue, const Problem& problem) {
+  if constexpr (kWithHopper) {
+    const LinearPlan plan = plan_linear(problem, queue.limits());
+    if (plan.has_any_options) {
+      sm90::launch_with_any_options(queue, problem, plan);
+    } else {
+      sm90::launch_linear(queue, problem, plan);
+    }
+  }
+}
+
 bool routes(const Queue& queue, const LinearTopKProblem& problem) {
   return plan_linear(problem, queue.limits()).epilogue == EpilogueKind::kRouting;
 }
@@ -104,16 +116,25 @@ void run(const Queue& queue, const LinearTopKProblem& problem, std::byte* worksp
 }
 
 Tiling tiling(const Queue& queue, const ProductProblem& problem) {
-  // With one slot, no sum is split.
-  return goes_to_blas(problem) ? Tiling{} : plan_linear(problem, queue.limits()).tiling;
+  // With one slot, no sum is split. The others see to that themselves.
+  if (problem.logits.live.present() || goes_to_blas(problem)) return {};
+  return plan_linear(problem, queue.limits()).tiling;
 }
 
-std::size_t workspace_size(const Queue& /*queue*/, const ProductProblem& problem) {
+std::size_t workspace_size(const Queue& queue, const ProductProblem& problem) {
+  if (problem.logits.live.present()) {
+    return plan_live_product(problem, queue.limits()).most_pieces * sm90::kPieceBytes;
+  }
   return goes_to_blas(problem) ? kBlasWorkspaceBytes : 0;
 }
 
 void run(const Queue& queue, const ProductProblem& problem, std::byte* workspace) {
-  if (goes_to_blas(problem)) {
+  if (problem.logits.live.present()) {
+    if constexpr (kWithHopper) {
+      sm90::launch_live_product(queue, problem, plan_live_product(problem, queue.limits()),
+                                workspace);
+    }
+  } else if (goes_to_blas(problem)) {
     multiply_in_blas(queue, problem, workspace);
   } else {
     launch_planned(queue, problem);
@@ -131,8 +152,7 @@ Tiling tiling(const Queue& queue, const LinearLossProblem& problem) {
 
 void run(const Queue& queue, const LinearLossProblem& problem) {
   launch_target_columns(queue, problem);
-  if constexpr (kWithHopper)
-    sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
+  launch_loss(queue, problem);
   launch_chunk_merge(queue, problem);
 }
 
@@ -144,8 +164,7 @@ void run(const Queue& queue, const LinearGradientProblem& problem) {
   if (problem.left.weights.data != nullptr) {
     launch_gradient_of_weights(queue, problem);
   } else {
-    if constexpr (kWithHopper)
-      sm90::launch_linear(queue, problem, plan_linear(problem, queue.limits()));
+    launch_loss(queue, problem);
   }
 }
 

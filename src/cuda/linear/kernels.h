@@ -31,6 +31,12 @@ void launch_linear(const Queue& queue, const ProductProblem& problem, const Line
 void launch_linear(const Queue& queue, const LinearLossProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const LinearGradientProblem& problem,
                    const LinearPlan& plan);
+void launch_with_any_options(const Queue& queue, const LinearLossProblem& problem,
+                             const LinearPlan& plan);
+void launch_with_any_options(const Queue& queue, const LinearGradientProblem& problem,
+                             const LinearPlan& plan);
+void launch_live_product(const Queue& queue, const ProductProblem& whole, const LinearPlan& plan,
+                         std::byte* workspace);
 
 }  // namespace sm90
 }  // namespace softfuse::cuda

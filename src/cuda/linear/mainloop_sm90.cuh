@@ -31,7 +31,6 @@ template <int kColumns>
 struct Block {
   static constexpr int kClasses = staged_classes(kColumns);
 
-  const Logits& logits;
   const LinearPlan& plan;
   std::byte* memory;
 
@@ -61,17 +60,18 @@ struct Block {
   }
 
   // Calls `visit(tile, repeats_classes)`. In a cluster, a tile may have no rows or no classes.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_tile(const Visit& visit) const {
+  template <class Schedule, class Visit>
+  __device__ __forceinline__ void for_each_tile(const Schedule& schedule,
+                                                const Visit& visit) const {
     const int bits = __ffs(plan.cluster) - 1;
     const int own_row = plan.splits_classes ? 0 : rank() * kLinearRows;
     const int own_class = plan.splits_classes ? rank() * kColumns : 0;
     const int width = plan.splits_classes ? kColumns << bits : kColumns;
     bool repeats_classes = false;
 #pragma unroll 1
-    for (int64_t index = blockIdx.x >> bits; index < logits.work_tiles();
+    for (int64_t index = blockIdx.x >> bits; index < schedule.work_tiles();
          index += gridDim.x >> bits) {
-      const LinearWorkTile work_tile = logits.work_tile(index);
+      const LinearWorkTile work_tile = schedule.work_tile(index);
       LinearWorkTile tile = work_tile;
       // TMA counts in 32 bits too.
       const auto narrowed = [](Span whole, int first, int count) {
@@ -85,16 +85,27 @@ struct Block {
       for (auto first = static_cast<int>(work_tile.classes.first); first < last; first += width) {
         tile.classes = narrowed(work_tile.classes, first + own_class, kColumns);
         visit(tile, repeats_classes);
-        repeats_classes = logits.classes() <= width;
+        repeats_classes = schedule.classes() <= width;
       }
     }
   }
 };
 
-// Of what a cluster shares, each block fetches a part for all. A transposed weight has a box for
-// each kBox classes; any other operand's part is one box.
-template <gmma::Major kWeight, int kColumns>
-__device__ __forceinline__ void produce(const Block<kColumns>& block, const FactorMaps& maps,
+// The problem's own work tiles, unless the epilogue has others.
+template <class Epilogue>
+__device__ __forceinline__ decltype(auto) schedule_of(const typename Epilogue::Problem& problem) {
+  if constexpr (requires { Epilogue::schedule(problem); }) {
+    return Epilogue::schedule(problem);
+  } else {
+    return static_cast<const Logits&>(problem.logits);
+  }
+}
+
+// Of what a cluster shares, each block fetches a part for all. A transposed operand has a box for
+// each kBox rows; any other's part is one box.
+template <gmma::Major kX, gmma::Major kWeight, class Epilogue, int kColumns>
+__device__ __forceinline__ void produce(const typename Epilogue::Problem& problem,
+                                        const Block<kColumns>& block, const FactorMaps& maps,
                                         Pipeline& pipeline) {
   constexpr bool kIsTransposed = kWeight == gmma::Major::MN;
   constexpr int kClasses = Block<kColumns>::kClasses;
@@ -106,7 +117,25 @@ __device__ __forceinline__ void produce(const Block<kColumns>& block, const Fact
   const int classes = kClasses / weight_sharers;
   const int own_row = (block.rank() & (x_sharers - 1)) * plan.box_rows;
   const int own_class = (block.rank() & (weight_sharers - 1)) * classes;
-  block.for_each_tile([&](const LinearWorkTile& tile, bool repeats_classes) {
+  const auto copy_x = [&](std::byte* target, int row, int at, std::uint64_t* barrier) {
+    if constexpr (kX == gmma::Major::K) {
+      x.copy(target, row, at, barrier, x_sharers, plan.evicts_x);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLinearRows; i += kBox)
+        x.copy(target + i * kBoxRowBytes, at, round_up(row, kBox) + i, barrier, 1);
+    }
+  };
+  const auto copy_weight = [&](std::byte* target, int first, int at, std::uint64_t* barrier) {
+#pragma unroll
+    for (int i = 0; i < (kIsTransposed ? kClasses : 1); i += kBox) {
+      if (i > 0 && i >= classes) break;
+      weight.copy(target + i * kBoxRowBytes, kIsTransposed ? at : first,
+                  kIsTransposed ? first + i : at, barrier, weight_sharers, plan.evicts_weight);
+    }
+  };
+  block.for_each_tile(schedule_of<Epilogue>(problem), [&](const LinearWorkTile& tile,
+                                                          bool repeats_classes) {
     const int row = static_cast<int>(tile.rows.first) + own_row;
     // An empty tile starts where the classes end, but a box has to start at a whole vector.
     const int first_class = round_up(static_cast<int>(tile.classes.first), kBox) + own_class;
@@ -120,14 +149,8 @@ __device__ __forceinline__ void produce(const Block<kColumns>& block, const Fact
       pipeline.await_empty();
       if (cute::elect_one_sync() != 0) {
         std::uint64_t* barrier = pipeline.expect(bytes);
-        x.copy(x_target, row, at, barrier, x_sharers, plan.evicts_x);
-#pragma unroll
-        for (int i = 0; i < (kIsTransposed ? kClasses : 1); i += kBox) {
-          if (has_weight || (i > 0 && i >= classes)) break;
-          weight.copy(weight_target + i * kBoxRowBytes, kIsTransposed ? at : first_class,
-                      kIsTransposed ? first_class + i : at, barrier, weight_sharers,
-                      plan.evicts_weight);
-        }
+        copy_x(x_target, row, at, barrier);
+        if (!has_weight) copy_weight(weight_target, first_class, at, barrier);
         if (const int ahead = at + plan.x_lead; ahead > at && ahead < last) x.prefetch(row, ahead);
       }
       pipeline.advance();
@@ -140,7 +163,8 @@ template <class Epilogue, int kColumns>
 __device__ __forceinline__ void tell_tiles(const typename Epilogue::Problem& problem,
                                            const Block<kColumns>& block,
                                            LinearTileScheduler& scheduler) {
-  block.for_each_tile([&](const LinearWorkTile& tile, [[maybe_unused]] bool repeats_classes) {
+  block.for_each_tile(schedule_of<Epilogue>(problem), [&](const LinearWorkTile& tile,
+                                                          [[maybe_unused]] bool repeats_classes) {
     scheduler.await_slot();
     if constexpr (Plain<Epilogue>) {
       if (!repeats_classes || scheduler.is_first_lap())
@@ -164,7 +188,7 @@ struct Link {
 };
 
 // The last product is left running, and its stage is returned.
-template <gmma::Major kWeight, class T, int kColumns>
+template <gmma::Major kX, gmma::Major kWeight, class T, int kColumns>
 __device__ __forceinline__ int start_products(SharedProduct<T, kColumns>& product,
                                               const Block<kColumns>& block, Pipeline& pipeline,
                                               EpilogueBuffer<T, kColumns>& epilogue_buffer,
@@ -174,8 +198,8 @@ __device__ __forceinline__ int start_products(SharedProduct<T, kColumns>& produc
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, pipeline.advance()) {
     pipeline.await_full();
-    product.template start<kWeight>(block.x(pipeline.stage()) + first_row * kBoxRowBytes,
-                                    block.weight(pipeline.stage(), step));
+    product.template start<kX, kWeight>(block.x(pipeline.stage()) + first_row * kBoxRowBytes,
+                                        block.weight(pipeline.stage(), step));
     cute::warpgroup_wait<1>();
     pipeline.release(running);
     running = pipeline.stage();
@@ -184,7 +208,7 @@ __device__ __forceinline__ int start_products(SharedProduct<T, kColumns>& produc
   return running;
 }
 
-template <class T, int kColumns, gmma::Major kWeight, class Epilogue>
+template <class T, int kColumns, gmma::Major kX, gmma::Major kWeight, class Epilogue>
 __device__ __forceinline__ void consume(const typename Epilogue::Problem& problem,
                                         const Block<kColumns>& block, Pipeline& pipeline,
                                         LinearTileScheduler& scheduler, Exchange& exchange,
@@ -197,21 +221,23 @@ __device__ __forceinline__ void consume(const typename Epilogue::Problem& proble
     const auto features = static_cast<unsigned>(scheduler.tile().features.size());
     const int steps = same_in_warp(warp < block.multiplying_warps() ? ceil_div(features, kBox) : 0);
     SharedProduct<T, kColumns> product;
-    const int running =
-        start_products<kWeight>(product, block, pipeline, link.epilogue_buffer, steps, first_row);
+    const int running = start_products<kX, kWeight>(product, block, pipeline, link.epilogue_buffer,
+                                                    steps, first_row);
     const Tile tile{
         scheduler.tile(),  block.spare(), warp, kLinearWarps, block.bias(scheduler.slot()),
         plan.hurried_warps};
-    const Epilogue epilogue(problem, tile);
+    Epilogue epilogue(problem, tile);
     link.epilogue_buffer.send_all();
     product.await();
     pipeline.release(running);
     epilogue.take(product.acc(), link);
   }
   link.epilogue_buffer.send_all();
+  if constexpr (requires { Epilogue::close(); }) Epilogue::close();
 }
 
-template <class T, int kColumns, gmma::Major kWeight, template <class, int> class Epilogue>
+template <class T, int kColumns, gmma::Major kX, gmma::Major kWeight,
+          template <class, int> class Epilogue>
 __global__ __launch_bounds__(kLinearThreads<kColumns>, linear_blocks(kColumns)) void linear_kernel(
     int64_t /*first_block*/, const __grid_constant__ FactorMaps maps,
     const __grid_constant__ typename Epilogue<T, kColumns>::Problem problem,
@@ -221,7 +247,7 @@ __global__ __launch_bounds__(kLinearThreads<kColumns>, linear_blocks(kColumns)) 
   __shared__ LinearTileScheduler::Memory tiles;
   std::byte* memory = dynamic_shared_memory();
   memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
-  const Block<kColumns> block{problem.logits, plan, held_in_register(memory)};
+  const Block<kColumns> block{plan, held_in_register(memory)};
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     prefetch_map(maps.x);
@@ -237,12 +263,13 @@ __global__ __launch_bounds__(kLinearThreads<kColumns>, linear_blocks(kColumns)) 
   constexpr bool kMovesRegisters = linear_blocks(kColumns) == 1;
   if (warp >= kLinearWarps) {
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<56>();
-    if (warp == kLinearWarps) produce<kWeight>(block, maps, pipeline);
+    if (warp == kLinearWarps)
+      produce<kX, kWeight, Epilogue<T, kColumns>>(problem, block, maps, pipeline);
     if (warp == kLinearWarps + 1) tell_tiles<Epilogue<T, kColumns>>(problem, block, scheduler);
   } else {
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<224>();
-    consume<T, kColumns, kWeight, Epilogue<T, kColumns>>(problem, block, pipeline, scheduler,
-                                                         exchange, warp);
+    consume<T, kColumns, kX, kWeight, Epilogue<T, kColumns>>(problem, block, pipeline, scheduler,
+                                                             exchange, warp);
   }
 }
 
@@ -250,18 +277,26 @@ template <int kColumns, template <class, int> class Epilogue, class Problem>
 void launch_form(const Queue& queue, const Problem& problem, const LinearPlan& plan) {
   const Logits& logits = problem.logits;
   const bool is_transposed = logits.weight.is_transposed();
+  const bool transposes_x = logits.x.is_transposed();
   const auto kernel_for = [&]<class T>(T /*element*/) {
-    return is_transposed ? linear_kernel<T, kColumns, gmma::Major::MN, Epilogue>
-                         : linear_kernel<T, kColumns, gmma::Major::K, Epilogue>;
+    using enum gmma::Major;
+    // Only a weight's gradient has a transposed x, and then its other operand is too.
+    if constexpr (requires { typename Epilogue<T, kColumns>::TransposesX; }) {
+      if (transposes_x) return linear_kernel<T, kColumns, MN, MN, Epilogue>;
+    }
+    return is_transposed ? linear_kernel<T, kColumns, K, MN, Epilogue>
+                         : linear_kernel<T, kColumns, K, K, Epilogue>;
   };
   const auto kernel =
       plan.operands == DType::kFloat16 ? kernel_for(Float16{}) : kernel_for(BFloat16{});
   const FactorMaps maps{
-      .x = tensor_map_of({logits.x}, {}, plan.box_rows),
+      .x = transposes_x ? tensor_map_of({logits.x.transposed()}, {}, kBox)
+                        : tensor_map_of({logits.x}, {}, plan.box_rows),
       .weight = is_transposed ? tensor_map_of({logits.weight.transposed()}, {}, kBox)
                               : tensor_map_of({logits.weight}, {},
                                               staged_classes(kColumns) / plan.weight_sharers())};
-  Grid grid{.blocks = std::min(logits.work_tiles(), plan.tiling.slots) * plan.cluster,
+  Grid grid{.blocks = std::min(std::max(logits.work_tiles(), plan.most_pieces), plan.tiling.slots) *
+                      plan.cluster,
             .threads = kLinearThreads<kColumns>,
             .shared_bytes = plan.shared_bytes,
             .static_shared_bytes = kSwizzleBytes,

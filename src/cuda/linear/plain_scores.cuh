@@ -22,22 +22,36 @@ __device__ __forceinline__ void stage_bias(const Problem& problem, Span classes,
   __syncwarp();
 }
 
-// What is left in place of the scores once they are measured.
-enum class Leave : std::uint8_t { kScores, kWeights, kLogWeights };
+template <int kColumns>
+__device__ __forceinline__ void add_bias(Accumulator<float, kColumns>& acc, const float* staged) {
+#pragma unroll
+  for (int slot = 0; slot < kColumns / kQuad; slot += 2) {
+    float pair[2];
+    load_aligned<2>(staged + column_of(slot), pair);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) acc.at(i / 2, slot + i % 2) += pair[i % 2];
+  }
+}
+
+// An entry, once its row's max is known. Its weight is exp(score - max).
+struct Weighed {
+  float score;
+  float log_weight;
+  float weight;
+};
 
 template <int kColumns>
 class PlainScores {
  public:
+  // Of an accumulator that holds scores already.
+  __device__ __forceinline__ explicit PlainScores(Accumulator<float, kColumns>& acc) : acc_(acc) {
+    find_maxima();
+  }
+
   __device__ __forceinline__ PlainScores(Accumulator<float, kColumns>& acc, const float* bias,
-                                         const Scorer<float>& scorer, bool adds_bias = true)
+                                         const Scorer<float>& scorer)
       : acc_(acc) {
-    if (adds_bias) {
-      float pair[2];
-      for_each([&](float& value, int half, int slot) {
-        if (half == 0 && slot % 2 == 0) load_aligned<2>(bias + column_of(slot), pair);
-        value += pair[slot % 2];
-      });
-    }
+    add_bias(acc, bias);
     find_maxima();  // Before the branch, so that it overlaps the additions.
     if (scorer.changes()) {
       scorer.scale_all(acc.values, kColumns / 2);
@@ -53,16 +67,17 @@ class PlainScores {
     for (int i = 0; i < kColumns / 2; ++i) visit(acc_.at(i % 2, i / 2), i % 2, i / 2);
   }
 
-  // The states of the two rows. A weight is exp(score - max).
-  template <Leave kLeave>
-  __device__ __forceinline__ void measure(State<float>* states) const {
-    measure<kLeave>(states,
-                    [](float /*log_weight*/, float /*weight*/, int /*half*/, int /*slot*/) {});
+  __device__ __forceinline__ void measure_leaving_weights(State<float>* states) const {
+    measure(states, [](const Weighed& entry, int /*half*/, int /*slot*/) { return entry.weight; });
+  }
+  __device__ __forceinline__ void measure_leaving_logs(State<float>* states) const {
+    measure(states,
+            [](const Weighed& entry, int /*half*/, int /*slot*/) { return entry.log_weight; });
   }
 
-  // The same, with a call of `visit(log_weight, weight, half, slot)` for each score.
-  template <Leave kLeave, class Visit>
-  __device__ __forceinline__ void measure(State<float>* states, const Visit& visit) const {
+  // Finds the states of the two rows. Each score becomes `leave(entry, half, slot)`.
+  template <class Leave>
+  __device__ __forceinline__ void measure(State<float>* states, const Leave& leave) const {
     const LaneScope quad(kQuad);
     states[0].max = max_of_row(0);
     states[1].max = max_of_row(1);
@@ -72,8 +87,7 @@ class PlainScores {
       const float weight = exp_below(value, shift);
       float& chain = chains[half][slot % kChains];
       chain = slot < kChains ? weight : chain + weight;
-      visit(value - shift, weight, half, slot);
-      if (kLeave != Leave::kScores) value = kLeave == Leave::kWeights ? weight : value - shift;
+      value = leave(Weighed{value, value - shift, weight}, half, slot);
     });
     states[0].sum = quad.sum(pairwise_sum<kChains>(chains[0]));
     states[1].sum = quad.sum(pairwise_sum<kChains>(chains[1]));

@@ -11,19 +11,18 @@ constexpr int kMostPortableStages = 4;  // As many as await_staged() tells apart
 // With the weight kept. More reads in flight than this hold up the writes.
 constexpr int kStagesOfX = 4;
 
-bool has_separate_aligned_rows(const MatrixView& matrix) {
-  return has_aligned_rows({matrix}, {}) && matrix.row_step >= matrix.columns &&
-         std::max(matrix.rows, matrix.row_step) < MatmulSource::kPlainLength;
-}
-
 // Returns all that the epilogue needs.
 int size_epilogue(LinearPlan& plan, int warps) {
   const int busy_warps = plan.x_rows / kWarpRows;
   if (plan.is_plain()) {
     const int biases = plan.hopper ? sm90::kSchedulerSlots : busy_warps;
     plan.spare_bytes = biases * plan.columns * int{sizeof(float)};
-    plan.epilogue_buffer_bytes =
-        plan.defers_stores ? kWarpRows * plan.columns * size_of(plan.operands) : kSpareBytes;
+    const bool keeps_slopes = plan.has_any_options && plan.stores_plainly();
+    plan.epilogue_buffer_bytes = plan.defers_stores || keeps_slopes
+                                     ? kWarpRows * plan.columns * size_of(plan.operands)
+                                     : kSpareBytes;
+  } else if (plan.epilogue == EpilogueKind::kLiveProduct) {
+    plan.epilogue_buffer_bytes = sm90::kLiveBuffers * kWarpRows * sm90::kBoxRowBytes;
   } else {
     plan.spare_bytes =
         TileShape{size_of(reduced_dtype(plan.operands)), false}.bytes(plan.x_rows, plan.columns) +
@@ -163,7 +162,8 @@ LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits
   plan.tiling = {kLinearRows * plan.weight_sharers(), kBox, plan.columns * plan.x_sharers(),
                  std::max(blocks / plan.cluster, 1)};
 
-  plan.evens_turns = linear_blocks(plan.columns) == 1 && !plan.splits_classes;
+  plan.evens_turns =
+      linear_blocks(plan.columns) == 1 && !plan.splits_classes && !logits.live.present();
   // What is read once makes way for what is read again.
   plan.evicts_x = slices == 1 && plan.kept_bytes == 0;
   plan.evicts_weight = row_tiles == 1;
@@ -191,6 +191,19 @@ LinearPlan plan_for(const Logits& logits, bool wide, EpilogueKind epilogue,
                                                                                limits);
 }
 
+LinearPlan loss_plan(const ScoreSource& source, const Logits& logits, EpilogueKind epilogue,
+                     const DeviceLimits& limits) {
+  const Scorer<float>& scorer = source.narrow_scorer;
+  const bool are_usual = !source.masking.given && !source.temperature.present() &&
+                         scorer.scale > 0 && scorer.softcap <= kLargestFastCap;
+  return hopper_plan(logits,
+                     {.tiling = {},
+                      .operands = logits.x.dtype,
+                      .epilogue = epilogue,
+                      .has_any_options = !are_usual},
+                     limits);
+}
+
 bool has_small_logits(const ScoreSource& problem) {
   constexpr int64_t kMostLogits = 8 << 20;
   return !problem.wide && problem.rows.count <= kMostLogits / problem.length();
@@ -208,6 +221,11 @@ bool leaves_device_idle(const ScoreSource& problem, const Logits& logits, const 
 }
 
 }  // namespace
+
+bool has_separate_aligned_rows(const MatrixView& matrix) {
+  return has_aligned_rows({matrix}, {}) && matrix.row_step >= matrix.columns &&
+         std::max(matrix.rows, matrix.row_step) < MatmulSource::kPlainLength;
+}
 
 bool is_aligned_either_way(const MatrixView& factor) {
   return has_separate_aligned_rows(factor.is_transposed() ? factor.transposed() : factor);
@@ -261,12 +279,30 @@ LinearPlan plan_linear(const ProductProblem& problem, const DeviceLimits& limits
 
 LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& limits) {
   const bool stores = problem.left.weights.data != nullptr;
-  return plan_for(problem.logits, false, stores ? EpilogueKind::kLoss : EpilogueKind::kTotals,
-                  limits);
+  return loss_plan(problem, problem.logits, stores ? EpilogueKind::kLoss : EpilogueKind::kTotals,
+                   limits);
 }
 
 LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits& limits) {
-  return plan_for(problem.logits, false, EpilogueKind::kLoss, limits);
+  return loss_plan(problem, problem.logits, EpilogueKind::kLoss, limits);
+}
+
+LinearPlan plan_live_product(const ProductProblem& problem, const DeviceLimits& limits) {
+  using namespace sm90;
+  const Logits& logits = problem.logits;
+  LinearPlan plan{
+      .tiling = {2 * kLinearRows, kBox, kWidestLinear, std::max(limits.multiprocessors / 2, 1)},
+      .operands = logits.x.dtype,
+      .epilogue = EpilogueKind::kLiveProduct,
+      .columns = kWidestLinear,
+      .hopper = true,
+      .cluster = 2};
+  size_x(kLinearRows, plan);
+  // The pieces take at most a quarter of the memory that the logits' gradient does.
+  const int64_t affordable = logits.height() * logits.features() / 2 / kPieceBytes;
+  if (affordable > 1)
+    plan.most_pieces = std::min(affordable, Tiling::kMostWaves * plan.tiling.slots);
+  return with_stages(plan, limits);
 }
 
 bool prefers_logits(const LinearProblem& problem, const DeviceLimits& limits) {
@@ -290,8 +326,10 @@ bool prefers_logits(const LinearTopKProblem& problem, const DeviceLimits& limits
 
 bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits& logits,
                 const DeviceLimits& limits) {
-  return has_plain_scores(source, logits) && suits_hopper(logits, limits) &&
-         !(targets.smoothing > 0 && targets.class_weight.present());
+  const bool smooths_unevenly =
+      targets.smoothing > 0 && (targets.class_weight.present() || source.masking.given);
+  return !source.wide_scores && suits_hopper(logits, limits) && targets.per_row == 1 &&
+         !smooths_unevenly;
 }
 
 }  // namespace softfuse::cuda

@@ -10,12 +10,13 @@ namespace softfuse::cuda {
 // What becomes of a tile of logits.
 enum class EpilogueKind : std::uint8_t {
   kPlain,    // A softmax with at most a bias, a scale and one temperature, in registers.
-  kLoss,     // A loss of such scores, or its gradient, that stores a number for each.
+  kLoss,     // A loss or its gradient, also in registers, that stores a number for each score.
   kTotals,   // One that stores only a few for each row.
   kRouting,  // Top-k of such scores, for a small k and rows that fit a tile.
   kGeneral,  // Any other softmax. This and those below pass through shared memory.
   kChoice,
   kProduct,
+  kLiveProduct,
 };
 
 inline constexpr int kFewClasses = 32;     // The narrowest tile.
@@ -29,6 +30,9 @@ inline constexpr int kLinearWarps = kLinearRows / kWarpRows;
 inline constexpr int kWidestLinear = 4 * kBox;
 inline constexpr int kLargestLinearCluster = 8;  // That every device with clusters has.
 inline constexpr int kSchedulerSlots = 2;
+inline constexpr int kPieceBytes = kWidestLinear * kWidestLinear * sizeof(float);
+// Boxes of floats that a warp of a live product has in flight. More would cost a stage.
+inline constexpr int kLiveBuffers = 2;
 
 // Where a warp collects one block's states of its rows, for two tiles in turn.
 inline constexpr int kInboxBytes = 2 * kWarpRows * sizeof(State<float>);
@@ -67,8 +71,10 @@ struct LinearPlan {
   bool evens_turns = false;    // As few blocks run as need no more turns, so all end together.
   bool evicts_x = false;       // First from L2.
   bool evicts_weight = false;
-  int x_lead = 0;         // The features by which a prefetch runs ahead of the stages.
-  int hurried_warps = 0;  // See Tile.
+  int x_lead = 0;                // The features by which a prefetch runs ahead of the stages.
+  int hurried_warps = 0;         // See Tile.
+  bool has_any_options = false;  // A loss, for which the usual ones do not do.
+  int64_t most_pieces = 0;       // Of a SplitSchedule.
 
   [[nodiscard]] bool is_plain() const { return epilogue <= EpilogueKind::kRouting; }
   [[nodiscard]] bool stores_plainly() const { return epilogue <= EpilogueKind::kLoss; }
@@ -81,8 +87,9 @@ LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& lim
 LinearPlan plan_linear(const ProductProblem& problem, const DeviceLimits& limits);
 LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& limits);
 LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits& limits);
+LinearPlan plan_live_product(const ProductProblem& problem, const DeviceLimits& limits);
 
-// Those two have only Hopper's kernel. Elsewhere cuBLAS makes the logits faster.
+// Those three have only Hopper's kernel. Elsewhere cuBLAS makes the logits faster.
 bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits& logits,
                 const DeviceLimits& limits);
 
@@ -90,7 +97,8 @@ bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits&
 bool prefers_logits(const LinearProblem& problem, const DeviceLimits& limits);
 bool prefers_logits(const LinearTopKProblem& problem, const DeviceLimits& limits);
 
-// Whether it, or its transpose, has rows that TMA and cuBLAS can take.
+// Whether TMA and cuBLAS can take it; or it or its transpose.
+bool has_separate_aligned_rows(const MatrixView& matrix);
 bool is_aligned_either_way(const MatrixView& factor);
 
 // Whether nothing is fused with it, and it is large enough for cuBLAS to be the better choice.

@@ -46,9 +46,9 @@ class PlainEpilogue {
     const PlainScores<kColumns> scores(acc, tile_.bias, problem_.narrow_scorer);
     State<float> states[2];
     if (problem_.logs()) {
-      scores.template measure<Leave::kLogWeights>(states);
+      scores.measure_leaving_logs(states);
     } else {
-      scores.template measure<Leave::kWeights>(states);
+      scores.measure_leaving_weights(states);
     }
 
     // Lanes 0 and 1 of a quad each lead one of its rows.

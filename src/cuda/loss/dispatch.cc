@@ -1,4 +1,5 @@
 // Losses and backward passes: plans a problem and starts its kernel.
+#include "core/loss/divergence.h"
 #include "core/loss/loss.h"
 #include "cuda/common/transpose.h"
 #include "cuda/loss/kernels.h"
@@ -51,6 +52,16 @@ int64_t chunk_length(const Queue& /*queue*/, const LossProblem& problem) {
 int64_t chunk_length(const Queue& queue, const GradientProblem& problem) {
   const auto realigned = Realigned::of(problem);
   return chunk_length_of(plan_gradient(realigned ? realigned->problem : problem, queue.limits()));
+}
+
+int64_t chunk_length(const Queue& /*queue*/, const DivergenceProblem& problem) {
+  return plan_row_reduction(problem).chunk_length;
+}
+
+void reduce_rows(const Queue& queue, const DivergenceProblem& problem, Pass pass) {
+  const RowReductionPlan plan = plan_row_reduction(problem);
+  if (!try_launch_divergence(queue, problem, plan, pass))
+    launch_row_reduction(queue, problem, plan, pass);
 }
 
 void reduce_rows(const Queue& queue, const LossProblem& problem, Pass pass) {

@@ -70,19 +70,6 @@ bool wastes_vectors(const GradientProblem& problem, const Tuning& tuning) {
   return problem.from_output && size_of(problem.x.dtype) == 2 && 16 * length < 9 * slots;
 }
 
-RowReductionPlan plan_row_reduction(const ScoreSource& problem, const Tuning& tuning) {
-  constexpr int kMostFragments = 16;  // That a thread adds up one after another.
-  const int64_t row_step = std::abs(problem.x.strides.step[0]);
-  RowReductionPlan plan{.along = problem.rows.count < kWarpSize || row_step == 0 ||
-                                 std::abs(problem.x.entries.step[0]) <= row_step};
-  const int64_t parts = ceil_div(problem.length(), kFragmentSize * tuning.reduction_fragments);
-  plan.parts = power_of_two_above(
-      at_most(parts, plan.along ? kRowReductionThreads : kRowReductionThreads / kWarpSize));
-  plan.columns = plan.parts > kWarpSize ? 1 : kRowReductionThreads / plan.parts;
-  plan.chunk_length = int64_t{plan.parts} * kFragmentSize * kMostFragments;
-  return plan;
-}
-
 std::optional<VectorPlan> plan_from_output(const GradientProblem& problem,
                                            const DeviceLimits& device, const Tuning& tuning) {
   const DType dtype = problem.x.dtype;
@@ -213,6 +200,19 @@ TotalsPlan plan_totals(const LossProblem& problem, const Tuning& tuning) {
 
 }  // namespace
 
+RowReductionPlan plan_row_reduction(const ScoreSource& problem, const Tuning& tuning) {
+  constexpr int kMostFragments = 16;  // That a thread adds up one after another.
+  const int64_t row_step = std::abs(problem.x.strides.step[0]);
+  RowReductionPlan plan{.along = problem.rows.count < kWarpSize || row_step == 0 ||
+                                 std::abs(problem.x.entries.step[0]) <= row_step};
+  const int64_t parts = ceil_div(problem.length(), kFragmentSize * tuning.reduction_fragments);
+  plan.parts = power_of_two_above(
+      at_most(parts, plan.along ? kRowReductionThreads : kRowReductionThreads / kWarpSize));
+  plan.columns = plan.parts > kWarpSize ? 1 : kRowReductionThreads / plan.parts;
+  plan.chunk_length = int64_t{plan.parts} * kFragmentSize * kMostFragments;
+  return plan;
+}
+
 LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning) {
   // A warp's loads of longer contiguous rows would each meet too many cache lines.
   constexpr int kLongestContiguous = 16;
@@ -238,6 +238,7 @@ GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& d
 // Where a state is enough, the row kernels and a map are faster, but for the shortest rows.
 bool absorbs_map(const LossProblem& problem) {
   constexpr int kFewClasses = 32;
+  if (problem.predictions.present() || problem.targets.per_row > 1) return false;
   const LossPlan plan = plan_loss(problem);
   if (const auto* totals = std::get_if<TotalsPlan>(&plan)) {
     return problem.needs_totals() && totals->vectors.lanes < kWarpSize;

@@ -82,6 +82,7 @@ struct TotalsPlan {
 using LossPlan = std::variant<ThreadPlan, TotalsPlan, RowReductionPlan>;
 using GradientPlan = std::variant<ShortRowPlan, VectorPlan, ColumnPlan, RowReductionPlan>;
 
+RowReductionPlan plan_row_reduction(const ScoreSource& problem, const Tuning& tuning = {});
 LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning = {});
 GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& device,
                            const Tuning& tuning = {});

@@ -1,5 +1,6 @@
 // The general kernel of losses and backward passes. The threads that share a chunk go through it
 // fragment by fragment; a second pass in the same launch finds it in cache.
+#include "core/loss/divergence.h"
 #include "core/loss/loss.h"
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
@@ -92,34 +93,35 @@ __device__ __forceinline__ auto measure(const Problem& problem, const Team<Real>
   return totals;
 }
 
-// How far before a chunk its fragments start, so that their stores are vectors. A sum's order must
-// not depend on an address.
-template <class Real>
-__device__ int skip_for(const GradientProblem& problem, const GradientProblem::Row<Real>& row) {
+// How far before a chunk its fragments start, so that their stores are vectors.
+template <class Problem, class Row>
+__device__ int skip_for(const Problem& problem, const Row& row) {
   const Matrix& out = problem.x_gradient;
-  if (problem.temperature_terms != nullptr || !problem.is_contiguous(out)) return 0;
+  if (!problem.is_contiguous(out)) return 0;
   const auto element =
       reinterpret_cast<std::uintptr_t>(out.data) >> (__ffs(size_of(out.dtype)) - 1);
   return static_cast<int>((element + row.gradient_offset) % kFragmentSize);
 }
 
+template <class Real>
+constexpr int kBlocks = sizeof(Real) == sizeof(float) ? 2 : 1;
+
 template <class Real, class Problem>
-__global__ __launch_bounds__(
-    kRowReductionThreads,
-    sizeof(Real) == sizeof(float)
-        ? 2
-        : 1) void row_reduction_kernel(int64_t first_block, const __grid_constant__ Problem problem,
-                                       const __grid_constant__ RowReductionPlan plan, Pass pass) {
+__global__ __launch_bounds__(kRowReductionThreads, kBlocks<Real>) void row_reduction_kernel(
+    int64_t first_block, const __grid_constant__ Problem problem,
+    const __grid_constant__ RowReductionPlan plan, Pass pass) {
   const Team<Real> team(plan);
   const int64_t block = first_block + blockIdx.x;
   const int64_t tile = block / problem.chunks.per_row;
   const int64_t chunk = block - tile * problem.chunks.per_row;
   const int64_t index = tile * plan.columns + team.column();
-  const bool has_row = index < problem.rows.count;
+  await_previous_kernel();
+  const int64_t rows = problem.targets.order.live.among(problem.rows.count);
+  if (tile * plan.columns >= rows) return;
+  const bool has_row = index < rows;
   const bool leads = has_row && team.part() == 0;
   const Span span = has_row ? problem.chunks.span_of(chunk, problem.length()) : Span{};
 
-  await_previous_kernel();
   const auto row = problem.template reduce_row<Real>(has_row ? index : 0);
   const auto prefetch = [&](const Matrix& array, int64_t row_offset) {
     if (array.present() && problem.entries.rank == 1)
@@ -132,13 +134,21 @@ __global__ __launch_bounds__(
   if (pass != Pass::kApply) totals = measure(problem, team, row, span);
   if (pass == Pass::kMeasure) {
     if (leads) problem.chunks.at(index, chunk) = totals.template as<double>();
+  } else if constexpr (std::is_same_v<Problem, DivergenceProblem>) {
+    if (!has_row) return;
+    const auto coefficients = problem.template from_saved<Real>(index);
+    team.template for_each_fragment<kFragmentSize>(
+        problem.entries, span, skip_for(problem, row),
+        [&](const Fragment& fragment) { problem.apply(row, coefficients, fragment); });
   } else if constexpr (Problem::kApplies) {
     const Coefficients<Real> coefficients =
         pass == Pass::kApply ? problem.template kept<Real>(row.index)
                              : problem.template from_totals<Real>(row.index, totals, leads);
+    // A sum's order must not depend on an address.
+    const int skip = has_row && problem.temperature_terms == nullptr ? skip_for(problem, row) : 0;
     Real moment = 0;
     team.template for_each_fragment<kFragmentSize>(
-        problem.entries, span, has_row ? skip_for(problem, row) : 0,
+        problem.entries, span, skip,
         [&](const Fragment& fragment) { moment += problem.apply(row, coefficients, fragment); });
     if (problem.temperature_terms == nullptr) return;
     moment = team.sum(moment);
@@ -161,6 +171,8 @@ void launch_row_reduction(const Queue& queue, const Problem& problem, const RowR
 
 template void launch_row_reduction(const Queue&, const LossProblem&, const RowReductionPlan&, Pass);
 template void launch_row_reduction(const Queue&, const GradientProblem&, const RowReductionPlan&,
+                                   Pass);
+template void launch_row_reduction(const Queue&, const DivergenceProblem&, const RowReductionPlan&,
                                    Pass);
 
 }  // namespace softfuse::cuda

@@ -14,7 +14,8 @@ namespace {
 using NarrowTotals = Totals<float, LossSums>;
 
 // Sums of some fragments whose max is known, kept slot by slot.
-template <int kSlots, bool kSmooths>
+// With smoothing no loss is small, so ties need not be counted apart.
+template <int kSlots, bool kSmooths, bool kCountsTies = !kSmooths>
 class SlotSums {
  public:
   __device__ explicit SlotSums(float max) : max_(max) {}
@@ -30,26 +31,33 @@ class SlotSums {
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) {
       const float weight = exp_below(scores[i], shift);
-      weights_[i] += weight;
+      if (kCountsTies && gaps[i] == 0) {
+        ties_ += 1;
+      } else {
+        weights_[i] += weight;
+      }
       // An infinite gap has a weight of 0.
       gaps_[i] = kSmooths ? gaps_[i] + gaps[i] : fmaf(weight, fminf(gaps[i], FLT_MAX), gaps_[i]);
     }
   }
 
-  // Of `count` entries. `total(sums)` adds up the slots.
+  // Of `count` entries, which so many `lanes` share. `total(sums)` adds up the slots.
   template <class Total>
-  [[nodiscard]] __device__ __forceinline__ NarrowTotals totals(int64_t count, const Total& total) {
+  [[nodiscard]] __device__ __forceinline__ NarrowTotals totals(int64_t count, int lanes,
+                                                               const Total& total) {
     NarrowTotals result{.max = max_};
     result.sums[LossSums::kWeight] = total(weights_);
     result.sums[kSmooths ? LossSums::kSpreadGap : LossSums::kWeightGap] = total(gaps_);
     if (kSmooths) {
       result.sums[LossSums::kSpread] = result.sums[LossSums::kVisible] = static_cast<float>(count);
     }
+    if (kCountsTies) result.sums[LossSums::kTies] = LaneScope(lanes).sum(ties_);
     return result;
   }
 
  private:
   float max_;
+  float ties_ = 0;
   float weights_[kSlots] = {};
   float gaps_[kSlots] = {};
 };
@@ -67,7 +75,7 @@ __device__ __forceinline__ void deliver(const LossProblem& problem, Pass pass, i
     const int64_t offset = x.offset(problem.rows, row) + target.index * x.entries.step[0];
     LossProblem::add_target(totals, target, x.number_at(offset));
   }
-  problem.conclude(row, target, totals);
+  problem.conclude(row, 0, target, {totals});
 }
 
 template <bool kSmooths>
@@ -92,7 +100,7 @@ __global__ __launch_bounds__(kLossThreads) void thread_totals_kernel(
     SlotSums<kFragmentSize, kSmooths> sums(Fragment::max(scores));
     sums.add(fragment, scores);
     const NarrowTotals own =
-        sums.totals(count, [](const float* terms) { return Fragment::sum(terms); });
+        sums.totals(count, 1, [](const float* terms) { return Fragment::sum(terms); });
     if (first == 0) {
       totals = own;
     } else {
@@ -102,10 +110,10 @@ __global__ __launch_bounds__(kLossThreads) void thread_totals_kernel(
   deliver(problem, pass, row, 0, totals.as<double>());
 }
 
-template <class T, bool kSmooths>
-__device__ __forceinline__ NarrowTotals measure_segment(const LossProblem& problem,
-                                                        const VectorPlan& plan, int64_t row,
-                                                        int64_t index) {
+template <class T, bool kSmooths, bool kCountsTies>
+__device__ __forceinline__ NarrowTotals add_up_segment(const LossProblem& problem,
+                                                       const VectorPlan& plan, int64_t row,
+                                                       int64_t index) {
   constexpr int kWidth = kVector<T>;
   const Segment<T> segment(problem, problem.x, plan, row, index, {});
   Vector<T> x[kLaneVectors];
@@ -118,11 +126,24 @@ __device__ __forceinline__ NarrowTotals measure_segment(const LossProblem& probl
     segment.fragment(step).hide(scores[step]);
     max = max_or_nan(max, Segment<T>::Fragment::max(scores[step]));
   }
-  SlotSums<kWidth, kSmooths> sums(LaneScope(plan.lanes).max(max));
+  SlotSums<kWidth, kSmooths, kCountsTies> sums(LaneScope(plan.lanes).max(max));
 #pragma unroll
   for (int step = 0; step < kLaneVectors; ++step) sums.add(segment.fragment(step), scores[step]);
-  return sums.totals(clamped(problem.length() - index * plan.segment, 0, plan.segment),
+  return sums.totals(clamped(problem.length() - index * plan.segment, 0, plan.segment), plan.lanes,
                      [&](float (&terms)[kWidth]) { return segment.total(terms); });
+}
+
+// A whole warp's segment is seldom confident, so its ties are counted only on a second look.
+template <class T, bool kSmooths>
+__device__ __forceinline__ NarrowTotals measure_segment(const LossProblem& problem,
+                                                        const VectorPlan& plan, int64_t row,
+                                                        int64_t index) {
+  if (kSmooths || plan.lanes == kWarpSize) {
+    const NarrowTotals totals = add_up_segment<T, kSmooths, false>(problem, plan, row, index);
+    if (kSmooths || !(totals.sums[LossSums::kWeight] < kConfidentSum)) return totals;
+    asm volatile("" : "+l"(index));  // Or the scores would wait in registers.
+  }
+  return add_up_segment<T, kSmooths, true>(problem, plan, row, index);
 }
 
 template <class T, bool kSmooths>
@@ -142,7 +163,7 @@ __global__ __maxnreg__(kSmooths ? 96 : 80) void segment_totals_kernel(
   await_previous_kernel();
 
   // Only a long row is worth the wait for its target.
-  if (plan.warps > 1 && problem.targets.of(problem, row).ignored) index = last;
+  if (plan.warps > 1 && problem.targets.ignores(problem.rows, row)) index = last;
   NarrowTotals totals;
 #pragma unroll 1
   for (; index < last; index += plan.warps) {

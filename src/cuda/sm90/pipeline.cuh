@@ -162,6 +162,12 @@ class BoxSource {
                                   place_.at[2]);
   }
 
+  // The same for floats, which are added to the matrix.
+  __device__ void start_adding(const std::byte* box, int row, int column) const {
+    cute::SM90_TMA_REDUCE_ADD_5D::copy(&map_, box, column, row, place_.at[0], place_.at[1],
+                                       place_.at[2]);
+  }
+
   // Into L2.
   __device__ void prefetch(int row, int column) const {
     cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_, column, row, place_.at[0], place_.at[1],

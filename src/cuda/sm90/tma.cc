@@ -26,7 +26,7 @@ CUtensorMap tensor_map_of(const BatchedView& batched, const Extent& batch, int b
   constexpr int kRank = 2 + kMostBatchAxes;
   const MatrixView& matrix = batched.first;
   const cuuint32_t bytes = size_of(matrix.dtype);
-  const auto type = bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto type = bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   std::array<cuuint64_t, kRank> sizes{static_cast<cuuint64_t>(matrix.columns)};
   std::array<cuuint64_t, kRank - 1> byte_steps{};
   const auto describe = [&](int axis, int64_t size, int64_t step) {

@@ -194,16 +194,16 @@ class Product {
 template <class T, int kColumns>
 class SharedProduct {
  public:
-  template <gmma::Major kRight>
+  template <gmma::Major kLeft, gmma::Major kRight>
   __device__ __forceinline__ void start(const std::byte* left, const std::byte* right) {
-    using LeftBox = Boxes<gmma::Major::K>;
+    using LeftBox = Boxes<kLeft>;
     pin(acc_);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kBox / 16; ++i) {
-      issue<kRight>(LeftBox::at(left) + i * LeftBox::kStep,
-                    Boxes<kRight>::at(right) + i * Boxes<kRight>::kStep,
-                    std::make_index_sequence<kColumns / 2>());
+      issue<kLeft, kRight>(LeftBox::at(left) + i * LeftBox::kStep,
+                           Boxes<kRight>::at(right) + i * Boxes<kRight>::kStep,
+                           std::make_index_sequence<kColumns / 2>());
     }
     cute::warpgroup_commit_batch();
   }
@@ -216,11 +216,11 @@ class SharedProduct {
   __device__ Accumulator<float, kColumns>& acc() { return acc_; }
 
  private:
-  template <gmma::Major kRight, std::size_t... kSums>
+  template <gmma::Major kLeft, gmma::Major kRight, std::size_t... kSums>
   __device__ __forceinline__ void issue(std::uint64_t left, std::uint64_t right,
                                         std::index_sequence<kSums...> /*all*/) {
-    SharedInstruction<T, kColumns, kRight>::fma(left, right, acc_.values[kSums]...,
-                                                gmma::ScaleOut::One);
+    SharedInstruction<T, kColumns, kRight, kLeft>::fma(left, right, acc_.values[kSums]...,
+                                                       gmma::ScaleOut::One);
   }
 
   Accumulator<float, kColumns> acc_;

@@ -13,7 +13,7 @@ __global__ __maxnreg__(Form::kRegisters) void block_rows_kernel(
     const __grid_constant__ SlicePlan plan) {
   const Form slice(problem, plan, first_block + blockIdx.x, 0);
   slice.fetch_all();
-  slice.reduce_segments();
+  slice.reduce_segments(slice.left_out());
   __syncthreads();
   if (problem.reduces() && threadIdx.x >= kWarpSize) return;
   const State<float> state = merge_in_warp(slice.segment_states(), plan.chunks);

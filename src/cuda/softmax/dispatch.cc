@@ -23,7 +23,7 @@ RowProblem with_axis_first(const RowProblem& given, int axis) {
                         problem.temperature.strides.step, problem.state.max.strides.step,
                         problem.state.sum.strides.step, problem.masking.mask.strides.step,
                         problem.masking.lengths.strides.step, problem.masking.query.step,
-                        problem.dropout.logical_row.step}) {
+                        problem.dropout.logical_row.step, problem.left_out.strides.step}) {
     std::rotate(axes, axes + axis, axes + axis + 1);
   }
   problem.rows.find_inverses();

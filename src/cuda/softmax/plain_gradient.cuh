@@ -40,7 +40,9 @@ struct FromState {
         with.gap == 0
             ? weight * (with.inverse_sum * with.weight)
             : weighted(weight, with.inverse_sum * (with.weight + with.gap * (with.max - score)));
-    return with.silent ? 0 : usual + with.uniform + (entry == with.target ? with.hit : 0);
+    return with.silent
+               ? 0
+               : (entry == with.target ? with.at_target(score, usual) : usual) + with.uniform;
   }
 };
 

@@ -47,7 +47,7 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
   using Base::room;
   static constexpr int kWidth = kVector<T>;
 
-  [[nodiscard]] __device__ const T* staged(int segment) const {
+  [[nodiscard]] __device__ T* staged_x(int segment) const {
     return staged_at(room(segment), source_);
   }
 
@@ -65,7 +65,7 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
 
   // The last segment of a row takes the smallest fragment that holds it.
   __device__ __forceinline__ State<float> state_of(int segment) const {
-    const T* entries = staged(segment);
+    const T* entries = staged_x(segment);
     const int length = length_of(segment);
     if constexpr (kPlain) {
       if (length == kSegment) return state_of<32, 32>(entries, length);
@@ -137,7 +137,7 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
         }
       }
     };
-    const T* source = staged(segment);
+    const T* source = staged_x(segment);
     if (!is_aligned<kCount>(source_ + split.head)) {
       write_vectors(ShiftedReader<kCount, T>(source + own), problem_->logs());
     } else if (kPlain && !problem_->logs()) {

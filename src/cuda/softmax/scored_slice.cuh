@@ -142,6 +142,9 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
                                                      int bytes) const {
     return array.data + (row_offset + start() * array.entries.step[0]) * bytes;
   }
+  [[nodiscard]] __device__ std::byte* staged_x(int segment) const {
+    return staged_at(room(segment), x_);
+  }
   [[nodiscard]] __device__ std::byte* mask_room(int segment) const {
     return room(segment) + slot_bytes(plan_->x_bytes);
   }
@@ -180,7 +183,7 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
 
   __device__ __forceinline__ Scores scores_of(int segment, Visible visible) const {
     Scores scores;
-    StagedFragment::read(staged_at(room(segment), x_), problem_->x.dtype, scores.values);
+    StagedFragment::read(staged_x(segment), problem_->x.dtype, scores.values);
     const StagedFragment fragment(staged_at(mask_room(segment), mask_), visible.begin, visible.end);
     // What was never staged would look extreme, and slow the mask down.
     if (plan_->mask_bytes != 0) fragment.hide(scores.values, 0.0F);

@@ -30,6 +30,9 @@ class LaneShare {
 
   [[nodiscard]] __device__ LaneScope scope() const { return LaneScope(lanes_); }
   [[nodiscard]] __device__ bool leads() const { return first_ == 0; }
+  [[nodiscard]] __device__ int entry(int slot) const {
+    return first_ + slot / kWidth * kWidth * lanes_ + slot % kWidth;
+  }
   [[nodiscard]] __device__ bool holds(int slot) const {
     return slot < kFilled || slot / kWidth * kWidth < held_;
   }
@@ -163,6 +166,47 @@ constexpr int registers_for(bool plain, int slots) {
   return slots < kLaneSlots ? 64 : 80;
 }
 
+// The entries that the states of a tile's rows leave out, if any.
+class LeftOut {
+ public:
+  // Each thread loads a first one, which arrives with the tile.
+  __device__ LeftOut(const RowProblem& problem, int64_t first_row, int rows)
+      : problem_(problem),
+        first_row_(first_row),
+        rows_(rows),
+        first_(of(static_cast<int>(threadIdx.x))) {}
+
+  template <class T>
+  __device__ __forceinline__ void hide(T* staged, int pitch) const {
+    if (!problem_.left_out.present()) return;
+    int entry = first_;
+#pragma unroll 1
+    for (int row = static_cast<int>(threadIdx.x); row < rows_; entry = of(row)) {
+      if (entry >= 0) staged[row * pitch + entry] = narrow<T>(-kInfinity<float>);
+      row += static_cast<int>(blockDim.x);
+    }
+    __syncthreads();
+  }
+
+  template <class Share>
+  __device__ __forceinline__ void hide(const Share& share, int row,
+                                       typename Share::Scores& scores) const {
+    if (!problem_.left_out.present()) return;
+    scores.hide_unless([&, entry = of(row)](int slot) { return share.entry(slot) != entry; });
+  }
+
+ private:
+  [[nodiscard]] __device__ int of(int row) const {
+    const auto length = static_cast<int>(problem_.length());
+    return row < rows_ ? problem_.left_out_among(first_row_ + row, 0, length) : -1;
+  }
+
+  const RowProblem& problem_;
+  int64_t first_row_;
+  int rows_;
+  int first_;
+};
+
 template <class T, class Share, bool kPlain>
 __global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_rows_kernel(
     int64_t first_block, const __grid_constant__ RowProblem problem,
@@ -203,8 +247,10 @@ __global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_r
   const Share share(length, tile);
   const int own_row = first_row_of_thread(tile.lanes, tile.spacing, warp);
   const int rows_per_pass = static_cast<int>(blockDim.x) >> (__ffs(tile.lanes) - 1);
+  const LeftOut left_out(problem, first_row, rows);
   await_staged();
   __syncthreads();
+  if (staged_in) left_out.hide(staged_at(in_room, x), tile.pitch);
 
 #pragma unroll 1
   for (int pass_row = 0; pass_row < rows; pass_row += rows_per_pass) {
@@ -214,6 +260,7 @@ __global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_r
     const int64_t global_row = first_row + min(row, rows - 1);
     auto scores = share.template read<kPlain>(problem, global_row,
                                               staged_at(in_room, x) + row * tile.pitch, staged_in);
+    if (!staged_in) left_out.hide(share, row, scores);
 
     const bool masked = !kPlain && problem.masking.given;
     if (!kPlain && !kOnlyReduces && problem.state_given()) {

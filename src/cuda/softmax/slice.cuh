@@ -9,7 +9,7 @@
 
 namespace softfuse::cuda {
 
-// A `Form` has fetch(segment), state_of(segment), await() and normalise(state).
+// A `Form` has fetch(segment), staged_x(segment), state_of(segment), await() and normalise(state).
 template <class Form>
 class Slice {
  public:
@@ -46,21 +46,29 @@ class Slice {
 
   // Calls `publish(segment, state)` in every lane, for each of this warp's segments as it arrives.
   template <class Publish>
-  __device__ __forceinline__ void reduce(const Publish& publish) const {
+  __device__ __forceinline__ void reduce(const Publish& publish, int left_out = -1) const {
     int pending = 0;
     for_each_segment([&](int) { ++pending; });
     for_each_segment([&](int segment) {
       await_staged(--pending);
       __syncwarp();
+      if (left_out >= 0 && left_out / kSegment == segment) hide(segment, left_out % kSegment);
       publish(segment, form().state_of(segment));
     });
   }
 
   // Leaves the states in segment_states().
-  __device__ __forceinline__ void reduce_segments() const {
-    reduce([&](int segment, State<float> state) {
-      if (lane_index() == 0) segment_states()[segment] = state;
-    });
+  __device__ __forceinline__ void reduce_segments(int left_out = -1) const {
+    reduce(
+        [&](int segment, State<float> state) {
+          if (lane_index() == 0) segment_states()[segment] = state;
+        },
+        left_out);
+  }
+
+  // The entry that the problem leaves out, counted from this slice's start; or -1.
+  [[nodiscard]] __device__ int left_out() const {
+    return problem_->left_out_among(row_, start(), length_);
   }
 
   // One warp, after a barrier, calls `publish(chunk, state)` once for each of this slice's chunks.
@@ -101,6 +109,14 @@ class Slice {
   }
   [[nodiscard]] __device__ std::byte* room(int segment) const {
     return rooms_ + segment * room_bytes_;
+  }
+
+  __device__ void hide(int segment, int entry) const {
+    visit_narrow_dtype(problem_->x.dtype, [&]<class T>(T /*element*/) {
+      T* staged = reinterpret_cast<T*>(form().staged_x(segment));
+      if (lane_index() == 0) staged[entry] = narrow<T>(-kInfinity<float>);
+    });
+    __syncwarp();
   }
 
   template <class Visit>

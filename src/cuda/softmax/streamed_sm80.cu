@@ -17,7 +17,7 @@ __global__ __maxnreg__(Form::kRegisters) void streamed_chunks_kernel(
   let_next_kernel_start();
   const auto slice = Form::at(problem, plan, first_block + blockIdx.x);
   slice.fetch_all();
-  slice.reduce_segments();
+  slice.reduce_segments(slice.left_out());
   __syncthreads();
   if (threadIdx.x >= kWarpSize) return;
   slice.publish_chunks(

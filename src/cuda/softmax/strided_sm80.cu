@@ -165,6 +165,10 @@ __global__ __maxnreg__(96) void strided_rows_kernel(int64_t first_block,
   for (int i = 0; i < kWidth; ++i) {
     const int64_t own_row = share.row + i;
     auto scores = entries.scores(i);
+    if (problem.left_out.present()) {
+      const int own = problem.left_out_among(own_row, start, length) - part;
+      scores.hide_unless([&](int slot) { return slot * plan.parts != own; });
+    }
     if (stage == Stage::kNormalise) {
       const State<Real> state =
           problem.state_given() ? problem.state.read<Real>(problem.rows, own_row) : states[own_row];

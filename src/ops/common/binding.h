@@ -40,6 +40,13 @@ struct Within {
   T Struct::* member;
 };
 
+// In place of a gradient that is not computed.
+struct NoGradient {};
+inline constexpr struct {
+  NoGradient mask;
+  NoGradient temperature;
+} kNoGradients;
+
 // From a list of arrays, or from one array along its first axis.
 template <class AnyView>
 using Parts = std::vector<AnyView>;
@@ -54,7 +61,7 @@ void declare_masks_and_temperature(auto& its, ScoreOptions& score, auto& gradien
   its.argument("temperatures", As{"floats?", score.temperature}, gradients.temperature);
 }
 
-void declare_scores(auto& its, ScoreOptions& score, Gradients& gradients) {
+void declare_scores(auto& its, ScoreOptions& score, auto& gradients) {
   its.argument("scale", score.scale);
   its.argument("softcap", score.softcap);
   declare_masks_and_temperature(its, score, gradients);

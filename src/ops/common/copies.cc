@@ -47,7 +47,7 @@ void follow(Matrix& operand, const View& scratch) {
 }
 
 void copy(const Backend& backend, Arena& arena, const ConstView& source, const ConstView& target,
-          const Blend& blend, bool only_finite) {
+          const Blend& blend, bool only_finite, const LiveRows& live) {
   constexpr int64_t kFewestPerPart = 16;
   if (is_empty(target)) return;
   const std::size_t rank = source.shape.size();
@@ -61,6 +61,7 @@ void copy(const Backend& backend, Arena& arena, const ConstView& source, const C
   CopyMap map{.kept = checked_extent(backend.checks(), "an array has", kept),
               .summed = checked_extent(backend.checks(), "a gradient is summed along", summed),
               .summed_source = summed.strides(0),
+              .live = live,
               .blend = blend,
               .only_finite = only_finite,
               .width = wanted.fragment_size};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/blend.h"
+#include "core/live_rows.h"
 #include "ops/common/backend.h"
 
 namespace softfuse {
@@ -16,9 +17,10 @@ View take_array(Arena& arena, const Dims& shape, DType dtype, Device device);
 void follow(Matrix& operand, const View& scratch);
 
 // `target` broadcasts to the shape of `source`, and each of its elements sums those that it would
-// be sent to. With `only_finite`, a plain copy has 0 for infinities and NaN.
+// be sent to. With `only_finite`, a plain copy has 0 for infinities and NaN. Only `live` terms
+// count.
 void copy(const Backend& backend, Arena& arena, const ConstView& source, const ConstView& target,
-          const Blend& blend = {}, bool only_finite = false);
+          const Blend& blend = {}, bool only_finite = false, const LiveRows& live = {});
 
 void set_to_zero(const Backend& backend, Arena& arena, const ConstView& target);
 

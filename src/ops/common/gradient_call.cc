@@ -23,6 +23,13 @@ void refuse_layer_gradients(SourceCall& call, const Gradients& gradients) {
   gradient_of(call, "gradients.residual", gradients.residual, nullptr);
 }
 
+void refuse_score_gradients(SourceCall& call, const Gradients& gradients) {
+  if (gradients.mask || gradients.temperature || gradients.state_sum || gradients.target ||
+      gradients.v) {
+    call.checks().fail("gradients has one that is not the student's; expected only those");
+  }
+}
+
 GradientCall::GradientCall(std::string_view operation, Forward forward, std::string_view x_name,
                            const ConstView& x, const Axes& dim, const ScoreOptions& score,
                            const std::optional<TileOrigin>& tile)
@@ -148,15 +155,26 @@ void GradientCall::launch(const Backend& backend) {
 
 void GradientCall::reduce_rows(const Backend& backend) const {
   if (problem_.chosen.k > 0) backend.run_map(ChosenScoresMap{problem_, problem_.chosen});
-  if (is_one_pass_) {
-    backend.reduce_rows(problem_, Pass::kWhole);
+  if (problem_.targets.per_row == 1 || problem_.temperature_terms != nullptr) {
+    run_passes(backend, problem_);
     return;
   }
-  if (problem_.needs_totals()) backend.reduce_rows(problem_, Pass::kMeasure);
-  backend.run_map(problem_);
-  if (problem_.x_gradient.present() || problem_.target_gradient.present() ||
-      problem_.temperature_terms != nullptr) {
-    backend.reduce_rows(problem_, Pass::kApply);
+  GradientProblem dense = problem_;
+  dense.leaves_hits = true;
+  run_passes(backend, dense);
+  if (problem_.x_gradient.present()) backend.run_map(HitMap{problem_});
+}
+
+void GradientCall::run_passes(const Backend& backend, const GradientProblem& problem) const {
+  if (is_one_pass_) {
+    backend.reduce_rows(problem, Pass::kWhole);
+    return;
+  }
+  if (problem.needs_totals()) backend.reduce_rows(problem, Pass::kMeasure);
+  backend.run_map(problem);
+  if (problem.x_gradient.present() || problem.target_gradient.present() ||
+      problem.temperature_terms != nullptr) {
+    backend.reduce_rows(problem, Pass::kApply);
   }
 }
 

@@ -17,6 +17,9 @@ const ConstView* gradient_of(SourceCall& call, std::string_view name,
 // For an operation that has no linear layer.
 void refuse_layer_gradients(SourceCall& call, const Gradients& gradients);
 
+// For a divergence, in which only the student's own arrays have one.
+void refuse_score_gradients(SourceCall& call, const Gradients& gradients);
+
 class GradientCall {
  public:
   GradientCall(std::string_view operation, Forward forward, std::string_view x_name,
@@ -41,6 +44,7 @@ class GradientCall {
   void launch(const Backend& backend);
   [[nodiscard]] MaskGradientMap plan_mask_gradient(const Backend& backend) const;
   void reduce_rows(const Backend& backend) const;
+  void run_passes(const Backend& backend, const GradientProblem& problem) const;
 
   GradientProblem problem_;
   bool is_one_pass_ = false;

@@ -116,7 +116,7 @@ void SourceCall::set_band() {
   if (!layout_.reduced()[rank - 1] || layout_.row_shape().size() != rank - 1) {
     checks_.fail(name, " is given, but dim is not the last axis; expected rows of keys");
   }
-  const TileOrigin origin = tile_.value_or(TileOrigin{.queries = shape[rank - 2]});
+  const TileOrigin origin = tile_.value_or(TileOrigin::of_whole(shape));
   masking.queries = origin.queries;
   if (score_.causal <= Causal::kSquare && masking.queries != masking.total) {
     checks_.fail(

@@ -18,6 +18,10 @@ namespace softfuse {
 struct TileOrigin {
   int64_t first_query = 0;
   int64_t queries = 0;
+
+  static TileOrigin of_whole(const Dims& shape) {
+    return {.queries = shape.size() < 2 ? 0 : shape[shape.size() - 2]};
+  }
 };
 
 // Checks each array as it is bound to an operand of the problem. Inputs come first, so that every

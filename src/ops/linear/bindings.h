@@ -63,6 +63,13 @@ struct LinearSoftmaxTopK {
   }
 };
 
+void declare_kept(auto& its, KeptGradients& kept) {
+  its.result("kept_logits", kept.logits);
+  its.result("kept_x", kept.x);
+  its.result("kept_weight", kept.weight);
+  its.result("kept_bias", kept.bias);
+}
+
 struct LinearCrossEntropy : Loss {
   LinearInputs inputs;
   LinearCrossEntropyOptions options;
@@ -74,10 +81,7 @@ struct LinearCrossEntropy : Loss {
     its.argument("frozen_features", As{"int?", options.frozen_features});
     its.argument("keeps", ForResults{"int"});
     declare_loss(its, options.loss);
-    its.result("kept_logits", options.kept.logits);
-    its.result("kept_x", options.kept.x);
-    its.result("kept_weight", options.kept.weight);
-    its.result("kept_bias", options.kept.bias);
+    declare_kept(its, options.kept);
   }
   void forward(const Context& context) const {
     linear_cross_entropy(inputs, target, out, options, context);
@@ -101,6 +105,31 @@ struct LinearTokenLogprobs : Tokens {
   }
   void backward(const Context& context) const {
     linear_token_logprobs_backward(inputs, target, grad_out, gradients, options, context);
+  }
+};
+
+struct LinearDivergence : Distillation {
+  LinearInputs student;
+  LinearInputs teacher;
+  LinearDivergenceOptions options;
+
+  void declare(auto& its) {
+    declare_layer(its, student, options.tf32, gradients);
+    its.argument("teacher_x", teacher.x);
+    its.argument("teacher_weight", teacher.weight);
+    its.argument("teacher_bias", teacher.bias);
+    its.argument("teacher_scale", options.teacher_scale);
+    its.argument("teacher_softcap", options.teacher_softcap);
+    its.argument("max_workspace", options.max_workspace);
+    its.argument("keeps", ForResults{"int"});
+    declare_divergence(its, options.loss);
+    declare_kept(its, options.kept);
+  }
+  void forward(const Context& context) const {
+    linear_divergence(student, teacher, out, options, context);
+  }
+  void backward(const Context& context) const {
+    linear_divergence_backward(student, teacher, grad_out, gradients, options, context);
   }
 };
 

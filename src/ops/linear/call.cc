@@ -27,6 +27,13 @@ ConstView absent_logits(std::string_view operation, const LinearInputs& inputs) 
           .device = inputs.x.device};
 }
 
+LinearInputs widened(LinearInputs inputs) {
+  if (size_of(inputs.x.dtype) == 2 && inputs.weight.dtype == DType::kFloat32) {
+    inputs.x = {nowhere(), DType::kFloat32, inputs.x.shape, {}, inputs.x.device};
+  }
+  return inputs;
+}
+
 // Beside a heavy entry, the logits' gradient is what is left of terms that cancel. Over many rows
 // their rounding evens out.
 bool has_few_float_rows(const ConstView& x) {

@@ -13,6 +13,9 @@ Dims logit_shape(std::string_view operation, const LinearInputs& inputs);
 // Stands for the logits, which are never in memory.
 ConstView absent_logits(std::string_view operation, const LinearInputs& inputs);
 
+// A loss lets a 16-bit x meet a float32 weight. This then has a stand-in for its float32 copy.
+LinearInputs widened(LinearInputs inputs);
+
 // Whether x has so few rows that their logits are made in float64 for a backward pass.
 bool has_few_float_rows(const ConstView& x);
 

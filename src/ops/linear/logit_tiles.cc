@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/live_rows.h"
+
 namespace softfuse {
 namespace {
 
@@ -99,8 +101,9 @@ Tiles::Tiles(const Dims& logits, TileSize size, bool corners_only)
   while (inner_ * logits[axis] <= size.rows) inner_ *= logits[axis--];
   axis_ = axis;
   outer_ = element_count(Dims(std::span(logits.begin(), axis)));
-  const bool is_large = inner_ == 1 && size.rows >= 2 * kKernelTile;
-  rows_ = Split::of(logits[axis], size.rows / inner_, is_large ? kKernelTile : 1);
+  // Whole units, so that the same rows are live in every tiling.
+  const int64_t of_rows = size.rows >= 2 * kKernelTile ? kKernelTile : LiveRows::kUnit;
+  rows_ = Split::of(logits[axis], size.rows / inner_, inner_ == 1 ? of_rows : 1);
 }
 
 Box Tiles::row_stripe(int64_t outer, int64_t piece) const {

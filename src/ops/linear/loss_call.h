@@ -6,12 +6,18 @@
 
 namespace softfuse {
 
-// What either loss takes beside its arrays and a plain loss's options.
+struct Teacher {
+  const LinearInputs& inputs;
+  ScoreOptions score;
+};
+
+// What a loss takes beside its arrays and a plain loss's options.
 struct LossSettings {
   std::optional<std::size_t> max_workspace;
   bool tf32;
   const KeptGradients& kept;
   int64_t frozen_features = 0;
+  const Teacher* teacher = nullptr;
 };
 
 class LinearLossCall {
@@ -27,11 +33,14 @@ class LinearLossCall {
 
   // After everything is bound, and before the rest.
   Backend& start(const Context& context);
-  [[nodiscard]] LinearLoss checked(const Backend& backend) const;
+  [[nodiscard]] LinearLoss checked(const Backend& backend);
   [[nodiscard]] Budget budget(Backend& backend) const;
 
  private:
+  void bind_teacher(const Teacher& teacher);
   [[nodiscard]] View unpadded(View kept) const;
+  [[nodiscard]] LinearLoss of_model(const Backend& backend, const LinearInputs& inputs,
+                                    const ScoreSource& source) const;
 
   std::string_view name_;
   const LinearInputs& inputs_;
@@ -43,6 +52,7 @@ class LinearLossCall {
   SourceCall source_;
   LinearCall layer_;
   LossCall loss_call_;
+  std::optional<LinearLoss> teacher_;
 };
 
 }  // namespace softfuse

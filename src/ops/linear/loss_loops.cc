@@ -1,5 +1,7 @@
 #include "ops/linear/loss_loops.h"
 
+#include <utility>
+
 #include "ops/common/copies.h"
 #include "ops/linear/products.h"
 
@@ -8,32 +10,64 @@ namespace {
 
 constexpr double kMiB = 1 << 20;
 
-bool is_narrow(const std::optional<View>& gradient) {
-  return gradient && size_of(gradient->dtype) < int{sizeof(float)};
+constexpr double kMostForGpuLogits = 1024 * kMiB;
+
+// What measuring a model takes for each logit.
+double logit_bytes(const LinearLoss& call, bool keeps_logs) {
+  constexpr double kChunkBytes = double{sizeof(LossChunk)} / LossChunk::kLength;
+  if (!call.is_fusable) return size_of(reduced_dtype(call.dtype()));
+  return kChunkBytes + (keeps_logs ? size_of(call.dtype()) : 0);
+}
+
+double copied_row_bytes(const LinearLoss& call) {
+  const bool is_copied = call.order.present() || call.inputs.x.dtype != call.dtype();
+  return is_copied ? static_cast<double>(call.inputs.weight.shape[1]) * size_of(call.dtype()) : 0;
 }
 
 // Those of measuring alone.
 TileCosts costs_of(const LinearLoss& call) {
-  constexpr double kRowBytes = 256;                          // Totals, coefficients and terms.
-  constexpr double kChunkBytes = sizeof(LossChunk) / 256.0;  // For each logit.
-  const bool is_cuda = call.device().kind == Device::Kind::kCuda;
+  constexpr double kRowBytes = 256;  // Totals, coefficients and terms.
   const Box all = Box::whole(call.shape);
-  return {.whole = {all.rows(), all.classes().size()},
-          .per_logit = call.is_fusable ? kChunkBytes : size_of(reduced_dtype(call.dtype())),
-          .per_row = kRowBytes,
-          .most_for_logits = (is_cuda && !call.is_fusable ? 512 : 32) * kMiB};
+  TileCosts costs{
+      .whole = {all.rows(), all.classes().size()},
+      .per_logit = logit_bytes(call, call.teacher != nullptr),
+      .per_row = kRowBytes * static_cast<double>(call.targets.per_row) + copied_row_bytes(call),
+      .most_for_logits = (call.is_on_cuda() && !call.is_fusable ? 512 : 32) * kMiB};
+  if (call.teacher == nullptr) return costs;
+  costs.per_logit += logit_bytes(*call.teacher, true);
+  costs.per_row += kRowBytes + copied_row_bytes(*call.teacher);
+  costs.most_for_logits = kMostForGpuLogits;
+  return costs;
 }
 
-MatrixView x_of(const Backend& backend, Arena& arena, const LinearLoss& call, const Box& rows,
-                int64_t uses) {
-  return as_inputs(backend, arena, rows.cut(call.inputs.x, Along::kRows), uses);
+// Whether products cannot add to it where it lies. Hopper's for live rows add only aligned floats.
+bool needs_sums(const LinearLoss& call, const std::optional<View>& gradient) {
+  if (!gradient) return false;
+  if (!call.order.present() || !call.is_on_cuda() || gradient->shape.size() != 2) {
+    return size_of(gradient->dtype) < int{sizeof(float)};
+  }
+  constexpr int64_t kVector = Arena::kAlignment / sizeof(float);
+  return gradient->dtype != DType::kFloat32 || gradient->strides[1] != 1 ||
+         gradient->strides[0] < gradient->shape[1] || gradient->strides[0] % kVector != 0 ||
+         reinterpret_cast<std::uintptr_t>(gradient->data) % Arena::kAlignment != 0;
+}
+
+// A DivergenceTile or a LossTile.
+template <class Visit>
+void with_tile(const Backend& backend, Arena& arena, const LinearLoss& call, const Box& box,
+               const MatrixView& x, const TileGradients* gradients, const Visit& visit) {
+  if (call.teacher != nullptr) {
+    visit(DivergenceTile(backend, arena, call, box, x, gradients));
+  } else {
+    visit(LossTile(backend, arena, call, box, x, gradients));
+  }
 }
 
 // A gradient that tiles add to. Their sum is kept in float32 at least, and rounded once.
 class RunningSum {
  public:
-  RunningSum(Arena& arena, const std::optional<View>& out, bool has_many_terms)
-      : out_(out), is_apart_(has_many_terms && is_narrow(out)), sums_(out) {
+  RunningSum(Arena& arena, const std::optional<View>& out, bool is_apart)
+      : out_(out), is_apart_(is_apart), sums_(out) {
     if (out && is_apart_) sums_ = take_array(arena, out->shape, DType::kFloat32, out->device);
   }
 
@@ -59,7 +93,14 @@ class GradientLoop {
         source_(source),
         wanted_(gradients),
         plan_(plan(attempt.room)),
-        tiles_(call.shape, plan_.tile, attempt.corners_only) {}
+        tiles_(call.tiled_shape(), plan_.tile, attempt.corners_only),
+        kept_(source.kept),
+        has_factors_(call.order.present() && call.loss.options.label_smoothing == 0 &&
+                     (source.measures != nullptr || source.of_kept != nullptr)) {
+    if (!kept_ || !call.order.present()) return;
+    kept_->strides = {kept_->strides[kept_->shape.size() - 2], 1};
+    kept_->shape = call.tiled_shape();
+  }
 
   void run() {
     Gradients by_rows = wanted_;
@@ -88,30 +129,49 @@ class GradientLoop {
   // Some rows of x. An ignored row's gradient is 0, which would not silence a NaN in it. Where a
   // row counts, its gradient has the NaN already.
   struct RowsOfX {
-    MatrixView as_given;
-    MatrixView finite;
+    MatrixView as_given{};
+    MatrixView finite{};
   };
 
+  // Logits that are made again may come from the finite copy: a row that it changes has a saved
+  // state of NaN, unless an option has tamed that.
+  [[nodiscard]] bool has_one_copy_of_x() const {
+    return call_.order.present() && source_.measures == nullptr && source_.of_kept == nullptr &&
+           call_.frozen_features == 0 && !call_.source.masking.given &&
+           !call_.loss.options.score.softcap;
+  }
+
   [[nodiscard]] LoopPlan plan(double room) const {
-    constexpr double kMostForLogits = 1024 * kMiB;
     const int size = size_of(call_.dtype());
     const auto features = static_cast<double>(call_.inputs.weight.shape[1]);
     const double trained = features - static_cast<double>(call_.frozen_features);
     TileCosts costs = costs_of(call_);
-    if (size > 2 && !wanted_.mask) costs.per_logit = 0;
-    if (!source_.kept) costs.per_logit += size;
-    if (source_.of_kept != nullptr) costs.per_logit = 0;
-    if (wanted_.weight) costs.per_row += size * trained;
-    if (is_narrow(wanted_.x)) costs.row_sums = sizeof(float) * features;
-    if (is_narrow(wanted_.weight)) costs.class_sums = sizeof(float) * trained;
-    if (call_.device().kind == Device::Kind::kCuda) costs.most_for_logits = kMostForLogits;
+    // What is measured may lie where its gradient will.
+    const bool is_shared = call_.is_fusable
+                               ? call_.teacher != nullptr
+                               : size > 2 && !wanted_.mask && call_.targets.per_row == 1;
+    costs.per_logit += size * (int{!source_.kept} - int{is_shared});
+    if (source_.of_kept != nullptr) {
+      costs.per_logit = 0;
+      costs.per_row = 1;
+    }
+    if (wanted_.weight && !has_one_copy_of_x()) costs.per_row += size * trained;
+    if (call_.order.present() && wanted_.x) {
+      costs.per_row += size_of(reduced_dtype(call_.dtype())) * features;
+    } else if (needs_sums(call_, wanted_.x)) {
+      costs.row_sums = sizeof(float) * features;
+    }
+    if (needs_sums(call_, wanted_.weight)) costs.class_sums = sizeof(float) * trained;
+    if (call_.is_on_cuda()) costs.most_for_logits = kMostForGpuLogits;
     if (source_.measures == nullptr) return plan_loop(costs, room);
     costs.most_for_logits = std::max(costs.most_for_logits, wanted_.weight ? room : 0);
     return {whole_rows_within(costs, room)};
   }
 
   [[nodiscard]] RunningSum sum_over_tiles(const std::optional<View>& out, Along along) const {
-    return {arena_, out, out && tiles_.first().shares(out->shape, along, call_.shape)};
+    return {arena_, out,
+            needs_sums(call_, out) &&
+                tiles_.first().shares(out.value().shape, along, call_.tiled_shape())};
   }
 
   static Addend part_of(const RunningSum& whole, Along along, const Box& box) {
@@ -119,11 +179,32 @@ class GradientLoop {
     return {box.cut(sums, along), sums && !box.is_first_at(sums->shape, along)};
   }
 
+  [[nodiscard]] MatrixView finite_x(const Box& rows) const {
+    return rows_of_x(backend_, arena_, call_, rows, {plan_.tile.classes, true, has_factors_});
+  }
+
+  // The rows' factors are not known before they are measured.
   [[nodiscard]] RowsOfX take_x(const Box& rows, bool for_weight) const {
-    const int64_t uses = plan_.tile.classes;
-    const ConstView trained = call_.trained(rows.cut(call_.inputs.x, Along::kRows));
-    return {source_.of_kept == nullptr ? x_of(backend_, arena_, call_, rows, uses) : MatrixView{},
-            for_weight ? as_factor(backend_, arena_, trained, uses, true) : MatrixView{}};
+    RowsOfX x;
+    if (for_weight && has_one_copy_of_x()) {
+      x.as_given = x.finite = finite_x(rows);
+      return x;
+    }
+    if (source_.of_kept == nullptr) {
+      x.as_given = rows_of_x(backend_, arena_, call_, rows, {plan_.tile.classes});
+    }
+    if (for_weight && source_.measures == nullptr) x.finite = finite_x(rows);
+    return x;
+  }
+
+  // Where a stripe's products add up the gradient of x.
+  [[nodiscard]] RunningSum sum_of_x(const Box& rows, const std::optional<View>& out) const {
+    if (!out || !call_.order.present()) {
+      return {arena_, rows.cut(out, Along::kRows),
+              plan_.tile.classes < rows.classes().size() && needs_sums(call_, out)};
+    }
+    const Dims shape{rows.rows(), call_.inputs.weight.shape[1]};
+    return {arena_, take_array(arena_, shape, reduced_dtype(call_.dtype()), call_.device()), false};
   }
 
   void loop_by_rows(const Gradients& out) const {
@@ -134,8 +215,7 @@ class GradientLoop {
     const RunningSum temperature = sum_over_tiles(out.temperature, Along::kRows);
     tiles_.for_each_row_stripe([&](const Box& rows) {
       const Arena::Loan for_stripe(arena_);
-      const RunningSum of_x(arena_, rows.cut(out.x, Along::kRows),
-                            plan_.tile.classes < rows.classes().size());
+      const RunningSum of_x = sum_of_x(rows, out.x);
       const RowsOfX x = take_x(rows, out.weight.has_value());
       tiles_.for_each_class_stripe([&](Span classes) {
         const Box box = rows.with_classes(classes);
@@ -147,6 +227,9 @@ class GradientLoop {
                   .temperature = part_of(temperature, Along::kRows, box)});
       });
       of_x.finish(backend_, arena_);
+      if (out.x && call_.order.present()) {
+        scatter_rows(backend_, call_, rows, of_x.sums().value(), *out.x, has_factors_);
+      }
     });
     for (const RunningSum* sum : {&weight, &bias, &mask, &temperature})
       sum->finish(backend_, arena_);
@@ -155,8 +238,9 @@ class GradientLoop {
   void loop_by_classes() const {
     tiles_.for_each_class_stripe([&](Span classes) {
       const Arena::Loan loan(arena_);
-      const Box all = Box::whole(call_.shape).with_classes(classes);
-      const RunningSum weight(arena_, all.cut(wanted_.weight, Along::kClasses), true);
+      const Box all = Box::whole(call_.tiled_shape()).with_classes(classes);
+      const RunningSum weight(arena_, all.cut(wanted_.weight, Along::kClasses),
+                              needs_sums(call_, wanted_.weight));
       tiles_.for_each_row_stripe([&](const Box& rows) {
         const Arena::Loan for_x(arena_);
         add_tile(rows.with_classes(classes), take_x(rows, true),
@@ -173,34 +257,40 @@ class GradientLoop {
       return take_array(arena_, addend.sums->shape, reduced_dtype(call_.dtype()), call_.device());
     };
     const TileGradients own{
-        .logits = source_.kept ? box.cut(*source_.kept, Along::kLogits)
-                               : take_array(arena_, box.shape, call_.dtype(), call_.device()),
+        .logits = kept_ ? box.cut(*kept_, Along::kLogits)
+                        : take_array(arena_, box.shape, call_.dtype(), call_.device()),
         .mask = term_of(to.mask),
         .temperature = term_of(to.temperature)};
     const Factor* factor =
         source_.of_kept != nullptr ? source_.of_kept : differentiate(box, x, own);
 
+    const LiveRows live = call_.live_rows(box);
     const auto add = [&](const std::optional<View>& terms, const Addend& addend) {
-      if (terms && addend.sums) copy(backend_, arena_, *terms, *addend.sums, {factor, addend.adds});
+      if (!terms || !addend.sums) return;
+      copy(backend_, arena_, *terms, *addend.sums, {factor, addend.adds}, false, live);
     };
     add(own.logits, to.bias);
     add(own.mask, to.mask);
     add(own.temperature, to.temperature);
 
+    const auto add_product = [&](const MatrixView& left, const MatrixView& right,
+                                 const Addend& addend, bool sums_rows) {
+      ProductProblem product = product_of(left, right, call_.tf32, {factor, addend.adds});
+      product.logits.live = live;
+      product.logits.sums_live_rows = sums_rows;
+      multiply_into(backend_, arena_, product, addend.sums.value());
+    };
     const MatrixView of_logits = as_factor(backend_, arena_, own.logits, 0);
     if (to.weight.sums) {
-      multiply_into(
-          backend_, arena_,
-          product_of(of_logits.transposed(), x.finite, call_.tf32, {factor, to.weight.adds}),
-          *to.weight.sums);
+      const Arena::Loan for_x(arena_);
+      add_product(of_logits.transposed(), source_.measures != nullptr ? finite_x(box) : x.finite,
+                  to.weight, true);
     }
     if (to.x.sums) {
       // Likewise, a hidden class may hold anything.
-      const MatrixView weight =
-          as_factor(backend_, arena_, box.cut(call_.inputs.weight, Along::kClasses), of_logits.rows,
-                    call_.is_masked);
-      multiply_into(backend_, arena_,
-                    product_of(of_logits, weight, call_.tf32, {factor, to.x.adds}), *to.x.sums);
+      add_product(of_logits,
+                  classes_of_weight(backend_, arena_, call_, box, call_.source.masking.given), to.x,
+                  false);
     }
   }
 
@@ -208,9 +298,11 @@ class GradientLoop {
   [[nodiscard]] const Factor* differentiate(const Box& box, const RowsOfX& x,
                                             const TileGradients& own) const {
     Factor* shrink = call_.dtype() == DType::kFloat16 ? arena_.take<Factor>(1) : nullptr;
-    LossTile tile(backend_, arena_, call_, box, x.as_given, &own);
-    if (const Measurement* results = source_.measures) tile.measure(results->out, {}, results->sum);
-    tile.differentiate(source_.upstream, shrink);
+    with_tile(backend_, arena_, call_, box, x.as_given, &own, [&](auto&& tile) {
+      if (const Measurement* results = source_.measures)
+        tile.measure(results->out, {}, results->sum);
+      tile.differentiate(source_.upstream, shrink);
+    });
     return shrink;
   }
 
@@ -221,29 +313,64 @@ class GradientLoop {
   const Gradients& wanted_;
   LoopPlan plan_;
   Tiles tiles_;
+  std::optional<View> kept_;  // In the tiled shape.
+  bool has_factors_;          // The logits' gradient may lack one for each row: see LossChunks.
 };
+
+void measure_in(TileSize size, const Backend& backend, Arena& arena, const LinearLoss& call,
+                const Measurement& results, const Attempt& attempt) {
+  const Progress& whole = results.progress;
+  if (!whole.measures) {
+    const Box all = Box::whole(call.tiled_shape());
+    with_tile(backend, arena, call, all, {}, nullptr,
+              [&](auto&& tile) { tile.measure(results.out, whole, results.sum); });
+    return;
+  }
+  const Tiles tiles(call.tiled_shape(), size, attempt.corners_only);
+  tiles.for_each_row_stripe([&](const Box& rows) {
+    const Arena::Loan loan(arena);
+    const MatrixView x = rows_of_x(backend, arena, call, rows, {size.classes});
+    Progress progress = whole;
+    if (!whole.is_callers) {
+      progress.totals = arena.take<RowTotals>(rows.rows() * call.targets.per_row);
+    } else if (!call.order.present()) {
+      progress.totals += rows.first_row * call.targets.per_row;
+    }
+    tiles.for_each_class_stripe([&](Span classes) {
+      progress.continues = classes.first > 0;
+      progress.finishes = whole.finishes && classes.last == rows.classes().last;
+      with_tile(backend, arena, call, rows.with_classes(classes), x, nullptr,
+                [&](auto&& tile) { tile.measure(results.out, progress, results.sum); });
+    });
+  });
+}
 
 }  // namespace
 
-void measure_tiles(const Backend& backend, Arena& arena, const LinearLoss& call,
+void measure_tiles(const Backend& backend, Arena& arena, const LinearLoss& call, const Loss& whole,
                    const Measurement& results, const Attempt& attempt) {
-  const TileSize size = plan_loop(costs_of(call), attempt.room).tile;
-  const Tiles tiles(call.shape, size, attempt.corners_only);
-  tiles.for_each_row_stripe([&](const Box& rows) {
-    const Arena::Loan loan(arena);
-    const MatrixView x = x_of(backend, arena, call, rows, size.classes);
-    LossTotals* totals = results.progress.totals != nullptr
-                             ? results.progress.totals + rows.first_row
-                             : arena.take<LossTotals>(rows.rows());
-    tiles.for_each_class_stripe([&](Span classes) {
-      const Box box = rows.with_classes(classes);
-      const Progress progress{
-          .totals = totals,
-          .continues = classes.first > 0,
-          .finishes = results.progress.finishes && classes.last == rows.classes().last};
-      LossTile(backend, arena, call, box, x, nullptr).measure(results.out, progress, results.sum);
-    });
-  });
+  const TileCosts costs = costs_of(call);
+  if (call.teacher == nullptr) {
+    measure_in(plan_loop(costs, attempt.room).tile, backend, arena, call, results, attempt);
+    return;
+  }
+  // Whole rows spare making each model's logits twice: for its states, and to compare them.
+  const TileSize stripe = whole_rows_within(costs, attempt.room);
+  const double bytes =
+      static_cast<double>(stripe.rows) * static_cast<double>(stripe.classes) * costs.per_logit;
+  const TileSize size = bytes <= attempt.room ? stripe : plan_loop(costs, attempt.room).tile;
+  if (whole.options.shard || size.classes < call.source.length()) {
+    LinearLoss student = call;
+    student.teacher = nullptr;
+    for (int64_t first_total = 0;
+         const LinearLoss* model : {&std::as_const(student), call.teacher}) {
+      if (const auto progress = progress_of_states(whole, results.progress, first_total)) {
+        measure_in(size, backend, arena, *model, {results.out, *progress, nullptr}, attempt);
+      }
+      first_total += call.source.rows.count;
+    }
+  }
+  if (!whole.is_at(Shard::Step::kMeasure)) measure_in(size, backend, arena, call, results, attempt);
 }
 
 void differentiate_tiles(const Backend& backend, Arena& arena, const LinearLoss& call,

@@ -18,7 +18,8 @@ struct Measurement {
   Summation* sum;
 };
 
-void measure_tiles(const Backend& backend, Arena& arena, const LinearLoss& call,
+// `whole` is the loss as the caller gave it.
+void measure_tiles(const Backend& backend, Arena& arena, const LinearLoss& call, const Loss& whole,
                    const Measurement& results, const Attempt& attempt);
 
 // Where the logits' gradient comes from: by default from the logits, made again.

@@ -1,44 +1,15 @@
-// A linear loss, and one tile of its logits: measured into totals, and turned into their gradient.
+// One tile of a linear loss's logits: measured into totals, and turned into their gradient.
 #pragma once
 
 #include "core/linear/loss.h"
-#include "ops/linear/logit_tiles.h"
-#include "ops/loss/call.h"
-#include "softfuse/linear_losses.h"
+#include "ops/linear/checked_loss.h"
+#include "ops/loss/comparison.h"
 
 namespace softfuse {
 
-// A call whose arguments have been checked.
-struct LinearLoss {
-  std::string_view name;
-  const LinearInputs& inputs;
-  const Loss& loss;
-  Dims shape;  // Of the logits.
-  bool tf32;
-  Piece piece;          // As the score options count classes...
-  int64_t first_class;  // ...and as the targets do.
-  int64_t classes;
-  int64_t frozen_features;
-  bool is_masked;
-  bool is_wide;     // The logits are made in float64.
-  bool is_fusable;  // As far as its type and options decide.
-
-  [[nodiscard]] DType dtype() const { return inputs.x.dtype; }
-  [[nodiscard]] Device device() const { return inputs.x.device; }
-
-  // Of x or the weight, or a gradient of theirs. Loops get only that part of the weight's.
-  template <class AnyView>
-  [[nodiscard]] AnyView trained(const AnyView& array) const {
-    return columns_of(array, {frozen_features, inputs.weight.shape[1]});
-  }
-  [[nodiscard]] std::optional<View> trained(const std::optional<View>& array) const {
-    return array ? std::optional(trained(*array)) : std::nullopt;
-  }
-};
-
 // Where a tile's gradients go. Each is overwritten.
 struct TileGradients {
-  View logits;  // In the type of x, with padded and aligned rows.
+  View logits;  // In the type of the weight, with padded and aligned rows.
   std::optional<View> mask{};
   std::optional<View> temperature{};
 };
@@ -46,7 +17,8 @@ struct TileGradients {
 // Its steps are for Backend::perform(), and what they take from the arena is its own.
 class LossTile {
  public:
-  // `x` has the box's rows. A gradient is needed only if differentiate() is to be called.
+  // `x` has the box's rows, unless nothing is left to measure. A gradient is needed only if
+  // differentiate() is to be called.
   LossTile(const Backend& backend, Arena& arena, const LinearLoss& call, const Box& box,
            const MatrixView& x, const TileGradients* gradients);
 
@@ -58,25 +30,49 @@ class LossTile {
   void differentiate(const LossUpstream& upstream, Factor* shrink);
 
  private:
-  [[nodiscard]] std::optional<TileOrigin> origin() const;
-  void place_targets(Targets& targets) const;
+  friend class DivergenceTile;
+
+  // A model's logits, or what stands for them. It saves the states first, if it has whole rows.
+  Comparison::Model as_model(bool measures_states);
+
+  [[nodiscard]] TileOrigin origin() const;
+  [[nodiscard]] View as_argument(const View& scratch) const;
+  void place(ScoreSource& source, Targets& targets) const;
   [[nodiscard]] bool fuses(const ScoreSource& source, const Targets& targets) const;
   void make_logits(ScoreSource& source);
   void measure_fused(LossProblem& problem);
-  void stretch(GradientProblem& problem, Factor* shrink);
+  template <class Problem>
+  void stretch(Problem& problem, Factor* shrink);
 
   const Backend& backend_;
   Arena& arena_;
   const Arena::Loan loan_;
   const LinearLoss& call_;
   const Box& box_;
+  const Box arguments_;
   const TileGradients* gradients_;
   Loss loss_;
   Logits factors_;
   View logits_;
   bool shares_memory_;  // The logits lie where their gradient will.
   bool has_logits_ = false;
+  bool keeps_logs_ = false;
   LossChunks left_;
+};
+
+// The same for a divergence, as a tile of each model.
+class DivergenceTile {
+ public:
+  DivergenceTile(const Backend& backend, Arena& arena, const LinearLoss& call, const Box& box,
+                 const MatrixView& x, const TileGradients* gradients);
+
+  // The models' states have to be saved already, unless it has whole rows.
+  void measure(const TokenResults& out, const Progress& progress, const Summation* sum);
+  void differentiate(const LossUpstream& upstream, Factor* shrink);
+
+ private:
+  LossTile student_;
+  LossTile teacher_;
 };
 
 }  // namespace softfuse

@@ -61,10 +61,12 @@ struct Tokens {
     its.argument("target", As{"integers", target});
     its.argument("ignore_index", options.ignore_index);
     its.argument("entropy", ForResults{"bool"});
+    its.argument("predictions", ForResults{"bool?"});
     declare_scores(its, options.score, gradients);
     declare_shard(its, options.shard);
     its.result("logprobs", out.logprobs, grad_out.logprobs);
     its.result("entropies", out.entropy, grad_out.entropy);
+    its.result("predicted", out.predictions);
     its.result("saved", Within{options.saved, &SavedLoss::rows});
   }
 };
@@ -85,7 +87,43 @@ struct TokenLogprobs : Tokens {
   }
 };
 
-// A step between the two calls of a shard's forward pass. It has no backward pass.
+// The same for a divergence, whose mask and temperature have no gradient.
+struct Distillation {
+  View out;
+  ConstView grad_out;
+  Gradients gradients;
+
+  void declare_divergence(auto& its, DivergenceOptions& options) {
+    its.argument("beta", options.beta);
+    its.argument("counted", As{"booleans?", options.counted});
+    its.argument("reduction", options.reduction);
+    declare_scores(its, options.score, kNoGradients);
+    declare_shard(its, options.shard);
+    its.result("out", out, grad_out);
+    its.result("saved", Within{options.saved, &SavedLoss::rows});
+    its.result("denominator", Within{options.saved, &SavedLoss::denominator});
+  }
+};
+
+struct Divergence : Distillation {
+  ConstView student;
+  ConstView teacher;
+  DivergenceOptions options;
+
+  void declare(auto& its) {
+    its.argument("x", student, gradients.x);
+    its.argument("teacher", teacher);
+    declare_divergence(its, options);
+  }
+  void forward(const Context& context) const {
+    divergence(student, teacher, out, options, context);
+  }
+  void backward(const Context& context) const {
+    divergence_backward(student, teacher, grad_out, gradients, options, context);
+  }
+};
+
+// A step between the calls of a shard's forward pass. It has no backward pass.
 struct MergeLossTotals {
   ConstView totals;
   View merged;

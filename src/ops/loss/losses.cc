@@ -3,6 +3,7 @@
 
 #include "ops/common/gradient_call.h"
 #include "ops/loss/call.h"
+#include "ops/loss/steps.h"
 
 namespace softfuse {
 namespace {
@@ -20,28 +21,6 @@ int64_t class_axis(std::string_view operation, const ConstView& logits,
 
 Kind target_kind(const Loss& loss) { return loss.tokens ? Kind::kInteger : Kind::kNumber; }
 
-// For the problem's map. Where a state is all that it needs, the row kernels find that.
-void measure(const Backend& backend, Arena& arena, LossProblem& problem) {
-  if (problem.needs_totals()) {
-    place_chunks(backend, arena, problem);
-    backend.reduce_rows(problem, Pass::kMeasure);
-    return;
-  }
-  StateOperand& state = problem.targets.state;
-  if (!state.present() || !problem.progress.finishes) {
-    const DType dtype = reduced_dtype(problem.x.dtype);
-    for (Operand* half : {&state.max, &state.sum}) {
-      *half = {arena.take<std::byte>(problem.rows.count * size_of(dtype)), dtype,
-               dense_strides(problem.rows)};
-    }
-  }
-  RowProblem states;
-  static_cast<ScoreSource&>(states) = problem;
-  states.epilogue = RowEpilogue::kState;
-  states.state = state;
-  backend.run_in(arena, states);
-}
-
 void forward(std::string_view name, const ConstView& logits, int64_t axis, const Loss& loss,
              const TokenResults& out, const Context& context) {
   LossProblem bound;
@@ -52,17 +31,10 @@ void forward(std::string_view name, const ConstView& logits, int64_t axis, const
 
   Backend& backend = call.start(context);
   backend.perform([&](Arena& arena) {
-    LossProblem problem = bound;
     Summation* sum = call.sum();
     if (sum != nullptr) sum->place(arena);
-    direct_terms(problem, sum);
-    const bool measures = problem.rows.count > 0 && problem.progress.measures;
-    if (measures && backend.absorbs_map(problem)) {
-      backend.reduce_rows(problem, Pass::kWhole);
-    } else {
-      if (measures) measure(backend, arena, problem);
-      backend.run_map(problem);
-    }
+    direct_terms(bound, sum);
+    solve_loss(backend, arena, bound);
     if (sum != nullptr) sum->run(backend);
   });
 }
@@ -72,7 +44,7 @@ void backward(std::string_view name, const ConstView& logits, int64_t axis, cons
   GradientCall rows(name, loss.forward(), "logits", logits, axis, loss.options.score);
   LossCall call(rows.source(), rows.problem().targets, loss, target_kind(loss));
   call.bind_upstream(rows.problem(), upstream);
-  rows.bind_gradients(gradients, nullptr, &loss.target);
+  rows.bind_gradients(gradients, nullptr, &loss.target.value());
   rows.run(call.start(context));
 }
 

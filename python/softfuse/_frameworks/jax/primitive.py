@@ -196,7 +196,9 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
     asked = call.kernel.shapes(given, call.saves)
     if moving and operator.before_backward is not None and not (call.repeats or call.saves):
         is_cuda = _expects_cuda()
-        given |= operator.before_backward(given, moving, is_cuda)
+        given |= operator.before_backward(
+            given | {"may_shard": meshes.may_shard()}, moving, is_cuda
+        )
         if given.get("keeps") and given.get("max_workspace") is None:
             # What is kept fits this limit, though the call may run on a device with a lower one.
             given["max_workspace"] = _native.default_max_workspace(is_cuda)

@@ -28,6 +28,8 @@ def call(local: Framework, operator: Operator, given: Given) -> Sequence[Any]:
         own["seed"] = ranks.seed(own["seed"])
     if ranks.of_classes is None:
         results = local.call(operator, own)
+        if len(results) == len(operator.forward.results):
+            results = [*map(operator.forward.computed(results).get, operator.shapes(own, False))]
     elif "piece" in given:
         raise ValueError(
             f"{operator.name}: got a piece and sharded classes; expected none, "

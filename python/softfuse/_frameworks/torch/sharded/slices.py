@@ -17,10 +17,11 @@ from softfuse._scores import scores_of
 from softfuse._shapes import class_dim, reduced_axes, reduced_shape
 
 NORMALISE = ("softmax", "log_softmax")
-_LOSSES = ("cross_entropy", "token_logprobs", "linear_cross_entropy", "linear_token_logprobs")
+_LOSSES: tuple[str, ...] = ("cross_entropy", "token_logprobs", "divergence")
+_LOSSES += tuple(f"linear_{name}" for name in _LOSSES)
 SERVED = (*NORMALISE, "logsumexp", "attention", *_LOSSES)
-_MEASURE, _FINISH = range(2)  # Shard::Step in losses.h...
-_TOTALS_PER_ROW = 8  # ...and kTotalsPerRow.
+_MEASURE, _FINISH, _COMPARE = range(3)  # Shard::Step in losses.h...
+_TOTALS_PER_ROW = 11  # ...and kTotalsPerRow.
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 outside_graphs: Callable[[_Function], _Function] = torch.compiler.disable
@@ -97,11 +98,16 @@ def _loss(operator: Operator, given: Given, exchange: Exchange) -> Given:
     x, kernel = given["x"], operator.forward
     results = kernel.computed(allocate(kernels.empty, kernel, given, saves=True))
     rows = reduced_shape(x.shape, class_dim(kernel.types, given))
-    totals = kernels.empty(x, Result([*rows, _TOTALS_PER_ROW], "float64"))
+    is_divergence = "beta" in kernel.types
+    shape = (
+        [2, *rows] if is_divergence else results["logprobs"].shape if "entropy" in given else rows
+    )
+    totals = kernels.empty(x, Result([*shape, _TOTALS_PER_ROW], "float64"))
     given = given | {"reserved": 4 * totals.nbytes}  # With the arrays of the exchange.
-    with exchange.failing_together():
-        kernels.run(kernel.name, given | {"step": _MEASURE, "totals": totals}, results)
-    totals = exchange.merge_rows(totals, merge)
+    for step in (_MEASURE, _COMPARE)[: 1 + is_divergence]:
+        with exchange.failing_together():
+            kernels.run(kernel.name, given | {"step": step, "totals": totals}, results)
+        totals = exchange.merge_rows(totals, merge)
     kernels.run(kernel.name, given | {"step": _FINISH, "totals": totals}, results)
     return results
 
@@ -169,7 +175,8 @@ class _OnSlice(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
         results = zip(ctx.outputs, upstream, strict=True)
-        given = autograd.saved(ctx) | {f"grad_{n}": each for n, each in results if n != "max"}
+        grads = {f"grad_{n}": each for n, each in results if n not in ("max", "predicted")}
+        given = autograd.saved(ctx) | grads
         wanted = list(itertools.compress(ctx.names, ctx.needs_input_grad[3:]))
         found = _Backward.apply(ctx.operator, wanted, ctx.exchange, tuple(given), *given.values())
         return (None, None, None, *map(dict(zip(wanted, found, strict=True)).get, ctx.names))
