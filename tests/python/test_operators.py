@@ -42,13 +42,11 @@ def test_opcheck_of_every_operator(best_device):
         with_gradients(everything, inputs(best_device, 2, 3, 6))
     assert len({operator for operator, _ in recorder.calls}) == 38
     for operator, arguments in recorder.calls:
-        differentiates = "backward" not in operator.name()
-        leaves = [
-            each.detach().clone().requires_grad_(differentiates and each.is_floating_point())
-            if torch.is_tensor(each)
-            else each
-            for each in arguments
-        ]
+        leaves = [each.detach().clone() if torch.is_tensor(each) else each for each in arguments]
+        for each, parameter in zip(leaves, operator._schema.arguments, strict=False):
+            is_constant = "backward" in operator.name() or parameter.name.startswith("teacher")
+            if torch.is_tensor(each) and each.is_floating_point() and not is_constant:
+                each.requires_grad_()
         assert set(torch.library.opcheck(operator, leaves).values()) == {"SUCCESS"}
 
 

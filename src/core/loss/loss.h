@@ -163,6 +163,7 @@ struct LossProblem : ScoreSource, LossOutput {
                counts_once ? 1 : sums[Sums::kMass]);
     if (which > 0) return;
     const bool counts = !is_ignored(row, target);
+    if (!counts) mean_gap = 0;
     if (entropy.present()) entropy.write(rows, row, counts ? log_sum + mean_gap : 0);
     if (predictions.present()) *predictions.at<int64_t>(rows, row) = whole.best.result();
     if (!targets.saved.present()) return;
