@@ -169,6 +169,16 @@ def test_offsets_that_are_no_vector_are_refused(offsets):
         attend(torch.nn.Identity(), q, k, v, None, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
 
 
+@pytest.mark.parametrize("cached", [0, 2])
+def test_packed_documents_beside_a_cache_are_refused(cached):
+    model, positions = patch(build("llama")).eval(), torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2]])
+    cache = transformers.StaticCache(model.config, max_cache_len=12)
+    if cached:
+        cache = model(positions[:, :cached], use_cache=True).past_key_values
+    with pytest.raises(ValueError, match="position_ids start again at 0 beside cached keys"):
+        model(positions[:, cached:], position_ids=positions[:, cached:], past_key_values=cache)
+
+
 def test_packed_documents_in_an_encoder():
     config = transformers.BertConfig(**SMALL)
     model = transformers.BertModel(config).eval()

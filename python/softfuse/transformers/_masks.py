@@ -18,7 +18,7 @@ class Mask(Lazy):
     """An additive mask `(batch, 1, queries, keys)`, made only if the model computes with it."""
 
     structure: Structure
-    may_be_packed: bool  # It covers whole causal rows.
+    may_be_packed: bool  # It is causal, and has several queries.
     is_text: Tensor | None  # The caller's mask of padding, (batch, tokens).
     has_served: bool
     # What a layer has found out about documents, and from which tensor, for the other layers.
@@ -99,4 +99,4 @@ def create_mask(
     blank = placeholder((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
     is_text = others.get("attention_mask")
     is_whole = 1 < q_length == kv_length and (is_text is None or is_text.shape[-1] == q_length)
-    return Mask.of(blank, structure, is_causal and is_whole, is_text)
+    return Mask.of(blank, structure, is_causal and (is_whole or 1 < q_length < kv_length), is_text)

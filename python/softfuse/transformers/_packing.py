@@ -73,6 +73,18 @@ def from_positions(query: Tensor, position_ids: Tensor, is_text: Tensor | None) 
     return from_documents(starts.cumsum(-1).expand(query.shape[0], -1))
 
 
+def refuse_beside_a_cache(position_ids: Tensor) -> None:
+    """A document starts where positions fall to 0 and rise again. Padding's do not rise."""
+    if position_ids.ndim == 2:
+        before, own, after = position_ids[:, :-2], position_ids[:, 1:-1], position_ids[:, 2:]
+        require(
+            ~((before > 1) & (own == 0) & (after == 1)).any(),
+            ValueError,
+            "softfuse: position_ids start again at 0 beside cached keys or a static cache; "
+            "expected packed documents in one call, without past_key_values",
+        )
+
+
 def from_documents(documents: Tensor) -> Tensor:
     """From each token's document, `(batch, tokens)`. To count them would take a wait for the
     device, so there is room for as many as there are tokens.
