@@ -57,6 +57,7 @@ add_library(softfuse_objects OBJECT
   src/cpu/matmul/backward.cc
   src/cpu/matmul/forward.cc
   src/cpu/parallel.cc
+  src/cpu/sample/steps.cc
   src/cpu/softmax/column_tiles.cc
   src/cpu/softmax/forward.cc
   src/cpu/softmax/row_tiles.cc
@@ -102,6 +103,11 @@ add_library(softfuse_objects OBJECT
   src/ops/matmul/folded_product.cc
   src/ops/matmul/forward.cc
   src/ops/matmul/merge_outputs.cc
+  src/ops/sample/call.cc
+  src/ops/sample/filtered.cc
+  src/ops/sample/linear.cc
+  src/ops/sample/sample.cc
+  src/ops/sample/verify.cc
   src/ops/softmax/backward.cc
   src/ops/softmax/forward.cc
   src/ops/softmax/states.cc
@@ -145,6 +151,9 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/matmul/row_terms_sm80.cu
     src/cuda/matmul/score_gradient_sm80.cu
     src/cuda/matmul/value_gradient_sm80.cu
+    src/cuda/sample/cut_sm80.cu
+    src/cuda/sample/dispatch.cc
+    src/cuda/sample/draw_sm80.cu
     src/cuda/softmax/backward_columns_sm80.cu
     src/cuda/softmax/backward_from_output_sm80.cu
     src/cuda/softmax/backward_from_state_sm80.cu
@@ -158,7 +167,8 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/softmax/strided_sm80.cu
     src/cuda/topk/forward_sm80.cu
     src/cuda/topk/merges_sm80.cu
-    src/cuda/topk/short_sm80.cu)
+    src/cuda/topk/short_sm80.cu
+    src/cuda/topk/steps_sm80.cu)
   target_link_libraries(softfuse_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS} PRIVATE softfuse_cutlass)
   list(JOIN CMAKE_CUDA_ARCHITECTURES "," architectures)
   set_property(SOURCE src/cuda/installation.cc PROPERTY COMPILE_DEFINITIONS
@@ -179,6 +189,7 @@ if(SOFTFUSE_WITH_HOPPER OR (SOFTFUSE_WITH_CUDA AND SOFTFUSE_TESTS))
     src/cuda/matmul/backward_sm90.cu
     src/cuda/matmul/forward_sm90.cu
     src/cuda/matmul/packed_values_sm90.cu
+    src/cuda/sample/linear_sm90.cu
     src/cuda/sm90/tma.cc
     src/cuda/softmax/cluster_sm90.cu)
   set_target_properties(softfuse_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -10,6 +10,7 @@
 #include "softfuse/matmul.h"         // IWYU pragma: export
 #include "softfuse/rows.h"           // IWYU pragma: export
 #include "softfuse/runtime.h"        // IWYU pragma: export
+#include "softfuse/sample.h"         // IWYU pragma: export
 #include "softfuse/scores.h"         // IWYU pragma: export
 #include "softfuse/states.h"         // IWYU pragma: export
 #include "softfuse/topk.h"           // IWYU pragma: export

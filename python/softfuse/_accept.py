@@ -8,6 +8,7 @@ import numpy as np
 from softfuse._arguments import is_real, wrong_type
 from softfuse._frameworks import Framework, framework_for, is_numbers
 from softfuse._operator import Given, Operator
+from softfuse._steps import constant
 from softfuse._types import TYPES
 
 SCALARS = (np.float32, np.float64)
@@ -24,11 +25,13 @@ def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Frame
             accepted["state_max"], accepted["state_sum"] = accept_state(
                 operation, framework, x, value
             )
-        elif name == "temperature" and (
-            not is_real(value) or isinstance(value, framework.array_class)
-        ):
-            [accepted["temperatures"]] = framework.companions(operation, {name: value}, x)
-        elif name == "seed":
+        elif name in operator.per_row and _is_array(framework, name, value):
+            plural = f"{name}s"
+            accepted[plural] = _accept_one(operation, framework, x, name, types[plural], value)
+        elif name == "seed" and operator.lacks_seed(given):
+            if (drawn := framework.accept_seed(operation, None, x)) is not None:
+                accepted["seeds"] = drawn
+        elif name == "seed" and not operator.draws:
             if 0 < accepted["dropout"] <= 1:
                 accepted[name] = framework.accept_seed(operation, value, x)
         elif name not in ("x", "out") and not (value is None and types[name].endswith("?")):
@@ -37,13 +40,33 @@ def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Frame
     if "class_weight" in accepted:
         why = "softfuse does not compute"
         framework.refuse_gradient(operation, "class_weight", accepted["class_weight"], why)
-    if checks and operator.check is not None:
+    if not operator.has_backward:
+        _hold_constant(operation, framework, accepted)
+    if checks and operator.check is not None and framework.knows_sizes(operation):
         operator.check(operation, accepted)
     if operator.autocast is not None and (dtype := framework.autocast_type(x)) is not None:
         accepted.update(operator.autocast(accepted, dtype))
     if "out" in given:
         _accept_out(operator, framework, given, accepted)
     return framework, accepted
+
+
+def _is_array(framework: Framework, name: str, value: object) -> bool:
+    if value is None:
+        return name == "temperature"  # For the message.
+    return not is_real(value) or isinstance(value, framework.array_class)
+
+
+def _hold_constant(operation: str, framework: Framework, accepted: Given) -> None:
+    """A token has no gradient to lose, but its log-probability would."""
+    for name, each in list(accepted.items()):
+        if not isinstance(each, framework.array_class) or framework.kind_of(each) != "f":
+            continue
+        if "logprobs_of" in accepted:
+            why = "token_logprobs computes, and this does not"
+            framework.refuse_gradient(operation, name, each, why)
+        elif framework.records([each]):
+            accepted[name] = constant(each)
 
 
 def _accept_one(
@@ -54,6 +77,10 @@ def _accept_one(
         return convert(operation, name, value)
     if kind == "dtype?":
         return framework.float_type(operation, value)
+    if kind == "seed?":
+        return framework.accept_seeds(operation, value, x)
+    if kind == "bits?":
+        return framework.accept_bits(operation, name, value, x)
     if kind == "floats":
         return framework.accept_operand(operation, name, value)
     if kind == "floats?":

@@ -8,14 +8,26 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from softfuse._operator import OPERATORS, Given, Kernel, Operator
+from softfuse._operator import OPERATORS, PER_ROW, Given, Kernel, Operator
 from softfuse._shapes import reduced_axes, type_name
 from softfuse._steps import Rows, cast, constant, namespace
 from softfuse._types import as_written
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
-_RENAMED = {"own_scale": "scale", "temperatures": "temperature"}
+_RENAMED = {"own_scale": "scale", "logprobs_of": "logprobs"} | {
+    f"{name}s": name for name in PER_ROW
+}
 _ONLY_FOR_KERNELS = ("dtype", "from_output", "keeps", "max_workspace", "tf32")
+
+
+def as_keywords(operator: Operator, given: Given) -> Given:
+    """A kernel's arguments, as its operation's steps take them."""
+    types = operator.forward.types
+    return {
+        _RENAMED.get(name, name): as_written(types.get(name, ""), each)
+        for name, each in given.items()
+        if (name in types or name == "indices") and name not in _ONLY_FOR_KERNELS
+    }
 
 
 class Decomposition(NamedTuple):
@@ -79,12 +91,7 @@ class Decomposition(NamedTuple):
         return dict(zip(names, _flat(results), strict=False))
 
     def _options(self, given: Given) -> Given:
-        types = self.operator.forward.types
-        options = {
-            _RENAMED.get(name, name): as_written(types.get(name, ""), each)
-            for name, each in given.items()
-            if (name in types or name == "indices") and name not in _ONLY_FOR_KERNELS
-        }
+        types, options = self.operator.forward.types, as_keywords(self.operator, given)
         if "grad_sum" in given and "return_state" in types:
             options["return_state"] = True
         if "state_max" in options:

@@ -13,6 +13,9 @@ from softfuse import _native
 Given: TypeAlias = dict[str, Any]
 Order: TypeAlias = Literal["rows", "heads", "same"]
 
+# Each is a number or a per-row array. To a kernel, the array has the name with an "s".
+PER_ROW = ("temperature", "top_k", "top_p", "min_p", "seed", "position")
+
 REDUCED = "reduced"  # As a result's type: float64 for float64 operands, and otherwise float32.
 
 
@@ -111,13 +114,16 @@ class Operator:
             fields.setdefault(str(role), {})[str(name)] = str(kind)
         arguments, results = fields["argument"], fields["result"]
         first = next(iter(arguments))
-        self._upstream = fields["upstream"]
+        self._upstream = fields.get("upstream", {})
+        self.has_backward = len(self._upstream) > 0
+        self.per_row = [name for name in PER_ROW if f"{name}s" in arguments]
+        self.draws = "seeds" in arguments
         kept = {name: results[name].removesuffix("?") + "?" for name in self.keeps}
         self.forward = Kernel(self.name, arguments, list(results), self.shapes, first, self.added)
         self.backward = Kernel(
             f"{self.name}_backward",
             arguments | kept | self._upstream | fields["backward"],
-            list(fields["gradient"]),
+            list(fields.get("gradient", ())),
             self._gradient_shapes,
             first,
             self.added,
@@ -126,10 +132,16 @@ class Operator:
         self.differentiable_results = [name.removeprefix("grad_") for name in self._upstream]
         OPERATORS[self.name] = self
 
+    def lacks_seed(self, given: Given) -> bool:
+        """For a draw of tokens, which needs none if it is greedy."""
+        temperature = given.get("temperature")
+        is_greedy = isinstance(temperature, (int, float)) and temperature == 0
+        return self.draws and given["seed"] is None and not is_greedy
+
     def require_differentiable(self, wanted: Collection[str], instead: str) -> None:
         for name in wanted:
             if name not in self.differentiable_arguments:
-                label = "temperature" if name == "temperatures" else name
+                label = name[:-1] if name[:-1] in self.per_row else name
                 raise ValueError(
                     f"{self.name}: {label} needs a gradient, which softfuse does not compute; "
                     f"expected {instead}"

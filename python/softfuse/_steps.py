@@ -91,6 +91,32 @@ def in_band(key: Any, diagonal: Any, left: int | None, right: int | None) -> Any
     return is_before if left is None else is_before & (diagonal - key <= left)
 
 
+def allowed_mask(allowed: Any, classes: Any, mask: Any = None) -> Any:
+    """`mask`, which also hides those of the `classes` whose bits are not set."""
+    if allowed is None:
+        return mask
+    bits = allowed[..., classes // 32] >> classes % 32 & 1 != 0
+    if mask is None:
+        return bits
+    return mask & bits if is_boolean(mask) else namespace(mask).where(bits, mask, -math.inf)
+
+
+def per_row(value: Any) -> Any:
+    """A number or a per-row array, in a shape that broadcasts to the rows' entries."""
+    return value[..., None] if hasattr(value, "ndim") else value
+
+
+def philox(key: Any, block: Any, row: Any) -> tuple[Any, Any, Any, Any]:
+    """The four words of Philox4x32-10, held in int64 as its key and its counter's halves are."""
+    a, b, c, d = block & _WORD, block >> 32 & _WORD, row & _WORD, row >> 32
+    for step in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a = (second >> 32 ^ b ^ (key & _WORD) + step * 0x9E3779B9) & _WORD
+        c = (first >> 32 ^ d ^ (key >> 32 & _WORD) + step * 0xBB67AE85) & _WORD
+        b, d = second & _WORD, first & _WORD
+    return a, b, c, d
+
+
 def mean_of(total: Any, count: Any) -> Any:
     """A mean over no rows is NaN, but its derivatives are 0."""
     xp = namespace(total)
@@ -272,16 +298,10 @@ class Rows:
         return keeps
 
     def _random_halves(self, seed: Any) -> Any:
-        """The kernels' 16 bits for each entry, from Philox4x32-10 on words held in int64."""
+        """The kernels' 16 bits for each entry."""
         others = [axis for axis in range(len(self._shape)) if axis not in self.axes]
         place = self._count_along(self.axes, self.scores, self._start)
-        row = self._count_along(others, self.scores)
-        a, b, c, d = place >> 3 & _WORD, place >> 35, row & _WORD, row >> 32
-        for step in range(10):
-            first, second = a * 0xD2511F53, c * 0xCD9E8D57
-            a = (second >> 32 ^ b ^ (seed & _WORD) + step * 0x9E3779B9) & _WORD
-            c = (first >> 32 ^ d ^ (seed >> 32 & _WORD) + step * 0xBB67AE85) & _WORD
-            b, d = second & _WORD, first & _WORD
+        a, b, c, d = philox(seed, place >> 3, self._count_along(others, self.scores))
         where, is_odd = self.xp.where, place & 2 != 0
         word = where(place & 4 != 0, where(is_odd, d, c), where(is_odd, b, a))
         return where(place & 1 != 0, word >> 16, word) & 0xFFFF

@@ -8,6 +8,7 @@ import numpy as np
 from softfuse._arguments import axes, integer, real, wrong_type
 
 REDUCTIONS = ("none", "sum", "mean")  # Reduction in losses.h.
+LOGPROBS = ("raw", "scores", "filtered")  # Logprobs in sample.h.
 _DIAGONALS = ("upper_left", "lower_right")  # The last two of Causal in scores.h.
 _OPEN = 2**62
 
@@ -34,10 +35,21 @@ def byte_count(operation: str, name: str, value: object) -> int:
     return count
 
 
-def _reduction(operation: str, name: str, value: object) -> int:
-    if not isinstance(value, str) or value not in REDUCTIONS:
-        raise ValueError(f"{operation}: {name} is {value!r}; expected one of {REDUCTIONS}")
-    return REDUCTIONS.index(value)
+def word(operation: str, name: str, value: object) -> int:
+    """64 bits, with or without a sign."""
+    number = integer(operation, name, value, "an integer or an array", bits=None)
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(f"{operation}: {name} is {number}; expected a 64-bit integer")
+    return number if number < 2**63 else number - 2**64
+
+
+def _one_of(names: tuple[str, ...]) -> Callable[[str, str, Any], int]:
+    def accept(operation: str, name: str, value: object) -> int:
+        if not isinstance(value, str) or value not in names:
+            raise ValueError(f"{operation}: {name} is {value!r}; expected one of {names}")
+        return names.index(value)
+
+    return accept
 
 
 def _causal(operation: str, name: str, value: object) -> int:
@@ -76,6 +88,8 @@ _TYPES = {
     "numbers": Type("Tensor", kinds="if"),
     "booleans": Type("Tensor", kinds="b"),
     "mask": Type("Tensor", kinds="bf"),
+    "bits": Type("Tensor", kinds="i"),
+    "word": Type("SymInt", word),
     "seed": Type("Tensor"),
     "dtype": Type("str"),
     "bool": Type("bool", _flag),
@@ -84,7 +98,8 @@ _TYPES = {
     "float": Type("float", real),
     "axes": Type("int[]", axes),
     "causal": Type("int", _causal),
-    "reduction": Type("int", _reduction),
+    "reduction": Type("int", _one_of(REDUCTIONS)),
+    "logprobs": Type("int", _one_of(LOGPROBS)),
     "window": Type("SymInt[]", _window),
     "piece": Type("SymInt[]", _piece),
 }
@@ -99,4 +114,5 @@ def as_written(kind: str, value: Any) -> Any:
         return (False, True, *_DIAGONALS)[value]
     if kind == "window":
         return tuple([None if side >= _OPEN else side for side in value])
-    return REDUCTIONS[value] if kind == "reduction" else value
+    names = {"reduction": REDUCTIONS, "logprobs": LOGPROBS}.get(kind)
+    return value if names is None else names[value]

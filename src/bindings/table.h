@@ -9,6 +9,7 @@
 #include "ops/linear/bindings.h"
 #include "ops/loss/bindings.h"
 #include "ops/matmul/bindings.h"
+#include "ops/sample/bindings.h"
 #include "ops/softmax/bindings.h"
 #include "ops/topk/bindings.h"
 
@@ -37,6 +38,10 @@ class Table {
     add<LinearCrossEntropy>("linear_cross_entropy");
     add<LinearTokenLogprobs>("linear_token_logprobs");
     add<LinearDivergence>("linear_divergence");
+    add<Sample>("sample");
+    add<LinearSample>("linear_sample");
+    add<FilteredSoftmax>("filtered_softmax");
+    add<VerifyDraft>("verify_draft");
   }
 
   [[nodiscard]] const Kernel& at(const std::string& name) const {

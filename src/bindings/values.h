@@ -135,6 +135,15 @@ inline void read(ffi::AnyView value, Temperature& temperature) {
   }
 }
 
+template <class Number>
+void read(ffi::AnyView value, PerRow<Number>& per_row) {
+  if (const auto number = value.try_cast<Number>()) {
+    per_row = *number;
+  } else {
+    read(value, per_row.template emplace<ConstView>());
+  }
+}
+
 inline void read(ffi::AnyView value, Seed& seed) {
   if (const auto number = value.as<std::int64_t>()) {
     seed = *number;

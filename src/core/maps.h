@@ -27,6 +27,7 @@ struct LinearTopKProblem;
 struct ProductProblem;
 struct LinearLossProblem;
 struct LinearGradientProblem;
+struct LinearSampleProblem;
 
 // How a backend likes its maps cut. It does not depend on the thread count, so neither do sums.
 struct MapShape {
@@ -44,5 +45,5 @@ struct MapShape {
   X(OutputGradientMap) X(CopyMap) X(FillMap) X(ScatterMap) X(MergeTotalsMap) X(BestMap)         \
   X(HitMap) X(DivergenceProblem) X(BoundMap<GradientProblem>) X(BoundMap<DivergenceProblem>)    \
   X(StretchMap) X(UpstreamMap) X(OrderMap) X(MoveRowsMap) X(SinkMap) X(VisibleKeysMap)          \
-  X(BlockMaskMap) X(InfiniteQueryMap)
+  X(BlockMaskMap) X(InfiniteQueryMap) X(AcceptMap)
 // clang-format on

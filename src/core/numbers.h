@@ -85,6 +85,16 @@ SOFTFUSE_INLINE constexpr T clamped(T value, std::type_identity_t<T> low,
   return value > high ? high : value;
 }
 
+// By value, since device code cannot refer to a constant.
+template <class T>
+SOFTFUSE_INLINE constexpr T smaller(T a, std::type_identity_t<T> b) {
+  return b < a ? b : a;
+}
+template <class T>
+SOFTFUSE_INLINE constexpr T larger(T a, std::type_identity_t<T> b) {
+  return b > a ? b : a;
+}
+
 // Overwrites its kCount terms, a power of two. Its pairs are the same however they are rotated.
 template <int kCount, class Real>
 SOFTFUSE_INLINE Real pairwise_sum(Real* terms) {

@@ -24,6 +24,12 @@ void run(int threads, const RowProblem& problem, std::byte* workspace);
 std::size_t workspace_size(int threads, const TopKProblem& problem);
 void run(int threads, const TopKProblem& problem, std::byte* workspace);
 
+// The steps of core/topk/ranked.h.
+template <class Step>
+void run_on_chunks(int threads, const Step& step);
+template <class Step>
+void run_on_rows(int threads, const Step& step);
+
 Tiling tiling(int threads, const MatmulSource& problem);
 std::size_t workspace_size(int threads, const MatmulProblem& problem);
 void run(int threads, const MatmulProblem& problem, std::byte* workspace);

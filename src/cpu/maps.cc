@@ -6,6 +6,7 @@
 #include "core/linear/loss.h"
 #include "core/linear/row_maps.h"
 #include "core/matmul/output_maps.h"
+#include "core/sample/draft.h"
 #include "core/softmax/mask_gradient.h"
 #include "core/softmax/state_maps.h"
 #include "core/sums.h"

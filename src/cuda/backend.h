@@ -50,6 +50,12 @@ void run(const Queue& queue, const RowProblem& problem, std::byte* workspace);
 std::size_t workspace_size(const Queue& queue, const TopKProblem& problem);
 void run(const Queue& queue, const TopKProblem& problem, std::byte* workspace);
 
+// The steps of core/topk/ranked.h.
+template <class Step>
+void run_on_chunks(const Queue& queue, const Step& step);
+template <class Step>
+void run_on_rows(const Queue& queue, const Step& step);
+
 std::size_t workspace_size(const Queue& queue, const MatmulProblem& problem);
 std::size_t workspace_size(const Queue& queue, const ValueGradientProblem& problem);
 // The other backward passes keep their tiles on chip.
@@ -95,6 +101,11 @@ Tiling tiling(const Queue& queue, const LinearLossProblem& problem);
 void run(const Queue& queue, const LinearLossProblem& problem);
 Tiling tiling(const Queue& queue, const LinearGradientProblem& problem);
 void run(const Queue& queue, const LinearGradientProblem& problem);
+
+// Whether a kernel can summarise these logits, and draw within their chunks, on chip.
+bool fuses_draw(const Queue& queue, const LinearSampleProblem& problem);
+Tiling tiling(const Queue& queue, const LinearSampleProblem& problem);
+void run(const Queue& queue, const LinearSampleProblem& problem);
 
 MapShape map_shape(const Queue& queue);
 template <class Map>

@@ -84,6 +84,8 @@ class CpuBackend:
         return options["out"]
 
     def get_all(self, result):
+        if result is None:
+            return None
         if isinstance(result, sf.SoftmaxState):
             return sf.SoftmaxState(*map(self.get, result))
         return tuple(map(self.get_all, result)) if isinstance(result, tuple) else self.get(result)

@@ -68,6 +68,7 @@ def everything(x, mask, temperature, target, lengths):
         sf.token_logprobs(x, xp.stack([target, lengths - 1], -1), predictions=True)[0],
         logprobs + entropy,
         sf.softmax_topk(x, 2, **options).values,
+        sf.filtered_softmax(x, top_k=3, min_p=0.01, **options),
     )
 
 
@@ -109,6 +110,11 @@ def calls_without_dropout(batch):
         "logsumexp": (lambda x, mask: sf.logsumexp(x, (1, 3), mask=mask), x, floats(6, 1)),
         "softmax_state": (lambda x: sf.softmax_state(x, 2).logsumexp, x),
         "softmax_topk": (lambda x, t: sf.softmax_topk(x, 2, temperature=t), x, temperature),
+        "filtered_softmax": (
+            lambda x, t: sf.filtered_softmax(x, top_p=0.8, temperature=t),
+            x,
+            temperature,
+        ),
         "cross_entropy": (
             lambda x, t, w: sf.cross_entropy(x, t, dim=-1, class_weight=w, z_loss=0.1),
             *(x, target, weights),

@@ -24,7 +24,14 @@ BLOCK = re.compile(
 )
 # These pages' examples need a downloaded model, or are excerpts of the source.
 NOT_RUN = {"CHANGELOG.md", "transformers.md", "architecture.md", "extending.md"}
-WITHOUT_EXAMPLES = {"ScoreOptions", "TopK", "get_num_threads", "set_num_threads"}
+WITHOUT_EXAMPLES = {
+    "Sample",
+    "ScoreOptions",
+    "TopK",
+    "Verified",
+    "get_num_threads",
+    "set_num_threads",
+}
 
 
 def blocks(page, *languages):

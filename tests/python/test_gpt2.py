@@ -12,6 +12,7 @@ import pytest
 
 from backends import sized
 from reference import BFLOAT16, Reference, exact
+from sampling import assert_filtered, follows
 from softfuse.bench.workloads import as_tensor
 from softfuse.cli import main
 
@@ -53,6 +54,22 @@ def test_gpt2(backend, directory, tmp_path, name):
             main(["run", operation, str(directory / name), "-o", str(out), "--device", device]) == 0
         )
         reference.check(operation, np.load(out))
+
+
+@pytest.mark.parametrize(
+    "options", [{"top_k": 50}, {"top_p": 0.9}, {"top_k": 50, "top_p": 0.95, "min_p": 0.01}], ids=str
+)
+def test_sampling_from_logits_that_tie(backend, directory, options):
+    logits = np.load(directory / "logits.npy")
+    x = logits.reshape(-1, logits.shape[-1])[:24].astype(BFLOAT16)
+    ranked = np.sort(x.astype(float))
+    assert (ranked[:, -50] == ranked[:, -51]).mean() > 0.5
+    logs = backend.call("filtered_softmax", x, log=True, dtype=np.float32, **options)
+    assert_filtered(logs, x, **options)
+    tokens = backend.call("sample", np.broadcast_to(x[5], (2000, x.shape[-1])), seed=0, **options)[
+        0
+    ]
+    assert follows(tokens, np.exp(logs[5]))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

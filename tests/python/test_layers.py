@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 SRC = Path(__file__).resolve().parents[2] / "src"
-FAMILIES = {"softmax", "topk", "loss", "matmul", "attention", "linear"}
+FAMILIES = {"softmax", "topk", "sample", "loss", "matmul", "attention", "linear"}
 BELOW = {
     "bindings": {"ops", "cpu", "cuda", "core"},
     "ops": {"cpu", "cuda", "core"},

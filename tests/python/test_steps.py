@@ -12,7 +12,8 @@ from softfuse.bench.trials import as_tuple
 from softfuse.cli import main
 
 MERGES = {"merge_states", "merge_outputs"}
-NAMES = sorted(OPERATORS.keys() & {*sf.__all__} - MERGES)
+DRAWS = {"sample", "linear_sample", "verify_draft"}  # These have tests of their own.
+NAMES = sorted(OPERATORS.keys() & {*sf.__all__} - MERGES - DRAWS)
 SWITCHES = {"entropy", "predictions", "return_state", "renormalize"}
 SIZES = Sizes((2, 6, 9), k=3, width=4, key_heads=1, features=5)
 
@@ -69,10 +70,10 @@ def assert_same(results, expected):
 
 
 def test_every_public_function_is_declared_and_has_its_row():
-    others = {"ScoreOptions", "SoftmaxState", "TopK", "get_num_threads", "set_num_threads"}
-    assert {*sf.__all__} - others == {*NAMES, *MERGES}
+    others = {"get_num_threads", "set_num_threads"}
+    assert {name for name in sf.__all__ if name.islower()} - others == {*NAMES, *MERGES, *DRAWS}
     # The tests of demo and bench go through these rows.
-    assert sorted(FUNCTIONS) == NAMES
+    assert {*FUNCTIONS, "verify_draft"} == {*NAMES, *DRAWS}
     assert all(operation.passes > 0 for operation in FUNCTIONS.values())
 
 

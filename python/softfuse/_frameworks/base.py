@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from softfuse._arguments import integer, wrong_type
+from softfuse._arguments import wrong_type
 from softfuse._native import Function
 from softfuse._operator import Given, Kernel, Operator, Result
 from softfuse._shapes import reduced_type
+from softfuse._types import word
 
 # Both are by the exact type of the first array, and give None for a call that they do not serve.
 # (operator, the caller's values, accept): the results, in little host time.
@@ -40,6 +41,14 @@ def from_numbers(operation: str, name: str, value: object) -> NDArray[np.float64
     if not (huge or np.can_cast(array.dtype, np.float64)):
         raise TypeError(f"{operation}: {name} holds {array.dtype}; expected real numbers")
     return array.astype(np.float64, copy=False)
+
+
+def words_of(operation: str, name: str, value: object) -> NDArray[np.int64]:
+    """Their bits are what counts, so large ones wrap around."""
+    listed = np.array(value, object)
+    return np.array([word(operation, name, each) for each in listed.flat], np.int64).reshape(
+        listed.shape
+    )
 
 
 def _wrong_kind(found: str, kind: str, kinds: str) -> TypeError:
@@ -109,6 +118,10 @@ class Framework(ABC):
         """An operation's first operand. `dtype` is the caller's choice for the result."""
         return self.accept(operation, name, value)
 
+    def knows_sizes(self, operation: str) -> bool:
+        """Whether the arrays are all that the operation's check of sizes needs."""
+        return True
+
     def as_results(self, results: Sequence[Any]) -> Sequence[Any]:
         return results
 
@@ -152,10 +165,20 @@ class Framework(ABC):
             return None
         if isinstance(seed, self.array_class):
             return self.accept_kind(operation, "seed", seed, like, "i")
-        number = integer(operation, "seed", seed, "an integer or a scalar array", bits=None)
-        if not -(2**63) <= number < 2**64:
-            raise ValueError(f"{operation}: seed is {number}; expected a 64-bit integer")
-        return number if number < 2**63 else number - 2**64
+        return word(operation, "seed", seed)
+
+    def accept_seeds(self, operation: str, seeds: Any, like: Any) -> Any:
+        """An array of them, or a list."""
+        if is_numbers(seeds):
+            return self.from_host(words_of(operation, "seed", seeds), like)
+        return self.accept_kind(operation, "seed", seeds, like, "i")
+
+    def accept_bits(self, operation: str, name: str, words: Any, like: Any) -> Any:
+        if is_numbers(words):
+            return self.from_host(words_of(operation, name, words).astype(np.int32), like)
+        if getattr(getattr(words, "dtype", None), "itemsize", 4) < 4:
+            raise TypeError(f"{operation}: {name} has type {words.dtype}; expected int32 words")
+        return self.accept_kind(operation, name, words, like, "i")
 
     def companions(self, operation: str, values: dict[str, Any], x: Any) -> list[Any]:
         """Further inputs, by name: arrays of the framework of `x`, or numbers to make them from.

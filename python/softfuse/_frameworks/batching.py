@@ -6,17 +6,29 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from softfuse._operator import Given, Kernel
+from softfuse._operator import PER_ROW, Given, Kernel
 from softfuse._scores import has_band
-from softfuse._shapes import reduced_axes
+from softfuse._shapes import reduced_axes, type_name
 from softfuse._types import REDUCTIONS
 
-_PER_ROW = ("counted", "lengths", "temperatures", "state_max", "state_sum")
+OF_REQUESTS = tuple(f"{name}s" for name in PER_ROW)
+_PER_ROW = ("counted", "lengths", "state_max", "state_sum", *OF_REQUESTS)
 _MERGED = ("part", "state_max", "state_sum")
 _OPERANDS = ("x", "k", "v")
 LAYERS = ("weight", "bias", "teacher_weight", "teacher_bias")
 _SHARED = ("class_weight", "denominator", *LAYERS)
-BROADCAST = ("k", "v", "mask", "residual", "counted", "lengths", "temperatures", *_SHARED)
+BROADCAST: tuple[str, ...] = (
+    "k",
+    "v",
+    "mask",
+    "residual",
+    "counted",
+    "lengths",
+    "allowed",
+    *_SHARED,
+)
+# Broadcast seeds would give each sample another stream than it has alone.
+BROADCAST += tuple(name for name in OF_REQUESTS if name != "seeds")
 
 
 def in_one_call(
@@ -57,6 +69,8 @@ def is_one_call(kernel: Kernel, given: Given, stacked: Given, batched: Collectio
     has_own_layer = {*LAYERS} & {*batched, *_wanted(kernel, given)}
     return not (
         given.get("dropout")
+        or "draft" in stacked
+        or "seed" in given  # A number would count rows through the whole batch.
         or (is_loss and REDUCTIONS[given["reduction"]] != "none")
         or (is_loss and ("class_weight" in batched or (dim is None and rank > 2)))
         or rank < (2 if has_band(given) else 1)
@@ -67,6 +81,11 @@ def is_one_call(kernel: Kernel, given: Given, stacked: Given, batched: Collectio
         or not all(-rank <= axis < rank for axis in listed)
         or len(listed) != len(reduced_axes(rank, listed))
     )
+
+
+def is_in_halves(array: Any) -> bool:
+    """JAX's seeds have one more axis."""
+    return type_name(array.dtype) == "uint32"
 
 
 def _wanted(kernel: Kernel, given: Given) -> list[str]:
@@ -89,8 +108,8 @@ def _with_batch_axis(kernel: Kernel, given: Given, stacked: Given) -> Given:
         changed["dim"] = [axis + 1 for axis in axes]
 
     for name, each in stacked.items():
-        if name in (*_OPERANDS, "mask", "residual"):
+        if name in (*_OPERANDS, "mask", "residual", "allowed"):
             changed[name] = each[(slice(None), *[None] * (rank + 1 - each.ndim))]
-        elif name in _PER_ROW and each.ndim == 1:
+        elif name in _PER_ROW and each.ndim == 1 + is_in_halves(each):
             changed[name] = each[(slice(None), *[None] * (rank - len(axes)))]
     return changed

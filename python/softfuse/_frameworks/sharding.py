@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from softfuse._frameworks.batching import BROADCAST, LAYERS
+from softfuse._frameworks.batching import BROADCAST, LAYERS, OF_REQUESTS, is_in_halves
 from softfuse._operator import Given, Kernel
 from softfuse._scores import has_band
 from softfuse._shapes import class_dim, reduced_axes, type_name
@@ -21,9 +21,9 @@ Split: TypeAlias = dict[Any, Label]  # What each axis of a mesh cuts, from the o
 CLASSES = "classes"
 
 _OPERANDS = ("x", "k", "v", "weight", "state_max")
-_PER_ROW = ("counted", "lengths", "temperatures", "state_max", "state_sum", "target")
-_RESULTS_PER_ROW = ("out", "max", "sum", "logprobs", "entropies", "predicted")
-_SEVERAL_PER_ROW = ("x", "part", "saved", "values", "indices", "logits")
+_PER_ROW = ("counted", "lengths", "state_max", "state_sum", "target", *OF_REQUESTS)
+_RESULTS_PER_ROW = ("out", "max", "sum", "logprobs", "entropies", "predicted", "tokens", "ranks")
+_SEVERAL_PER_ROW = ("x", "part", "saved", "values", "indices", "logits", "allowed")
 _WHOLE = ("class_weight", "cu_seqlens", "cu_seqlens_k", "denominator", "seed")
 
 
@@ -40,7 +40,7 @@ class Axes:
     """Of one call of a kernel."""
 
     def __init__(self, kernel: Kernel, given: Given) -> None:
-        self._given = given
+        self._given, self._draws = given, "seeds" in kernel.types
         shapes = {name: each.shape for name, each in given.items() if hasattr(each, "shape")}
         self._scores = _of_scores(kernel, given)
         self._rows: list[Label] = [each for each in self._scores if isinstance(each, int)]
@@ -54,7 +54,7 @@ class Axes:
         """The labels of an argument or a result. An axis that is broadcast has none."""
         name = name.removeprefix("grad_").removeprefix("kept_")
         labels = ([None] * len(shape) + self._last_labels(name, len(shape)))[::-1][: len(shape)]
-        may_broadcast = name in (*BROADCAST, "x", "sinks", "state_max", "state_sum")
+        may_broadcast = name in (*BROADCAST, "seeds", "x", "sinks", "state_max", "state_sum")
         may_broadcast &= name not in LAYERS and (name != "x" or "v" in self._given)
         pairs = zip(labels[::-1], shape, strict=True)
         return [None if may_broadcast and size == 1 else label for label, size in pairs]
@@ -92,6 +92,12 @@ class Axes:
         name = name.removeprefix("teacher_")
         is_product = "v" in given or "part" in given
         has_own_scores = not ("weight" in given or ("v" in given and "k" in given))
+        if name == "seeds" and is_in_halves(given[name]):
+            return [*self._last_labels("positions", rank - 1), None]
+        if "draft" in given and name in (*_PER_ROW, "counts") and rank < len(rows):
+            return rows[:-1]  # Of the sequences.
+        if name in ("draft", "draft_probs"):
+            return [*rows[:-1], None, None][:rank]
         if name == "out" and is_product:
             return [*rows, None]
         if name in ("mask", "residual", "teacher") or (name == "x" and has_own_scores):
@@ -112,12 +118,20 @@ class Axes:
         }
         return [] if name in _WHOLE else others[name]
 
+    def _shares_a_seed(self, label: Label) -> bool:
+        given = self._given
+        if "seeds" in given:
+            return label not in self.of("seeds", given["seeds"].shape)
+        return self._draws and "seed" in given
+
     def _can_cut(self, label: Label, parts: int, evenly: bool) -> bool:
         given, sizes = self._given, self._sizes[label]
         if label != CLASSES:
             # A kernel counts rows from 0, to place them on a diagonal or to draw for them.
             is_placed = has_band(given) or "cu_seqlens" in given
-            if given.get("dropout") or is_mean(given) or (is_placed and label == self._rows[-1]):
+            if given.get("dropout") or is_mean(given) or self._shares_a_seed(label):
+                return False
+            if (is_placed or "draft" in given) and label == self._rows[-1]:
                 return False
         # Shapes that do not fit must stay whole, for the library to refuse.
         largest = max([size for _, size in sizes])

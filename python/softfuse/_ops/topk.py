@@ -10,7 +10,7 @@ from softfuse._operator import REDUCED, Given, Operator, Result
 from softfuse._ops.examples import Example, Normal, Sizes
 from softfuse._ops.last_axis import accept_along, is_last
 from softfuse._scores import ScoreOptions
-from softfuse._steps import Rows, gather, is_tensor
+from softfuse._steps import Rows, gather, is_tensor, namespace
 
 
 class TopK(NamedTuple, Generic[ArrayT]):
@@ -74,6 +74,16 @@ def _check(operation: str, given: Given) -> None:
     check_k(operation, given["k"], given["x"].shape[-1])
 
 
+def descending(scores: Any, dim: int, k: int) -> Any:
+    """The indices of the `k` largest. Ties go to the lower one."""
+    xp = namespace(scores)
+    if is_tensor(scores) and xp.onnx.is_in_onnx_export():
+        return scores.topk(k, dim).indices  # ONNX has no stable sort, but its top-k is.
+    stable = {"stable": True} if is_tensor(scores) else {"kind": "stable"}
+    order = xp.argsort(-scores, axis=dim, **stable)
+    return xp.moveaxis(xp.moveaxis(order, dim, 0)[:k], 0, dim)
+
+
 def topk_steps(
     x: Any,
     k: int,
@@ -93,12 +103,8 @@ def topk_steps(
         if rows.style == "naive":  # The values alone, since their indices take twice as long.
             best = rows.xp.partition(every, -k, dim).take(rows.xp.arange(-k, 0), dim)
             return TopK(-rows.xp.sort(-best, dim), None)
-    if indices is None and is_tensor(x) and rows.xp.onnx.is_in_onnx_export():
-        indices = rows.scores.topk(k, dim).indices  # ONNX has no stable sort, but its top-k is.
     if indices is None:
-        stable = {"stable": True} if is_tensor(x) else {"kind": "stable"}
-        order = rows.xp.argsort(-rows.scores, axis=dim, **stable)
-        indices = rows.xp.moveaxis(rows.xp.moveaxis(order, dim, 0)[:k], 0, dim)
+        indices = descending(rows.scores, dim, k)
     if renormalize:
         keep = None if rows.keep is None else gather(rows.keep, indices, dim)
         chosen = gather(rows.scores, indices, dim)

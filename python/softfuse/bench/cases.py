@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
@@ -14,6 +15,15 @@ DTYPES = ("bfloat16", "float16", "float32", "float64")
 RANDOM_MASKS = ("boolean", "additive")
 MASKS = (*RANDOM_MASKS, "bias", *patterns.NAMES)
 LAYOUTS = ("sliced", "swapped")
+# The kinds of request in a batch that is sampled.
+REQUESTS: dict[str, dict[str, Any]] = {
+    "plain": {"temperature": 0.8},
+    "greedy": {"temperature": 0.0},
+    "top-p": {"temperature": 0.8, "top_p": 0.9},
+    "min-p": {"temperature": 0.8, "min_p": 0.05},
+    "top-k": {"temperature": 0.8, "top_k": 50},
+    "top-k-p": {"temperature": 1.0, "top_k": 50, "top_p": 0.9},
+}
 DEFAULT = Sizes(())
 
 _GPU_BYTES = 2**29
@@ -49,6 +59,10 @@ class Case:
     max_workspace: int | None = None  # Of a linear loss.
     ignored: float = 0.0  # The share of its targets.
     beta: float = 0.0  # Of a divergence.
+    # Of sampling.
+    requests: str = "plain"  # One of REQUESTS, or "mixed".
+    spread: float = 3.0  # Of the logits...
+    logits: str | None = None  # ...or a .npy file with some rows of them.
 
     @property
     def kind(self) -> Operation:
@@ -57,8 +71,10 @@ class Case:
     @property
     def arguments(self) -> Example:
         example: Example = self.kind.example(Sizes(*(getattr(self, n) for n in Sizes._fields)))
-        if self.kind.is_head:
+        if self.kind.is_linear and (self.kind.is_loss or self.kind.draws):
             del example["bias"]  # As in most language models.
+        elif self.kind.has_filters:
+            example["x"] = Normal(self.shape, self.spread)
         return example
 
     @property
@@ -168,6 +184,8 @@ class Case:
             f"{self.mask}{' mask' * (self.mask not in ('bias', 'packed'))}": self.mask,
             f"dropout {self.dropout}": self.dropout,
             f"k={self.k}": self.kind.is_topk,
+            self.requests: self.kind.has_filters,
+            self.logits or f"spread {self.spread:g}": self.logits or self.spread != Case.spread,
             "in place": self.in_place,
             "host time": self.host_time,
         }

@@ -104,6 +104,7 @@ PEERS: dict[str, Callable[[Workload], Call | None]] = {
     "chunked": lambda _: None,  # PyTorch's own linear_cross_entropy.
     "trl": lambda _: None,  # Its chunked log-probabilities and divergence.
     "product": lambda _: None,  # The matrix product alone.
+    "logsumexp": lambda _: None,  # softfuse's own, which a draw cannot beat.
     "sdpa": lambda _: None,  # scaled_dot_product_attention, with the backend of its choice...
     "flash": lambda _: None,  # ...or with this one...
     "cudnn": lambda _: None,  # ...or this.

@@ -37,6 +37,8 @@ def default_cases(operation: str, dtype: str, on_gpu: bool) -> Iterable[Case]:
         return _attention(operation, dtype, on_gpu)
     if kind.is_product:
         return _products(operation, dtype, on_gpu)[: 1 if kind.is_step else None]
+    if kind.has_filters:
+        return _sampling(operation, dtype, on_gpu)
     if kind.is_linear:
         return (_heads if kind.is_loss else _layers)(operation, dtype, on_gpu)
     if kind.is_loss or kind.is_topk:
@@ -67,6 +69,13 @@ def _layers(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
         yield from (case((4096, 768, 50_257), transposed) for transposed in (False, True))
         if np.dtype(dtype).itemsize == 2:
             yield case((4096, 4096, 128_256))
+
+
+def _sampling(operation: str, dtype: str, on_gpu: bool) -> list[Case]:
+    if OPERATIONS[operation].is_linear:
+        layers = [*_GPU_DECODING, (200, 4096, 128_256)] if on_gpu else _CPU_DECODING
+        return [of_layer(operation, dtype, sizes) for sizes in layers]
+    return [Case(operation, dtype, shape, requests="top-p") for shape in _FEW_ROWS]
 
 
 def _heads(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:

@@ -66,6 +66,10 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
         from softfuse.bench.torch_trials import Backward, Step, TorchTrial
 
         make_trial = {"forward": TorchTrial, "backward": Backward, "step": Step}[case.kind.timed]
+    if case.kind.has_filters:
+        from softfuse.bench.sampling import SampleTrial
+
+        make_trial = SampleTrial
     trial = make_trial(work)
     calls = {"softfuse": trial.softfuse(), "limit": trial.limit()}
     errors = trial.errors_of(calls["softfuse"])
@@ -78,7 +82,7 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
             if (call := trial.peer(name)) is None:
                 continue
             # Which entries a peer has dropped cannot be told from a product.
-            if name == "product" or (case.kind.is_product and case.dropout):
+            if name in ("product", "logsumexp") or (case.kind.is_product and case.dropout):
                 call(*work.inputs[0])
             else:
                 result.errors[name] = float(trial.errors_of(call).max())

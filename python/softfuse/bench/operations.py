@@ -42,6 +42,8 @@ class Operation:
         self.has_teacher = "beta" in self.parameters
         self.is_loss = "target" in arguments or self.has_teacher
         self.is_topk = isinstance(arguments.get("k"), int)
+        self.has_filters = "top_p" in self.parameters
+        self.draws = "position" in self.parameters
         self.is_head = self.is_linear and self.is_loss
         self.is_fused = self.is_linear or self.is_product
         self.is_step = timed == "step"
@@ -67,6 +69,8 @@ OPERATIONS = {
     "token_logprobs": Operation("token_logprobs", 8, timed="step"),
     "divergence": Operation("divergence", 21, timed="step"),
     "softmax_topk": Operation("softmax_topk", 9),
+    "sample": Operation("sample", 24),
+    "filtered_softmax": Operation("filtered_softmax", 8),
     "softmax_matmul": Operation("softmax_matmul", 9),
     "softmax_matmul_step": Operation("softmax_matmul", timed="step"),
     "attention": Operation("attention", 10),
@@ -74,6 +78,7 @@ OPERATIONS = {
     "linear_softmax": Operation("linear_softmax", 11),
     "linear_log_softmax": Operation("linear_log_softmax", 11),
     "linear_softmax_topk": Operation("linear_softmax_topk", 12),
+    "linear_sample": Operation("linear_sample", 12),
     "linear_cross_entropy": Operation("linear_cross_entropy", 11, timed="step"),
     "linear_token_logprobs": Operation("linear_token_logprobs", 11),
     "linear_token_logprobs_step": Operation("linear_token_logprobs", timed="step"),

@@ -77,7 +77,12 @@ class Workload(ABC):
             array = empty(stored).swapaxes(inner - 1, inner)
         else:
             array = empty(shape)
-        return self._randomise(array, argument.spread)
+        if case.logits is None or case.kind.is_linear:
+            return self._randomise(array, argument.spread)
+        rows = np.load(case.logits).astype(np.float32)[:, : shape[-1]]
+        rows = np.pad(rows, ((0, 0), (0, shape[-1] - rows.shape[-1])), "median")
+        array[...] = self.device.upload(rows[self._generator.integers(len(rows), size=shape[:-1])])
+        return array
 
     def _turns(self, size: int) -> int:
         """How many operands of that many bytes the calls rotate through."""

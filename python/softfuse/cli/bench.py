@@ -93,8 +93,12 @@ def _cases(flags: argparse.Namespace, operation: str, dtype: str, on_gpu: bool) 
             "max_workspace": flags.max_workspace and flags.max_workspace * 2**20,
             "ignored": flags.ignored,
             "beta": flags.beta,
+            "spread": flags.spread,
+            "logits": flags.logits,
             "tf32": flags.tf32 and dtype == "float32" and case.kind.is_fused,
         }
         changes = {name: value for name, value in given.items() if value}
-        for width in flags.width if flags.width and case.kind.is_product else [case.width]:
-            yield replace(case, width=width, **changes, **bench_flags.score_options(flags))
+        changes |= bench_flags.score_options(flags)
+        widths = flags.width if flags.width and case.kind.is_product else [case.width]
+        for width, requests in itertools.product(widths, flags.requests or [case.requests]):
+            yield replace(case, width=width, requests=requests, **changes)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from softfuse.bench import patterns
-from softfuse.bench.cases import DEFAULT, DTYPES, LAYOUTS, MASKS, Case
+from softfuse.bench.cases import DEFAULT, DTYPES, LAYOUTS, MASKS, REQUESTS, Case
 from softfuse.bench.contenders import PEERS
 from softfuse.bench.operations import OPERATIONS
 from softfuse.cli.replacing import check_writable
@@ -18,6 +18,7 @@ _PRODUCTS = [name for name, each in OPERATIONS.items() if each.is_product]
 _ATTENTION = [name for name, each in OPERATIONS.items() if each.is_attention]
 _LINEAR = [name for name, each in OPERATIONS.items() if each.is_linear]
 _HEADS = [name for name, each in OPERATIONS.items() if each.is_head]
+_SAMPLING = [name for name, each in OPERATIONS.items() if each.has_filters]
 _OPTIONS = ("scale", "softcap", "causal", "window", "mask", "dropout")
 
 
@@ -62,6 +63,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mask", choices=MASKS, help=mask)
     add("--dropout", type=float, default=0.0, help="likewise")
     add("-k", "--k", type=_positive, default=DEFAULT.k, help=f"for top-k (default: {DEFAULT.k})")
+    requests = "for sampling: the kind of every row, or all kinds mixed"
+    add("--requests", nargs="+", choices=[*REQUESTS, "mixed"], default=[], help=requests)
+    add("--spread", type=float, help=f"of the logits that are sampled (default: {Case.spread:g})")
+    add("--logits", metavar="FILE", help="a .npy matrix, whose rows are sampled in their place")
     several("--threads", help="thread counts on the CPU")
     add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all")
     output("--json", const="-", help="default: standard output")
@@ -98,6 +103,7 @@ def default_operations(flags: argparse.Namespace) -> list[str]:
         (flags.beta, [name for name, each in OPERATIONS.items() if each.has_teacher]),
         (flags.key_heads or flags.mask == "packed", _ATTENTION),
         (flags.layer or flags.features or flags.transposed, _LINEAR),
+        (flags.requests or flags.spread or flags.logits, _SAMPLING),
         (flags.width, _PRODUCTS),
         (flags.tf32, _PRODUCTS + _LINEAR),
         (score_options(flags), _taking_options(flags)),
@@ -167,6 +173,8 @@ def mistakes(flags: argparse.Namespace) -> Iterator[str]:
         yield f"--max-workspace needs the operation {' or '.join(_HEADS)}"
     if flags.ignored and (operations != {"linear_cross_entropy"} or not 0 < flags.ignored < 1):
         yield "--ignored needs the operation linear_cross_entropy, and a share under 1"
+    if (flags.requests or flags.spread or flags.logits) and operations - {*_SAMPLING}:
+        yield f"--requests, --spread and --logits need the operation {' or '.join(_SAMPLING)}"
     if not 0 <= flags.beta <= 1:
         yield f"--beta is {flags.beta}; expected 0 to 1"
     if (flags.width or flags.features) and not has_scores:

@@ -13,7 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from softfuse import TopK
+from softfuse import Sample, TopK
 from softfuse._devices import CupyGpu, Device, open_device
 from softfuse._ops.examples import Sizes, draw
 from softfuse.bench.operations import FUNCTIONS, Operation
@@ -23,6 +23,7 @@ from softfuse.bench.workloads import as_tensor
 _VOCABULARY = 50_257
 _CHECKED_ROWS = 16
 _REPEATS = 5
+_OPTIONS = {"sample": {"top_p": 0.9, "seed": 0}, "linear_sample": {"seed": 0}}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +51,7 @@ def execute(arguments: argparse.Namespace) -> None:
     show(f"softmax_matmul multiplies by a {_VOCABULARY:,} × {sizes.width} matrix.")
     show(f"The linear operations make their logits from {sizes.features} features and a bias.")
     show(f"attention makes its scores from queries and keys of size {sizes.width}.")
+    show("sample draws with a top_p of 0.9, for which the steps sort.")
     show("Each speedup is over the steps. PyTorch, if it is installed, runs eagerly.")
     show("Error is the relative norm against float64. Traffic is modelled, not measured.")
 
@@ -58,7 +60,8 @@ def _compare(operation: Operation, sizes: Sizes, device: Device) -> Iterator[tup
     """Each contender's label, error, seconds and bytes moved."""
     example = operation.example(sizes)
     given = draw(example, np.random.default_rng(0))
-    options = {"reduction": "none"} if "reduction" in operation.parameters else {}
+    options: dict[str, Any] = {"reduction": "none"} if "reduction" in operation.parameters else {}
+    options |= _OPTIONS.get(operation.name, {})
     steps = functools.partial(operation.steps, style="naive", **options)
     expected = _floats(steps(*map(_exact_part, given, example)), Device())
     placed = [each if isinstance(each, int) else device.upload(each) for each in given]
@@ -82,6 +85,8 @@ def _compare(operation: Operation, sizes: Sizes, device: Device) -> Iterator[tup
             traffic += (operation.passes - counted) * math.prod(sizes.shape) * given[0].itemsize
         timer = timeit.Timer(functools.partial(run, label), setup=device.synchronize)
         error = error_norm(_floats(results, device), expected)
+        if operation.draws and label == "PyTorch":  # It has random numbers of its own.
+            error = math.nan
         yield label, error, min(timer.repeat(_REPEATS, 1)), traffic
 
 
@@ -101,9 +106,13 @@ def _exact_part(argument: Any, name: str) -> Any:
 
 def _floats(results: Any, device: Device) -> Any:
     """The checked rows of each result, but for indices."""
-    arrays = [results.values] if isinstance(results, TopK) else as_tuple(results)
+    arrays = results[:1] if isinstance(results, (TopK, Sample)) else as_tuple(results)
     return np.array([device.download(each[:_CHECKED_ROWS]) for each in arrays], np.float64)
 
 
 def _cells(error: float, seconds: float, traffic: float) -> list[str]:
-    return [f"{error:.1e}", f"{seconds * 1e3:.2f} ms", f"{traffic / 1e6:,.0f} MB" * (traffic > 0)]
+    return [
+        f"{error:.1e}" * (error >= 0),
+        f"{seconds * 1e3:.2f} ms",
+        f"{traffic / 1e6:,.0f} MB" * (traffic > 0),
+    ]

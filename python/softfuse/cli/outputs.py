@@ -21,13 +21,14 @@ from softfuse.cli.write_arrays import create_arrays
 _STATE = ("max", "sum")
 _PART = ("out", *_STATE)
 _TOKENS = ("logprobs", "entropy", "predictions")
+_SAMPLE = ("tokens", "logprobs", "ranks", "values", "indices")
 
 
 def check_output(arguments: argparse.Namespace) -> None:
     """Refuses a file that cannot hold the results, or cannot be written."""
     output, path = arguments.output, arguments.output.path
     if (names := _result_names(arguments)) and output.format == NPY:
-        count = {2: "two", 3: "three"}[len(names)]
+        count = {2: "two", 3: "three", 5: "five"}[len(names)]
         raise CommandError(
             f"{arguments.operation} gives {count} arrays, {', '.join(names[:-1])} and {names[-1]}; "
             "expected a .npz or .safetensors output"
@@ -62,7 +63,7 @@ def protect_other_arrays(arguments: argparse.Namespace) -> None:
                 f"the result would replace the input {source}; name it with {output.path}:KEY"
             )
     related = {*written, output.key}
-    for names in (_PART, _TOKENS, *(each.results for each in FUNCTIONS.values())):
+    for names in (_PART, _TOKENS, _SAMPLE, *(each.results for each in FUNCTIONS.values())):
         if output.key is not None or related.intersection(names):
             related.update(output.member(name).key for name in names)
     held = [key for key in held_keys(output) if key in related]
@@ -105,6 +106,8 @@ def _result_names(arguments: argparse.Namespace) -> tuple[str, ...]:
         return _PART
     if arguments.operation == "merge_states":
         return _STATE
+    if arguments.logprobs:
+        return _SAMPLE[: 5 if arguments.top else 3]
     asked = [name for name in _TOKENS[1:] if getattr(arguments, name)]
     return (_TOKENS[0], *asked) if asked else FUNCTIONS[arguments.operation].results
 

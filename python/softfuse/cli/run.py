@@ -9,7 +9,7 @@ import re
 
 from softfuse._errors import CommandError
 from softfuse.bench.operations import FUNCTIONS, Operation
-from softfuse.cli import merges, outputs, products, rows, score_flags, whole_rows
+from softfuse.cli import merges, outputs, products, rows, sample_flags, score_flags, whole_rows
 from softfuse.cli.array_types import FLOATS
 from softfuse.cli.locations import Location
 from softfuse.cli.locking import locked
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dim", "--axis", help="an axis, axes with commas between, or all (default: -1)")
     add("--keepdim", "--keepdims", action="store_true", default=None, help="keep reduced axes")
     score_flags.add_arguments(parser)
+    sample_flags.add_arguments(parser)
     add("--state", metavar="FILE", type=Location.parse, help="the state of the whole rows")
     add("--dtype", choices=FLOATS, help="the result's type (default: the input's)")
     add("-k", "--k", type=int, help="how many entries top-k chooses")
@@ -75,6 +76,7 @@ def execute(arguments: argparse.Namespace) -> None:
 
 def _flags_of(operation: Operation) -> set[str]:
     flags = {*operation.parameters, *score_flags.NAMES, *["transposed"] * operation.is_linear}
+    flags -= set() if operation.draws else {"seed"}  # There is no dropout here.
     return flags if operation.any_axis else flags - {"dim"}
 
 

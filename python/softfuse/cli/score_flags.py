@@ -11,6 +11,7 @@ from softfuse import ScoreOptions
 from softfuse._devices import Device
 from softfuse._errors import CommandError
 from softfuse._steps import in_band
+from softfuse.bench.operations import FUNCTIONS
 from softfuse.cli.array_types import Array, float_type, reduced_type, whole_numbers
 from softfuse.cli.blocks import Index, cut
 from softfuse.cli.locations import Location
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--scale", type=float, help="multiplies the input")
     add("--softcap", type=float, help="bounds the scores: softcap * tanh(score / softcap)")
-    add("--temperature", type=_number_or_location, help="a number, or FILE[:KEY] with one per row")
+    add("--temperature", type=number_or_location, help="a number, or FILE[:KEY] with one per row")
     add("--mask", metavar="FILE", type=Location.parse, help="booleans that keep, or numbers to add")
     add("--lengths", metavar="FILE", type=Location.parse, help="how many entries each row keeps")
     add("--causal", choices=("upper_left", "lower_right"), help="over the last two axes")
@@ -36,9 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--piece", metavar="START,TOTAL", type=_pair, help="where the input lies in longer rows")
 
 
-def _number_or_location(text: str) -> float | Location:
+def number_or_location(text: str, kind: type = float) -> Any:
     try:
-        return float(text)
+        return kind(text)
     except ValueError:
         return Location.parse(text)
 
@@ -70,6 +71,7 @@ class ScoreFlags:
         self, arguments: argparse.Namespace, shape: tuple[int, ...], axes: tuple[int, ...]
     ) -> None:
         self._shape, self._axes = shape, axes
+        self._may_be_greedy = FUNCTIONS[arguments.operation].has_filters
         self.row_shape = tuple(size for axis, size in enumerate(shape) if axis not in axes)
         self._given = {
             name: value for name in NAMES if (value := getattr(arguments, name)) is not None
@@ -132,10 +134,10 @@ class ScoreFlags:
             stored = cut(self._arrays["temperature"], rows)
             values = stored.astype(reduced_type(stored.dtype))
             # A GPU would answer with rows of NaN.
-            if (bad := values[~(np.isfinite(values) & (values > 0))]).size:
-                raise CommandError(
-                    f"--temperature holds {bad[0]}; expected positive finite numbers"
-                )
+            is_hot = values >= 0 if self._may_be_greedy else values > 0
+            if (bad := values[~(np.isfinite(values) & is_hot)]).size:
+                expected = "0 or " * self._may_be_greedy + "positive finite numbers"
+                raise CommandError(f"--temperature holds {bad[0]}; expected {expected}")
             options["temperature"] = device.upload(values)
 
         mask = self._visible(index, rows) if self._is_banded or "lengths" in self._given else None

@@ -1,4 +1,4 @@
-"""The operations that need whole rows of logits, a block at a time: top-k, losses and layers."""
+"""What needs whole rows of logits, a block at a time: top-k, sampling, losses and layers."""
 
 import argparse
 import math
@@ -14,6 +14,7 @@ from softfuse.cli.array_types import Layout, float_type, reduced_type
 from softfuse.cli.blocks import Block, Blocks, Logits, store
 from softfuse.cli.outputs import create_output, probability_type
 from softfuse.cli.rows import Rows
+from softfuse.cli.sample_flags import SampleFlags
 
 
 def run(arguments: argparse.Namespace, operation: Operation) -> None:
@@ -31,25 +32,35 @@ def run(arguments: argparse.Namespace, operation: Operation) -> None:
     read_target = targets.Teacher if operation.has_teacher else targets.Target
     target = read_target(arguments, operation, logits) if operation.is_loss else None
     options |= target.options if target else {}
+    sampling = SampleFlags(arguments, operation, logits)
     sums = []
     with create_output(arguments, logits.row_shape, *layouts) as (outs, advance):
         for rows, operands, own_options in logits.blocks:
             others, of_target = target.upload(rows) if target else ((), {})
-            results = operation.function(*operands, *others, **options, **own_options, **of_target)
+            keywords = options | own_options | of_target | sampling.for_block(rows)
+            results = operation.function(*operands, *others, **keywords)
             if options.get("reduction") == "sum":
                 sums.append(float(results))
             else:
-                store(map(logits.device.download, results if outs[1:] else [results]), outs, rows)
+                store(map(logits.device.download, _arrays(results)), outs, rows)
             advance(rows)
         if target and sums:  # They meet on the host, in float64.
             denominator = 1 if arguments.reduction == "sum" else target.weight
             outs[0][...] = sum(sums) / denominator if denominator else math.nan
 
 
+def _arrays(results: Any) -> list[Any]:
+    if not isinstance(results, tuple):
+        return [] if results is None else [results]
+    return [array for each in results for array in _arrays(each)]
+
+
 def _options(arguments: argparse.Namespace, operation: Operation) -> dict[str, Any]:
     """The flags that are numbers or switches, and that every block takes alike."""
     flags = {name: getattr(arguments, name, None) for name in operation.parameters}
     options: dict[str, Any] = {n: v for n, v in flags.items() if isinstance(v, int | float)}
+    if arguments.logprobs:
+        options["logprobs"] = arguments.logprobs
     if "tf32" in flags:
         options["tf32"] = bool(arguments.tf32)
     if (mebibytes := arguments.max_workspace) is not None:
@@ -66,15 +77,21 @@ def _layouts(arguments: argparse.Namespace, operation: Operation, logits: Logits
         return [Layout(logits.shape, probability_type(arguments, logits.dtype))]
     is_reduced = "reduction" in operation.parameters and arguments.reduction != "none"
     shape = () if is_reduced else logits.row_shape
+    integers, reals = np.dtype("i8"), reduced_type(logits.dtype)
+    if operation.draws:
+        if not 0 <= (top := arguments.top or 0) <= logits.shape[-1]:
+            raise CommandError(f"--top is {top}; expected 0 to the row length, {logits.shape[-1]}")
+        best = [Layout((*shape, top), each) for each in (reals, integers)]
+        return [Layout(shape, each) for each in (integers, reals, integers)] + best
     if operation.is_topk:
         k, length = arguments.k, logits.shape[-1]
         if k is None:
             raise CommandError(f"{operation.name} needs -k, the number of entries to choose")
         if not 0 <= k <= length:
             raise CommandError(f"-k is {k}; expected 0 to the row length, {length}")
-        return [Layout((*shape, k), each) for each in (reduced_type(logits.dtype), np.dtype("i8"))]
-    floats = [Layout(shape, reduced_type(logits.dtype))] * (2 if arguments.entropy else 1)
-    return [*floats, Layout(shape, np.dtype("i8"))] if arguments.predictions else floats
+        return [Layout((*shape, k), each) for each in (reals, integers)]
+    floats = [Layout(shape, reals)] * (2 if arguments.entropy else 1)
+    return [*floats, Layout(shape, integers)] if arguments.predictions else floats
 
 
 def _read_logits(arguments: argparse.Namespace, operation: Operation) -> Logits:

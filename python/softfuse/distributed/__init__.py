@@ -28,7 +28,9 @@ __all__ = [
     "linear_token_logprobs",
     "log_softmax",
     "logsumexp",
+    "sample",
     "softmax",
+    "softmax_topk",
     "token_logprobs",
 ]
 
@@ -53,6 +55,18 @@ def logsumexp(x: Tensor, dim: Dim = -1, *, group: Group = None, **options: Any) 
     """That of whole rows, on every rank."""
     result: Tensor = softfuse.logsumexp(_on(x, group), dim, **options)
     return result
+
+
+def softmax_topk(
+    x: Tensor, k: int, *, group: Group = None, **options: Any
+) -> softfuse.TopK[Tensor]:
+    """The best of all classes along the last axis, on every rank."""
+    return softfuse.softmax_topk(_on(x, group), k, **options)
+
+
+def sample(x: Tensor, *, group: Group = None, **options: Any) -> softfuse.Sample:
+    """The same tokens on every rank. `allowed` has the words of all classes."""
+    return softfuse.sample(_on(x, group), **options)
 
 
 def cross_entropy(logits: Tensor, target: Tensor, *, group: Group = None, **options: Any) -> Tensor:

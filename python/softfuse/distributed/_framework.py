@@ -18,6 +18,9 @@ class SliceFramework(TorchFramework):
         self.require_own(operation, name, value.array)
         return super().accept_first(operation, name, value.array, dtype)
 
+    def knows_sizes(self, operation: str) -> bool:
+        return operation not in slices.CHOICES  # They choose among all ranks' classes.
+
     def readable(self, operation: str, name: str, array: Any) -> Any:
         if array.is_nested:
             raise TypeError(f"{operation}: {name} is nested; expected a dense slice")

@@ -1,4 +1,4 @@
-"""softfuse's attention and fused loss in a model of Hugging Face Transformers."""
+"""softfuse's attention, fused loss and sampling in a model of Hugging Face Transformers."""
 
 import warnings
 from typing import TypeVar
@@ -8,8 +8,9 @@ from transformers import PreTrainedModel
 
 from softfuse._arguments import wrong_type
 from softfuse.transformers import _forward, _implementation, _loss, _settings
+from softfuse.transformers._sampler import Sampler
 
-__all__ = ["explain", "patch", "unpatch"]
+__all__ = ["Sampler", "explain", "patch", "unpatch"]
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -31,6 +31,30 @@ struct Rank {
   }
 };
 
+// An entry's key above the complement of its place: larger is better, and none tie.
+template <class Real>
+using Entry = std::conditional_t<std::is_same_v<Real, float>, std::uint64_t, unsigned __int128>;
+inline constexpr unsigned kPlaceBits = 32;
+
+// The lowest that has this key.
+template <class Real>
+SOFTFUSE_INLINE Entry<Real> floor_of(typename Rank<Real>::Key key) {
+  return Entry<Real>{key} << kPlaceBits;
+}
+template <class Real>
+SOFTFUSE_INLINE Entry<Real> entry_of(typename Rank<Real>::Key key, int place) {
+  return floor_of<Real>(key) | ~static_cast<std::uint32_t>(place);
+}
+
+template <class Item>
+SOFTFUSE_INLINE std::uint32_t place_of(Item entry) {
+  return ~static_cast<std::uint32_t>(entry);
+}
+SOFTFUSE_INLINE Rank<float>::Key key_of(Entry<float> entry) { return entry >> kPlaceBits; }
+SOFTFUSE_INLINE Rank<double>::Key key_of(Entry<double> entry) { return entry >> kPlaceBits; }
+SOFTFUSE_INLINE float value_of(Entry<float> entry) { return Rank<float>::score(key_of(entry)); }
+SOFTFUSE_INLINE double value_of(Entry<double> entry) { return Rank<double>::score(key_of(entry)); }
+
 // Keys are made before the ranking, and the row's state and results after it.
 struct TopKProblem : ScoreSource {
   int64_t k = 0;

@@ -208,7 +208,7 @@ class GlobalFragment : public FragmentSlots<GlobalFragment<kSlots, kWidth, kKind
 
   template <class T>
   [[nodiscard]] __device__ T* address(const Matrix& array, int64_t row_offset) const {
-    return in_global_memory(reinterpret_cast<T*>(array.data)) +
+    return reinterpret_cast<T*>(in_global_memory(array.data)) +
            (row_offset + this->entry(0) * array.entries.step[0]);
   }
 

@@ -11,19 +11,6 @@
 
 namespace softfuse::cuda {
 
-// The place of one of a thread's two rows. One that the tile lacks is another.
-__device__ inline int64_t row_or_any(const Tile& tile, int half) {
-  const int row = tile.warps_first() + row_in_warp(half);
-  return row < tile.height() ? tile.rows.first + row : 0;
-}
-
-// Few language models have a bias, and then only their last tile needs the staged one.
-template <int kColumns>
-__device__ __forceinline__ void add_any_bias(const Logits& logits, const Tile& tile,
-                                             Accumulator<float, kColumns>& acc) {
-  if (logits.bias.present() || !all_in_warp(tile.width() == kColumns)) add_bias(acc, tile.bias);
-}
-
 // With a positive scale, a softcap and one temperature. The hardware's tanh makes the cap.
 template <class Problem, int kColumns>
 class UsualScores {

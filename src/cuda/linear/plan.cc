@@ -178,11 +178,6 @@ bool has_plain_scores(const ScoreSource& problem, const Logits& logits) {
          !problem.narrow_scorer.caps() && !logits.residual.present();
 }
 
-bool suits_hopper(const Logits& logits, const DeviceLimits& limits) {
-  return limits.largest_cluster > 1 && size_of(logits.x.dtype) == 2 && logits.features() > 0 &&
-         has_separate_aligned_rows(logits.x) && is_aligned_either_way(logits.weight);
-}
-
 LinearPlan plan_for(const Logits& logits, bool wide, EpilogueKind epilogue,
                     const DeviceLimits& limits) {
   const LinearPlan plan{
@@ -229,6 +224,11 @@ bool has_separate_aligned_rows(const MatrixView& matrix) {
 
 bool is_aligned_either_way(const MatrixView& factor) {
   return has_separate_aligned_rows(factor.is_transposed() ? factor.transposed() : factor);
+}
+
+bool suits_hopper(const Logits& logits, const DeviceLimits& limits) {
+  return limits.largest_cluster > 1 && size_of(logits.x.dtype) == 2 && logits.features() > 0 &&
+         has_separate_aligned_rows(logits.x) && is_aligned_either_way(logits.weight);
 }
 
 bool is_library_product(const ProductProblem& problem) {
@@ -285,6 +285,10 @@ LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& lim
 
 LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits& limits) {
   return loss_plan(problem, problem.logits, EpilogueKind::kLoss, limits);
+}
+
+LinearPlan plan_draw(const Logits& logits, const DeviceLimits& limits) {
+  return plan_for(logits, false, EpilogueKind::kTotals, limits);
 }
 
 LinearPlan plan_live_product(const ProductProblem& problem, const DeviceLimits& limits) {

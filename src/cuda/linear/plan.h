@@ -88,8 +88,9 @@ LinearPlan plan_linear(const ProductProblem& problem, const DeviceLimits& limits
 LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& limits);
 LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits& limits);
 LinearPlan plan_live_product(const ProductProblem& problem, const DeviceLimits& limits);
+LinearPlan plan_draw(const Logits& logits, const DeviceLimits& limits);
 
-// Those three have only Hopper's kernel. Elsewhere cuBLAS makes the logits faster.
+// Those four have only Hopper's kernel. Elsewhere cuBLAS makes the logits faster.
 bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits& logits,
                 const DeviceLimits& limits);
 
@@ -100,6 +101,7 @@ bool prefers_logits(const LinearTopKProblem& problem, const DeviceLimits& limits
 // Whether TMA and cuBLAS can take it; or it or its transpose.
 bool has_separate_aligned_rows(const MatrixView& matrix);
 bool is_aligned_either_way(const MatrixView& factor);
+bool suits_hopper(const Logits& logits, const DeviceLimits& limits);
 
 // Whether nothing is fused with it, and it is large enough for cuBLAS to be the better choice.
 bool is_library_product(const ProductProblem& problem);

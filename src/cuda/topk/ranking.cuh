@@ -6,16 +6,6 @@
 
 namespace softfuse::cuda {
 
-// An entry's key above the complement of its place: larger is better, and none tie.
-template <class Real>
-using Entry = std::conditional_t<std::is_same_v<Real, float>, std::uint64_t, unsigned __int128>;
-inline constexpr unsigned kPlaceBits = 32;
-
-template <class Real>
-__device__ Entry<Real> entry_of(typename Rank<Real>::Key key, int place) {
-  return Entry<Real>{key} << kPlaceBits | ~static_cast<std::uint32_t>(place);
-}
-
 // Among a multiple of kCounted items.
 inline constexpr int kCounted = 16;
 template <class Item>
@@ -77,36 +67,28 @@ __device__ void bitonic_sort(Item* items, int count) {
   __syncthreads();
 }
 
-// values[index], without moving the values from registers to memory.
-template <int kCount, class Real>
+// values[index * kStep], without moving the values from registers to memory.
+template <int kCount, int kStep = 1, class Real>
 __device__ __forceinline__ Real pick(const Real* values, int index) {
   if constexpr (kCount == 1) {
     return values[0];
   } else {
-    const Real low = pick<kCount / 2>(values, index);
-    const Real high = pick<kCount / 2>(values + kCount / 2, index);
+    const Real low = pick<kCount / 2, kStep>(values, index);
+    const Real high = pick<kCount / 2, kStep>(values + kCount / 2 * kStep, index);
     return (index & kCount / 2) == 0 ? low : high;
   }
 }
 
-// The block calls `visit(rank, item)` for at least its k best items. A thread's `share` has best()
-// and for_each_from(bar, visit). `items` has room for a power of two that is as many as there are.
-template <class Share, class Item, class Visit>
-__device__ __forceinline__ void rank_best(const Share& share, int64_t k, Item* items,
-                                          const Visit& visit) {
-  constexpr int kMostCounted = 256;  // More are sorted.
-  __shared__ int survivors;
+inline constexpr int kMostCounted = 256;
+
+// The block calls `visit(rank, item)` for at least the k best of `count` items. Up to `few`, it
+// counts each one's rank; more are sorted in place. There is room for a power of two of them.
+template <class Item, class Visit>
+__device__ __forceinline__ void visit_ranked(Item* items, int count, int64_t k, int few,
+                                             const Visit& visit) {
   const auto thread = static_cast<int>(threadIdx.x);
   const auto threads = static_cast<int>(blockDim.x);
-  if (thread == 0) survivors = 0;
-  const Item bar = bar_for(share.best(), k, items);
-  __syncthreads();
-  // Their order here varies, but no two are equal, so their ranks do not.
-  share.for_each_from(bar, [&](Item item) { items[atomicAdd(&survivors, 1)] = item; });
-  __syncthreads();
-
-  const int count = survivors;
-  const bool are_few = count <= ::min(2 * threads, kMostCounted);
+  const bool are_few = count <= few;
   const int padded = are_few ? round_up(count, kCounted) : 1 << (32 - __clz(count - 1));
   for (int i = count + thread; i < padded; i += threads) items[i] = 0;
   __syncthreads();
@@ -115,6 +97,20 @@ __device__ __forceinline__ void rank_best(const Share& share, int64_t k, Item* i
   const int ranked = are_few || count < k ? count : static_cast<int>(k);
   for (int i = thread; i < ranked; i += threads)
     visit(are_few ? count_above(items, padded, items[i]) : i, items[i]);
+}
+
+// The same for the items of all threads' shares, which have best() and for_each_from(bar, visit).
+template <class Share, class Item, class Visit>
+__device__ __forceinline__ void rank_best(const Share& share, int64_t k, Item* items,
+                                          const Visit& visit) {
+  __shared__ int survivors;
+  if (threadIdx.x == 0) survivors = 0;
+  const Item bar = bar_for(share.best(), k, items);
+  __syncthreads();
+  // Their order here varies, but no two are equal, so their ranks do not.
+  share.for_each_from(bar, [&](Item item) { items[atomicAdd(&survivors, 1)] = item; });
+  __syncthreads();
+  visit_ranked(items, survivors, k, smaller<int>(2 * blockDim.x, kMostCounted), visit);
 }
 
 }  // namespace softfuse::cuda

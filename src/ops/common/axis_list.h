@@ -40,7 +40,7 @@ enum class Order : std::uint8_t {
 
 class AxisList {
  public:
-  static constexpr std::size_t kMostArrays = 22;
+  static constexpr std::size_t kMostArrays = 24;
   using Steps = std::array<int64_t, kMostArrays>;
 
   AxisList(std::size_t arrays, Order order) : arrays_(arrays), order_(order) {}

@@ -138,6 +138,8 @@ class Backend {
   SOFTFUSE_ACTION(run)
   SOFTFUSE_ACTION(run_map)
   SOFTFUSE_ACTION(reduce_rows)
+  SOFTFUSE_ACTION(run_on_chunks)
+  SOFTFUSE_ACTION(run_on_rows)
 #undef SOFTFUSE_ACTION
 #undef SOFTFUSE_QUESTION
 #undef SOFTFUSE_ON_DEVICE
@@ -156,6 +158,9 @@ class Backend {
                                 const Logits& logits) const {
     return queue_ && cuda::fuses_loss(*queue_, source, targets, logits);
   }
+  [[nodiscard]] bool fuses_draw(const LinearSampleProblem& problem) const {
+    return queue_ && cuda::fuses_draw(*queue_, problem);
+  }
   template <class Problem>
   [[nodiscard]] bool absorbs_map(const Problem& problem) const {
     return queue_ && cuda::absorbs_map(*queue_, problem);
@@ -172,6 +177,7 @@ class Backend {
   static bool prefers_rows(const auto&... /*arguments*/) { return false; }
   static bool prefers_logits(const auto& /*problem*/) { return false; }
   static bool fuses_loss(const auto&... /*arguments*/) { return false; }
+  static bool fuses_draw(const auto& /*problem*/) { return false; }
   static bool absorbs_map(const auto& /*problem*/) { return false; }
   static void tile_fused(const auto& /*problem*/) {}
   static void run_fused(const auto& /*problem*/) {}

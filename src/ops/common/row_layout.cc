@@ -76,10 +76,18 @@ void RowLayout::bind(Operand& operand, const ConstView& view) {
 }
 
 void RowLayout::bind_index(Strides& strides, std::optional<std::size_t> axis) {
-  const Dims dense = dense_strides(row_shape_);
-  add(nullptr, &strides, nullptr, [&](std::size_t each, std::size_t row_axis) -> int64_t {
-    if (!axis) return dense[row_axis];
-    return each == *axis ? 1 : 0;
+  if (!axis) {
+    bind_index_over(strides, AxisSet().set());
+    return;
+  }
+  add(nullptr, &strides, nullptr,
+      [&](std::size_t each, std::size_t /*row_axis*/) -> int64_t { return each == *axis ? 1 : 0; });
+}
+
+void RowLayout::bind_index_over(Strides& strides, const AxisSet& counted) {
+  const Dims dense = dense_strides(shape_without(row_shape_, ~counted, true));
+  add(nullptr, &strides, nullptr, [&](std::size_t /*axis*/, std::size_t row_axis) {
+    return counted[row_axis] ? dense[row_axis] : 0;
   });
 }
 

@@ -33,6 +33,8 @@ class RowLayout {
   void bind(Operand& operand, const ConstView& view);
   // Strides that turn a row into its index along `axis` or, without one, in row-major order.
   void bind_index(Strides& strides, std::optional<std::size_t> axis = {});
+  // The same in row-major order over some of the rows' axes, which `counted` numbers among those.
+  void bind_index_over(Strides& strides, const AxisSet& counted);
 
   // In logical order, the rows must fit a kernel's axes.
   void finish(ScoreSource& problem, Order rows, Order entries);

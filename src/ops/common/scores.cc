@@ -30,7 +30,8 @@ Scorer<Real> scorer_from(double scale, double softcap, double temperature, Overf
 Scorers make_scorers(const Checks& checks, const ScoreOptions& options, ScoreUse use,
                      bool float64) {
   const double* number = std::get_if<double>(&options.temperature);
-  const double temperature = number != nullptr ? *number : 1.0;
+  const bool is_greedy = use.may_be_greedy && number != nullptr && *number == 0;
+  const double temperature = number != nullptr && !is_greedy ? *number : 1.0;
   const double softcap = options.softcap.value_or(0);
   const double scale = options.scale;
   if (!std::isfinite(scale)) checks.fail("scale is ", scale, "; expected a finite number");
@@ -38,7 +39,8 @@ Scorers make_scorers(const Checks& checks, const ScoreOptions& options, ScoreUse
     checks.fail("softcap is ", softcap, "; expected a positive finite number");
   }
   if (!is_positive(temperature)) {
-    checks.fail("temperature is ", temperature, "; expected a positive finite number");
+    checks.fail("temperature is ", temperature, "; expected ", use.may_be_greedy ? "0 or " : "",
+                "a positive finite number");
   }
 
   const bool moderate = is_moderate(scale) && is_moderate(softcap) && is_moderate(temperature);
@@ -53,10 +55,12 @@ Scorers make_scorers(const Checks& checks, const ScoreOptions& options, ScoreUse
   return scorers;
 }
 
-void check_temperatures(const Checks& checks, const ConstView& temperature) {
+void check_temperatures(const Checks& checks, const ConstView& temperature, ScoreUse use) {
   for_each_element(temperature, [&](const Operand& array, int64_t offset) {
-    if (const double value = array.number_at(offset); !is_positive(value)) {
-      checks.fail("temperature holds ", value, "; expected positive finite numbers");
+    const double value = array.number_at(offset);
+    if (!is_positive(value) && !(use.may_be_greedy && value == 0)) {
+      checks.fail("temperature holds ", value, "; expected ", use.may_be_greedy ? "0 or " : "",
+                  "positive finite numbers");
     }
   });
 }

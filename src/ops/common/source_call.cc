@@ -17,8 +17,7 @@ SourceCall::SourceCall(std::string_view operation, std::string_view x_name, cons
       layout_(checks_, x.shape, dim) {
   layout_.bind(problem.x, input(x_name, x));
   if (const auto* array = std::get_if<ConstView>(&score.temperature)) {
-    bind_per_row(problem.temperature, "temperature", *array);
-    temperature_ = &arrays_[count_ - 1].view;
+    temperature_ = &bind_per_row(problem.temperature, "temperature", *array);
     keep_narrow();
   }
   bind_masking();
@@ -53,11 +52,12 @@ const ConstView& SourceCall::output_or_x(std::string_view name, const View& view
   return keep(name, result);
 }
 
-void SourceCall::bind_per_row(Operand& operand, std::string_view name, const ConstView& view,
-                              Kind kind) {
+const ConstView& SourceCall::bind_per_row(Operand& operand, std::string_view name,
+                                          const ConstView& view, Kind kind) {
   const ConstView& checked = input(name, view, kind);
   checks_.per_row(name, checked, layout_.row_shape());
   layout_.bind(operand, checked);
+  return checked;
 }
 
 void SourceCall::bind_state(StateOperand& operand, const ConstStateView& state) {
@@ -186,7 +186,8 @@ void SourceCall::finish(Order rows, bool wide_result) {
 
 Backend& SourceCall::start(const Context& context) {
   Backend& backend = backend_.emplace(checks_, context);
-  if (temperature_ != nullptr && reads_host_arrays()) check_temperatures(checks_, *temperature_);
+  if (temperature_ != nullptr && reads_host_arrays())
+    check_temperatures(checks_, *temperature_, use_);
   return backend;
 }
 

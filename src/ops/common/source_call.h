@@ -49,8 +49,8 @@ class SourceCall {
   // The last of them may be float64 without making the arithmetic so.
   void keep_narrow() { arrays_[count_ - 1].may_widen = false; }
 
-  void bind_per_row(Operand& operand, std::string_view name, const ConstView& view,
-                    Kind kind = Kind::kFloat);
+  const ConstView& bind_per_row(Operand& operand, std::string_view name, const ConstView& view,
+                                Kind kind = Kind::kFloat);
   void bind_state(StateOperand& operand, const ConstStateView& state);
   // An output of type reduced_dtype(x), without the reduced axes or with them of size 1.
   void bind_reduction(Operand& operand, std::string_view name, const View& view);

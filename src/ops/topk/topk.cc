@@ -1,6 +1,7 @@
 // softmax_topk, forward and backward.
 #include "softfuse/topk.h"
 
+#include "core/topk/selection.h"
 #include "ops/common/gradient_call.h"
 #include "ops/topk/call.h"
 
@@ -19,7 +20,22 @@ Dims chosen_shape(const SourceCall& call, int64_t k) {
   return shape;
 }
 
+// On a GPU, summaries and a second look at k chunks beat ranking within every chunk. The CPU's bar
+// rises as it reads, so it has no such cost.
+bool prefers_summaries(const TopKProblem& problem, Device device) {
+  constexpr int64_t kLargestK = 256;
+  constexpr int64_t kFewestChunks = 32;
+  const int64_t chunks = ceil_div(problem.length(), kRankedChunk);
+  return device.kind == Device::Kind::kCuda && !problem.wide && problem.k <= kLargestK &&
+         chunks >= std::max(2 * problem.k, kFewestChunks) && problem.length() <= kLongestFloatRow;
+}
+
 }  // namespace
+
+void summarise(const Backend& backend, Arena& arena, RankedProblem& problem) {
+  problem.summaries = arena.take<std::byte>(static_cast<int64_t>(problem.summary_bytes()));
+  backend.run_on_chunks(SummaryStep{problem});
+}
 
 void bind_choice(SourceCall& call, int64_t k, const TopKView& out, TopKProblem& problem) {
   problem.k = k;
@@ -56,8 +72,19 @@ void softmax_topk(const ConstView& x, int64_t k, const TopKView& out, const TopK
 
   Backend& backend = call.start(context);
   if (problem.rows.count == 0 || k == 0) return;
-  const auto workspace = backend.reserve(backend.workspace_size(problem));
-  if (workspace) call.layout().for_each_batch([&] { backend.run(problem, *workspace); });
+  backend.perform([&](Arena& arena) {
+    call.layout().for_each_batch([&] {
+      if (!prefers_summaries(problem, x.device)) {
+        backend.run_in(arena, problem);
+        return;
+      }
+      const Arena::Loan loan(arena);
+      HeadStep head{{problem}};
+      head.stripe = {0, problem.rows.count};
+      summarise(backend, arena, head);
+      backend.run_on_rows(head);
+    });
+  });
 }
 
 void softmax_topk_backward(const ConstView& x, const ConstView& indices,

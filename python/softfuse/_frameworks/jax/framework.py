@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from softfuse._frameworks import sharding
+from softfuse._frameworks.base import words_of
 from softfuse._frameworks.jax.meshes import may_shard
 from softfuse._frameworks.jax.primitive import Call
 from softfuse._frameworks.numpy import FRAMEWORK as _NUMPY
@@ -64,6 +65,29 @@ class JaxFramework(NumpyFramework):
                 return jnp.pad(seed.reshape(1), (0, 1))
         return super().accept_seed(operation, seed, like)
 
+    def accept_seeds(self, operation: str, seeds: Any, like: Any) -> Any:
+        """Also keys. As from `accept_seed`, 64 bits are two uint32 along a last axis."""
+        if not isinstance(seeds, jax.Array):
+            words = words_of(operation, "seed", seeds)
+            return jnp.asarray(words[..., None].view(np.uint32))
+        is_raw = (
+            seeds.dtype == np.uint32 and seeds.shape[-1:] == (2,) and seeds.ndim != like.ndim - 1
+        )
+        if is_raw or (seeds.dtype == np.uint32 and seeds.shape == (2,)):
+            seeds = jax.random.wrap_key_data(seeds)
+        if jnp.issubdtype(seeds.dtype, jax.dtypes.prng_key):
+            halves = jax.vmap(lambda key: jax.random.bits(key, (2,), np.uint32))(seeds.reshape(-1))
+            return halves.reshape(*seeds.shape, 2)
+        if seeds.dtype == np.uint32:
+            return jnp.stack([seeds, jnp.zeros_like(seeds)], -1)
+        return super().accept_seeds(operation, seeds, like)
+
+    def accept_bits(self, operation: str, name: str, words: Any, like: Any) -> Any:
+        """Converting a word to JAX's int32 must not clip it."""
+        if getattr(words, "dtype", None) in (np.uint32, np.int64, np.uint64):
+            words = words.astype(np.int32)
+        return super().accept_bits(operation, name, words, like)
+
     def accept_out(self, operation: str, out: Any) -> None:
         raise TypeError(f"{operation}: got out=, but JAX arrays cannot be written; expected none")
 
@@ -92,6 +116,9 @@ class JaxFramework(NumpyFramework):
 
     def call(self, operator: Operator, given: Given) -> Sequence[Any]:
         call = Call(self, operator, operator.forward)
+        for name in {"seed", "position"} & given.keys() if operator.draws else ():
+            if abs(given[name]) < 2**31:  # As an array, a new one needs no new program.
+                given[f"{name}s"] = jnp.asarray(given.pop(name), np.int32)
         if not (sharding.is_mean(given) and may_shard()):
             return call.run(given)
         total = call.run(sharding.as_sum(given))[0]  # XLA may yet shard its rows.

@@ -36,7 +36,7 @@ def describe(kernel: Kernel, given: Given, results: Sequence[Any]) -> str:
         if not is_array(value):
             return value
         if value.dtype == np.uint32:  # A seed, in two halves.
-            return {"buffer": next(buffers), "dtype": "int64", "shape": ()}
+            return {"buffer": next(buffers), "dtype": "int64", "shape": value.shape[:-1]}
         return {"buffer": next(buffers), "dtype": np.dtype(value.dtype).name, "shape": value.shape}
 
     values = {name: encoded(each) for name, each in (given | kernel.computed(results)).items()}

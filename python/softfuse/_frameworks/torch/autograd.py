@@ -13,7 +13,7 @@ from softfuse._operator import OPERATORS, Given, Kernel, Operator
 
 
 def call(kernel: Kernel, given: Given) -> Sequence[Any]:
-    if steps.has_tangents(given):
+    if steps.has_tangents(given) and "tokens" not in kernel.results:
         return steps.with_tangents(kernel, given, _fused)
     return steps.without_kernels(kernel, given) if steps.is_for_onnx() else _fused(kernel, given)
 
@@ -159,6 +159,6 @@ class Formula:
 FORMULAS = {
     kernel.name: Formula(operator, kernel)
     for operator in OPERATORS.values()
-    for kernel in (operator.forward, operator.backward)
+    for kernel in (operator.forward, operator.backward)[: 1 + operator.has_backward]
 }
 transformable.FUNCTIONS.update({name: formula.function() for name, formula in FORMULAS.items()})

@@ -39,13 +39,16 @@ def call(operator: Operator, given: Given, accept: Accept | None) -> Sequence[An
     if accept is not None and has_mode():
         return None
     rate = given.get("dropout")  # Unlike other numbers, its value decides what a call needs.
-    if type(rate) is float and 0 < rate <= 1 and given["seed"] is None:
+    drops = type(rate) is float and 0 < rate <= 1
+    if (drops and given["seed"] is None) or (
+        operator.draws and accept and operator.lacks_seed(given)
+    ):
         given["seed"] = kernels.draw_seed(given["x"])
     values = [*given.values()]
     key = [operator, accept, rate, is_grad_enabled(), _is_any_autocast_enabled() and _autocast()]
     key += given
     try:
-        for value in values:
+        for value in _without_counters(given) if operator.draws else values:
             kind = type(value)
             if kind in PLAIN:
                 key += value.shape, value.stride(), value.dtype, value.device
@@ -72,6 +75,15 @@ def call(operator: Operator, given: Given, accept: Accept | None) -> Sequence[An
     return None
 
 
+def _is_counter(name: str, value: object) -> bool:
+    """It changes from token to token, and so is passed at each call."""
+    return name in ("seed", "position") and type(value) is int and abs(value) < 2**63
+
+
+def _without_counters(given: Given) -> list[Any]:
+    return [int if _is_counter(*pair) else pair[1] for pair in given.items()]
+
+
 def _autocast() -> tuple[Any, ...]:
     return tuple(
         [torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cuda", "cpu")]
@@ -95,6 +107,7 @@ def _remember(
 def _plan(operator: Operator, given: Given, accept: Accept | None) -> _Plan | None:
     accepted = given if accept is None else accept(operator, given)[1]
     numbers = [name for name, each in given.items() if type(each) is float and each != 0]
+    numbers += [name for name, each in given.items() if operator.draws and _is_counter(name, each)]
     own, passed = (
         [*(name for name, each in values.items() if isinstance(each, Tensor)), *numbers]
         for values in (given, accepted)

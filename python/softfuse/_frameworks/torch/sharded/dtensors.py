@@ -24,8 +24,9 @@ def call(local: Framework, operator: Operator, given: Given) -> Sequence[Any]:
     own = {name: ranks.local(name, e) if isinstance(e, Tensor) else e for name, e in given.items()}
     is_mean = sharding.is_mean(given) and len(ranks.of_rows) > 0
     own = sharding.as_sum(own) if is_mean else own
-    if "seed" in own:
-        own["seed"] = ranks.seed(own["seed"])
+    for name in own.keys() & {"seed", "seeds"}:
+        if isinstance(own[name], Tensor) and (name == "seed" or own[name].ndim == 0):
+            own[name] = ranks.seed(own[name])
     if ranks.of_classes is None:
         results = local.call(operator, own)
         if len(results) == len(operator.forward.results):

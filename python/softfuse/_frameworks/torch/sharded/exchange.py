@@ -78,6 +78,12 @@ class Exchange:
         dist.all_gather(list(padded.view(ranks, share, width)), merged, self._group)
         return padded[:rows].view(own.shape)
 
+    def gather(self, own: Tensor) -> Tensor:
+        """Every rank's array, stacked before its last axis."""
+        parts = own.new_empty(self._ranks, *own.shape)
+        dist.all_gather(list(parts), own.contiguous(), self._group)
+        return parts.movedim(0, -2)
+
     def add_up(self, terms: Tensor, max_workspace: int | None = None) -> Tensor:
         """In place, if contiguous. 16-bit terms are added in float32, stripe by stripe."""
         if terms.numel() == 0:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from softfuse._frameworks.base import Framework, allocate
 from softfuse._frameworks.torch import autograd, kernels
-from softfuse._frameworks.torch.sharded import keys
+from softfuse._frameworks.torch.sharded import choices, keys
 from softfuse._frameworks.torch.sharded.exchange import Exchange, Group
 from softfuse._operator import OPERATORS, REDUCED, Given, Operator, Result
 from softfuse._scores import scores_of
@@ -19,7 +19,8 @@ from softfuse._shapes import class_dim, reduced_axes, reduced_shape
 NORMALISE = ("softmax", "log_softmax")
 _LOSSES: tuple[str, ...] = ("cross_entropy", "token_logprobs", "divergence")
 _LOSSES += tuple(f"linear_{name}" for name in _LOSSES)
-SERVED = (*NORMALISE, "logsumexp", "attention", *_LOSSES)
+CHOICES = {"softmax_topk": choices.softmax_topk, "sample": choices.sample}
+SERVED = (*NORMALISE, "logsumexp", "attention", *_LOSSES, *CHOICES)
 _MEASURE, _FINISH, _COMPARE = range(3)  # Shard::Step in losses.h...
 _TOTALS_PER_ROW = 11  # ...and kTotalsPerRow.
 
@@ -43,6 +44,8 @@ def call(
     exchange = Exchange(operator.name, group, given["x"].device)
     given = _placed(operator, given, exchange)
 
+    if operator.name in CHOICES:
+        return _choose(local, operator, given, exchange, group)
     if operator.name == "attention" and out is not None:
         return [*keys.attend(operator, given, exchange, out).values()][:3]
     if operator.name in NORMALISE:
@@ -75,6 +78,23 @@ def _placed(operator: Operator, given: Given, exchange: Exchange) -> Given:
     if "class_weight" in given and given["class_weight"].shape == (total,):
         given["class_weight"] = given["class_weight"][start : start + length]
     return given
+
+
+def _choose(
+    local: Framework, operator: Operator, given: Given, exchange: Exchange, group: Group
+) -> list[Tensor]:
+    x, (_, total) = given["x"], given["piece"]
+    whole = {"x": x.new_empty(()).expand(*x.shape[:-1], total)}
+    assert operator.check is not None
+    operator.check(operator.name, given | whole)
+    with exchange.failing_together():
+        choices.check(operator, given)
+    return CHOICES[operator.name](
+        given,
+        exchange,
+        lambda name, arguments: local.call(OPERATORS[name], arguments),
+        lambda name, arguments: call(local, OPERATORS[name], arguments, group),
+    )
 
 
 def _whole_state(given: Given, exchange: Exchange) -> Given:
