@@ -63,7 +63,7 @@ def _hold_constant(operation: str, framework: Framework, accepted: Given) -> Non
         if not isinstance(each, framework.array_class) or framework.kind_of(each) != "f":
             continue
         if "logprobs_of" in accepted:
-            why = "token_logprobs computes, and this does not"
+            why = "only token_logprobs computes"
             framework.refuse_gradient(operation, name, each, why)
         elif framework.records([each]):
             accepted[name] = constant(each)

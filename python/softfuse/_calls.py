@@ -31,10 +31,11 @@ def call(
 
 def add_scores(operator: Operator, given: Given, score: _scores.ScoreOptions) -> Given:
     if not _SCORE_NAMES.issuperset(score):
-        unknown = [name for name in score if name not in _SCORE_NAMES]
+        unknown = next(name for name in score if name not in _SCORE_NAMES)
+        known = [*(operator.labels.get(name, name) for name in given), *_scores.NAMES]
         raise TypeError(
-            f"{operator.name}: got the unknown argument {unknown[0]!r}; "
-            f"the score options are {', '.join(_scores.NAMES)}"
+            f"{operator.name}: got the unknown argument {unknown!r}; "
+            f"expected one of {', '.join(known)}"
         )
     given.update(score)
     return given

@@ -71,7 +71,8 @@ def test_demo(capsys, device):
         for label in ("steps", "PyTorch", "fused")
     )
     errors = {a[0]: (float(a[2]), float(b[1])) for a, b in zip(steps, fused, strict=True)}
-    assert [float(row[1]) < 1e-4 for row in peers] == [True] * len(FUNCTIONS)
+    for row, operation in zip(peers, FUNCTIONS.values(), strict=True):
+        assert row[2] == "ms" if operation.draws else float(row[1]) < 1e-4  # Other random numbers.
     assert list(errors) == list(FUNCTIONS)
     for product in FUNCTIONS.keys() & {"softmax_matmul", "attention", *LINEAR}:
         unfused, fused = errors.pop(product)
@@ -102,7 +103,9 @@ def test_bench_checks_and_times_each_operation(capsys, device):
         results += bench(capsys, *common, "4x70x300", *options, "--dtype", "float32")
     for result in results:
         assert not result["excluded"]
-        assert 0 < result["errors"]["softfuse"] < 1e-2
+        error = result["errors"]["softfuse"]
+        is_count = result["operation"].endswith(("sample", "filtered_softmax"))  # Of wrong choices.
+        assert error == 0 if is_count else 0 < error < 1e-2
         assert (
             result["speedup_over"]["limit"]
             == result["seconds"]["limit"] / result["seconds"]["softfuse"]
@@ -250,8 +253,9 @@ def test_bench_times_a_layer_beside_its_peers(capsys, device):
 
     sizes = ["--shape", "70", "3x40x70", "--features", "1", "24", "--transposed"]
     results = bench(capsys, *common, *sizes, "--peers", "eager", "product")
+    layers = (*LINEAR[:3], "linear_sample", *HEADS)
     assert [(result["operation"], result["features"]) for result in results] == [
-        (operation, features) for operation in LINEAR for features in (1, 24, 1, 24)
+        (operation, features) for operation in layers for features in (1, 24, 1, 24)
     ]
     for result in results:
         assert set(result["seconds"]) == {"softfuse", "limit", "eager", "product"}

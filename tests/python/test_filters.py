@@ -49,8 +49,15 @@ def test_known_rows(backend, x, options, expected):
 @pytest.mark.parametrize("spread", [0, 0.01, 3])
 @pytest.mark.parametrize(
     ("classes", "dtype"),
-    [(1, np.float32), (7, np.float16), (257, float), (1031, np.float32), (20_000, BFLOAT16)]
-    + [(9001, float), (140_003, np.float32)],
+    [
+        (1, np.float32),
+        (7, np.float16),
+        (257, float),
+        (1031, np.float32),
+        (20_000, BFLOAT16),
+        (9001, float),
+        (140_003, np.float32),
+    ],
 )
 def test_every_row_has_its_own_filters(backend, classes, dtype, spread, joint):
     rows = 12 if classes > 100_000 else 48

@@ -40,7 +40,7 @@ class Recorder(TorchDispatchMode):
 def test_opcheck_of_every_operator(best_device):
     with Recorder() as recorder:
         with_gradients(everything, inputs(best_device, 2, 3, 6))
-    assert len({operator for operator, _ in recorder.calls}) == 38
+    assert len({operator for operator, _ in recorder.calls}) == 40
     for operator, arguments in recorder.calls:
         leaves = [each.detach().clone() if torch.is_tensor(each) else each for each in arguments]
         for each, parameter in zip(leaves, operator._schema.arguments, strict=False):

@@ -104,7 +104,7 @@ def test_a_new_position_needs_no_new_plan(best_device):
 def test_tokens_need_no_gradient_but_their_logprobs_would():
     x = torch.tensor(X, requires_grad=True)
     np.testing.assert_array_equal(sf.sample(x, seed=0).tokens, sf.sample(X, seed=0).tokens)
-    with pytest.raises(ValueError, match="x needs a gradient, which token_logprobs computes"):
+    with pytest.raises(ValueError, match="x needs a gradient, which only token_logprobs"):
         sf.sample(x, seed=0, logprobs="raw")
     with torch.no_grad():
         assert sf.sample(x, seed=0, logprobs="raw").logprobs.shape == (6, 4)
@@ -149,6 +149,9 @@ def test_generate_draws_with_a_sampler(best_device, do_sample):
         assert torch.equal(
             sf.sample(logits[:, step], position=step, **options)[0], tokens[:, 4 + step]
         )
+    sampler = sf.transformers.Sampler(position=[0, 1, 2], **options)
+    scores = logits.diagonal(dim1=0, dim2=1).T
+    assert torch.equal(sampler(prompts, scores).argmax(-1), tokens[:, 4:].diagonal())
     with pytest.raises(RuntimeError, match="a row of scores has a NaN"):
         sf.transformers.Sampler(seed=0)(prompts, torch.full((1, 3), torch.nan))
 

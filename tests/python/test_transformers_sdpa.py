@@ -42,6 +42,21 @@ def test_it_gives_our_result_wherever_it_is_taken_for_equivalent(best_device):
     assert taken == 23
 
 
+@pytest.mark.parametrize(("queries", "causal"), [(9, False), (9, True), (5, "upper_left")])
+def test_a_small_16_bit_step_has_our_gradients(best_device, queries, causal):
+    torch.manual_seed(0)
+    inputs = [
+        torch.randn(2, heads, count, 16).to(best_device, torch.float16).requires_grad_()
+        for heads, count in [(4, queries), (2, 9), (2, 9)]
+    ]
+    outs = (
+        _sdpa.attention(*inputs, causal, 0.3, 0.0),
+        sf.attention(*inputs, causal=causal, scale=0.3),
+    )
+    found, expected = ((out, *torch.autograd.grad(out.sin().sum(), inputs)) for out in outs)
+    torch.testing.assert_close(found, expected, rtol=5e-3, atol=5e-3)
+
+
 @pytest.mark.usefixtures("sdpa_is_faster")
 @pytest.mark.parametrize(
     ("kind", "padding", "is_ours"),

@@ -77,6 +77,8 @@ def test_the_tokens_are_those_of_the_plain_steps(backend, classes, drafts):
         ([[0, 5]], {}, "draft holds 5; expected 0 to 4, or -1 for padding"),
         ([[0, 1, 2]], {}, r"draft has shape \(1, 3\); expected \(1, 2\)"),
         ([[0, 1]], {"draft_probs": np.ones((1, 3, 5))}, r"draft_probs has shape \(1, 3, 5\)"),
+        ([[0, 1]], {"draft_probs": np.full((1, 2, 5), -1.5)}, "draft_probs holds -1.5; expected"),
+        ([[0, 1]], {"draft_probs": np.full((1, 2, 5), 7.0)}, "draft_probs holds 7; expected"),
     ],
 )
 def test_a_bad_argument_is_named(draft, options, message):

@@ -216,7 +216,9 @@ def _check(operation: str, given: Given) -> None:
         raise ValueError(f"{operation}: x is 0-d; expected (..., classes)")
     classes = given["weight"].shape[0] if "weight" in given else given["x"].shape[-1]
     if (top := given.get("top", 0)) and "logprobs_of" not in given:
-        raise ValueError(f"{operation}: top is {top}; expected it only with logprobs")
+        raise ValueError(
+            f"{operation}: top is {top}; expected logprobs too, to say of which distribution"
+        )
     if not 0 <= top <= classes:
         raise ValueError(f"{operation}: top is {top}; expected 0 to the row length, {classes}")
 

@@ -23,7 +23,11 @@ from softfuse.bench.workloads import as_tensor
 _VOCABULARY = 50_257
 _CHECKED_ROWS = 16
 _REPEATS = 5
-_OPTIONS = {"sample": {"top_p": 0.9, "seed": 0}, "linear_sample": {"seed": 0}}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "sample": {"top_p": 0.9, "seed": 0},
+    "linear_sample": {"seed": 0},
+    "filtered_softmax": {"top_k": 50},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +55,7 @@ def execute(arguments: argparse.Namespace) -> None:
     show(f"softmax_matmul multiplies by a {_VOCABULARY:,} × {sizes.width} matrix.")
     show(f"The linear operations make their logits from {sizes.features} features and a bias.")
     show(f"attention makes its scores from queries and keys of size {sizes.width}.")
-    show("sample draws with a top_p of 0.9, for which the steps sort.")
+    show("sample has a top_p of 0.9 and filtered_softmax a top_k of 50. Their steps sort.")
     show("Each speedup is over the steps. PyTorch, if it is installed, runs eagerly.")
     show("Error is the relative norm against float64. Traffic is modelled, not measured.")
 

@@ -41,6 +41,9 @@ def number_or_location(text: str, kind: type = float) -> Any:
     try:
         return kind(text)
     except ValueError:
+        with suppress(ValueError):
+            message = f"got {float(text)}; expected an integer or a file"
+            raise argparse.ArgumentTypeError(message) from None
         return Location.parse(text)
 
 

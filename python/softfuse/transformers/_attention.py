@@ -76,7 +76,7 @@ def attend(
         structure = _packed(shared, own, cu_seq_lens_q, find, query, key)
     elif shared is not None and shared.may_be_packed and position_ids is not None:
         find = partial(_packing.from_positions, query, position_ids, shared.is_text)
-        if shared.shape[-1] > shared.shape[-2]:
+        if shared.has_cached_keys:
             find = partial(_packing.refuse_beside_a_cache, position_ids)
         structure = _packed(shared, own, position_ids, find, query, key)
     if indices is not None:

@@ -28,12 +28,14 @@ _UNTRIED = "only in calls with labels, and there has been none"
 class _Fusion:
     settings: Settings
     former_loss: Callable[..., Any] | None
+    head_paths: list[str]
     has_run: bool = False  # With labels.
     why_unfused: str | None = None  # In the last such call.
 
 
 def install(model: PreTrainedModel, settings: Settings) -> None:
-    vars(model)["_softfuse_loss"] = _Fusion(settings, vars(model).get("_loss_function"))
+    paths = _head.paths_to(model.get_output_embeddings(), model)
+    vars(model)["_softfuse_loss"] = _Fusion(settings, vars(model).get("_loss_function"), paths)
     if _loss.is_causal(model):
         model.loss_function = CausalLoss(ForwardPass(settings))
     if not hasattr(model, "_softfuse_base"):
@@ -91,7 +93,9 @@ def _with_labels(model: PreTrainedModel, forward: Callable[[], Any], fusion: _Fu
     if is_watched:
         model._loss_function = CausalLoss(during)
     try:
-        output = forward() if why else _head.with_lazy_logits(model, forward, during)
+        output = (
+            forward() if why else _head.with_lazy_logits(model, forward, during, fusion.head_paths)
+        )
         if not why and len(during.calls) == 0:
             why = _SKIPS_HEAD
         during.end()

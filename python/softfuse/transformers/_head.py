@@ -35,13 +35,25 @@ def obstacle(model: PreTrainedModel) -> str | None:
     return None
 
 
+def paths_to(layer: object, model: nn.Module) -> list[str]:
+    return [path for path, each in model.named_modules(remove_duplicate=False) if each is layer]
+
+
 def with_lazy_logits(
-    model: PreTrainedModel, forward: Callable[[], Any], during: ForwardPass
+    model: PreTrainedModel, forward: Callable[[], Any], during: ForwardPass, paths: list[str]
 ) -> Any:
-    """Nothing stays on the output layer, so the model may get a new one at any time."""
+    """Nothing stays on the output layer, so the model may get a new one at any time.
+
+    `paths` remembers where the model has it, since the search would show in a small model's step.
+    """
     head = model.get_output_embeddings()
     classes = max([0] + [layer.out_features for layer in head.modules() if _is_linear(layer)])
-    places = [place for place in _places(model) if place[2] is head] + _places(head)
+    places = _places(model, paths)
+    if not places or any(layer is not head for _, _, layer in places):
+        paths[:] = paths_to(head, model)
+        places = _places(model, paths)
+    inner_paths = [path for path, _ in head.named_modules(remove_duplicate=False) if path]
+    places += _places(head, inner_paths)
     hooked = [inner for layer in head.modules() if _hooks(layer) for inner in layer.modules()]
     for siblings, name, layer in places:
         is_wide = _is_linear(layer) and layer.out_features == classes
@@ -107,18 +119,15 @@ class _StandIn:
             self.during.calls = earlier
 
 
-def _places(within: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
-    """`modules()` would take several times as long, which shows in a small model's step."""
-    places, waiting, seen = [], [within], {id(within)}
-    while waiting:
-        siblings = waiting.pop()._modules
-        for name, child in siblings.items():
-            if child is None:
-                continue
-            places.append((siblings, name, child))
-            if id(child) not in seen:
-                seen.add(id(child))
-                waiting.append(child)
+def _places(within: nn.Module, paths: list[str]) -> list[tuple[dict[str, Any], str, Any]]:
+    """For each path, the dictionary that has its module, its name there, and the module or None."""
+    places = []
+    for path in paths:
+        layer: Any = within
+        for name in path.split("."):
+            siblings = {} if layer is None else layer._modules
+            layer = siblings.get(name)
+        places.append((siblings, name, layer))
     return places
 
 

@@ -19,6 +19,7 @@ class Mask(Lazy):
 
     structure: Structure
     may_be_packed: bool  # It is causal, and has several queries.
+    has_cached_keys: bool
     is_text: Tensor | None  # The caller's mask of padding, (batch, tokens).
     has_served: bool
     # What a layer has found out about documents, and from which tensor, for the other layers.
@@ -30,6 +31,7 @@ class Mask(Lazy):
     ) -> "Mask":
         mask = blank.as_subclass(Mask)
         mask.structure, mask.may_be_packed, mask.is_text = structure, may_be_packed, is_text
+        mask.has_cached_keys = blank.shape[-1] > blank.shape[-2]
         mask.made, mask.has_served, mask.packing = None, False, None
         return mask
 

@@ -12,6 +12,7 @@ from softfuse.transformers._structure import Structure
 # With fewer queries a work tile's start and end show, and with less work the host's time.
 _FEWEST_QUERIES = 512
 _FEWEST_PRODUCTS = 2**32
+_MOST_HOST_BOUND_PRODUCTS = 2**30
 _WIDEST_TRAINED_HEAD = 128
 
 _devices = functools.cache(_native.cuda_devices)
@@ -19,13 +20,15 @@ _devices = functools.cache(_native.cuda_devices)
 
 def is_equivalent(structure: Structure, query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether SDPA takes it with no mask, and in a fused kernel, which stores no scores."""
-    causal, *others = structure
+    causal, window, lengths, mask, offsets = structure
+    if not (window is None and lengths is None and mask is None and offsets is None):
+        return False
     queries, size = query.shape[-2:]
     is_aligned = causal != "lower_right" or queries in (1, key.shape[-2])
     has_kernel = size == value.shape[-1] and size % 8 == 0 and size <= 256
     if query.is_cuda and query.dtype.itemsize != 2:
         has_kernel = has_kernel and query.dtype == torch.float32 and query.shape[1] == key.shape[1]
-    return all(each is None for each in others) and is_aligned and has_kernel
+    return is_aligned and has_kernel
 
 
 def is_faster(query: Tensor, keys: int, is_causal: bool, dropout: float) -> bool:
@@ -51,9 +54,21 @@ def attention(
 ) -> Tensor:
     is_causal = bool(causal) and not (causal == "lower_right" and query.shape[-2] == 1)
     is_grouped = query.shape[1] != key.shape[1]
+    if _waits_for_the_host(query, key) and torch.backends.cuda.can_use_flash_attention(
+        torch.backends.cuda.SDPAParams(query, key, value, None, dropout, is_causal, is_grouped)
+    ):
+        # SDPA would choose cuDNN, whose kernels are faster, and whose calls are slower.
+        flash = torch.ops.aten._scaled_dot_product_flash_attention.default
+        out: Tensor = flash(query, key, value, dropout, is_causal, scale=scale)[0]
+        return out
     return torch.nn.functional.scaled_dot_product_attention(
         query, key, value, None, dropout, is_causal, scale=scale, enable_gqa=is_grouped
     )
+
+
+def _waits_for_the_host(query: Tensor, key: Tensor) -> bool:
+    is_eager_training = query.is_cuda and query.requires_grad and not torch.compiler.is_compiling()
+    return is_eager_training and query.numel() * key.shape[-2] <= _MOST_HOST_BOUND_PRODUCTS
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

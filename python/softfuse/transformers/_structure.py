@@ -36,8 +36,10 @@ class Structure(NamedTuple):
     def with_mask(self, mask: Tensor | None) -> "Structure":
         """Each mask is boolean or additive."""
         own = self.mask
-        if own is None or mask is None:
-            both = mask if own is None else own
+        if mask is None:
+            return self
+        if own is None:
+            both = mask
         elif own.dtype == torch.bool:
             both = own & mask if mask.dtype == torch.bool else mask.where(own, -math.inf)
         else:

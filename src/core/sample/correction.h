@@ -38,8 +38,8 @@ struct CorrectionStep : VerifyProblem {
     if (drafted >= 0) {
       const auto entry = row.entry_at(drafted);
       const double p = entry < cut.floor ? 0 : row.weight_of(entry) / cut.sum;
-      const double q = draft_probs.number_at(offset + drafted * draft_probs.entries.step[0]);
-      if (!(q >= 0)) return -1;
+      const double q = draft_probability(team.row(), drafted);
+      if (!is_probability(q)) return -1;
       if (random_share(stream.draws(RowStream::kAcceptance).low) * q < p) return drafted;
     }
 

@@ -20,6 +20,14 @@ struct VerifyProblem : SampleProblem {
     const int64_t index = draft.integer_at(draft.offset(rows, row));
     return index >= 0 && index < length() ? index : -1;
   }
+
+  [[nodiscard]] SOFTFUSE_INLINE double draft_probability(int64_t row, int64_t token) const {
+    return draft_probs.number_at(draft_probs.offset(rows, row) +
+                                 token * draft_probs.entries.step[0]);
+  }
+
+  // Tells logits that were given for probabilities. Rounding may take a true one past 1.
+  [[nodiscard]] SOFTFUSE_INLINE static bool is_probability(double q) { return q >= 0 && q <= 1.01; }
 };
 
 // Ends each sequence after its first token that is not its draft.

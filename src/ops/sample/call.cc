@@ -1,5 +1,7 @@
 #include "ops/sample/call.h"
 
+#include <utility>
+
 #include "core/sample/filtered_draw.h"
 #include "core/sample/report.h"
 #include "ops/topk/call.h"
@@ -15,6 +17,14 @@ const ConstView& with_classes(std::string_view operation, const ConstView& x) {
   if (const int64_t classes = x.shape[x.shape.size() - 1]; classes > kLongestRankedRow)
     checks.fail("there are ", classes, " classes; expected under 2^31");
   return x;
+}
+
+void check_words(const Checks& checks, const ConstView& words) {
+  for_each_element(words, [&](const Operand& array, int64_t offset) {
+    const int64_t word = array.integer_at(offset);
+    if (!std::in_range<std::int32_t>(word) && !std::in_range<std::uint32_t>(word))
+      checks.fail("allowed holds ", word, "; expected words of 32 bits");
+  });
 }
 
 // As x came, but for what is not allowed.
@@ -92,6 +102,7 @@ void SamplingCall::bind_allowed(const ConstView& allowed) {
   source_.checks().broadcasts("allowed", words, shape);
   source_.layout().bind(problem_.allowed, words);
   problem_.masking.given = true;
+  if (words.dtype == DType::kInt64) wide_words_ = &words;
 }
 
 void SamplingCall::bind_stream(const SampleOptions& options, std::size_t axes) {
@@ -144,6 +155,8 @@ Backend& SamplingCall::start(const Context& context, bool wide_result) {
   };
   check_shares("top_p", top_p_);
   check_shares("min_p", min_p_);
+  if (wide_words_ != nullptr && source_.reads_host_arrays())
+    check_words(source_.checks(), *wide_words_);
   return backend;
 }
 

@@ -39,6 +39,7 @@ class SamplingCall {
   SourceCall source_;
   const ConstView* top_p_;
   const ConstView* min_p_;
+  const ConstView* wide_words_ = nullptr;  // `allowed`, if it is int64.
   std::optional<Logprobs> logprobs_of_;
   Operand logprobs_;
   Operand ranks_;

@@ -36,6 +36,15 @@ void check_drafts(const Checks& checks, const ConstView& draft, int64_t classes)
   });
 }
 
+void check_probabilities(const Checks& checks, const VerifyProblem& problem) {
+  for (int64_t row = 0; row < problem.rows.count; ++row) {
+    const int64_t token = problem.draft_of(row);
+    if (token < 0) continue;
+    if (const double q = problem.draft_probability(row, token); !VerifyProblem::is_probability(q))
+      checks.fail("draft_probs holds ", q, "; expected probabilities, and not logits");
+  }
+}
+
 }  // namespace
 
 void verify_draft(const DraftInputs& inputs, const VerifiedView& out, const SampleOptions& given,
@@ -69,6 +78,8 @@ void verify_draft(const DraftInputs& inputs, const VerifiedView& out, const Samp
 
   Backend& backend = call.start(context);
   if (source.reads_host_arrays()) check_drafts(source.checks(), draft, problem.length());
+  if (source.reads_host_arrays() && inputs.draft_probs)
+    check_probabilities(source.checks(), problem);
   if (problem.rows.count == 0) return;
   backend.perform([&](Arena& arena) {
     if (inputs.draft_probs) {

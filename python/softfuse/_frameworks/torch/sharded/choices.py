@@ -130,7 +130,7 @@ def sample(given: Given, exchange: Exchange, *calls: Call) -> list[Tensor]:
     has_list = isinstance(k, int) and 0 < k <= min(_LONGEST_LIST, own.total - 1)
     has_list &= not (options.get("joint") and "top_p" in options)
     if has_list:
-        classes, row = own.best(k)
+        classes, row = own.best(options["top_k"])
         draw |= own.rest | {"piece": [0, max(own.total, classes.shape[-1])]}
         place = own.local("sample", row | draw)[0].unsqueeze(-1)
         tokens = classes.gather(-1, place.clamp_min(0)).where(place >= 0, -1)[..., 0]
@@ -182,7 +182,8 @@ def _draw(own: Slice, kept: Tensor | None, options: Given, is_greedy: Tensor) ->
 
 def _kept(own: Slice, logs: Tensor, options: Given, is_greedy: Tensor) -> Tensor:
     """A NaN is kept, for the draw to find."""
-    visible = kept = own.ranked != -math.inf
+    visible = own.ranked != -math.inf
+    kept: Tensor = visible
     if "min_p" in options:
         padded = torch.nn.functional.pad(logs, (0, 1), value=-math.inf)
         top = own.exchange.gather(padded.amax(-1, keepdim=True)).amax(-2)
