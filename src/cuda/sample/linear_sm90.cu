@@ -8,6 +8,7 @@
 #include "cuda/topk/ranking.cuh"
 
 namespace softfuse::cuda::sm90 {
+namespace {
 
 // Inverts the running sum of the weights at `share`, which becomes the share within the chosen one.
 template <int kCount>
@@ -136,6 +137,8 @@ class DrawEpilogue {
   const Tile& tile_;
   Row rows_[2];  // NOLINT(modernize-use-default-member-init): from an argument.
 };
+
+}  // namespace
 
 void launch_linear(const Queue& queue, const LinearSampleProblem& problem, const LinearPlan& plan) {
   launch_form<kWidestLinear, DrawEpilogue>(queue, problem, plan);

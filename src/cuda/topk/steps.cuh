@@ -100,7 +100,7 @@ void run_on_slices(const Queue& queue, const Step& step) {
 template <class Step>
 void run_on_chunks(const Queue& queue, const Step& step) {
   if (try_on_tiny_rows(queue, step)) return;
-  const auto launch_as = [&]<class Real, int kChunks, bool kPlain>() {
+  const auto launch_as = [&]<class Real, int kChunks, bool kPlain> {
     const int64_t warps = step.stripe.size() * ceil_div(step.chunks(), kChunks);
     const Grid grid{.blocks = ceil_div(warps, kChunkThreads / kWarpSize),
                     .threads = kChunkThreads,

@@ -11,7 +11,7 @@ namespace {
 
 bool is_share(double value) { return value >= 0 && value <= 1; }
 
-const ConstView& with_classes(std::string_view operation, const ConstView& x) {
+ConstView with_classes(std::string_view operation, const ConstView& x) {
   const Checks checks(operation);
   if (x.shape.empty()) checks.fail("x is 0-d; expected (..., classes)");
   if (const int64_t classes = x.shape[x.shape.size() - 1]; classes > kLongestRankedRow)

@@ -25,7 +25,9 @@ _OF_A_DRAW = ("top_k", "top_p", "min_p", "seed", "position")
 class Slice:
     """A rank's values as they are ranked, and the score options that remain to be applied."""
 
-    def __init__(self, x: Tensor, options: Given, exchange: Exchange, local: Call, whole: Call):
+    def __init__(
+        self, x: Tensor, options: Given, exchange: Exchange, local: Call, whole: Call
+    ) -> None:
         """`local` calls an operation on this rank alone, and `whole` on all ranks' slices."""
         self.exchange, self.local, self.whole = exchange, local, whole
         self.start, self.total = options["piece"]
@@ -182,8 +184,7 @@ def _draw(own: Slice, kept: Tensor | None, options: Given, is_greedy: Tensor) ->
 
 def _kept(own: Slice, logs: Tensor, options: Given, is_greedy: Tensor) -> Tensor:
     """A NaN is kept, for the draw to find."""
-    visible = own.ranked != -math.inf
-    kept: Tensor = visible
+    visible = kept = own.ranked != -math.inf
     if "min_p" in options:
         padded = torch.nn.functional.pad(logs, (0, 1), value=-math.inf)
         top = own.exchange.gather(padded.amax(-1, keepdim=True)).amax(-2)
@@ -199,7 +200,7 @@ def _kept(own: Slice, logs: Tensor, options: Given, is_greedy: Tensor) -> Tensor
         whole = own.exchange.add_up(masses.sum(-1, keepdim=True))
         goal = (whole * share * (1 - torch.finfo(logs.dtype).eps)).long().clamp_min(1)
         kept = kept & (_prefix(own, masses, goal) | (share == 1) | per_row(is_greedy))
-    return kept | own.ranked.isnan()
+    return torch.logical_or(kept, own.ranked.isnan())
 
 
 def _prefix(own: Slice, amounts: Tensor, goal: Tensor) -> Tensor:
