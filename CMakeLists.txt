@@ -47,6 +47,7 @@ target_compile_options(softfuse_flags INTERFACE
 add_library(softfuse_objects OBJECT
   src/cpu/attention/backward.cc
   src/cpu/attention/forward.cc
+  src/cpu/attention/pages.cc
   src/cpu/attention/repair.cc
   src/cpu/isa.cc
   src/cpu/linear/forward.cc
@@ -71,6 +72,7 @@ add_library(softfuse_objects OBJECT
   src/ops/attention/backward.cc
   src/ops/attention/call.cc
   src/ops/attention/forward.cc
+  src/ops/attention/paged_call.cc
   src/ops/attention/structure.cc
   src/ops/common/backend.cc
   src/ops/common/checks.cc

@@ -19,6 +19,12 @@ struct AttentionInputs {
   ConstView v{};  // (..., key heads, keys, value size)
   // (heads,): one more score in each row, which has no value and which no option changes.
   std::optional<ConstView> sinks{};
+  // With these integers, k and v are (pages, key heads, page size, size), and q has four axes. Such
+  // a call has no backward pass.
+  std::optional<ConstView> page_table{};   // (sequences, most pages)
+  std::optional<ConstView> key_lengths{};  // (sequences,), which count the new tokens
+
+  [[nodiscard]] bool is_paged() const { return page_table || key_lengths; }
 };
 
 struct AttentionOptions {

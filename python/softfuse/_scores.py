@@ -37,5 +37,5 @@ def has_band(given: Given) -> bool:
 
 
 def is_masked(given: Given) -> bool:
-    arrays = given.get("mask"), given.get("lengths"), given.get("cu_seqlens")
-    return has_band(given) or any(each is not None for each in arrays)
+    arrays = "mask", "lengths", "cu_seqlens", "key_lengths"
+    return has_band(given) or any(given.get(name) is not None for name in arrays)

@@ -21,6 +21,7 @@ struct MatmulProblem;
 struct ScoreGradientProblem;
 struct ValueGradientProblem;
 struct AttentionProblem;
+struct PagedProblem;
 struct AttentionGradientProblem;
 struct LinearProblem;
 struct LinearTopKProblem;

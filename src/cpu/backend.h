@@ -41,6 +41,8 @@ void run(int threads, const ValueGradientProblem& problem, std::byte* workspace)
 Tiling tiling(int threads, const AttentionProblem& problem);
 std::size_t workspace_size(int threads, const AttentionProblem& problem);
 void run(int threads, const AttentionProblem& problem, std::byte* workspace);
+std::size_t workspace_size(int threads, const PagedProblem& problem);
+void run(int threads, const PagedProblem& problem, std::byte* workspace);
 Tiling tiling(int threads, const AttentionGradientProblem& problem);
 std::size_t workspace_size(int threads, const AttentionGradientProblem& problem);
 void run(int threads, const AttentionGradientProblem& problem, std::byte* workspace);

@@ -183,6 +183,41 @@ TEST_P(AttentionTest, BadOffsetsStayInsideTheArrays) {
   }
 }
 
+TEST_P(AttentionTest, BadPagesStayInsideTheArrays) {
+  constexpr int64_t kPageSize = 24;
+  constexpr int64_t kLength = 3 * kPageSize - 5;
+  for (const int64_t size : {int64_t{5}, int64_t{64}}) {
+    const View q = random({2, 3, 2, size});
+    const View pool = random({3, 1, kPageSize, size});
+    View dense = pool;
+    dense.shape = {kLength, size};
+    const View expected = empty(q.shape);
+    attention({q, dense, dense}, expected, {}, context());
+
+    const auto attend = [&](int64_t page, int64_t length) {
+      View table = integers({0, page, 2, -1, 0, 1, 2, 99});
+      table.shape = {2, 4};
+      const AttentionInputs inputs{.q = q,
+                                   .k = pool,
+                                   .v = pool,
+                                   .page_table = table,
+                                   .key_lengths = integers({length, kLength})};
+      const View out = empty(q.shape);
+      in_exact_workspace([&](const Context& own) { attention(inputs, out, {}, own); });
+      return out;
+    };
+    expect_near(attend(1, kLength), tail(expected, element_count(q.shape)));
+    for (const auto& [page, length] :
+         {std::pair<int64_t, int64_t>{3, kLength}, {-1, kLength}, {1, 999}}) {
+      if (on_gpu()) {
+        expect_near(attend(page, length), tail(expected, element_count(q.shape) / 2));
+      } else {
+        EXPECT_THROW(attend(page, length), std::invalid_argument);
+      }
+    }
+  }
+}
+
 TEST_P(AttentionTest, FewLongRows) { check({3, 2, 4104, 8, 8}); }
 
 TEST_P(AttentionTest, MoreTilesThanMultiprocessors) { check({on_gpu() ? 75 : 7, 129, 66, 8, 8}); }

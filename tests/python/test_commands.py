@@ -112,6 +112,14 @@ def test_bench_checks_and_times_each_operation(capsys, device):
         )
 
 
+def test_bench_times_pages_beside_a_dense_cache(capsys, device):
+    pytest.importorskip("torch")
+    sizes = ["--shape", "3x4x1x96", "--key-heads", "2", "--page-size", "8", "--dtype", "float32"]
+    [result] = bench(capsys, *sizes, "--device", device, "--peers", "eager")
+    assert (result["operation"], result["page_size"]) == ("attention", 8)
+    assert 0 < result["errors"]["softfuse"] < 1e-5
+
+
 def test_bench_times_a_product_beside_its_peers(capsys, device):
     pytest.importorskip("torch")
     common = ["--device", device, *SMALL_PRODUCT]

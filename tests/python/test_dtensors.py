@@ -108,6 +108,18 @@ def a_long_sequence_keeps_its_keys_in_place(_):
     torch.testing.assert_close(whole(out), sf.attention(q, q, q, causal=True))
 
 
+def a_pool_is_cut_by_heads_and_never_by_pages(_):
+    mesh = square()
+    q, pool = (randn(shape, "cpu", grad=False) for shape in [(2, 4, 1, 8), (2, 2, 4, 8)])
+    paged = {"page_table": torch.tensor([[1, 0], [1, 1]]), "key_lengths": torch.tensor([7, 3])}
+    expected = sf.attention(q, pool, pool, **paged)
+    for first in (Replicate(), Shard(0), Shard(2)):
+        own = spread(pool, mesh, [first, Shard(1)])
+        out = sf.attention(spread(q, mesh, [Shard(0), Shard(1)]), own, own, **paged)
+        assert out.placements == (Shard(0), Shard(1))
+        torch.testing.assert_close(whole(out), expected)
+
+
 def terms_are_added_first(_):
     x = randn((4, 5), "cpu", grad=False)
     terms = DTensor.from_local(x, square(), [Partial(), Replicate()])
@@ -186,6 +198,7 @@ def mistakes_are_refused_on_every_rank(_):
     [
         rows_stay_where_they_are,
         a_long_sequence_keeps_its_keys_in_place,
+        a_pool_is_cut_by_heads_and_never_by_pages,
         terms_are_added_first,
         replicas_drop_alike_and_shards_do_not,
         a_mean_over_no_rows_has_no_gradient,

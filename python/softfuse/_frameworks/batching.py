@@ -78,6 +78,7 @@ def is_one_call(kernel: Kernel, given: Given, stacked: Given, batched: Collectio
         or ("v" in stacked and min(_ranks_of_operands(stacked)) < 2)
         or "sinks" in stacked
         or "cu_seqlens" in stacked
+        or "key_lengths" in stacked
         or not all(-rank <= axis < rank for axis in listed)
         or len(listed) != len(reduced_axes(rank, listed))
     )

@@ -109,10 +109,14 @@ class Axes:
         if name in _SEVERAL_PER_ROW:
             return [*rows, None]
         of_keys: list[Label] = [*rows[:-1], CLASSES, None]
+        if "page_table" in given:  # Any sequence may have any page.
+            of_keys = [*rows[-2:-1], None, None]
         others: Mapping[str, list[Label]] = {
             "k": of_keys,
             "v": of_keys,
             "sinks": rows[:-1],
+            "page_table": [*rows[:1], None],
+            "key_lengths": rows[:1],
             "weight": [CLASSES, None],
             "bias": [CLASSES],
         }

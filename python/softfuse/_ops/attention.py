@@ -1,7 +1,7 @@
 """Attention: softmax between two products."""
 
 import math
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 from typing_extensions import Unpack
 
@@ -12,7 +12,7 @@ from softfuse._ops.examples import Example, Normal, Sizes
 from softfuse._ops.matmul import count_scores, product_shapes, product_steps
 from softfuse._ops.states import SoftmaxState
 from softfuse._scores import ScoreOptions
-from softfuse._steps import arange, in_band, is_boolean, is_tensor, namespace
+from softfuse._steps import Rows, arange, in_band, is_boolean, is_tensor, namespace
 
 
 @overload
@@ -24,6 +24,8 @@ def attention(
     sinks: Array | Numbers | None = None,
     cu_seqlens: Array | Numbers | None = None,
     cu_seqlens_k: Array | Numbers | None = None,
+    page_table: Array | Numbers | None = None,
+    key_lengths: Array | Numbers | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: Literal[False] = False,
@@ -40,6 +42,8 @@ def attention(
     sinks: Array | Numbers | None = None,
     cu_seqlens: Array | Numbers | None = None,
     cu_seqlens_k: Array | Numbers | None = None,
+    page_table: Array | Numbers | None = None,
+    key_lengths: Array | Numbers | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: Literal[True],
@@ -55,6 +59,8 @@ def attention(
     sinks: Array | Numbers | None = None,
     cu_seqlens: Array | Numbers | None = None,
     cu_seqlens_k: Array | Numbers | None = None,
+    page_table: Array | Numbers | None = None,
+    key_lengths: Array | Numbers | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: bool = False,
@@ -76,6 +82,9 @@ def attention(
             each begins, and where the last ends. A query sees only the keys of its own sequence,
             within which `causal`, `window` and `lengths` count. Leading axes must have size 1.
         cu_seqlens_k: The same for the keys, if their offsets differ.
+        page_table: `(sequences, most pages)` integers: each sequence's pages, in order. `k` and `v`
+            are then `(pages, key heads, page size, size)`, and there is no backward pass.
+        key_lengths: With it, `(sequences,)`: how many keys each has, with the new tokens'.
         dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
         seed: The seed for dropout. Without one, tensors use PyTorch's generator.
         return_state: Also return each row's state, for `merge_outputs`.
@@ -101,6 +110,8 @@ def attention(
         given["cu_seqlens"] = cu_seqlens
     if cu_seqlens_k is not None:
         given["cu_seqlens_k"] = cu_seqlens_k
+    if page_table is not None or key_lengths is not None:
+        given["page_table"], given["key_lengths"] = page_table, key_lengths
     if "scale" in score:
         given["own_scale"] = score.pop("scale")
     if type(dropout) is not float or dropout != 0:
@@ -121,13 +132,25 @@ def attention(
 _OPERANDS = ("x", "k", "v")
 
 
+class _Shaped(NamedTuple):
+    shape: tuple[Any, ...]
+
+
+def _operands(given: Given) -> tuple[Any, Any, Any]:
+    """For their shapes. Pages count as the dense keys that one row of the table has room for."""
+    q, k, v, table = given["x"], given["k"], given["v"], given.get("page_table")
+    if table is None or (table.ndim, k.ndim, v.ndim) != (2, 4, 4):
+        return q, k, v
+    keys = table.shape[1] * k.shape[2]
+    return q, _Shaped((keys, k.shape[3])), _Shaped((keys, v.shape[3]))
+
+
 def _shapes(given: Given, saves: bool) -> dict[str, Result]:
-    operands = given["x"], given["k"], given["v"]
-    return product_shapes(operands, saves or given["return_state"], "heads")
+    return product_shapes(_operands(given), saves or given["return_state"], "heads")
 
 
 def _products(given: Given) -> list[Product]:
-    q, k, v = (given[name] for name in _OPERANDS)
+    q, k, v = _operands(given)
     scores = count_scores(q, k, v)
     return [Product(scores * q.shape[-1], "x", "k"), Product(scores * v.shape[-1], None, "v")]
 
@@ -137,6 +160,9 @@ def _autocast(given: Given, dtype: Any) -> Given:
 
 
 def _steps(q: Any, k: Any, v: Any, *, scale: float | None = None, **options: Any) -> Any:
+    if options.get("page_table") is not None:
+        options["lengths"] = options.pop("key_lengths")[:, None, None]
+        k, v = _from_pages(q, k, v, options.pop("page_table"), options)
     heads = max(each.shape[-3] if each.ndim > 2 else 1 for each in (q, k, v))
     k, v = _for_each_head(k, heads), _for_each_head(v, heads)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
@@ -144,6 +170,19 @@ def _steps(q: Any, k: Any, v: Any, *, scale: float | None = None, **options: Any
         q, scale = q * scale, 1.0
     scores = q @ k.swapaxes(-1, -2)
     return product_steps(scores, v, scale=scale, **_unpacked(scores, **options))
+
+
+def _from_pages(q: Any, k: Any, v: Any, table: Any, options: Given) -> list[Any]:
+    """Dense keys and values, which are 0 where no query sees them."""
+    xp, table = namespace(q), table.clip(0, k.shape[0] - 1)
+    k, v = (
+        each[table].swapaxes(1, 2).reshape(table.shape[0], each.shape[1], -1, each.shape[3])
+        for each in (k, v)
+    )
+    band: Given = {name: options.get(name) for name in ("lengths", "causal", "window", "piece")}
+    scores = xp.broadcast_to(q[:, :1, :, :1], (q.shape[0], 1, q.shape[2], k.shape[2]))
+    is_seen = xp.broadcast_to(Rows(scores, **band).keep, scores.shape).any(-2)[..., None]
+    return [xp.where(is_seen, each, 0) for each in (k, v)]
 
 
 def _unpacked(
@@ -197,7 +236,7 @@ _ATTENTION = Operator(
     _shapes,
     keeps=("out", "max", "sum"),
     labels={"x": "q", "own_scale": "scale"},
-    added=("cu_seqlens", "cu_seqlens_k"),
+    added=("cu_seqlens", "cu_seqlens_k", "page_table", "key_lengths"),
     gradient_orders=dict.fromkeys(_OPERANDS, "heads"),
     autocast=_autocast,
     products=_products,

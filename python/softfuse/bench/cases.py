@@ -52,6 +52,7 @@ class Case:
     # Of a product, whose scores have `shape`.
     width: int = DEFAULT.width
     key_heads: int | None = None  # Of attention, if fewer than its heads.
+    page_size: int | None = None  # Of its keys and values, for softfuse alone.
     tf32: bool = False
     # Of a linear layer, whose logits have `shape`.
     features: int = DEFAULT.features
@@ -171,6 +172,7 @@ class Case:
             f"dim={self.dim}": self.dim != -1,
             f"d={self.width:,}": self.kind.is_product,
             f"{self.key_heads} key heads": self.key_heads,
+            f"pages of {self.page_size}": self.page_size,
             f"{self.layout}": self.layout,
             "transposed": self.transposed,
             "tf32": self.tf32,

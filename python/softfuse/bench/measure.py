@@ -70,6 +70,10 @@ def measure(case: Case, device: Device, threads: int, peers: Sequence[str]) -> R
         from softfuse.bench.sampling import SampleTrial
 
         make_trial = SampleTrial
+    if case.page_size:
+        from softfuse.bench.paging import PagedTrial
+
+        make_trial = PagedTrial
     trial = make_trial(work)
     calls = {"softfuse": trial.softfuse(), "limit": trial.limit()}
     errors = trial.errors_of(calls["softfuse"])

@@ -89,6 +89,7 @@ def _cases(flags: argparse.Namespace, operation: str, dtype: str, on_gpu: bool) 
             "k": min(flags.k, case.length),
             "layout": flags.layout,
             "key_heads": flags.key_heads,
+            "page_size": flags.page_size,
             "transposed": flags.transposed,
             "max_workspace": flags.max_workspace and flags.max_workspace * 2**20,
             "ignored": flags.ignored,

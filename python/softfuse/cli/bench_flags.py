@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     width = f"v's last size, where each --shape is the scores' (default: {DEFAULT.width})"
     several("--width", help=width, metavar="D")
     add("--key-heads", type=_positive, help="for attention, where fewer than a --shape's heads")
+    add("--page-size", type=_positive, help="for attention: softfuse reads from shuffled pages")
     layer = "for the linear operations: rows, features and classes, such as 64x768x50257"
     several("--layer", type=_shape, help=layer)
     features = f"where each --shape or --length is a layer's logits' (default: {DEFAULT.features})"
@@ -102,6 +103,7 @@ def default_operations(flags: argparse.Namespace) -> list[str]:
         (flags.ignored, ["linear_cross_entropy"]),
         (flags.beta, [name for name, each in OPERATIONS.items() if each.has_teacher]),
         (flags.key_heads or flags.mask == "packed", _ATTENTION),
+        (flags.page_size, ["attention"]),
         (flags.layer or flags.features or flags.transposed, _LINEAR),
         (flags.requests or flags.spread or flags.logits, _SAMPLING),
         (flags.width, _PRODUCTS),
@@ -187,6 +189,10 @@ def mistakes(flags: argparse.Namespace) -> Iterator[str]:
     for shape in shapes:
         if flags.key_heads and (len(shape) < 3 or shape[-3] % flags.key_heads):
             yield f"--key-heads is {flags.key_heads}; expected a divisor of the heads in {shape}"
+    if size := flags.page_size:
+        fit = all(len(shape) == 4 and shape[-1] % size == 0 for shape in shapes)
+        if operations != {"attention"} or flags.length or not (shapes and fit):
+            yield "--page-size needs the operation attention, and 4-axis shapes of whole pages"
 
     for path in filter(None, (flags.json, flags.plot)):
         check_writable(path)

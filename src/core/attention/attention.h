@@ -35,7 +35,18 @@ struct Attending : Problem {
   }
 };
 
+SOFTFUSE_INLINE MatrixView row_of(const MatrixView& matrix, int64_t key) {
+  return matrix.rows_from(key, 1);
+}
+
 struct AttentionProblem : Attending<MatmulProblem> {
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView k_of(int64_t matrix) const {
+    return k.at(batch, matrix);
+  }
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView v_of(int64_t matrix) const {
+    return v.at(batch, matrix);
+  }
+
   // A sink comes last, so that the keys' weights are not small beside it while they are rounded.
   [[nodiscard]] SOFTFUSE_INLINE bool ends_with_sink(const MatmulWorkTile& work_tile) const {
     return sinks.present() && work_tile.part == 0;

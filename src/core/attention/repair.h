@@ -26,17 +26,21 @@ class KeySum {
     for (Compensated& sum : sums_) sum = {sum.rounded * factor, sum.lost * factor};
   }
 
-  // Each lane has the weight of one of the rows. Those that do not `count` are not read.
+  // Each lane has the weight of one row, from `first_row` on. Those that do not `count` are not
+  // read.
   SOFTFUSE_EITHER_SIDE
-  SOFTFUSE_INLINE void add(const MatrixView& rows, double weight, bool counts) {
+  template <class Source>
+  SOFTFUSE_INLINE void add(const Source& source, int64_t first_row, Span columns, double weight,
+                           bool counts) {
     SOFTFUSE_ROLLED
-    for (int row = 0; row < rows.rows; ++row) {
-      const double own = Team::from(weight, row);
-      if (Team::from(static_cast<int>(counts), row) == 0) continue;
-      visit_dtype<Real>(rows.dtype, [&]<class T>(T /*element*/) {
-        const T* first = reinterpret_cast<const T*>(rows.data) + row * rows.row_step;
-        for_each_sum(rows.columns, [&](int64_t column, Compensated& sum) {
-          const double term = own * widen(first[column * rows.column_step]);
+    for (int lane = 0; lane < Team::kLanes; ++lane) {
+      const double own = Team::from(weight, lane);
+      if (Team::from(static_cast<int>(counts), lane) == 0) continue;
+      const MatrixView row = row_of(source, first_row + lane).cut({0, 1}, columns);
+      visit_dtype<Real>(row.dtype, [&]<class T>(T /*element*/) {
+        const T* first = reinterpret_cast<const T*>(row.data);
+        for_each_sum(row.columns, [&](int64_t column, Compensated& sum) {
+          const double term = own * widen(first[column * row.column_step]);
           const double next = sum.rounded + term;
           sum = {next, sum.lost + (term - (next - sum.rounded))};
         });
@@ -73,7 +77,7 @@ class KeySum {
   Compensated sums_[Team::kColumns] = {};
 };
 
-// Of a row of each of two matrices of one type.
+// Of a row of each of two matrices of one type, over the columns of the first.
 template <class Real>
 SOFTFUSE_INLINE Real dot_of_rows(const MatrixView& a, int64_t of_a, const MatrixView& b,
                                  int64_t of_b) {
@@ -95,18 +99,18 @@ SOFTFUSE_EITHER_SIDE
 template <class Real, class Team, class Problem, class Write>
 SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulWorkTile& work_tile,
                                    int64_t i, Span keys, const Write& write) {
-  constexpr bool kAttends = std::is_same_v<Problem, AttentionProblem>;
+  constexpr bool kAttends = std::is_base_of_v<AttentionProblem, Problem>;
   const auto row = problem.template row<Real>(work_tile.matrix * problem.height() + i);
   const auto matrix = [&](const BatchedView& batched) {
     return batched.at(problem.batch, work_tile.matrix);
   };
-  const MatrixView v = matrix(problem.v).cut({0, problem.length()}, work_tile.columns);
+  const Span own = overlap(work_tile.columns, {0, problem.width()});
   keys = overlap(keys, row.visible);
   // The weights then add up to under 1, so not even float64 values overflow their sum.
   const double shrink = 1 / (64 * static_cast<double>(keys.size() + 1));
   SOFTFUSE_ROLLED
-  for (int64_t done = 0; done < v.columns; done += KeySum<Real, Team>::kWidth) {
-    const Span columns{done, done + KeySum<Real, Team>::kWidth};
+  for (int64_t done = 0; done < own.size(); done += KeySum<Real, Team>::kWidth) {
+    const Span columns{own.first + done, own.first + done + KeySum<Real, Team>::kWidth};
     KeySum<Real, Team> sums;
     RunningState<double> running;
     if constexpr (kAttends) {
@@ -118,7 +122,8 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulWorkTile&
       Real score = -kInfinity<Real>;
       if (const OneEntry key{first + Team::lane()}; key.index < keys.last) {
         if constexpr (kAttends) {
-          score = dot_of_rows<Real>(matrix(problem.q), i, matrix(problem.k), key.index);
+          const MatrixView k = row_of(problem.k_of(work_tile.matrix), key.index);
+          score = dot_of_rows<Real>(k, 0, matrix(problem.q), i);
         } else {
           key.load(problem.x, row.x_offset, &score);
         }
@@ -131,11 +136,15 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulWorkTile&
       if (problem.dropout.active && problem.dropout_of(row.index).drops(first + Team::lane())) {
         weight = 0;
       }
-      sums.add(v.cut({first, first + Team::kLanes}, columns), weight * shrink,
-               score != -kInfinity<Real>);
+      const bool counts = score != -kInfinity<Real>;
+      if constexpr (kAttends) {
+        sums.add(problem.v_of(work_tile.matrix), first, columns, weight * shrink, counts);
+      } else {
+        sums.add(matrix(problem.v), first, columns, weight * shrink, counts);
+      }
     }
     const double factor = problem.work_tile_factor(running.sum * shrink);
-    sums.for_each_column(v.columns - done,
+    sums.for_each_column(own.size() - done,
                          [&](int64_t column, double sum) { write(done + column, sum * factor); });
   }
 }
@@ -176,8 +185,7 @@ SOFTFUSE_INLINE void repair_query_gradient(const AttentionGradientProblem& probl
                                                       &slope, &gradient);
         }
         if (!std::isfinite(Team{}.max(std::fabs(gradient)))) return;
-        sums.add(matrix(problem.k).cut({first, first + Team::kLanes}, columns), gradient,
-                 gradient != 0);
+        sums.add(matrix(problem.k), first, columns, gradient, gradient != 0);
       }
     }
     sums.for_each_column(work_tile.target.columns - done,

@@ -2,6 +2,9 @@
 // bands, whose scores stay in the first-level cache from one product to the next.
 #include "core/attention/attention.h"
 
+#include <utility>
+
+#include "cpu/attention/pages.h"
 #include "cpu/attention/repair.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
@@ -19,14 +22,14 @@ HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class Real>
+template <class Real, class Problem>
 class WorkTile {
  public:
-  WorkTile(const AttentionProblem& problem, const MatmulWorkTile& work_tile, const TileSizes& sizes,
+  WorkTile(const Problem& problem, const MatmulWorkTile& work_tile, const TileSizes& sizes,
            std::byte* scratch)
       : problem_(problem),
         work_tile_(work_tile),
-        target_(problem.target<Real>(work_tile)),
+        target_(problem.template target<Real>(work_tile)),
         blocks_(problem.block_mask.at(work_tile.matrix)),
         queries_(scratch, sizes.rows, problem.depth()),
         dots_(scratch, problem.queries, problem.depth(), sizes.keys),
@@ -34,11 +37,13 @@ class WorkTile {
         scores_(scratch, kBandRows, sizes.keys),
         weights_(scratch, kBandRows, sizes.keys),
         acc_(scratch, sizes.rows, sizes.columns),
+        gathered_k_(std::exchange(scratch, scratch + gathered_bytes(problem, problem.depth()))),
+        gathered_v_(std::exchange(scratch, scratch + gathered_bytes(problem, sizes.columns))),
         rows_(reinterpret_cast<SourceRow<Real>*>(scratch)),
         running_(reinterpret_cast<RunningState<Real>*>(rows_ + sizes.rows)) {
     for (int64_t i = 0; i < target_.rows; ++i) {
-      std::construct_at(rows_ + i, problem.row<Real>(work_tile.matrix * problem.height() +
-                                                     work_tile.rows.first + i));
+      std::construct_at(rows_ + i, problem.template row<Real>(work_tile.matrix * problem.height() +
+                                                              work_tile.rows.first + i));
       std::construct_at(running_ + i);
     }
     queries_.load(
@@ -48,8 +53,8 @@ class WorkTile {
 
   void solve() {
     const Span all{0, target_.rows};
-    const Span own =
-        problem_.keys_for(work_tile_, seen_by(all, {0, problem_.length()}), kProductKeys);
+    sight_ = seen_by(all, {0, problem_.length()});
+    const Span own = problem_.keys_for(work_tile_, sight_, kProductKeys);
     for (int64_t first = own.first; first < own.last; first += kProductKeys) {
       const Span tile =
           shown_keys(blocks_, in_matrix(all), overlap(own, {first, first + kProductKeys}));
@@ -58,7 +63,7 @@ class WorkTile {
     for (int64_t i = 0; i < target_.rows; ++i) {
       Real factor = 1;
       if (problem_.ends_with_sink(work_tile_)) {
-        factor = running_[i].add_sink(problem_.sink<Real>(rows_[i].index));
+        factor = running_[i].add_sink(problem_.template sink<Real>(rows_[i].index));
       }
       factor *= problem_.finish(work_tile_, work_tile_.rows.first + i, running_[i], true);
       acc_.scale_row(i, target_.columns, factor);
@@ -80,11 +85,35 @@ class WorkTile {
     return shown_keys(blocks_, in_matrix(band), overlap(among, keys));
   }
 
+  MatrixView read(const MatrixView& matrix, Span tile, Span columns, std::byte* /*scratch*/) const {
+    return matrix.cut(tile, columns);
+  }
+  MatrixView read(const PagedMatrix& matrix, Span tile, Span columns, std::byte* scratch) const {
+    return gather_pages(matrix.with_columns(columns), tile, sight_, scratch);
+  }
+
+  void add_from_pages(Span keys) {
+    const int64_t rows = target_.rows;
+    const PagedRows k(problem_.k_of(work_tile_.matrix), keys, sight_);
+    const PagedRows v(problem_.v_of(work_tile_.matrix).with_columns(work_tile_.columns), keys,
+                      sight_);
+    scores_.clear(rows);
+    multiply_by_lines(scores_, queries_, rows, k.list(), true);
+    exponentiate_band({0, rows}, keys);
+    multiply_by_lines(acc_, weights_, rows, v.list(), false);
+  }
+
   void add(Span tile) {
-    const MatrixView k =
-        problem_.k.at(problem_.batch, work_tile_.matrix).cut(tile, {0, problem_.depth()});
-    const MatrixView v =
-        problem_.v.at(problem_.batch, work_tile_.matrix).cut(tile, work_tile_.columns);
+    if constexpr (std::is_same_v<Problem, PagedProblem>) {
+      const bool has_lines = problem_.k.first.column_step == 1 && problem_.v.first.column_step == 1;
+      if (target_.rows <= kFewQueries && has_lines) {
+        if (const Span keys = overlap(tile, sight_); keys.size() > 0) add_from_pages(keys);
+        return;
+      }
+    }
+    const int64_t matrix = work_tile_.matrix;
+    const MatrixView k = read(problem_.k_of(matrix), tile, {0, problem_.depth()}, gathered_k_);
+    const MatrixView v = read(problem_.v_of(matrix), tile, work_tile_.columns, gathered_v_);
     const bool reads_in_place = target_.rows <= kFewQueries && v.column_step == 1;
     dots_.load(k);
     if (!reads_in_place) values_.load(v);
@@ -118,7 +147,7 @@ class WorkTile {
     }
   }
 
-  const AttentionProblem& problem_;
+  const Problem& problem_;
   MatmulWorkTile work_tile_;
   MatrixView target_;
   BlockMask::OfMatrix blocks_;
@@ -128,16 +157,20 @@ class WorkTile {
   Tile<Real> scores_;
   Tile<Real> weights_;
   Tile<Real> acc_;
+  std::byte* gathered_k_;
+  std::byte* gathered_v_;
   SourceRow<Real>* rows_;
   RunningState<Real>* running_;
+  Span sight_{};
 };
 
-void solve(const AttentionProblem& problem, int64_t index, std::byte* scratch) {
+template <class Problem>
+void solve(const Problem& problem, int64_t index, std::byte* scratch) {
   const TileSizes sizes(problem);
   if (problem.wide) {
-    WorkTile<double>(problem, problem.work_tile(index), sizes, scratch).solve();
+    WorkTile<double, Problem>(problem, problem.work_tile(index), sizes, scratch).solve();
   } else {
-    WorkTile<float>(problem, problem.work_tile(index), sizes, scratch).solve();
+    WorkTile<float, Problem>(problem, problem.work_tile(index), sizes, scratch).solve();
   }
 }
 
@@ -149,13 +182,22 @@ HWY_AFTER_NAMESPACE();
 namespace softfuse::cpu {
 namespace {
 
-int64_t thread_bytes(const AttentionProblem& problem) {
+template <class Problem>
+int64_t thread_bytes(const Problem& problem) {
   constexpr int64_t kRowBytes = sizeof(SourceRow<double>) + sizeof(RunningState<double>);
   const TileSizes sizes(problem);
   return sizes.bytes(sizes.rows, problem.depth()) + sizes.strip_bytes(problem.depth(), sizes.keys) +
          sizes.bytes(2 * kBandRows, sizes.keys) +
          sizes.bytes(sizes.keys + sizes.rows, sizes.columns) +
+         gathered_bytes(problem, problem.depth()) + gathered_bytes(problem, sizes.columns) +
          round_up(sizes.rows * kRowBytes, kCacheLine);
+}
+
+template <class Problem>
+void attend(int threads, const Problem& problem, std::byte* workspace) {
+  solve_work_tiles(threads, problem, workspace, thread_bytes(problem),
+                   SOFTFUSE_DISPATCH(solve<Problem>));
+  merge_parts(threads, problem);
 }
 
 }  // namespace
@@ -170,9 +212,16 @@ std::size_t workspace_size(int threads, const AttentionProblem& problem) {
   return team_bytes(threads, problem, thread_bytes(problem));
 }
 
+std::size_t workspace_size(int threads, const PagedProblem& problem) {
+  return team_bytes(threads, problem, thread_bytes(problem));
+}
+
 void run(int threads, const AttentionProblem& problem, std::byte* workspace) {
-  solve_work_tiles(threads, problem, workspace, thread_bytes(problem), SOFTFUSE_DISPATCH(solve));
-  merge_parts(threads, problem);
+  attend(threads, problem, workspace);
+}
+
+void run(int threads, const PagedProblem& problem, std::byte* workspace) {
+  attend(threads, problem, workspace);
 }
 
 }  // namespace softfuse::cpu

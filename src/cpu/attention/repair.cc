@@ -1,5 +1,6 @@
 #include "cpu/attention/repair.h"
 
+#include "core/attention/pages.h"
 #include "core/attention/repair.h"
 
 namespace softfuse::cpu {
@@ -38,6 +39,8 @@ template void repair_result(const MatmulProblem&, const MatmulWorkTile&, int64_t
 template void repair_result(const MatmulProblem&, const MatmulWorkTile&, int64_t, Span, double*);
 template void repair_result(const AttentionProblem&, const MatmulWorkTile&, int64_t, Span, float*);
 template void repair_result(const AttentionProblem&, const MatmulWorkTile&, int64_t, Span, double*);
+template void repair_result(const PagedProblem&, const MatmulWorkTile&, int64_t, Span, float*);
+template void repair_result(const PagedProblem&, const MatmulWorkTile&, int64_t, Span, double*);
 template void repair_query_gradient(const AttentionGradientProblem&, const FoldWorkTile&, int64_t,
                                     float*);
 template void repair_query_gradient(const AttentionGradientProblem&, const FoldWorkTile&, int64_t,

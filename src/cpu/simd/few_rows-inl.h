@@ -8,12 +8,10 @@
 #endif
 
 #include "cpu/simd/gemm-inl.h"
+#include "cpu/simd/row_list.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
-
-// Of the weight, which are read side by side.
-inline constexpr int kLinesAtOnce = 8;
 
 // Calls `visit(at, vector_of)` for each vector of `count` elements. The last is filled up with 0.
 template <class Real, class Visit>
@@ -30,19 +28,48 @@ HWY_INLINE void for_each_vector(int64_t count, const Visit& visit) {
   }
 }
 
-// The same place in the next lines. The hardware is slow to foresee so many short streams.
+// Some neighbouring lines of a matrix, or of a list.
 template <class T>
-HWY_INLINE void fetch_ahead(const T* place, std::ptrdiff_t step) {
-  const std::uintptr_t ahead =
-      reinterpret_cast<std::uintptr_t>(place) + kLinesAtOnce * step * sizeof(T);
+struct SpacedLines {
+  const T* first;
+  std::ptrdiff_t step;
+
+  HWY_INLINE const T* operator[](int i) const { return first + i * step; }
+  [[nodiscard]] HWY_INLINE std::uintptr_t next(int i) const {
+    return reinterpret_cast<std::uintptr_t>(first + i * step) + kLinesAtOnce * step * sizeof(T);
+  }
+};
+
+template <class T>
+struct ListedLines {
+  const std::byte* const* starts;
+
+  HWY_INLINE const T* operator[](int i) const { return reinterpret_cast<const T*>(starts[i]); }
+  [[nodiscard]] HWY_INLINE std::uintptr_t next(int i) const {
+    return reinterpret_cast<std::uintptr_t>(starts[i + kLinesAtOnce]);
+  }
+};
+
+template <class T>
+SpacedLines<T> lines_from(const MatrixView& matrix, int64_t line) {
+  return {reinterpret_cast<const T*>(matrix.data) + line * matrix.row_step, matrix.row_step};
+}
+
+template <class T>
+ListedLines<T> lines_from(const RowList& list, int64_t line) {
+  return {list.starts + line};
+}
+
+// The same place in the next lines. The hardware is slow to foresee so many short streams.
+template <class Lines>
+HWY_INLINE void fetch_ahead(const Lines& lines, int i, int64_t at) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(lines.next(i) + at * sizeof(*lines[0])), 0, 2);
 }
 
 // acc[i] += x . line i
-template <int kLines, bool kFetches, class Real, class T>
-HWY_NOINLINE void add_dots(Real* acc, const Real* x, const T* lines, std::ptrdiff_t step,
-                           int64_t length) {
+template <int kLines, bool kFetches, class Real, class Lines>
+HWY_NOINLINE void add_dots(Real* acc, const Real* x, const Lines lines, int64_t length) {
   constexpr int kChain = 16 * kLanes<Real>;
   Vector<Real> totals[kLines];
   for (int i = 0; i < kLines; ++i) totals[i] = splat(Real{0});
@@ -53,9 +80,8 @@ HWY_NOINLINE void add_dots(Real* acc, const Real* x, const T* lines, std::ptrdif
       const Vector<Real> factor = load<Real>(x + done + at);
       HWY_UNROLL(8)
       for (int i = 0; i < kLines; ++i) {
-        const T* place = lines + i * step + done + at;
-        if constexpr (kFetches) fetch_ahead(place, step);
-        dots[i] = hn::MulAdd(factor, vector_of(place), dots[i]);
+        if constexpr (kFetches) fetch_ahead(lines, i, done + at);
+        dots[i] = hn::MulAdd(factor, vector_of(lines[i] + done + at), dots[i]);
       }
     };
     for_each_vector<Real>(std::min<int64_t>(length - done, kChain), add);
@@ -65,40 +91,35 @@ HWY_NOINLINE void add_dots(Real* acc, const Real* x, const T* lines, std::ptrdif
 }
 
 // acc += x[i] * line i, for each i
-template <int kLines, bool kFetches, class Real, class T>
-HWY_NOINLINE void add_lines(Real* acc, const Real* x, const T* lines, std::ptrdiff_t step,
-                            int64_t length) {
+template <int kLines, bool kFetches, class Real, class Lines>
+HWY_NOINLINE void add_lines(Real* acc, const Real* x, const Lines lines, int64_t length) {
   Vector<Real> factors[kLines];
   for (int i = 0; i < kLines; ++i) factors[i] = splat(x[i]);
   for_each_vector<Real>(length, [&](int64_t at, const auto& vector_of) HWY_ATTR {
     Vector<Real> sum = splat(Real{0});
     HWY_UNROLL(8)
     for (int i = 0; i < kLines; ++i) {
-      if constexpr (kFetches) fetch_ahead(lines + i * step + at, step);
-      sum = hn::MulAdd(factors[i], vector_of(lines + i * step + at), sum);
+      if constexpr (kFetches) fetch_ahead(lines, i, at);
+      sum = hn::MulAdd(factors[i], vector_of(lines[i] + at), sum);
     }
     store<Real>(hn::Add(load<Real>(acc + at), sum), acc + at);
   });
 }
 
-// result += x * the transpose of `weight`, one of whose steps is 1.
-template <class Real>
-void multiply_few_rows(const Tile<Real>& result, const Tile<Real>& x, int64_t rows,
-                       const MatrixView& weight) {
-  const bool by_class = weight.column_step == 1;
-  const MatrixView lines = by_class ? weight : weight.transposed();
-  with_element<Real>(weight.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+// result += x * `lines`, whose rows are contiguous; or if `by_class`, x * their transpose.
+template <class Real, class Source>
+void multiply_by_lines(const Tile<Real>& result, const Tile<Real>& x, int64_t rows,
+                       const Source& lines, bool by_class) {
+  with_element<Real>(lines.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
     int64_t line = 0;
     const auto take = [&]<int kLines>(std::integral_constant<int, kLines>) HWY_ATTR {
       for (; line + kLines <= lines.rows; line += kLines) {
-        const T* first = reinterpret_cast<const T*>(lines.data) + line * lines.row_step;
+        const auto first = lines_from<T>(lines, line);
         const auto add = [&]<bool kFetches>(int64_t row, std::bool_constant<kFetches>) HWY_ATTR {
           if (by_class) {
-            add_dots<kLines, kFetches>(result[row] + line, x[row], first, lines.row_step,
-                                       lines.columns);
+            add_dots<kLines, kFetches>(result[row] + line, x[row], first, lines.columns);
           } else {
-            add_lines<kLines, kFetches>(result[row], x[row] + line, first, lines.row_step,
-                                        lines.columns);
+            add_lines<kLines, kFetches>(result[row], x[row] + line, first, lines.columns);
           }
         };
         add(0, std::true_type());
@@ -108,6 +129,14 @@ void multiply_few_rows(const Tile<Real>& result, const Tile<Real>& x, int64_t ro
     take(std::integral_constant<int, kLinesAtOnce>());
     take(std::integral_constant<int, 1>());
   });
+}
+
+// result += x * the transpose of `weight`, one of whose steps is 1.
+template <class Real>
+void multiply_few_rows(const Tile<Real>& result, const Tile<Real>& x, int64_t rows,
+                       const MatrixView& weight) {
+  const bool by_class = weight.column_step == 1;
+  multiply_by_lines(result, x, rows, by_class ? weight : weight.transposed(), by_class);
 }
 
 }  // namespace softfuse::cpu::HWY_NAMESPACE

@@ -9,6 +9,10 @@ Tiling tiling(const Queue& queue, const AttentionProblem& problem) {
   return plan_attention(problem, queue.limits()).tiling;
 }
 
+Tiling tiling(const Queue& queue, const PagedProblem& problem) {
+  return plan_attention(problem, queue.limits()).tiling;
+}
+
 Tiling tiling(const Queue& queue, const AttentionGradientProblem& problem) {
   return plan_attention(problem, queue.limits()).tiling;
 }
@@ -24,6 +28,11 @@ void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspa
   } else {
     launch_attention(queue, problem, plan);
   }
+  if (problem.parts > 1) launch_merge(queue, problem);
+}
+
+void run(const Queue& queue, const PagedProblem& problem, std::byte* /*workspace*/) {
+  launch_attention(queue, problem, plan_attention(problem, queue.limits()));
   if (problem.parts > 1) launch_merge(queue, problem);
 }
 

@@ -1,6 +1,6 @@
 // attention for any type, strides and options. A warp has 16 rows. A tile of v loads while the
 // scores are made and exponentiated, and the next tile of k while the weights meet v.
-#include "cuda/attention/panels.cuh"
+#include "cuda/attention/pages.cuh"
 #include "cuda/matmul/online_softmax.cuh"
 
 namespace softfuse::cuda {
@@ -10,10 +10,35 @@ namespace {
 template <class T, bool kPlain, int kColumns>
 constexpr int kBlocks = kPlain && (sizeof(T) == 2 || kColumns < kPanel<T>) ? 3 : 2;
 
-template <class T, bool kPlain, int kColumns>
+// What a work tile reads of k and v: its `own` keys, among which its rows see those in `sight`.
+template <class Matrix>
+struct Operands {
+  Matrix k;
+  Matrix v;
+};
+
+template <class T>
+__device__ Operands<MatrixView> operands_of(const AttentionProblem& problem,
+                                            const MatmulWorkTile& work_tile, Span own,
+                                            Span /*sight*/) {
+  return {
+      operand<T>(problem.k, problem.batch, work_tile.matrix)
+          .cut({0, own.last}, {0, problem.depth()}),
+      operand<T>(problem.v, problem.batch, work_tile.matrix).cut({0, own.last}, work_tile.columns)};
+}
+
+template <class T>
+__device__ Operands<PagesInSight> operands_of(const PagedProblem& problem,
+                                              const MatmulWorkTile& work_tile, Span /*own*/,
+                                              Span sight) {
+  return {PagesInSight::of<T>(problem.k_of(work_tile.matrix), sight, {0, problem.depth()}),
+          PagesInSight::of<T>(problem.v_of(work_tile.matrix), sight, work_tile.columns)};
+}
+
+template <class Problem, class T, bool kPlain, int kColumns>
 __global__
 __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void attention_kernel(
-    int64_t first_block, const __grid_constant__ AttentionProblem problem,
+    int64_t first_block, const __grid_constant__ Problem problem,
     const __grid_constant__ MatmulPlan /*plan*/) {
   using Real = Arithmetic<T>;
   using Rows = RunningRows<T, kPlain>;
@@ -22,12 +47,11 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
   constexpr int kThreads = kTileThreads<T, false>;
   constexpr int kRows = kThreads / kWarpSize * kWarpRows;
   const MatmulWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
-  const Span own =
-      problem.keys_for(work_tile, keys_in_warp(problem, work_tile.matrix, work_tile.rows), kKeys);
-  const MatrixView k = operand<T>(problem.k, problem.batch, work_tile.matrix)
-                           .cut({0, own.last}, {0, problem.depth()});
-  const MatrixView v =
-      operand<T>(problem.v, problem.batch, work_tile.matrix).cut({0, own.last}, work_tile.columns);
+  const Span sight = keys_in_warp(problem, work_tile.matrix, work_tile.rows);
+  const Span own = problem.keys_for(work_tile, sight, kKeys);
+  const auto operands = operands_of<T>(problem, work_tile, own, sight);
+  const auto& k = operands.k;
+  const auto& v = operands.v;
   const int panels = panels_of<T>(problem.depth());
   const auto queries = SharedTile<T, kColumns>::in(dynamic_shared_memory());
   const auto keys = queries.from(kRows, 0);
@@ -102,19 +126,29 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
   if (problem.ends_with_sink(again)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      acc.scale_row(half, rows.add_sink(half, problem.sink<Real>(rows.index(half))));
+      acc.scale_row(half, rows.add_sink(half, problem.template sink<Real>(rows.index(half))));
     }
   }
   rows.finish(problem, again, first_row, acc, queries.end(first_row));
 }
 
+template <class Problem>
+void launch_forward(const Queue& queue, const Problem& problem, const MatmulPlan& plan) {
+  launch_form(queue, problem, plan, [&]<class T, class Plain>(T, Plain) {
+    return plan.tiling.columns < kPanel<T>
+               ? attention_kernel<Problem, T, Plain::value, kSmallPanel<T>>
+               : attention_kernel<Problem, T, Plain::value, kPanel<T>>;
+  });
+}
+
 }  // namespace
 
 void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan) {
-  launch_form(queue, problem, plan, [&]<class T, class Plain>(T, Plain) {
-    return plan.tiling.columns < kPanel<T> ? attention_kernel<T, Plain::value, kSmallPanel<T>>
-                                           : attention_kernel<T, Plain::value, kPanel<T>>;
-  });
+  launch_forward(queue, problem, plan);
+}
+
+void launch_attention(const Queue& queue, const PagedProblem& problem, const MatmulPlan& plan) {
+  launch_forward(queue, problem, plan);
 }
 
 }  // namespace softfuse::cuda

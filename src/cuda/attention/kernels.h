@@ -7,6 +7,7 @@
 namespace softfuse::cuda {
 
 void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan);
+void launch_attention(const Queue& queue, const PagedProblem& problem, const MatmulPlan& plan);
 void launch_attention(const Queue& queue, const AttentionGradientProblem& problem,
                       const MatmulPlan& plan);
 void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,

@@ -92,6 +92,17 @@ MatmulPlan hopper_plan(const AttentionProblem& problem, const DeviceLimits& limi
   return plan;
 }
 
+MatmulPlan portable_forward_plan(const AttentionProblem& problem, const DeviceLimits& limits) {
+  MatmulPlan plan = portable_plan(problem, problem.is_plain());
+  const TileShape shape{size_of(plan.operands), false};
+  const int rows = shape.warps() * kWarpRows;
+  const int panel = panel_for(problem, shape);
+  plan.threads = shape.warps() * kWarpSize;
+  plan.shared_bytes = shape.bytes(rows + 2 * shape.depth(), panel);
+  plan.tiling = {rows, shape.depth(), panel, resident_blocks(plan, shape, limits)};
+  return plan;
+}
+
 }  // namespace
 
 bool sm90::has_aligned_mask(const ScoreSource& problem) {
@@ -106,14 +117,11 @@ MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& l
   if (suits_hopper(problem, limits) && has_hopper_options(problem)) {
     return hopper_plan(problem, limits);
   }
-  MatmulPlan plan = portable_plan(problem, problem.is_plain());
-  const TileShape shape{size_of(plan.operands), false};
-  const int rows = shape.warps() * kWarpRows;
-  const int panel = panel_for(problem, shape);
-  plan.threads = shape.warps() * kWarpSize;
-  plan.shared_bytes = shape.bytes(rows + 2 * shape.depth(), panel);
-  plan.tiling = {rows, shape.depth(), panel, resident_blocks(plan, shape, limits)};
-  return plan;
+  return portable_forward_plan(problem, limits);
+}
+
+MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limits) {
+  return portable_forward_plan(problem, limits);
 }
 
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits) {

@@ -1,7 +1,7 @@
 // Which kernel attention gets, and in what shape. Plain host code.
 #pragma once
 
-#include "core/attention/attention.h"
+#include "core/attention/pages.h"
 #include "cuda/matmul/plan.h"
 
 namespace softfuse::cuda {
@@ -55,6 +55,7 @@ SOFTFUSE_INLINE constexpr int small_head_panel(TileShape shape) {
 
 // On Hopper, `tiling.columns` is the head size that the kernel is compiled for.
 MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits);
+MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limits);
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits);
 
 // Whether work tiles differ in length, so that a block should claim its next one only when it is

@@ -223,6 +223,8 @@ class BackwardCall {
 void attention_backward(const AttentionInputs& inputs, const ConstPartView& result,
                         const PartUpstream& upstream, const AttentionGradients& gradients,
                         const AttentionOptions& options, const Context& context) {
+  if (inputs.is_paged())
+    Checks("attention").fail("a paged call has no backward pass; expected dense or packed keys");
   BackwardCall(inputs, result, upstream, options).run(inputs, gradients, context);
 }
 

@@ -23,6 +23,8 @@ struct Attention : Part {
     declare_masks_and_temperature(its, options.score, gradients);
     its.argument("cu_seqlens", As{"integers?", options.cu_seqlens});
     its.argument("cu_seqlens_k", As{"integers?", options.cu_seqlens_k});
+    its.argument("page_table", As{"integers?", inputs.page_table});
+    its.argument("key_lengths", As{"integers?", inputs.key_lengths});
     declare_results(its);
   }
   void forward(const Context& context) const {

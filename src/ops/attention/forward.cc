@@ -1,18 +1,19 @@
 // attention.
 #include "softfuse/attention.h"
 
-#include "ops/attention/call.h"
+#include "ops/attention/paged_call.h"
 
 namespace softfuse {
 namespace {
 
-void attend(const AttentionInputs& inputs, const View& out, const StateView* state,
-            const AttentionOptions& options, const Context& context) {
-  AttentionProblem problem;
-  AttentionCall call("attention", inputs, options, problem);
+template <class Call, class Problem>
+void attend_as(const AttentionInputs& inputs, const View& out, const StateView* state,
+               const AttentionOptions& options, const Context& context) {
+  Problem problem;
+  Call call("attention", inputs, options, problem);
   const Dims out_shape = call.out_shape();
   const ConstView& result = bind_result(call.source(), out_shape, out, state, problem);
-  call.finish({{&problem.out, &result}}, has_few_rows(inputs.q));
+  call.finish({BatchedArray{&problem.out, &result}}, has_few_rows(inputs.q));
   Backend& backend = call.start(context);
   if (problem.rows.count == 0) return;
   plan_product(backend, problem);
@@ -26,6 +27,15 @@ void attend(const AttentionInputs& inputs, const View& out, const StateView* sta
   structure.show_to(problem);
   structure.find(backend, problem);
   backend.run(problem, scratch);
+}
+
+void attend(const AttentionInputs& inputs, const View& out, const StateView* state,
+            const AttentionOptions& options, const Context& context) {
+  if (inputs.is_paged()) {
+    attend_as<PagedCall, PagedProblem>(inputs, out, state, options, context);
+  } else {
+    attend_as<AttentionCall, AttentionProblem>(inputs, out, state, options, context);
+  }
 }
 
 }  // namespace

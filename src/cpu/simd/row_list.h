@@ -1,0 +1,20 @@
+// A matrix whose rows lie anywhere.
+#pragma once
+
+#include <cstddef>
+
+#include "core/layout.h"
+
+namespace softfuse::cpu {
+
+// Of a weight that is read where it lies, side by side.
+inline constexpr int kLinesAtOnce = 8;
+
+struct RowList {
+  const std::byte* const* starts;  // Followed by kLinesAtOnce more, which are only prefetched.
+  DType dtype;
+  int64_t rows;
+  int64_t columns;
+};
+
+}  // namespace softfuse::cpu

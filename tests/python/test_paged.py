@@ -1,0 +1,240 @@
+"""attention from pages, against the same keys in a dense cache. All that is unused is poisoned."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+
+import softfuse as sf
+from softfuse._operator import OPERATORS
+
+torch = pytest.importorskip("torch")
+
+from unfused import assert_near, heads, randn  # noqa: E402
+
+TYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+every_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
+two_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+
+
+def dense(device, dtype, lengths, queries=1, size=64, width=None, q_heads=4, key_heads=2):
+    batch, keys = len(lengths), max(lengths)
+    operands = heads(
+        device, dtype, queries, keys, size, width, (batch, q_heads), (batch, key_heads)
+    )
+    return [each.detach() for each in operands]
+
+
+def in_pages(k, v, lengths, page_size, first_seen=None):
+    """The pools, and the keywords of a paged call. Keys before `first_seen` are poisoned too."""
+    most = -(-k.shape[2] // page_size) + 1
+    order = torch.randperm(len(k) * most, generator=torch.Generator().manual_seed(0))
+    table = torch.tensor([-1, 2**31 - 1, len(order)]).repeat(len(order))[: len(order)]
+    table, order = table.view(-1, most), order.view(-1, most)
+    pools = [
+        each.new_full((order.numel(), page_size, *each.shape[1::2]), math.nan) for each in (k, v)
+    ]
+    for i, length in enumerate(lengths):
+        keys = torch.arange(first_seen(length) if first_seen else 0, length)
+        table[i, keys // page_size] = pages = order[i, keys // page_size]
+        for pool, each in zip(pools, (k, v), strict=True):
+            pool[pages, keys % page_size] = each[i].transpose(0, 1)[keys]
+    keywords = {"page_table": table.int(), "key_lengths": torch.tensor(lengths)}
+    return [each.transpose(1, 2) for each in pools], {
+        name: each.to(k.device) for name, each in keywords.items()
+    }
+
+
+def expected_of(q, k, v, lengths, **options):
+    lengths = torch.tensor(lengths, device=q.device)[:, None, None]
+    return OPERATORS["attention"].steps(
+        q.double(), k.double(), v.double(), lengths=lengths, **options
+    )
+
+
+def check(q, k, v, lengths, page_size, first_seen=None, **options):
+    pools, paged = in_pages(k, v, lengths, page_size, first_seen)
+    found = sf.attention(q, *pools, **paged, **options)
+    assert_near([found], [expected_of(q, k, v, lengths, **options)])
+
+
+@every_type
+@pytest.mark.parametrize("page_size", [1, 7, 16, 256])
+def test_any_page_size(device, dtype, page_size):
+    lengths = [300, 0, 1, 64, 65, 257]
+    check(*dense(device, dtype, lengths, size=128), lengths, page_size)
+
+
+@two_types
+@pytest.mark.parametrize("queries", [1, 3, 140])
+def test_every_option(device, dtype, queries):
+    lengths = [333, 2, 150]
+    operands = dense(device, dtype, lengths, queries)
+    for options in [
+        {"causal": "lower_right"},
+        {"causal": "upper_left", "scale": 0.25},
+        {"softcap": 2.0, "sinks": randn(4, device, grad=False)},
+        {"temperature": torch.tensor([0.5, 1.0, 2.0], device=device)[:, None, None]},
+    ]:
+        check(*operands, lengths, 16, **options)
+    first_seen = lambda length: max(length - queries - 37, 0)  # noqa: E731
+    check(*operands, lengths, 5, first_seen, causal="lower_right", window=(37, 0))
+
+
+@two_types
+@pytest.mark.parametrize(("size", "width"), [(3, 5), (40, 24), (200, 136)])
+def test_any_head_size(device, dtype, size, width):
+    lengths = [70, 131]
+    check(*dense(device, dtype, lengths, 2, size, width), lengths, 12)
+
+
+@two_types
+def test_a_long_sequence_is_split_among_work_tiles(device, dtype):
+    lengths = [9000, 10]
+    check(*dense(device, dtype, lengths, key_heads=1), lengths, 16)
+
+
+@two_types
+def test_values_may_be_a_slice_of_the_keys(device, dtype):
+    lengths = [200, 77]
+    q, k, _ = dense(device, dtype, lengths, 1, 576, q_heads=16, key_heads=1)
+    (pool, _), paged = in_pages(k, k, lengths, 64)
+    found = sf.attention(q, pool, pool[..., :512], **paged)
+    assert_near([found], [expected_of(q, k, k[..., :512], lengths)])
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_mask_and_dropout_count_keys_as_in_a_dense_cache(device, queries):
+    lengths = [300, 77]
+    q, k, v = dense(device, torch.float32, lengths, queries)
+    pools, paged = in_pages(k, v, lengths, 10)
+    paged["page_table"] = paged["page_table"][:, :30]
+    options = {"mask": randn((queries, 300), device) > -1, "dropout": 0.25, "seed": 7}
+    options |= {"causal": "lower_right", "window": (61, 0)}
+    expected = sf.attention(q, k, v, lengths=paged["key_lengths"][:, None, None], **options)
+    assert_near([sf.attention(q, *pools, **paged, **options)], [expected])
+
+
+@two_types
+def test_any_strides(device, dtype):
+    lengths = [90, 33]
+    q, k, v = dense(device, dtype, lengths, 2)
+    (k_pool, v_pool), paged = in_pages(k, v, lengths, 8)
+    expected = expected_of(q, k, v, lengths)
+    paged["page_table"] = paged["page_table"].long().T.contiguous().T
+    halves = torch.stack([k_pool, v_pool], 1).unbind(1)
+    misaligned = torch.nn.functional.pad(v_pool, (1, 0))[..., 1:]
+    for pools in (halves, (k_pool.mT.contiguous().mT, misaligned)):
+        assert_near([sf.attention(q, *pools, **paged)], [expected])
+
+
+def test_a_shared_prefix_merges_with_each_sequences_own_keys(device):
+    q, k, v = dense(device, torch.float32, [100] * 3, key_heads=1)
+    k[:, :, :48], v[:, :, :48] = k[:1, :, :48].clone(), v[:1, :, :48].clone()
+    pools, paged = in_pages(k, v, [100, 48, 60], 16)
+    table, lengths = paged["page_table"], paged["key_lengths"]
+    attend = functools.partial(sf.attention, q, *pools, return_state=True)
+    prefix = attend(page_table=table[:1, :3].expand(3, 3), key_lengths=lengths.clamp_max(48))
+    out, _ = sf.merge_outputs([prefix, attend(page_table=table[:, 3:], key_lengths=lengths - 48)])
+    assert_near([out], [expected_of(q, k, v, [100, 48, 60])])
+
+
+def test_a_nan_reaches_only_the_queries_that_see_it(device):
+    q, k, v = dense(device, torch.float32, [40], 3)
+    expected = expected_of(q, k, v, [40], causal="lower_right")
+    v[:, :, 39] = math.nan
+    pools, paged = in_pages(k, v, [40], 4)
+    found = sf.attention(q, *pools, **paged, causal="lower_right")
+    assert_near([found[:, :, :2]], [expected[:, :, :2]])
+    assert found[:, :, 2].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("length", "message"),
+    [(17, "page_table holds 4; expected 0 to 3"), (33, "key_lengths holds 33"), (-1, "holds -1")],
+)
+def test_a_bad_page_or_length_is_never_followed(backend, length, message):
+    q, pool = np.ones((2, 1, 1, 8), np.float32), np.ones((4, 1, 16, 8), np.float32)
+
+    def attend(length):
+        paged = {"page_table": np.array([[2, 4], [0, 1]]), "key_lengths": np.array([length, 20])}
+        return backend.call("attention", q, pool, pool, **paged)
+
+    np.testing.assert_allclose(attend(16), 1, rtol=1e-6)
+    if backend.is_cuda:
+        found = attend(length)
+        assert np.isnan(found[0]).all()
+        np.testing.assert_allclose(found[1], 1, rtol=1e-6)
+    else:
+        with pytest.raises(ValueError, match=message):
+            attend(length)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"key_lengths": None}, "only one of page_table and key_lengths"),
+        ({"key_lengths": [1]}, r"key_lengths has shape \(1,\); expected \(2,\)"),
+        ({"page_table": [0, 1]}, r"page_table has shape \(2,\); expected \(2, most pages\)"),
+        ({"k": np.ones((1, 16, 8))}, r"k has shape \(1, 16, 8\); expected \(pages, key heads"),
+        ({"v": np.ones((4, 2, 8, 8))}, r"v has shape \(4, 2, 8, 8\); expected \(4, 2, 16, 8\)"),
+        ({"q": np.ones((2, 3, 1, 8))}, "a multiple of 2 heads"),
+        ({"causal": True}, 'causal is given with page_table; expected causal="lower_right"'),
+        ({"lengths": 3}, "lengths is given with page_table"),
+        ({"cu_seqlens": [0, 1]}, "cu_seqlens is given with page_table"),
+    ],
+)
+def test_a_bad_argument_is_named(changes, message):
+    pool = np.ones((4, 2, 16, 8))
+    given = {"q": np.ones((2, 2, 1, 8)), "k": pool, "v": pool}
+    given |= {"page_table": [[0], [1]], "key_lengths": [1, 2]}
+    with pytest.raises(ValueError, match=f"attention: .*{message}"):
+        sf.attention(**given | changes)
+
+
+def small_call(device):
+    lengths = [40, 9]
+    q, k, v = dense(device, torch.float32, lengths, 2)
+    pools, paged = in_pages(k, v, lengths, 8, lambda length: max(length - 12, 0))
+    options = {"causal": "lower_right", "window": (10, 0)}
+
+    def attend(q, k, v, table, lengths, function=sf.attention):
+        return function(q, k, v, page_table=table, key_lengths=lengths, **options)
+
+    return attend, [q, *pools, *paged.values()], expected_of(q, k, v, lengths, **options)
+
+
+def test_there_is_no_backward_pass(best_device):
+    attend, (q, *others), _ = small_call(best_device)
+    with pytest.raises(ValueError, match="a paged call has no backward pass"):
+        attend(q.requires_grad_(), *others).sum().backward()
+
+
+def test_compiled_mapped_and_as_plain_steps(best_device):
+    attend, (q, *others), expected = small_call(best_device)
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    mapped = torch.vmap(lambda q: attend(q, *others))(torch.stack([-q, q]))[1]
+    steps = attend(q, *others, OPERATORS["attention"].steps)
+    assert_near([compiled(q, *others), mapped, steps], [expected] * 3)
+
+
+def test_jax():
+    jax = pytest.importorskip("jax")
+    attend, arguments, expected = small_call("cpu")
+    found = jax.jit(attend)(*[jax.numpy.asarray(each.numpy()) for each in arguments])
+    assert_near([torch.tensor(np.asarray(found))], [expected])
+
+
+def test_one_graph_serves_any_lengths_and_tables(cuda):
+    q, k, v = dense("cuda", torch.bfloat16, [3000] * 2, size=128)
+    pools, paged = in_pages(k, v, [3000] * 2, 16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = sf.attention(q, *pools, **paged)
+    for lengths in ([1, 3000], [1777, 0]):
+        k, v = k.flip(0), v.flip(0)
+        paged["page_table"].copy_(paged["page_table"].flip(0))
+        paged["key_lengths"].copy_(torch.tensor(lengths))
+        graph.replay()
+        assert_near([out], [expected_of(q, k, v, lengths)])
