@@ -73,9 +73,7 @@ Tiling tiling(const Queue& queue, const AttentionProblem& problem);
 std::size_t workspace_size(const Queue& queue, const AttentionProblem& problem);
 void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspace);
 Tiling tiling(const Queue& queue, const PagedProblem& problem);
-inline std::size_t workspace_size(const Queue& /*queue*/, const PagedProblem& /*problem*/) {
-  return 0;
-}
+std::size_t workspace_size(const Queue& queue, const PagedProblem& problem);
 void run(const Queue& queue, const PagedProblem& problem, std::byte* workspace);
 Tiling tiling(const Queue& queue, const AttentionGradientProblem& problem);
 std::size_t workspace_size(const Queue& queue, const AttentionGradientProblem& problem);

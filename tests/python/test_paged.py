@@ -60,7 +60,7 @@ def check(q, k, v, lengths, page_size, first_seen=None, **options):
 
 
 @every_type
-@pytest.mark.parametrize("page_size", [1, 7, 16, 256])
+@pytest.mark.parametrize("page_size", [1, 7, 16, 24, 256])
 def test_any_page_size(device, dtype, page_size):
     lengths = [300, 0, 1, 64, 65, 257]
     check(*dense(device, dtype, lengths, size=128), lengths, page_size)
@@ -79,20 +79,26 @@ def test_every_option(device, dtype, queries):
     ]:
         check(*operands, lengths, 16, **options)
     first_seen = lambda length: max(length - queries - 37, 0)  # noqa: E731
-    check(*operands, lengths, 5, first_seen, causal="lower_right", window=(37, 0))
+    for page_size in (5, 8, 64):
+        check(*operands, lengths, page_size, first_seen, causal="lower_right", window=(37, 0))
 
 
 @two_types
 @pytest.mark.parametrize(("size", "width"), [(3, 5), (40, 24), (200, 136)])
 def test_any_head_size(device, dtype, size, width):
     lengths = [70, 131]
-    check(*dense(device, dtype, lengths, 2, size, width), lengths, 12)
+    check(*dense(device, dtype, lengths, 2, size, width), lengths, 40)
 
 
 @two_types
 def test_a_long_sequence_is_split_among_work_tiles(device, dtype):
     lengths = [9000, 10]
     check(*dense(device, dtype, lengths, key_heads=1), lengths, 16)
+
+
+def test_more_work_tiles_than_multiprocessors(best_device):
+    lengths = [(37 * i) % 400 for i in range(150)]
+    check(*dense(best_device, torch.float16, lengths), lengths, 16)
 
 
 @two_types
@@ -104,13 +110,14 @@ def test_values_may_be_a_slice_of_the_keys(device, dtype):
     assert_near([found], [expected_of(q, k, k[..., :512], lengths)])
 
 
-@pytest.mark.parametrize("queries", [1, 20])
-def test_a_mask_and_dropout_count_keys_as_in_a_dense_cache(device, queries):
-    lengths = [300, 77]
-    q, k, v = dense(device, torch.float32, lengths, queries)
-    pools, paged = in_pages(k, v, lengths, 10)
-    paged["page_table"] = paged["page_table"][:, :30]
-    options = {"mask": randn((queries, 300), device) > -1, "dropout": 0.25, "seed": 7}
+@two_types
+@pytest.mark.parametrize(("queries", "dropout"), [(1, 0.25), (20, 0.25), (1, 0.0), (150, 0.0)])
+def test_a_mask_and_dropout_count_keys_as_in_a_dense_cache(device, dtype, queries, dropout):
+    lengths = [304, 77]
+    q, k, v = dense(device, dtype, lengths, queries)
+    pools, paged = in_pages(k, v, lengths, 16)
+    paged["page_table"] = paged["page_table"][:, :19]
+    options = {"mask": randn((queries, 304), device) > -1, "dropout": dropout, "seed": 7}
     options |= {"causal": "lower_right", "window": (61, 0)}
     expected = sf.attention(q, k, v, lengths=paged["key_lengths"][:, None, None], **options)
     assert_near([sf.attention(q, *pools, **paged, **options)], [expected])
@@ -140,11 +147,12 @@ def test_a_shared_prefix_merges_with_each_sequences_own_keys(device):
     assert_near([out], [expected_of(q, k, v, [100, 48, 60])])
 
 
-def test_a_nan_reaches_only_the_queries_that_see_it(device):
-    q, k, v = dense(device, torch.float32, [40], 3)
-    expected = expected_of(q, k, v, [40], causal="lower_right")
-    v[:, :, 39] = math.nan
-    pools, paged = in_pages(k, v, [40], 4)
+@two_types
+def test_a_nan_reaches_only_the_queries_that_see_it(device, dtype):
+    q, k, v = dense(device, dtype, [140], 3)
+    expected = expected_of(q, k, v, [140], causal="lower_right")
+    v[:, :, 139] = math.nan
+    pools, paged = in_pages(k, v, [140], 8)
     found = sf.attention(q, *pools, **paged, causal="lower_right")
     assert_near([found[:, :, :2]], [expected[:, :, :2]])
     assert found[:, :, 2].isnan().all()
@@ -152,13 +160,17 @@ def test_a_nan_reaches_only_the_queries_that_see_it(device):
 
 @pytest.mark.parametrize(
     ("length", "message"),
-    [(17, "page_table holds 4; expected 0 to 3"), (33, "key_lengths holds 33"), (-1, "holds -1")],
+    [(17, "page_table holds 4; expected 0 to 3"), (97, "key_lengths holds 97"), (-1, "holds -1")],
 )
-def test_a_bad_page_or_length_is_never_followed(backend, length, message):
-    q, pool = np.ones((2, 1, 1, 8), np.float32), np.ones((4, 1, 16, 8), np.float32)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_bad_page_or_length_is_never_followed(backend, dtype, length, message):
+    q, pool = np.ones((2, 1, 1, 8), dtype), np.ones((4, 1, 16, 8), dtype)
 
     def attend(length):
-        paged = {"page_table": np.array([[2, 4], [0, 1]]), "key_lengths": np.array([length, 20])}
+        paged = {
+            "page_table": np.array([[2, 4] * 3, [0, 1] * 3]),
+            "key_lengths": np.array([length, 20]),
+        }
         return backend.call("attention", q, pool, pool, **paged)
 
     np.testing.assert_allclose(attend(16), 1, rtol=1e-6)

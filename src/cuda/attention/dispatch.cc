@@ -4,6 +4,25 @@
 #include "cuda/matmul/kernels.h"
 
 namespace softfuse::cuda {
+namespace {
+
+template <class Problem>
+std::size_t forward_workspace_size(const Queue& queue, const Problem& problem) {
+  const bool counts = claims_work_tiles(problem, plan_attention(problem, queue.limits()));
+  return counts ? sizeof(sm90::ClaimCount) : 0;
+}
+
+template <class Problem>
+void run_forward(const Queue& queue, const Problem& problem, std::byte* workspace) {
+  if (const MatmulPlan plan = plan_attention(problem, queue.limits()); plan.hopper) {
+    if constexpr (kWithHopper) sm90::launch_attention(queue, problem, plan, workspace);
+  } else {
+    launch_attention(queue, problem, plan);
+  }
+  if (problem.parts > 1) launch_merge(queue, problem);
+}
+
+}  // namespace
 
 Tiling tiling(const Queue& queue, const AttentionProblem& problem) {
   return plan_attention(problem, queue.limits()).tiling;
@@ -18,22 +37,19 @@ Tiling tiling(const Queue& queue, const AttentionGradientProblem& problem) {
 }
 
 std::size_t workspace_size(const Queue& queue, const AttentionProblem& problem) {
-  const bool counts = claims_work_tiles(problem, plan_attention(problem, queue.limits()));
-  return counts ? sizeof(sm90::ClaimCount) : 0;
+  return forward_workspace_size(queue, problem);
+}
+
+std::size_t workspace_size(const Queue& queue, const PagedProblem& problem) {
+  return forward_workspace_size(queue, problem);
 }
 
 void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
-  if (const MatmulPlan plan = plan_attention(problem, queue.limits()); plan.hopper) {
-    if constexpr (kWithHopper) sm90::launch_attention(queue, problem, plan, workspace);
-  } else {
-    launch_attention(queue, problem, plan);
-  }
-  if (problem.parts > 1) launch_merge(queue, problem);
+  run_forward(queue, problem, workspace);
 }
 
-void run(const Queue& queue, const PagedProblem& problem, std::byte* /*workspace*/) {
-  launch_attention(queue, problem, plan_attention(problem, queue.limits()));
-  if (problem.parts > 1) launch_merge(queue, problem);
+void run(const Queue& queue, const PagedProblem& problem, std::byte* workspace) {
+  run_forward(queue, problem, workspace);
 }
 
 std::size_t workspace_size(const Queue& queue, const AttentionGradientProblem& problem) {

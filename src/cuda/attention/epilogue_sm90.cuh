@@ -14,9 +14,10 @@ struct UsualRows {
   float scale;   // Dropout's. A conversion from double would wait for the tensor cores.
   float of_empty;
 
-  explicit UsualRows(const AttentionProblem& problem)
+  template <class Problem>
+  explicit UsualRows(const Problem& problem)
       : are_all(problem.parts == 1 && problem.height() == problem.queries &&
-                !problem.packing.present() && !problem.sinks.present()),
+                !problem.packing.present() && !problem.ends_with_sink({})),
         scale(problem.work_tile_factor(1.0F)),
         of_empty(problem.work_tile_factor(0.0F)) {}
 };
@@ -42,21 +43,22 @@ struct Targets {
 };
 
 // For any row. Returns its factor, as MatmulProblem::finish() does.
-__device__ __noinline__ inline float finish_row(const AttentionProblem& problem,
-                                                const MatmulWorkTile& work_tile, int64_t row,
-                                                RunningState<float> running, bool leads) {
+template <class Problem>
+__device__ __noinline__ float finish_row(const Problem& problem, const MatmulWorkTile& work_tile,
+                                         int64_t row, RunningState<float> running, bool leads) {
   row = min(row, problem.height() - 1);
   float rescale = 1;
   if (problem.ends_with_sink(work_tile)) {
-    rescale = running.add_sink(problem.sink<float>(work_tile.matrix * problem.height() + row));
+    rescale =
+        running.add_sink(problem.template sink<float>(work_tile.matrix * problem.height() + row));
   }
   // The state would otherwise be rescaled in double.
   rescale *= running.measure_from_max();
   return rescale * problem.finish(work_tile, row, running, leads);
 }
 
-template <class T, int kSize>
-__device__ __forceinline__ void finish_warp(const AttentionProblem& problem, const UsualRows& usual,
+template <class T, int kSize, class Problem>
+__device__ __forceinline__ void finish_warp(const Problem& problem, const UsualRows& usual,
                                             const MatmulWorkTile& work_tile, const Targets& targets,
                                             int warp, const RunningState<float> (&rows)[2],
                                             Accumulator<float, kSize>& acc, std::byte* spare) {

@@ -11,16 +11,10 @@ template <class T, bool kPlain, int kColumns>
 constexpr int kBlocks = kPlain && (sizeof(T) == 2 || kColumns < kPanel<T>) ? 3 : 2;
 
 // What a work tile reads of k and v: its `own` keys, among which its rows see those in `sight`.
-template <class Matrix>
-struct Operands {
-  Matrix k;
-  Matrix v;
-};
-
 template <class T>
-__device__ Operands<MatrixView> operands_of(const AttentionProblem& problem,
-                                            const MatmulWorkTile& work_tile, Span own,
-                                            Span /*sight*/) {
+__device__ KeysAndValues<MatrixView> operands_of(const AttentionProblem& problem,
+                                                 const MatmulWorkTile& work_tile, Span own,
+                                                 Span /*sight*/) {
   return {
       operand<T>(problem.k, problem.batch, work_tile.matrix)
           .cut({0, own.last}, {0, problem.depth()}),
@@ -28,11 +22,10 @@ __device__ Operands<MatrixView> operands_of(const AttentionProblem& problem,
 }
 
 template <class T>
-__device__ Operands<PagesInSight> operands_of(const PagedProblem& problem,
-                                              const MatmulWorkTile& work_tile, Span /*own*/,
-                                              Span sight) {
-  return {PagesInSight::of<T>(problem.k_of(work_tile.matrix), sight, {0, problem.depth()}),
-          PagesInSight::of<T>(problem.v_of(work_tile.matrix), sight, work_tile.columns)};
+__device__ KeysAndValues<PagesInSight> operands_of(const PagedProblem& problem,
+                                                   const MatmulWorkTile& work_tile, Span /*own*/,
+                                                   Span sight) {
+  return pages_in_sight<T>(problem, work_tile, sight);
 }
 
 template <class Problem, class T, bool kPlain, int kColumns>

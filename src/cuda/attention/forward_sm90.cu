@@ -3,6 +3,7 @@
 // rows, and exponentiates a tile while wgmma takes the one before to v.
 #include "cuda/attention/dropout_sm90.cuh"
 #include "cuda/attention/online_softmax_sm90.cuh"
+#include "cuda/attention/pages_sm90.cuh"
 #include "cuda/attention/scheduler_sm90.cuh"
 #include "cuda/matmul/grid_sm90.cuh"
 #include "cuda/sm90/ping_pong.cuh"
@@ -19,9 +20,18 @@ struct AttentionFeed {
   UsualRows usual;
 };
 
+// Unlike a BoxSource, it leaves its place in shared memory. The producer has few registers.
+struct Mapped {
+  const CUtensorMap& map;
+  const BoxPlace& place;
+};
+
+template <class Problem>
+constexpr bool kIsPaged = std::is_same_v<Problem, PagedProblem>;
+
 // The pipeline's stages are followed by those of q, with a tile for each warpgroup, then by the
 // warps' spare memory, the assignments, and dropout's stages.
-template <class T, int kSize, Options kOptions>
+template <class Problem, class T, int kSize, Options kOptions>
 struct Attention {
   static constexpr int kKeys = attention_keys(kSize);
   static constexpr bool kMayMask = kOptions != Options::kNone;
@@ -32,7 +42,7 @@ struct Attention {
   using Work = Assignment<kKeys>;
   static_assert(sizeof(Work) <= kAssignmentBytes);
 
-  const AttentionProblem& problem;
+  const Problem& problem;
   const MatmulPlan& plan;
   std::byte* memory;
   Pipeline& pipeline;
@@ -77,7 +87,8 @@ struct Attention {
       };
       ask_for_next(has_keys ? first : last);
       // Each tile of k comes before the previous one of v, as the products take them.
-      if (has_keys) load({feed.k, work.places[1]}, first);
+      const auto sources = sources_of(problem, feed, work, has_keys);
+      if (has_keys) load(sources.k, first);
       announce(work, feed.q, has_keys);
       if (keys.is_end()) break;
 #pragma unroll 1
@@ -85,15 +96,17 @@ struct Attention {
         const int key = next.key;
         next = after(work, next);
         ask_for_next(next.key);
-        if (next.key < last) load({feed.k, work.places[1]}, next.key);
-        if (work.padding < min(key + kKeys, static_cast<int>(problem.length()))) {
+        if (next.key < last) load(sources.k, next.key);
+        if (!kIsPaged<Problem> &&
+            work.padding < min(key + kKeys, static_cast<int>(problem.length()))) {
           load_values_before_padding(work, key);
         } else {
-          load({feed.v, work.places[2]}, key);
+          load(sources.v, key);
         }
       }
     }
     let_next_kernel_start();
+    if constexpr (kIsPaged<Problem>) pipeline.close();
   }
 
   // A thread has a row.
@@ -192,11 +205,33 @@ struct Attention {
     return masks() ? work.masked.after(tile) : KeyTile{tile.key + kKeys};
   }
 
-  __device__ __forceinline__ void load(const BoxSource& source, int key) const {
+  __device__ static KeysAndValues<Mapped> sources_of(const AttentionProblem& /*dense*/,
+                                                     const AttentionFeed& feed, const Work& work,
+                                                     bool /*has_keys*/) {
+    return {{feed.k, work.places[1]}, {feed.v, work.places[2]}};
+  }
+
+  __device__ static KeysAndValues<PagedSource> sources_of(const PagedProblem& paged,
+                                                          const AttentionFeed& feed,
+                                                          const Work& work, bool has_keys) {
+    if (!has_keys) return {};
+    const auto [k, v] = pages_in_sight<T>(paged, work.work_tile, {work.first_seen, work.padding});
+    // Of the batch's axes, only the heads' moves through a pool.
+    const auto head = [](const BoxPlace& place) { return place.at[0] + place.at[1] + place.at[2]; };
+    return {{k, &feed.k, head(work.places[1]), false}, {v, &feed.v, head(work.places[2]), true}};
+  }
+
+  __device__ __forceinline__ void load(const Mapped& source, int key) const {
     pipeline.await_empty();
     if (lane_index() == 0)
-      keys_in(pipeline.stage()).copy(source, key, pipeline.expect(Keys::kBytes));
+      keys_in(pipeline.stage())
+          .copy({source.map, source.place}, key, pipeline.expect(Keys::kBytes));
     __syncwarp();
+    pipeline.advance();
+  }
+
+  __device__ __forceinline__ void load(const PagedSource& source, int key) const {
+    source.load(keys_in(pipeline.stage()), key, pipeline);
     pipeline.advance();
   }
 
@@ -290,21 +325,21 @@ struct Attention {
   }
 };
 
-template <class T, int kSize, Options kOptions, int kMostGroups = 2>
+template <class Problem, class T, int kSize, Options kOptions, int kMostGroups = 2>
 __global__ __launch_bounds__(block_threads(kOptions, kMostGroups), 1) void hopper_attention_kernel(
     int64_t /*first_block*/, const __grid_constant__ AttentionFeed feed,
-    const __grid_constant__ AttentionProblem problem, const __grid_constant__ MatmulPlan plan) {
+    const __grid_constant__ Problem problem, const __grid_constant__ MatmulPlan plan) {
   constexpr bool kMayDrop = kOptions == Options::kAll;
   __shared__ PipelineBarriers barriers[4];
   PipelineBarriers* held = held_in_register(barriers);
   const int consumer_warps = plan.tiling.rows / kWarpRows;
   const int consumers = consumer_warps * kWarpSize;
   const bool drops = kMayDrop && problem.dropout.active;
-  Pipeline pipeline(held[0], plan.stages, 0, consumer_warps, 1);
+  Pipeline pipeline(held[0], plan.stages, kIsPaged<Problem> ? kWarpSize - 1 : 0, consumer_warps, 1);
   Pipeline query_pipeline(held[1], query_stages(kSize), 0, consumers + (drops ? kWarpgroup : 0), 1);
   Pipeline work_pipeline(held[2], 1, 2 * kWarpSize - 1, kWarpSize, 1);
   Pipeline kept_pipeline(held[3], kKeptStages, kWarpgroup - 1, consumers, 1);
-  Attention<T, kSize, kOptions> attention{
+  Attention<Problem, T, kSize, kOptions> attention{
       problem, plan, memory_for_boxes(), pipeline, query_pipeline, work_pipeline, kept_pipeline};
 
   // The scheduler wants many registers. Beside three warpgroups it has to spill, or their products
@@ -330,13 +365,16 @@ __global__ __launch_bounds__(block_threads(kOptions, kMostGroups), 1) void hoppe
   }
 }
 
-template <class T, int kSize>
-auto kernel_for(const AttentionProblem& problem, const MatmulPlan& plan) {
-  if (plan.tiling.rows == 3 * kBox) return hopper_attention_kernel<T, kBox, Options::kNone, 3>;
-  if (plan.plain) return hopper_attention_kernel<T, kSize, Options::kNone>;
-  return needs_all_options(problem)
-             ? hopper_attention_kernel<T, kSize, Options::kAll>
-             : hopper_attention_kernel<T, kSize, Options::kCapAndBooleanMask>;
+template <class T, int kSize, class Problem>
+auto kernel_for(const Problem& problem, const MatmulPlan& plan) {
+  if constexpr (!kIsPaged<Problem>) {
+    if (plan.tiling.rows == 3 * kBox)
+      return hopper_attention_kernel<Problem, T, kBox, Options::kNone, 3>;
+    if (needs_all_options(problem))
+      return hopper_attention_kernel<Problem, T, kSize, Options::kAll>;
+  }
+  return plan.plain ? hopper_attention_kernel<Problem, T, kSize, Options::kNone>
+                    : hopper_attention_kernel<Problem, T, kSize, Options::kCapAndBooleanMask>;
 }
 
 // Unlike a memset, it lets the next kernel's start overlap the end of the one before.
@@ -352,14 +390,13 @@ ClaimCount* zeroed_count(const Queue& queue, std::byte* workspace) {
   return count;
 }
 
-}  // namespace
-
-void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan,
-                      std::byte* workspace) {
+template <class Problem>
+void launch_forward(const Queue& queue, const Problem& problem, const MatmulPlan& plan,
+                    const KeysAndValues<CUtensorMap>& maps, std::byte* workspace) {
   const AttentionFeed feed{
       .q = tensor_map_of(problem.q, problem.batch, kBox),
-      .k = tensor_map_of(problem.k, problem.batch, plan.tiling.keys),
-      .v = tensor_map_of(problem.v, problem.batch, plan.tiling.keys),
+      .k = maps.k,
+      .v = maps.v,
       .claimed = claims_work_tiles(problem, plan) ? zeroed_count(queue, workspace) : nullptr,
       .stages_bias = problem.masking.mask.dtype == problem.x.dtype && has_aligned_mask(problem),
       .usual = UsualRows(problem)};
@@ -368,6 +405,24 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   visit_type_and_size(plan, [&]<class T, class Size>(T, Size) {
     launch(kernel_for<T, Size::value>(problem, plan), queue, grid, feed, problem, plan);
   });
+}
+
+}  // namespace
+
+void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan,
+                      std::byte* workspace) {
+  const auto map_of = [&](const BatchedView& keys) {
+    return tensor_map_of(keys, problem.batch, plan.tiling.keys);
+  };
+  launch_forward(queue, problem, plan, {map_of(problem.k), map_of(problem.v)}, workspace);
+}
+
+void launch_attention(const Queue& queue, const PagedProblem& problem, const MatmulPlan& plan,
+                      std::byte* workspace) {
+  launch_forward(queue, problem, plan,
+                 {tensor_map_of(problem.k, problem.batch, problem.key_pool, plan.tiling.keys),
+                  tensor_map_of(problem.v, problem.batch, problem.value_pool, plan.tiling.keys)},
+                 workspace);
 }
 
 }  // namespace softfuse::cuda::sm90

@@ -17,6 +17,8 @@ namespace sm90 {
 
 void launch_attention(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan,
                       std::byte* workspace);
+void launch_attention(const Queue& queue, const PagedProblem& problem, const MatmulPlan& plan,
+                      std::byte* workspace);
 void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
                           const MatmulPlan& shape, std::byte* workspace);
 

@@ -6,20 +6,18 @@
 
 namespace softfuse::cuda {
 
+template <class Source>
+struct KeysAndValues {
+  Source k;
+  Source v;
+};
+
 // What a work tile may read of a paged matrix. All else may hold anything, in the table too.
 struct PagesInSight {
   PagedMatrix matrix;
   int first;
   int last;
   int64_t columns;
-
-  template <class T>
-  __device__ static PagesInSight of(PagedMatrix matrix, Span sight, Span columns) {
-    if constexpr (!std::is_same_v<T, double>) matrix.first_slot.dtype = dtype_of<T>();
-    matrix = matrix.with_columns(columns);
-    return {matrix, static_cast<int>(sight.first), static_cast<int>(sight.last),
-            matrix.first_slot.columns};
-  }
 
   [[nodiscard]] __device__ bool sees(int key) const { return key >= first && key < last; }
 
@@ -29,6 +27,19 @@ struct PagesInSight {
     return cuda::has_vectors<T>(matrix.first_slot) && steps % kVector<T> == 0;
   }
 };
+
+template <class T>
+__device__ KeysAndValues<PagesInSight> pages_in_sight(const PagedProblem& problem,
+                                                      const MatmulWorkTile& work_tile, Span sight) {
+  const auto of = [&](PagedMatrix matrix, Span columns) {
+    if constexpr (!std::is_same_v<T, double>) matrix.first_slot.dtype = dtype_of<T>();
+    matrix = matrix.with_columns(columns);
+    return PagesInSight{matrix, static_cast<int>(sight.first), static_cast<int>(sight.last),
+                        matrix.first_slot.columns};
+  };
+  return {of(problem.k_of(work_tile.matrix), {0, problem.depth()}),
+          of(problem.v_of(work_tile.matrix), work_tile.columns)};
+}
 
 // For any strides. A row whose page is bad becomes NaN, and so spoils the queries that see it.
 template <class T>

@@ -26,6 +26,16 @@ bool suits_hopper(const Attending<Problem>& problem, const DeviceLimits& limits)
          fits(problem.v);
 }
 
+// With shorter runs of keys, starting their boxes would take longer than reading them.
+bool suits_tma(const PagePool& pool) {
+  constexpr int kShortestRun = 8;
+  const auto fits = [](int64_t step) {
+    return step > 0 && step < int64_t{1} << 37 && 2 * step % kVectorBytes == 0;
+  };
+  return pool.size % kShortestRun == 0 && pool.count < MatmulSource::kPlainLength &&
+         fits(pool.slot_step) && (pool.count == 1 || fits(pool.page_step));
+}
+
 // Tiles of keys have to start where dropout's blocks of draws do.
 bool has_hopper_options(const MatmulSource& problem) {
   const Matrix& mask = problem.masking.mask;
@@ -71,9 +81,10 @@ int panel_for(const Attending<Problem>& problem, TileShape shape) {
 }
 
 // Beside its stages, a block has a tile of q for each warpgroup, and the warps' spare memory.
-MatmulPlan hopper_plan(const AttentionProblem& problem, const DeviceLimits& limits) {
+MatmulPlan hopper_plan(const AttentionProblem& problem, int warpgroups,
+                       const DeviceLimits& limits) {
   const int size = compiled_size(problem);
-  const int rows = forward_warpgroups(problem) * kBox;
+  const int rows = warpgroups * kBox;
   const bool has_all = sm90::needs_all_options(problem);
   MatmulPlan plan{.tiling = {rows, sm90::attention_keys(size), size, limits.multiprocessors},
                   .operands = problem.x.dtype,
@@ -115,12 +126,18 @@ bool sm90::has_aligned_mask(const ScoreSource& problem) {
 
 MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits) {
   if (suits_hopper(problem, limits) && has_hopper_options(problem)) {
-    return hopper_plan(problem, limits);
+    return hopper_plan(problem, forward_warpgroups(problem), limits);
   }
   return portable_forward_plan(problem, limits);
 }
 
 MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limits) {
+  if (suits_hopper(problem, limits) && has_hopper_options(problem) &&
+      !sm90::needs_all_options(problem) && suits_tma(problem.key_pool) &&
+      suits_tma(problem.value_pool)) {
+    // Beside three warpgroups, the producer would lack the registers for its copies.
+    return hopper_plan(problem, std::min(forward_warpgroups(problem), 2), limits);
+  }
   return portable_forward_plan(problem, limits);
 }
 

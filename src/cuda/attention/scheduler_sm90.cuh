@@ -26,6 +26,7 @@ template <int kKeys>
 struct Assignment {
   MatmulWorkTile work_tile;
   KeyRange keys[kMostWarpgroups];
+  int first_seen;
   int padding;         // Keys from here on may be unwritten memory.
   BoxPlace places[3];  // Of q, k and v.
   Targets targets;
@@ -71,8 +72,8 @@ struct Assignment {
       look_at_rows(
           [&](int64_t row) { return problem.visible(own.matrix * problem.height() + row); });
     }
-    const Span share =
-        problem.keys_for(own, {min(__reduce_min_sync(~0U, hull.x), hull.y), hull.y}, kKeys);
+    hull.x = min(__reduce_min_sync(~0U, hull.x), hull.y);
+    const Span share = problem.keys_for(own, {hull.x, hull.y}, kKeys);
     int2 range{static_cast<int>(share.first), static_cast<int>(share.last)};
     if (kMayMask && problem.masking.mask.present()) {
       range = masked.find(problem.block_mask.at(own.matrix), own.rows, range);
@@ -80,7 +81,9 @@ struct Assignment {
     lasts = min(lasts, range.y);
     const int least = __reduce_min_sync(~0U, lane * kBox < problem.tiling.rows ? lasts : INT_MAX);
     if (lane < kMostWarpgroups) keys[lane] = {range.x, range.y, lasts, least};
-    if (lane == 0) padding = padding_after(problem, hull.y);
+    if (lane != 0) return;
+    first_seen = hull.x;
+    padding = padding_after(problem, hull.y);
   }
 
   __device__ __forceinline__ void find_addresses(const AttentionProblem& problem,

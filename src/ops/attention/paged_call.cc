@@ -88,6 +88,7 @@ void PagedCall::finish(const BatchedArray& result, bool joins) {
   // Sequences that share one row of the table must not become one matrix.
   joins &= dense_.table.shape[0] == 1 || dense_.table.strides[0] != 0;
   call_.finish({result, {&problem_.table, &dense_.table, Along::kKeys}}, joins);
+  problem_.k.first.rows = problem_.v.first.rows = 1;
 }
 
 Backend& PagedCall::start(const Context& context) {
