@@ -79,7 +79,7 @@ def descending(scores: Any, dim: int, k: int) -> Any:
     xp = namespace(scores)
     if is_tensor(scores) and xp.onnx.is_in_onnx_export():
         return scores.topk(k, dim).indices  # ONNX has no stable sort, but its top-k is.
-    stable = {"stable": True} if is_tensor(scores) else {"kind": "stable"}
+    stable = {"kind": "stable"} if xp.__name__ == "cupy" else {"stable": True}
     order = xp.argsort(-scores, axis=dim, **stable)
     return xp.moveaxis(xp.moveaxis(order, dim, 0)[:k], 0, dim)
 
