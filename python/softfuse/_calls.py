@@ -32,10 +32,9 @@ def call(
 def add_scores(operator: Operator, given: Given, score: _scores.ScoreOptions) -> Given:
     if not _SCORE_NAMES.issuperset(score):
         unknown = next(name for name in score if name not in _SCORE_NAMES)
-        known = [*(operator.labels.get(name, name) for name in given), *_scores.NAMES]
         raise TypeError(
             f"{operator.name}: got the unknown argument {unknown!r}; "
-            f"expected one of {', '.join(known)}"
+            f"expected one from its signature, or a score option: {', '.join(_scores.NAMES)}"
         )
     given.update(score)
     return given

@@ -149,7 +149,11 @@ def test_what_is_not_asked_for_is_none():
         ({"seed": 2**64}, ValueError, "expected a 64-bit integer"),
         ({"logprobs": True}, ValueError, "logprobs is True; expected one of"),
         ({"allowed": np.array([1 << 40, 0])}, ValueError, "allowed holds 1099511627776; expected"),
-        ({"top_K": 3}, TypeError, "got the unknown argument 'top_K'; expected one of .* top_k,"),
+        (
+            {"top_K": 3},
+            TypeError,
+            "got the unknown argument 'top_K'; expected one from its signature",
+        ),
         ({"top": 3}, ValueError, "top is 3; expected logprobs too"),
         ({"top": 41, "logprobs": "raw"}, ValueError, "top is 41; expected 0 to the row length"),
     ],
