@@ -28,9 +28,9 @@ inline CUtensorMap tensor_map_of(const BatchedView& first_slot, const Extent& ba
 
 // What is copied for a bad page: all ones are NaN in both 16-bit types.
 struct alignas(kVectorBytes) RowOfNaN {
-  std::uint16_t bits[4 * kBox];
+  std::uint16_t bits[4 * kBox]{};
 
-  constexpr RowOfNaN() : bits() {
+  constexpr RowOfNaN() noexcept {
     for (std::uint16_t& each : bits) each = 0xFFFF;
   }
 };
