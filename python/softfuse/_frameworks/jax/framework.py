@@ -70,10 +70,8 @@ class JaxFramework(NumpyFramework):
         if not isinstance(seeds, jax.Array):
             words = words_of(operation, "seed", seeds)
             return jnp.asarray(words[..., None].view(np.uint32))
-        is_raw = (
-            seeds.dtype == np.uint32 and seeds.shape[-1:] == (2,) and seeds.ndim != like.ndim - 1
-        )
-        if is_raw or (seeds.dtype == np.uint32 and seeds.shape == (2,)):
+        are_pairs = seeds.dtype == np.uint32 and seeds.shape[-1:] == (2,)
+        if are_pairs and (seeds.ndim == 1 or seeds.ndim != like.ndim - 1):  # Raw keys.
             seeds = jax.random.wrap_key_data(seeds)
         if jnp.issubdtype(seeds.dtype, jax.dtypes.prng_key):
             halves = jax.vmap(lambda key: jax.random.bits(key, (2,), np.uint32))(seeds.reshape(-1))
