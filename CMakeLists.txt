@@ -64,6 +64,7 @@ add_library(softfuse_objects OBJECT
   src/cpu/softmax/row_tiles.cc
   src/cpu/topk/forward.cc
   src/cuda/attention/backward_plan.cc
+  src/cuda/attention/decode_plan.cc
   src/cuda/attention/plan.cc
   src/cuda/linear/plan.cc
   src/cuda/loss/plan.cc
@@ -128,9 +129,12 @@ if(SOFTFUSE_WITH_CUDA)
   target_sources(softfuse_objects PRIVATE
     src/cuda/attention/backward_sm80.cu
     src/cuda/attention/block_mask_sm80.cu
+    src/cuda/attention/decode_merge_sm80.cu
+    src/cuda/attention/decode_sm80.cu
     src/cuda/attention/dispatch.cc
     src/cuda/attention/forward_sm80.cu
     src/cuda/attention/one_gradient_sm80.cu
+    src/cuda/attention/tile_lists_sm80.cu
     src/cuda/common/blas.cc
     src/cuda/common/copy_sm80.cu
     src/cuda/common/transpose_sm80.cu

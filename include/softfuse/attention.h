@@ -11,20 +11,23 @@
 
 namespace softfuse {
 
-// The three operands share a type, and their leading axes broadcast. A group of neighbouring query
-// heads may share each key head. The scores are (..., heads, queries, keys).
+// The operands' leading axes broadcast, and a group of neighbouring query heads may share each key
+// head. The scores are (..., heads, queries, keys). k and v share a type: q's, or a narrower one if
+// q is not float64. With a narrower type, pages or scales, there is no backward pass.
 struct AttentionInputs {
   ConstView q{};  // (..., heads, queries, size)
   ConstView k{};  // (..., key heads, keys, size)
   ConstView v{};  // (..., key heads, keys, value size)
   // (heads,): one more score in each row, which has no value and which no option changes.
   std::optional<ConstView> sinks{};
-  // With these integers, k and v are (pages, key heads, page size, size), and q has four axes. Such
-  // a call has no backward pass.
+  // With these integers, k and v are (pages, key heads, page size, size), and q has four axes or is
+  // packed.
   std::optional<ConstView> page_table{};   // (sequences, most pages)
   std::optional<ConstView> key_lengths{};  // (sequences,), which count the new tokens
-
-  [[nodiscard]] bool is_paged() const { return page_table || key_lengths; }
+  // What is stored in k and v is multiplied by these. An array broadcasts to (sequences, key
+  // heads).
+  NumberOrArray k_scale{};
+  NumberOrArray v_scale{};
 };
 
 struct AttentionOptions {
@@ -36,6 +39,8 @@ struct AttentionOptions {
   // queries begin and where the last one's end. A query sees only the keys of its own sequence.
   std::optional<ConstView> cu_seqlens{};
   std::optional<ConstView> cu_seqlens_k{};  // The same for the keys. By default, cu_seqlens.
+  // A query's result has the same bits in any batch, and with any pages.
+  bool batch_invariant = false;
 };
 
 // As in Gradients.

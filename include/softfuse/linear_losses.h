@@ -43,6 +43,7 @@ struct LinearTokenOptions {
   TokenOptions tokens{};
   std::optional<std::size_t> max_workspace{};
   bool tf32 = false;
+  bool batch_invariant = false;  // A row's results have the same bits in any batch.
 };
 
 struct LinearDivergenceOptions {

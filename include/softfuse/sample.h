@@ -43,6 +43,7 @@ struct SampleOptions {
   Seed seed{};
   PerRow<std::int64_t> position = 0;  // In the stream: one draw for each.
   bool tf32 = false;                  // For linear_sample.
+  bool batch_invariant = false;       // For it too: a row's logits have the same bits in any batch.
 };
 
 // The distribution that a token's log-probability and rank are from.

@@ -46,12 +46,14 @@ class Scale {
   std::optional<double> value_;
 };
 
-// A number or a per-row array. A plain variant would refuse an integer as narrowing.
-struct Temperature : std::variant<double, ConstView> {
+// A number, by default 1, or an array. A plain variant would refuse an integer as narrowing.
+struct NumberOrArray : std::variant<double, ConstView> {
   using variant::variant;
-  Temperature() : variant(1.0) {}
-  Temperature(std::integral auto number) : variant(static_cast<double>(number)) {}
+  NumberOrArray() : variant(1.0) {}
+  NumberOrArray(std::integral auto number) : variant(static_cast<double>(number)) {}
 };
+
+using Temperature = NumberOrArray;  // Its array is per-row.
 
 // In order: s = x * scale; s = softcap * tanh(s / softcap); s = s + mask; s = s / temperature; and
 // hidden entries become -inf. -inf stays -inf, and a finite value stays finite.

@@ -14,15 +14,33 @@
 
 namespace softfuse {
 
-// Scores and results are floating-point. The others are for masks, lengths, indices and seeds.
-enum class DType : std::uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kBool, kInt32, kInt64 };
+enum class DType : std::uint8_t {
+  // Scores and results.
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  // Masks, lengths, indices and seeds.
+  kBool,
+  kInt32,
+  kInt64,
+  // Attention's keys and values. The first is the kind without infinities, e4m3fn.
+  kFloat8E4M3,
+  kFloat8E5M2
+};
 
-// Storage only, laid out like CUDA's __half and __nv_bfloat16.
+// Storage only, laid out like CUDA's __half, __nv_bfloat16, __nv_fp8_e4m3 and __nv_fp8_e5m2.
 struct Float16 {
   std::uint16_t bits;
 };
 struct BFloat16 {
   std::uint16_t bits;
+};
+struct Float8E4M3 {
+  std::uint8_t bits;
+};
+struct Float8E5M2 {
+  std::uint8_t bits;
 };
 
 template <class T>
@@ -32,6 +50,10 @@ constexpr DType dtype_of() {
     return DType::kFloat16;
   } else if constexpr (std::is_same_v<Element, BFloat16>) {
     return DType::kBFloat16;
+  } else if constexpr (std::is_same_v<Element, Float8E4M3>) {
+    return DType::kFloat8E4M3;
+  } else if constexpr (std::is_same_v<Element, Float8E5M2>) {
+    return DType::kFloat8E5M2;
   } else if constexpr (std::is_same_v<Element, float>) {
     return DType::kFloat32;
   } else if constexpr (std::is_same_v<Element, double>) {
@@ -42,7 +64,7 @@ constexpr DType dtype_of() {
     return DType::kInt32;
   } else {
     static_assert(std::is_same_v<Element, std::int64_t>,
-                  "expected Float16, BFloat16, float, double, bool, int32_t or int64_t");
+                  "expected float, double, bool, int32_t, int64_t or one of the types above");
     return DType::kInt64;
   }
 }

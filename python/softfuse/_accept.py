@@ -8,6 +8,7 @@ import numpy as np
 from softfuse._arguments import is_real, wrong_type
 from softfuse._frameworks import Framework, framework_for, is_numbers
 from softfuse._operator import Given, Operator
+from softfuse._shapes import FLOAT8_TYPES, type_name
 from softfuse._steps import constant
 from softfuse._types import TYPES
 
@@ -25,7 +26,7 @@ def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Frame
             accepted["state_max"], accepted["state_sum"] = accept_state(
                 operation, framework, x, value
             )
-        elif name in operator.per_row and _is_array(framework, name, value):
+        elif name in operator.number_or_array and _is_array(framework, name, value):
             plural = f"{name}s"
             accepted[plural] = _accept_one(operation, framework, x, name, types[plural], value)
         elif name == "seed" and operator.lacks_seed(given):
@@ -81,7 +82,10 @@ def _accept_one(
         return framework.accept_seeds(operation, value, x)
     if kind == "bits?":
         return framework.accept_bits(operation, name, value, x)
-    if kind == "floats":
+    if kind == "cache" and type_name(getattr(value, "dtype", None)) in FLOAT8_TYPES:
+        framework.require_own(operation, name, value)
+        return framework.readable(operation, name, value)
+    if kind in ("floats", "cache"):
         return framework.accept_operand(operation, name, value)
     if kind == "floats?":
         return framework.companions(operation, {name: value}, x)[0]

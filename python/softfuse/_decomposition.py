@@ -8,16 +8,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from softfuse._operator import OPERATORS, PER_ROW, Given, Kernel, Operator
+from softfuse._operator import NUMBER_OR_ARRAY, OPERATORS, Given, Kernel, Operator
 from softfuse._shapes import reduced_axes, type_name
 from softfuse._steps import Rows, cast, constant, namespace
 from softfuse._types import as_written
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _RENAMED = {"own_scale": "scale", "logprobs_of": "logprobs"} | {
-    f"{name}s": name for name in PER_ROW
+    f"{name}s": name for name in NUMBER_OR_ARRAY
 }
-_ONLY_FOR_KERNELS = ("dtype", "from_output", "keeps", "max_workspace", "tf32")
+_ONLY_FOR_KERNELS = ("batch_invariant", "dtype", "from_output", "keeps", "max_workspace", "tf32")
 
 
 def as_keywords(operator: Operator, given: Given) -> Given:

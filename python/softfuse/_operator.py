@@ -13,8 +13,9 @@ from softfuse import _native
 Given: TypeAlias = dict[str, Any]
 Order: TypeAlias = Literal["rows", "heads", "same"]
 
-# Each is a number or a per-row array. To a kernel, the array has the name with an "s".
 PER_ROW = ("temperature", "top_k", "top_p", "min_p", "seed", "position")
+# To a kernel, the array has the name with an "s".
+NUMBER_OR_ARRAY = (*PER_ROW, "k_scale", "v_scale")
 
 REDUCED = "reduced"  # As a result's type: float64 for float64 operands, and otherwise float32.
 
@@ -116,7 +117,8 @@ class Operator:
         first = next(iter(arguments))
         self._upstream = fields.get("upstream", {})
         self.has_backward = len(self._upstream) > 0
-        self.per_row = [name for name in PER_ROW if f"{name}s" in arguments]
+        self.number_or_array = [name for name in NUMBER_OR_ARRAY if f"{name}s" in arguments]
+        self.caches = [name for name, kind in arguments.items() if kind == "cache"]
         self.draws = "seeds" in arguments
         kept = {name: results[name].removesuffix("?") + "?" for name in self.keeps}
         self.forward = Kernel(self.name, arguments, list(results), self.shapes, first, self.added)
@@ -141,7 +143,7 @@ class Operator:
     def require_differentiable(self, wanted: Collection[str], instead: str) -> None:
         for name in wanted:
             if name not in self.differentiable_arguments:
-                label = name[:-1] if name[:-1] in self.per_row else name
+                label = name[:-1] if name[:-1] in self.number_or_array else name
                 raise ValueError(
                     f"{self.name}: {label} needs a gradient, which softfuse does not compute; "
                     f"expected {instead}"

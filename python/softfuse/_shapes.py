@@ -5,6 +5,8 @@ from typing import Any
 
 from softfuse._arguments import Dim
 
+FLOAT8_TYPES = ("float8_e4m3fn", "float8_e5m2")  # Only a cache of keys and values may have them.
+
 
 def class_dim(types: Mapping[str, str], given: Mapping[str, Any]) -> Any:
     """In a kernel's call. A product's is the last."""

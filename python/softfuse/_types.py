@@ -84,6 +84,7 @@ def _pair(
 
 _TYPES = {
     "floats": Type("Tensor", kinds="f"),
+    "cache": Type("Tensor", kinds="f"),
     "integers": Type("Tensor", kinds="i"),
     "numbers": Type("Tensor", kinds="if"),
     "booleans": Type("Tensor", kinds="b"),

@@ -22,13 +22,15 @@ inline DType dtype_from(DLDataType type) {
     return type.code == code && type.bits == bits;
   };
   if (is(kDLFloat, 32)) return DType::kFloat32;
-  // NumPy's bfloat16 cannot cross DLPack, and comes as uint16.
+  // NumPy's bfloat16 and float8 cannot cross DLPack, and come as integers that nothing else takes.
   if (is(kDLBfloat, 16) || is(kDLUInt, 16)) return DType::kBFloat16;
   if (is(kDLFloat, 16)) return DType::kFloat16;
   if (is(kDLFloat, 64)) return DType::kFloat64;
   if (is(kDLInt, 64)) return DType::kInt64;
   if (is(kDLInt, 32)) return DType::kInt32;
   if (is(kDLBool, 8)) return DType::kBool;
+  if (is(kDLFloat8_e4m3fn, 8) || is(kDLUInt, 8)) return DType::kFloat8E4M3;
+  if (is(kDLFloat8_e5m2, 8) || is(kDLInt, 8)) return DType::kFloat8E5M2;
   throw TypeError("softfuse: an array has a type that no operation takes");
 }
 
@@ -57,7 +59,7 @@ inline std::string type_of(std::int64_t /*target*/) { return "int"; }
 inline std::string type_of(std::size_t /*target*/) { return "bytes"; }
 inline std::string type_of(double /*target*/) { return "float"; }
 inline std::string type_of(const Scale& /*target*/) { return "float"; }
-inline std::string type_of(const Temperature& /*target*/) { return "float"; }
+inline std::string type_of(const NumberOrArray& /*target*/) { return "float"; }
 inline std::string type_of(const Axes& /*target*/) { return "axes?"; }
 inline std::string type_of(const Window& /*target*/) { return "window?"; }
 inline std::string type_of(const Piece& /*target*/) { return "piece?"; }
@@ -127,11 +129,11 @@ void read(ffi::AnyView value, Parts<AnyView>& parts) {
 
 inline void read(ffi::AnyView value, Scale& scale) { scale = value.cast<double>(); }
 
-inline void read(ffi::AnyView value, Temperature& temperature) {
+inline void read(ffi::AnyView value, NumberOrArray& factor) {
   if (const auto number = value.try_cast<double>()) {
-    temperature = *number;
+    factor = *number;
   } else {
-    read(value, temperature.emplace<ConstView>());
+    read(value, factor.emplace<ConstView>());
   }
 }
 

@@ -68,10 +68,13 @@ SOFTFUSE_INLINE constexpr Int round_up(Int value, std::type_identity_t<Int> mult
 SOFTFUSE_INLINE constexpr int size_of(DType dtype) {
   if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
   if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
-  return dtype == DType::kBool ? 1 : 2;
+  return dtype <= DType::kBFloat16 ? 2 : 1;
 }
 
 SOFTFUSE_INLINE constexpr bool is_float(DType dtype) { return dtype <= DType::kFloat64; }
+SOFTFUSE_INLINE constexpr bool is_float8(DType dtype) {
+  return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
+}
 
 // An element of a boolean mask. Any byte but 0 keeps its entry.
 struct Keep {

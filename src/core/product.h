@@ -115,6 +115,16 @@ SOFTFUSE_INLINE Span share_of(Span whole, int64_t part, int64_t parts) {
   return overlap(whole, {whole.first + part * size, whole.first + (part + 1) * size});
 }
 
+// A share of whole tiles, which lie end to end from `origin`. It starts at the edge of one.
+SOFTFUSE_INLINE Span share_in_tiles(Span whole, int tile, int64_t part, int64_t parts,
+                                    int64_t origin = 0) {
+  if (whole.size() == 0) return {};
+  const Span tiles{(whole.first - origin) / tile, ceil_div(whole.last - origin, tile)};
+  const Span own = share_of(tiles, part, parts);
+  const int64_t first = origin + own.first * tile;
+  return {.first = first, .last = clamped(whole.last, first, origin + own.last * tile)};
+}
+
 // The least span that has both.
 SOFTFUSE_INLINE Span hull(Span a, Span b) {
   if (a.size() == 0 || b.size() == 0) return a.size() == 0 ? b : a;

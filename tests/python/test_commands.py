@@ -112,10 +112,11 @@ def test_bench_checks_and_times_each_operation(capsys, device):
         )
 
 
-def test_bench_times_pages_beside_a_dense_cache(capsys, device):
+@pytest.mark.parametrize("more", [[], ["--cache", "float8_e4m3fn", "--batch-invariant"]])
+def test_bench_times_pages_beside_a_dense_cache(capsys, device, more):
     pytest.importorskip("torch")
     sizes = ["--shape", "3x4x1x96", "--key-heads", "2", "--page-size", "8", "--dtype", "float32"]
-    [result] = bench(capsys, *sizes, "--device", device, "--peers", "eager")
+    [result] = bench(capsys, *sizes, *more, "--device", device, "--peers", "eager")
     assert (result["operation"], result["page_size"]) == ("attention", 8)
     assert 0 < result["errors"]["softfuse"] < 1e-5
 

@@ -11,46 +11,12 @@ from softfuse._operator import OPERATORS
 
 torch = pytest.importorskip("torch")
 
-from unfused import assert_near, heads, randn  # noqa: E402
+from caches import dense, expected_apart, expected_of, in_pages, packed  # noqa: E402
+from unfused import assert_near, randn  # noqa: E402
 
 TYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 every_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
 two_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-
-
-def dense(device, dtype, lengths, queries=1, size=64, width=None, q_heads=4, key_heads=2):
-    batch, keys = len(lengths), max(lengths)
-    operands = heads(
-        device, dtype, queries, keys, size, width, (batch, q_heads), (batch, key_heads)
-    )
-    return [each.detach() for each in operands]
-
-
-def in_pages(k, v, lengths, page_size, first_seen=None):
-    """The pools, and the keywords of a paged call. Keys before `first_seen` are poisoned too."""
-    most = -(-k.shape[2] // page_size) + 1
-    order = torch.randperm(len(k) * most, generator=torch.Generator().manual_seed(0))
-    table = torch.tensor([-1, 2**31 - 1, len(order)]).repeat(len(order))[: len(order)]
-    table, order = table.view(-1, most), order.view(-1, most)
-    pools = [
-        each.new_full((order.numel(), page_size, *each.shape[1::2]), math.nan) for each in (k, v)
-    ]
-    for i, length in enumerate(lengths):
-        keys = torch.arange(first_seen(length) if first_seen else 0, length)
-        table[i, keys // page_size] = pages = order[i, keys // page_size]
-        for pool, each in zip(pools, (k, v), strict=True):
-            pool[pages, keys % page_size] = each[i].transpose(0, 1)[keys]
-    keywords = {"page_table": table.int(), "key_lengths": torch.tensor(lengths)}
-    return [each.transpose(1, 2) for each in pools], {
-        name: each.to(k.device) for name, each in keywords.items()
-    }
-
-
-def expected_of(q, k, v, lengths, **options):
-    lengths = torch.tensor(lengths, device=q.device)[:, None, None]
-    return OPERATORS["attention"].steps(
-        q.double(), k.double(), v.double(), lengths=lengths, **options
-    )
 
 
 def check(q, k, v, lengths, page_size, first_seen=None, **options):
@@ -67,7 +33,7 @@ def test_any_page_size(device, dtype, page_size):
 
 
 @two_types
-@pytest.mark.parametrize("queries", [1, 3, 140])
+@pytest.mark.parametrize("queries", [1, 3, 13, 140])
 def test_every_option(device, dtype, queries):
     lengths = [333, 2, 150]
     operands = dense(device, dtype, lengths, queries)
@@ -84,7 +50,7 @@ def test_every_option(device, dtype, queries):
 
 
 @two_types
-@pytest.mark.parametrize(("size", "width"), [(3, 5), (40, 24), (200, 136)])
+@pytest.mark.parametrize(("size", "width"), [(3, 5), (40, 24), (200, 136), (8, 264)])
 def test_any_head_size(device, dtype, size, width):
     lengths = [70, 131]
     check(*dense(device, dtype, lengths, 2, size, width), lengths, 40)
@@ -99,6 +65,13 @@ def test_a_long_sequence_is_split_among_work_tiles(device, dtype):
 def test_more_work_tiles_than_multiprocessors(best_device):
     lengths = [(37 * i) % 400 for i in range(150)]
     check(*dense(best_device, torch.float16, lengths), lengths, 16)
+
+
+def test_uneven_lengths_are_shared_out_by_the_device(best_device):
+    lengths = [20_000, *((97 * i) % 900 for i in range(40))]
+    check(
+        *dense(best_device, torch.bfloat16, lengths, size=16, q_heads=12, key_heads=4), lengths, 16
+    )
 
 
 @two_types
@@ -194,7 +167,9 @@ def test_a_bad_page_or_length_is_never_followed(backend, dtype, length, message)
         ({"q": np.ones((2, 3, 1, 8))}, "a multiple of 2 heads"),
         ({"causal": True}, 'causal is given with page_table; expected causal="lower_right"'),
         ({"lengths": 3}, "lengths is given with page_table"),
-        ({"cu_seqlens": [0, 1]}, "cu_seqlens is given with page_table"),
+        ({"cu_seqlens_k": [0, 1]}, "cu_seqlens_k is given with page_table"),
+        ({"q": np.ones((2, 2, 8))}, "for pages of shape .*, or cu_seqlens"),
+        ({"q": np.ones((2, 2, 8)), "cu_seqlens": [0, 2]}, r"expected \(1, most pages\)"),
     ],
 )
 def test_a_bad_argument_is_named(changes, message):
@@ -219,7 +194,7 @@ def small_call(device):
 
 def test_there_is_no_backward_pass(best_device):
     attend, (q, *others), _ = small_call(best_device)
-    with pytest.raises(ValueError, match="a paged call has no backward pass"):
+    with pytest.raises(ValueError, match=r"a call with pages, .* has no backward pass"):
         attend(q.requires_grad_(), *others).sum().backward()
 
 
@@ -250,3 +225,82 @@ def test_one_graph_serves_any_lengths_and_tables(cuda):
         paged["key_lengths"].copy_(torch.tensor(lengths))
         graph.replay()
         assert_near([out], [expected_of(q, k, v, lengths)])
+
+
+COUNTS, LENGTHS = [1, 150, 0, 3, 1, 40, 400, 17], [700, 150, 9, 64, 1, 333, 530, 17]
+
+
+@every_type
+@pytest.mark.parametrize("page_size", [1, 16, 256])
+def test_prefill_and_decoding_in_one_call(device, dtype, page_size):
+    q, k, v = dense(device, dtype, LENGTHS, max(COUNTS))
+    tokens, offsets = packed(q, COUNTS, before=2, after=70)
+    sinks = randn(4, device, grad=False)
+    for options in [{}, {"window": (45, 0), "softcap": 3.0, "sinks": sinks}]:
+        options["causal"] = "lower_right"
+        pools, paged = in_pages(k, v, LENGTHS, page_size)
+        out, state = sf.attention(
+            tokens, *pools, cu_seqlens=offsets, return_state=True, **paged, **options
+        )
+        assert_near([out[:, 2:-70]], [expected_apart(q, k, v, COUNTS, LENGTHS, **options)])
+        for padding in (slice(2), slice(-70, None)):
+            assert not out[:, padding].any()
+            assert not state.sum[:, padding].any()
+
+
+@two_types
+def test_many_packed_sequences_with_a_mask(best_device, dtype):
+    counts = [1 + (i % 50 == 0) * 45 + i % 3 for i in range(300)]
+    lengths = [count + (41 * i) % 80 for i, count in enumerate(counts)]
+    q, k, v = dense(best_device, dtype, lengths, max(counts), size=16)
+    (tokens, offsets), (pools, paged) = packed(q, counts), in_pages(k, v, lengths, 8)
+    mask = randn(paged["page_table"].shape[1] * 8, best_device) > -1
+    options = {"cu_seqlens": offsets, "causal": "lower_right"} | paged
+    expected = expected_apart(
+        q, k, v, counts, lengths, mask=mask[: k.shape[2]], causal="lower_right"
+    )
+    assert_near([sf.attention(tokens, *pools, **options, mask=mask)], [expected])
+
+
+def test_packed_queries_as_plain_steps():
+    counts, lengths = [1, 5, 2], [20, 5, 11]
+    q, k, v = dense("cpu", torch.float32, lengths, 5)
+    (tokens, offsets), (pools, paged) = packed(q, counts, 1, 1), in_pages(k, v, lengths, 4)
+    options = {"cu_seqlens": offsets, "causal": "lower_right", "mask": randn(24, "cpu") > -1}
+    options |= {"k_scale": torch.rand(3, 2), "v_scale": torch.rand(3, 1)} | paged
+    steps = OPERATORS["attention"].steps(tokens.nan_to_num(), *pools, **options)
+    assert_near([sf.attention(tokens, *pools, **options)], [steps])
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens", "key_lengths", "page_table"])
+@pytest.mark.parametrize("bad", [-5, 2**30])
+def test_a_bad_value_spoils_only_its_packed_sequences(device, name, bad):
+    counts, lengths = [1, 90, 1, 70, 2], [100, 90, 40, 200, 30]
+    q, k, v = dense(device, torch.float16, lengths, 90)
+    (tokens, offsets), (pools, paged) = packed(q, counts), in_pages(k, v, lengths, 16)
+    options = {"cu_seqlens": offsets, "causal": "lower_right"} | paged
+    expected = sf.attention(tokens, *pools, **options)
+    options[name][2:4] = bad
+    if device.type == "cpu":
+        with pytest.raises(ValueError, match=f"{name} holds {bad}"):
+            sf.attention(tokens, *pools, **options)
+        return
+    found = sf.attention(tokens, *pools, **options)
+    assert_near([found[:, [0, -2, -1]]], [expected[:, [0, -2, -1]]])
+    assert found[:, 91:162].isnan().all()
+
+
+def test_one_graph_serves_any_mix(cuda):
+    q, k, v = dense("cuda", torch.bfloat16, [2000] * 3, 300, size=128)
+    pools, paged = in_pages(k, v, [2000] * 3, 16)
+    tokens, offsets = packed(q, [100] * 3, after=2)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = sf.attention(tokens, *pools, cu_seqlens=offsets, causal="lower_right", **paged)
+    for counts, lengths in ([1, 1, 1], [2000, 5, 900]), ([1, 300, 1], [1999, 1000, 1]):
+        new = *packed(q, counts, after=302 - sum(counts)), torch.tensor(lengths)
+        for each, values in zip((tokens, offsets, paged["key_lengths"]), new, strict=True):
+            each.copy_(values)
+        graph.replay()
+        expected = expected_apart(q, k, v, counts, lengths, causal="lower_right")
+        assert_near([out[:, : sum(counts)]], [expected])

@@ -69,6 +69,7 @@ def is_one_call(kernel: Kernel, given: Given, stacked: Given, batched: Collectio
     has_own_layer = {*LAYERS} & {*batched, *_wanted(kernel, given)}
     return not (
         given.get("dropout")
+        or ("k" in stacked and given.get("batch_invariant"))  # One more axis changes the kernel.
         or "draft" in stacked
         or "seed" in given  # A number would count rows through the whole batch.
         or (is_loss and REDUCTIONS[given["reduction"]] != "none")
@@ -76,9 +77,7 @@ def is_one_call(kernel: Kernel, given: Given, stacked: Given, batched: Collectio
         or rank < (2 if has_band(given) else 1)
         or has_own_layer
         or ("v" in stacked and min(_ranks_of_operands(stacked)) < 2)
-        or "sinks" in stacked
-        or "cu_seqlens" in stacked
-        or "key_lengths" in stacked
+        or {"sinks", "cu_seqlens", "key_lengths", "k_scales", "v_scales"} & stacked.keys()
         or not all(-rank <= axis < rank for axis in listed)
         or len(listed) != len(reduced_axes(rank, listed))
     )

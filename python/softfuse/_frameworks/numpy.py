@@ -1,4 +1,4 @@
-"""NumPy arrays, with bfloat16 from ml_dtypes."""
+"""NumPy arrays, with bfloat16 and float8 from ml_dtypes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,8 @@ from softfuse._operator import REDUCED, Given, Kernel, Result
 from softfuse._shapes import reduced_type
 
 _BUILT_IN_FLOATS = frozenset(np.dtype(name) for name in ("float16", "float32", "float64"))
+# NumPy's DLPack lacks these. See dtype_from() in src/bindings/values.h.
+_STAND_INS = {"bfloat16": np.uint16, "float8_e4m3fn": np.uint8, "float8_e5m2": np.int8}
 
 
 def is_float_type(dtype: np.dtype[Any]) -> bool:
@@ -126,8 +128,8 @@ class NumpyFramework(Framework):
         if not isinstance(value, self.array_class):
             return value
         array: Any = value
-        if array.dtype not in _BUILT_IN_FLOATS and array.dtype.name == "bfloat16":
-            array = array.view(np.uint16)
+        if array.dtype not in _BUILT_IN_FLOATS and array.dtype.name in _STAND_INS:
+            array = array.view(_STAND_INS[array.dtype.name])
         return tvm_ffi.from_dlpack(self.capsule(array))
 
 

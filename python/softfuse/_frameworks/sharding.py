@@ -24,6 +24,7 @@ _OPERANDS = ("x", "k", "v", "weight", "state_max")
 _PER_ROW = ("counted", "lengths", "state_max", "state_sum", "target", *OF_REQUESTS)
 _RESULTS_PER_ROW = ("out", "max", "sum", "logprobs", "entropies", "predicted", "tokens", "ranks")
 _SEVERAL_PER_ROW = ("x", "part", "saved", "values", "indices", "logits", "allowed")
+_SCALES = ("k_scales", "v_scales")
 _WHOLE = ("class_weight", "cu_seqlens", "cu_seqlens_k", "denominator", "seed")
 
 
@@ -54,7 +55,15 @@ class Axes:
         """The labels of an argument or a result. An axis that is broadcast has none."""
         name = name.removeprefix("grad_").removeprefix("kept_")
         labels = ([None] * len(shape) + self._last_labels(name, len(shape)))[::-1][: len(shape)]
-        may_broadcast = name in (*BROADCAST, "seeds", "x", "sinks", "state_max", "state_sum")
+        may_broadcast = name in (
+            *BROADCAST,
+            *_SCALES,
+            "seeds",
+            "x",
+            "sinks",
+            "state_max",
+            "state_sum",
+        )
         may_broadcast &= name not in LAYERS and (name != "x" or "v" in self._given)
         pairs = zip(labels[::-1], shape, strict=True)
         return [None if may_broadcast and size == 1 else label for label, size in pairs]
@@ -111,12 +120,16 @@ class Axes:
         of_keys: list[Label] = [*rows[:-1], CLASSES, None]
         if "page_table" in given:  # Any sequence may have any page.
             of_keys = [*rows[-2:-1], None, None]
+        # Packed sequences have no axis of their own, and others may have several.
+        sequences = rows[0] if len(rows) == 3 and "cu_seqlens" not in given else None
+        if name in _SCALES:
+            return [sequences, *rows[-2:-1]]
         others: Mapping[str, list[Label]] = {
             "k": of_keys,
             "v": of_keys,
             "sinks": rows[:-1],
-            "page_table": [*rows[:1], None],
-            "key_lengths": rows[:1],
+            "page_table": [sequences, None],
+            "key_lengths": [sequences],
             "weight": [CLASSES, None],
             "bias": [CLASSES],
         }
@@ -137,6 +150,8 @@ class Axes:
                 return False
             if (is_placed or "draft" in given) and label == self._rows[-1]:
                 return False
+            if len(self._rows) > 3 and label in self._rows[:-2] and given.keys() & _SCALES:
+                return False
         # Shapes that do not fit must stay whole, for the library to refuse.
         largest = max([size for _, size in sizes])
         is_heads = "k" in given and [label] == self._rows[-2:-1]
@@ -149,7 +164,7 @@ class Axes:
 
 
 def _is_keys(name: str) -> bool:
-    return name.removeprefix("grad_") in ("k", "v")
+    return name.removeprefix("grad_") in ("k", "v", *_SCALES)
 
 
 def _of_scores(kernel: Kernel, given: Given) -> list[Label]:

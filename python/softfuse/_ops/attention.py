@@ -1,6 +1,5 @@
 """Attention: softmax between two products."""
 
-import math
 from typing import Any, Literal, NamedTuple, overload
 
 from typing_extensions import Unpack
@@ -8,11 +7,11 @@ from typing_extensions import Unpack
 from softfuse._arguments import Array, ArrayT, Numbers
 from softfuse._calls import call
 from softfuse._operator import Given, Operator, Product, Result
+from softfuse._ops.attention_steps import attention_steps
 from softfuse._ops.examples import Example, Normal, Sizes
-from softfuse._ops.matmul import count_scores, product_shapes, product_steps
+from softfuse._ops.matmul import count_scores, product_shapes
 from softfuse._ops.states import SoftmaxState
 from softfuse._scores import ScoreOptions
-from softfuse._steps import Rows, arange, in_band, is_boolean, is_tensor, namespace
 
 
 @overload
@@ -26,6 +25,9 @@ def attention(
     cu_seqlens_k: Array | Numbers | None = None,
     page_table: Array | Numbers | None = None,
     key_lengths: Array | Numbers | None = None,
+    k_scale: Array | Numbers | None = None,
+    v_scale: Array | Numbers | None = None,
+    batch_invariant: bool = False,
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: Literal[False] = False,
@@ -44,6 +46,9 @@ def attention(
     cu_seqlens_k: Array | Numbers | None = None,
     page_table: Array | Numbers | None = None,
     key_lengths: Array | Numbers | None = None,
+    k_scale: Array | Numbers | None = None,
+    v_scale: Array | Numbers | None = None,
+    batch_invariant: bool = False,
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: Literal[True],
@@ -61,6 +66,9 @@ def attention(
     cu_seqlens_k: Array | Numbers | None = None,
     page_table: Array | Numbers | None = None,
     key_lengths: Array | Numbers | None = None,
+    k_scale: Array | Numbers | None = None,
+    v_scale: Array | Numbers | None = None,
+    batch_invariant: bool = False,
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: bool = False,
@@ -76,6 +84,7 @@ def attention(
     Args:
         q: `(..., heads, queries, size)`. The leading axes of `q`, `k` and `v` broadcast.
         k: `(..., key heads, keys, size)`. A group of neighbouring heads shares each key head.
+            `k` and `v` may have a narrower type than `q`, such as float8, without a backward pass.
         v: `(..., key heads, keys, value size)`.
         sinks: `(heads,)`. One more score in each row, with no value vector. No option changes it.
         cu_seqlens: `(sequences + 1,)` integers, for sequences that are packed end to end: where
@@ -85,6 +94,10 @@ def attention(
         page_table: `(sequences, most pages)` integers: each sequence's pages, in order. `k` and `v`
             are then `(pages, key heads, page size, size)`, and there is no backward pass.
         key_lengths: With it, `(sequences,)`: how many keys each has, with the new tokens'.
+        k_scale: What is stored in `k` is multiplied by this number, or by an array that broadcasts
+            to `(sequences, key heads)`. There is then no backward pass.
+        v_scale: The same for `v`.
+        batch_invariant: Give a query's result the same bits in any batch, and with any pages.
         dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
         seed: The seed for dropout. Without one, tensors use PyTorch's generator.
         return_state: Also return each row's state, for `merge_outputs`.
@@ -112,6 +125,12 @@ def attention(
         given["cu_seqlens_k"] = cu_seqlens_k
     if page_table is not None or key_lengths is not None:
         given["page_table"], given["key_lengths"] = page_table, key_lengths
+    if k_scale is not None:
+        given["k_scale"] = k_scale
+    if v_scale is not None:
+        given["v_scale"] = v_scale
+    if batch_invariant:
+        given["batch_invariant"] = True
     if "scale" in score:
         given["own_scale"] = score.pop("scale")
     if type(dropout) is not float or dropout != 0:
@@ -156,68 +175,11 @@ def _products(given: Given) -> list[Product]:
 
 
 def _autocast(given: Given, dtype: Any) -> Given:
+    k = given["k"]
+    if k.itemsize == 1 or ("page_table" in given and k.itemsize < 8):
+        # To convert all of a cache would take far longer than to attend to it.
+        return {"x": given["x"].to(dtype if k.itemsize == 1 else k.dtype)}
     return {name: given[name].to(dtype) for name in _OPERANDS if given[name].itemsize < 8}
-
-
-def _steps(q: Any, k: Any, v: Any, *, scale: float | None = None, **options: Any) -> Any:
-    if options.get("page_table") is not None:
-        options["lengths"] = options.pop("key_lengths")[:, None, None]
-        k, v = _from_pages(q, k, v, options.pop("page_table"), options)
-    heads = max(each.shape[-3] if each.ndim > 2 else 1 for each in (q, k, v))
-    k, v = _for_each_head(k, heads), _for_each_head(v, heads)
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    if options.get("style") == "naive":  # The queries are fewer than the scores.
-        q, scale = q * scale, 1.0
-    scores = q @ k.swapaxes(-1, -2)
-    return product_steps(scores, v, scale=scale, **_unpacked(scores, **options))
-
-
-def _from_pages(q: Any, k: Any, v: Any, table: Any, options: Given) -> list[Any]:
-    """Dense keys and values, which are 0 where no query sees them."""
-    xp, table = namespace(q), table.clip(0, k.shape[0] - 1)
-    k, v = (
-        each[table].swapaxes(1, 2).reshape(table.shape[0], each.shape[1], -1, each.shape[3])
-        for each in (k, v)
-    )
-    band: Given = {name: options.get(name) for name in ("lengths", "causal", "window", "piece")}
-    scores = xp.broadcast_to(q[:, :1, :, :1], (q.shape[0], 1, q.shape[2], k.shape[2]))
-    is_seen = xp.broadcast_to(Rows(scores, **band).keep, scores.shape).any(-2)[..., None]
-    return [xp.where(is_seen, each, 0) for each in (k, v)]
-
-
-def _unpacked(
-    scores: Any, cu_seqlens: Any = None, cu_seqlens_k: Any = None, **options: Any
-) -> dict[str, Any]:
-    """The options, with a mask for the offsets and for all that counts within a sequence."""
-    if cu_seqlens is None:
-        return options
-    xp, (queries, keys) = namespace(scores), scores.shape[-2:]
-    of_keys = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
-    query = arange(queries, scores)[:, None]
-    # A token outside every sequence gets one that begins where it ends.
-    after = (cu_seqlens <= query).sum(-1)[:, None]  # ONNX has no searchsorted.
-    first, last = (after - 1).clip(0, None), after.clip(0, cu_seqlens.shape[0] - 1)
-    key = arange(keys, scores) + (options.get("piece") or (0,))[0] - of_keys[first]
-
-    total = of_keys[last] - of_keys[first]
-    if (lengths := options.pop("lengths", None)) is not None:
-        total = total.clip(None, lengths if isinstance(lengths, int) else lengths[..., None])
-    keep = (key >= 0) & (key < total)
-    causal = options.pop("causal", False)
-    left, right = options.pop("window", None) or (None, None)
-    if causal or (left, right) != (None, None):
-        is_lower = causal == "lower_right"
-        diagonal = query - cu_seqlens[last] + total if is_lower else query - cu_seqlens[first]
-        keep = keep & in_band(key, diagonal, left, 0 if causal else right)
-    if (mask := options.get("mask")) is not None:
-        keep = keep & mask if is_boolean(mask) else xp.where(keep, mask, -math.inf)
-    return options | {"mask": keep}
-
-
-def _for_each_head(x: Any, heads: int) -> Any:
-    if x.ndim < 3 or x.shape[-3] == heads:
-        return x
-    return (x.repeat_interleave if is_tensor(x) else x.repeat)(heads // x.shape[-3], -3)
 
 
 def _example(sizes: Sizes) -> Example:
@@ -236,10 +198,20 @@ _ATTENTION = Operator(
     _shapes,
     keeps=("out", "max", "sum"),
     labels={"x": "q", "own_scale": "scale"},
-    added=("cu_seqlens", "cu_seqlens_k", "page_table", "key_lengths"),
+    added=(
+        "cu_seqlens",
+        "cu_seqlens_k",
+        "page_table",
+        "key_lengths",
+        "k_scale",
+        "k_scales",
+        "v_scale",
+        "v_scales",
+        "batch_invariant",
+    ),
     gradient_orders=dict.fromkeys(_OPERANDS, "heads"),
     autocast=_autocast,
     products=_products,
-    steps=_steps,
+    steps=attention_steps,
     example=_example,
 )

@@ -109,6 +109,7 @@ def linear_token_logprobs(
     predictions: Literal[False] = False,
     max_workspace: int | None = None,
     tf32: bool = False,
+    batch_invariant: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT: ...
 @overload
@@ -123,6 +124,7 @@ def linear_token_logprobs(
     predictions: Literal[True],
     max_workspace: int | None = None,
     tf32: bool = False,
+    batch_invariant: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> tuple[ArrayT, ...]: ...
 @overload
@@ -137,6 +139,7 @@ def linear_token_logprobs(
     predictions: Literal[False] = False,
     max_workspace: int | None = None,
     tf32: bool = False,
+    batch_invariant: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> tuple[ArrayT, ArrayT]: ...
 def linear_token_logprobs(
@@ -150,6 +153,7 @@ def linear_token_logprobs(
     predictions: bool = False,
     max_workspace: int | None = None,
     tf32: bool = False,
+    batch_invariant: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> Any:
     """`token_logprobs(x @ weight.T + bias, target)`, within a memory limit.
@@ -164,6 +168,7 @@ def linear_token_logprobs(
         predictions: Also return each row's first largest class, as `token_logprobs` does.
         max_workspace: The limit in bytes, as in `linear_cross_entropy`.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+        batch_invariant: Give a row's results the same bits in any batch.
         **score: See `ScoreOptions`. The scores are made from the logits.
 
     Returns:
@@ -188,6 +193,8 @@ def linear_token_logprobs(
     }
     if predictions:
         given["predictions"] = True
+    if batch_invariant:
+        given["batch_invariant"] = True
     return token_results(call(_TOKENS, given, score), entropy, predictions)
 
 
@@ -282,7 +289,7 @@ _TOKENS = Operator(
     "linear_token_logprobs",
     token_shapes,
     keeps=("saved",),
-    added=("predictions",),
+    added=("predictions", "batch_invariant"),
     check=check_layer,
     products=layer_products,
     autocast=autocast_layer,

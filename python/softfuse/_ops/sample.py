@@ -102,6 +102,7 @@ def linear_sample(
     logprobs: Logprobs | None = None,
     top: int = 0,
     tf32: bool = False,
+    batch_invariant: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> Sample:
     """`sample(x @ weight.T + bias)`, without a large array of logits.
@@ -111,6 +112,7 @@ def linear_sample(
         weight: `(classes, features)`, in the type of `x`.
         bias: `(classes,)`.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+        batch_invariant: Give a row's logits, and so its results, the same bits in any batch.
 
     The other arguments and the result are those of `sample`.
 
@@ -121,6 +123,8 @@ def linear_sample(
         tensor([2])
     """
     given = {"x": x, "weight": weight, "bias": bias, "tf32": tf32}
+    if batch_invariant:
+        given["batch_invariant"] = True
     given |= {"seed": seed, "position": position, "logprobs_of": logprobs, "top": top}
     given |= _filters(top_k, top_p, min_p, joint, allowed)
     return _as_sample(call(_LINEAR_SAMPLE, given, score), logprobs, top)

@@ -53,6 +53,8 @@ class Case:
     width: int = DEFAULT.width
     key_heads: int | None = None  # Of attention, if fewer than its heads.
     page_size: int | None = None  # Of its keys and values, for softfuse alone.
+    cache: str | None = None  # The float8 type of those pages.
+    batch_invariant: bool = False  # Of that call.
     tf32: bool = False
     # Of a linear layer, whose logits have `shape`.
     features: int = DEFAULT.features
@@ -131,7 +133,9 @@ class Case:
     def operand_bytes(self) -> list[int]:
         """For each argument. Labels count as nothing."""
         arguments = self.arguments.values()
-        return [self.bytes_of(each.shape) if isinstance(each, Normal) else 0 for each in arguments]
+        sizes = [self.bytes_of(each.shape) if isinstance(each, Normal) else 0 for each in arguments]
+        narrowing = np.dtype(self.dtype).itemsize if self.cache else 1
+        return sizes[:1] + [size // narrowing for size in sizes[1:]]
 
     @property
     def passes(self) -> int:
@@ -173,6 +177,8 @@ class Case:
             f"d={self.width:,}": self.kind.is_product,
             f"{self.key_heads} key heads": self.key_heads,
             f"pages of {self.page_size}": self.page_size,
+            f"in {self.cache}": self.cache,
+            "batch-invariant": self.batch_invariant,
             f"{self.layout}": self.layout,
             "transposed": self.transposed,
             "tf32": self.tf32,

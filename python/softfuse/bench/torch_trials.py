@@ -101,7 +101,8 @@ class TorchTrial(Trial):
         passes = (lambda x: (x.sum(), x * 2)) if kind.is_step and not kind.is_head else torch.sum
         if kind.is_attention:  # Over a copy of all three, so that the fixed cost counts once.
             inputs = self.work.inputs
-            joined = {id(each[0]): torch.cat([*map(torch.flatten, each)]) for each in inputs}
+            count = sum(sizes) // self.x.itemsize  # Less, beside a float8 cache.
+            joined = {id(qkv[0]): torch.cat([*map(torch.flatten, qkv)])[:count] for qkv in inputs}
             return lambda q, *_: passes(joined[id(q)])
         return lambda *arguments: passes(arguments[largest])
 

@@ -90,6 +90,8 @@ def _cases(flags: argparse.Namespace, operation: str, dtype: str, on_gpu: bool) 
             "layout": flags.layout,
             "key_heads": flags.key_heads,
             "page_size": flags.page_size,
+            "cache": flags.cache,
+            "batch_invariant": flags.batch_invariant,
             "transposed": flags.transposed,
             "max_workspace": flags.max_workspace and flags.max_workspace * 2**20,
             "ignored": flags.ignored,

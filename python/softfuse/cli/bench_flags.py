@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from softfuse._shapes import FLOAT8_TYPES
 from softfuse.bench import patterns
 from softfuse.bench.cases import DEFAULT, DTYPES, LAYOUTS, MASKS, REQUESTS, Case
 from softfuse.bench.contenders import PEERS
@@ -40,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several("--width", help=width, metavar="D")
     add("--key-heads", type=_positive, help="for attention, where fewer than a --shape's heads")
     add("--page-size", type=_positive, help="for attention: softfuse reads from shuffled pages")
+    add("--cache", choices=FLOAT8_TYPES, help="with --page-size: the type of the pages")
+    add("--batch-invariant", action="store_true", help="with --page-size")
     layer = "for the linear operations: rows, features and classes, such as 64x768x50257"
     several("--layer", type=_shape, help=layer)
     features = f"where each --shape or --length is a layer's logits' (default: {DEFAULT.features})"
@@ -193,6 +196,8 @@ def mistakes(flags: argparse.Namespace) -> Iterator[str]:
         fit = all(len(shape) == 4 and shape[-1] % size == 0 for shape in shapes)
         if operations != {"attention"} or flags.length or not (shapes and fit):
             yield "--page-size needs the operation attention, and 4-axis shapes of whole pages"
+    elif flags.cache or flags.batch_invariant:
+        yield "--cache and --batch-invariant need --page-size"
 
     for path in filter(None, (flags.json, flags.plot)):
         check_writable(path)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import softfuse as sf
-from softfuse.transformers import _packing, _sdpa
+from softfuse.transformers import _batching, _packing, _sdpa
 from softfuse.transformers._masks import Mask
 from softfuse.transformers._structure import Structure
 
@@ -30,6 +30,7 @@ _HARMLESS = frozenset(
         *("vision_feature_layer", "vision_feature_select_strategy", "vision_aspect_ratio"),
     )
 )
+_KNOWN_IN_A_BATCH = _HARMLESS | _batching.KEYWORDS
 
 
 def attend(
@@ -54,16 +55,31 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """For `AttentionInterface`. Every argument is honoured, known to be harmless, or refused."""
+    is_batched = "write_index" in others
+    known = _KNOWN_IN_A_BATCH if is_batched else _HARMLESS
     for name, given in others.items():
-        if given is not None and name not in _HARMLESS:
+        if given is not None and name not in known:
             raise TypeError(
                 f"softfuse: {type(module).__name__} got the argument {name!r}, whose effect on "
                 "attention is unknown; leave it out, or use patch(model, attention=False)"
             )
     if output_attentions:
         warnings.warn("softfuse never stores attention weights; unpatch() for those", stacklevel=2)
+    sinks = sinks if s_aux is None else s_aux
+    if is_batched:
+        if indices is not None or position_bias is not None:
+            raise TypeError(
+                f"softfuse: {type(module).__name__} has a bias or picks its keys, which "
+                "generate_batch cannot serve; use generate, or unpatch the model"
+            )
+        operands, cuts = (query, key, value), (cu_seq_lens_q, cu_seq_lens_k)
+        scores = {"scale": scaling, "softcap": softcap, "sinks": sinks}
+        return _batching.attend(module, operands, cuts, others, **scores), None
 
     if attention_mask is None:
+        extras = (softcap, sinks, position_bias, indices, cu_seq_lens_q, cu_seq_lens_k)
+        if _sdpa.is_decoding(query) and not module.training and all(e is None for e in extras):
+            return sf.attention(query, key, value, scale=scaling).transpose(1, 2), None
         _refuse_a_guess(module, query, is_causal)
     shared = attention_mask if isinstance(attention_mask, Mask) else None
     structure = Structure(mask=attention_mask) if shared is None else shared.for_attention()
@@ -87,7 +103,6 @@ def attend(
         structure = structure.with_mask(_selected(indices, key.shape[-2]))
     structure = structure.with_mask(position_bias).for_one_row(batch, length)
     causal, window, lengths, mask, offsets = structure
-    sinks = sinks if s_aux is None else s_aux
     dropout = dropout if module.training else 0.0
 
     is_plain = (

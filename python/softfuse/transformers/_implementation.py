@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from softfuse.transformers import _batching
 from softfuse.transformers._attention import attend
 from softfuse.transformers._masks import create_mask
 
@@ -98,5 +99,6 @@ def _check(self: PreTrainedModel, requested_attention: str | None, *rest: Any, *
 
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, create_mask)
+_batching.admit(NAME)
 # Every part of a model asks this as it is built. Transformers has no hook for a check of ours.
 PreTrainedModel.get_correct_attn_implementation = _check  # type: ignore[method-assign]

@@ -92,8 +92,9 @@ def create_mask(
     structure = structure_of(**others) if q_length > 1 else None
     if structure is None:
         visible = sdpa_mask(allow_is_causal_skip=is_causal and allow_is_causal_skip, **others)
-        # A lone query is the last, and sees every key.
-        is_skipped = is_causal and visible is None and q_length > 1
+        is_skipped = is_causal and visible is None
+        if is_skipped and q_length == 1:  # It is the last, and sees every key.
+            return None
         structure = Structure("upper_left" if is_skipped else False, mask=visible)
     may_skip = others.get("allow_is_bidirectional_skip")
     if may_skip and not structure.causal and all(each is None for each in structure[1:]):

@@ -44,6 +44,12 @@ def is_faster(query: Tensor, keys: int, is_causal: bool, dropout: float) -> bool
     return is_small or (query.requires_grad and trains_slowly) or not _is_hopper(query.device.index)
 
 
+def is_decoding(query: Tensor) -> bool:
+    """A call that waits for the host, and for which cuDNN would plan anew at each length."""
+    is_lone = query.shape[-2] == 1 and query.is_cuda and query.dtype.itemsize == 2
+    return is_lone and not (query.requires_grad or torch.compiler.is_compiling())
+
+
 def attention(
     query: Tensor,
     key: Tensor,

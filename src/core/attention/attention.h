@@ -14,6 +14,10 @@ struct Attending : Problem {
   Operand sinks{};
   Packing packing{};
   int64_t queries = 0;  // Of one head. A matrix may have those of several.
+  int64_t key_heads = 1;
+  int64_t group = 1;                      // Heads that share each of those.
+  bool has_one_axis_of_sequences = true;  // Or none.
+  bool is_invariant = false;  // Nothing that sets a row's bits may follow from other sequences.
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t depth() const { return q.first.columns; }
 
@@ -40,11 +44,16 @@ SOFTFUSE_INLINE MatrixView row_of(const MatrixView& matrix, int64_t key) {
 }
 
 struct AttentionProblem : Attending<MatmulProblem> {
-  [[nodiscard]] SOFTFUSE_INLINE MatrixView k_of(int64_t matrix) const {
-    return k.at(batch, matrix);
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView k_of(const MatmulWorkTile& work_tile) const {
+    return k.at(batch, work_tile.matrix);
   }
-  [[nodiscard]] SOFTFUSE_INLINE MatrixView v_of(int64_t matrix) const {
-    return v.at(batch, matrix);
+  [[nodiscard]] SOFTFUSE_INLINE MatrixView v_of(const MatmulWorkTile& work_tile) const {
+    return v.at(batch, work_tile.matrix);
+  }
+
+  // By a bad value among its options.
+  [[nodiscard]] SOFTFUSE_INLINE bool is_spoiled(int64_t row) const {
+    return visible_keys.is_spoiled(row);
   }
 
   // A sink comes last, so that the keys' weights are not small beside it while they are rounded.

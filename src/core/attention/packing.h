@@ -59,8 +59,21 @@ struct Offsets {
 struct Packing {
   Offsets queries{};
   Offsets keys{};
+  Operand key_lengths{};  // In pages, each sequence's keys count from 0, up to `keys.tokens`.
 
   [[nodiscard]] SOFTFUSE_INLINE bool present() const { return queries.count > 0; }
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t sequences() const { return queries.count - 1; }
+
+  // For the padding too, so that it can look up what a sequence has.
+  [[nodiscard]] SOFTFUSE_INLINE int64_t nearest_sequence(int64_t sequence) const {
+    return larger(smaller(sequence, sequences() - 1), 0);
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE Span keys_of(int64_t sequence) const {
+    if (!key_lengths.present()) return keys.span(sequence);
+    return {0, key_lengths.integer_at(sequence * key_lengths.strides.step[0])};
+  }
 
   // Whether a row's query lies before the first sequence, or after the last.
   [[nodiscard]] SOFTFUSE_INLINE bool leaves_out(int64_t row) const {
@@ -102,11 +115,11 @@ struct VisibleKeysMap {
   [[nodiscard]] SOFTFUSE_INLINE Span keys_of(int64_t row) const {
     const int64_t token = row % packing.queries.tokens;
     const int64_t sequence = packing.queries.sequence_of(token);
-    if (sequence < 0 || sequence == packing.queries.count - 1) {
+    if (sequence < 0 || sequence == packing.sequences()) {
       return packing.leaves_out(row) ? Span{} : VisibleKeys::spoiled();
     }
     const Span queries = packing.queries.span(sequence);
-    const Span keys = packing.keys.span(sequence);
+    const Span keys = packing.keys_of(sequence);
     if (!packing.queries.has(queries) || !packing.keys.has(keys) ||
         packing.queries.disputes(sequence, token)) {
       return VisibleKeys::spoiled();

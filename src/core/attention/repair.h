@@ -11,9 +11,20 @@
 //   from(value, lane)  another lane's value
 #pragma once
 
-#include "core/attention/attention.h"
+#include "core/attention/pages.h"
 
 namespace softfuse {
+
+// Only pages may hold float8, so dense problems get no code for it.
+SOFTFUSE_EITHER_SIDE
+template <class Real, class Source, class Visit>
+SOFTFUSE_INLINE auto visit_dtype_in(const Source& source, const Visit& visit) {
+  if constexpr (std::is_same_v<Source, PagedMatrix>) {
+    return visit_stored_dtype<Real>(source.first_slot.dtype, visit);
+  } else {
+    return visit_dtype<Real>(source.dtype, visit);
+  }
+}
 
 // A weighted sum of some columns of a matrix's rows.
 template <class Real, class Team>
@@ -37,7 +48,7 @@ class KeySum {
       const double own = Team::from(weight, lane);
       if (Team::from(static_cast<int>(counts), lane) == 0) continue;
       const MatrixView row = row_of(source, first_row + lane).cut({0, 1}, columns);
-      visit_dtype<Real>(row.dtype, [&]<class T>(T /*element*/) {
+      visit_dtype_in<Real>(source, [&]<class T>(T /*element*/) {
         const T* first = reinterpret_cast<const T*>(row.data);
         for_each_sum(row.columns, [&](int64_t column, Compensated& sum) {
           const double term = own * widen(first[column * row.column_step]);
@@ -77,20 +88,32 @@ class KeySum {
   Compensated sums_[Team::kColumns] = {};
 };
 
-// Of a row of each of two matrices of one type, over the columns of the first.
-template <class Real>
-SOFTFUSE_INLINE Real dot_of_rows(const MatrixView& a, int64_t of_a, const MatrixView& b,
-                                 int64_t of_b) {
-  return visit_dtype<Real>(a.dtype, [&]<class T>(T /*element*/) {
-    const T* left = reinterpret_cast<const T*>(a.data) + of_a * a.row_step;
-    const T* right = reinterpret_cast<const T*>(b.data) + of_b * b.row_step;
-    double sum = 0;
-    SOFTFUSE_ROLLED
-    for (int64_t i = 0; i < a.columns; ++i, left += a.column_step, right += b.column_step) {
-      sum += static_cast<double>(widen(*left)) * widen(*right);
+// Over the columns of `a`, whose elements are As. Those of `b` are Bs.
+template <class A, class B>
+SOFTFUSE_INLINE double dot_of(const MatrixView& a, const MatrixView& b) {
+  const A* left = reinterpret_cast<const A*>(a.data);
+  const B* right = reinterpret_cast<const B*>(b.data);
+  double sum = 0;
+  SOFTFUSE_ROLLED
+  for (int64_t i = 0; i < a.columns; ++i, left += a.column_step, right += b.column_step) {
+    sum += static_cast<double>(widen(*left)) * widen(*right);
+  }
+  return sum;
+}
+
+// Of a row of each of two matrices, which have one type unless the first is in pages.
+SOFTFUSE_EITHER_SIDE
+template <class Real, class Source>
+SOFTFUSE_INLINE Real dot_of_rows(const Source& a, int64_t of_a, const MatrixView& b, int64_t of_b) {
+  const MatrixView left = row_of(a, of_a);
+  const MatrixView right = row_of(b, of_b);
+  return static_cast<Real>(visit_dtype_in<Real>(a, [&]<class A>(A /*element*/) {
+    if constexpr (std::is_same_v<Source, PagedMatrix>) {
+      return visit_dtype<Real>(b.dtype, [&]<class B>(B) { return dot_of<A, B>(left, right); });
+    } else {
+      return dot_of<A, A>(left, right);
     }
-    return static_cast<Real>(sum);
-  });
+  }));
 }
 
 // Row `i` of a work tile's matrix, over the work tile's `keys`. Calls `write(column, value)` for
@@ -106,6 +129,12 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulWorkTile&
   };
   const Span own = overlap(work_tile.columns, {0, problem.width()});
   keys = overlap(keys, row.visible);
+  [[maybe_unused]] Real k_scale = 1;
+  Real v_scale = 1;
+  if constexpr (kIsPaged<Problem>) {
+    k_scale = problem.template scale_of<Real>(problem.k_scale, work_tile.sequence, row.index);
+    v_scale = problem.template scale_of<Real>(problem.v_scale, work_tile.sequence, row.index);
+  }
   // The weights then add up to under 1, so not even float64 values overflow their sum.
   const double shrink = 1 / (64 * static_cast<double>(keys.size() + 1));
   SOFTFUSE_ROLLED
@@ -122,8 +151,8 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulWorkTile&
       Real score = -kInfinity<Real>;
       if (const OneEntry key{first + Team::lane()}; key.index < keys.last) {
         if constexpr (kAttends) {
-          const MatrixView k = row_of(problem.k_of(work_tile.matrix), key.index);
-          score = dot_of_rows<Real>(k, 0, matrix(problem.q), i);
+          score =
+              k_scale * dot_of_rows<Real>(problem.k_of(work_tile), key.index, matrix(problem.q), i);
         } else {
           key.load(problem.x, row.x_offset, &score);
         }
@@ -138,12 +167,14 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulWorkTile&
       }
       const bool counts = score != -kInfinity<Real>;
       if constexpr (kAttends) {
-        sums.add(problem.v_of(work_tile.matrix), first, columns, weight * shrink, counts);
+        sums.add(problem.v_of(work_tile), first, columns, weight * shrink, counts);
       } else {
         sums.add(matrix(problem.v), first, columns, weight * shrink, counts);
       }
     }
-    const double factor = problem.work_tile_factor(running.sum * shrink);
+    // A row that is rightly NaN for want of scores does not get here.
+    const double factor = weighted<double>(
+        problem.factor_for(running.sum * shrink, problem.parts > 1 || running.sum == 0), v_scale);
     sums.for_each_column(own.size() - done,
                          [&](int64_t column, double sum) { write(done + column, sum * factor); });
   }

@@ -28,6 +28,7 @@ struct Logits {
   Matrix bias{};  // It and the residual count in the first part.
   Matrix residual{};
   bool tf32 = false;
+  bool is_invariant = false;    // The order of a logit's sum may not follow from the rows.
   LiveRows live{};              // Of x, or with...
   bool sums_live_rows = false;  // ...this, of the features.
 

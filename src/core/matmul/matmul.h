@@ -164,6 +164,18 @@ struct MatmulWorkTile {
   Span rows;
   Span columns;
   int64_t part;
+  int64_t sequence = 0;  // Where tiles of packed rows end with their sequences.
+};
+
+// The slots that hold the partial results of a row.
+struct RowParts {
+  static constexpr int64_t kUnsplit = -1;  // As a slot, for a row that has only its final result.
+
+  int64_t first;
+  int64_t step;
+  int count;
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t slot(int64_t part) const { return first + part * step; }
 };
 
 struct MatmulProblem : MatmulSource {
@@ -173,9 +185,11 @@ struct MatmulProblem : MatmulSource {
   StateOperand state{};
   float plain_factor = 1;  // Scale over temperature.
   int64_t parts = 1;
-  // With several parts: part after part, each with every row, in the arithmetic type.
+  // A slot for each part of a row that has several, in the arithmetic type.
   void* partial_outs = nullptr;
   void* partial_states = nullptr;
+
+  static bool may_split() { return true; }
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t work_tiles() const {
     return batch.count * row_tiles * panels * parts;
@@ -209,11 +223,11 @@ struct MatmulProblem : MatmulSource {
   // A work tile's share of the keys that its rows see. It starts at the edge of a tile.
   [[nodiscard]] SOFTFUSE_INLINE Span keys_for(const MatmulWorkTile& work_tile, Span seen,
                                               int tile) const {
-    if (seen.size() == 0) return {};
-    const Span own =
-        share_of({seen.first / tile, ceil_div(seen.last, tile)}, work_tile.part, parts);
-    return {.first = own.first * tile,
-            .last = clamped(seen.last, own.first * tile, own.last * tile)};
+    return share_in_tiles(seen, tile, work_tile.part, parts);
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE RowParts parts_of(int64_t row) const {
+    return {row, rows.count, static_cast<int>(parts)};
   }
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t partial_pitch() const {
@@ -223,7 +237,7 @@ struct MatmulProblem : MatmulSource {
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE MatrixView target(const MatmulWorkTile& work_tile) const {
     if (parts == 1) return out.at(batch, work_tile.matrix).cut(work_tile.rows, work_tile.columns);
-    Real* first = partial_out<Real>(work_tile.part, work_tile.matrix * height());
+    Real* first = partial_out<Real>(parts_of(work_tile.matrix * height()).slot(work_tile.part));
     return MatrixView::dense(first, height(), width(), partial_pitch())
         .cut(work_tile.rows, work_tile.columns);
   }
@@ -233,23 +247,33 @@ struct MatmulProblem : MatmulSource {
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE Real finish(const MatmulWorkTile& work_tile, int64_t row,
                                             RunningState<Real> running, bool leads) const {
-    const bool keeps = leads && work_tile.columns.first == 0;
     const int64_t index = work_tile.matrix * height() + row;
-    if (leads && visible_keys.is_spoiled(index)) running.max = running.sum = kNaN<Real>;
-    if (keeps && parts > 1) {
-      partial_state<Real>(work_tile.part, index) = running.state();
-    } else if (keeps) {
-      write_reduction(running.state(), rows, index, state, {});
-    }
-    return work_tile_factor(running.sum);
+    const int64_t slot = parts > 1 ? parts_of(index).slot(work_tile.part) : RowParts::kUnsplit;
+    return finish_row(index, slot, running, leads && work_tile.columns.first == 0);
   }
 
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Real work_tile_factor(Real sum) const {
-    if (parts > 1) return sum == 0 ? 0 : 1 / sum;
-    return factor_for(sum);
+  [[nodiscard]] SOFTFUSE_INLINE Real finish_row(int64_t index, int64_t slot,
+                                                RunningState<Real> running, bool keeps) const {
+    if (visible_keys.is_spoiled(index)) running.max = running.sum = kNaN<Real>;
+    if (keeps && slot != RowParts::kUnsplit) {
+      partial_state<Real>(slot) = running.state();
+    } else if (keeps) {
+      write_reduction(running.state(), rows, index, state, {});
+    }
+    return factor_for(running.sum, slot != RowParts::kUnsplit);
   }
 
+  // As in softmax, a row of -inf is NaN unless there is a masking option.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real factor_for(Real sum, bool of_part = false) const {
+    if (sum == 0) return of_part || masking.given || length() == 0 ? 0 : kNaN<Real>;
+    return (of_part ? 1 : static_cast<Real>(dropout.scale)) / sum;
+  }
+
+  [[nodiscard]] SOFTFUSE_INLINE int64_t fragments(int fragment_size) const {
+    return width() == 0 ? 1 : ceil_div(width(), fragment_size);
+  }
   [[nodiscard]] SOFTFUSE_INLINE int64_t merge_items(int fragment_size) const {
     return rows.count * fragments(fragment_size);
   }
@@ -261,8 +285,10 @@ struct MatmulProblem : MatmulSource {
                                    bool leads) const {
     const int64_t first = take_digit(item, fragments(Fragment::kSize)) * Fragment::kSize;
     const int64_t row = item;
-    const int count = ceil_div(static_cast<int>(parts) - lane, lanes);
-    const auto state_of = [&](int i) { return partial_state<Real>(lane + i * lanes, row); };
+    const RowParts own_parts = parts_of(row);
+    const int count = ceil_div(own_parts.count - lane, lanes);
+    const auto slot_of = [&](int i) { return own_parts.slot(lane + i * lanes); };
+    const auto state_of = [&](int i) { return partial_state<Real>(slot_of(i)); };
     const State<Real> whole = merge<Real>(scope, count, state_of);
     if (leads && first == 0) write_reduction(whole, rows, row, state, {});
     if (width() == 0) return;
@@ -276,7 +302,7 @@ struct MatmulProblem : MatmulSource {
     for (int i = 0; i < count; ++i) {
       const Real weight = total(rescaled(state_of(i), whole.max)) * factor;
       const auto* own = static_cast<const Real*>(
-          __builtin_assume_aligned(partial_out<Real>(lane + i * lanes, row) + first, 16));
+          __builtin_assume_aligned(partial_out<Real>(slot_of(i)) + first, 16));
       SOFTFUSE_UNROLL
       for (int j = 0; j < fragment.count(); ++j) sums[j] += weight * own[j];
     }
@@ -287,26 +313,14 @@ struct MatmulProblem : MatmulSource {
     if (leads) fragment.store(result.as_matrix(), within * result.row_step, sums);
   }
 
- private:
-  [[nodiscard]] SOFTFUSE_INLINE int64_t fragments(int fragment_size) const {
-    return width() == 0 ? 1 : ceil_div(width(), fragment_size);
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real* partial_out(int64_t slot) const {
+    return static_cast<Real*>(partial_outs) + slot * partial_pitch();
   }
 
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Real* partial_out(int64_t part, int64_t row) const {
-    return static_cast<Real*>(partial_outs) + (part * rows.count + row) * partial_pitch();
-  }
-
-  template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE State<Real>& partial_state(int64_t part, int64_t row) const {
-    return static_cast<State<Real>*>(partial_states)[part * rows.count + row];
-  }
-
-  // As in softmax, a row of -inf is NaN unless there is a masking option.
-  template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Real factor_for(Real sum) const {
-    if (sum == 0) return masking.given || length() == 0 ? 0 : kNaN<Real>;
-    return static_cast<Real>(dropout.scale) / sum;
+  [[nodiscard]] SOFTFUSE_INLINE State<Real>& partial_state(int64_t slot) const {
+    return static_cast<State<Real>*>(partial_states)[slot];
   }
 };
 

@@ -7,6 +7,7 @@
 #define SOFTFUSE_CPU_ATTENTION_DOTS_INL_H_
 #endif
 
+#include "core/attention/attention.h"
 #include "cpu/matmul/work_tiles.h"
 #include "cpu/simd/few_rows-inl.h"
 #include "cpu/simd/strip-inl.h"
@@ -19,9 +20,11 @@ inline constexpr int kFewQueries = 8;  // They read k and v where those lie.
 template <class Real>
 class Dots {
  public:
-  // For a head of so many `queries`, which the two passes agree on however they tile it.
-  Dots(std::byte*& scratch, int64_t queries, int64_t depth, int64_t keys)
-      : transposed_(scratch, depth, keys), queries_(queries) {}
+  // The way follows from a head's queries, which the two passes agree on however they tile it.
+  template <class Problem>
+  Dots(std::byte*& scratch, const Attending<Problem>& problem, int64_t depth, int64_t keys)
+      : transposed_(scratch, depth, keys),
+        queries_(problem.is_invariant ? kManyQueries : problem.queries) {}
 
   void load(const MatrixView& keys) {
     keys_ = keys;
@@ -38,7 +41,7 @@ class Dots {
     }
     // A library's product of few rows has short chains of additions, and so smaller errors to
     // match.
-    const int64_t chain = queries_ < 128 ? 32 : longest_chain(depth);
+    const int64_t chain = queries_ < kManyQueries ? 32 : longest_chain(depth);
     const Tile<Real> right = transposed_.tile().from(0, some.first);
     multiply(dots, Left<Real>::of(left), right, rows, some.size(), std::min(depth, chain));
     for (int64_t done = chain; done < depth; done += chain) {
@@ -48,6 +51,8 @@ class Dots {
   }
 
  private:
+  static constexpr int kManyQueries = 128;
+
   [[nodiscard]] bool reads_in_place() const {
     return queries_ <= kFewQueries && keys_.column_step == 1;
   }

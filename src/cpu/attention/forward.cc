@@ -32,7 +32,7 @@ class WorkTile {
         target_(problem.template target<Real>(work_tile)),
         blocks_(problem.block_mask.at(work_tile.matrix)),
         queries_(scratch, sizes.rows, problem.depth()),
-        dots_(scratch, problem.queries, problem.depth(), sizes.keys),
+        dots_(scratch, problem, problem.depth(), sizes.keys),
         values_(scratch, sizes.keys, sizes.columns),
         scores_(scratch, kBandRows, sizes.keys),
         weights_(scratch, kBandRows, sizes.keys),
@@ -94,9 +94,8 @@ class WorkTile {
 
   void add_from_pages(Span keys) {
     const int64_t rows = target_.rows;
-    const PagedRows k(problem_.k_of(work_tile_.matrix), keys, sight_);
-    const PagedRows v(problem_.v_of(work_tile_.matrix).with_columns(work_tile_.columns), keys,
-                      sight_);
+    const PagedRows k(problem_.k_of(work_tile_), keys, sight_);
+    const PagedRows v(problem_.v_of(work_tile_).with_columns(work_tile_.columns), keys, sight_);
     scores_.clear(rows);
     multiply_by_lines(scores_, queries_, rows, k.list(), true);
     exponentiate_band({0, rows}, keys);
@@ -104,16 +103,17 @@ class WorkTile {
   }
 
   void add(Span tile) {
-    if constexpr (std::is_same_v<Problem, PagedProblem>) {
+    if constexpr (kIsPaged<Problem>) {
       const bool has_lines = problem_.k.first.column_step == 1 && problem_.v.first.column_step == 1;
-      if (target_.rows <= kFewQueries && has_lines) {
+      // Without a table, there may be a backward pass, which has to agree on the scores.
+      if (target_.rows <= kFewQueries && has_lines && !is_float8(problem_.k.first.dtype) &&
+          problem_.has_table()) {
         if (const Span keys = overlap(tile, sight_); keys.size() > 0) add_from_pages(keys);
         return;
       }
     }
-    const int64_t matrix = work_tile_.matrix;
-    const MatrixView k = read(problem_.k_of(matrix), tile, {0, problem_.depth()}, gathered_k_);
-    const MatrixView v = read(problem_.v_of(matrix), tile, work_tile_.columns, gathered_v_);
+    const MatrixView k = read(problem_.k_of(work_tile_), tile, {0, problem_.depth()}, gathered_k_);
+    const MatrixView v = read(problem_.v_of(work_tile_), tile, work_tile_.columns, gathered_v_);
     const bool reads_in_place = target_.rows <= kFewQueries && v.column_step == 1;
     dots_.load(k);
     if (!reads_in_place) values_.load(v);
@@ -140,6 +140,13 @@ class WorkTile {
     for (int64_t i = band.first; i < band.last; ++i) {
       Real* scores = scores_[i - band.first];
       Real* weights = weights_[i - band.first];
+      if constexpr (kIsPaged<Problem>) {
+        if (problem_.k_scale.changes()) {
+          scores_.scale_row(i - band.first, keys.size(),
+                            problem_.template scale_of<Real>(problem_.k_scale, work_tile_.sequence,
+                                                             rows_[i].index));
+        }
+      }
       score_row(problem_, rows_[i], fragment, full, scores);
       const Real rescale = exponentiate(problem_, rows_[i], fragment, scores, running_[i], weights,
                                         reinterpret_cast<std::uintptr_t>(scores + scores_.pitch));
@@ -167,10 +174,11 @@ class WorkTile {
 template <class Problem>
 void solve(const Problem& problem, int64_t index, std::byte* scratch) {
   const TileSizes sizes(problem);
+  const MatmulWorkTile work_tile = problem.work_tile(index);
   if (problem.wide) {
-    WorkTile<double, Problem>(problem, problem.work_tile(index), sizes, scratch).solve();
+    WorkTile<double, Problem>(problem, work_tile, sizes, scratch).solve();
   } else {
-    WorkTile<float, Problem>(problem, problem.work_tile(index), sizes, scratch).solve();
+    WorkTile<float, Problem>(problem, work_tile, sizes, scratch).solve();
   }
 }
 
@@ -203,8 +211,9 @@ void attend(int threads, const Problem& problem, std::byte* workspace) {
 }  // namespace
 
 Tiling tiling(int /*threads*/, const AttentionProblem& problem) {
-  const int64_t tiles = ceil_div(problem.height(), kAttentionRows);
-  const auto rows = static_cast<int>(round_up(ceil_div(problem.height(), tiles), kBandRows));
+  const int64_t height = problem.is_invariant ? kAttentionRows : problem.height();
+  const int64_t tiles = ceil_div(height, kAttentionRows);
+  const auto rows = static_cast<int>(round_up(ceil_div(height, tiles), kBandRows));
   return {.rows = rows, .keys = kProductKeys, .columns = kProductColumns, .slots = 32};
 }
 
@@ -213,7 +222,7 @@ std::size_t workspace_size(int threads, const AttentionProblem& problem) {
 }
 
 std::size_t workspace_size(int threads, const PagedProblem& problem) {
-  return team_bytes(threads, problem, thread_bytes(problem));
+  return list_bytes(problem) + team_bytes(threads, problem, thread_bytes(problem));
 }
 
 void run(int threads, const AttentionProblem& problem, std::byte* workspace) {
@@ -221,7 +230,7 @@ void run(int threads, const AttentionProblem& problem, std::byte* workspace) {
 }
 
 void run(int threads, const PagedProblem& problem, std::byte* workspace) {
-  attend(threads, problem, workspace);
+  attend(threads, with_listed_tiles(problem, workspace), workspace + list_bytes(problem));
 }
 
 }  // namespace softfuse::cpu

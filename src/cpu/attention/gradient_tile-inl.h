@@ -42,8 +42,8 @@ class GradientTile {
         queries_(scratch, sizes.rows, problem.depth()),
         upstream_(scratch, sizes.rows, problem.width()),
         keys_(scratch, sizes.keys, problem.depth()),
-        key_dots_(scratch, problem.queries, problem.depth(), sizes.keys),
-        value_dots_(scratch, problem.queries, problem.width(), sizes.keys) {}
+        key_dots_(scratch, problem, problem.depth(), sizes.keys),
+        value_dots_(scratch, problem, problem.width(), sizes.keys) {}
 
   void load_rows(const ScoreTile& tile) {
     is_full_ = is_full(problem_.block_mask.at(tile.matrix), tile.rows, tile.keys);

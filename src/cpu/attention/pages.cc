@@ -4,6 +4,36 @@
 #include <cstring>
 
 namespace softfuse::cpu {
+namespace {
+
+template <class Float8>
+void widen_row(const std::byte* start, const MatrixView& slot, BFloat16* target) {
+  static const auto kWidened = [] {
+    std::array<BFloat16, 256> all{};
+    for (unsigned bits = 0; bits < all.size(); ++bits) {
+      const float value = widen(Float8{static_cast<std::uint8_t>(bits)});
+      all[bits].bits = static_cast<std::uint16_t>(with_bits<std::uint32_t>(value) >> 16U);
+    }
+    return all;
+  }();
+  for (int64_t i = 0; i < slot.columns; ++i)
+    target[i] = kWidened[std::to_integer<std::size_t>(start[i * slot.column_step])];
+}
+
+void gather_row(const std::byte* start, const MatrixView& slot, std::byte* target) {
+  if (is_float8(slot.dtype)) {
+    (slot.dtype == DType::kFloat8E4M3
+         ? widen_row<Float8E4M3>
+         : widen_row<Float8E5M2>)(start, slot, reinterpret_cast<BFloat16*>(target));
+    return;
+  }
+  const int64_t bytes = size_of(slot.dtype);
+  const int64_t run = slot.column_step == 1 ? slot.columns : 1;
+  for (int64_t i = 0; i < slot.columns; i += run)
+    std::memcpy(target + i * bytes, start + i * slot.column_step * bytes, run * bytes);
+}
+
+}  // namespace
 
 PagedRows::PagedRows(const PagedMatrix& source, Span keys, Span sight)
     : starts_(),
@@ -11,7 +41,7 @@ PagedRows::PagedRows(const PagedMatrix& source, Span keys, Span sight)
       count_(keys.size()),
       columns_(source.first_slot.columns) {
   const PagePool& pool = source.pool;
-  const int64_t last = std::min(keys.last + kLinesAtOnce, sight.last);
+  const int64_t last = std::min(keys.last + kListedAhead, sight.last);
   for (int64_t key = keys.first; key < last;) {
     const std::byte* start = source.row(key).data;
     const int64_t run = std::min(pool.size - key % pool.size, last - key);
@@ -22,18 +52,30 @@ PagedRows::PagedRows(const PagedMatrix& source, Span keys, Span sight)
 
 MatrixView gather_pages(const PagedMatrix& source, Span keys, Span sight, std::byte* scratch) {
   const MatrixView& slot = source.first_slot;
-  const int64_t bytes = size_of(slot.dtype);
-  const int64_t run = slot.column_step == 1 ? slot.columns : 1;
+  const DType dtype = is_float8(slot.dtype) ? DType::kBFloat16 : slot.dtype;
+  const int64_t row_bytes = slot.columns * size_of(dtype);
   const Span seen = overlap(keys, sight);
-  if (seen.size() < keys.size()) std::memset(scratch, 0, keys.size() * slot.columns * bytes);
+  if (seen.size() < keys.size()) std::memset(scratch, 0, keys.size() * row_bytes);
   const PagedRows rows(source, seen, sight);
-  for (int64_t row = 0; row < seen.size(); ++row) {
-    std::byte* target = scratch + (seen.first - keys.first + row) * slot.columns * bytes;
-    const std::byte* start = rows.list().starts[row];
-    for (int64_t i = 0; i < slot.columns; i += run)
-      std::memcpy(target + i * bytes, start + i * slot.column_step * bytes, run * bytes);
+  for (int64_t row = 0; row < seen.size(); ++row)
+    gather_row(rows.list().starts[row], slot,
+               scratch + (seen.first - keys.first + row) * row_bytes);
+  return {scratch, dtype, keys.size(), slot.columns, slot.columns, 1};
+}
+
+PagedProblem with_listed_tiles(PagedProblem problem, std::byte* memory) {
+  if (!problem.packing.present()) return problem;
+  const Offsets& offsets = problem.packing.queries;
+  problem.listed_tiles = reinterpret_cast<RowTile*>(memory);
+  problem.row_tiles = 0;
+  for (int64_t i = 0, first = 0; i <= offsets.count; ++i) {
+    const Span tokens{first, i < offsets.count ? offsets[i] : offsets.tokens};
+    problem.list_tiles(problem.packing.nearest_sequence(i - 1), tokens,
+                       problem.listed_tiles + problem.row_tiles);
+    problem.row_tiles += ceil_div(tokens.size(), problem.tiling.rows);
+    first = tokens.last;
   }
-  return {scratch, slot.dtype, keys.size(), slot.columns, slot.columns, 1};
+  return problem;
 }
 
 }  // namespace softfuse::cpu

@@ -116,8 +116,9 @@ void fill_tile(const LogitTile& tile, const LinearWorkTile& work_tile, Span clas
   if (tile.streams_weight()) {
     stream_weight(result, x, weight, scratch);
   } else {
-    const int64_t chain =
-        logits.height() < kManyRows ? kShortChain : longest_chain(logits.features());
+    const int64_t chain = logits.height() < kManyRows && !logits.is_invariant
+                              ? kShortChain
+                              : longest_chain(logits.features());
     multiply_in_strips(result, x, weight, chain, scratch);
   }
   if (work_tile.part > 0) return;
@@ -199,6 +200,7 @@ bool LogitTile::streams_weight() const {
   constexpr int kMostDottedRows = 8;  // Dot products are also the most exact, as few rows need.
   constexpr int kMostRows = 4;
   const MatrixView& weight = logits_.weight;
+  if (logits_.is_invariant) return false;
   if (weight.column_step == 1) return logits_.height() <= kMostDottedRows;
   return weight.row_step == 1 && logits_.height() <= kMostRows;
 }

@@ -46,7 +46,7 @@ struct ListedLines {
 
   HWY_INLINE const T* operator[](int i) const { return reinterpret_cast<const T*>(starts[i]); }
   [[nodiscard]] HWY_INLINE std::uintptr_t next(int i) const {
-    return reinterpret_cast<std::uintptr_t>(starts[i + kLinesAtOnce]);
+    return reinterpret_cast<std::uintptr_t>(starts[i + kListedAhead]);
   }
 };
 

@@ -10,22 +10,25 @@ namespace softfuse::cuda::sm90 {
 
 // What the host knows about the states and factors of all rows.
 struct UsualRows {
-  bool are_all;  // They are final, evenly spaced, and have no sink and no bad offset.
+  bool are_all;  // They are final, evenly spaced, and have no sink and no scale.
   float scale;   // Dropout's. A conversion from double would wait for the tensor cores.
   float of_empty;
 
   template <class Problem>
   explicit UsualRows(const Problem& problem)
       : are_all(problem.parts == 1 && problem.height() == problem.queries &&
-                !problem.packing.present() && !problem.ends_with_sink({})),
-        scale(problem.work_tile_factor(1.0F)),
-        of_empty(problem.work_tile_factor(0.0F)) {}
+                !problem.sinks.present()),
+        scale(problem.factor_for(1.0F)),
+        of_empty(problem.factor_for(0.0F)) {
+    if constexpr (kIsPaged<Problem>) are_all &= !problem.v_scale.changes();
+  }
 };
 
 // Where a work tile's results go.
 struct Targets {
   MatrixView of_warps[kMostWarpgroups * kWarpsInGroup];
   float* states[2];  // The first row's max and sum, if they are wanted.
+  bool has_spoiled_row;
 
   // For a whole warp.
   __device__ __forceinline__ void find(const AttentionProblem& problem,
@@ -68,7 +71,7 @@ __device__ __forceinline__ void finish_warp(const Problem& problem, const UsualR
     RunningState<float> own = rows[0];
     if (half == 1) own = rows[1];
     const int row = first + row_in_warp(half);
-    if (!usual.are_all) [[unlikely]] {
+    if (!usual.are_all || targets.has_spoiled_row) [[unlikely]] {
       return finish_row(problem, work_tile, work_tile.rows.first + row, own, leads);
     }
     const float rescale = own.measure_from_max();

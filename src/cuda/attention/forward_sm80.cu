@@ -25,7 +25,7 @@ template <class T>
 __device__ KeysAndValues<PagesInSight> operands_of(const PagedProblem& problem,
                                                    const MatmulWorkTile& work_tile, Span /*own*/,
                                                    Span sight) {
-  return pages_in_sight<T>(problem, work_tile, sight);
+  return pages_in_sight(problem, work_tile, sight);
 }
 
 template <class Problem, class T, bool kPlain, int kColumns>
@@ -40,6 +40,7 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
   constexpr int kThreads = kTileThreads<T, false>;
   constexpr int kRows = kThreads / kWarpSize * kWarpRows;
   const MatmulWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
+  if (kIsPaged<Problem> && work_tile.rows.size() == 0) return;
   const Span sight = keys_in_warp(problem, work_tile.matrix, work_tile.rows);
   const Span own = problem.keys_for(work_tile, sight, kKeys);
   const auto operands = operands_of<T>(problem, work_tile, own, sight);
@@ -51,9 +52,17 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
   const auto values = keys.from(kKeys, 0);
 
   const int first_row = warp_index() * kWarpRows;
-  const bool has_rows = work_tile.rows.first + first_row < problem.height();
+  const bool has_rows =
+      work_tile.rows.first + first_row < min(problem.height(), work_tile.rows.last);
   Rows rows(problem, work_tile.matrix, work_tile.rows.first + first_row);
   Accumulator<Real, kColumns> acc;
+  [[maybe_unused]] Real k_scales[2];
+  if constexpr (kIsPaged<Problem>) {
+    for (int half = 0; half < 2; ++half) {
+      k_scales[half] =
+          problem.template scale_of<Real>(problem.k_scale, work_tile.sequence, rows.index(half));
+    }
+  }
 
   const auto shown_from = [&](Key key) -> Key {
     if constexpr (kPlain) return key;
@@ -97,6 +106,7 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
     for (int half = 0; half < 2; ++half) {
       if (!has_rows) continue;
       Real row[kRowSlots<T>];
+      if constexpr (kIsPaged<Problem>) raw.scale_row(half, k_scales[half]);
       raw.get_row(half, row);
       const Real rescale = rows.exponentiate(half, first, row);
       if (!all_in_warp(rescale == 1)) acc.scale_row(half, rescale);

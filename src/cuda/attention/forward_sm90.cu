@@ -26,8 +26,8 @@ struct Mapped {
   const BoxPlace& place;
 };
 
-template <class Problem>
-constexpr bool kIsPaged = std::is_same_v<Problem, PagedProblem>;
+// Pages take many copies, so k and v each get a producer warp.
+enum class Loads : std::uint8_t { kKeys, kValues, kBoth };
 
 // The pipeline's stages are followed by those of q, with a tile for each warpgroup, then by the
 // warps' spare memory, the assignments, and dropout's stages.
@@ -35,6 +35,7 @@ template <class Problem, class T, int kSize, Options kOptions>
 struct Attention {
   static constexpr int kKeys = attention_keys(kSize);
   static constexpr bool kMayMask = kOptions != Options::kNone;
+  static constexpr bool kMayScale = kIsPaged<Problem> && kMayMask;
   static constexpr int kWidest = (kOptions == Options::kAll ? 2 : 4) * kBox;
   using Queries = BoxTile<kBox, kSize>;
   using Keys = BoxTile<kKeys, kSize>;
@@ -56,9 +57,8 @@ struct Attention {
     if (problem.has_padding() || masks()) await_previous_kernel();
 #pragma unroll 1
     for (int64_t index = blockIdx.x;; index = next_work_tile(index, claimed, leads)) {
-      const bool ends = index >= problem.work_tiles();
       Work& work = next_work();
-      if (!ends) work.template find<kMayMask>(problem, index, leads);
+      const bool ends = !work.template find<kMayMask>(problem, index, leads);
       if (ends && leads) work.end();
       work_pipeline.count_own_stores();
       work_pipeline.advance();
@@ -67,10 +67,12 @@ struct Attention {
     }
   }
 
-  __device__ __forceinline__ void produce(const AttentionFeed& feed) {
+  __device__ __forceinline__ void produce(const AttentionFeed& feed, Loads loads) {
     // An earlier claim would leave the blocks less evenly loaded at the end.
     constexpr int kLead = 4 * kKeys;
     await_previous_kernel();  // The other warps hear of all work from this one.
+    // The decoding kernel takes the multiprocessors that this one leaves.
+    if (kIsPaged<Problem>) let_next_kernel_start();
 #pragma unroll 1
     for (;;) {
       work_pipeline.take();
@@ -87,21 +89,21 @@ struct Attention {
       };
       ask_for_next(has_keys ? first : last);
       // Each tile of k comes before the previous one of v, as the products take them.
-      const auto sources = sources_of(problem, feed, work, has_keys);
-      if (has_keys) load(sources.k, first);
-      announce(work, feed.q, has_keys);
+      const auto sources = sources_of(problem, feed, work, has_keys, loads);
+      if (has_keys) load(sources, Loads::kKeys, first);
+      if (loads != Loads::kValues) announce(work, feed.q, has_keys);
       if (keys.is_end()) break;
 #pragma unroll 1
       for (KeyTile next = first_tile(work, keys); next.key < last;) {
         const int key = next.key;
         next = after(work, next);
         ask_for_next(next.key);
-        if (next.key < last) load(sources.k, next.key);
+        if (next.key < last) load(sources, Loads::kKeys, next.key);
         if (!kIsPaged<Problem> &&
             work.padding < min(key + kKeys, static_cast<int>(problem.length()))) {
           load_values_before_padding(work, key);
         } else {
-          load(sources.v, key);
+          load(sources, Loads::kValues, key);
         }
       }
     }
@@ -207,21 +209,25 @@ struct Attention {
 
   __device__ static KeysAndValues<Mapped> sources_of(const AttentionProblem& /*dense*/,
                                                      const AttentionFeed& feed, const Work& work,
-                                                     bool /*has_keys*/) {
+                                                     bool /*has_keys*/, Loads /*both*/) {
     return {{feed.k, work.places[1]}, {feed.v, work.places[2]}};
   }
 
-  __device__ static KeysAndValues<PagedSource> sources_of(const PagedProblem& paged,
-                                                          const AttentionFeed& feed,
-                                                          const Work& work, bool has_keys) {
+  __device__ static PagedSource sources_of(const PagedProblem& paged, const AttentionFeed& feed,
+                                           const Work& work, bool has_keys, Loads loads) {
     if (!has_keys) return {};
-    const auto [k, v] = pages_in_sight<T>(paged, work.work_tile, {work.first_seen, work.padding});
+    const bool of_values = loads == Loads::kValues;
+    const auto [k, v] = pages_in_sight(paged, work.work_tile, {work.first_seen, work.padding});
+    PagedSource own{of_values ? v : k, of_values ? &feed.v : &feed.k,
+                    work.places[of_values ? 2 : 1], of_values};
     // Of the batch's axes, only the heads' moves through a pool.
-    const auto head = [](const BoxPlace& place) { return place.at[0] + place.at[1] + place.at[2]; };
-    return {{k, &feed.k, head(work.places[1]), false}, {v, &feed.v, head(work.places[2]), true}};
+    if (paged.has_table()) own.place = {{own.place.at[0] + own.place.at[1] + own.place.at[2]}};
+    return own;
   }
 
-  __device__ __forceinline__ void load(const Mapped& source, int key) const {
+  __device__ __forceinline__ void load(const KeysAndValues<Mapped>& sources, Loads which,
+                                       int key) const {
+    const Mapped& source = which == Loads::kKeys ? sources.k : sources.v;
     pipeline.await_empty();
     if (lane_index() == 0)
       keys_in(pipeline.stage())
@@ -230,8 +236,9 @@ struct Attention {
     pipeline.advance();
   }
 
-  __device__ __forceinline__ void load(const PagedSource& source, int key) const {
-    source.load(keys_in(pipeline.stage()), key, pipeline);
+  __device__ __forceinline__ void load(const PagedSource& source, Loads which, int key) const {
+    if (source.are_values == (which == Loads::kValues))
+      source.load<T>(keys_in(pipeline.stage()), key, pipeline);
     pipeline.advance();
   }
 
@@ -249,7 +256,7 @@ struct Attention {
                                            bool has_keys) const {
     query_pipeline.await_empty();
     if (lane_index() == 0) {
-      const int tiles = has_keys ? static_cast<int>(work.work_tile.rows.size()) / kBox : 0;
+      const int tiles = has_keys ? ceil_div(static_cast<int>(work.work_tile.rows.size()), kBox) : 0;
       std::uint64_t* barrier = query_pipeline.expect(tiles * Queries::kBytes);
 #pragma unroll 1
       for (int i = 0; i < tiles; ++i) {
@@ -272,6 +279,7 @@ struct Attention {
     const int own_last = keys.own_last;
     Accumulator<float, kKeys> scores;
     float rescales[2];
+    [[maybe_unused]] const bool scales_keys = kMayScale && !all_in_warp(work.k_scale == 1);
     int key = next.key;
     const auto fetch_next_mask = [&] {
       if (kMayMask && next.key < own_last && next.is_partial()) rows.fetch_mask(next.key);
@@ -283,6 +291,9 @@ struct Attention {
     const auto exponentiate = [&](int of_keys) {
       pipeline.release_in_block(of_keys);
       query_pipeline.release_own_reads(next.key >= own_last ? of_queries : -1);
+      if constexpr (kMayScale) {
+        if (scales_keys) scores.map([&](int, int, float raw) { return raw * work.k_scale; });
+      }
       return rows.exponentiate(scores, rescales, fetch_next_mask);
     };
     fetch_next_mask();
@@ -337,7 +348,7 @@ __global__ __launch_bounds__(block_threads(kOptions, kMostGroups), 1) void hoppe
   const bool drops = kMayDrop && problem.dropout.active;
   Pipeline pipeline(held[0], plan.stages, kIsPaged<Problem> ? kWarpSize - 1 : 0, consumer_warps, 1);
   Pipeline query_pipeline(held[1], query_stages(kSize), 0, consumers + (drops ? kWarpgroup : 0), 1);
-  Pipeline work_pipeline(held[2], 1, 2 * kWarpSize - 1, kWarpSize, 1);
+  Pipeline work_pipeline(held[2], 1, 2 * kWarpSize - 1, (kIsPaged<Problem> ? 2 : 1) * kWarpSize, 1);
   Pipeline kept_pipeline(held[3], kKeptStages, kWarpgroup - 1, consumers, 1);
   Attention<Problem, T, kSize, kOptions> attention{
       problem, plan, memory_for_boxes(), pipeline, query_pipeline, work_pipeline, kept_pipeline};
@@ -352,12 +363,16 @@ __global__ __launch_bounds__(block_threads(kOptions, kMostGroups), 1) void hoppe
     if (drops) attention.draw_dropout();
   } else if (warp >= consumer_warps) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp == consumer_warps) {
-      attention.produce(feed);
-    } else if (warp <= consumer_warps + 2) {
-      attention.schedule(feed.claimed, warp == consumer_warps + 1);
-    } else if (lane_index() == 0) {
+    const bool is_spare = warp == consumer_warps + 3;
+    if (is_spare && lane_index() == 0) {
       for (const CUtensorMap* map : {&feed.k, &feed.q, &feed.v}) prefetch_map(*map);
+    }
+    __syncwarp();
+    if (warp == consumer_warps || (kIsPaged<Problem> && is_spare)) {
+      const Loads of_pages = is_spare ? Loads::kValues : Loads::kKeys;
+      attention.produce(feed, kIsPaged<Problem> ? of_pages : Loads::kBoth);
+    } else if (!is_spare) {
+      attention.schedule(feed.claimed, warp == consumer_warps + 1);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -419,9 +434,13 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
 
 void launch_attention(const Queue& queue, const PagedProblem& problem, const MatmulPlan& plan,
                       std::byte* workspace) {
+  const auto map_of = [&](const BatchedView& keys, const PagePool& pool) {
+    if (is_float8(keys.first.dtype)) return CUtensorMap{};
+    return problem.has_table() ? tensor_map_of(keys, problem.batch, pool, plan.tiling.keys)
+                               : tensor_map_of(keys, problem.batch, plan.tiling.keys);
+  };
   launch_forward(queue, problem, plan,
-                 {tensor_map_of(problem.k, problem.batch, problem.key_pool, plan.tiling.keys),
-                  tensor_map_of(problem.v, problem.batch, problem.value_pool, plan.tiling.keys)},
+                 {map_of(problem.k, problem.key_pool), map_of(problem.v, problem.value_pool)},
                  workspace);
 }
 

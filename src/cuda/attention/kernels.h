@@ -1,6 +1,7 @@
 // The launchers of attention's kernels.
 #pragma once
 
+#include "cuda/attention/decode_plan.h"
 #include "cuda/attention/plan.h"
 #include "cuda/backend.h"
 
@@ -12,6 +13,10 @@ void launch_attention(const Queue& queue, const AttentionGradientProblem& proble
                       const MatmulPlan& plan);
 void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
                           const MatmulPlan& shape, std::byte* workspace);
+
+void launch_tile_lists(const Queue& queue, const PagedProblem& problem, const DecodePlan& plan);
+void launch_decoding(const Queue& queue, const PagedProblem& problem, const DecodePlan& plan);
+void launch_merge(const Queue& queue, const PagedProblem& problem, const DecodePlan& plan);
 
 namespace sm90 {
 

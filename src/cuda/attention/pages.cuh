@@ -2,6 +2,8 @@
 #pragma once
 
 #include "core/attention/pages.h"
+#include "cuda/attention/decode_plan.h"
+#include "cuda/attention/float8.cuh"
 #include "cuda/attention/panels.cuh"
 
 namespace softfuse::cuda {
@@ -20,38 +22,63 @@ struct PagesInSight {
   int64_t columns;
 
   [[nodiscard]] __device__ bool sees(int key) const { return key >= first && key < last; }
-
-  template <class T>
-  [[nodiscard]] __device__ bool has_vectors() const {
-    const int64_t steps = matrix.pool.page_step | matrix.pool.slot_step | columns;
-    return cuda::has_vectors<T>(matrix.first_slot) && steps % kVector<T> == 0;
-  }
 };
 
-template <class T>
-__device__ KeysAndValues<PagesInSight> pages_in_sight(const PagedProblem& problem,
-                                                      const MatmulWorkTile& work_tile, Span sight) {
-  const auto of = [&](PagedMatrix matrix, Span columns) {
-    if constexpr (!std::is_same_v<T, double>) matrix.first_slot.dtype = dtype_of<T>();
-    matrix = matrix.with_columns(columns);
+__device__ inline KeysAndValues<PagesInSight> pages_in_sight(const PagedProblem& problem,
+                                                             const MatmulWorkTile& work_tile,
+                                                             Span sight) {
+  const auto of = [&](const PagedMatrix& whole, Span columns) {
+    const PagedMatrix matrix = whole.with_columns(columns);
     return PagesInSight{matrix, static_cast<int>(sight.first), static_cast<int>(sight.last),
                         matrix.first_slot.columns};
   };
-  return {of(problem.k_of(work_tile.matrix), {0, problem.depth()}),
-          of(problem.v_of(work_tile.matrix), work_tile.columns)};
+  return {of(problem.k_of(work_tile), {0, problem.depth()}),
+          of(problem.v_of(work_tile), work_tile.columns)};
 }
 
-// For any strides. A row whose page is bad becomes NaN, and so spoils the queries that see it.
+// What is copied for a bad page, and so spoils the queries that see it. All ones are NaN in every
+// type.
+struct alignas(kVectorBytes) RowOfNaN {
+  std::uint8_t bytes[kLongestRowBytes]{};
+
+  constexpr RowOfNaN() noexcept {
+    for (std::uint8_t& each : bytes) each = 0xFF;
+  }
+};
+static __device__ const RowOfNaN kRowOfNaN;
+
+__device__ inline const std::byte* row_of_nan() {
+  return reinterpret_cast<const std::byte*>(&kRowOfNaN);
+}
+
+// That of another lane, among so many.
+__device__ inline const std::byte* pointer_from(const std::byte* own, int lane, int lanes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer.
+  return reinterpret_cast<const std::byte*>(
+      __shfl_sync(~0U, reinterpret_cast<std::uintptr_t>(own), lane, lanes));
+}
+
+// For any strides and types. A line of threads shares the row.
 template <class T>
 __device__ __forceinline__ void stage_row(T* target, int columns, const PagedMatrix& matrix,
                                           int key, bool is_seen) {
   const MatrixView row = is_seen ? matrix.row(key) : MatrixView{};
-  const double missing = is_seen && row.rows == 0 ? kNaN<double> : 0;
+  const auto missing = narrow<T>(is_seen && row.rows == 0 ? kNaN<float> : 0);
+  visit_stored_dtype<Arithmetic<T>>(row.dtype, [&]<class Stored>(Stored /*element*/) {
+    const auto* first = reinterpret_cast<const Stored*>(row.data);
 #pragma unroll 1
-  for (auto at = static_cast<int>(threadIdx.x % kLineVectors); at < columns; at += kLineVectors) {
-    target[at] =
-        narrow<T>(at < row.columns ? row.as_matrix().number_at(at * row.column_step) : missing);
-  }
+    for (auto at = static_cast<int>(threadIdx.x % kLineVectors); at < columns; at += kLineVectors)
+      target[at] = at < row.columns ? narrow<T>(widen(first[at * row.column_step])) : missing;
+  });
+}
+
+// Whether a row moves in pieces that each become a vector of T.
+template <class T>
+__device__ bool has_whole_vectors(const MatrixView& row) {
+  const bool is_widened = row.dtype != dtype_of<T>();
+  return row.column_step == 1 && row.rows > 0 && row.columns % kVector<T> == 0 &&
+         (phase_of(row.data) & (kVector<T> * size_of(row.dtype) - 1)) == 0 &&
+         !(is_widened && std::is_same_v<T, double>);
 }
 
 // As the stage_panel() of a dense matrix, with zeros for the keys that are out of sight. A line of
@@ -72,23 +99,37 @@ __device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile,
 
   const MatrixView own =
       matrix.row(clamped(key_of(place % kLineRows), source.first, source.last - 1));
-  if (!all_in_warp(own.rows > 0 && source.has_vectors<T>())) [[unlikely]] {
+  if (!all_in_warp(has_whole_vectors<T>(own))) [[unlikely]] {
 #pragma unroll 1
     for (int i = 0; i < kLineRows; ++i)
       stage_row(target(i), columns, matrix, key_of(i), source.sees(key_of(i)));
     return;
   }
+  const auto for_each_vector = [&]<class Stored>(Stored /*element*/, const auto& move) {
 #pragma unroll
-  for (int i = 0; i < kLineRows; ++i) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer.
-    const auto* from = reinterpret_cast<const T*>(
-        __shfl_sync(~0U, reinterpret_cast<std::uintptr_t>(own.data), i, kLineVectors));
-    const int filled = source.sees(key_of(i)) ? static_cast<int>(own.columns) : 0;
+    for (int i = 0; i < kLineRows; ++i) {
+      const auto* from = reinterpret_cast<const Stored*>(pointer_from(own.data, i, kLineVectors));
+      const int filled = source.sees(key_of(i)) ? static_cast<int>(own.columns) : 0;
 #pragma unroll
-    for (int done = 0; done < kColumns; done += kLineVectors * kVector<T>) {
-      if (const int at = done + place * kVector<T>; at < columns)
-        copy_vector_or_zeros(target(i) + at, from + at, at < filled);
+      for (int done = 0; done < kColumns; done += kLineVectors * kVector<T>) {
+        if (const int at = done + place * kVector<T>; at < columns)
+          move(target(i) + at, from + at, at < filled);
+      }
     }
+  };
+  if (own.dtype == dtype_of<T>()) {
+    for_each_vector(T{}, copy_vector_or_zeros);
+  } else if constexpr (!std::is_same_v<T, double>) {
+    visit_stored_dtype<float>(own.dtype, [&]<class Stored>(Stored element) {
+      if constexpr (sizeof(Stored) < sizeof(T)) {
+        for_each_vector(element, [](T* to, const Stored* from, bool copies) {
+          using Vector = NarrowVector<T, Stored>;
+          const Vector vector =
+              copies ? *in_global_memory(reinterpret_cast<const Vector*>(from)) : Vector{};
+          *reinterpret_cast<Packed<T, kVector<T>>*>(to) = vector.widened();
+        });
+      }
+    });
   }
 }
 

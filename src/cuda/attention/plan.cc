@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <span>
 
+#include "core/arena.h"
+
 namespace softfuse::cuda {
 namespace {
 
@@ -20,20 +22,11 @@ bool suits_hopper(const Attending<Problem>& problem, const DeviceLimits& limits)
   };
   return limits.largest_cluster > 1 && !problem.wide && size_of(problem.x.dtype) == 2 &&
          scorer.scale > 0 && scorer.scale <= 1 && !scorer.applies_temperature() &&
-         !problem.temperature.present() && problem.rows.count > 0 && problem.length() > kBox &&
+         !problem.temperature.present() && problem.rows.count > 0 &&
+         problem.length() > (problem.is_invariant ? 0 : kBox) &&
          problem.batch.rank <= sm90::kMostBatchAxes &&
          problem.batch.count < MatmulSource::kPlainLength && fits(problem.q) && fits(problem.k) &&
          fits(problem.v);
-}
-
-// With shorter runs of keys, starting their boxes would take longer than reading them.
-bool suits_tma(const PagePool& pool) {
-  constexpr int kShortestRun = 8;
-  const auto fits = [](int64_t step) {
-    return step > 0 && step < int64_t{1} << 37 && 2 * step % kVectorBytes == 0;
-  };
-  return pool.size % kShortestRun == 0 && pool.count < MatmulSource::kPlainLength &&
-         fits(pool.slot_step) && (pool.count == 1 || fits(pool.page_step));
 }
 
 // Tiles of keys have to start where dropout's blocks of draws do.
@@ -114,6 +107,16 @@ MatmulPlan portable_forward_plan(const AttentionProblem& problem, const DeviceLi
   return plan;
 }
 
+// Hopper's kernel reads the keys once for all of a matrix's rows, and starts sooner on dense ones.
+// But it gives all sequences the same number of parts, and is slow to copy for itself.
+bool prefers_tma(const PagedProblem& problem, const DecodePlan& decoding) {
+  constexpr int kLongRun = 16;
+  const bool has_whole_units = problem.height() >= problem.group * problem.queries;
+  return has_whole_units && !is_float8(problem.k.first.dtype) &&
+         problem.key_pool.size % kLongRun == 0 &&
+         (problem.height() > kWarpRows || !(problem.has_table() || decoding.is_listed));
+}
+
 }  // namespace
 
 bool sm90::has_aligned_mask(const ScoreSource& problem) {
@@ -132,11 +135,23 @@ MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& l
 }
 
 MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limits) {
+  // A packed array's tiles of keys begin with their sequences, and so out of step with a mask's.
+  const bool shifts_mask =
+      problem.masking.mask.present() && problem.packing.present() && !problem.has_table();
+  const bool has_one_scale =  // In a work tile.
+      problem.k_scale.array.rows == 0 || problem.height() <= problem.group * problem.queries;
+  const auto fits = [&](const BatchedView& first_slot, const PagePool& pool) {
+    return (!is_float8(first_slot.first.dtype) || first_slot.first.columns % kVectorBytes == 0) &&
+           pool.count < MatmulSource::kPlainLength &&
+           has_aligned_rows(first_slot, problem.batch, pool);
+  };
   if (suits_hopper(problem, limits) && has_hopper_options(problem) &&
-      !sm90::needs_all_options(problem) && suits_tma(problem.key_pool) &&
-      suits_tma(problem.value_pool)) {
+      !sm90::needs_all_options(problem) && !shifts_mask && has_one_scale &&
+      fits(problem.k, problem.key_pool) && fits(problem.v, problem.value_pool)) {
     // Beside three warpgroups, the producer would lack the registers for its copies.
-    return hopper_plan(problem, std::min(forward_warpgroups(problem), 2), limits);
+    MatmulPlan plan = hopper_plan(problem, std::min(forward_warpgroups(problem), 2), limits);
+    plan.plain &= !problem.k_scale.changes();
+    return plan;
   }
   return portable_forward_plan(problem, limits);
 }
@@ -165,6 +180,28 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
   plan.shared_bytes = shape.bytes(4 * side, panel) + shape.bytes((takes_all ? 2 : 1) * side, side);
   plan.tiling = {side, side, panel, resident_blocks(plan, shape, limits), takes_all};
   return plan;
+}
+
+bool may_decode(const AttentionProblem& problem) {
+  return problem.is_plain() && !problem.packing.present() && problem.length() > 2 * kDecodeKeys &&
+         std::max(problem.height(), problem.group * problem.queries) <= kWarpRows;
+}
+
+CachePlan::CachePlan(const PagedProblem& problem, const DeviceLimits& limits, std::byte* workspace)
+    : tiles(plan_attention(problem, limits)), decoding(plan_decoding(problem, limits)) {
+  if (problem.packing.present()) {
+    if (!decoding.takes(problem.queries))
+      row_tiles = problem.most_row_tiles(decoding.few_queries + 1);
+  } else if (tiles.hopper && !problem.is_invariant && prefers_tma(problem, decoding)) {
+    decoding = {};
+  }
+  Arena arena(workspace);
+  if (tiles.hopper && !decodes_all()) claimed = arena.take<std::byte>(sizeof(sm90::ClaimCount));
+  if (row_tiles > 0) listed_tiles = arena.take<RowTile>(row_tiles);
+  if (decoding.is_listed) decoding.list = arena.take<DecodeTile>(decoding.tiles);
+  partial_outs = arena.take<float>(decoding.partial_slots * problem.partial_pitch());
+  partial_states = arena.take<State<float>>(decoding.partial_slots);
+  bytes = arena.used();
 }
 
 bool claims_work_tiles(const AttentionProblem& problem, const MatmulPlan& plan) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/attention/pages.h"
+#include "cuda/attention/decode_plan.h"
 #include "cuda/matmul/plan.h"
 
 namespace softfuse::cuda {
@@ -57,6 +58,26 @@ SOFTFUSE_INLINE constexpr int small_head_panel(TileShape shape) {
 MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits);
 MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limits);
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits);
+
+// Whether a dense problem has so few rows to a key head that it is planned as a cache of one page.
+bool may_decode(const AttentionProblem& problem);
+
+// A cache's sequences go to the decoding kernel, to a kernel of tiles, or if packed some to each.
+struct CachePlan {
+  // Places the arrays in `workspace`. With null, only `bytes` is of use.
+  CachePlan(const PagedProblem& problem, const DeviceLimits& limits, std::byte* workspace);
+
+  [[nodiscard]] bool decodes_all() const { return decoding.tiles > 0 && row_tiles == 0; }
+
+  MatmulPlan tiles;
+  DecodePlan decoding;
+  int64_t row_tiles = 0;  // Of packed queries, at most.
+  RowTile* listed_tiles = nullptr;
+  std::byte* claimed = nullptr;
+  float* partial_outs = nullptr;
+  State<float>* partial_states = nullptr;
+  std::size_t bytes = 0;
+};
 
 // Whether work tiles differ in length, so that a block should claim its next one only when it is
 // ready.

@@ -27,17 +27,22 @@ struct Assignment {
   MatmulWorkTile work_tile;
   KeyRange keys[kMostWarpgroups];
   int first_seen;
-  int padding;         // Keys from here on may be unwritten memory.
+  int padding;  // Keys from here on may be unwritten memory.
+  float k_scale;
   BoxPlace places[3];  // Of q, k and v.
   Targets targets;
   int2 visible[kMostWarpgroups * kBox];
   MaskedTiles<kKeys> masked;
 
-  // For both warps.
-  template <bool kMayMask>
-  __device__ __forceinline__ void find(const AttentionProblem& problem, int64_t index, bool leads) {
-    const MatmulWorkTile own = aligned_to_end(problem, problem.work_tile(index));
+  // For both warps. Returns whether there is such a work tile.
+  template <bool kMayMask, class Problem>
+  __device__ __forceinline__ bool find(const Problem& problem, int64_t index, bool leads) {
+    if (index >= problem.work_tiles()) return false;
+    MatmulWorkTile own = problem.work_tile(index);
+    if (!(kIsPaged<Problem> && problem.packing.present())) own = aligned_to_end(problem, own);
+    if (kIsPaged<Problem> && own.rows.size() == 0) return false;
     leads ? find_keys<kMayMask>(problem, own) : find_addresses(problem, own);
+    return true;
   }
 
   __device__ void end() {
@@ -45,17 +50,19 @@ struct Assignment {
   }
 
  private:
-  template <bool kMayMask>
-  __device__ __forceinline__ void find_keys(const AttentionProblem& problem,
-                                            const MatmulWorkTile& own) {
+  template <bool kMayMask, class Problem>
+  __device__ __forceinline__ void find_keys(const Problem& problem, const MatmulWorkTile& own) {
     const int lane = lane_index();
     int2 hull{INT_MAX, 0};
     int lasts = 0;  // A lane has its warpgroup's.
+    bool is_spoiled = false;
     const auto look_at_rows = [&](const auto& visible_to) {
 #pragma unroll 1
       for (int done = 0; done < problem.tiling.rows; done += kWarpSize) {
         const Span span = visible_to(min(own.rows.first + done + lane, problem.height() - 1));
         int2 seen{static_cast<int>(span.first), static_cast<int>(span.last)};
+        // Another sequence's row must not set how its warp rounds.
+        if (kIsPaged<Problem> && done + lane >= own.rows.size()) seen = {0, 0};
         visible[done + lane] = seen;
         if (seen.x == seen.y || done >= static_cast<int>(own.rows.size())) seen = {INT_MAX, 0};
         const int last = __reduce_max_sync(~0U, seen.y);
@@ -63,14 +70,24 @@ struct Assignment {
         if (lane == done / kBox) lasts = max(lasts, last);
       }
     };
-    if (const Masking& masking = problem.masking; problem.has_moving_band() || !masking.narrows())
-        [[likely]] {
+    const Masking& masking = problem.masking;
+    const bool has_one_length = !problem.visible_keys.present() &&
+                                problem.height() == problem.queries &&
+                                masking.lengths.strides.step[0] == 0;
+    if (has_one_length || !masking.narrows()) [[likely]] {
       // A row's index is then its query's, which takes no division.
-      look_at_rows(
-          [&](int64_t row) { return masking.visible_to(row, masking.total, problem.length()); });
+      const int64_t first = own.matrix * problem.height();
+      const int64_t length = masking.length_of(problem.rows, first);
+      if constexpr (kIsPaged<Problem>) is_spoiled = problem.is_spoiled(first);
+      look_at_rows([&](int64_t row) { return masking.visible_to(row, length, problem.length()); });
     } else {
-      look_at_rows(
-          [&](int64_t row) { return problem.visible(own.matrix * problem.height() + row); });
+      look_at_rows([&](int64_t row) {
+        const int64_t index = own.matrix * problem.height() + row;
+        const Span seen = problem.visible(index);
+        // Only a length that is too long spoils a row that sees something.
+        if (kIsPaged<Problem> || seen.size() == 0) is_spoiled |= problem.is_spoiled(index);
+        return seen;
+      });
     }
     hull.x = min(__reduce_min_sync(~0U, hull.x), hull.y);
     const Span share = problem.keys_for(own, {hull.x, hull.y}, kKeys);
@@ -81,12 +98,15 @@ struct Assignment {
     lasts = min(lasts, range.y);
     const int least = __reduce_min_sync(~0U, lane * kBox < problem.tiling.rows ? lasts : INT_MAX);
     if (lane < kMostWarpgroups) keys[lane] = {range.x, range.y, lasts, least};
+    is_spoiled = !all_in_warp(!is_spoiled);
     if (lane != 0) return;
+    targets.has_spoiled_row = is_spoiled;
     first_seen = hull.x;
-    padding = padding_after(problem, hull.y);
+    padding = kIsPaged<Problem> ? hull.y : padding_after(problem, hull.y);
   }
 
-  __device__ __forceinline__ void find_addresses(const AttentionProblem& problem,
+  template <class Problem>
+  __device__ __forceinline__ void find_addresses(const Problem& problem,
                                                  const MatmulWorkTile& own) {
     const int lane = lane_index();
     if (lane < 3) {
@@ -94,7 +114,12 @@ struct Assignment {
       places[lane] = place_of(lane == 0 ? problem.q : of_keys, problem.batch, own.matrix);
     }
     targets.find(problem, own);
-    if (lane == 0) work_tile = own;
+    if (lane != 0) return;
+    work_tile = own;
+    if constexpr (kIsPaged<Problem>) {
+      k_scale = problem.template scale_of<float>(problem.k_scale, own.sequence,
+                                                 own.matrix * problem.height());
+    }
   }
 
   // Under a causal band, a tile that is short of rows costs least as the first. It has whole

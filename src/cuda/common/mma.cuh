@@ -190,6 +190,11 @@ struct Right {
   }
 };
 
+template <class T>
+using HalfMma =
+    std::conditional_t<std::is_same_v<T, BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                       cute::SM80_16x8x16_F32F16F16F32_TN>;
+
 template <class Mma>
 __device__ __forceinline__ void multiply_block(float* acc, const std::uint32_t (&left)[2][8],
                                                int at, const std::uint32_t* right) {
@@ -201,8 +206,7 @@ __device__ __forceinline__ void multiply_block(float* acc, const std::uint32_t (
 template <int kCount, class T, class AnyRight>
 __device__ __forceinline__ void multiply_halves(float* acc, const Left<T>& left,
                                                 const AnyRight& right, int column) {
-  using Mma = std::conditional_t<std::is_same_v<T, BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                                 cute::SM80_16x8x16_F32F16F16F32_TN>;
+  using Mma = HalfMma<T>;
 #pragma unroll
   for (int i = 0; i < Left<T>::kWords; i += 2) {
 #pragma unroll

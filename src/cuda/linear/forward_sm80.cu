@@ -186,7 +186,7 @@ __device__ __forceinline__ void multiply_tile(Accumulator<Arithmetic<T>, kPanel<
                                               const Logits& logits, const LinearPlan& plan,
                                               const Tile& tile) {
   if constexpr (std::is_same_v<T, float>) {
-    if (logits.height() <= kFewRows) {
+    if (logits.height() <= kFewRows && !logits.is_invariant) {
       multiply_few_rows(acc, logits, plan, tile);
       return;
     }

@@ -236,7 +236,7 @@ bool is_library_product(const ProductProblem& problem) {
   const Logits& logits = problem.logits;
   const bool are_deep_logits = problem.out.dtype == DType::kFloat32 && logits.features() >= kDeep;
   const int64_t shortest_side = are_deep_logits && !problem.in_order ? 64 : 256;
-  return !problem.wide && size_of(logits.x.dtype) == 2 &&
+  return !problem.wide && !logits.is_invariant && size_of(logits.x.dtype) == 2 &&
          (problem.out.dtype == logits.x.dtype || problem.out.dtype == DType::kFloat32) &&
          !logits.bias.present() && !logits.residual.present() && problem.rows.rank == 1 &&
          std::min({logits.height(), logits.features(), logits.classes()}) >= shortest_side &&

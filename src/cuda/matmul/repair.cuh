@@ -36,6 +36,14 @@ __device__ __forceinline__ unsigned spoiled_rows(const Accumulator<Real, kColumn
   return __reduce_or_sync(~0U, bit(0) | bit(1));
 }
 
+__device__ inline void write_element(const MatrixView& target, int row, int64_t column,
+                                     double value) {
+  visit_dtype<double>(target.dtype, [&]<class Out>(Out /*element*/) {
+    reinterpret_cast<Out*>(target.data)[row * target.row_step + column * target.column_step] =
+        narrow<Out>(value);
+  });
+}
+
 // Calls `repair(row, write)` for each of the `spoiled` rows of `target`, counted from `first`.
 template <class Repair>
 __device__ __forceinline__ void overwrite_rows(const MatrixView& target, int first,
@@ -45,12 +53,7 @@ __device__ __forceinline__ void overwrite_rows(const MatrixView& target, int fir
   for (; spoiled != 0; spoiled &= spoiled - 1) {
     const int row = first + __ffs(spoiled) - 1;
     if (row >= target.rows) return;
-    repair(row, [&](int64_t column, double value) {
-      visit_dtype<double>(target.dtype, [&]<class Out>(Out /*element*/) {
-        reinterpret_cast<Out*>(target.data)[row * target.row_step + column * target.column_step] =
-            narrow<Out>(value);
-      });
-    });
+    repair(row, [&](int64_t column, double value) { write_element(target, row, column, value); });
   }
 }
 

@@ -26,31 +26,51 @@ class PlainFragment : public FragmentSlots<PlainFragment<kSlots, kWidth>, kSlots
                                      pitch) {}
 };
 
-// The two rows, kDepth keys at a time. A thread's slots are groups of kWidth neighbouring keys. A
-// row past the end of its matrix is the last one, with nothing visible.
-template <class T, bool kPlain, int kWidth = kFragmentSize>
+// One of a thread's two rows. If it does not exist, it is another, with nothing visible.
+template <class Real>
+struct OwnRow {
+  SourceRow<Real> source;
+  bool exists;
+};
+
+// For a warp's rows that follow each other in a matrix.
+template <class Real, bool kPlain>
+__device__ auto rows_from(const MatmulSource& problem, int64_t matrix, int64_t first) {
+  return [&problem, matrix, first](int row) -> OwnRow<Real> {
+    const bool exists = first + row < problem.height();
+    const int64_t index = matrix * problem.height() + (exists ? first + row : problem.height() - 1);
+    if constexpr (kPlain) {
+      return {{.index = index, .visible = problem.visible(index), .scorer = problem.narrow_scorer},
+              exists};
+    } else {
+      return {problem.row<Real>(index), exists};
+    }
+  };
+}
+
+// The two rows, kKeys keys at a time. A thread's slots are groups of kWidth neighbouring keys.
+template <class T, bool kPlain, int kWidth = kFragmentSize, int kKeys = kDepth<T>>
 class ThreadRows {
  public:
   using Real = Arithmetic<T>;
   using Key = std::conditional_t<kPlain, int, int64_t>;
-  using Fragment = std::conditional_t<kPlain, PlainFragment<kRowSlots<T>, kWidth>,
-                                      GlobalFragment<kRowSlots<T>, kWidth>>;
+  using Fragment = std::conditional_t<kPlain, PlainFragment<kKeys / kQuad, kWidth>,
+                                      GlobalFragment<kKeys / kQuad, kWidth>>;
 
   __device__ __forceinline__ ThreadRows(const MatmulSource& problem, int64_t matrix,
                                         int64_t warps_first)
+      : ThreadRows(problem, rows_from<Real, kPlain>(problem, matrix, warps_first)) {}
+
+  template <class OwnRowAt>
+  __device__ __forceinline__ ThreadRows(const MatmulSource& problem, const OwnRowAt& own_row_at)
       : problem_(problem) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int64_t row = warps_first + row_in_warp(half);
-      const bool exists = exists_[half] = row < problem.height();
-      const int64_t index = matrix * problem.height() + (exists ? row : problem.height() - 1);
-      if constexpr (kPlain) {
-        rows_[half] = {
-            .index = index, .visible = problem.visible(index), .scorer = problem.narrow_scorer};
+      const auto [source, exists] = own_row_at(row_in_warp(half));
+      rows_[half] = source;
+      exists_[half] = exists;
+      if constexpr (kPlain)
         rows_[half].scorer.softcap = 0;  // Known here, so that its code is left out.
-      } else {
-        rows_[half] = problem.row<Real>(index);
-      }
       if (!exists) rows_[half].visible = {};
     }
   }
@@ -61,7 +81,7 @@ class ThreadRows {
 
   [[nodiscard]] __device__ bool sees_all(int half, Key first) const {
     const Span visible = rows_[half].visible;
-    const Key last = first + kDepth<T>;
+    const Key last = first + kKeys;
     return ((first - static_cast<Key>(visible.first)) | (static_cast<Key>(visible.last) - last)) >=
            0;
   }
@@ -69,7 +89,7 @@ class ThreadRows {
   // Until the next call, the mask is not read if it changes none of the warp's scores in this tile.
   __device__ __forceinline__ void check_mask(int64_t matrix, int64_t warps_first, Key first) {
     const unsigned flags = problem_.block_mask.at(matrix).of({warps_first, warps_first + kWarpRows},
-                                                             {first, first + kDepth<T>});
+                                                             {first, first + kKeys});
     is_full_ = (flags & BlockMask::kChanges) == 0;
   }
 
@@ -79,7 +99,7 @@ class ThreadRows {
     __builtin_assume(problem_.entries.rank == 1);
     const int own = kWidth * place_in_quad();
     const auto near = [&](int64_t key) {
-      return static_cast<int>(clamped<Key>(static_cast<Key>(key) - first, 0, kDepth<T>)) - own;
+      return static_cast<int>(clamped<Key>(static_cast<Key>(key) - first, 0, kKeys)) - own;
     };
     const Span visible = rows_[half].visible;
     return Kind(problem_.entries, first + own, near(visible.first), near(visible.last),
@@ -105,7 +125,7 @@ class ThreadRows {
         values[i] = place < count ? values[i] : -kInfinity<Real>;
       }
     } else if (is_full_) {
-      using Unmasked = PlainFragment<kRowSlots<T>, kWidth>;
+      using Unmasked = PlainFragment<kKeys / kQuad, kWidth>;
       problem_.score(row, fragment<Unmasked>(half, first), values, slopes);
     } else {
       problem_.score(row, fragment(half, first), values, slopes);
@@ -116,7 +136,7 @@ class ThreadRows {
   __device__ __forceinline__ void differentiate(const MatmulGradientSource& problem, GradientOf of,
                                                 int half, Key first, const RowTerms<Real>& terms,
                                                 const Real* scores, const Real* slopes,
-                                                Accumulator<Real, kDepth<T>>& gradients) const {
+                                                Accumulator<Real, kKeys>& gradients) const {
     Real own[Fragment::kSize];
     gradients.get_row(half, own);
     problem.differentiate(of, rows_[half], terms, fragment(half, first), scores, slopes, own);
@@ -126,7 +146,7 @@ class ThreadRows {
   // Starts to fetch the mask of later keys.
   __device__ __forceinline__ void prefetch_mask(Key first) const {
     const Matrix& mask = problem_.masking.mask;
-    const int64_t key = first + place_in_quad() * (kDepth<T> / kQuad);
+    const int64_t key = first + place_in_quad() * (kKeys / kQuad);
     if (!mask.present() || is_full_ || key >= problem_.length()) return;
 #pragma unroll
     for (const SourceRow<Real>& row : rows_) {

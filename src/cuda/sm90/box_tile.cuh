@@ -26,6 +26,11 @@ struct BoxTile {
 
   [[nodiscard]] __device__ std::byte* box(int i) const { return data + i * kEachBoxBytes; }
 
+  // Where TMA puts a row's `vector`th 16 bytes.
+  [[nodiscard]] __device__ std::byte* vector_at(int row, int vector) const {
+    return box(vector / kLineVectors) + row * kBoxRowBytes + (vector ^ row) % 8 * kVectorBytes;
+  }
+
   // For a product that takes fewer rows than the tile has. `row` is a multiple of 8.
   [[nodiscard]] __device__ BoxTile from_row(int row) const { return {data + row * kBoxRowBytes}; }
 
@@ -60,13 +65,11 @@ struct BoxTile {
     const int vector = lane_index() % kVectors;
     const int bytes =
         clamped(2 * static_cast<int>(source.columns) - vector * kVectorBytes, 0, kVectorBytes);
-    const std::byte* first = box(vector / kLineVectors);
 #pragma unroll 1
     for (int row = lane_index() / kVectors; row < kRows; row += kWarpSize / kVectors) {
-      const std::byte* target = first + row * kBoxRowBytes + (vector ^ row) % 8 * kVectorBytes;
       const int own = row < static_cast<int>(source.rows) ? bytes : 0;
       const std::byte* from = source.data + 2 * row * source.row_step + vector * kVectorBytes;
-      copy_bytes_or_zeros(target, from, own);
+      copy_bytes_or_zeros(vector_at(row, vector), from, own);
     }
     commit_staged();
     await_staged();

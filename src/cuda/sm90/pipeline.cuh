@@ -62,6 +62,12 @@ class Pipeline {
     return &barriers_.full[stage_];
   }
 
+  // The same for threads that will all arrive by count_own_copies(), of which one `leads`.
+  __device__ std::uint64_t* expect_too(bool leads, int bytes) const {
+    if (leads) Barrier::expect_transaction(&barriers_.full[stage_], bytes);
+    return &barriers_.full[stage_];
+  }
+
   // For each of the writing threads, once it has started its copies or made its stores.
   __device__ void count_own_copies() const {
     cutlass::arch::cpasync_barrier_arrive_noinc(&barriers_.full[stage_]);

@@ -223,8 +223,11 @@ class BackwardCall {
 void attention_backward(const AttentionInputs& inputs, const ConstPartView& result,
                         const PartUpstream& upstream, const AttentionGradients& gradients,
                         const AttentionOptions& options, const Context& context) {
-  if (inputs.is_paged())
-    Checks("attention").fail("a paged call has no backward pass; expected dense or packed keys");
+  if (is_cache(inputs)) {
+    Checks("attention")
+        .fail("a call with pages, scales or a narrower cache has no backward pass; ",
+              "expected dense or packed k and v, in the type of q");
+  }
   BackwardCall(inputs, result, upstream, options).run(inputs, gradients, context);
 }
 

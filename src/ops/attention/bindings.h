@@ -12,8 +12,8 @@ struct Attention : Part {
 
   void declare(auto& its) {
     its.argument("x", inputs.q, gradients.q);
-    its.argument("k", inputs.k, gradients.k);
-    its.argument("v", inputs.v, gradients.v);
+    its.argument("k", As{"cache", inputs.k}, gradients.k);
+    its.argument("v", As{"cache", inputs.v}, gradients.v);
     its.argument("sinks", inputs.sinks, gradients.sinks);
     its.argument("return_state", ForResults{"bool"});
     its.argument("tf32", options.tf32);
@@ -25,6 +25,11 @@ struct Attention : Part {
     its.argument("cu_seqlens_k", As{"integers?", options.cu_seqlens_k});
     its.argument("page_table", As{"integers?", inputs.page_table});
     its.argument("key_lengths", As{"integers?", inputs.key_lengths});
+    its.argument("k_scale", inputs.k_scale);
+    its.argument("k_scales", As{"floats?", inputs.k_scale});
+    its.argument("v_scale", inputs.v_scale);
+    its.argument("v_scales", As{"floats?", inputs.v_scale});
+    its.argument("batch_invariant", options.batch_invariant);
     declare_results(its);
   }
   void forward(const Context& context) const {

@@ -23,10 +23,11 @@ int64_t broadcast_of(int64_t a, int64_t b) { return a == 1 ? b : a; }
 ConstView absent_scores(std::string_view operation, const AttentionInputs& inputs) {
   const Checks checks(operation, inputs.q.device);
   const ConstView q = checks.input("q", inputs.q);
-  const ConstView k = checks.input("k", inputs.k);
-  const ConstView v = checks.input("v", inputs.v);
-  checks.dtype("k", k, q.dtype);
-  checks.dtype("v", v, q.dtype);
+  const ConstView k = checks.input("k", inputs.k, Kind::kCache);
+  const ConstView v = checks.input("v", inputs.v, Kind::kCache);
+  if (size_of(k.dtype) >= size_of(q.dtype) || q.dtype == DType::kFloat64)
+    checks.dtype("k", k, q.dtype);
+  checks.dtype("v", v, k.dtype);
   const std::size_t rank = std::max({q.shape.size(), k.shape.size(), v.shape.size()});
   if (q.shape.size() < 2 || rank == kMaxRank) {
     checks.fail("q has shape ", q.shape, "; expected (..., heads, queries, size), of under ",
@@ -76,6 +77,16 @@ ScoreOptions with_scale(std::string_view operation, const AttentionOptions& opti
 
 }  // namespace
 
+bool is_cache(const AttentionInputs& inputs) {
+  const auto scales = [](const NumberOrArray& scale) {
+    const double* number = std::get_if<double>(&scale);
+    return number == nullptr || *number != 1;
+  };
+  return inputs.page_table || inputs.key_lengths ||
+         size_of(inputs.k.dtype) < size_of(inputs.q.dtype) || scales(inputs.k_scale) ||
+         scales(inputs.v_scale);
+}
+
 AttentionCall::AttentionCall(std::string_view operation, const AttentionInputs& inputs,
                              const AttentionOptions& options, MatmulSource& problem,
                              const Operands& operands)
@@ -85,13 +96,15 @@ AttentionCall::AttentionCall(std::string_view operation, const AttentionInputs& 
       score_(with_scale(operation, options, size_at(inputs.q, kSize))),
       source_(operation, "the scores", scores_, -1, score_, problem),
       q_(source_.input("q", inputs.q)),
-      k_(source_.input("k", inputs.k)),
-      v_(source_.input("v", inputs.v)),
+      k_(source_.input("k", inputs.k, Kind::kCache)),
+      v_(source_.input("v", inputs.v, Kind::kCache)),
       key_heads_(broadcast_of(size_at(k_, kHeads), size_at(v_, kHeads))),
       grouped_shape_(grouped(scores_).shape) {
   problem.tf32 = options.tf32;
   source_.bind_dropout(options.dropout);
-  structure_.bind_packing(source_, options, problem, operands.packing);
+  if (options.batch_invariant && problem.dropout.active)
+    checks().fail("dropout is given with batch_invariant; expected none, since it counts the rows");
+  structure_.bind_packing(source_, inputs, options, problem, operands.packing);
   if (!inputs.sinks) return;
   const ConstView& sinks = source_.input("sinks", *inputs.sinks);
   source_.keep_narrow();

@@ -8,6 +8,9 @@
 
 namespace softfuse {
 
+// Whether k and v are a cache that only the forward pass reads: paged, narrower than q, or scaled.
+bool is_cache(const AttentionInputs& inputs);
+
 class AttentionCall {
  public:
   template <class Problem>
@@ -16,6 +19,10 @@ class AttentionCall {
       : AttentionCall(operation, inputs, options, problem,
                       {problem.q, problem.k, problem.sinks, problem.packing}) {
     problem.queries = scores_.shape[scores_.shape.size() - 2];
+    problem.key_heads = key_heads_;
+    problem.group = scores_.shape.size() > 2 ? grouped_shape_[grouped_shape_.size() - 3] : 1;
+    problem.has_one_axis_of_sequences = scores_.shape.size() <= 4;
+    problem.is_invariant = options.batch_invariant;
   }
 
   [[nodiscard]] SourceCall& source() { return source_; }

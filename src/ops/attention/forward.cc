@@ -31,7 +31,7 @@ void attend_as(const AttentionInputs& inputs, const View& out, const StateView* 
 
 void attend(const AttentionInputs& inputs, const View& out, const StateView* state,
             const AttentionOptions& options, const Context& context) {
-  if (inputs.is_paged()) {
+  if (is_cache(inputs) || options.batch_invariant) {
     attend_as<PagedCall, PagedProblem>(inputs, out, state, options, context);
   } else {
     attend_as<AttentionCall, AttentionProblem>(inputs, out, state, options, context);

@@ -1,4 +1,4 @@
-// Checks the arrays of a paged call, and presents it to AttentionCall as a dense one with lengths.
+// Checks a cache and its scales, and presents pages to AttentionCall as dense keys with lengths.
 #pragma once
 
 #include "core/attention/pages.h"
@@ -25,10 +25,15 @@ class PagedCall {
 
     AttentionInputs inputs;
     AttentionOptions options;
-    ConstView table;  // With the axes of the scores.
+    std::optional<ConstView> table;  // With the axes of the scores.
+    int64_t table_step = 0;
+
+   private:
+    void present_pages(const Checks& checks, const AttentionInputs& paged);
   };
 
-  void check_values() const;
+  CacheScale bind_scale(std::string_view name, const NumberOrArray& scale);
+  void check_sequence(int64_t sequence) const;
 
   PagedProblem& problem_;
   AsDense dense_;

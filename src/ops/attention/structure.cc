@@ -8,12 +8,11 @@ namespace {
 Offsets offsets_of(SourceCall& source, std::string_view name, const ConstView& given,
                    int64_t tokens) {
   const ConstView& view = source.input(name, given, Kind::kInteger);
-  if (view.shape.size() != 1 || view.shape[0] == 0) {
-    source.checks().fail(name, " has shape ", view.shape, "; expected (sequences + 1,)");
-  }
   Operand array = operand_of(view);
   array.strides.step[0] = view.strides[0];
-  return {.array = array, .count = view.shape[0], .tokens = tokens};
+  return {.array = array,
+          .count = sequences_between(source.checks(), name, view) + 1,
+          .tokens = tokens};
 }
 
 void check_values(const Checks& checks, std::string_view name, const Offsets& offsets,
@@ -32,9 +31,18 @@ void check_values(const Checks& checks, std::string_view name, const Offsets& of
 
 }  // namespace
 
-void Structure::bind_packing(SourceCall& source, const AttentionOptions& options,
-                             MatmulSource& problem, Packing& packing) {
+int64_t sequences_between(const Checks& checks, std::string_view name, const ConstView& offsets) {
+  if (offsets.shape.size() != 1 || offsets.shape[0] == 0)
+    checks.fail(name, " has shape ", offsets.shape, "; expected (sequences + 1,)");
+  return offsets.shape[0] - 1;
+}
+
+void Structure::bind_packing(SourceCall& source, const AttentionInputs& inputs,
+                             const AttentionOptions& options, MatmulSource& problem,
+                             Packing& packing) {
   const Checks& checks = source.checks();
+  // Where the blocks lie, and whether there are any, depends on the batch.
+  skips_blocks_ = !options.batch_invariant;
   if (!options.cu_seqlens) {
     if (options.cu_seqlens_k) checks.fail("cu_seqlens_k is given without cu_seqlens");
     return;
@@ -57,6 +65,12 @@ void Structure::bind_packing(SourceCall& source, const AttentionOptions& options
     packing.keys = offsets_of(source, "cu_seqlens_k", *options.cu_seqlens_k, masking.total);
     checks.shape("cu_seqlens_k", *options.cu_seqlens_k, options.cu_seqlens->shape);
   }
+  if (inputs.key_lengths) {
+    checks.shape("key_lengths", *inputs.key_lengths, {packing.sequences()});
+    const ConstView& lengths = source.input("key_lengths", *inputs.key_lengths, Kind::kInteger);
+    packing.key_lengths = operand_of(lengths);
+    packing.key_lengths.strides.step[0] = lengths.strides[0];
+  }
   packing_ = packing;
   // The heads share their spans, unless `lengths` may set them apart.
   visible_keys_.count =
@@ -69,7 +83,7 @@ void Structure::plan_blocks(const Checks& checks, const Dims& grouped_shape,
   // With less, there is little to skip, and the products read the mask only once.
   constexpr int64_t kFewest = 2 * BlockMask::kSide;
   const std::size_t rank = grouped_shape.size();
-  if (grouped_shape[rank - 2] < kFewest || grouped_shape[rank - 1] <= kFewest ||
+  if (!skips_blocks_ || grouped_shape[rank - 2] < kFewest || grouped_shape[rank - 1] <= kFewest ||
       element_count(grouped_shape) == 0) {
     return;
   }
@@ -98,6 +112,7 @@ void Structure::plan_blocks(const Checks& checks, const Dims& grouped_shape,
 void Structure::check_offsets(const Checks& checks) const {
   const bool are_shared = packing_.keys.array.data == packing_.queries.array.data;
   check_values(checks, "cu_seqlens", packing_.queries, "queries");
+  if (packing_.key_lengths.present()) return;
   check_values(checks, are_shared ? "cu_seqlens" : "cu_seqlens_k", packing_.keys, "keys");
 }
 

@@ -11,11 +11,14 @@
 
 namespace softfuse {
 
+// Checks the offsets' shape.
+int64_t sequences_between(const Checks& checks, std::string_view name, const ConstView& offsets);
+
 class Structure {
  public:
   // Checks the offsets' shapes, and binds them.
-  void bind_packing(SourceCall& source, const AttentionOptions& options, MatmulSource& problem,
-                    Packing& packing);
+  void bind_packing(SourceCall& source, const AttentionInputs& inputs,
+                    const AttentionOptions& options, MatmulSource& problem, Packing& packing);
 
   // After the call has been laid out. `mask` has the axes of `grouped_shape`.
   void plan_blocks(const Checks& checks, const Dims& grouped_shape, const ConstView& mask);
@@ -30,6 +33,7 @@ class Structure {
   void show_to(MatmulSource& problem) const;
 
  private:
+  bool skips_blocks_ = true;
   Packing packing_;
   VisibleKeys visible_keys_;
   std::optional<BlockMaskMap> of_blocks_;

@@ -44,6 +44,10 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
       return stream << "int32";
     case DType::kInt64:
       return stream << "int64";
+    case DType::kFloat8E4M3:
+      return stream << "float8_e4m3fn";
+    case DType::kFloat8E5M2:
+      return stream << "float8_e5m2";
   }
   return stream << "number " << static_cast<int>(dtype);
 }
@@ -69,12 +73,13 @@ void Checks::kind_of(std::string_view name, DType dtype, Kind kind) const {
   const bool takes_integers = kind == Kind::kInteger || kind == Kind::kNumber;
   const bool is_integer = dtype == DType::kInt32 || dtype == DType::kInt64;
   if ((takes_floats && is_float(dtype)) || (takes_integers && is_integer) ||
-      (kind == Kind::kMask && dtype == DType::kBool)) {
+      (kind == Kind::kMask && dtype == DType::kBool) ||
+      (kind == Kind::kCache && is_float8(dtype))) {
     return;
   }
   constexpr std::array kExpected{"float16, bfloat16, float32 or float64", "int32 or int64",
                                  "int32, int64 or a floating-point type",
-                                 "bool or a floating-point type"};
+                                 "bool or a floating-point type", "a floating-point type"};
   fail<TypeError>(name, " has type ", dtype, "; expected ",
                   kExpected.at(static_cast<std::size_t>(kind)));
 }

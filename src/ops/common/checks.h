@@ -18,7 +18,7 @@ std::ostream& operator<<(std::ostream& stream, DType dtype);
 std::ostream& operator<<(std::ostream& stream, Device device);
 
 // The element types that an argument may have.
-enum class Kind : std::uint8_t { kFloat, kInteger, kNumber, kMask };
+enum class Kind : std::uint8_t { kFloat, kInteger, kNumber, kMask, kCache };
 
 Dims dense_strides(const Dims& shape);
 std::int64_t element_count(const Dims& shape);

@@ -98,6 +98,7 @@ struct LinearTokenLogprobs : Tokens {
   void declare(auto& its) {
     declare_layer(its, inputs, options.tf32, gradients);
     its.argument("max_workspace", options.max_workspace);
+    its.argument("batch_invariant", options.batch_invariant);
     declare_tokens(its, options.tokens);
   }
   void forward(const Context& context) const {

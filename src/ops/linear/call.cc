@@ -60,8 +60,9 @@ LinearCall::LinearCall(SourceCall& source, const LinearInputs& inputs, bool tf32
 }
 
 void LinearCall::take_factors(const Backend& backend, Arena& arena) const {
-  logits_.x = as_inputs(backend, arena, x_, weight_.shape[0]);
-  logits_.weight = as_factor(backend, arena, weight_, logits_.height());
+  logits_.x = as_inputs(backend, arena, x_, uses_for(weight_.shape[0], logits_.is_invariant));
+  logits_.weight =
+      as_factor(backend, arena, weight_, uses_for(logits_.height(), logits_.is_invariant));
 }
 
 }  // namespace softfuse

@@ -65,8 +65,9 @@ MatrixView rows_of_x(const Backend& backend, Arena& arena, const LinearLoss& cal
   ConstView x = call.arguments_of(tile).cut(call.inputs.x, Along::kRows);
   if (wanted.for_weight) x = call.trained(x);
   if (!call.order.present() && x.dtype == call.dtype()) {
-    return wanted.for_weight ? as_factor(backend, arena, x, wanted.uses, true)
-                             : as_inputs(backend, arena, x, wanted.uses);
+    return wanted.for_weight
+               ? as_factor(backend, arena, x, wanted.uses, true)
+               : as_inputs(backend, arena, x, uses_for(wanted.uses, call.is_invariant));
   }
   Dims shape = tile.shape;
   shape[shape.size() - 1] = x.shape[x.shape.size() - 1];
@@ -85,8 +86,8 @@ MatrixView classes_of_weight(const Backend& backend, Arena& arena, const LinearL
                              const Box& tile, bool only_finite) {
   // The kernels that skip rows need it aligned, however few a tile has.
   const int64_t uses = call.order.present() ? call.source.rows.count : tile.rows();
-  return as_factor(backend, arena, tile.cut(call.inputs.weight, Along::kClasses), uses,
-                   only_finite);
+  return as_factor(backend, arena, tile.cut(call.inputs.weight, Along::kClasses),
+                   uses_for(uses, call.is_invariant), only_finite);
 }
 
 void scatter_rows(const Backend& backend, const LinearLoss& call, const Box& tile, const View& rows,

@@ -15,6 +15,7 @@ struct LinearLoss {
   const Targets& targets;
   Dims shape;  // Of the logits.
   bool tf32;
+  bool is_invariant;
   int64_t frozen_features;
   bool is_wide;                         // The logits are made in float64.
   bool is_fusable;                      // As far as its type and options decide.

@@ -131,7 +131,8 @@ Backend& LinearLossCall::start(const Context& context) {
 LinearLoss LinearLossCall::of_model(const Backend& backend, const LinearInputs& inputs,
                                     const ScoreSource& source) const {
   const DType dtype = inputs.weight.dtype;
-  const bool is_wide = has_few_float_rows(widened(inputs).x) || dtype == DType::kFloat64 ||
+  const bool is_wide = (!settings_.is_invariant && has_few_float_rows(widened(inputs).x)) ||
+                       dtype == DType::kFloat64 ||
                        (inputs.bias && inputs.bias->dtype == DType::kFloat64);
   // Tiles of any other operand are usually copied.
   const MatrixView aligned{nowhere(), dtype, 1, 1, Arena::kAlignment, 1};
@@ -143,6 +144,7 @@ LinearLoss LinearLossCall::of_model(const Backend& backend, const LinearInputs& 
       .targets = targets_,
       .shape = source_.x().shape,
       .tf32 = settings_.tf32,
+      .is_invariant = settings_.is_invariant,
       .frozen_features = settings_.frozen_features,
       .is_wide = is_wide,
       .is_fusable = !is_wide && inputs.weight.shape[1] > 0 &&

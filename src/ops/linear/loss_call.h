@@ -18,6 +18,7 @@ struct LossSettings {
   const KeptGradients& kept;
   int64_t frozen_features = 0;
   const Teacher* teacher = nullptr;
+  bool is_invariant = false;
 };
 
 class LinearLossCall {

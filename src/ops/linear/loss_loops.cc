@@ -40,6 +40,13 @@ TileCosts costs_of(const LinearLoss& call) {
   return costs;
 }
 
+// A row's totals are merged from stripes of its classes, so their width follows from nothing else.
+TileSize invariant_tile(const LinearLoss& call, TileCosts costs, double room) {
+  constexpr int64_t kStoredClasses = 8192;
+  if (!call.is_fusable) costs.whole.classes = std::min(costs.whole.classes, kStoredClasses);
+  return whole_rows_within(costs, room);
+}
+
 // Whether products cannot add to it where it lies. Hopper's for live rows add only aligned floats.
 bool needs_sums(const LinearLoss& call, const std::optional<View>& gradient) {
   if (!gradient) return false;
@@ -351,7 +358,9 @@ void measure_tiles(const Backend& backend, Arena& arena, const LinearLoss& call,
                    const Measurement& results, const Attempt& attempt) {
   const TileCosts costs = costs_of(call);
   if (call.teacher == nullptr) {
-    measure_in(plan_loop(costs, attempt.room).tile, backend, arena, call, results, attempt);
+    const TileSize size = call.is_invariant ? invariant_tile(call, costs, attempt.room)
+                                            : plan_loop(costs, attempt.room).tile;
+    measure_in(size, backend, arena, call, results, attempt);
     return;
   }
   // Whole rows spare making each model's logits twice: for its states, and to compare them.

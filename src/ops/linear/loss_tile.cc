@@ -43,7 +43,10 @@ LossTile::LossTile(const Backend& backend, Arena& arena, const LinearLoss& call,
       arguments_(call.arguments_of(box)),
       gradients_(gradients),
       loss_(cut_loss(call, arguments_)),
-      factors_{.x = x, .tf32 = call.tf32, .live = call.live_rows(box)},
+      factors_{.x = x,
+               .tf32 = call.tf32,
+               .is_invariant = call.is_invariant,
+               .live = call.live_rows(box)},
       logits_(scratch_view(box.shape, reduced_dtype(call.dtype()), call.device())),
       // The mask's gradient, and that at several targets, read the logits after theirs is written.
       shares_memory_(gradients != nullptr && !gradients->mask && call.targets.per_row == 1 &&

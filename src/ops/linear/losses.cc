@@ -165,7 +165,7 @@ void linear_token_logprobs(const LinearInputs& inputs, const ConstView& target,
                            const TokenResults& out, const LinearTokenOptions& options,
                            const Context& context) {
   forward("linear_token_logprobs", inputs, Loss::of(target, options.tokens), out,
-          {options.max_workspace, options.tf32, {}}, context);
+          {options.max_workspace, options.tf32, {}, 0, nullptr, options.batch_invariant}, context);
 }
 
 void linear_token_logprobs_backward(const LinearInputs& inputs, const ConstView& target,
@@ -173,7 +173,7 @@ void linear_token_logprobs_backward(const LinearInputs& inputs, const ConstView&
                                     const LinearTokenOptions& options, const Context& context) {
   backward("linear_token_logprobs_backward", inputs, Loss::of(target, options.tokens),
            {grad_out.logprobs, grad_out.entropy}, gradients,
-           {options.max_workspace, options.tf32, {}}, context);
+           {options.max_workspace, options.tf32, {}, 0, nullptr, options.batch_invariant}, context);
 }
 
 void linear_divergence(const LinearInputs& student, const LinearInputs& teacher, const View& out,

@@ -1,10 +1,17 @@
 // Plain GEMMs. These are steps for Backend::perform().
 #pragma once
 
+#include <limits>
+
 #include "core/linear/linear.h"
 #include "ops/common/backend.h"
 
 namespace softfuse {
+
+// An invariant call copies every factor that may pay for it, since a copy can change the kernel.
+inline int64_t uses_for(int64_t uses, bool is_invariant) {
+  return is_invariant ? std::numeric_limits<int>::max() : uses;
+}
 
 // An array as a matrix of its last axis and all the others. It is a copy in `arena` if no such
 // matrix exists, if that is faster for so many `uses` of each element, or with `only_finite`.

@@ -52,6 +52,7 @@ void plan_product(const Backend& backend, Problem& problem) {
   const Scorer<double>& scorer = problem.wide_scorer;
   problem.plain_factor = static_cast<float>(scorer.scale * scorer.temperature_scale.inverse);
   problem.set_tiling(backend.tiling(problem));
+  if (!problem.may_split()) return;
   Arena one_part;
   place_partials(one_part, problem);
   problem.parts =

@@ -71,6 +71,7 @@ struct LinearSample {
     its.argument("weight", inputs.weight);
     its.argument("bias", inputs.bias);
     its.argument("tf32", options.tf32);
+    its.argument("batch_invariant", options.batch_invariant);
     declare_draw(its, options);
     out.declare(its);
   }

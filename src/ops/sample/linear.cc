@@ -97,6 +97,7 @@ void linear_sample(const LinearInputs& inputs, const SampleView& out, const Samp
                     false);
   if (inputs.residual) call.source().checks().fail("residual is set; expected it as a mask");
   const LinearCall layer(call.source(), inputs, options.tf32, problem.logits);
+  problem.logits.is_invariant = options.batch_invariant;
   call.bind_stream(options, inputs.x.shape.size() - 1);
   call.bind_results(out);
 
@@ -107,7 +108,7 @@ void linear_sample(const LinearInputs& inputs, const SampleView& out, const Samp
     LinearSampleProblem own = problem;
     if (!call.reports() && !own.may_filter() && own.length() > 0 && backend.fuses_draw(own)) {
       draw_on_chip(backend, arena, own);
-    } else if (!call.reports() && has_short_list(own)) {
+    } else if (!call.reports() && !options.batch_invariant && has_short_list(own)) {
       draw_from_list(backend, arena, call, own);
     } else {
       draw_from_stripes(backend, arena, call, own);

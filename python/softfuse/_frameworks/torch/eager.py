@@ -45,22 +45,10 @@ def call(operator: Operator, given: Given, accept: Accept | None) -> Sequence[An
     ):
         given["seed"] = kernels.draw_seed(given["x"])
     values = [*given.values()]
-    key = [operator, accept, rate, is_grad_enabled(), _is_any_autocast_enabled() and _autocast()]
-    key += given
     try:
-        for value in _without_counters(given) if operator.draws else values:
-            kind = type(value)
-            if kind in PLAIN:
-                key += value.shape, value.stride(), value.dtype, value.device
-                key += value.requires_grad, value.is_neg()
-            elif kind is float:  # Such as a temperature. It may change, and is passed at each call.
-                key.append(float if value else 0.0)
-            elif value is None:
-                key.append(None)
-            else:  # With the types, since 1, 1.0 and True are equal.
-                key += tuple(map(type, value)) if kind is tuple else kind, value
+        key = _key(operator, given, values, accept)
         try:
-            plan = _plans.get(tuple(key), _UNKNOWN)
+            plan = _plans.get(key, _UNKNOWN)
         except TypeError:  # A list or an array has no hash.
             return None
         if plan is _UNKNOWN:
@@ -73,6 +61,25 @@ def call(operator: Operator, given: Given, accept: Accept | None) -> Sequence[An
         if all(is_readable(each) for each in values if type(each) in PLAIN):
             raise
     return None
+
+
+def _key(
+    operator: Operator, given: Given, values: list[Any], accept: Accept | None
+) -> tuple[Any, ...]:
+    autocast = _is_any_autocast_enabled() and _autocast()
+    key = [operator, accept, given.get("dropout"), is_grad_enabled(), autocast, *given]
+    for value in _without_counters(given) if operator.draws else values:
+        kind = type(value)
+        if kind in PLAIN:
+            key += value.shape, value.stride(), value.dtype, value.device
+            key += value.requires_grad, value.is_neg()
+        elif kind is float:  # Such as a temperature. It may change, and is passed at each call.
+            key.append(float if value else 0.0)
+        elif value is None:
+            key.append(None)
+        else:  # With the types, since 1, 1.0 and True are equal.
+            key += tuple(map(type, value)) if kind is tuple else kind, value
+    return tuple(key)
 
 
 def _is_counter(name: str, value: object) -> bool:
@@ -91,7 +98,7 @@ def _autocast() -> tuple[Any, ...]:
 
 
 def _remember(
-    key: list[Any], operator: Operator, given: Given, accept: Accept | None
+    key: tuple[Any, ...], operator: Operator, given: Given, accept: Accept | None
 ) -> _Plan | None:
     for value in given.values():
         items = value if type(value) is tuple else [value]
@@ -100,8 +107,27 @@ def _remember(
             return None
     if len(_plans) >= _MOST_PLANS:
         _plans.clear()
-    plan = _plans[tuple(key)] = _plan(operator, given, accept)
+    shared = _key_of_any_length(operator, given, accept) or key
+    if (plan := _plans.get(shared, _UNKNOWN)) is _UNKNOWN:
+        plan = _plans[shared] = _plan(operator, given, accept)
+    _plans[key] = plan
     return plan
+
+
+def _key_of_any_length(
+    operator: Operator, given: Given, accept: Accept | None
+) -> tuple[Any, ...] | None:
+    """A cache grows with each token, which changes no result's layout."""
+    caches = {name: given[name] for name in operator.caches}
+    if not caches or needs_gradient(given.values()):
+        return None
+    if not all(type(each) in PLAIN and each.ndim > 1 for each in caches.values()):
+        return None
+    alike = given | {
+        name: (*each.shape[:-2], each.shape[-1], each.dtype, each.device, each.is_neg())
+        for name, each in caches.items()
+    }
+    return _key(operator, alike, [*alike.values()], accept)
 
 
 def _plan(operator: Operator, given: Given, accept: Accept | None) -> _Plan | None:

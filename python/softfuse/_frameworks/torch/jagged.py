@@ -16,6 +16,7 @@ _OPERANDS = {
     "attention": ("x", "k", "v"),
     "state_logsumexp": ("state_max", "state_sum"),  # Of attention's state.
 }
+_OF_SEQUENCES = ("sinks", "seed", "k_scales", "v_scales")  # Packing leaves these as they are.
 # These would count positions or rows across the sequences.
 _POSITIONAL = ("causal", "window", "piece")
 
@@ -36,7 +37,7 @@ def call(dense: Framework, operator: Operator, given: Given) -> Sequence[Any]:
                 f"{name}: {label} is dense or has holes; expected a jagged tensor whose sequences "
                 "lie end to end"
             )
-        if field not in (*operands, "sinks", "seed") and isinstance(each, Tensor) and each.ndim:
+        if field not in (*operands, *_OF_SEQUENCES) and isinstance(each, Tensor) and each.ndim:
             raise TypeError(f"{name}: got the array {label} beside a jagged tensor; expected none")
     values = given | {field: given[field].values() for field in operands}
     if name == "attention":
