@@ -54,7 +54,7 @@ struct AttentionGradients {
 };
 
 // `out` is (..., heads, queries, value size), of any type. On CUDA, the size of the workspace also
-// depends on which arrays are aligned to 16 bytes.
+// depends on which arrays are aligned to 16 bytes, and on whether v is the first columns of k.
 SOFTFUSE_API void attention(const AttentionInputs& inputs, const View& out,
                             const AttentionOptions& options = {}, const Context& context = {});
 // Also gives the state, which counts the sinks, for merge_outputs or a backward pass.

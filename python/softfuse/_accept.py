@@ -7,6 +7,7 @@ import numpy as np
 
 from softfuse._arguments import is_real, wrong_type
 from softfuse._frameworks import Framework, framework_for, is_numbers
+from softfuse._frameworks.numpy import NumpyFramework
 from softfuse._operator import Given, Operator
 from softfuse._shapes import FLOAT8_TYPES, type_name
 from softfuse._steps import constant
@@ -82,14 +83,26 @@ def _accept_one(
         return framework.accept_seeds(operation, value, x)
     if kind == "bits?":
         return framework.accept_bits(operation, name, value, x)
-    if kind == "cache" and type_name(getattr(value, "dtype", None)) in FLOAT8_TYPES:
-        framework.require_own(operation, name, value)
-        return framework.readable(operation, name, value)
+    if kind == "cache" and getattr(getattr(value, "dtype", None), "itemsize", 0) == 1:
+        return _accept_float8(operation, framework, name, value)
     if kind in ("floats", "cache"):
         return framework.accept_operand(operation, name, value)
     if kind == "floats?":
         return framework.companions(operation, {name: value}, x)[0]
     return framework.accept_kind(operation, name, value, x, kinds)
+
+
+def _accept_float8(operation: str, framework: Framework, name: str, value: Any) -> Any:
+    own = type_name(value.dtype)
+    if own in FLOAT8_TYPES:
+        framework.require_own(operation, name, value)
+        return framework.readable(operation, name, value)
+    if "float" not in own and isinstance(framework, NumpyFramework):  # It converts any integers.
+        return framework.accept_operand(operation, name, value)
+    raise TypeError(
+        f"{operation}: {name} has type {value.dtype}; expected {' or '.join(FLOAT8_TYPES)}, or a "
+        "wider floating-point type. If its bytes are those of float8, view it as that type"
+    )
 
 
 def _accept_out(operator: Operator, framework: Framework, given: Given, accepted: Given) -> None:

@@ -8,6 +8,7 @@
 
 #include "cuda/attention/backward_plan.h"
 #include "devices.h"
+#include "ops/common/checks.h"
 
 namespace softfuse::cuda {
 namespace {
@@ -35,6 +36,55 @@ TEST(AttentionPlan, HopperTakesAlignedOperandsOf16Bits) {
   EXPECT_FALSE(plan_attention(head(4096, 4096, 100), kH100).hopper);
   EXPECT_FALSE(plan_attention(head(4096, 4096, 264), kH100).hopper);
   EXPECT_FALSE(plan_attention(head(4096, 4096, 128, DType::kFloat32), kH100).hopper);
+}
+
+// One query in each of `group` heads of so many sequences, with lengths.
+PagedProblem decoding(int64_t sequences, int64_t group, int64_t keys, int64_t size) {
+  auto problem = head<PagedProblem>(sequences * group, keys, size);
+  problem.queries = 1;
+  problem.group = group;
+  problem.masking.lengths.data = nowhere();
+  problem.v.first.data = nowhere();
+  problem.view_as_one_page();
+  return problem;
+}
+
+TEST(AttentionPlan, DecodingHasRoomForWhateverTheDeviceLists) {
+  for (int trial = 0; trial < 600; ++trial) {
+    const int sequences = 2 + trial * 37 % 700;
+    const int room = 1 + trial * 53 % 3000;
+    PagedProblem problem = decoding(sequences, 1 + trial % 40, int64_t{room} * kDecodeKeys, 128);
+    problem.is_invariant = trial % 3 == 0;
+    const DecodePlan plan = plan_decoding(problem, trial % 2 == 0 ? kH100 : kRtx3060);
+    if (!plan.is_listed) continue;
+    const auto tiles_of = [&](int i) { return i % (1 + trial % 7) == 0 ? room : i % room; };
+    int64_t all = 0;
+    for (int i = 0; i < sequences; ++i) all += int64_t{tiles_of(i)} * plan.row_tiles(1);
+    for (const KeySplit split :
+         {plan.uneven_split(all), plan.even_split(int64_t{sequences} * plan.row_tiles(1), room)}) {
+      int64_t tiles = 0;
+      int64_t slots = 0;
+      for (int i = 0; i < sequences; ++i) {
+        const int64_t parts = plan.parts(1, tiles_of(i), split);
+        tiles += parts * plan.row_tiles(1);
+        slots += parts > 1 ? parts * problem.group : 0;
+      }
+      ASSERT_LE(tiles, plan.tiles) << trial;
+      ASSERT_LE(slots, plan.partial_slots) << trial;
+    }
+  }
+}
+
+TEST(AttentionPlan, MlaFitsEveryDeviceIfItsValuesLieInItsKeys) {
+  PagedProblem problem = decoding(64, 16, 8192, 576);
+  problem.v.first.columns = 512;
+  EXPECT_EQ(plan_decoding(problem, kRtx3060).tiles, 0);
+  problem.k.first.data = problem.v.first.data;
+  for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+    const DecodePlan plan = plan_decoding(problem, device);
+    EXPECT_GT(plan.tiles, 0);
+    EXPECT_LE(plan.shared_bytes, device.shared_per_block);
+  }
 }
 
 TEST(AttentionPlan, OneMainloopMakesAllGradientsOfHeadsThatItsRegistersHold) {

@@ -1,4 +1,6 @@
 // The kernels of attention, for the sanitizers: see kernels_test.cc.
+#include <numeric>
+
 #include "expected_product.h"
 
 namespace softfuse::testing {
@@ -213,6 +215,51 @@ TEST_P(AttentionTest, BadPagesStayInsideTheArrays) {
         expect_near(attend(page, length), tail(expected, element_count(q.shape) / 2));
       } else {
         EXPECT_THROW(attend(page, length), std::invalid_argument);
+      }
+    }
+  }
+}
+
+// A long prefill, a long and a short decoding step and some padding, against dense calls.
+TEST_P(AttentionTest, MixedBatchesOfPages) {
+  constexpr int64_t kKeys = 1200;
+  const std::vector<int64_t> offsets{0, 70, 71, 74};
+  const std::vector<int64_t> lengths{131, kKeys, 9};
+  std::vector<std::byte> small(kKeys * 48);  // Finite in both kinds of float8.
+  for (std::size_t i = 0; i < small.size(); ++i)
+    small[i] = static_cast<std::byte>(i * 37 % 251 & 0xb7);
+  std::vector<View> caches{random({kKeys, 48})};
+  if (dtype() != DType::kFloat64) caches.push_back(upload(small, {kKeys, 48}, DType::kFloat8E4M3));
+
+  const View q = random({2, 80, 48});
+  for (const View& cache : caches) {
+    for (const int64_t page_size : {int64_t{3}, int64_t{16}}) {
+      const int64_t pages = kKeys / page_size;
+      std::vector<int64_t> order(pages);
+      std::iota(order.begin(), order.end(), 0);
+      const ConstView table{integers(order).data, DType::kInt64, {3, pages}, {0, 1}, q.device};
+      const ConstView pool{cache.data, cache.dtype, {pages, 1, page_size, 48}, {}, q.device};
+      const AttentionInputs inputs{.q = q,
+                                   .k = pool,
+                                   .v = pool,
+                                   .page_table = table,
+                                   .key_lengths = integers(lengths),
+                                   .v_scale = 0.5};
+      AttentionOptions options{.score = {.causal = Causal::kLowerRight},
+                               .cu_seqlens = integers(offsets)};
+      const View out = empty(q.shape);
+      in_exact_workspace([&](const Context& exact) { attention(inputs, out, options, exact); });
+
+      options.cu_seqlens.reset();
+      for (std::size_t i = 0; i < lengths.size(); ++i) {
+        View own = q;  // In the second head.
+        own.data = static_cast<std::byte*>(q.data) + (80 + offsets[i]) * 48 * size_of(dtype());
+        own.shape = {offsets[i + 1] - offsets[i], 48};
+        const ConstView keys{cache.data, cache.dtype, {lengths[i], 48}, {}, q.device};
+        const View expected = empty(own.shape);
+        attention({.q = own, .k = keys, .v = keys, .v_scale = 0.5}, expected, options, context());
+        expect_near({out.data, out.dtype, {80 + offsets[i + 1], 48}},
+                    tail(expected, element_count(own.shape)));
       }
     }
   }

@@ -73,6 +73,18 @@ def test_dense_attention(device, dtype, queries, has_mask):
 
 
 @two_types
+@pytest.mark.parametrize("length", [1, 5, 70])
+def test_a_prompt_that_is_padded_on_the_right(device, dtype, length):
+    q, k, v = dense(device, dtype, [300], 300)
+    q[:, :, length:] *= 1000
+    alone, *padded = (
+        attend(q[:, :, :n], k[:, :, :n], v[:, :, :n], causal=True)[:, :, :length]
+        for n in (length, 80, 300)
+    )
+    assert all(torch.equal(each, alone) for each in padded)
+
+
+@two_types
 def test_attention_keeps_its_gradients(device, dtype):
     operands = [each[0].requires_grad_() for each in dense(device, dtype, [200], 200)]
     options = {"cu_seqlens": [0, 2, 70, 200], "causal": True}

@@ -112,6 +112,7 @@ def a_pool_is_cut_by_heads_and_never_by_pages(_):
     mesh = square()
     q, pool = (randn(shape, "cpu", grad=False) for shape in [(2, 4, 1, 8), (2, 2, 4, 8)])
     paged = {"page_table": torch.tensor([[1, 0], [1, 1]]), "key_lengths": torch.tensor([7, 3])}
+    paged |= {"k_scale": torch.tensor([[0.5, 2], [1, 3]]), "v_scale": torch.tensor([2.0, -1])}
     expected = sf.attention(q, pool, pool, **paged)
     for first in (Replicate(), Shard(0), Shard(2)):
         own = spread(pool, mesh, [first, Shard(1)])

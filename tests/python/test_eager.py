@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -284,3 +285,18 @@ def test_no_failure_is_swallowed(best_device, monkeypatch, error):
         result.sum().backward()
     with pytest.raises(error):
         eager.normalise(fail, x.detach(), -1)
+
+
+def test_a_growing_cache_is_planned_once():
+    q, cache = torch.randn(2, 4, 1, 8), torch.randn(2, 2, 9, 8)
+    sf.attention(q, cache[:, :, :1], cache[:, :, :1])
+    with mock.patch.object(eager, "_plan", side_effect=AssertionError):
+        for length in range(2, 9):
+            own = cache[:, :, :length].contiguous()
+            expected = torch.nn.functional.scaled_dot_product_attention(
+                q, own, own, enable_gqa=True
+            )
+            torch.testing.assert_close(sf.attention(q, own, own), expected)
+        with pytest.raises(ValueError, match="v has shape"):
+            sf.attention(q, cache, own)
+    assert sf.attention(q, cache, cache[..., :5]).shape == (2, 4, 1, 5)

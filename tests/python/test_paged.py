@@ -165,10 +165,10 @@ def test_a_bad_page_or_length_is_never_followed(backend, dtype, length, message)
         ({"k": np.ones((1, 16, 8))}, r"k has shape \(1, 16, 8\); expected \(pages, key heads"),
         ({"v": np.ones((4, 2, 8, 8))}, r"v has shape \(4, 2, 8, 8\); expected \(4, 2, 16, 8\)"),
         ({"q": np.ones((2, 3, 1, 8))}, "a multiple of 2 heads"),
-        ({"causal": True}, 'causal is given with page_table; expected causal="lower_right"'),
+        ({"causal": True}, 'causal=True is given with page_table; expected causal="lower_right"'),
         ({"lengths": 3}, "lengths is given with page_table"),
         ({"cu_seqlens_k": [0, 1]}, "cu_seqlens_k is given with page_table"),
-        ({"q": np.ones((2, 2, 8))}, "for pages of shape .*, or cu_seqlens"),
+        ({"q": np.ones((2, 2, 8))}, "or cu_seqlens. k has shape .*, which is read as"),
         ({"q": np.ones((2, 2, 8)), "cu_seqlens": [0, 2]}, r"expected \(1, most pages\)"),
     ],
 )

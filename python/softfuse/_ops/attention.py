@@ -139,7 +139,9 @@ def attention(
         result, *state = call(_ATTENTION, given, score, out)
     except ValueError as error:
         shape: tuple[int, ...] = getattr(q, "shape", ())
-        if cu_seqlens is not None and len(shape) == 3 and shape[0] > shape[1]:
+        may_be_swapped = cu_seqlens is not None and len(shape) == 3 and shape[0] > shape[1]
+        # A batch over pages often has fewer tokens than heads.
+        if may_be_swapped and (page_table is None or "q has shape" in str(error)):
             raise ValueError(
                 f"{error}. q has shape {tuple(shape)}, which is read as (heads, tokens, size); "
                 "swap the first two axes of (tokens, heads, size) operands"

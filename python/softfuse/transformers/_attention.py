@@ -79,7 +79,8 @@ def attend(
     if attention_mask is None:
         extras = (softcap, sinks, position_bias, indices, cu_seq_lens_q, cu_seq_lens_k)
         if _sdpa.is_decoding(query) and not module.training and all(e is None for e in extras):
-            return sf.attention(query, key, value, scale=scaling).transpose(1, 2), None
+            scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+            return sf.attention(query, key, value, scale=scale).transpose(1, 2), None
         _refuse_a_guess(module, query, is_causal)
     shared = attention_mask if isinstance(attention_mask, Mask) else None
     structure = Structure(mask=attention_mask) if shared is None else shared.for_attention()

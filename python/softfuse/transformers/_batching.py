@@ -39,9 +39,10 @@ def attend(
 ) -> Tensor:
     """Gives `(1, tokens, heads, size)`. There is no mask: every request is causal."""
     query, key, value = operands
+    attention: Callable[..., Tensor] = sf.attention
     options |= {"causal": "lower_right", "window": _window(module)}
     if (table := step["block_table"]) is None:  # The cache has gathered each request's keys.
-        out: Tensor = sf.attention(
+        out = attention(
             query, key, value, cu_seqlens=offsets[0], cu_seqlens_k=offsets[1], **options
         )
         return out.transpose(1, 2).contiguous()
@@ -50,9 +51,7 @@ def attend(
     lengths, pools = offsets[1].diff(), (step["k_cache"], step["v_cache"])
     _store(pools, (key, value), table, lengths)
     k, v = (pool.transpose(1, 2) for pool in pools)
-    out = sf.attention(
-        query.transpose(0, 2), k, v, page_table=table, key_lengths=lengths, **options
-    )
+    out = attention(query.transpose(0, 2), k, v, page_table=table, key_lengths=lengths, **options)
     return out.permute(2, 0, 1, 3).contiguous()
 
 
@@ -95,7 +94,7 @@ def admit(name: str) -> None:
 
     @_around(initialization, "ensure_block_table_is_available")
     def read_pages(ensure: Any, config: Any, *rest: Any, **more: Any) -> None:
-        kinds = set(initialization.group_layers_by_attn_type(config))
+        kinds = set(vars(initialization)["group_layers_by_attn_type"](config))
         if config._attn_implementation != name or kinds != {"full_attention"}:
             ensure(config, *rest, **more)
 

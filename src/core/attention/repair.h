@@ -173,7 +173,7 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulWorkTile&
       }
     }
     // A row that is rightly NaN for want of scores does not get here.
-    const double factor = weighted<double>(
+    const auto factor = weighted<double>(
         problem.factor_for(running.sum * shrink, problem.parts > 1 || running.sum == 0), v_scale);
     sums.for_each_column(own.size() - done,
                          [&](int64_t column, double sum) { write(done + column, sum * factor); });

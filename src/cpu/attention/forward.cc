@@ -114,7 +114,8 @@ class WorkTile {
     }
     const MatrixView k = read(problem_.k_of(work_tile_), tile, {0, problem_.depth()}, gathered_k_);
     const MatrixView v = read(problem_.v_of(work_tile_), tile, work_tile_.columns, gathered_v_);
-    const bool reads_in_place = target_.rows <= kFewQueries && v.column_step == 1;
+    const bool reads_in_place =
+        target_.rows <= kFewQueries && v.column_step == 1 && !problem_.is_invariant;
     dots_.load(k);
     if (!reads_in_place) values_.load(v);
     for (int64_t first = 0; first < target_.rows; first += kBandRows) {

@@ -23,8 +23,17 @@ bool suits_decoding(const PagedProblem& problem) {
          fits(problem.v, problem.value_pool);
 }
 
+int few_queries(const PagedProblem& problem) {
+  constexpr int kMostRows = 4 * kWarpRows;  // Of a unit. Each 16 of them read the keys again.
+  // Outside pages, an invariant call's queries may have been padded to the longest sequence's.
+  if (problem.is_invariant && !problem.has_table())
+    return problem.masking.banded && !problem.masking.lower_right ? 0 : 1;
+  return std::max(static_cast<int>(kMostRows / problem.group), 1);
+}
+
+// Not k itself, since a query for the workspace's size may give both no address.
 bool is_v_a_slice_of_k(const PagedProblem& problem) {
-  return problem.v.first.data == problem.k.first.data && problem.width() <= problem.depth() &&
+  return problem.v.first.data == problem.k.first.data && problem.width() < problem.depth() &&
          problem.value_pool.page_step == problem.key_pool.page_step &&
          problem.value_pool.slot_step == problem.key_pool.slot_step &&
          std::ranges::equal(problem.v.strides.step, problem.k.strides.step);
@@ -137,13 +146,12 @@ bool has_aligned_rows(const BatchedView& first_slot, const Extent& batch, const 
 }
 
 DecodePlan plan_decoding(const PagedProblem& problem, const DeviceLimits& limits) {
-  constexpr int kMostRows = 4 * kWarpRows;  // Of a unit. Each 16 of them read the keys again.
-  if (!suits_decoding(problem)) return {};
+  if (!suits_decoding(problem) || few_queries(problem) == 0) return {};
   DecodePlan plan;
   plan.group = static_cast<int>(problem.group);
   plan.key_heads = static_cast<int>(problem.key_heads);
   plan.is_invariant = problem.is_invariant;
-  plan.few_queries = std::max(kMostRows / plan.group, 1);
+  plan.few_queries = few_queries(problem);
   size_tiles(problem, plan);
   plan.slots = static_cast<int>(slots_with(plan.shared_bytes, plan, limits));
   if (plan.slots == 0 || !(problem.packing.present() || plan.takes(problem.queries))) return {};

@@ -111,9 +111,9 @@ struct DecodePlan {
     return ceil_div(static_cast<int>(queries) * group, kWarpRows);
   }
 
-  // For so many blocks' worth of rows, which read `tiles` each.
-  [[nodiscard]] SOFTFUSE_INLINE KeySplit even_split(int64_t row_tiles, int tiles) const {
-    return {1, static_cast<int>(Tiling{.slots = slots}.parts_up_to(tiles, row_tiles, tiles))};
+  // For so many tiles of rows in all key heads, which each read the same number of tiles of keys.
+  [[nodiscard]] SOFTFUSE_INLINE KeySplit even_split(int64_t work_tiles, int steps) const {
+    return {1, static_cast<int>(Tiling{.slots = slots}.parts_up_to(INT32_MAX, work_tiles, steps))};
   }
 
   // For rows that read so many tiles in all. Several waves of parts leave none far behind.

@@ -39,7 +39,7 @@ class Decoder {
   using Products = DecodeProducts<T, Stored>;
   using Rows = ThreadRows<T, kPlain, 2, kWarpKeys>;
   static constexpr int kSlots = kWarpKeys / kQuad;
-  static constexpr int kWidening = sizeof(T) / sizeof(Stored);
+  static constexpr int kWidening = sizeof(Stored) == 1 ? 2 : 1;
 
  public:
   __device__ __forceinline__ Decoder(const PagedProblem& problem, const DecodePlan& plan,

@@ -57,8 +57,11 @@ std::size_t workspace_size(const Queue& queue, const PagedProblem& problem) {
 }
 
 void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
-  if (const auto paged = as_decoding(problem, queue.limits())) return run(queue, *paged, workspace);
-  run_tiles(queue, problem, plan_attention(problem, queue.limits()), workspace);
+  if (const auto paged = as_decoding(problem, queue.limits())) {
+    run(queue, *paged, workspace);
+  } else {
+    run_tiles(queue, problem, plan_attention(problem, queue.limits()), workspace);
+  }
 }
 
 void run(const Queue& queue, const PagedProblem& problem, std::byte* workspace) {

@@ -28,6 +28,13 @@ __device__ KeysAndValues<PagesInSight> operands_of(const PagedProblem& problem,
   return pages_in_sight(problem, work_tile, sight);
 }
 
+template <class Real, class Problem>
+__device__ Real k_scale_of(const Problem& problem, const MatmulWorkTile& work_tile, int64_t row) {
+  if constexpr (kIsPaged<Problem>)
+    return problem.template scale_of<Real>(problem.k_scale, work_tile.sequence, row);
+  return 1;
+}
+
 template <class Problem, class T, bool kPlain, int kColumns>
 __global__
 __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void attention_kernel(
@@ -40,7 +47,7 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
   constexpr int kThreads = kTileThreads<T, false>;
   constexpr int kRows = kThreads / kWarpSize * kWarpRows;
   const MatmulWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
-  if (kIsPaged<Problem> && work_tile.rows.size() == 0) return;
+  if (work_tile.rows.size() == 0) return;  // Past the end of a list.
   const Span sight = keys_in_warp(problem, work_tile.matrix, work_tile.rows);
   const Span own = problem.keys_for(work_tile, sight, kKeys);
   const auto operands = operands_of<T>(problem, work_tile, own, sight);
@@ -56,13 +63,8 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
       work_tile.rows.first + first_row < min(problem.height(), work_tile.rows.last);
   Rows rows(problem, work_tile.matrix, work_tile.rows.first + first_row);
   Accumulator<Real, kColumns> acc;
-  [[maybe_unused]] Real k_scales[2];
-  if constexpr (kIsPaged<Problem>) {
-    for (int half = 0; half < 2; ++half) {
-      k_scales[half] =
-          problem.template scale_of<Real>(problem.k_scale, work_tile.sequence, rows.index(half));
-    }
-  }
+  const Real k_scales[] = {k_scale_of<Real>(problem, work_tile, rows.index(0)),
+                           k_scale_of<Real>(problem, work_tile, rows.index(1))};
 
   const auto shown_from = [&](Key key) -> Key {
     if constexpr (kPlain) return key;
@@ -106,7 +108,7 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
     for (int half = 0; half < 2; ++half) {
       if (!has_rows) continue;
       Real row[kRowSlots<T>];
-      if constexpr (kIsPaged<Problem>) raw.scale_row(half, k_scales[half]);
+      raw.scale_row(half, k_scales[half]);
       raw.get_row(half, row);
       const Real rescale = rows.exponentiate(half, first, row);
       if (!all_in_warp(rescale == 1)) acc.scale_row(half, rescale);
@@ -127,10 +129,8 @@ __launch_bounds__(kTileThreads<T, false>, kBlocks<T, kPlain, kColumns>) void att
   // Found again, so that it takes no registers on the way.
   const MatmulWorkTile again = problem.work_tile(opaque(first_block) + blockIdx.x);
   if (problem.ends_with_sink(again)) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      acc.scale_row(half, rows.add_sink(half, problem.template sink<Real>(rows.index(half))));
-    }
+    acc.scale_row(0, rows.add_sink(0, problem.template sink<Real>(rows.index(0))));
+    acc.scale_row(1, rows.add_sink(1, problem.template sink<Real>(rows.index(1))));
   }
   rows.finish(problem, again, first_row, acc, queries.end(first_row));
 }

@@ -75,7 +75,7 @@ class SoftmaxRows {
   template <class Then>
   __device__ __forceinline__ bool exponentiate(Accumulator<float, kKeys>& values, float* rescales,
                                                const Then& mask_is_read) {
-    float factor = TileScorer<kOptions>(problem_)(values, *this);
+    const float factor = TileScorer<kOptions>(problem_)(values, *this);
     mask_is_read();
     float largest[2];
 #pragma unroll
@@ -89,6 +89,7 @@ class SoftmaxRows {
     const bool moves =
         !all_in_warp(running_[0].covers(largest[0]) & running_[1].covers(largest[1]));
     float shifts[] = {running_[0].reference, running_[1].reference};
+    float factors[] = {factor, factor};
     if (moves || !are_moderate_) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -100,10 +101,18 @@ class SoftmaxRows {
       };
       are_moderate_ = are_within(running_[0].reference, running_[1].reference);
       if (!are_within(shifts[0], shifts[1])) {
-        values.map(
-            [&](int half, int /*slot*/, float value) { return value * factor - shifts[half]; });
-        factor = 1;
-        shifts[0] = shifts[1] = 0;
+        // Only the large rows, so that no row's bits depend on its neighbours.
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const bool is_large = !(fabsf(shifts[half]) < kModerateScore);
+          const float early_factor = is_large ? factor : 1;
+          const float early_shift = is_large ? shifts[half] : 0;
+#pragma unroll
+          for (int i = 0; i < kSlots; ++i)
+            values.at(half, i) = values.at(half, i) * early_factor - early_shift;
+          factors[half] = is_large ? 1 : factor;
+          shifts[half] = is_large ? 0 : shifts[half];
+        }
       }
     }
 #pragma unroll
@@ -112,7 +121,7 @@ class SoftmaxRows {
 #pragma unroll
       for (int i = 0; i < kSlots; ++i) {
         float& value = values.at(half, i);
-        value = two_to_the(fmaf(value, factor * kLog2E, shifts[half] * -kLog2E));
+        value = two_to_the(fmaf(value, factors[half] * kLog2E, shifts[half] * -kLog2E));
         sums[i % kChains] = i < kChains ? value : sums[i % kChains] + value;
       }
       running_[half].add(pairwise_sum<kChains>(sums));

@@ -116,9 +116,10 @@ struct PagedSource {
   template <int kKeys>
   __device__ __forceinline__ void prefetch_entries(int first_key) const {
     const MatrixView& table = pages.matrix.table;
-    const std::uint32_t key = first_key + lane_index() * (kKeys / kWarpSize);
+    const int key = first_key + lane_index() * (kKeys / kWarpSize);
     if (table.data != nullptr && key < pages.last)
-      prefetch_to_l1(table.columns_from(key / pages.matrix.pool.size, 1).data);
+      prefetch_to_l1(
+          table.columns_from(static_cast<std::uint32_t>(key) / pages.matrix.pool.size, 1).data);
   }
 
   // By cp.async. A line of lanes takes a row.

@@ -61,7 +61,7 @@ struct Assignment {
       for (int done = 0; done < problem.tiling.rows; done += kWarpSize) {
         const Span span = visible_to(min(own.rows.first + done + lane, problem.height() - 1));
         int2 seen{static_cast<int>(span.first), static_cast<int>(span.last)};
-        // Another sequence's row must not set how its warp rounds.
+        // A row past a packed tile's end sees another sequence's keys.
         if (kIsPaged<Problem> && done + lane >= own.rows.size()) seen = {0, 0};
         visible[done + lane] = seen;
         if (seen.x == seen.y || done >= static_cast<int>(own.rows.size())) seen = {INT_MAX, 0};

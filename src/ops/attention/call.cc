@@ -25,7 +25,8 @@ ConstView absent_scores(std::string_view operation, const AttentionInputs& input
   const ConstView q = checks.input("q", inputs.q);
   const ConstView k = checks.input("k", inputs.k, Kind::kCache);
   const ConstView v = checks.input("v", inputs.v, Kind::kCache);
-  if (size_of(k.dtype) >= size_of(q.dtype) || q.dtype == DType::kFloat64)
+  if (size_of(k.dtype) >= size_of(q.dtype) || q.dtype == DType::kFloat64 ||
+      (v.dtype == q.dtype && !is_float8(k.dtype)))
     checks.dtype("k", k, q.dtype);
   checks.dtype("v", v, k.dtype);
   const std::size_t rank = std::max({q.shape.size(), k.shape.size(), v.shape.size()});
@@ -103,7 +104,9 @@ AttentionCall::AttentionCall(std::string_view operation, const AttentionInputs& 
   problem.tf32 = options.tf32;
   source_.bind_dropout(options.dropout);
   if (options.batch_invariant && problem.dropout.active)
-    checks().fail("dropout is given with batch_invariant; expected none, since it counts the rows");
+    checks().fail(
+        "dropout is given with batch_invariant; expected none, since what it drops from a row "
+        "depends on the row's place in the batch");
   structure_.bind_packing(source_, inputs, options, problem, operands.packing);
   if (!inputs.sinks) return;
   const ConstView& sinks = source_.input("sinks", *inputs.sinks);

@@ -12,7 +12,8 @@ ConstView checked_pool(const Checks& checks, std::string_view name, const ConstV
   const ConstView pool = checks.input(name, given, Kind::kCache);
   if (pool.shape.size() != 4 || pool.shape[0] == 0 || pool.shape[1] == 0 || pool.shape[2] == 0) {
     checks.fail(name, " has shape ", pool.shape,
-                "; expected (pages, key heads, page size, size) with page_table, and a slot");
+                "; expected (pages, key heads, page size, size) with page_table, with none of the "
+                "first three 0");
   }
   return pool;
 }
@@ -38,8 +39,9 @@ void check_options(const Checks& checks, const AttentionOptions& options) {
                 " is given with page_table; expected key_lengths alone");
   }
   if (score.causal <= Causal::kSquare && (score.causal != Causal::kNone || score.window.is_set())) {
-    checks.fail(score.causal == Causal::kNone ? "window" : "causal",
-                R"( is given with page_table; expected causal="lower_right" or "upper_left")");
+    checks.fail(score.causal == Causal::kNone ? "window" : "causal=True",
+                R"( is given with page_table; expected causal="lower_right", for queries that )",
+                R"(are the last tokens, or "upper_left")");
   }
 }
 
@@ -51,8 +53,8 @@ int64_t check_queries(const Checks& checks, const Dims& shape, const Dims& of_pa
       shape[rank - 1] != of_pages[3]) {
     checks.fail("q has shape ", shape, "; expected (", offsets ? "" : "sequences, ",
                 "a multiple of ", of_pages[1], " heads, ", offsets ? "tokens, " : "queries, ",
-                of_pages[3], ") for pages of shape ", of_pages,
-                rank == 3 && !offsets ? ", or cu_seqlens" : "");
+                of_pages[3], ")", rank == 3 && !offsets ? " or cu_seqlens" : "", ". k has shape ",
+                of_pages, ", which is read as (pages, key heads, page size, size)");
   }
   return offsets ? sequences_between(checks, "cu_seqlens", *offsets) : shape[0];
 }
@@ -62,12 +64,12 @@ int64_t check_queries(const Checks& checks, const Dims& shape, const Dims& of_pa
 PagedCall::AsDense::AsDense(const Checks& checks, const AttentionInputs& paged,
                             AttentionOptions given)
     : inputs(paged), options(std::move(given)) {
-  if (paged.page_table.has_value() != paged.key_lengths.has_value())
-    checks.fail("only one of page_table and key_lengths is given; expected both");
-  if (paged.page_table) present_pages(checks, paged);
+  if (paged.page_table || paged.key_lengths) present_pages(checks, paged);
 }
 
 void PagedCall::AsDense::present_pages(const Checks& checks, const AttentionInputs& paged) {
+  if (!paged.page_table || !paged.key_lengths)
+    checks.fail("only one of page_table and key_lengths is given; expected both");
   check_options(checks, options);
   const ConstView k = checked_pool(checks, "k", paged.k);
   const ConstView v = checked_pool(checks, "v", paged.v);
@@ -76,7 +78,9 @@ void PagedCall::AsDense::present_pages(const Checks& checks, const AttentionInpu
 
   ConstView& own = table.emplace(checks.input("page_table", *paged.page_table, Kind::kInteger));
   if (own.shape.size() != 2 || own.shape[0] != sequences) {
-    checks.fail("page_table has shape ", own.shape, "; expected (", sequences, ", most pages)");
+    checks.fail(
+        "page_table has shape ", own.shape, "; expected (", sequences, ", most pages)",
+        options.cu_seqlens ? ", since cu_seqlens holds the offsets of so many sequences" : "");
   }
   const int64_t pages = own.shape[1];
   if (std::max<int64_t>(pages, 1) > PagePool::kMostKeys / k.shape[2]) {
@@ -180,7 +184,9 @@ void PagedCall::check_sequence(int64_t sequence) const {
   const PagedMatrix keys = problem_.k_of({row / problem_.height(), {}, {}, 0, sequence});
   for (int64_t entry = sight.first / pool.size; entry * pool.size < sight.last; ++entry) {
     if (const int64_t page = keys.page_at(entry); !pool.has(page))
-      checks.fail("page_table holds ", page, "; expected 0 to ", pool.count - 1);
+      checks.fail("page_table holds ", page, "; expected 0 to ", pool.count - 1, " in entry ",
+                  entry, " of sequence ", sequence, ", whose ", length, " keys are in pages of ",
+                  pool.size);
   }
 }
 
