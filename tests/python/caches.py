@@ -6,7 +6,7 @@ import math
 import torch
 
 from softfuse._operator import OPERATORS
-from unfused import heads
+from unfused import assert_near, heads
 
 
 def dense(device, dtype, lengths, queries=1, size=64, width=None, q_heads=4, key_heads=2):
@@ -61,3 +61,12 @@ def expected_apart(q, k, v, counts, lengths, **options):
         if count
     ]
     return torch.cat(own, 1)
+
+
+def assert_compiles_maps_and_decomposes(attend, arguments, expected):
+    """After the arguments, `attend` takes a function in place of `sf.attention`."""
+    q, *others = arguments
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    mapped = torch.vmap(lambda q: attend(q, *others))(torch.stack([-q, q]))[1]
+    steps = attend(q, *others, OPERATORS["attention"].steps)
+    assert_near([compiled(q, *others), mapped, steps], [expected] * 3)

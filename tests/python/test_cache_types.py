@@ -7,11 +7,17 @@ import numpy as np
 import pytest
 
 import softfuse as sf
-from softfuse._operator import OPERATORS
 
 torch = pytest.importorskip("torch")
 
-from caches import dense, expected_apart, expected_of, in_pages, packed  # noqa: E402
+from caches import (  # noqa: E402
+    assert_compiles_maps_and_decomposes,
+    dense,
+    expected_apart,
+    expected_of,
+    in_pages,
+    packed,
+)
 from unfused import assert_near  # noqa: E402
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -133,11 +139,7 @@ def small_call(device):
 
 
 def test_compiled_mapped_and_as_plain_steps(best_device):
-    attend, (q, *others), expected = small_call(best_device)
-    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
-    mapped = torch.vmap(lambda q: attend(q, *others))(torch.stack([-q, q]))[1]
-    steps = attend(q, *others, OPERATORS["attention"].steps)
-    assert_near([compiled(q, *others), mapped, steps], [expected] * 3)
+    assert_compiles_maps_and_decomposes(*small_call(best_device))
 
 
 def test_autocast_leaves_the_cache_as_it_is(best_device):

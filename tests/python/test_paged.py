@@ -11,7 +11,14 @@ from softfuse._operator import OPERATORS
 
 torch = pytest.importorskip("torch")
 
-from caches import dense, expected_apart, expected_of, in_pages, packed  # noqa: E402
+from caches import (  # noqa: E402
+    assert_compiles_maps_and_decomposes,
+    dense,
+    expected_apart,
+    expected_of,
+    in_pages,
+    packed,
+)
 from unfused import assert_near, randn  # noqa: E402
 
 TYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -199,11 +206,7 @@ def test_there_is_no_backward_pass(best_device):
 
 
 def test_compiled_mapped_and_as_plain_steps(best_device):
-    attend, (q, *others), expected = small_call(best_device)
-    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
-    mapped = torch.vmap(lambda q: attend(q, *others))(torch.stack([-q, q]))[1]
-    steps = attend(q, *others, OPERATORS["attention"].steps)
-    assert_near([compiled(q, *others), mapped, steps], [expected] * 3)
+    assert_compiles_maps_and_decomposes(*small_call(best_device))
 
 
 def test_jax():
