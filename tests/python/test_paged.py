@@ -69,6 +69,20 @@ def test_a_long_sequence_is_split_among_work_tiles(device, dtype):
     check(*dense(device, dtype, lengths, key_heads=1), lengths, 16)
 
 
+@pytest.mark.parametrize(("q_heads", "key_heads"), [(24, 6), (34, 34)])
+def test_heads_that_a_thread_decodes_together_keep_their_bits(q_heads, key_heads):
+    lengths = [700, 3, 290]
+    q, k, v = dense("cpu", torch.float32, lengths, q_heads=q_heads, key_heads=key_heads)
+    pools, paged = in_pages(k, v, lengths, 16)
+    mask = torch.arange(720) >= 20 * torch.arange(q_heads)[:, None, None]
+    results = []
+    for threads in (1, 3, 64):
+        sf.set_num_threads(threads)
+        results.append(sf.attention(q, *pools, mask=mask, **paged))
+    assert_near(results[:1], [expected_of(q, k, v, lengths, mask=mask[..., :700])])
+    assert all(each.equal(results[0]) for each in results)
+
+
 def test_more_work_tiles_than_multiprocessors(best_device):
     lengths = [(37 * i) % 400 for i in range(150)]
     check(*dense(best_device, torch.float16, lengths), lengths, 16)

@@ -51,6 +51,18 @@ struct AttentionProblem : Attending<MatmulProblem> {
     return v.at(batch, work_tile.matrix);
   }
 
+  // Only a cache has scales.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE static Real k_scale_of(const MatmulWorkTile& /*work_tile*/,
+                                                       int64_t /*row*/) {
+    return 1;
+  }
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE static Real v_scale_of(const MatmulWorkTile& /*work_tile*/,
+                                                       int64_t /*row*/) {
+    return 1;
+  }
+
   // By a bad value among its options.
   [[nodiscard]] SOFTFUSE_INLINE bool is_spoiled(int64_t row) const {
     return visible_keys.is_spoiled(row);

@@ -131,9 +131,9 @@ SOFTFUSE_INLINE void repair_result(const Problem& problem, const MatmulWorkTile&
   keys = overlap(keys, row.visible);
   [[maybe_unused]] Real k_scale = 1;
   Real v_scale = 1;
-  if constexpr (kIsPaged<Problem>) {
-    k_scale = problem.template scale_of<Real>(problem.k_scale, work_tile.sequence, row.index);
-    v_scale = problem.template scale_of<Real>(problem.v_scale, work_tile.sequence, row.index);
+  if constexpr (kAttends) {
+    k_scale = problem.template k_scale_of<Real>(work_tile, row.index);
+    v_scale = problem.template v_scale_of<Real>(work_tile, row.index);
   }
   // The weights then add up to under 1, so not even float64 values overflow their sum.
   const double shrink = 1 / (64 * static_cast<double>(keys.size() + 1));

@@ -15,8 +15,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 
-inline constexpr int kFewQueries = 8;  // They read k and v where those lie.
-
 template <class Real>
 class Dots {
  public:

@@ -35,11 +35,11 @@ void gather_row(const std::byte* start, const MatrixView& slot, std::byte* targe
 
 }  // namespace
 
-PagedRows::PagedRows(const PagedMatrix& source, Span keys, Span sight)
-    : starts_(),
-      dtype_(source.first_slot.dtype),
-      count_(keys.size()),
-      columns_(source.first_slot.columns) {
+void PagedRows::list(const PagedMatrix& source, Span keys, Span sight) {
+  dtype_ = source.first_slot.dtype;
+  count_ = keys.size();
+  columns_ = source.first_slot.columns;
+  if (count_ == 0) return;
   const PagePool& pool = source.pool;
   const int64_t last = std::min(keys.last + kListedAhead, sight.last);
   for (int64_t key = keys.first; key < last;) {
@@ -50,15 +50,38 @@ PagedRows::PagedRows(const PagedMatrix& source, Span keys, Span sight)
   }
 }
 
+bool decodes(const PagedProblem& problem, const MatmulWorkTile& work_tile) {
+  // Without a table, there may be a backward pass, which has to agree on the scores.
+  return problem.has_table() && problem.k.first.column_step == 1 &&
+         problem.v.first.column_step == 1 && !is_float8(problem.k.first.dtype) &&
+         overlap(work_tile.rows, {0, problem.height()}).size() <= kFewQueries;
+}
+
+int64_t largest_bundle(const PagedProblem& problem) {
+  return problem.has_table() ? std::min<int64_t>(problem.heads(), kLargestBundle) : 1;
+}
+
+int64_t bundle_for(const PagedProblem& problem, int team) {
+  constexpr int kBundlesPerThread = 2;  // Sequences differ in length.
+  const int64_t matrices =
+      problem.batch.count / (problem.packing.present() ? 1 : problem.sequences());
+  int64_t bundle =
+      std::clamp<int64_t>(problem.work_tiles() / (team == 1 ? 1 : kBundlesPerThread * team), 1,
+                          largest_bundle(problem));
+  while (matrices % bundle != 0) --bundle;
+  return bundle;
+}
+
 MatrixView gather_pages(const PagedMatrix& source, Span keys, Span sight, std::byte* scratch) {
   const MatrixView& slot = source.first_slot;
   const DType dtype = is_float8(slot.dtype) ? DType::kBFloat16 : slot.dtype;
   const int64_t row_bytes = slot.columns * size_of(dtype);
   const Span seen = overlap(keys, sight);
   if (seen.size() < keys.size()) std::memset(scratch, 0, keys.size() * row_bytes);
-  const PagedRows rows(source, seen, sight);
+  PagedRows rows;
+  rows.list(source, seen, sight);
   for (int64_t row = 0; row < seen.size(); ++row)
-    gather_row(rows.list().starts[row], slot,
+    gather_row(*rows.of({row, row + 1}).starts, slot,
                scratch + (seen.first - keys.first + row) * row_bytes);
   return {scratch, dtype, keys.size(), slot.columns, slot.columns, 1};
 }

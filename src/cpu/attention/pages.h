@@ -9,19 +9,37 @@
 
 namespace softfuse::cpu {
 
-// The rows of a tile of `keys`, which are all in `sight`.
+// Where the rows of a tile lie.
 class PagedRows {
  public:
-  PagedRows(const PagedMatrix& source, Span keys, Span sight);
+  // All of the `keys` are in `sight`.
+  void list(const PagedMatrix& source, Span keys, Span sight);
 
-  [[nodiscard]] RowList list() const { return {starts_.data(), dtype_, count_, columns_}; }
+  // What there is of these rows of the tile.
+  [[nodiscard]] RowList of(Span rows) const {
+    return {starts_.data() + rows.first, dtype_, overlap(rows, {0, count_}).size(), columns_};
+  }
 
  private:
-  std::array<const std::byte*, kProductKeys + kListedAhead> starts_;
-  DType dtype_;
-  int64_t count_;
-  int64_t columns_;
+  std::array<const std::byte*, kProductKeys + kListedAhead> starts_{};
+  DType dtype_{};
+  int64_t count_ = 0;
+  int64_t columns_ = 0;
 };
+
+// Whether a work tile reads its pages where they lie.
+bool decodes(const PagedProblem& problem, const MatmulWorkTile& work_tile);
+
+inline TileSizes decoding_sizes(const MatmulSource& problem) {
+  TileSizes sizes(problem);
+  sizes.rows = std::min<int64_t>(sizes.rows, kFewQueries);
+  return sizes;
+}
+
+// A *bundle* is neighbouring matrices of one sequence, which a thread decodes together.
+inline constexpr int kLargestBundle = 16;
+int64_t largest_bundle(const PagedProblem& problem);
+int64_t bundle_for(const PagedProblem& problem, int team);
 
 // The scratch memory of gather_pages() for a tile of so many columns.
 inline int64_t gathered_bytes(const AttentionProblem& /*dense*/, int64_t /*columns*/) { return 0; }

@@ -89,10 +89,9 @@ namespace softfuse::cpu {
 namespace {
 
 int64_t thread_bytes(const MatmulProblem& problem) {
-  constexpr int64_t kRowBytes = sizeof(SourceRow<double>) + sizeof(RunningState<double>);
   const TileSizes sizes(problem);
   return sizes.bytes(sizes.rows, sizes.keys) + sizes.bytes(sizes.keys + sizes.rows, sizes.columns) +
-         round_up(sizes.rows * kRowBytes, kCacheLine);
+         sizes.row_state_bytes();
 }
 
 }  // namespace

@@ -15,7 +15,8 @@ inline constexpr int kProductRows = 192;
 inline constexpr int kProductKeys = 256;
 inline constexpr int kProductColumns = 512;
 inline constexpr int kAttentionRows = 384;
-inline constexpr int kBandRows = 24;  // Of those, whose scores are made at once.
+inline constexpr int kBandRows = 24;   // Of those, whose scores are made at once.
+inline constexpr int kFewQueries = 8;  // They read k and v where those lie.
 
 // How many terms of a score to add up at a time. Its error must stay within twice that of a
 // library, which may add up a small depth in halves.
@@ -38,6 +39,11 @@ struct TileSizes {
 
   [[nodiscard]] int64_t bytes(int64_t height, int64_t width) const {
     return height * tile_row_bytes(width, element_bytes);
+  }
+  [[nodiscard]] int64_t band_rows() const { return std::min<int64_t>(rows, kBandRows); }
+  [[nodiscard]] int64_t row_state_bytes() const {
+    return round_up(rows * int64_t{sizeof(SourceRow<double>) + sizeof(RunningState<double>)},
+                    kCacheLine);
   }
   // A Strip also has a row for each lane of a vector.
   [[nodiscard]] int64_t strip_bytes(int64_t depth, int64_t width) const {
