@@ -146,7 +146,8 @@ def test_both_passes_make_huge_scores_alike(device, dtype, m, size):
     v = v.half().to(dtype)  # A GPU's float32 product keeps 22 bits of an operand.
     best = (q.double() @ k.double().mT).argmax(-1)
     counts = torch.bincount(best.flatten(), minlength=200).to(dtype)
-    for options in ({}, {"mask": torch.ones(200, dtype=torch.bool, device=device)}):
+    mask = torch.ones(200, dtype=torch.bool, device=device)
+    for options in ({}, {"mask": mask}, {"batch_invariant": True}):
         out, of_q, of_k, of_v = with_gradients([q, k, v], torch.ones_like(q), **options)
         assert out.equal(v[0, best])
         assert of_v[0].equal(counts[:, None].expand(-1, size))

@@ -101,6 +101,7 @@ class BackwardCall {
     problem.sinks = map_.sinks;
     problem.packing = map_.packing;
     problem.queries = map_.queries;
+    problem.is_invariant = map_.is_invariant;
     return problem;
   }
 
