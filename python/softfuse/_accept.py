@@ -36,6 +36,8 @@ def accept(operator: Operator, given: Given, checks: bool = True) -> tuple[Frame
         elif name == "seed" and not operator.draws:
             if 0 < accepted["dropout"] <= 1:
                 accepted[name] = framework.accept_seed(operation, value, x)
+        elif name == "tf32" and value is None:
+            accepted[name] = framework.allows_tf32(x)
         elif name not in ("x", "out") and not (value is None and types[name].endswith("?")):
             label = labels.get(name, name)
             accepted[name] = _accept_one(operation, framework, x, label, types[name], value)

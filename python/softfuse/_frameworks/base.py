@@ -137,6 +137,10 @@ class Framework(ABC):
         """The type in which products run on the device of `x`, if the framework's mode sets one."""
         return None
 
+    def allows_tf32(self, x: Any) -> bool:
+        """For a call that does not say."""
+        return False
+
     def refuse_gradient(self, operation: str, name: str, array: Any, why: str) -> None:
         """An error if the array needs a gradient."""
         return

@@ -31,7 +31,7 @@ def attention(
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: Literal[False] = False,
-    tf32: bool = False,
+    tf32: bool | None = None,
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT: ...
@@ -52,7 +52,7 @@ def attention(
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: Literal[True],
-    tf32: bool = False,
+    tf32: bool | None = None,
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
 ) -> tuple[ArrayT, SoftmaxState[ArrayT]]: ...
@@ -72,7 +72,7 @@ def attention(
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: bool = False,
-    tf32: bool = False,
+    tf32: bool | None = None,
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
 ) -> Any:
@@ -102,6 +102,7 @@ def attention(
         seed: The seed for dropout. Without one, tensors use PyTorch's generator.
         return_state: Also return each row's state, for `merge_outputs`.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+            By default, tensors follow `torch.set_float32_matmul_precision`.
         out: Where to write the result.
         **score: See `ScoreOptions`. Here `scale` defaults to `1 / sqrt(size)`.
 

@@ -76,7 +76,7 @@ def linear_divergence(
     teacher_scale: float | None = None,
     teacher_softcap: float | None = None,
     max_workspace: int | None = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT:
     """`divergence` of two linear layers' logits, within a memory limit.
@@ -90,6 +90,7 @@ def linear_divergence(
         teacher_scale: The teacher's `scale`, as `teacher_softcap` is its `softcap`.
         max_workspace: The limit in bytes, as in `linear_cross_entropy`.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+            By default, tensors follow `torch.set_float32_matmul_precision`.
         **score: See `ScoreOptions`. `scale` and `softcap` are the student's, and the others apply
             to both. The remaining options are those of `divergence`.
 
@@ -205,7 +206,7 @@ def _linear_steps(
     teacher_scale: float | None = None,
     teacher_softcap: float | None = None,
     max_workspace: int | None = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
     style: Style = "exact",
     **options: Any,
 ) -> Any:

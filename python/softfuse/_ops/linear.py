@@ -26,7 +26,7 @@ def linear_softmax(
     residual: Array | Numbers | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
     dtype: Any = None,
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
@@ -42,6 +42,7 @@ def linear_softmax(
         dropout: The share of probabilities to zero; the rest are scaled by `1 / (1 - dropout)`.
         seed: The seed for dropout. Without one, tensors use PyTorch's generator.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+            By default, tensors follow `torch.set_float32_matmul_precision`.
         dtype: The result's type, if not that of `x`.
         out: Where to write the result.
         **score: See `ScoreOptions`. The scores are made from the logits.
@@ -75,7 +76,7 @@ def linear_log_softmax(
     bias: Array | Numbers | None = None,
     *,
     residual: Array | Numbers | None = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
     dtype: Any = None,
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
@@ -115,7 +116,7 @@ def linear_softmax_topk(
     residual: Array | Numbers | None = None,
     log: bool = False,
     renormalize: bool = False,
-    tf32: bool = False,
+    tf32: bool | None = None,
     **score: Unpack[ScoreOptions],
 ) -> TopK[ArrayT]:
     """`softmax_topk(x @ weight.T + bias + residual, k)`, without a large array of logits.
@@ -129,6 +130,7 @@ def linear_softmax_topk(
         log: Return log-probabilities.
         renormalize: Make the chosen `k` sum to 1, not the whole row.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+            By default, tensors follow `torch.set_float32_matmul_precision`.
         **score: See `ScoreOptions`. The scores are made from the logits.
 
     Returns:
@@ -215,7 +217,7 @@ def on_logits(
     bias: Any = None,
     *,
     residual: Any = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
     max_workspace: int | None = None,
     style: Style = "exact",
     **options: Any,

@@ -51,7 +51,7 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     frozen_features: int = 0,
     max_workspace: int | None = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT:
     """`cross_entropy(x @ weight.T + bias, target, dim=-1)`, within a memory limit.
@@ -67,6 +67,7 @@ def linear_cross_entropy(
             returned gradients. The default is 3 GiB on CUDA and 128 MiB on the CPU, or more if the
             rows need it.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+            By default, tensors follow `torch.set_float32_matmul_precision`.
         **score: See `ScoreOptions`. The other options are those of `cross_entropy`.
 
     Returns:
@@ -108,7 +109,7 @@ def linear_token_logprobs(
     entropy: Literal[False] = False,
     predictions: Literal[False] = False,
     max_workspace: int | None = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
     batch_invariant: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT: ...
@@ -123,7 +124,7 @@ def linear_token_logprobs(
     entropy: bool = False,
     predictions: Literal[True],
     max_workspace: int | None = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
     batch_invariant: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> tuple[ArrayT, ...]: ...
@@ -138,7 +139,7 @@ def linear_token_logprobs(
     entropy: Literal[True],
     predictions: Literal[False] = False,
     max_workspace: int | None = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
     batch_invariant: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> tuple[ArrayT, ArrayT]: ...
@@ -152,7 +153,7 @@ def linear_token_logprobs(
     entropy: bool = False,
     predictions: bool = False,
     max_workspace: int | None = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
     batch_invariant: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> Any:
@@ -168,6 +169,7 @@ def linear_token_logprobs(
         predictions: Also return each row's first largest class, as `token_logprobs` does.
         max_workspace: The limit in bytes, as in `linear_cross_entropy`.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+            By default, tensors follow `torch.set_float32_matmul_precision`.
         batch_invariant: Give a row's results the same bits in any batch.
         **score: See `ScoreOptions`. The scores are made from the logits.
 

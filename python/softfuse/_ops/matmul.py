@@ -25,7 +25,7 @@ def softmax_matmul(
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: Literal[False] = False,
-    tf32: bool = False,
+    tf32: bool | None = None,
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
 ) -> ArrayT: ...
@@ -37,7 +37,7 @@ def softmax_matmul(
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: Literal[True],
-    tf32: bool = False,
+    tf32: bool | None = None,
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
 ) -> tuple[ArrayT, SoftmaxState[ArrayT]]: ...
@@ -48,7 +48,7 @@ def softmax_matmul(
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_state: bool = False,
-    tf32: bool = False,
+    tf32: bool | None = None,
     out: ArrayT | None = None,
     **score: Unpack[ScoreOptions],
 ) -> Any:
@@ -61,6 +61,7 @@ def softmax_matmul(
         seed: The seed for dropout. Without one, tensors use PyTorch's generator.
         return_state: Also return each row's state, for `merge_outputs`.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+            By default, tensors follow `torch.set_float32_matmul_precision`.
         out: Where to write the result.
         **score: `scale`, `softcap`, `temperature` and the masking options. See `ScoreOptions`.
 
@@ -230,7 +231,7 @@ def product_steps(
     dropout: float = 0.0,
     seed: Any = None,
     return_state: bool = False,
-    tf32: bool = False,
+    tf32: bool | None = None,
     **score: Any,
 ) -> Any:
     """Also the second half of attention, which alone has `sinks`."""

@@ -101,7 +101,7 @@ def linear_sample(
     allowed: Array | Numbers | None = None,
     logprobs: Logprobs | None = None,
     top: int = 0,
-    tf32: bool = False,
+    tf32: bool | None = None,
     batch_invariant: bool = False,
     **score: Unpack[ScoreOptions],
 ) -> Sample:
@@ -112,6 +112,7 @@ def linear_sample(
         weight: `(classes, features)`, in the type of `x`.
         bias: `(classes,)`.
         tf32: On CUDA, allow float32 operands to be rounded to TF32 (10 fraction bits).
+            By default, tensors follow `torch.set_float32_matmul_precision`.
         batch_invariant: Give a row's logits, and so its results, the same bits in any batch.
 
     The other arguments and the result are those of `sample`.

@@ -9,7 +9,14 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
 
 from softfuse._frameworks.torch import kernels, plans
-from softfuse._frameworks.torch.modes import PLAIN, REFUSALS, has_mode, is_readable, needs_gradient
+from softfuse._frameworks.torch.modes import (
+    PLAIN,
+    REFUSALS,
+    allows_tf32,
+    has_mode,
+    is_readable,
+    needs_gradient,
+)
 from softfuse._frameworks.torch.plans import Pick, Run, current_gpu, empty_on_current_gpu, picker
 from softfuse._native import FROM_FRAMEWORK, Function
 from softfuse._operator import Given, Operator
@@ -67,7 +74,8 @@ def _key(
     operator: Operator, given: Given, values: list[Any], accept: Accept | None
 ) -> tuple[Any, ...]:
     autocast = _is_any_autocast_enabled() and _autocast()
-    key = [operator, accept, given.get("dropout"), is_grad_enabled(), autocast, *given]
+    tf32 = "tf32" in given and allows_tf32()
+    key = [operator, accept, given.get("dropout"), is_grad_enabled(), autocast, tf32, *given]
     for value in _without_counters(given) if operator.draws else values:
         kind = type(value)
         if kind in PLAIN:

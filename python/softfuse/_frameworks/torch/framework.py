@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from softfuse._frameworks.base import EAGER, FLOAT_TYPES, SHORTCUTS, Framework, is_numbers
 from softfuse._frameworks.torch import autograd, eager, flops, jagged, kernels, library
 from softfuse._frameworks.torch.kernels import is_misaligned
-from softfuse._frameworks.torch.modes import PLAIN, is_watched, needs_gradient
+from softfuse._frameworks.torch.modes import PLAIN, allows_tf32, is_watched, needs_gradient
 from softfuse._operator import Given, Kernel, Operator, Result
 from softfuse._shapes import reduced_type
 
@@ -124,6 +124,13 @@ class TorchFramework(Framework):
     def autocast_type(self, x: Any) -> Any:
         kind = "cuda" if x.is_cuda else "cpu"
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+    def allows_tf32(self, x: Any) -> bool:
+        if x.is_cuda and is_compiling():
+            from softfuse._frameworks.torch import in_graph
+
+            return bool(in_graph.allows_tf32())
+        return bool(x.is_cuda and allows_tf32())
 
     def empty(self, like: Any, result: Result) -> Any:
         return kernels.empty(like, result)

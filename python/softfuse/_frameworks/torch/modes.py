@@ -56,3 +56,8 @@ def is_readable(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     is_plain = is_dense and (tensor.is_cpu or tensor.is_cuda) and not is_watched([tensor])
     return is_plain and not (tensor.is_neg() or is_misaligned(tensor))
+
+
+def allows_tf32() -> bool:
+    """Of PyTorch's getters, this one works whichever way the precision was set."""
+    return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
