@@ -187,7 +187,9 @@ if(SOFTFUSE_WITH_HOPPER OR (SOFTFUSE_WITH_CUDA AND SOFTFUSE_TESTS))
     src/cuda/attention/backward_notes_sm90.cu
     src/cuda/attention/backward_queries_sm90.cu
     src/cuda/attention/backward_sm90.cu
+    src/cuda/attention/floats_sm90.cu
     src/cuda/attention/forward_sm90.cu
+    src/cuda/linear/float_forward_sm90.cu
     src/cuda/linear/forward_sm90.cu
     src/cuda/linear/live_product_sm90.cu
     src/cuda/linear/loss_sm90.cu

@@ -61,14 +61,16 @@ TEST(LinearPlan, LogitsStayInABlockOrAClusterWhileTheyFit) {
   EXPECT_EQ(plan_linear(dropping, kH100).tiling.columns, 1024);
 }
 
-TEST(LinearPlan, HopperTakesAlignedOperandsOf16Bits) {
+TEST(LinearPlan, HopperTakesAlignedOperands) {
   LinearProblem problem = layer(1, 4096, 128'256);
   EXPECT_TRUE(plan_linear(problem, kH100).hopper);
   EXPECT_FALSE(plan_linear(problem, kA100).hopper);
   transpose_memory(problem.logits.weight);
   EXPECT_TRUE(plan_linear(problem, kH100).hopper);
   EXPECT_FALSE(plan_linear(layer(64, 100, 1000), kH100).hopper);
-  EXPECT_FALSE(plan_linear(layer(64, 128, 1000, DType::kFloat32), kH100).hopper);
+  EXPECT_TRUE(plan_linear(layer(64, 128, 1000, DType::kFloat32), kH100).hopper);
+  EXPECT_FALSE(plan_linear(layer(kFewRows, 128, 1000, DType::kFloat32), kH100).hopper);
+  EXPECT_FALSE(plan_linear(layer(64, 128, 1000, DType::kFloat64), kH100).hopper);
 }
 
 TEST(LinearPlan, SharedMemoryGoesToWhatManyTilesGainFrom) {

@@ -299,13 +299,15 @@ def test_dropout_has_the_mask_of_softmax(backend, dtype):
     np.testing.assert_array_equal(out != 0, kept_by_dropout((2, 20, 136), -1, 0.3, 9, 5))
 
 
-def test_tf32_is_only_on_request(device):
-    q, k, v = heads(device, torch.float32, 140, 300, 40)
+@pytest.mark.parametrize("m", [12, 140])
+def test_tf32_is_only_on_request(device, m):
+    q, k, v = heads(device, torch.float32, m, 300, 40)
     exact = unfused.attention(q.double(), k.double(), v.double())
     errors = [(sf.attention(q, k, v, tf32=each) - exact).norm() / exact.norm() for each in (0, 1)]
     assert errors[0] < 1e-6
     assert errors[1] < 2e-3
-    assert (errors[1] > 1e-5) == (device.type == "cuda")
+    if m == 12 or device.type == "cpu":  # Hopper's kernel for many queries is always exact.
+        assert (errors[1] > 1e-5) == (device.type == "cuda")
 
 
 def test_options_that_need_float64_arithmetic(device):

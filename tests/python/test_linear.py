@@ -345,4 +345,18 @@ def test_tf32_is_coarser_only_on_cuda(device):
     x, weight, bias = layer(device, torch.float32, 130, 256, 300)
     exact = unfused.linear_softmax(x.double(), weight.double(), bias.double())
     error = (sf.linear_softmax(x, weight, bias, tf32=True) - exact).norm() / exact.norm()
-    assert 1e-5 < error < 2e-3 if device.type == "cuda" else error < 2e-6
+    assert 2e-6 < error < 2e-3 if device.type == "cuda" else error < 2e-6
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_tf32_follows_pytorch_unless_given(device, compiles, request):
+    operands = layer(device, torch.float32, 130, 256, 300)
+    exact, coarse = (sf.linear_softmax(*operands, tf32=each) for each in (False, True))
+    function = sf.linear_softmax
+    if compiles:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    for precision, expected in [("highest", exact), ("high", coarse), ("highest", exact)]:
+        torch.set_float32_matmul_precision(precision)
+        assert function(*operands).equal(expected)
+        assert function(*operands, tf32=False).equal(exact)

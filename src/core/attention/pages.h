@@ -110,16 +110,6 @@ struct PagedProblem : AttentionProblem {
     return clamped(packing.keys_of(sequence).first - masking.start, 0, seen.first);
   }
 
-  // Of the row with this index, in a work tile of that sequence.
-  template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Real scale_of(const CacheScale& scale, int64_t packed_sequence,
-                                              int64_t row) const {
-    if (!scale.changes()) return 1;
-    take_digit(row, queries * group);
-    const int64_t key_head = take_digit(row, key_heads);
-    return static_cast<Real>(scale.at(packing.present() ? packed_sequence : row, key_head));
-  }
-
   // Dense keys take any length.
   [[nodiscard]] SOFTFUSE_INLINE bool is_bad_length(int64_t keys) const {
     return has_table() && (keys < 0 || keys > masking.total);
@@ -152,6 +142,17 @@ struct PagedProblem : AttentionProblem {
     return {v.at(batch, work_tile.matrix), value_pool, table_of(work_tile)};
   }
 
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real k_scale_of(const MatmulWorkTile& work_tile,
+                                                int64_t row) const {
+    return scale_of<Real>(k_scale, work_tile.sequence, row);
+  }
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real v_scale_of(const MatmulWorkTile& work_tile,
+                                                int64_t row) const {
+    return scale_of<Real>(v_scale, work_tile.sequence, row);
+  }
+
   [[nodiscard]] SOFTFUSE_INLINE bool is_spoiled(int64_t row) const {
     const Operand& lengths = masking.lengths;
     return AttentionProblem::is_spoiled(row) ||
@@ -171,13 +172,23 @@ struct PagedProblem : AttentionProblem {
   template <class Real>
   [[nodiscard]] SOFTFUSE_INLINE Real finish(const MatmulWorkTile& work_tile, int64_t row,
                                             RunningState<Real> running, bool leads) const {
-    return weighted(AttentionProblem::finish(work_tile, row, running, leads),
-                    scale_of<Real>(v_scale, work_tile.sequence,
-                                   work_tile.matrix * height() + smaller(row, height() - 1)));
+    return weighted(
+        AttentionProblem::finish(work_tile, row, running, leads),
+        v_scale_of<Real>(work_tile, work_tile.matrix * height() + smaller(row, height() - 1)));
   }
   // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
  private:
+  // Of the row with this index, in a work tile of that sequence.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Real scale_of(const CacheScale& scale, int64_t packed_sequence,
+                                              int64_t row) const {
+    if (!scale.changes()) return 1;
+    take_digit(row, queries * group);
+    const int64_t key_head = take_digit(row, key_heads);
+    return static_cast<Real>(scale.at(packing.present() ? packed_sequence : row, key_head));
+  }
+
   [[nodiscard]] SOFTFUSE_INLINE MatrixView table_of(const MatmulWorkTile& work_tile) const {
     return table.at(batch, work_tile.matrix).moved(work_tile.sequence * table_step);
   }

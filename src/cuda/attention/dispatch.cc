@@ -11,7 +11,9 @@ namespace {
 template <class Problem>
 void run_tiles(const Queue& queue, const Problem& problem, const MatmulPlan& plan,
                std::byte* claimed) {
-  if (plan.hopper) {
+  if (has_pieces(plan)) {
+    if constexpr (kWithHopper && !kIsPaged<Problem>) sm90::launch_floats(queue, problem, plan);
+  } else if (plan.hopper) {
     if constexpr (kWithHopper) sm90::launch_attention(queue, problem, plan, claimed);
   } else {
     launch_attention(queue, problem, plan);
@@ -23,7 +25,7 @@ void run_tiles(const Queue& queue, const Problem& problem, const MatmulPlan& pla
 constexpr Tiling kUnsplit{};
 
 std::optional<PagedProblem> as_decoding(const AttentionProblem& dense, const DeviceLimits& limits) {
-  if (!may_decode(dense)) return std::nullopt;
+  if (!may_decode(dense, limits)) return std::nullopt;
   PagedProblem paged{dense};
   paged.view_as_one_page();
   return CachePlan(paged, limits, nullptr).decodes_all() ? std::optional(paged) : std::nullopt;
@@ -84,12 +86,14 @@ void run(const Queue& queue, const PagedProblem& problem, std::byte* workspace) 
 std::size_t workspace_size(const Queue& queue, const AttentionGradientProblem& problem) {
   if (problem.side != Side::kAll) return 0;
   const MatmulPlan plan = plan_attention(problem, queue.limits());
-  return plan.hopper ? sm90::HopperBackwardPlan(problem, plan, nullptr).bytes
-                     : BackwardPlan(problem, plan, nullptr).bytes;
+  return plan.hopper && !has_pieces(plan) ? sm90::HopperBackwardPlan(problem, plan, nullptr).bytes
+                                          : BackwardPlan(problem, plan, nullptr).bytes;
 }
 
 void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte* workspace) {
-  if (const MatmulPlan plan = plan_attention(problem, queue.limits()); plan.hopper) {
+  if (const MatmulPlan plan = plan_attention(problem, queue.limits()); has_pieces(plan)) {
+    if constexpr (kWithHopper) sm90::launch_floats(queue, problem, plan, workspace);
+  } else if (plan.hopper) {
     if constexpr (kWithHopper) sm90::launch_five_products(queue, problem, plan, workspace);
   } else if (problem.side == Side::kAll) {
     launch_five_products(queue, problem, plan, workspace);

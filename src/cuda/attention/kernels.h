@@ -14,6 +14,10 @@ void launch_attention(const Queue& queue, const AttentionGradientProblem& proble
 void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
                           const MatmulPlan& shape, std::byte* workspace);
 
+class BackwardPlan;
+void launch_row_tiles(const Queue& queue, const AttentionGradientProblem& problem,
+                      const BackwardPlan& plan);
+
 void launch_tile_lists(const Queue& queue, const PagedProblem& problem, const DecodePlan& plan);
 void launch_decoding(const Queue& queue, const PagedProblem& problem, const DecodePlan& plan);
 void launch_merge(const Queue& queue, const PagedProblem& problem, const DecodePlan& plan);
@@ -26,6 +30,10 @@ void launch_attention(const Queue& queue, const PagedProblem& problem, const Mat
                       std::byte* workspace);
 void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
                           const MatmulPlan& shape, std::byte* workspace);
+
+void launch_floats(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan);
+void launch_floats(const Queue& queue, const AttentionGradientProblem& problem,
+                   const MatmulPlan& plan, std::byte* workspace);
 
 // Before and after the backward pass's mainloop.
 struct HopperBackwardPlan;

@@ -6,6 +6,25 @@
 
 namespace softfuse::cuda {
 
+// What the mainloops have to know of a type of panel.
+template <class Panel>
+struct PanelShape;
+
+template <class T, int kTileColumns>
+struct PanelShape<SharedTile<T, kTileColumns>> {
+  using Element = T;
+  using Square = SharedTile<T, kDepth<T>>;  // Of scores.
+  static constexpr int kColumns = kTileColumns;
+  static constexpr bool kIsPerWarp = true;  // A product, so a warp without rows can skip it.
+  // A warp has 16 rows for one product and 16 keys for the next.
+  static constexpr int kGradientRows = kDepth<T>;
+  static constexpr int kProductColumns = kDepth<T>;  // That are worth taking at once.
+};
+
+__device__ inline int warps_first_row() {
+  return static_cast<int>(threadIdx.x / kWarpSize) * kWarpRows;
+}
+
 // A second form of each kernel has panels of only so many columns.
 template <class T>
 inline constexpr int kSmallPanel = small_head_panel({sizeof(T), false});
@@ -31,17 +50,70 @@ __device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile, const 
       padded_columns<T>(matrix.columns, panel));
 }
 
-// acc += a warp's rows times the transpose of `keys`. The forward and backward passes must get the
-// same bits from it, since the last place of a large score decides its weight.
+// acc += the warp's rows times the transpose of `keys`. The forward and backward passes must get
+// the same bits from it, since the last place of a large score decides its weight.
 template <class T, int kColumns>
 __device__ __forceinline__ void add_dots(Accumulator<Arithmetic<T>, kDepth<T>>& acc,
                                          SharedTile<T, kColumns> rows, SharedTile<T, kColumns> keys,
                                          int columns, bool tf32) {
 #pragma unroll 1
   for (int at = 0; at < columns; at += kDepth<T>) {
-    multiply_add<true, Range::kAny>(acc, Left<T>::template load<false>(rows.from(0, at)),
+    multiply_add<true, Range::kAny>(acc,
+                                    Left<T>::template load<false>(rows.from(warps_first_row(), at)),
                                     keys.from(0, at), kDepth<T>, tf32);
   }
+}
+
+// A quad clears its row.
+template <class T, int kColumns>
+__device__ __forceinline__ void clear_row(SharedTile<T, kColumns> panel, int row) {
+#pragma unroll 1
+  for (int i = place_in_quad(); i < kColumns; i += kQuad) *panel.at(row, i) = {};
+}
+
+// acc += the transpose of a square of scores times a panel, for the warp's keys.
+template <class T, int kColumns>
+__device__ __forceinline__ void add_to_keys(Accumulator<Arithmetic<T>, kColumns>& acc,
+                                            SharedTile<T, kDepth<T>> square,
+                                            SharedTile<T, kColumns> panel, int columns, bool tf32) {
+  multiply_add<false, Range::kAny>(
+      acc, Left<T>::template load<true>(square.from(0, warps_first_row())), panel, columns, tf32);
+}
+
+// The warp stores its share of a tile of results, through its rows of a `spare` panel.
+template <int kColumns, class Real, class Panel>
+__device__ __forceinline__ void store_warps_rows(const MatrixView& target,
+                                                 Accumulator<Real, kColumns>& acc, Panel spare) {
+  const int first = warps_first_row();
+  store_accumulator<typename PanelShape<Panel>::Element, false>(
+      target.cut({first, first + kWarpRows}, {0, kColumns}), acc, spare.end(first));
+}
+
+// The same for what add_to_keys() has made.
+template <class T, int kColumns>
+__device__ __forceinline__ void store_keys(const MatrixView& target,
+                                           Accumulator<Arithmetic<T>, kColumns>& acc,
+                                           SharedTile<T, kColumns> spare) {
+  store_warps_rows(target, acc, spare);
+}
+
+// The form of a kernel that the plan names. `kernel_for(is_plain, panel)` gives each.
+template <class KernelFor>
+auto portable_form_of(const MatmulPlan& plan, const KernelFor& kernel_for) {
+  return form_of(plan, [&]<class T>(T /*element*/, auto is_plain) {
+    return plan.tiling.columns < kPanel<T> ? kernel_for(is_plain, SharedTile<T, kSmallPanel<T>>{})
+                                           : kernel_for(is_plain, SharedTile<T, kPanel<T>>{});
+  });
+}
+
+// A block for each work tile.
+template <class Kernel, class Problem>
+void launch_work_tiles(Kernel kernel, const Queue& queue, const Problem& problem,
+                       const MatmulPlan& plan) {
+  launch(
+      kernel, queue,
+      {.blocks = problem.work_tiles(), .threads = plan.threads, .shared_bytes = plan.shared_bytes},
+      problem);
 }
 
 }  // namespace softfuse::cuda

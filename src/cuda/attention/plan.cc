@@ -96,13 +96,29 @@ MatmulPlan hopper_plan(const AttentionProblem& problem, int warpgroups,
   return plan;
 }
 
-MatmulPlan portable_forward_plan(const AttentionProblem& problem, const DeviceLimits& limits) {
+// Both passes have to decide alike, since they have to agree on the scores. A few queries would not
+// repay splitting the keys.
+template <class Problem>
+bool suits_pieces(const Attending<Problem>& problem, const DeviceLimits& limits) {
+  return limits.largest_cluster > 1 && !problem.wide && problem.x.dtype == DType::kFloat32 &&
+         problem.queries > kWarpRows && !problem.is_invariant;
+}
+
+// Of a tile in a portable mainloop's shared memory.
+int tile_bytes(const MatmulPlan& plan, int rows, int columns) {
+  return has_pieces(plan) ? rows * columns * sm90::kPieces * 2
+                          : TileShape{size_of(plan.operands), false}.bytes(rows, columns);
+}
+
+MatmulPlan portable_forward_plan(const AttentionProblem& problem, bool in_pieces,
+                                 const DeviceLimits& limits) {
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
+  plan.hopper = in_pieces;
   const TileShape shape{size_of(plan.operands), false};
   const int rows = shape.warps() * kWarpRows;
   const int panel = panel_for(problem, shape);
   plan.threads = shape.warps() * kWarpSize;
-  plan.shared_bytes = shape.bytes(rows + 2 * shape.depth(), panel);
+  plan.shared_bytes = tile_bytes(plan, rows + 2 * shape.depth(), panel);
   plan.tiling = {rows, shape.depth(), panel, resident_blocks(plan, shape, limits)};
   return plan;
 }
@@ -131,7 +147,7 @@ MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& l
   if (suits_hopper(problem, limits) && has_hopper_options(problem)) {
     return hopper_plan(problem, forward_warpgroups(problem), limits);
   }
-  return portable_forward_plan(problem, limits);
+  return portable_forward_plan(problem, suits_pieces(problem, limits), limits);
 }
 
 MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limits) {
@@ -153,7 +169,7 @@ MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limit
     plan.plain &= !problem.k_scale.changes();
     return plan;
   }
-  return portable_forward_plan(problem, limits);
+  return portable_forward_plan(problem, false, limits);
 }
 
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits) {
@@ -170,21 +186,30 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
             .plain = problem.is_plain(),
             .hopper = true};
   }
-  // Square tiles, so that a warp has 16 rows for one product and 16 keys for the next.
   MatmulPlan plan = portable_plan(problem, problem.is_plain() && problem.side != Side::kScores);
   const TileShape shape{size_of(plan.operands), false};
-  const int side = shape.depth();
+  plan.hopper = suits_pieces(problem, limits);
+  const int keys = shape.depth();
+  const int rows = plan.hopper ? kBox : keys;
   const int panel = panel_for(problem, shape);
-  plan.threads = side / kWarpRows * kWarpSize;
+  plan.threads = rows / kWarpRows * kWarpSize;
   const bool takes_all = may_take_all && std::max(problem.depth(), problem.width()) <= panel;
-  plan.shared_bytes = shape.bytes(4 * side, panel) + shape.bytes((takes_all ? 2 : 1) * side, side);
-  plan.tiling = {side, side, panel, resident_blocks(plan, shape, limits), takes_all};
+  const int squares = takes_all ? 2 : static_cast<int>(problem.loops_over_rows());
+  plan.shared_bytes =
+      tile_bytes(plan, 2 * (rows + keys), panel) + tile_bytes(plan, squares * rows, keys);
+  plan.tiling = {rows, keys, panel, resident_blocks(plan, shape, limits), takes_all};
   return plan;
 }
 
-bool may_decode(const AttentionProblem& problem) {
-  return problem.is_plain() && !problem.packing.present() && problem.length() > 2 * kDecodeKeys &&
-         std::max(problem.height(), problem.group * problem.queries) <= kWarpRows;
+bool may_decode(const AttentionProblem& problem, const DeviceLimits& limits) {
+  const int64_t rows = problem.group * problem.queries;
+  if (!problem.is_plain() || problem.packing.present() || problem.length() <= 2 * kDecodeKeys ||
+      std::max(problem.height(), rows) > kWarpRows) {
+    return false;
+  }
+  // Most steps of a model's generation end here, without the host's time for a plan.
+  return problem.masking.lengths.present() || problem.height() < rows ||
+         !suits_hopper(problem, limits);
 }
 
 CachePlan::CachePlan(const PagedProblem& problem, const DeviceLimits& limits, std::byte* workspace)

@@ -59,8 +59,13 @@ MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& l
 MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limits);
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits);
 
+// Whether the plan is for a portable mainloop whose products are Hopper's.
+inline bool has_pieces(const MatmulPlan& plan) {
+  return plan.hopper && plan.operands == DType::kFloat32;
+}
+
 // Whether a dense problem has so few rows to a key head that it is planned as a cache of one page.
-bool may_decode(const AttentionProblem& problem);
+bool may_decode(const AttentionProblem& problem, const DeviceLimits& limits);
 
 // A cache's sequences go to the decoding kernel, to a kernel of tiles, or if packed some to each.
 struct CachePlan {

@@ -117,8 +117,7 @@ struct Assignment {
     if (lane != 0) return;
     work_tile = own;
     if constexpr (kIsPaged<Problem>) {
-      k_scale = problem.template scale_of<float>(problem.k_scale, own.sequence,
-                                                 own.matrix * problem.height());
+      k_scale = problem.template k_scale_of<float>(own, own.matrix * problem.height());
     }
   }
 

@@ -13,7 +13,10 @@ constexpr int64_t kManyUses = 256;
 template <class Problem>
 void launch_planned(const Queue& queue, const Problem& problem) {
   if (const LinearPlan plan = plan_linear(problem, queue.limits()); plan.hopper) {
-    if constexpr (kWithHopper) sm90::launch_linear(queue, problem, plan);
+    if constexpr (kWithHopper) {
+      plan.has_floats() ? sm90::launch_floats(queue, problem, plan)
+                        : sm90::launch_linear(queue, problem, plan);
+    }
   } else {
     launch_linear(queue, problem, plan);
   }
@@ -73,7 +76,7 @@ bool prefers_copy(const Queue& /*queue*/, const MatrixView& factor, int64_t uses
 
 // Hopper's kernel takes only the weight transposed.
 bool prefers_rows(const Queue& queue, const MatrixView& x, int64_t uses) {
-  return uses >= kManyUses && queue.limits().largest_cluster > 1 && size_of(x.dtype) == 2;
+  return uses >= kManyUses && queue.limits().largest_cluster > 1 && size_of(x.dtype) <= 4;
 }
 
 bool prefers_logits(const Queue& queue, const LinearProblem& problem) {

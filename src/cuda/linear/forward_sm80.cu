@@ -108,7 +108,6 @@ __device__ __forceinline__ void for_each_step(const Logits& logits, const Linear
 
 // The error of three TF32 products evens out over many rows, but a few can miss float32's bound.
 // They also leave most warps idle. So each thread takes a class, without the tensor cores.
-constexpr int kFewRows = 8;
 __device__ __forceinline__ void multiply_few_rows(Accumulator<float, kPanel<float>>& acc,
                                                   const Logits& logits, const LinearPlan& plan,
                                                   const Tile& tile) {
@@ -152,7 +151,6 @@ __device__ __forceinline__ void multiply_few_rows(Accumulator<float, kPanel<floa
 }
 
 // Nor does that error hide among the roundings of a sum that has only a few terms.
-constexpr int kFewFeatures = 8;
 __device__ __forceinline__ void multiply_few_features(Accumulator<float, kPanel<float>>& acc,
                                                       const Logits& logits, const LinearPlan& plan,
                                                       const Tile& tile) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/backend.h"
+#include "cuda/common/blas.h"
 #include "cuda/linear/plan.h"
 #include "cuda/topk/plan.h"
 
@@ -31,6 +32,12 @@ void launch_linear(const Queue& queue, const ProductProblem& problem, const Line
 void launch_linear(const Queue& queue, const LinearLossProblem& problem, const LinearPlan& plan);
 void launch_linear(const Queue& queue, const LinearGradientProblem& problem,
                    const LinearPlan& plan);
+void launch_floats(const Queue& queue, const LinearProblem& problem, const LinearPlan& plan);
+void launch_floats(const Queue& queue, const ChoiceProblem& problem, const LinearPlan& plan);
+void launch_floats(const Queue& queue, const ProductProblem& problem, const LinearPlan& plan);
+// As multiply(), for aligned float32 operands that are not broadcast.
+void multiply_floats(const Queue& queue, const EvenBatchedView& left, const EvenBatchedView& right,
+                     const EvenBatchedView& result, int count, bool tf32);
 void launch_with_any_options(const Queue& queue, const LinearLossProblem& problem,
                              const LinearPlan& plan);
 void launch_with_any_options(const Queue& queue, const LinearGradientProblem& problem,

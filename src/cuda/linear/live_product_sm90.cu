@@ -18,8 +18,6 @@ struct LiveProduct : ProductProblem {
   int64_t most_pieces = 0;
 };
 
-constexpr int kWidth = kBoxRowBytes / sizeof(float);  // Of a box of floats.
-
 // TMA writes or adds a warp's floats, box by box, from buffers that it takes in turn. The last ones
 // leave during the next tile's products.
 template <int kColumns>
@@ -28,12 +26,12 @@ __device__ __forceinline__ void send_floats(const BoxSource& target, int row, in
   const bool leads = lane_index() == 0;
   if (leads) cute::tma_store_wait<0>();
 #pragma unroll
-  for (int first = 0; first < kColumns; first += kWidth) {
-    std::byte* box = buffers + first / kWidth % kLiveBuffers * kLineBytes;
+  for (int first = 0; first < kColumns; first += kFloatBox) {
+    std::byte* box = buffers + first / kFloatBox % kLiveBuffers * kLineBytes;
     if (leads) cute::tma_store_wait<kLiveBuffers - 1>();
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; i += 2) {
+    for (int i = 0; i < kFloatBox / 2; i += 2) {
       const int own_row = row_in_warp(i / 2 % 2);
       const int byte = column_of(i / 4 * 2) * int{sizeof(float)} ^ own_row % 8 * kVectorBytes;
       store_aligned<2>(reinterpret_cast<float*>(box + own_row * kBoxRowBytes + byte),

@@ -1,4 +1,4 @@
-// The linear operations on Hopper, for aligned 16-bit operands. A block takes tile after tile. A
+// The linear operations on Hopper, for aligned operands. A block takes tile after tile. A
 // producer warp keeps a pipeline filled, also across tiles, and two consumer warpgroups multiply 64
 // rows each.
 #pragma once
@@ -7,6 +7,8 @@
 
 #include "cuda/common/launch.cuh"
 #include "cuda/linear/exchange_sm90.cuh"
+#include "cuda/linear/floats_sm90.cuh"
+#include "cuda/linear/partial_sums_sm90.cuh"
 #include "cuda/linear/plain_scores.cuh"
 #include "cuda/linear/scheduler_sm90.cuh"
 #include "cuda/sm90/epilogue.cuh"
@@ -16,9 +18,23 @@
 namespace softfuse::cuda::sm90 {
 
 // A block that has its multiprocessor to itself takes registers from a whole warpgroup.
-template <int kColumns>
+template <class T, int kColumns>
+constexpr int kLinearBlocks = linear_blocks(kColumns, sizeof(T));
+template <class T, int kColumns>
 constexpr int kLinearThreads =
-    kLinearWarps * kWarpSize + (linear_blocks(kColumns) == 1 ? kWarpgroup : 2 * kWarpSize);
+    kLinearWarps * kWarpSize + (kLinearBlocks<T, kColumns> == 1 ? kWarpgroup : 2 * kWarpSize);
+inline constexpr int kSplitters = 2;  // The warps that are left of that warpgroup.
+
+template <class T>
+constexpr bool kIsFloat = std::is_same_v<T, float>;
+template <class T>
+constexpr int kStepFeatures = kBoxRowBytes / sizeof(T);
+
+// Floats are transposed on their way to being pieces, so one form of the kernel serves both ways.
+template <class T, gmma::Major kMajor>
+__device__ __forceinline__ bool is_transposed(const MatrixView& factor) {
+  return kIsFloat<T> ? factor.is_transposed() : kMajor == gmma::Major::MN;
+}
 
 struct FactorMaps {
   CUtensorMap x;
@@ -26,10 +42,11 @@ struct FactorMaps {
 };
 
 // Its shared memory has the stages, the weight if that is kept, the epilogues' spare bytes, the
-// warps' epilogue buffers, and the exchange's inboxes.
+// warps' epilogue buffers, and the inboxes for states or for sums.
 template <int kColumns>
 struct Block {
   static constexpr int kClasses = staged_classes(kColumns);
+  static constexpr bool kMaySplitFeatures = kColumns <= kWidestFloats;
 
   const LinearPlan& plan;
   std::byte* memory;
@@ -64,7 +81,7 @@ struct Block {
   __device__ __forceinline__ void for_each_tile(const Schedule& schedule,
                                                 const Visit& visit) const {
     const int bits = __ffs(plan.cluster) - 1;
-    const int own_row = plan.splits_classes ? 0 : rank() * kLinearRows;
+    const int own_row = (rank() & (plan.weight_sharers() - 1)) * kLinearRows;
     const int own_class = plan.splits_classes ? rank() * kColumns : 0;
     const int width = plan.splits_classes ? kColumns << bits : kColumns;
     bool repeats_classes = false;
@@ -80,6 +97,12 @@ struct Block {
       };
       tile.rows =
           narrowed(work_tile.rows, static_cast<int>(work_tile.rows.first) + own_row, kLinearRows);
+      if (kMaySplitFeatures && plan.splits_features) {
+        const int share = round_up(
+            static_cast<int>((work_tile.features.size() + plan.cluster - 1) >> bits), kBox);
+        tile.features = narrowed(
+            work_tile.features, static_cast<int>(work_tile.features.first) + rank() * share, share);
+      }
       const auto last = static_cast<int>(work_tile.classes.last);
 #pragma unroll 1
       for (auto first = static_cast<int>(work_tile.classes.first); first < last; first += width) {
@@ -91,6 +114,10 @@ struct Block {
   }
 };
 
+// Its work tiles' parts are the matrices of a batch.
+template <class Epilogue>
+concept Batched = requires { typename Epilogue::IsBatched; };
+
 // The problem's own work tiles, unless the epilogue has others.
 template <class Epilogue>
 __device__ __forceinline__ decltype(auto) schedule_of(const typename Epilogue::Problem& problem) {
@@ -101,41 +128,46 @@ __device__ __forceinline__ decltype(auto) schedule_of(const typename Epilogue::P
   }
 }
 
-// Of what a cluster shares, each block fetches a part for all. A transposed operand has a box for
-// each kBox rows; any other's part is one box.
-template <gmma::Major kX, gmma::Major kWeight, class Epilogue, int kColumns>
+// Of what a cluster shares, each block fetches a part for all. A transposed operand has square
+// boxes; any other's part is one box.
+template <class T, gmma::Major kX, gmma::Major kWeight, class Epilogue, int kColumns>
 __device__ __forceinline__ void produce(const typename Epilogue::Problem& problem,
                                         const Block<kColumns>& block, const FactorMaps& maps,
                                         Pipeline& pipeline) {
-  constexpr bool kIsTransposed = kWeight == gmma::Major::MN;
+  constexpr int kStep = kStepFeatures<T>;
   constexpr int kClasses = Block<kColumns>::kClasses;
+  const bool transposes_x = is_transposed<T, kX>(problem.logits.x);
+  const bool transposes_weight = is_transposed<T, kWeight>(problem.logits.weight);
   const LinearPlan& plan = block.plan;
-  const BoxSource x(maps.x);
-  const BoxSource weight(maps.weight);
   const int x_sharers = plan.x_sharers();
   const int weight_sharers = plan.weight_sharers();
   const int classes = kClasses / weight_sharers;
   const int own_row = (block.rank() & (x_sharers - 1)) * plan.box_rows;
   const int own_class = (block.rank() & (weight_sharers - 1)) * classes;
-  const auto copy_x = [&](std::byte* target, int row, int at, std::uint64_t* barrier) {
-    if constexpr (kX == gmma::Major::K) {
+  const auto copy_x = [&](const BoxSource& x, std::byte* target, int row, int at,
+                          std::uint64_t* barrier) {
+    if (!transposes_x) {
       x.copy(target, row, at, barrier, x_sharers, plan.evicts_x);
     } else {
 #pragma unroll
-      for (int i = 0; i < kLinearRows; i += kBox)
+      for (int i = 0; i < kLinearRows; i += kStep)
         x.copy(target + i * kBoxRowBytes, at, round_up(row, kBox) + i, barrier, 1);
     }
   };
-  const auto copy_weight = [&](std::byte* target, int first, int at, std::uint64_t* barrier) {
+  const auto copy_weight = [&](const BoxSource& weight, std::byte* target, int first, int at,
+                               std::uint64_t* barrier) {
 #pragma unroll
-    for (int i = 0; i < (kIsTransposed ? kClasses : 1); i += kBox) {
-      if (i > 0 && i >= classes) break;
-      weight.copy(target + i * kBoxRowBytes, kIsTransposed ? at : first,
-                  kIsTransposed ? first + i : at, barrier, weight_sharers, plan.evicts_weight);
+    for (int i = 0; i < kClasses; i += kStep) {
+      if (i > 0 && (i >= classes || !transposes_weight)) break;
+      weight.copy(target + i * kBoxRowBytes, transposes_weight ? at : first,
+                  transposes_weight ? first + i : at, barrier, weight_sharers, plan.evicts_weight);
     }
   };
   block.for_each_tile(schedule_of<Epilogue>(problem), [&](const LinearWorkTile& tile,
                                                           bool repeats_classes) {
+    const BoxPlace place{{Batched<Epilogue> ? static_cast<int>(tile.part) : 0}};
+    const BoxSource x(maps.x, place);
+    const BoxSource weight(maps.weight, place);
     const int row = static_cast<int>(tile.rows.first) + own_row;
     // An empty tile starts where the classes end, but a box has to start at a whole vector.
     const int first_class = round_up(static_cast<int>(tile.classes.first), kBox) + own_class;
@@ -143,14 +175,14 @@ __device__ __forceinline__ void produce(const typename Epilogue::Problem& proble
     const int bytes = (plan.box_rows * x_sharers + (has_weight ? 0 : kClasses)) * kBoxRowBytes;
     const auto last = static_cast<int>(tile.features.last);
 #pragma unroll 1
-    for (int at = static_cast<int>(tile.features.first), step = 0; at < last; at += kBox, ++step) {
+    for (int at = static_cast<int>(tile.features.first), step = 0; at < last; at += kStep, ++step) {
       std::byte* x_target = block.x(pipeline.stage()) + own_row * kBoxRowBytes;
       std::byte* weight_target = block.weight(pipeline.stage(), step) + own_class * kBoxRowBytes;
       pipeline.await_empty();
       if (cute::elect_one_sync() != 0) {
         std::uint64_t* barrier = pipeline.expect(bytes);
-        copy_x(x_target, row, at, barrier);
-        if (!has_weight) copy_weight(weight_target, first_class, at, barrier);
+        copy_x(x, x_target, row, at, barrier);
+        if (!has_weight) copy_weight(weight, weight_target, first_class, at, barrier);
         if (const int ahead = at + plan.x_lead; ahead > at && ahead < last) x.prefetch(row, ahead);
       }
       pipeline.advance();
@@ -173,6 +205,29 @@ __device__ __forceinline__ void tell_tiles(const typename Epilogue::Problem& pro
     scheduler.tell(tile);
   });
   scheduler.tell_end();
+}
+
+// `pieces` has the stages of `pipeline`, and counts one as full once its weight is split.
+template <class Epilogue, int kColumns>
+__device__ __forceinline__ void split_weights(const typename Epilogue::Problem& problem,
+                                              const Block<kColumns>& block, Pipeline& pipeline,
+                                              Pipeline& pieces, int splitter) {
+  const Logits& logits = problem.logits;
+  block.for_each_tile(schedule_of<Epilogue>(problem), [&](const LinearWorkTile& tile,
+                                                          bool /*repeats_classes*/) {
+#pragma unroll 1
+    for (auto left = static_cast<int>(tile.features.size()); left > 0; left -= kFloatBox) {
+      const WeightPieces<kColumns> weight(block.weight(pipeline.take(), 0));
+#pragma unroll 1
+      for (int first = splitter * kFloatBox; first < kColumns; first += kSplitters * kFloatBox) {
+        logits.tf32 ? weight.template split<false>(first, logits.weight.is_transposed())
+                    : weight.template split<true>(first, logits.weight.is_transposed());
+      }
+      cutlass::arch::fence_view_async_shared();
+      pieces.count_own_stores();
+      pieces.advance();
+    }
+  });
 }
 
 template <class T, int kColumns>
@@ -208,21 +263,44 @@ __device__ __forceinline__ int start_products(SharedProduct<T, kColumns>& produc
   return running;
 }
 
+// Floats leave none running.
+template <bool kExact, int kColumns>
+__device__ __forceinline__ void add_products(FloatProduct<kColumns>& product, const FloatRows& rows,
+                                             const Block<kColumns>& block, Pipeline& pipeline,
+                                             Pipeline& pieces, int steps) {
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const int stage = pipeline.take();
+    const Left<float> x = rows.read(block.x(stage));
+    pieces.take();
+    product.template add<kExact>(x, WeightPieces<kColumns>(block.weight(stage, 0)));
+    pipeline.release(stage);
+  }
+}
+
 template <class T, int kColumns, gmma::Major kX, gmma::Major kWeight, class Epilogue>
 __device__ __forceinline__ void consume(const typename Epilogue::Problem& problem,
                                         const Block<kColumns>& block, Pipeline& pipeline,
-                                        LinearTileScheduler& scheduler, Exchange& exchange,
-                                        int warp) {
+                                        Pipeline& pieces, LinearTileScheduler& scheduler,
+                                        Exchange& exchange, PartialSums::Barriers& sums, int warp) {
   const LinearPlan& plan = block.plan;
   const int first_row = warp * kWarpRows / kBox * kBox;
   Link<T, kColumns> link{exchange, {block.epilogue_buffer(warp), plan.defers_stores}};
 #pragma unroll 1
   for (; scheduler.await_tile(); scheduler.leave()) {
     const auto features = static_cast<unsigned>(scheduler.tile().features.size());
-    const int steps = same_in_warp(warp < block.multiplying_warps() ? ceil_div(features, kBox) : 0);
-    SharedProduct<T, kColumns> product;
-    const int running = start_products<kX, kWeight>(product, block, pipeline, link.epilogue_buffer,
-                                                    steps, first_row);
+    const int steps =
+        same_in_warp(warp < block.multiplying_warps() ? ceil_div(features, kStepFeatures<T>) : 0);
+    std::conditional_t<kIsFloat<T>, FloatProduct<kColumns>, SharedProduct<T, kColumns>> product;
+    int running = -1;
+    if constexpr (kIsFloat<T>) {
+      const FloatRows rows(warp * kWarpRows, problem.logits.x.is_transposed());
+      problem.logits.tf32 ? add_products<false>(product, rows, block, pipeline, pieces, steps)
+                          : add_products<true>(product, rows, block, pipeline, pieces, steps);
+    } else {
+      running = start_products<kX, kWeight>(product, block, pipeline, link.epilogue_buffer, steps,
+                                            first_row);
+    }
     const Tile tile{
         scheduler.tile(),  block.spare(), warp, kLinearWarps, block.bias(scheduler.slot()),
         plan.hurried_warps};
@@ -230,6 +308,11 @@ __device__ __forceinline__ void consume(const typename Epilogue::Problem& proble
     link.epilogue_buffer.send_all();
     product.await();
     pipeline.release(running);
+    if (block.kMaySplitFeatures && plan.splits_features && same_in_warp(tile.warps_height()) > 0 &&
+        !PartialSums(sums, block.inboxes(), warp, block.rank(), plan.cluster)
+             .add_up(product.acc())) {
+      continue;
+    }
     epilogue.take(product.acc(), link);
   }
   link.epilogue_buffer.send_all();
@@ -238,12 +321,17 @@ __device__ __forceinline__ void consume(const typename Epilogue::Problem& proble
 
 template <class T, int kColumns, gmma::Major kX, gmma::Major kWeight,
           template <class, int> class Epilogue>
-__global__ __launch_bounds__(kLinearThreads<kColumns>, linear_blocks(kColumns)) void linear_kernel(
-    int64_t /*first_block*/, const __grid_constant__ FactorMaps maps,
-    const __grid_constant__ typename Epilogue<T, kColumns>::Problem problem,
-    const __grid_constant__ LinearPlan plan) {
+__global__ __launch_bounds__(
+    kLinearThreads<T, kColumns>,
+    kLinearBlocks<T, kColumns>) void linear_kernel(int64_t /*first_block*/,
+                                                   const __grid_constant__ FactorMaps maps,
+                                                   const __grid_constant__
+                                                   typename Epilogue<T, kColumns>::Problem problem,
+                                                   const __grid_constant__ LinearPlan plan) {
   __shared__ PipelineBarriers barriers;
+  __shared__ PipelineBarriers split_barriers;
   __shared__ Exchange::Barriers arrivals;
+  __shared__ PartialSums::Barriers sums;
   __shared__ LinearTileScheduler::Memory tiles;
   std::byte* memory = dynamic_shared_memory();
   memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
@@ -255,60 +343,91 @@ __global__ __launch_bounds__(kLinearThreads<kColumns>, linear_blocks(kColumns)) 
   }
   Exchange exchange(arrivals, block.inboxes(), warp, block.rank(), plan.x_sharers());
   LinearTileScheduler scheduler(tiles);
+  const bool splits_features = block.kMaySplitFeatures && plan.splits_features;
+  if (splits_features) PartialSums::open(sums);
   Pipeline pipeline(*held_in_register(&barriers), plan.stages, 0, block.multiplying_warps(),
-                    plan.cluster);
+                    splits_features ? 1 : plan.cluster, splits_features ? block.rank() : 0);
+  if (splits_features) PartialSums::announce();
+  Pipeline pieces = kIsFloat<T>
+                        ? Pipeline(split_barriers, plan.stages, kSplitters * kWarpSize - 1, 1, 1)
+                        : pipeline;
   await_previous_kernel();
   let_next_kernel_start();
 
-  constexpr bool kMovesRegisters = linear_blocks(kColumns) == 1;
+  using Own = Epilogue<T, kColumns>;
+  constexpr bool kMovesRegisters = kLinearBlocks<T, kColumns> == 1;
   if (warp >= kLinearWarps) {
-    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<56>();
-    if (warp == kLinearWarps)
-      produce<kX, kWeight, Epilogue<T, kColumns>>(problem, block, maps, pipeline);
-    if (warp == kLinearWarps + 1) tell_tiles<Epilogue<T, kColumns>>(problem, block, scheduler);
+    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kIsFloat<T> ? 88 : 56>();
+    if (warp == kLinearWarps) produce<T, kX, kWeight, Own>(problem, block, maps, pipeline);
+    if (warp == kLinearWarps + 1) tell_tiles<Own>(problem, block, scheduler);
+    if constexpr (kIsFloat<T>) {
+      if (const int splitter = warp - kLinearWarps - 2; splitter >= 0)
+        split_weights<Own>(problem, block, pipeline, pieces, splitter);
+    }
   } else {
-    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<224>();
-    consume<T, kColumns, kX, kWeight, Epilogue<T, kColumns>>(problem, block, pipeline, scheduler,
-                                                             exchange, warp);
+    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kIsFloat<T> ? 208 : 224>();
+    consume<T, kColumns, kX, kWeight, Own>(problem, block, pipeline, pieces, scheduler, exchange,
+                                           sums, warp);
   }
 }
 
-template <int kColumns, template <class, int> class Epilogue, class Problem>
-void launch_form(const Queue& queue, const Problem& problem, const LinearPlan& plan) {
+// `x` and `weight` are the problem's, over a batch of `matrices`.
+template <class T, int kColumns, class Kernel, class Problem>
+void launch_kernel(Kernel kernel, const Queue& queue, const Problem& problem,
+                   const LinearPlan& plan, const BatchedView& x, const BatchedView& weight,
+                   int64_t matrices) {
   const Logits& logits = problem.logits;
-  const bool is_transposed = logits.weight.is_transposed();
-  const bool transposes_x = logits.x.is_transposed();
-  const auto kernel_for = [&]<class T>(T /*element*/) {
-    using enum gmma::Major;
-    // Only a weight's gradient has a transposed x, and then its other operand is too.
-    if constexpr (requires { typename Epilogue<T, kColumns>::TransposesX; }) {
-      if (transposes_x) return linear_kernel<T, kColumns, MN, MN, Epilogue>;
-    }
-    return is_transposed ? linear_kernel<T, kColumns, K, MN, Epilogue>
-                         : linear_kernel<T, kColumns, K, K, Epilogue>;
+  const auto map_of = [&](const BatchedView& factor, int box_rows) {
+    const Extent batch{.rank = 1, .count = matrices, .size = {matrices}};
+    return factor.first.is_transposed()
+               ? tensor_map_of({factor.first.transposed(), factor.strides}, batch, kStepFeatures<T>)
+               : tensor_map_of(factor, batch, box_rows);
   };
-  const auto kernel =
-      plan.operands == DType::kFloat16 ? kernel_for(Float16{}) : kernel_for(BFloat16{});
-  const FactorMaps maps{
-      .x = transposes_x ? tensor_map_of({logits.x.transposed()}, {}, kBox)
-                        : tensor_map_of({logits.x}, {}, plan.box_rows),
-      .weight = is_transposed ? tensor_map_of({logits.weight.transposed()}, {}, kBox)
-                              : tensor_map_of({logits.weight}, {},
-                                              staged_classes(kColumns) / plan.weight_sharers())};
-  Grid grid{.blocks = std::min(std::max(logits.work_tiles(), plan.most_pieces), plan.tiling.slots) *
-                      plan.cluster,
-            .threads = kLinearThreads<kColumns>,
+  const FactorMaps maps{map_of(x, plan.box_rows),
+                        map_of(weight, staged_classes(kColumns) / plan.weight_sharers())};
+  const int64_t work_tiles = matrices * logits.work_tiles();
+  const int64_t clusters =
+      plan.splits_features ? work_tiles
+                           : std::min(std::max(work_tiles, plan.most_pieces), plan.tiling.slots);
+  Grid grid{.blocks = clusters * plan.cluster,
+            .threads = kLinearThreads<T, kColumns>,
             .shared_bytes = plan.shared_bytes,
             .static_shared_bytes = kSwizzleBytes,
             .cluster = plan.cluster,
             .dependent = true};
   // Large clusters leave some multiprocessors out, and a late one would start its share at the end.
-  if (plan.cluster > 2) grid.blocks = std::min(grid.blocks, resident_blocks(kernel, queue, grid));
+  if (plan.cluster > 2 && plan.splits_classes)
+    grid.blocks = std::min(grid.blocks, resident_blocks(kernel, queue, grid));
   if (plan.evens_turns) {
-    const int64_t turns = ceil_div(logits.work_tiles() * plan.cluster, grid.blocks);
-    grid.blocks = ceil_div(logits.work_tiles(), turns) * plan.cluster;
+    const int64_t turns = ceil_div(work_tiles * plan.cluster, grid.blocks);
+    grid.blocks = ceil_div(work_tiles, turns) * plan.cluster;
   }
   launch(kernel, queue, grid, maps, problem, plan);
+}
+
+template <int kColumns, template <class, int> class Epilogue, class Problem>
+void launch_float_form(const Queue& queue, const Problem& problem, const LinearPlan& plan) {
+  launch_kernel<float, kColumns>(
+      linear_kernel<float, kColumns, gmma::Major::K, gmma::Major::K, Epilogue>, queue, problem,
+      plan, {problem.logits.x}, {problem.logits.weight}, 1);
+}
+
+// For 16-bit operands.
+template <int kColumns, template <class, int> class Epilogue, class Problem>
+void launch_form(const Queue& queue, const Problem& problem, const LinearPlan& plan) {
+  const Logits& logits = problem.logits;
+  const auto kernel_for = [&]<class T>(T /*element*/) {
+    using enum gmma::Major;
+    // Only a weight's gradient has a transposed x, and then its other operand is too.
+    if constexpr (requires { typename Epilogue<T, kColumns>::TransposesX; }) {
+      if (logits.x.is_transposed()) return linear_kernel<T, kColumns, MN, MN, Epilogue>;
+    }
+    return logits.weight.is_transposed() ? linear_kernel<T, kColumns, K, MN, Epilogue>
+                                         : linear_kernel<T, kColumns, K, K, Epilogue>;
+  };
+  const auto kernel =
+      plan.operands == DType::kFloat16 ? kernel_for(Float16{}) : kernel_for(BFloat16{});
+  launch_kernel<BFloat16, kColumns>(kernel, queue, problem, plan, {logits.x}, {logits.weight}, 1);
 }
 
 }  // namespace softfuse::cuda::sm90

@@ -1,6 +1,8 @@
 #include "cuda/linear/plan.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstdlib>
 
 #include "core/linear/loss.h"
 
@@ -23,6 +25,8 @@ int size_epilogue(LinearPlan& plan, int warps) {
                                      : kSpareBytes;
   } else if (plan.epilogue == EpilogueKind::kLiveProduct) {
     plan.epilogue_buffer_bytes = sm90::kLiveBuffers * kWarpRows * sm90::kBoxRowBytes;
+  } else if (plan.epilogue == EpilogueKind::kBatchedProduct) {
+    plan.epilogue_buffer_bytes = kSpareBytes;
   } else {
     plan.spare_bytes =
         TileShape{size_of(reduced_dtype(plan.operands)), false}.bytes(plan.x_rows, plan.columns) +
@@ -59,13 +63,15 @@ int hopper_columns(const Logits& logits, const LinearPlan& plan, const DeviceLim
   if (!plan.is_plain()) return 2 * kBox;
   if (plan.epilogue == EpilogueKind::kLoss || plan.epilogue == EpilogueKind::kTotals)
     return kWidestLinear;
-  const int enough = power_of_two_above(at_most(logits.classes(), kWidestLinear));
+  const int widest = plan.has_floats() ? kWidestFloats : kWidestLinear;
+  const int enough = power_of_two_above(at_most(logits.classes(), widest));
   if (plan.epilogue == EpilogueKind::kRouting) return std::max(enough, kBox);
 
   // As wide as still gives most multiprocessors a tile. A few rows only stream the weight, which
   // narrow tiles share out more evenly.
   const int64_t row_tiles = ceil_div(logits.height(), kLinearRows);
-  int columns = std::clamp(enough, kFewClasses, logits.height() <= kBox ? 2 * kBox : kWidestLinear);
+  int columns = std::clamp(enough, plan.has_floats() ? kBox : kFewClasses,
+                           logits.height() <= kBox ? 2 * kBox : widest);
   while (columns > kBox &&
          2 * row_tiles * ceil_div(logits.classes(), columns) <= limits.multiprocessors) {
     columns /= 2;
@@ -81,6 +87,21 @@ void split_classes(int64_t slices, LinearPlan& plan, const DeviceLimits& limits)
   if (plan.splits_classes) plan.cluster = cluster;
 }
 
+// With few tiles and many steps. That pays for adding up the blocks' sums, and even for a second
+// pass.
+void split_features(int64_t tiles, int steps, LinearPlan& plan, const DeviceLimits& limits) {
+  constexpr int kFewestSteps = 3;  // Of a block.
+  const int many_steps = plan.splits_classes && !plan.has_floats() ? 24 : 8;
+  int most = at_most(
+      std::min<int64_t>(limits.multiprocessors / std::max<int64_t>(tiles, 1), steps / kFewestSteps),
+      std::min(limits.largest_cluster, sm90::kLargestLinearCluster));
+  if (getenv("PARTS")) most = std::min(most, atoi(getenv("PARTS")));
+  if (most < 2 || steps < many_steps || plan.columns > sm90::kWidestFloats) return;
+  plan.splits_classes = false;
+  plan.splits_features = true;
+  plan.cluster = static_cast<int>(std::bit_floor(static_cast<unsigned>(most)));
+}
+
 // TMA is slow to make up rows past the last. The tensor cores read 64 all the same, and
 // what they make of the bytes that follow is never used.
 void size_x(int height, LinearPlan& plan) {
@@ -94,12 +115,14 @@ void size_x(int height, LinearPlan& plan) {
 // Gives the stages what the rest leaves.
 LinearPlan with_stages(LinearPlan plan, const DeviceLimits& limits) {
   using namespace sm90;
-  const int room =
-      limits.shared_per_multiprocessor / linear_blocks(plan.columns) - kKiB - kSwizzleBytes;
+  const int inboxes = ceil_div(plan.x_rows / kWarpRows, plan.cluster) * (plan.cluster - 1);
+  const int room = limits.shared_per_multiprocessor / plan.blocks() - kKiB - kSwizzleBytes;
   const int others = size_epilogue(plan, kLinearWarps) + plan.kept_bytes + kSwizzleBytes +
-                     (plan.splits_classes ? kLinearWarps * plan.cluster * kInboxBytes : 0);
+                     (plan.splits_classes ? kLinearWarps * plan.cluster * kInboxBytes : 0) +
+                     (plan.splits_features ? inboxes * partial_sum_bytes(plan.columns) : 0);
   const bool keeps = plan.kept_bytes > 0;
-  plan.stage_bytes = plan.x_bytes + (keeps ? 0 : staged_classes(plan.columns) * kBoxRowBytes);
+  const int class_bytes = plan.has_floats() ? kPieces * kBoxRowBytes / 2 : kBoxRowBytes;
+  plan.stage_bytes = plan.x_bytes + (keeps ? 0 : staged_classes(plan.columns) * class_bytes);
   plan.stages = std::min((room - others) / plan.stage_bytes, keeps ? kStagesOfX : kMostStages);
   plan.shared_bytes = plan.stages * plan.stage_bytes + others;
   return plan;
@@ -117,8 +140,7 @@ void spend_on_many_tiles(const Logits& logits, int steps, LinearPlan& plan,
     LinearPlan keeping = plan;
     keeping.kept_bytes = steps * staged_classes(plan.columns) * kBoxRowBytes;
     keeping = with_stages(keeping, limits);
-    if (keeping.stages >= (linear_blocks(plan.columns) == 1 ? kStagesOfX : kFewestStages))
-      plan = keeping;
+    if (keeping.stages >= (plan.blocks() == 1 ? kStagesOfX : kFewestStages)) plan = keeping;
   };
   const auto defer_stores = [&] {
     if (!plan.stores_plainly() || plan.columns <= kBox || plan.x_rows <= kBox) return;
@@ -138,36 +160,41 @@ void spend_on_many_tiles(const Logits& logits, int steps, LinearPlan& plan,
   }
 }
 
-LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits& limits) {
+LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits& limits,
+                       int64_t matrices = 1) {
   using namespace sm90;
   constexpr int kManySteps = 1024;   // More change none of the choices below.
   constexpr int kManyRowTiles = 16;  // Among which half a pair is little waste.
   plan.hopper = true;
   plan.columns = hopper_columns(logits, plan, limits);
   const int height = at_most(logits.height(), kLinearRows);
-  const int steps = at_most(ceil_div(logits.features(), kBox), kManySteps);
-  const int blocks = limits.multiprocessors * linear_blocks(plan.columns);
+  const int step = kBoxRowBytes / size_of(plan.operands);
+  const int steps = at_most(ceil_div(logits.features(), step), kManySteps);
+  const int blocks = limits.multiprocessors * plan.blocks();
   const int64_t row_tiles = ceil_div(logits.height(), kLinearRows);
   const int64_t slices = ceil_div(logits.classes(), plan.columns);
 
   if (plan.epilogue == EpilogueKind::kPlain || plan.epilogue == EpilogueKind::kGeneral)
-    split_classes(slices, plan, limits);
-  size_x(height, plan);
+    if (!getenv("NOSPLIT")) split_classes(slices, plan, limits);
+  if (plan.may_split_sums && !logits.is_invariant)
+    split_features(matrices * row_tiles * slices, steps, plan, limits);
+  size_x(logits.x.is_transposed() ? kLinearRows : height, plan);
   plan = with_stages(plan, limits);
-  if (row_tiles * slices > blocks) spend_on_many_tiles(logits, steps, plan, limits);
+  if (row_tiles * slices > blocks && !plan.has_floats())
+    spend_on_many_tiles(logits, steps, plan, limits);
   if (plan.columns == kWidestLinear && !plan.splits_classes && plan.kept_bytes == 0 &&
       (row_tiles % 2 == 0 || row_tiles > kManyRowTiles)) {
     plan.cluster = 2;
   }
-  plan.tiling = {kLinearRows * plan.weight_sharers(), kBox, plan.columns * plan.x_sharers(),
+  plan.tiling = {kLinearRows * plan.weight_sharers(), step, plan.columns * plan.x_sharers(),
                  std::max(blocks / plan.cluster, 1)};
 
   plan.evens_turns =
-      linear_blocks(plan.columns) == 1 && !plan.splits_classes && !logits.live.present();
+      plan.blocks() == 1 && !plan.splits_classes && !plan.splits_features && !logits.live.present();
   // What is read once makes way for what is read again.
   plan.evicts_x = slices == 1 && plan.kept_bytes == 0;
   plan.evicts_weight = row_tiles == 1;
-  plan.x_lead = plan.splits_classes ? plan.stages * kBox : 0;
+  plan.x_lead = plan.splits_classes ? plan.stages * step : 0;
   // Four warps rank a row in about the time of a step.
   if (height <= std::min(kBox, steps)) plan.hurried_warps = kLinearWarps / 2;
   return plan;
@@ -178,12 +205,23 @@ bool has_plain_scores(const ScoreSource& problem, const Logits& logits) {
          !problem.narrow_scorer.caps() && !logits.residual.present();
 }
 
+// The portable kernel adds up few rows, or few features, more exactly than any tensor cores.
+bool suits_pieces(const Logits& logits, EpilogueKind epilogue, const DeviceLimits& limits) {
+  return limits.largest_cluster > 1 && logits.x.dtype == DType::kFloat32 &&
+         (logits.height() > kFewRows || logits.is_invariant) && logits.features() > kFewFeatures &&
+         is_aligned_either_way(logits.weight) &&
+         (epilogue == EpilogueKind::kProduct ? is_aligned_either_way
+                                             : has_separate_aligned_rows)(logits.x);
+}
+
 LinearPlan plan_for(const Logits& logits, bool wide, EpilogueKind epilogue,
-                    const DeviceLimits& limits) {
-  const LinearPlan plan{
-      .tiling = {}, .operands = wide ? DType::kFloat64 : logits.x.dtype, .epilogue = epilogue};
-  return (!wide && suits_hopper(logits, limits) ? hopper_plan : portable_plan)(logits, plan,
-                                                                               limits);
+                    const DeviceLimits& limits, bool may_split_sums = false) {
+  const LinearPlan plan{.tiling = {},
+                        .operands = wide ? DType::kFloat64 : logits.x.dtype,
+                        .epilogue = epilogue,
+                        .may_split_sums = may_split_sums};
+  const bool suits = suits_hopper(logits, limits) || suits_pieces(logits, epilogue, limits);
+  return !wide && suits ? hopper_plan(logits, plan, limits) : portable_plan(logits, plan, limits);
 }
 
 LinearPlan loss_plan(const ScoreSource& source, const Logits& logits, EpilogueKind epilogue,
@@ -210,7 +248,9 @@ bool leaves_device_idle(const ScoreSource& problem, const Logits& logits, const 
   // That take longer than two more launches. A float32 step takes several times as long.
   const int64_t many_steps = plan.operands == DType::kFloat32 ? 8 : 40;
   const int64_t blocks = ceil_div(logits.height(), plan.tiling.rows / plan.weight_sharers()) *
-                         ceil_div(logits.classes(), plan.columns);
+                         ceil_div(logits.classes(), plan.columns) *
+                         (plan.splits_features ? plan.cluster : 1);
+  if (getenv("LOGITS")) return atoi(getenv("LOGITS"));
   return problem.rows.rank == 1 && 4 * blocks <= limits.multiprocessors &&
          logits.features() >= many_steps * plan.tiling.keys;
 }
@@ -248,7 +288,7 @@ LinearPlan plan_linear(const LinearProblem& problem, const DeviceLimits& limits)
   const bool is_plain = has_plain_scores(problem, problem.logits) && !problem.dropout.active &&
                         problem.rows.rank == 1;
   return plan_for(problem.logits, problem.wide,
-                  is_plain ? EpilogueKind::kPlain : EpilogueKind::kGeneral, limits);
+                  is_plain ? EpilogueKind::kPlain : EpilogueKind::kGeneral, limits, true);
 }
 
 // A chunk is as many tiles as still fill the device, since fewer entries get into a longer list.
@@ -258,9 +298,9 @@ LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& lim
   constexpr int64_t kEntryBytes = 16;
   const Logits& logits = problem.logits;
   if (has_plain_scores(problem, logits) && problem.narrow_scorer.scale > 0 &&
-      problem.k <= kMostRouted) {
-    const LinearPlan plan = plan_for(logits, false, EpilogueKind::kRouting, limits);
-    if (plan.hopper && logits.classes() <= plan.columns) return plan;
+      problem.k <= kMostRouted && suits_hopper(logits, limits)) {
+    const LinearPlan plan = plan_for(logits, false, EpilogueKind::kRouting, limits, true);
+    if (logits.classes() <= plan.columns) return plan;
   }
   LinearPlan plan = plan_for(logits, problem.wide, EpilogueKind::kChoice, limits);
   const int64_t tiles = ceil_div(logits.classes(), plan.columns);
@@ -274,7 +314,7 @@ LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& lim
 }
 
 LinearPlan plan_linear(const ProductProblem& problem, const DeviceLimits& limits) {
-  return plan_for(problem.logits, problem.wide, EpilogueKind::kProduct, limits);
+  return plan_for(problem.logits, problem.wide, EpilogueKind::kProduct, limits, !problem.in_order);
 }
 
 LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& limits) {
@@ -285,6 +325,16 @@ LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& lim
 
 LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits& limits) {
   return loss_plan(problem, problem.logits, EpilogueKind::kLoss, limits);
+}
+
+LinearPlan plan_batched_product(const Logits& logits, int64_t matrices,
+                                const DeviceLimits& limits) {
+  return hopper_plan(logits,
+                     {.tiling = {},
+                      .operands = DType::kFloat32,
+                      .epilogue = EpilogueKind::kBatchedProduct,
+                      .may_split_sums = true},
+                     limits, matrices);
 }
 
 LinearPlan plan_draw(const Logits& logits, const DeviceLimits& limits) {
@@ -316,12 +366,12 @@ bool prefers_logits(const LinearProblem& problem, const DeviceLimits& limits) {
 
 // Lists are slow to fill, unless that hides behind a large weight that a few rows wait for.
 bool prefers_logits(const LinearTopKProblem& problem, const DeviceLimits& limits) {
-  constexpr int64_t kFewRows = 32;
+  constexpr int64_t kWaitingRows = 32;
   constexpr int64_t kManyClasses = 8192;
   const Logits& logits = problem.logits;
   const LinearPlan plan = plan_linear(problem, limits);
   const bool lists_show = plan.epilogue == EpilogueKind::kChoice &&
-                          (logits.height() > kFewRows || logits.classes() < kManyClasses);
+                          (logits.height() > kWaitingRows || logits.classes() < kManyClasses);
   // cuBLAS would sum these last classes in another order, which could break ties.
   const bool has_ragged_edge = logits.classes() % kFragmentSize == kFragmentSize / 2;
   return has_small_logits(problem) && !has_ragged_edge &&

@@ -17,9 +17,13 @@ enum class EpilogueKind : std::uint8_t {
   kChoice,
   kProduct,
   kLiveProduct,
+  kBatchedProduct,  // Stored as it is, from registers.
 };
 
-inline constexpr int kFewClasses = 32;     // The narrowest tile.
+inline constexpr int kFewClasses = 32;  // The narrowest tile.
+// Of a float32 product that does without the tensor cores.
+inline constexpr int kFewRows = 8;
+inline constexpr int kFewFeatures = 8;
 inline constexpr int kMostRouted = 16;     // The largest k of kRouting.
 inline constexpr int kChoiceBytes = 1536;  // In which a warp ranks its candidates.
 
@@ -28,6 +32,7 @@ namespace sm90 {
 inline constexpr int kLinearRows = 2 * kBox;  // Of a block.
 inline constexpr int kLinearWarps = kLinearRows / kWarpRows;
 inline constexpr int kWidestLinear = 4 * kBox;
+inline constexpr int kWidestFloats = 2 * kBox;   // They need a second accumulator.
 inline constexpr int kLargestLinearCluster = 8;  // That every device with clusters has.
 inline constexpr int kSchedulerSlots = 2;
 inline constexpr int kPieceBytes = kWidestLinear * kWidestLinear * sizeof(float);
@@ -37,13 +42,20 @@ inline constexpr int kLiveBuffers = 2;
 // Where a warp collects one block's states of its rows, for two tiles in turn.
 inline constexpr int kInboxBytes = 2 * kWarpRows * sizeof(State<float>);
 
+// What a warp sends to the owner of its rows.
+SOFTFUSE_INLINE constexpr int partial_sum_bytes(int columns) {
+  return kWarpRows * columns * int{sizeof(float)};
+}
+
 // Of the weight, in a stage.
 SOFTFUSE_INLINE constexpr int staged_classes(int columns) {
   return columns < kBox ? kBox : columns;
 }
 
 // To a multiprocessor. Narrow tiles need few registers, and have little work to hide latencies.
-SOFTFUSE_INLINE constexpr int linear_blocks(int columns) { return columns <= kBox ? 2 : 1; }
+SOFTFUSE_INLINE constexpr int linear_blocks(int columns, int element_bytes) {
+  return columns <= kBox && element_bytes == 2 ? 2 : 1;
+}
 
 }  // namespace sm90
 
@@ -63,23 +75,30 @@ struct LinearPlan {
   // Hopper's kernel, and what only that has.
   bool hopper = false;
   int cluster = 1;
-  // A cluster has whole rows, and shares its x. Otherwise it shares its weight.
+  // A cluster has whole rows, and shares its x; or one tile, and shares nothing. Otherwise it
+  // shares its weight.
   bool splits_classes = false;
+  bool splits_features = false;
   int box_rows = 0;            // Of x, that a block fetches.
   int kept_bytes = 0;          // Of a weight that is loaded once, and so is no part of the stages.
   bool defers_stores = false;  // Into the next tile's products.
   bool evens_turns = false;    // As few blocks run as need no more turns, so all end together.
   bool evicts_x = false;       // First from L2.
   bool evicts_weight = false;
-  int x_lead = 0;                // The features by which a prefetch runs ahead of the stages.
-  int hurried_warps = 0;         // See Tile.
+  int x_lead = 0;         // The features by which a prefetch runs ahead of the stages.
+  int hurried_warps = 0;  // See Tile.
+  bool may_split_sums = false;
   bool has_any_options = false;  // A loss, for which the usual ones do not do.
   int64_t most_pieces = 0;       // Of a SplitSchedule.
 
+  [[nodiscard]] bool has_floats() const { return operands == DType::kFloat32; }
+  [[nodiscard]] int blocks() const { return sm90::linear_blocks(columns, size_of(operands)); }
   [[nodiscard]] bool is_plain() const { return epilogue <= EpilogueKind::kRouting; }
   [[nodiscard]] bool stores_plainly() const { return epilogue <= EpilogueKind::kLoss; }
   [[nodiscard]] SOFTFUSE_INLINE int x_sharers() const { return splits_classes ? cluster : 1; }
-  [[nodiscard]] SOFTFUSE_INLINE int weight_sharers() const { return splits_classes ? 1 : cluster; }
+  [[nodiscard]] SOFTFUSE_INLINE int weight_sharers() const {
+    return splits_classes || splits_features ? 1 : cluster;
+  }
 };
 
 LinearPlan plan_linear(const LinearProblem& problem, const DeviceLimits& limits);
@@ -88,6 +107,7 @@ LinearPlan plan_linear(const ProductProblem& problem, const DeviceLimits& limits
 LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& limits);
 LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits& limits);
 LinearPlan plan_live_product(const ProductProblem& problem, const DeviceLimits& limits);
+LinearPlan plan_batched_product(const Logits& logits, int64_t matrices, const DeviceLimits& limits);
 LinearPlan plan_draw(const Logits& logits, const DeviceLimits& limits);
 
 // Those four have only Hopper's kernel. Elsewhere cuBLAS makes the logits faster.

@@ -3,6 +3,7 @@
 // probabilities to scratch memory.
 #include "core/softmax/gradient.h"
 #include "cuda/common/blas.h"
+#include "cuda/linear/kernels.h"
 #include "cuda/matmul/kernels.h"
 
 namespace softfuse::cuda {
@@ -45,6 +46,18 @@ ScoreSource scores_of(const MatmulSource& problem, const Panel& panel) {
   rows.x = as_rows(cut(problem.a, panel, panel.rows));
   rows.x.end = problem.x.end;
   return rows;
+}
+
+// cuBLAS's float32 products do without the tensor cores.
+void multiply_panel(const Queue& queue, const MatmulSource& problem, const Panel& panel,
+                    const EvenBatchedView& left, const EvenBatchedView& right,
+                    const EvenBatchedView& result, std::byte* workspace) {
+  const auto count = static_cast<int>(panel.matrices.size());
+  if (problem.x.dtype != DType::kFloat32) {
+    multiply(queue, left, right, result, count, workspace);
+  } else if constexpr (kWithHopper) {
+    sm90::multiply_floats(queue, left, right, result, count, problem.tf32);
+  }
 }
 
 Panel whole(const MatmulSource& problem) {
@@ -121,8 +134,9 @@ void launch_panels(const Queue& queue, const MatmulProblem& problem, const Panel
     const EvenBatchedView probabilities = probabilities_in(workspace, problem, plan, panel);
     for_each_pass(problem, panel, probabilities,
                   [&](const RowProblem& pass) { run(queue, pass, rest); });
-    multiply(queue, probabilities, cut(problem.v, panel, {0, problem.length()}),
-             cut(problem.out, panel, panel.rows), static_cast<int>(panel.matrices.size()), rest);
+    multiply_panel(queue, problem, panel, probabilities,
+                   cut(problem.v, panel, {0, problem.length()}),
+                   cut(problem.out, panel, panel.rows), rest);
   });
 }
 
@@ -141,15 +155,13 @@ void launch_panels(const Queue& queue, const ValueGradientProblem& problem, cons
   const Panel all = whole(problem);
   const Span keys{0, problem.length()};
   run(queue, probabilities_for(problem), rest);
-  multiply(queue, transposed(cut(problem.a_gradient, all, all.rows)),
-           cut(problem.upstream, all, all.rows), cut(problem.fold.out, all, keys),
-           static_cast<int>(all.matrices.size()), rest);
+  multiply_panel(queue, problem, all, transposed(cut(problem.a_gradient, all, all.rows)),
+                 cut(problem.upstream, all, all.rows), cut(problem.fold.out, all, keys), rest);
 
   for_each_panel(problem, plan, [&](const Panel& panel) {
     const EvenBatchedView of_probabilities = probabilities_in(workspace, problem, plan, panel);
-    multiply(queue, cut(problem.upstream, panel, panel.rows),
-             transposed(cut(problem.v, panel, keys)), of_probabilities,
-             static_cast<int>(panel.matrices.size()), rest);
+    multiply_panel(queue, problem, panel, cut(problem.upstream, panel, panel.rows),
+                   transposed(cut(problem.v, panel, keys)), of_probabilities, rest);
     GradientProblem rows{scores_of(problem, panel)};
     rows.from_output = true;
     rows.x = rows.x_gradient = as_array(cut(problem.a_gradient, panel, panel.rows), panel);

@@ -20,8 +20,8 @@ bool has_short_axes(const MatmulSource& problem) {
 }
 
 bool may_have_panels(const MatmulSource& problem) {
-  return problem.is_plain() && !problem.masking.given && size_of(problem.x.dtype) == 2 &&
-         problem.batch.rank <= 1 && problem.length() >= 2 && has_short_axes(problem);
+  return problem.is_plain() && !problem.masking.given && problem.batch.rank <= 1 &&
+         problem.length() >= 2 && has_short_axes(problem);
 }
 
 // Whether cuBLAS can take it.
@@ -36,14 +36,26 @@ bool has_library_values(const MatmulSource& problem) {
          is_library_operand(problem, {problem.v.first.transposed(), problem.v.strides});
 }
 
+// Whether plain products over stored probabilities beat the fused backward pass.
+bool has_faster_products(const ValueGradientProblem& problem, const DeviceLimits& limits) {
+  if (size_of(problem.x.dtype) == 2) return problem.width() > kTuning.widest_gradient;
+  const auto is_broadcast = [&](const BatchedView& batched) {
+    return problem.batch.count > 1 && batched.strides.step[0] == 0;
+  };
+  return limits.largest_cluster > 1 && problem.width() >= sm90::kFloatBox &&
+         problem.length() >= 2 * sm90::kBox && !is_broadcast(problem.v) &&
+         !is_broadcast(problem.upstream);
+}
+
 std::optional<PanelPlan> cut_into_panels(const MatmulSource& problem) {
   const int64_t pitch = round_up(problem.length(), kVectorBytes / 2);
-  const int64_t most_rows = kTuning.panel_bytes / (2 * pitch);
+  const int64_t row_bytes = size_of(problem.x.dtype) * pitch;
+  const int64_t most_rows = kTuning.panel_bytes / row_bytes;
   if (std::min(most_rows, problem.height()) < kTuning.fewest_panel_rows) return std::nullopt;
   const int64_t rows = ceil_div(problem.height(), ceil_div(problem.height(), most_rows));
   const int64_t matrices =
       std::clamp<int64_t>(most_rows / problem.height(), 1, problem.batch.count);
-  return PanelPlan{matrices, rows, pitch, 2 * matrices * rows * pitch};
+  return PanelPlan{matrices, rows, pitch, matrices * rows * row_bytes};
 }
 
 std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const DeviceLimits& limits) {
@@ -189,7 +201,9 @@ BatchedView PackedValues::over_batch(const MatmulSource& problem) const {
 }  // namespace sm90
 
 std::optional<PanelPlan> plan_panels(const MatmulProblem& problem, const DeviceLimits& limits) {
-  if (!may_have_panels(problem) || problem.width() <= kTuning.widest_portable) return std::nullopt;
+  if (!may_have_panels(problem) || size_of(problem.x.dtype) != 2 ||
+      problem.width() <= kTuning.widest_portable)
+    return std::nullopt;
   const std::optional<MatmulPlan> fused = hopper_plan(problem, limits);
   const bool fuses_widely = fused && fused->tiling.columns > 2 * sm90::kBox;
   const auto is_dense = [&](const Operand& half) {
@@ -206,7 +220,7 @@ std::optional<PanelPlan> plan_panels(const MatmulProblem& problem, const DeviceL
 }
 
 std::optional<PanelPlan> plan_panels(const ValueGradientProblem& problem,
-                                     const DeviceLimits& /*limits*/) {
+                                     const DeviceLimits& limits) {
   constexpr int64_t kLongestRow = 32'768;  // Whose gradient takes one pass on every path.
   const Fold& fold = problem.fold;
   const auto takes = [&](const BatchedView& batched) {
@@ -214,7 +228,7 @@ std::optional<PanelPlan> plan_panels(const ValueGradientProblem& problem,
   };
   const bool has_whole_vectors =
       problem.length() % kFragmentSize == 0 && problem.width() % kFragmentSize == 0;
-  if (!may_have_panels(problem) || problem.width() <= kTuning.widest_gradient ||
+  if (!may_have_panels(problem) || !has_faster_products(problem, limits) ||
       problem.length() > kLongestRow || !has_whole_vectors || problem.sum_upstream.present() ||
       problem.a_gradient.first.data == nullptr || fold.summed.count != 1 || fold.kept.rank != 1 ||
       problem.batch.count == 0 || !takes(problem.a_gradient) || !takes(problem.upstream) ||

@@ -26,9 +26,8 @@ struct BoxTile {
 
   [[nodiscard]] __device__ std::byte* box(int i) const { return data + i * kEachBoxBytes; }
 
-  // Where TMA puts a row's `vector`th 16 bytes.
   [[nodiscard]] __device__ std::byte* vector_at(int row, int vector) const {
-    return box(vector / kLineVectors) + row * kBoxRowBytes + (vector ^ row) % 8 * kVectorBytes;
+    return swizzled(box(vector / kLineVectors), row, vector);
   }
 
   // For a product that takes fewer rows than the tile has. `row` is a multiple of 8.
@@ -95,9 +94,7 @@ __device__ __forceinline__ void start_product(Accumulator<float, kRows>& acc, co
         left_at(i), columns_at(right, i), acc.values[kSums]...,
         i == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
   };
-  // Tells the compiler that the old values are dead, so that it does not zero them.
-#pragma unroll
-  for (float& value : acc.values) asm volatile("" : "=f"(value)::"memory");
+  forget(acc);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int i = 0; i < kTerms / 16; ++i) issue(i, std::make_index_sequence<kRows / 2>());

@@ -60,6 +60,18 @@ class Inbox {
         : "memory");
   }
 
+  // Four floats.
+  __device__ void send_vector(const float* values, float* slot, int rank) const {
+    asm volatile(
+        "{ .reg .b32 slot, barrier;"
+        "  mapa.shared::cluster.u32 slot, %0, %2;"
+        "  mapa.shared::cluster.u32 barrier, %1, %2;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [slot], "
+        "{%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(slot)),
+        "r"(barrier_), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+        : "memory");
+  }
+
   __device__ void await_full(unsigned lap = 0) const {
     unsigned full = 0;
     while (full == 0) {  // NOLINT(bugprone-infinite-loop): the assembly sets it.

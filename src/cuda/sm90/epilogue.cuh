@@ -158,4 +158,21 @@ class EpilogueBuffer {
   int sent_ = 0;
 };
 
+// Floats leave at once. They have taken six products, beside which that is short.
+template <int kColumns>
+class EpilogueBuffer<float, kColumns> {
+ public:
+  __device__ EpilogueBuffer(std::byte* memory, bool /*defers*/) : memory_(memory) {}
+
+  [[nodiscard]] __device__ std::byte* memory() const { return memory_; }
+  __device__ __forceinline__ void put(const MatrixView& target,
+                                      Accumulator<float, kColumns>& acc) const {
+    store_rows<float>(target, acc, memory_);
+  }
+  __device__ static void send_all() {}
+
+ private:
+  std::byte* memory_;
+};
+
 }  // namespace softfuse::cuda::sm90

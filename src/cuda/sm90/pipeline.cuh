@@ -32,10 +32,11 @@ class Pipeline {
 
  public:
   // Every thread of the cluster takes part. Some threads may write beside TMA. The
-  // `consumers` are warps, or threads if they call release_own_reads().
+  // `consumers` are warps, or threads if they call release_own_reads(). So many blocks of the
+  // cluster, from `first_block`, share their stages.
   __device__ Pipeline(PipelineBarriers& barriers, int stages, int writing_threads, int consumers,
-                      int cluster)
-      : barriers_(barriers), stages_(stages), cluster_(cluster) {
+                      int cluster, int first_block = 0)
+      : barriers_(barriers), stages_(stages), cluster_(cluster), first_block_(first_block) {
     if (const int thread = threadIdx.x; thread < stages) {
       Barrier::init(&barriers.full[thread], 1 + writing_threads);
       Barrier::init(&barriers.empty[thread], consumers * cluster);
@@ -97,7 +98,7 @@ class Pipeline {
   __device__ void release(int stage) const {
     __syncwarp();
     const bool signals = stage >= 0 && lane_index() < cluster_;
-    if (signals) Barrier::arrive(&barriers_.empty[stage], lane_index(), 1);
+    if (signals) Barrier::arrive(&barriers_.empty[stage], first_block_ + lane_index(), 1);
   }
 
   // The same outside a cluster. It has no branch, after which the assembler could not tell that the
@@ -119,6 +120,7 @@ class Pipeline {
   PipelineBarriers& barriers_;
   int stages_;
   int cluster_;
+  int first_block_;
   int stage_ = 0;
   unsigned lap_ = 0;
 };

@@ -17,8 +17,13 @@ namespace gmma = cute::SM90::GMMA;
 
 inline constexpr int kBoxBytes = kBox * kBoxRowBytes;
 
-// A warp's 16 rows of a box, in which vector v of row r lies at place v ^ r % 8. A thread gets a
-// word of each vector.
+// Where TMA puts a row's `vector`th 16 bytes.
+template <class Byte>
+__device__ Byte* swizzled(Byte* box, int row, int vector) {
+  return box + row * kBoxRowBytes + ((vector ^ row) & 7) * kVectorBytes;
+}
+
+// A warp's 16 rows of a box. A thread gets a word of each vector.
 template <class T>
 class SwizzledRows {
  public:
@@ -43,6 +48,22 @@ class SwizzledRows {
   int start_;
 };
 
+__device__ __forceinline__ std::uint64_t descriptor_of(cute::GmmaDescriptor layout,
+                                                       const std::byte* first) {
+  constexpr unsigned kOwnBlock = 0x3ffff;  // Higher bits name a block of the cluster.
+  return layout.desc_ + (cute::cast_smem_ptr_to_uint(first) & kOwnBlock) / kVectorBytes;
+}
+
+// Of an operand that is not swizzled, but made of *core matrices*: 8 vectors in a line. Those lie
+// so many vectors apart along the sum, and across it.
+__device__ __forceinline__ std::uint64_t core_matrices_at(const std::byte* first, int along,
+                                                          int across) {
+  cute::GmmaDescriptor layout;
+  layout.bitfield.leading_byte_offset_ = along;
+  layout.bitfield.stride_byte_offset_ = across;
+  return descriptor_of(layout, first);
+}
+
 // Describes boxes to wgmma, in vectors. A box's rows run along the sum if it is K-major;
 // otherwise they are the sum's terms, and each kBox columns have a box.
 template <gmma::Major kMajor>
@@ -56,8 +77,7 @@ struct Boxes {
     layout.bitfield.leading_byte_offset_ = kMajor == gmma::Major::K ? 1 : box_bytes / kVectorBytes;
     layout.bitfield.stride_byte_offset_ = kSwizzleBytes / kVectorBytes;
     layout.bitfield.layout_type_ = static_cast<std::uint8_t>(gmma::LayoutType::B128);
-    constexpr unsigned kOwnBlock = 0x3ffff;  // Higher bits name a block of the cluster.
-    return layout.desc_ + (cute::cast_smem_ptr_to_uint(first) & kOwnBlock) / kVectorBytes;
+    return descriptor_of(layout, first);
   }
 };
 
@@ -68,10 +88,17 @@ __device__ __forceinline__ void pin(Accumulator<float, kColumns>& acc) {
   for (int i = 0; i < kColumns / 2; ++i) cute::warpgroup_fence_operand(acc.values[i]);
 }
 
-template <class T, int kColumns>
+// Tells the compiler that the old values are dead, so that it does not zero them.
+template <int kColumns>
+__device__ __forceinline__ void forget(Accumulator<float, kColumns>& acc) {
+#pragma unroll
+  for (float& value : acc.values) asm volatile("" : "=f"(value)::"memory");
+}
+
+// For a left operand in registers.
+template <class T, int kColumns, gmma::Major kRight = gmma::Major::MN>
 constexpr __device__ auto instruction_for() {
   constexpr gmma::Major kLeft = gmma::Major::K;
-  constexpr gmma::Major kRight = gmma::Major::MN;
   constexpr bool kIsHalf = std::is_same_v<T, Float16>;
   if constexpr (std::is_same_v<T, float>) {
     return std::conditional_t<kColumns == 64, gmma::MMA_64x64x8_F32TF32TF32_RS_TN<>,

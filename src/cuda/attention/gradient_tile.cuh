@@ -1,33 +1,30 @@
-// What the portable backward kernels share: a block's square tile of scores, of which a warp has 16
-// rows for one product and 16 keys for the next. What has to be transposed passes through shared
-// memory.
+// What the portable backward mainloops share: a block's tile of scores, of which a warp has 16
+// rows. What has to be transposed passes through a *square* in shared memory.
 #pragma once
 
 #include "cuda/attention/panels.cuh"
 
 namespace softfuse::cuda {
 
-template <class T, bool kPlain, int kColumns>
+template <bool kPlain, class Panel>
 class GradientTile {
  public:
+  using Shape = PanelShape<Panel>;
+  using T = typename Shape::Element;
   using Real = Arithmetic<T>;
-  static constexpr int kSide = kDepth<T>;
-  static constexpr int kThreads = kSide / kWarpRows * kWarpSize;
-  using Panel = SharedTile<T, kColumns>;
-  using Square = SharedTile<T, kSide>;
-  using Values = Accumulator<Real, kSide>;
+  static constexpr int kRows = Shape::kGradientRows;
+  static constexpr int kKeys = kDepth<T>;
+  static constexpr int kThreads = kRows / kWarpRows * kWarpSize;
+  using Square = typename Shape::Square;
+  using Values = Accumulator<Real, kKeys>;
+  using Gradient = Accumulator<Real, Shape::kColumns>;
 
   __device__ static Panel queries() { return Panel::in(dynamic_shared_memory()); }
-  __device__ static Panel upstream() { return queries().from(kSide, 0); }
-  __device__ static Panel keys() { return upstream().from(kSide, 0); }
-  __device__ static Panel values() { return keys().from(kSide, 0); }
+  __device__ static Panel upstream() { return queries().from(kRows, 0); }
+  __device__ static Panel keys() { return upstream().from(kRows, 0); }
+  __device__ static Panel values() { return keys().from(kKeys, 0); }
   __device__ static Square square(int i) {
-    return Square::in(values().end(kSide)).from(i * kSide, 0);
-  }
-
-  // The warp's, in the tile.
-  __device__ static int first_row() {
-    return static_cast<int>(threadIdx.x / kWarpSize) * kWarpRows;
+    return Square::in(values().end(kKeys)).from(i * kRows, 0);
   }
 
   // Takes the raw scores, and upstream times v transposed. For each of the thread's rows, calls
@@ -37,9 +34,9 @@ class GradientTile {
       const AttentionGradientProblem& problem, const ScoreTile& tile, Values& raw, Values& dots,
       const TakeGradients& take_gradients, const TakeProbabilities& take_probabilities) {
     using Rows = ThreadRows<T, kPlain>;
-    Rows rows(problem, tile.matrix, tile.rows.first + first_row());
+    Rows rows(problem, tile.matrix, tile.rows.first + warps_first_row());
     const auto key = static_cast<typename Rows::Key>(tile.keys.first);
-    if constexpr (!kPlain) rows.check_mask(tile.matrix, tile.rows.first + first_row(), key);
+    if constexpr (!kPlain) rows.check_mask(tile.matrix, tile.rows.first + warps_first_row(), key);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTerms<Real> terms = problem.terms<Real>(rows[half].index);
@@ -52,7 +49,7 @@ class GradientTile {
         const bool sees_none =
             LaneScope(kQuad).max(Rows::Fragment::max(scores)) == -kInfinity<Real>;
         __syncwarp();
-        if (sees_none || terms.is_silent()) silence(first_row() + row_in_warp(half));
+        if (sees_none || terms.is_silent()) silence(warps_first_row() + row_in_warp(half));
       }
       if (problem.wants_scores()) {
         Real own[kRowSlots<T>];
@@ -68,32 +65,21 @@ class GradientTile {
   }
 
   __device__ __forceinline__ static void write(Square to, int half, const Real* row) {
-    write_slots(to, first_row() + row_in_warp(half), 0, row);
+    write_slots(to, warps_first_row() + row_in_warp(half), 0, row);
   }
 
-  // The warp's keys, once the whole block has written them.
-  __device__ __forceinline__ static Left<T> transposed(Square from) {
-    return Left<T>::template load<true>(from.from(0, first_row()));
-  }
-
-  // A warp stores its share of a gradient. The block has done with its panels.
-  __device__ __forceinline__ static void store(const MatrixView& target,
-                                               Accumulator<Real, kColumns>& acc, Real factor = 1) {
+  // The block has done with its panels.
+  __device__ __forceinline__ static void store_of_keys(const MatrixView& target, Gradient& acc,
+                                                       Real factor) {
     if (!kPlain) acc.map([&](int /*half*/, int /*slot*/, Real sum) { return sum * factor; });
-    store_accumulator<T, false>(own_rows(target), acc, spare());
+    store_keys(target, acc, queries());
   }
-  __device__ static MatrixView own_rows(const MatrixView& target) {
-    return target.cut({first_row(), first_row() + kWarpRows}, {0, kColumns});
-  }
-  __device__ static std::byte* spare() { return queries().end(first_row()); }
 
  private:
   // The row may hold anything, and must not reach the keys that it does not see.
   __device__ __forceinline__ static void silence(int row) {
-#pragma unroll 1
-    for (int i = place_in_quad(); i < kColumns; i += kQuad) {
-      *queries().at(row, i) = *upstream().at(row, i) = {};
-    }
+    clear_row(queries(), row);
+    clear_row(upstream(), row);
   }
 };
 

@@ -1,0 +1,217 @@
+// Attention's backward pass in five products, for any type, strides and options. A block keeps some
+// keys of k and v with their gradients, and visits the tiles of q and upstream that see them:
+//
+//   S = q k^T,  dP = upstream v^T,  dq += dS k,  dv += P^T upstream,  dk += dS^T q
+#pragma once
+
+#include "cuda/attention/backward_visits.cuh"
+#include "cuda/attention/gradient_tile.cuh"
+#include "cuda/matmul/repair.cuh"
+
+namespace softfuse::cuda {
+
+// q's accumulators are in the order of the threads' registers, so that a warp's access is one line.
+// Calls `visit(value, term)` for each that a thread has of so many columns from `first`.
+template <int kThreads, class Real, int kColumns, class Term, class Visit>
+__device__ __forceinline__ void for_each_term(Accumulator<Real, kColumns>& acc, Term* terms,
+                                              int first, int columns, const Visit& visit) {
+  Term* own = terms + (first / 2 * kThreads + threadIdx.x);
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    if (first + i / 8 * 16 < columns) visit(acc.values[i], own + i * kThreads);
+  }
+}
+
+template <bool kPlain, class Panel>
+class FiveProducts {
+ public:
+  using Tile = GradientTile<kPlain, Panel>;
+  using T = typename Tile::T;
+  using Real = typename Tile::Real;
+  static constexpr int kRows = Tile::kRows;
+  static constexpr int kKeys = Tile::kKeys;
+
+  __device__ __forceinline__ FiveProducts(const AttentionGradientProblem& problem,
+                                          const BackwardPlan& plan, const KeyWorkTile& work_tile)
+      : problem_(problem), plan_(plan), work_tile_(work_tile) {
+    // Leaves out the code for other gradients.
+    __builtin_assume(problem.side == Side::kAll && problem.of == GradientOf::kA);
+  }
+
+  __device__ __forceinline__ void run() {
+    VisitFinder<kRows, kKeys, !kPlain> visits(problem_, plan_, work_tile_);
+    const auto find = [&] { return visits.find([](int /*index*/, bool /*masks*/) { return 0U; }); };
+    if (visits.has_candidates()) stage_keys(visits.keys());
+#pragma unroll 1
+    while (find()) add(visits.take());
+    await_staged();
+    __syncthreads();
+    store(problem_.fold, of_keys_, 1);
+    store(problem_.value_fold, of_values_, static_cast<Real>(problem_.dropout.scale));
+  }
+
+ private:
+  using Gradient = typename Tile::Gradient;
+
+  [[nodiscard]] __device__ Span keys() const { return tile_span(work_tile_.block, kKeys); }
+  [[nodiscard]] __device__ int depth() const { return padded_columns<T>(problem_.depth(), 0); }
+  [[nodiscard]] __device__ int width() const { return padded_columns<T>(problem_.width(), 0); }
+
+  // A NaN in the padding after so many keys would send q's gradient to be repaired.
+  __device__ __forceinline__ void stage_keys(int count) const {
+    const int64_t matrix = problem_.fold.matrix(work_tile_.head, 0);
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      MatrixView own = operand<T>(i == 0 ? problem_.k : problem_.v, problem_.batch, matrix);
+      own.rows = min(own.rows, keys().first + count);
+      stage_panel<Tile::kThreads, kKeys, true>(Tile::keys().from(i * kKeys, 0), own, keys().first,
+                                               0);
+    }
+    commit_staged();
+  }
+
+  __device__ __forceinline__ void stage_rows(const ScoreTile& tile) const {
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      stage_panel<Tile::kThreads, kRows, false>(
+          Tile::queries().from(i * kRows, 0),
+          operand<T>(i == 0 ? problem_.q : problem_.upstream, problem_.batch, tile.matrix),
+          tile.rows.first, 0);
+    }
+    commit_staged();
+    await_staged();
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void add(const FoundTile& found) {
+    const RowTile rows = plan_.tiles[found.index];
+    const ScoreTile tile{rows.matrix, tile_span(rows.tile, kRows), keys()};
+    stage_rows(tile);
+    typename Tile::Values scores;
+    typename Tile::Values dots;
+    add_dots(scores, Tile::queries(), Tile::keys(), depth(), problem_.tf32);
+    add_dots(dots, Tile::upstream(), Tile::values(), width(), problem_.tf32);
+
+    Left<T> gradients;
+    Tile::differentiate(
+        problem_, tile, scores, dots,
+        [&](int half, const Real* row) {
+          gradients.set_row(half, row);
+          Tile::write(Tile::square(0), half, row);
+        },
+        [&](int half, const Real* row) { Tile::write(Tile::square(1), half, row); });
+
+    const auto target = QueryAccumulator<Real>::of(plan_, rows.matrix, rows.tile, work_tile_.block);
+    const bool leads = problem_.wants_queries() && threadIdx.x == 0;
+    if (leads && found.turn != 0) {
+      target.await_turn(found.turn);
+      ::cuda::atomic_thread_fence(::cuda::memory_order_acquire, ::cuda::thread_scope_device);
+    }
+    __syncthreads();
+    // First, so that the terms have arrived by the time that the turn is passed on.
+    if (problem_.wants_queries()) add_to_queries(gradients, target.terms, found.turn == 0);
+    add_transposed(problem_.fold, of_keys_, Tile::square(0), Tile::queries(), depth());
+    add_transposed(problem_.value_fold, of_values_, Tile::square(1), Tile::upstream(), width());
+    __syncthreads();
+    if (leads) target.pass_turn(work_tile_.block);
+  }
+
+  __device__ __forceinline__ void add_to_queries(const Left<T>& gradients, Real* terms,
+                                                 bool overwrites) const {
+    constexpr int kColumns = Tile::Shape::kProductColumns;
+#pragma unroll 1
+    for (int first = 0; first < depth(); first += kColumns) {
+      Accumulator<Real, kColumns> acc;
+      multiply_add<false, Range::kAny>(acc, gradients, Tile::keys().from(0, first), depth() - first,
+                                       problem_.tf32);
+      const auto for_each = [&](const auto& visit) {
+        const auto columns = static_cast<int>(problem_.depth());
+        for_each_term<Tile::kThreads>(acc, in_global_memory(terms), first, columns, visit);
+      };
+      if (overwrites) {
+        for_each([](Real value, Real* term) { *term = value; });
+      } else {
+        for_each([](Real value, Real* term) { atomicAdd(term, value); });
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_transposed(const Fold& fold, Gradient& acc,
+                                                 typename Tile::Square square, Panel right,
+                                                 int columns) const {
+    if (fold.is_wanted) add_to_keys(acc, square, right, columns, problem_.tf32);
+  }
+
+  __device__ __forceinline__ void store(const Fold& fold, Gradient& acc, Real factor) const {
+    if (!fold.is_wanted) return;
+    const MatrixView whole = fold.out.at(fold.kept, work_tile_.head).moved(work_tile_.part);
+    Tile::store_of_keys(whole.cut(keys(), {0, Tile::Shape::kColumns}), acc, factor);
+  }
+
+  const AttentionGradientProblem& problem_;
+  const BackwardPlan& plan_;
+  KeyWorkTile work_tile_;
+  Gradient of_keys_;
+  Gradient of_values_;
+};
+
+// A block claims its work tile once it runs, so that none waits for one that has yet to start.
+template <bool kPlain, class Panel>
+__global__ __launch_bounds__(GradientTile<kPlain, Panel>::kThreads) void five_products_kernel(
+    int64_t /*first_block*/, const __grid_constant__ AttentionGradientProblem problem,
+    const __grid_constant__ BackwardPlan plan) {
+  __shared__ unsigned claim;
+  if (threadIdx.x == 0) claim = atomicAdd(plan.claimed, 1);
+  __syncthreads();
+  const KeyWorkTile work_tile = plan.work_tile(claim);
+  if (work_tile.block < plan.blocks) FiveProducts<kPlain, Panel>(problem, plan, work_tile).run();
+}
+
+// A block turns a tile's accumulators into q's gradient. `problem` has a work tile for each.
+template <class Panel>
+__global__ __launch_bounds__(GradientTile<true, Panel>::kThreads) void query_gradient_kernel(
+    int64_t /*first_block*/, const __grid_constant__ AttentionGradientProblem problem,
+    const __grid_constant__ BackwardPlan plan) {
+  using Tile = GradientTile<true, Panel>;
+  using Real = typename Tile::Real;
+  const FoldWorkTile work_tile = problem.work_tile(blockIdx.x);
+  typename Tile::Gradient acc;
+  for_each_copy<Real>(plan, static_cast<int>(work_tile.kept),
+                      static_cast<int>(work_tile.rows.first / Tile::kRows), [&](const Real* terms) {
+                        for_each_term<Tile::kThreads>(
+                            acc, terms, 0, static_cast<int>(problem.depth()),
+                            [](Real& sum, const Real* term) { sum += __ldcs(term); });
+                      });
+  store_warps_rows(work_tile.target, acc, Tile::queries());
+  check_query_gradients(problem, blockIdx.x, warps_first_row(), acc);
+}
+
+// `form_of(kernel_for)` picks a kernel's form.
+template <class FormOf>
+void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
+                          const MatmulPlan& shape, std::byte* workspace, const FormOf& form_of) {
+  const BackwardPlan plan(problem, shape, workspace);
+  launch_row_tiles(queue, problem, plan);
+  launch(form_of([]<class Plain, class Panel>(Plain, Panel) {
+           return five_products_kernel<Plain::value, Panel>;
+         }),
+         queue,
+         {.blocks = plan.work_tiles,
+          .threads = shape.threads,
+          .shared_bytes = shape.shared_bytes,
+          .static_shared_bytes = kVectorBytes},
+         problem, plan);
+  if (!problem.wants_queries()) return;
+
+  const auto pieces = query_pieces(problem, shape.tiling.rows, shape.tiling.columns);
+  // It needs only the panel of q, which is at most a third.
+  launch(
+      form_of([]<class Plain, class Panel>(Plain, Panel) { return query_gradient_kernel<Panel>; }),
+      queue,
+      {.blocks = pieces.work_tiles(),
+       .threads = shape.threads,
+       .shared_bytes = shape.shared_bytes / 3},
+      pieces, plan);
+}
+
+}  // namespace softfuse::cuda

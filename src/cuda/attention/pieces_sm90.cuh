@@ -1,0 +1,93 @@
+// float32 attention on Hopper has the portable mainloops, over panels of pieces. A block is one
+// warpgroup, and its tile of scores is kBox x kFloatBox. All products are exact, even where TF32
+// would do.
+#pragma once
+
+#include "cuda/attention/panels.cuh"
+#include "cuda/sm90/piece_tile.cuh"
+
+namespace softfuse::cuda {
+
+template <int kTileColumns>
+struct PanelShape<sm90::PieceTile<kTileColumns>> {
+  using Element = float;
+  using Square = sm90::PieceTile<sm90::kFloatBox>;
+  static constexpr int kColumns = kTileColumns;
+  static constexpr bool kIsPerWarp = false;
+  static constexpr int kGradientRows = sm90::kBox;
+  static constexpr int kProductColumns = sm90::kBox;
+};
+
+namespace sm90 {
+
+template <int kThreads, int kRows, bool kInterleaves, int kColumns>
+__device__ __forceinline__ void stage_panel(PieceTile<kColumns> tile, const MatrixView& matrix,
+                                            int64_t first_row, int panel) {
+  static_assert(kThreads == kWarpgroup);
+  stage_pieces<kRows, kInterleaves>(
+      tile, matrix.cut({first_row, first_row + kRows}, tile_span(panel, kPanel<float>)));
+}
+
+template <int kColumns>
+__device__ __forceinline__ void add_dots(Accumulator<float, kFloatBox>& acc,
+                                         PieceTile<kColumns> rows, PieceTile<kColumns> keys,
+                                         int columns, bool /*tf32*/) {
+#pragma unroll
+  for (int first = 0; first < kColumns; first += kBox) {
+    if (first > 0 && first >= columns) break;
+    add_shared_product<gmma::Major::K>(acc, 0, rows.from(0, first), keys.from(0, first));
+  }
+}
+
+__device__ __forceinline__ void write_slots(PieceTile<kFloatBox> square, int row, int first_key,
+                                            const float* values) {
+  square.write(row, first_key + kFragmentSize * place_in_quad(), values);
+  square.show_to_products();
+}
+
+template <int kColumns>
+__device__ __forceinline__ void clear_row(PieceTile<kColumns> panel, int row) {
+  constexpr float kZeros[kFragmentSize] = {};
+#pragma unroll
+  for (int first = 0; first < kColumns; first += kQuad * kFragmentSize)
+    panel.write(row, first + kFragmentSize * place_in_quad(), kZeros);
+  panel.show_to_products();
+}
+
+// The keys are too few for wgmma's rows, so `acc` has the transpose, kBox columns at a time.
+template <int kColumns>
+__device__ __forceinline__ void add_to_keys(Accumulator<float, kColumns>& acc,
+                                            PieceTile<kFloatBox> square, PieceTile<kColumns> panel,
+                                            int columns, bool /*tf32*/) {
+#pragma unroll
+  for (int first = 0; first < kColumns; first += kBox) {
+    if (first > 0 && first >= columns) break;
+    add_shared_product<gmma::Major::MN>(acc, first / 2, panel.from(0, first), square);
+  }
+}
+
+template <int kColumns>
+__device__ __forceinline__ void store_keys(const MatrixView& target,
+                                           Accumulator<float, kColumns>& acc,
+                                           PieceTile<kColumns> spare) {
+#pragma unroll
+  for (int first = 0; first < kColumns; first += kBox) {
+    Accumulator<float, kFloatBox> part;
+    memcpy(part.values, acc.values + first / 4, sizeof part);
+    const Span own{first + warps_first_row(), first + warps_first_row() + kWarpRows};
+    store_elements<false>(target.transposed().cut(own, {0, kFloatBox}), part,
+                          spare.end(warps_first_row()));
+  }
+}
+
+// The form of a kernel that the plan names. `kernel_for(is_plain, panel)` gives each.
+template <class KernelFor>
+auto float_form_of(const MatmulPlan& plan, const KernelFor& kernel_for) {
+  const auto with = [&](auto panel) {
+    return plan.plain ? kernel_for(std::true_type(), panel) : kernel_for(std::false_type(), panel);
+  };
+  return plan.tiling.columns == kBox ? with(PieceTile<kBox>{}) : with(PieceTile<2 * kBox>{});
+}
+
+}  // namespace sm90
+}  // namespace softfuse::cuda
