@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/attention/epilogue_sm90.cuh"
-#include "cuda/attention/masked_tiles_sm90.cuh"
+#include "cuda/matmul/masked_tiles_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
 

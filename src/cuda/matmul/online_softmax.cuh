@@ -42,17 +42,21 @@ __device__ __forceinline__ void finish_rows(const Problem& problem, const Matmul
 }
 
 // A thread's state has its row's reference, and the max and the sum of its own slots.
-template <class T, bool kPlain, int kWidth = kFragmentSize>
+template <class T, bool kPlain, int kWidth = kFragmentSize, int kKeys = kDepth<T>>
 class RunningRows {
  public:
-  using Rows = ThreadRows<T, kPlain, kWidth>;
+  using Rows = ThreadRows<T, kPlain, kWidth, kKeys>;
   using Real = typename Rows::Real;
   using Key = typename Rows::Key;
   using Fragment = typename Rows::Fragment;
 
   __device__ __forceinline__ RunningRows(const MatmulProblem& problem, int64_t matrix,
                                          int64_t first_row)
-      : problem_(problem), rows_(problem, matrix, first_row) {
+      : RunningRows(problem, rows_from<Real, kPlain>(problem, matrix, first_row)) {}
+
+  template <class OwnRowAt>
+  __device__ __forceinline__ RunningRows(const MatmulProblem& problem, const OwnRowAt& own_row_at)
+      : problem_(problem), rows_(problem, own_row_at) {
     if constexpr (kPlain) {
       const float nothing[] = {-kInfinity<float>, -kInfinity<float>};
       peaks_[0] = peaks_[1] = Left<T>::word_of(nothing);
@@ -65,8 +69,6 @@ class RunningRows {
   template <class Take>
   __device__ __forceinline__ bool try_to_exponentiate(Key first, const Left<T>& raw, bool allowed,
                                                       const Take& take) {
-    // Far inside float16's range; and under 2^24, so that a lone heavy entry gets the weight 1.
-    constexpr float kLargestSum = 4096;
     float sums[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -93,13 +95,48 @@ class RunningRows {
     return true;
   }
 
+  // The same where a `mask` is added, for options that cannot carry a score past the largest
+  // number.
+  __device__ __forceinline__ bool try_to_exponentiate(Key first, const Left<T>& raw,
+                                                      const Left<T>& mask, bool allowed,
+                                                      float (&weights)[2][Fragment::kSize]) {
+    const Scorer<float>& scorer = problem_.narrow_scorer;
+    allowed &= scorer.scale <= 1 && !scorer.applies_temperature();
+    float maxima[2];
+    float sums[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float added[Fragment::kSize];
+      float* values = weights[half];
+      raw.get_row(half, values);
+      mask.get_row(half, added);
+#pragma unroll
+      for (int i = 0; i < Fragment::kSize; ++i) values[i] = values[i] * scorer.scale + added[i];
+      maxima[half] = Fragment::max(values);
+      Fragment::exp(values, anchors_[half], values);
+      sums[half] = Fragment::sum(values);
+      bool passes = sums[half] <= kLargestSum;
+      passes &= rows_.sees_all(half, first);
+      passes |= !rows_.exists(half);
+      allowed &= passes;
+    }
+    if (!all_in_warp(allowed)) return false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      running_[half].max = max_or_nan(running_[half].max, maxima[half]);
+      running_[half].add(sums[half]);
+    }
+    return true;
+  }
+
   // Turns a row's raw values into weights, and returns the rescale factor of its accumulator.
-  __device__ __forceinline__ Real exponentiate(int half, Key first, Real* values) {
+  __device__ __forceinline__ Real exponentiate(int half, Key first, Real* values,
+                                               const Real* added = nullptr) {
     // Beyond this, a score's rounding would set it apart from try_to_exponentiate()'s unrounded
     // one.
     constexpr float kLargestAnchor = 4096;
     RunningState<Real>& running = running_[half];
-    rows_.score(half, first, values);
+    rows_.score(half, first, values, nullptr, added);
     const Real rescale = running.update_max(LaneScope(kQuad).max(Fragment::max(values)));
     Fragment::exp(values, running.shift(), values);
     running.add(Fragment::sum(values));
@@ -124,7 +161,7 @@ class RunningRows {
   __device__ __forceinline__ void prefetch_mask(Key first) const { rows_.prefetch_mask(first); }
 
   // `problem` is the same one, with its own type.
-  template <class Problem, int kColumns>
+  template <bool kInterleaved = false, class Problem, int kColumns>
   __device__ __forceinline__ void finish(const Problem& problem, const MatmulWorkTile& work_tile,
                                          int first, Accumulator<Real, kColumns>& acc,
                                          std::byte* spare) {
@@ -138,10 +175,13 @@ class RunningRows {
           return problem.finish(work_tile, work_tile.rows.first + first + row_in_warp(half), whole,
                                 leads);
         },
-        [&] { store_accumulator<T, false>(target, acc, spare); });
+        [&] { store_accumulator<T, kInterleaved>(target, acc, spare); });
   }
 
  private:
+  // Far inside float16's range; and under 2^24, so that a lone heavy entry gets the weight 1.
+  static constexpr float kLargestSum = 4096;
+
   [[nodiscard]] __device__ __forceinline__ RunningState<Real> whole_row(int half) const {
     RunningState<Real> whole = running_[half];
     if constexpr (kPlain) {

@@ -106,13 +106,14 @@ class ThreadRows {
                 kQuad * kWidth);
   }
 
-  // Turns raw values into scores.
-  __device__ __forceinline__ void score(int half, Key first, Real* values,
-                                        Real* slopes = nullptr) const {
+  // Turns raw values into scores. A plain kernel may bring the entries of a mask, to be `added`.
+  __device__ __forceinline__ void score(int half, Key first, Real* values, Real* slopes = nullptr,
+                                        const Real* added = nullptr) const {
     const SourceRow<Real>& row = rows_[half];
     if constexpr (kPlain) {
-      if (row.scorer.changes()) {
+      if (added != nullptr || row.scorer.changes()) {
         row.scorer.scale_all(values, Fragment::kSize);
+        if (added != nullptr) row.scorer.mask_all(values, added, Fragment::kSize);
         row.scorer.apply_temperature(values, Fragment::kSize);
       }
       if (sees_all(half, first)) return;

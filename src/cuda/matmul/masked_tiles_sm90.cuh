@@ -1,7 +1,10 @@
-// The tiles of keys that a mask leaves to a work tile of Hopper's forward kernel.
+// The tiles of keys that a mask leaves to a work tile of Hopper's forward kernels.
 #pragma once
 
-#include "cuda/attention/tiles_sm90.cuh"
+#include <climits>
+
+#include "core/matmul/block_mask.h"
+#include "cuda/common/mma.cuh"
 
 namespace softfuse::cuda::sm90 {
 
