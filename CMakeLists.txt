@@ -156,6 +156,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/matmul/panels.cc
     src/cuda/matmul/row_terms_sm80.cu
     src/cuda/matmul/score_gradient_sm80.cu
+    src/cuda/matmul/small_sm80.cu
     src/cuda/matmul/value_gradient_sm80.cu
     src/cuda/sample/cut_sm80.cu
     src/cuda/sample/dispatch.cc
@@ -196,6 +197,7 @@ if(SOFTFUSE_WITH_HOPPER OR (SOFTFUSE_WITH_CUDA AND SOFTFUSE_TESTS))
     src/cuda/linear/scored_loss_sm90.cu
     src/cuda/matmul/backward_sm90.cu
     src/cuda/matmul/forward_sm90.cu
+    src/cuda/matmul/packed_mask_sm90.cu
     src/cuda/matmul/packed_values_sm90.cu
     src/cuda/sample/linear_sm90.cu
     src/cuda/sm90/tma.cc

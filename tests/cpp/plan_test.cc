@@ -177,6 +177,33 @@ TEST(MatmulPlan, HopperTakesWhatTmaCanReach) {
   EXPECT_FALSE(plan_matmul(product(DType::kBFloat16, 1024, 1024, 64), kA100).hopper);
 }
 
+TEST(MatmulPlan, SmallMatricesGetAWarpEach) {
+  for (const DeviceLimits& device : {kH100, kA100}) {
+    EXPECT_TRUE(plan_matmul(product(DType::kBFloat16, 16, 16, 64), device).small);
+    EXPECT_TRUE(plan_matmul(product(DType::kFloat32, 49, 49, 32), device).small);
+    EXPECT_FALSE(plan_matmul(product(DType::kBFloat16, 64, 64, 256), device).small);
+    EXPECT_FALSE(plan_matmul(product(DType::kBFloat16, 1, 8191, 64), device).small);
+  }
+}
+
+TEST(MatmulPlan, HopperTakesMasksAndDropoutIn16Bits) {
+  static std::byte somewhere{};
+  MatmulProblem problem = product(DType::kBFloat16, 1024, 1024, 64);
+  problem.masking.given = true;
+  problem.masking.mask = {{&somewhere, DType::kBool, {{1024}}}, {{1}}};
+  const auto takes = [&] {
+    const MatmulPlan plan = plan_matmul(problem, kH100);
+    EXPECT_LE(plan.shared_bytes + sm90::kSwizzleBytes, kH100.shared_per_block);
+    return plan.hopper;
+  };
+  EXPECT_TRUE(takes());
+  problem.dropout.active = true;
+  problem.masking.mask.dtype = DType::kBFloat16;
+  EXPECT_TRUE(takes());
+  problem.masking.mask.dtype = DType::kFloat32;
+  EXPECT_FALSE(takes());
+}
+
 TEST(MatmulPlan, PanelsAreForWideValuesAndOfBoundedSize) {
   EXPECT_FALSE(plan_panels(product(DType::kBFloat16, 4096, 4096, 512), kH100));
   EXPECT_TRUE(plan_panels(product(DType::kBFloat16, 4096, 4096, 512), kA100));

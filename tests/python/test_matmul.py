@@ -145,6 +145,50 @@ def test_every_option(device, dtype, m, n, d):
         check(*operands(device, dtype, m, n, d), **options)
 
 
+@pytest.mark.parametrize("dtype", TYPES[:3], ids=str)
+@pytest.mark.parametrize(
+    ("m", "n", "d"), [(16, 16, 64), (5, 12, 8), (49, 49, 32), (33, 32, 72), (7, 100, 136)]
+)
+def test_many_small_matrices(device, dtype, m, n, d):
+    check(*operands(device, dtype, m, n, d, (37,)))
+    for options in option_sets(device, dtype, m, n):
+        check(*operands(device, dtype, m, n, d), **options)
+
+
+def masks_with_structure(device, m, n):
+    """For scores of shape (2, 3, m, n): blocks that are empty, full and partial, in any layout."""
+    row, key = torch.arange(m, device=device)[:, None], torch.arange(n, device=device)
+    noise = randn((2, 3, m, n), device, grad=False) > -1
+    stripes = (key // 64 + row // 128) % 3
+    mixed = (stripes == 0) | ((stripes == 1) & noise[0, 0])
+    yield mixed & (row // 128 != 1)
+    yield mixed.mT.contiguous().mT
+    yield noise[:, :1] & (key <= row)
+    yield noise[0] & (key > n - 70)
+    yield key < torch.tensor([n - 3, 64], device=device).view(2, 1, 1, 1)
+    yield noise[0, :, :, :1]
+
+
+@pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
+@pytest.mark.parametrize(("m", "n", "d"), [(300, 456, 64), (130, 331, 136), (40, 2312, 24)])
+def test_masks_that_empty_and_fill_tiles(best_device, dtype, m, n, d):
+    a, v = operands(best_device, dtype, m, n, d, (2, 3))
+    for shown in masks_with_structure(best_device, m, n):
+        bias = randn(shown.shape[-1], best_device, dtype, grad=False)
+        bias[: n // 2] = 0
+        check(a, v, mask=shown)
+        check(a, v, mask=bias.where(shown, -torch.inf).contiguous(), scale=0.5)
+        spoiled = a.detach().clone().masked_fill_(~shown, torch.nan)
+        assert sf.softmax_matmul(spoiled, v, mask=shown).equal(sf.softmax_matmul(a, v, mask=shown))
+    lengths = torch.tensor([n - 70, 99, 0], device=best_device).view(1, 3, 1)
+    shown = next(masks_with_structure(best_device, m, n))
+    for mask in (shown, a.detach()[0, 0].where(shown, -torch.inf)):
+        check(a, v, mask=mask, dropout=0.2, seed=3, lengths=lengths, scale=-0.7)
+        check(a, v, mask=mask, temperature=2.0)
+        _, state = sf.softmax_matmul(a, v, mask=mask, scale=0.3, return_state=True)
+        assert state.max.equal(sf.softmax_state(a, mask=mask, scale=0.3).max)
+
+
 @every_type
 def test_sums_along_strips_of_keys(cuda, dtype):
     m, n = 1300, 9001
@@ -253,10 +297,11 @@ def test_a_slowly_rising_row_keeps_its_accuracy(backend):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_dropout_has_the_mask_of_softmax(backend, dtype):
-    a, v = np.zeros((2, 20, 136), dtype), np.eye(136, dtype=dtype)
-    out = backend.call("softmax_matmul", a, v, dropout=0.3, seed=9, piece=(5, 200))
-    np.testing.assert_array_equal(out != 0, kept_by_dropout(a.shape, -1, 0.3, 9, 5))
+@pytest.mark.parametrize(("m", "n", "start"), [(20, 136, 5), (20, 40, 5), (150, 136, 8)])
+def test_dropout_has_the_mask_of_softmax(backend, dtype, m, n, start):
+    a, v = np.zeros((2, m, n), dtype), np.eye(n, dtype=dtype)
+    out = backend.call("softmax_matmul", a, v, dropout=0.3, seed=9, piece=(start, 200))
+    np.testing.assert_array_equal(out != 0, kept_by_dropout(a.shape, -1, 0.3, 9, start))
     assert not backend.call("softmax_matmul", a, v, dropout=1.0, seed=9).any()
 
 

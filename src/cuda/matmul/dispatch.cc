@@ -16,9 +16,9 @@ std::optional<PanelPlan> panels_for(const Queue& queue, const Problem& problem) 
 std::size_t workspace_size(const Queue& queue, const MatmulProblem& problem) {
   if (const auto panels = panels_for(queue, problem))
     return panel_workspace_size(queue, problem, *panels);
-  return plan_matmul(problem, queue.limits()).packs_values
-             ? sm90::PackedValues(problem, nullptr).bytes()
-             : 0;
+  Arena arena;
+  const sm90::PackedOperands packing(problem, plan_matmul(problem, queue.limits()), arena);
+  return arena.used();
 }
 
 Tiling tiling(const Queue& queue, const MatmulProblem& problem) {
@@ -45,6 +45,8 @@ void run(const Queue& queue, const MatmulProblem& problem, std::byte* workspace)
     launch_panels(queue, problem, *panels, workspace);
   } else if (const MatmulPlan plan = plan_matmul(problem, queue.limits()); plan.hopper) {
     if constexpr (kWithHopper) sm90::launch_matmul(queue, problem, plan, workspace);
+  } else if (plan.small) {
+    launch_small_matmul(queue, problem, plan);
   } else {
     launch_matmul(queue, problem, plan);
   }

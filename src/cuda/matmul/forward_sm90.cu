@@ -1,131 +1,170 @@
-// Plain softmax_matmul on Hopper. A producer warpgroup keeps a pipeline filled. One or two
+// softmax_matmul on Hopper. A producer warpgroup keeps a pipeline filled. One or two
 // consumers exponentiate each tile while wgmma multiplies the one before.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "cuda/matmul/grid_sm90.cuh"
 #include "cuda/matmul/online_softmax.cuh"
-#include "cuda/matmul/stages_sm90.cuh"
+#include "cuda/matmul/options_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
 namespace {
 
-template <class T, int kColumns, Form kForm>
-__device__ __forceinline__ void consume(const Block& block, Pipeline& pipeline, int warp) {
-  constexpr int kKeys = kDepth<T>;
+// A warp's rows of the tiles of a.
+template <class T, Form kForm>
+__device__ __forceinline__ auto reader_for(const MatmulProblem& problem,
+                                           const MatmulWorkTile& work_tile, int own_row) {
+  if constexpr (kForm == Form::kShifted) {
+    const MatrixView a = operand<T>(problem.a, problem.batch, work_tile.matrix);
+    return ShiftedRows<T>(a.rows_from(work_tile.rows.first, 0), own_row);
+  } else {
+    return SwizzledRows<T>(own_row);
+  }
+}
+
+// Makes a tile's weights by way of its max, and rescales the accumulator to match.
+template <class T, class Rows, class AnyProduct>
+__device__ __forceinline__ void exponentiate(Rows& rows, AnyProduct& product, int key,
+                                             const Left<T>& raw, const Left<T>* mask,
+                                             float (&weights)[2][kRowSlots<T>]) {
+  float rescales[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float added[kRowSlots<T>];
+    raw.get_row(half, weights[half]);
+    if (mask != nullptr) mask->get_row(half, added);
+    rescales[half] = rows.exponentiate(half, key, weights[half], mask != nullptr ? added : nullptr);
+  }
+  product.rescale(rescales);
+}
+
+template <class T, int kColumns, Form kForm, Options kOptions, class Tiles>
+__device__ __forceinline__ void consume(const Block& block, Pipeline& pipeline, int warp,
+                                        const MatmulWorkTile& work_tile, const Tiles& tiles,
+                                        int first, int last) {
   const MatmulProblem& problem = block.problem;
   const int own_row = warp * kWarpRows;
   const int first_row = block.rank() * block.rows() + own_row;
-  block.for_each_work_tile<kKeys>([&](const MatmulWorkTile& work_tile, int first, int last) {
-    const auto reader = [&] {
-      if constexpr (kForm == Form::kShifted) {
-        const MatrixView a = operand<T>(problem.a, problem.batch, work_tile.matrix);
-        return ShiftedRows<T>(a.rows_from(work_tile.rows.first + first_row - own_row, 0), own_row);
-      } else {
-        return SwizzledRows<T>(own_row);
-      }
-    }();
-    RunningRows<T, true, Left<T>::kPerWord> rows(problem, work_tile.matrix,
-                                                 work_tile.rows.first + first_row);
-    Product<T, kColumns, kForm != Form::kTf32> product;
-    int multiplying = -1;
-    bool is_full = false;
+  const auto reader = reader_for<T, kForm>(problem, work_tile, own_row);
+  RunningRows<T, true, Left<T>::kPerWord> rows(problem, work_tile.matrix,
+                                               work_tile.rows.first + first_row);
+  const TileOptions<T, kOptions> options(block, work_tile, rows, own_row);
+  Product<T, kColumns, kForm != Form::kTf32> product;
+  int multiplying = -1;
+  bool is_full = false;
 #pragma unroll 1
-    for (int key = first; key < last; key += kKeys) {
-      const int stage = pipeline.stage();
-      if (!is_full) pipeline.await_full();
-      pipeline.advance();
-      const Left<T> raw = reader.read(block.scores(stage));
-      is_full = pipeline.is_full();  // Asked early, since the answer is slow to come.
+  for (KeyTile tile = tiles.from(first); tile.key < last; tile = next_tile(tiles, tile)) {
+    const int stage = pipeline.stage();
+    if (!is_full) pipeline.await_full();
+    pipeline.advance();
+    const Left<T> raw = options.read(reader, tile, stage);
+    is_full = pipeline.is_full();  // Asked early, since the answer is slow to come.
 
-      float weights[2][kRowSlots<T>];
-      const auto keep = [&](int half, const float* values) {
+    float weights[2][kRowSlots<T>];
+    const auto keep = [&](int half, const float* values) {
 #pragma unroll
-        for (int i = 0; i < kRowSlots<T>; ++i) weights[half][i] = values[i];
-      };
-      if (const bool is_whole = last - key >= kKeys;
-          !rows.try_to_exponentiate(key, raw, is_whole, keep)) {
-        if (!is_whole && problem.masking.lengths.present()) {
-          zero_values_from<T>(block, block.values(stage), last - key);
-        }
-        // Read again, so that it takes no registers on the way.
-        const Left<T> again = reader.read(block.scores(opaque(stage)));
-        float rescales[2];
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          again.get_row(half, weights[half]);
-          rescales[half] = rows.exponentiate(half, key, weights[half]);
-        }
-        product.rescale(rescales);
-      }
-
-      product.await();
-      pipeline.release(multiplying);
-      product.start(weights, block.values(stage));
-      multiplying = stage;
+      for (int i = 0; i < kRowSlots<T>; ++i) weights[half][i] = values[i];
+    };
+    const bool is_whole = last - tile.key >= kDepth<T>;
+    // The tile is read again, so that it takes no registers on the way.
+    const auto start_again = [&](const Left<T>* mask) {
+      if (!is_whole && problem.masking.lengths.present())
+        zero_values_from<T>(block, block.values(stage), last - tile.key);
+      exponentiate<T>(rows, product, tile.key, options.read(reader, tile, opaque(stage)), mask,
+                      weights);
+    };
+    if (!block.adds<kOptions>() || !tile.is_partial()) {
+      if (!rows.try_to_exponentiate(tile.key, raw, is_whole, keep)) start_again(nullptr);
+    } else if constexpr (kOptions == Options::kAny) {
+      const Left<T> mask = options.added(stage);
+      if (!rows.try_to_exponentiate(tile.key, raw, mask, is_whole, weights)) start_again(&mask);
     }
+    options.drop(tile.key, weights);
+
     product.await();
     pipeline.release(multiplying);
-    if (problem.parts > 1) let_next_kernel_start();
-    rows.finish(problem, work_tile, first_row, product.acc(),
-                block.scores(block.plan.stages) + warp * kSpareBytes);
-  });
+    product.start(weights, block.values(stage));
+    multiplying = stage;
+  }
+  product.await();
+  pipeline.release(multiplying);
+  if (problem.parts > 1) let_next_kernel_start();
+  rows.finish(problem, work_tile, first_row, product.acc(), block.spare(warp));
 }
 
-template <class T, int kColumns, Form kForm>
+template <class T, int kColumns, Form kForm, Options kOptions>
 __global__ __launch_bounds__(3 * kWarpgroup,
                              1) void hopper_kernel(int64_t first_block,
                                                    const __grid_constant__ Maps maps,
                                                    const __grid_constant__ MatmulProblem problem,
                                                    const __grid_constant__ MatmulPlan plan) {
   constexpr bool kShifted = kForm == Form::kShifted;
+  constexpr bool kIsLean = kOptions == Options::kNone && !kShifted;  // The producer.
+  const bool all_copy = kShifted || (kOptions == Options::kAny && problem.masking.adds());
   __shared__ PipelineBarriers barriers;
   std::byte* memory = dynamic_shared_memory();
   memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
   const Block block{problem, plan, first_block + blockIdx.x, held_in_register(memory)};
   const int consumer_warps = block.rows() / kWarpRows;
-  Pipeline pipeline(*held_in_register(&barriers), plan.stages, kShifted ? kWarpgroup : 0,
+  Pipeline pipeline(*held_in_register(&barriers), plan.stages, all_copy ? kWarpgroup : 0,
                     consumer_warps, plan.cluster);
 
   // The producer warpgroup hands its registers to the others.
   if (const int warp = warp_index(); warp >= consumer_warps) {
-    cutlass::arch::warpgroup_reg_dealloc<kShifted ? 72 : 40>();
-    if (kShifted || warp == consumer_warps) produce<T, kColumns, kShifted>(block, maps, pipeline);
+    cutlass::arch::warpgroup_reg_dealloc<kIsLean ? 40 : 72>();
+    if (all_copy || warp == consumer_warps)
+      produce<T, kColumns, kShifted, kOptions>(block, maps, pipeline);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kShifted ? 216 : 232>();
-    consume<T, kColumns, kForm>(block, pipeline, warp);
+    cutlass::arch::warpgroup_reg_alloc<kIsLean ? 232 : 216>();
+    block.for_each_work_tile<kDepth<T>, kOptions>([&](const auto&... work) {
+      consume<T, kColumns, kForm, kOptions>(block, pipeline, warp, work...);
+    });
   }
 }
 
+template <class T, Form kForm, Options kOptions = Options::kNone>
+auto narrow_kernel_for(const MatmulPlan& plan) {
+  return plan.tiling.columns == 64 ? hopper_kernel<T, 64, kForm, kOptions>
+                                   : hopper_kernel<T, 128, kForm, kOptions>;
+}
+
 template <class T>
-auto kernel_for(const MatmulPlan& plan) {
+auto kernel_for(const MatmulPlan& plan, Options options) {
   constexpr Form kOther = sizeof(T) == 2 ? Form::kShifted : Form::kTf32;
-  const int columns = plan.tiling.columns;
   if constexpr (sizeof(T) == 2) {
-    if (columns == 256) return hopper_kernel<T, 256, Form::kAligned>;
+    if (options == Options::kBooleanMask)
+      return narrow_kernel_for<T, Form::kAligned, Options::kBooleanMask>(plan);
+    if (options == Options::kAny) {
+      return plan.form == kOther ? hopper_kernel<T, 128, kOther, Options::kAny>
+                                 : hopper_kernel<T, 128, Form::kAligned, Options::kAny>;
+    }
+    if (plan.tiling.columns == 256) return hopper_kernel<T, 256, Form::kAligned, Options::kNone>;
   }
-  if (plan.form == kOther)
-    return columns == 64 ? hopper_kernel<T, 64, kOther> : hopper_kernel<T, 128, kOther>;
-  return columns == 64 ? hopper_kernel<T, 64, Form::kAligned>
-                       : hopper_kernel<T, 128, Form::kAligned>;
+  return plan.form == kOther ? narrow_kernel_for<T, kOther>(plan)
+                             : narrow_kernel_for<T, Form::kAligned>(plan);
 }
 
 }  // namespace
 
 void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan,
                    std::byte* workspace) {
-  BatchedView v = problem.v;
-  if (plan.packs_values) {
-    const PackedValues values(problem, workspace);
-    launch_pack(queue, values);
-    v = values.over_batch(problem);
+  MatmulProblem with_blocks = problem;
+  Arena arena(workspace);
+  const PackedOperands packing(problem, plan, arena);
+  if (packing.values) launch_pack(queue, *packing.values);
+  if (packing.mask) {
+    launch_pack(queue, *packing.mask);
+    with_blocks.block_mask = packing.mask->blocks;
   }
+  const BatchedView& v = packing.values ? packing.values->packed : problem.v;
   const bool is_float = plan.operands == DType::kFloat32;
   Maps maps{
-      .v = tensor_map_of(v, problem.batch, is_float ? plan.tiling.columns : kBox / plan.cluster)};
+      .v = tensor_map_of(v, problem.batch, is_float ? plan.tiling.columns : kBox / plan.cluster),
+      .mask_bits = packing.mask ? packing.mask->bits : nullptr};
   if (plan.form != Form::kShifted) maps.a = tensor_map_of(problem.a, problem.batch, plan.box_rows);
-  const auto kernel = visit_narrow_dtype(
-      plan.operands, [&]<class T>(T /*element*/) { return kernel_for<T>(plan); });
-  launch(kernel, queue, swizzled_grid(plan, problem.work_tiles()), maps, problem, plan);
+  const auto kernel = visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) {
+    return kernel_for<T>(plan, options_of(problem, plan.form));
+  });
+  launch(kernel, queue, swizzled_grid(plan, problem.work_tiles()), maps, with_blocks, plan);
 }
 
 }  // namespace softfuse::cuda::sm90

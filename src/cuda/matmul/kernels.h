@@ -9,6 +9,7 @@ namespace softfuse::cuda {
 void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan);
 void launch_matmul(const Queue& queue, const ScoreGradientProblem& problem, const MatmulPlan& plan);
 void launch_matmul(const Queue& queue, const ValueGradientProblem& problem, const MatmulPlan& plan);
+void launch_small_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan);
 void launch_merge(const Queue& queue, const MatmulProblem& problem);
 
 std::size_t panel_workspace_size(const Queue& queue, const MatmulProblem& problem,
@@ -23,6 +24,7 @@ void launch_panels(const Queue& queue, const ValueGradientProblem& problem, cons
 namespace sm90 {
 
 void launch_pack(const Queue& queue, const PackedValues& values);
+void launch_pack(const Queue& queue, const PackedMask& mask);
 void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan,
                    std::byte* workspace);
 void launch_matmul(const Queue& queue, const ValueGradientProblem& problem, const MatmulPlan& plan);

@@ -58,14 +58,50 @@ std::optional<PanelPlan> cut_into_panels(const MatmulSource& problem) {
   return PanelPlan{matrices, rows, pitch, matrices * rows * row_bytes};
 }
 
+// Shrinks the axes that an array is broadcast along. Returns the strides of a dense array that has
+// `each` elements for every position that is left, and is broadcast in the same way.
+Strides keep_distinct(Extent& axes, const Strides& given, int64_t each) {
+  Strides strides;
+  axes.count = 1;
+  for (int axis = 0; axis < axes.rank; ++axis) {
+    axes.inverse[axis] = 0;
+    if (given.step[axis] == 0) {
+      axes.size[axis] = 1;
+    } else {
+      strides.step[axis] = axes.count * each;
+      axes.count *= axes.size[axis];
+    }
+  }
+  return strides;
+}
+
+// Beyond the plain options, the 16-bit kernel takes dropout, and a mask that is boolean or like a.
+bool has_hopper_options(const MatmulProblem& problem) {
+  if (problem.wide || size_of(problem.x.dtype) != 2 || problem.temperature.present() ||
+      problem.narrow_scorer.caps() || problem.length() >= MatmulSource::kPlainLength ||
+      problem.rows.count == 0 ||
+      (problem.dropout.active && problem.masking.start % kDrawsPerBlock != 0)) {
+    return false;
+  }
+  const Matrix& mask = problem.masking.mask;
+  if (!mask.present()) return true;
+  if (problem.height() < kTuning.fewest_masked_rows || problem.rows.size[0] % problem.height() != 0)
+    return false;
+  if (problem.masking.adds()) return mask.dtype == problem.x.dtype && problem.is_contiguous(mask);
+  Arena arena;
+  const sm90::PackedMask packed(problem, arena);
+  return arena.used() <= kTuning.most_packed_bytes;
+}
+
 std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const DeviceLimits& limits) {
   using namespace sm90;
-  if (limits.largest_cluster == 1 || !problem.is_plain() || problem.width() == 0 ||
-      problem.batch.rank > kMostBatchAxes || !has_short_axes(problem) ||
-      problem.height() * problem.length() < kTuning.fewest_hopper_scores) {
+  if (limits.largest_cluster == 1 || problem.width() == 0 || problem.batch.rank > kMostBatchAxes ||
+      !has_short_axes(problem) ||
+      problem.height() * problem.length() < kTuning.fewest_hopper_scores ||
+      !(problem.is_plain() || has_hopper_options(problem))) {
     return std::nullopt;
   }
-  MatmulPlan plan = portable_plan(problem, true);
+  MatmulPlan plan = portable_plan(problem, problem.is_plain());
   const bool is_float = plan.operands == DType::kFloat32;
   if (is_float && problem.tf32) plan.form = Form::kTf32;
   if (!has_aligned_rows(problem.a, problem.batch)) {
@@ -81,13 +117,17 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
   }
 
   const int rows = problem.height() > kBox ? 2 * kBox : kBox;
-  const int widest = is_float || plan.form == Form::kShifted ? 2 * kBox : 4 * kBox;
-  const int columns = std::max(power_of_two_above(at_most(problem.width(), widest)), kBox);
+  const int widest = is_float || !plan.plain || plan.form == Form::kShifted ? 2 * kBox : 4 * kBox;
+  const int narrowest = options_of(problem, plan.form) == Options::kAny ? widest : kBox;
+  const int columns = std::max(power_of_two_above(at_most(problem.width(), widest)), narrowest);
   const int value_bytes = (is_float ? 2 : 1) * columns * kBoxRowBytes;
-  const int spare_bytes = rows / kWarpRows * kSpareBytes;
   plan.hopper = true;
   plan.threads = (rows / kBox + 1) * kWarpgroup;
+  const int spare_bytes =
+      rows / kWarpRows * kSpareBytes + (plan.plain ? 0 : plan.threads / kWarpSize * kTileListBytes);
   plan.score_bytes = rows * (plan.form == Form::kShifted ? kShiftedRowBytes : kBoxRowBytes);
+  if (problem.masking.mask.present())
+    plan.score_bytes += problem.masking.adds() ? rows * kShiftedRowBytes : kMaskBitsBytes;
   plan.box_rows = at_most(problem.height(), rows);
   plan.stage_bytes = plan.score_bytes + value_bytes;
   plan.stages = std::min(
@@ -100,6 +140,39 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
   plan.cluster = pairs_up && value_bytes >= kTuning.shared_value_bytes ? 2 : 1;
   plan.tiling = {rows * plan.cluster, kBoxRowBytes / size_of(plan.operands), columns,
                  limits.multiprocessors / plan.cluster};
+  return plan;
+}
+
+// Each warp exponentiates its tile of a again for each panel, reads all of the panel, and splits no
+// row. So the problem has to be small in one of those ways.
+bool suits_warps(const MatmulProblem& problem, int64_t panels, const DeviceLimits& limits) {
+  const int64_t length = problem.length();
+  if (problem.height() * length >= kTuning.fewest_hopper_scores) return false;
+  if (problem.height() > kWarpRows)
+    return length <= kSmallKeys || (length <= kTuning.longest_small_row && panels <= 2);
+  return length <= kTuning.longest_small_row ||
+         problem.batch.count * panels >= kTuning.fewest_small_warps * limits.multiprocessors;
+}
+
+std::optional<MatmulPlan> small_plan(const MatmulProblem& problem, const DeviceLimits& limits) {
+  const int bytes = size_of(problem.x.dtype);
+  const int columns = 8 * kVectorBytes / bytes;
+  const int64_t panels = ceil_div(problem.width(), columns);
+  const bool has_vectors =
+      has_aligned_rows(problem.v, problem.batch) && problem.width() * bytes % kVectorBytes == 0;
+  if (problem.wide || problem.a.first.column_step != 1 || !has_vectors || panels == 0 ||
+      problem.length() == 0 || !suits_warps(problem, panels, limits) ||
+      problem.rows.count >= MatmulSource::kPlainLength / panels ||
+      problem.v.first.row_step >= MatmulSource::kPlainLength / problem.length()) {
+    return std::nullopt;
+  }
+  MatmulPlan plan = portable_plan(
+      problem, problem.is_plain() && (!problem.masking.narrows() || problem.has_moving_band()));
+  plan.small = true;
+  plan.threads = kSmallWarps * kWarpSize;
+  plan.shared_bytes = kSmallWarps * kSpareBytes;
+  const bool halves = plan.plain && bytes == 2 && problem.length() <= kSmallKeys / 2;
+  plan.tiling = {kWarpRows, halves ? kSmallKeys / 2 : kSmallKeys, columns};  // No row is split.
   return plan;
 }
 
@@ -168,6 +241,12 @@ bool has_aligned_rows(const BatchedView& batched, const Extent& batch) {
 
 namespace sm90 {
 
+Options options_of(const MatmulSource& problem, Form form) {
+  if (problem.is_plain()) return Options::kNone;
+  const bool only_hides = !problem.masking.adds() && !problem.dropout.active;
+  return only_hides && form == Form::kAligned ? Options::kBooleanMask : Options::kAny;
+}
+
 PackedValues::PackedValues(const MatmulSource& problem, std::byte* memory)
     : distinct(problem.batch), source(problem.v) {
   const int bytes = size_of(source.first.dtype);
@@ -177,25 +256,37 @@ PackedValues::PackedValues(const MatmulSource& problem, std::byte* memory)
   packed.first.row_step = round_up(source.first.columns, kVectorBytes / bytes);
   packed.first.column_step = 1;
   packed.first.rows *= bytes / 2;
-  distinct.count = 1;
-  for (int axis = 0; axis < distinct.rank; ++axis) {
-    if (source.strides.step[axis] == 0) distinct.size[axis] = 1;
-    distinct.inverse[axis] = 0;
-    packed.strides.step[axis] = distinct.count * packed.first.rows * packed.first.row_step;
-    distinct.count *= distinct.size[axis];
-  }
+  packed.strides =
+      keep_distinct(distinct, source.strides, packed.first.rows * packed.first.row_step);
 }
 
 int64_t PackedValues::bytes() const {
   return distinct.count * packed.first.rows * packed.first.row_step * size_of(packed.first.dtype);
 }
 
-BatchedView PackedValues::over_batch(const MatmulSource& problem) const {
-  BatchedView result = packed;
-  for (int axis = 0; axis < distinct.rank; ++axis) {
-    if (problem.v.strides.step[axis] == 0) result.strides.step[axis] = 0;
-  }
-  return result;
+PackedMask::PackedMask(const MatmulSource& problem, Arena& arena) {
+  const Matrix& mask = problem.masking.mask;
+  const int64_t height = problem.height();
+  const int64_t row_step = mask.strides.step[0];
+  map.mask = {{mask.data, mask.dtype, row_step == 0 ? 1 : height, problem.length(), row_step,
+               mask.entries.step[0]},
+              mask.strides};
+  map.mask.strides.step[0] *= height;
+  blocks = {.rows = map.rows(), .columns = map.columns(), .batch = problem.rows};
+  blocks.batch.count /= height;
+  blocks.batch.size[0] /= height;
+  blocks.batch.inverse[0] = 0;
+  blocks.batch.find_inverses();
+  map.matrices = blocks.batch;
+  blocks.strides = keep_distinct(map.matrices, map.mask.strides, blocks.rows * blocks.columns);
+  if (mask.dtype == DType::kBool) bits = arena.take<std::uint32_t>(map.blocks() * kWarpgroup);
+  blocks.flags = map.flags = arena.take<std::uint8_t>(map.blocks());
+}
+
+PackedOperands::PackedOperands(const MatmulSource& problem, const MatmulPlan& plan, Arena& arena) {
+  if (plan.packs_values)
+    values.emplace(problem, arena.take<std::byte>(PackedValues(problem, nullptr).bytes()));
+  if (plan.hopper && problem.masking.mask.present()) mask.emplace(problem, arena);
 }
 
 }  // namespace sm90
@@ -239,6 +330,7 @@ std::optional<PanelPlan> plan_panels(const ValueGradientProblem& problem,
 }
 
 MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits) {
+  if (const std::optional<MatmulPlan> small = small_plan(problem, limits)) return *small;
   if (const std::optional<MatmulPlan> hopper = hopper_plan(problem, limits)) return *hopper;
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
   const TileShape shape{size_of(plan.operands), false};

@@ -3,6 +3,8 @@
 
 #include <optional>
 
+#include "core/arena.h"
+#include "core/attention/block_mask_map.h"
 #include "core/matmul/gradient.h"
 #include "cuda/common/tile_shape.h"
 #include "cuda/sm90/sizes.h"
@@ -10,7 +12,14 @@
 
 namespace softfuse::cuda {
 
+// Of the kernel for small matrices: a block's warps, each with a work tile, and a tile's keys.
+inline constexpr int kSmallWarps = 4;
+inline constexpr int kSmallKeys = 32;
+
 namespace sm90 {
+
+inline constexpr int kMaskBitsBytes = 2 * kBox * kBox / 8;  // Of a stage.
+inline constexpr int kTileListBytes = 264;                  // Of a MaskedTiles.
 
 // Of the joint backward kernel: a block's keys, and the warps that take them.
 inline constexpr int kJointKeys = 2 * kBox;
@@ -22,6 +31,12 @@ enum class Form : std::uint8_t {
   kTf32,     // float32, rounded.
 };
 
+// What the forward kernel takes beyond the plain options. A consumer's loop is bound by its
+// latency, and feels each branch, so the usual mask has a form with none.
+enum class Options : std::uint8_t { kNone, kBooleanMask, kAny };
+
+Options options_of(const MatmulSource& problem, Form form);
+
 // A copy of v's distinct matrices, with aligned rows. Floats are transposed, and each matrix has
 // their TF32 parts above their rests.
 struct PackedValues {
@@ -32,8 +47,17 @@ struct PackedValues {
   PackedValues(const MatmulSource& problem, std::byte* memory);
 
   [[nodiscard]] int64_t bytes() const;
-  // In place of the problem's v.
-  [[nodiscard]] BatchedView over_batch(const MatmulSource& problem) const;
+};
+
+// The flags of the blocks of a mask's distinct matrices. A boolean one also becomes bits, a word
+// for each block and consumer thread, so the heads that share it read an eighth of its bytes.
+struct PackedMask {
+  BlockMaskMap map;
+  BlockMask blocks;
+  std::uint32_t* bits = nullptr;
+
+  // The rows of each matrix of the mask are evenly spaced.
+  PackedMask(const MatmulSource& problem, Arena& arena);
 };
 
 }  // namespace sm90
@@ -45,6 +69,9 @@ struct ProductTuning {
   int fewest_packed_rows = 256;          // That share a matrix of v, for a copy of it to pay.
   int shared_value_bytes = 32 * kKiB;  // From this much in a stage, pairs of blocks share their v.
   int most_packed_bytes = 256 << 20;
+  int longest_small_row = 128;  // For the kernel of small matrices, unless it has...
+  int fewest_small_warps = 16;  // ...this many for each multiprocessor.
+  int fewest_masked_rows = 32;  // Fewer would leave a mask's blocks mostly empty.
   // Beyond these widths, probabilities in scratch memory beat exponentiating each tile many times.
   int widest_hopper = 1024;
   int widest_portable = 256;
@@ -71,7 +98,21 @@ struct MatmulPlan {
   bool persistent = false;  // A block takes work tile after work tile, and loads ahead across them.
   bool evicts_scores = false;  // First from L2, which measures faster for 16-bit types.
   bool packs_values = false;
+
+  bool small = false;  // The kernel for small matrices.
 };
+
+namespace sm90 {
+
+// What a forward plan prepares in scratch memory.
+struct PackedOperands {
+  std::optional<PackedValues> values;
+  std::optional<PackedMask> mask;
+
+  PackedOperands(const MatmulSource& problem, const MatmulPlan& plan, Arena& arena);
+};
+
+}  // namespace sm90
 
 // Without a shape yet.
 MatmulPlan portable_plan(const MatmulSource& problem, bool plain);
