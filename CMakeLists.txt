@@ -70,6 +70,7 @@ add_library(softfuse_objects OBJECT
   src/cuda/loss/plan.cc
   src/cuda/matmul/plan.cc
   src/cuda/softmax/plan.cc
+  src/cuda/softmax/transposed_plan.cc
   src/ops/attention/backward.cc
   src/ops/attention/call.cc
   src/ops/attention/forward.cc
@@ -172,6 +173,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/softmax/short_sm80.cu
     src/cuda/softmax/streamed_sm80.cu
     src/cuda/softmax/strided_sm80.cu
+    src/cuda/softmax/transposed_sm80.cu
     src/cuda/topk/forward_sm80.cu
     src/cuda/topk/merges_sm80.cu
     src/cuda/topk/short_sm80.cu
@@ -201,7 +203,8 @@ if(SOFTFUSE_WITH_HOPPER OR (SOFTFUSE_WITH_CUDA AND SOFTFUSE_TESTS))
     src/cuda/matmul/packed_values_sm90.cu
     src/cuda/sample/linear_sm90.cu
     src/cuda/sm90/tma.cc
-    src/cuda/softmax/cluster_sm90.cu)
+    src/cuda/softmax/cluster_sm90.cu
+    src/cuda/softmax/transposed_sm90.cu)
   set_target_properties(softfuse_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(softfuse_sm90 PRIVATE softfuse_headers softfuse_flags softfuse_cutlass CUDA::toolkit)
 endif()

@@ -7,6 +7,7 @@
 
 #include "cuda/loss/plan.h"
 #include "cuda/matmul/plan.h"
+#include "cuda/softmax/transposed_plan.h"
 #include "cuda/topk/plan.h"
 #include "devices.h"
 
@@ -64,6 +65,46 @@ TEST(Plan, TwoBlocksOfAClusterFitAMultiprocessorsRegisters) {
 TEST(Plan, RowsThatFitAClusterNeedNoWorkspace) {
   EXPECT_EQ(plan_rows(RowProblem::dense(DType::kBFloat16, 131'072, 131'072), kH100).workspace_bytes,
             0U);
+}
+
+TEST(Plan, CheapOptionsKeepTheLeanForms) {
+  RowProblem odd = RowProblem::dense(DType::kBFloat16, 4096, 197);
+  odd.masking.given = odd.masking.banded = true;
+  EXPECT_TRUE(plan_rows(odd, kH100).ranged);
+
+  static std::byte somewhere{};
+  RowProblem masked = RowProblem::dense(DType::kBFloat16, 4096, 128'256);
+  masked.masking.given = true;
+  masked.masking.mask = {{.data = &somewhere, .dtype = DType::kBool}, {{1}}};
+  EXPECT_FALSE(plan_rows(masked, kH100).slice.keeps_scores);
+  masked.masking.mask.dtype = DType::kBFloat16;
+  EXPECT_TRUE(plan_rows(masked, kH100).slice.keeps_scores);
+}
+
+TransposedPlan transposed_plan(int64_t length, const DeviceLimits& device) {
+  RowProblem problem = RowProblem::dense(DType::kBFloat16, 100, length);
+  problem.x.strides = {{1}};
+  problem.x.entries = {{100}};
+  return plan_transposed(problem, device).value_or(TransposedPlan{});
+}
+
+TEST(Plan, TransposedRowsAreReadOnceIfAClusterHoldsThem) {
+  EXPECT_EQ(transposed_plan(1000, kA100).slices, 1);
+  EXPECT_TRUE(transposed_plan(4096, kH100).is_clustered);
+  EXPECT_GT(transposed_plan(4096, kA100).workspace_bytes, 0U);
+  EXPECT_GT(transposed_plan(50'257, kH100).workspace_bytes, 0U);
+}
+
+TEST(Plan, TransposedRowsAreCoveredAndFitEveryDevice) {
+  for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+    for (int64_t length = 16; length < 20'000; ++length) {
+      const TransposedPlan plan = transposed_plan(length, device);
+      ASSERT_EQ(ceil_div(length, plan.entries), plan.slices) << length;
+      ASSERT_LE(plan.shared_bytes, device.shared_per_block) << length;
+      ASSERT_LE(plan.lines * plan.lanes, kMaxSliceThreads) << length;
+      ASSERT_TRUE(!plan.is_clustered || plan.slices <= plan.lanes) << length;
+    }
+  }
 }
 
 GradientProblem backward_from_output(DType dtype, int64_t rows, int64_t length) {

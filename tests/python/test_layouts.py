@@ -95,6 +95,22 @@ def test_every_alignment_of_x_and_out(backend, dtype, length):
         assert (buffer == GUARD).all()
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [35, 70])
+@pytest.mark.parametrize("length", [16, 100, 511, 1030, 4096, 9001, 17_000])
+def test_transposed_rows_with_a_contiguous_result(backend, dtype, rows, length):
+    """On a GPU, those of a block, of a cluster, and those that are read twice."""
+    x = normal((2, length, rows), dtype).swapaxes(1, 2)
+    x[0, 1, -1], x[0, 2, 0], x[0, 3], x[1, -1, :-2] = np.nan, np.inf, -np.inf, -np.inf
+    reference = Reference(x)
+    for operation in ("softmax", "log_softmax"):
+        buffer = np.full((2, rows + 1, length + 4), GUARD, dtype)
+        out = buffer[:, :rows, :length]
+        reference.check(operation, backend.call(operation, x, out=out))
+        out[...] = GUARD
+        assert (buffer == GUARD).all()
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize(("length", "padding"), [(9, 0), (197, 0), (2049, 5), (300_001, 1)])
 def test_a_result_too_large_for_the_caches(cpu, dtype, length, padding):

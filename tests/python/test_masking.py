@@ -62,6 +62,21 @@ def test_rows_across_the_machine(backend, shape):
     Reference(x, **options).check_softmax(backend.call("softmax", x, **options))
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16], ids=str)
+@pytest.mark.parametrize("shape", [(9, 7001), (9, 70_003), (3, 131_072), (14, 600_001)])
+def test_a_boolean_mask_of_long_rows(backend, dtype, shape):
+    # Rows of the mask and of x start at different phases, and true is any byte but 0.
+    bytes_ = np.random.default_rng(0).choice(np.uint8([0, 1, 2, 128]), (shape[0], shape[1] + 2))
+    bytes_[1], bytes_[2, :5000] = 0, 0
+    shown = bytes_[:, 2:] != 0
+    x = poisoned(normal(shape, dtype), mask=shown)
+    options = {"scale": -0.5} if shape[1] > 20_000 else {}
+    reference = Reference(x, mask=shown, **options)
+    mask = (bytes_ if backend.is_cuda else bytes_.clip(max=1)).view(bool)[:, 2:]
+    for operation in OPERATIONS:
+        reference.check(operation, backend.call(operation, x, mask=mask, **options))
+
+
 @settings(max_examples=60)
 @given(data=st.data())
 def test_any_axes_strides_and_broadcast(backend, data):

@@ -53,7 +53,12 @@ __global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ 
       }
     }
     __syncthreads();
-    if (!is_messenger && is_turn(turn)) slice_of(turn, stage).normalise(row_states[stage]);
+    if (!is_messenger) {
+      if (is_turn(turn)) slice_of(turn, stage).normalise(row_states[stage]);
+    } else if (is_turn(turn + plan.stages)) {
+      // The next slice has no stage until this one is written, but L2 can take it meanwhile.
+      slice_of(turn + plan.stages, 0).prefetch();
+    }
     if (++stage == plan.stages) stage = 0;
   }
 }

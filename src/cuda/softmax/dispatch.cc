@@ -30,8 +30,8 @@ RowProblem with_axis_first(const RowProblem& given, int axis) {
   return problem;
 }
 
-// No kernel is fast whose input and result are contiguous along different axes. So x is copied to
-// the result, which is then normalised in place.
+// Only a plain call has a kernel that is fast where its input and result are contiguous along
+// different axes. For others x is copied to the result, which is then normalised in place.
 std::optional<Transposition> move_to_result(const RowProblem& problem) {
   return problem.reduces() ? std::nullopt : Transposition::of(problem, problem.x, problem.out);
 }
@@ -44,6 +44,7 @@ RowProblem in_place(RowProblem problem) {
 }  // namespace
 
 std::size_t workspace_size(const Queue& queue, const RowProblem& problem) {
+  if (const auto plan = plan_transposed(problem, queue.limits())) return plan->workspace_bytes;
   if (move_to_result(problem)) return workspace_size(queue, in_place(problem));
   return plan_rows(problem, queue.limits()).workspace_bytes;
 }
@@ -53,13 +54,22 @@ std::string_view kernel_name(const Queue& queue, const RowProblem& problem) {
 }
 
 void run(const Queue& queue, const RowProblem& problem, std::byte* workspace) {
+  if (const auto plan = plan_transposed(problem, queue.limits())) {
+    const RowLaunch call{.problem = problem, .plan = {}, .queue = queue, .workspace = workspace};
+    if (!plan->is_clustered) {
+      launch_transposed(call, *plan);
+    } else if constexpr (kWithHopper) {
+      sm90::launch_transposed(call, *plan);
+    }
+    return;
+  }
   if (const auto transposition = move_to_result(problem)) {
     launch_transposition(queue, *transposition);
     run(queue, in_place(problem), workspace);
     return;
   }
   Plan plan = plan_rows(problem, queue.limits());
-  if (const int axis = axis_of_mask_sharers(problem); axis > 0 && plan.slice.keeps_scores) {
+  if (const int axis = axis_of_mask_sharers(problem); axis > 0 && plan.slice.mask_bytes > 0) {
     run(queue, with_axis_first(problem, axis), workspace);
     return;
   }

@@ -5,7 +5,7 @@
 
 #include "core/problems.h"
 #include "cuda/backend.h"
-#include "cuda/softmax/plan.h"
+#include "cuda/softmax/transposed_plan.h"
 
 namespace softfuse::cuda {
 
@@ -20,6 +20,7 @@ void launch_short(const RowLaunch& call);
 void launch_block(const RowLaunch& call);
 void launch_streamed(const RowLaunch& call);
 void launch_strided(const RowLaunch& call);
+void launch_transposed(const RowLaunch& call, const TransposedPlan& plan);
 // False, with nothing written, if the device cannot hold a whole row's blocks at once.
 bool try_launch_cooperative(const RowLaunch& call);
 
@@ -35,7 +36,25 @@ struct Chunks {
 template <class Real>
 Chunks<Real> merge_chunks(const RowLaunch& call, int64_t per_row, int at_most);
 
+enum class Stage : std::uint8_t { kWhole, kChunks, kNormalise };
+
+// For a kernel of tiles, which reads a row again if that has several chunks. `run(stage, states)`
+// launches it.
+template <class Real, class Run>
+void run_stages(const RowLaunch& call, int64_t chunks, const Run& run) {
+  if (call.problem.state_given()) {
+    run(Stage::kNormalise, nullptr);
+  } else if (chunks == 1) {
+    run(Stage::kWhole, nullptr);
+  } else {
+    run(Stage::kChunks, reinterpret_cast<State<Real>*>(call.workspace));
+    const Chunks<Real> merged = merge_chunks<Real>(call, chunks, 1);
+    if (!call.problem.reduces()) run(Stage::kNormalise, merged.states);
+  }
+}
+
 namespace sm90 {
+void launch_transposed(const RowLaunch& call, const TransposedPlan& plan);
 void launch_cluster(const RowLaunch& call);
 // On the current device; 1 if this build has no code for Hopper.
 int largest_cluster();

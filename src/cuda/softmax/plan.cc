@@ -11,17 +11,6 @@ std::uintptr_t address_of(const Operand& array) {
   return reinterpret_cast<std::uintptr_t>(array.data);
 }
 
-// Room for a row's chunks, and for each level of their merge.
-std::size_t chunk_workspace(const RowProblem& problem, int64_t chunks) {
-  int64_t states = chunks;
-  while (chunks > 1) {
-    chunks = ceil_div(chunks, kFanIn);
-    states += chunks;
-  }
-  return problem.rows.count * states *
-         (problem.wide ? sizeof(State<double>) : sizeof(State<float>));
-}
-
 // How a short row is shared among lanes. This fixes its sum's order, so the batch must not count.
 TilePlan share_short_row(int length, int element_bytes, bool reduces) {
   const int vector = kVectorBytes / element_bytes;
@@ -49,7 +38,13 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
   const bool is_sliced = problem.rows.rank == 1 && problem.rows.count > 1 && step > length &&
                          step <= int64_t{tuning.widest_pitch} * length && step % tile.width == 0;
   tile.pitch = is_sliced ? static_cast<int>(step) : length;
-  tile.stage_in = (is_sliced || has_dense_rows(problem, problem.x)) && !problem.masking.narrows();
+  const bool has_cheap_options = !problem.masking.mask.present() && !problem.dropout.active &&
+                                 !problem.temperature.present() && !problem.narrow_scorer.caps();
+  // Lanes that read vectors from global memory can leave out the hidden ones. But only the general
+  // form does, and for 16-bit entries that is bound by its instructions.
+  const bool skips =
+      problem.masking.narrows() && tile.width > 1 && (in_bytes == 4 || !has_cheap_options);
+  tile.stage_in = (is_sliced || has_dense_rows(problem, problem.x)) && !skips;
   tile.stage_out = !problem.reduces() && has_dense_rows(problem, problem.out);
 
   const int rows_per_pass = tuning.tile_threads / tile.lanes;
@@ -69,10 +64,12 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
   const auto is_aligned = [&](const Operand& array) {
     return address_of(array) % (static_cast<std::size_t>(tile.width) * in_bytes) == 0;
   };
+  const bool has_plain_layout = !problem.state_given() && tile.stage_in && is_aligned(problem.x) &&
+                                (problem.reduces() || (tile.stage_out && is_aligned(problem.out) &&
+                                                       problem.out.dtype == problem.x.dtype));
   return {.kernel = Kernel::kShort,
-          .plain = problem.is_plain() && !problem.state_given() && tile.stage_in &&
-                   is_aligned(problem.x) &&
-                   (problem.reduces() || (tile.stage_out && is_aligned(problem.out))),
+          .plain = has_plain_layout && problem.is_plain(),
+          .ranged = has_plain_layout && has_cheap_options && tile.slots <= kLaneSlots,
           .blocks = ceil_div(problem.rows.count, tile.rows),
           .threads = tuning.tile_threads,
           .shared_bytes = tile.stage_out ? tile.out_start + room(length * out_bytes) : in_room,
@@ -83,8 +80,16 @@ int mask_bytes_of(const RowProblem& problem) {
   return problem.masking.mask.present() ? size_of(problem.masking.mask.dtype) : 0;
 }
 
+// See RawSlice.
+bool masks_in_place(const RowProblem& problem) {
+  const Masking& masking = problem.masking;
+  return mask_bytes_of(problem) == 1 && problem.is_contiguous(masking.mask) && !masking.narrows() &&
+         size_of(problem.x.dtype) == 2;
+}
+
 bool keeps_scores(const RowProblem& problem) {
-  return problem.masking.given || problem.dropout.active || problem.narrow_scorer.caps();
+  return (problem.masking.given && !masks_in_place(problem)) || problem.dropout.active ||
+         problem.narrow_scorer.caps();
 }
 
 bool is_usual(const RowProblem& problem) {
@@ -186,7 +191,11 @@ class SlicePlanner {
     }
 
     const int warp_bytes = cooperative ? tuning_.cooperative_warp_bytes : tuning_.warp_bytes;
-    const int per_warp = is_few() ? 1 : std::max(1, warp_bytes / segment_bytes_);
+    // Options that keep scores take so many instructions that more warps pay, while a block has
+    // room.
+    const bool is_busy =
+        slice.keeps_scores && kernel == Kernel::kBlock && slice_segments <= tuning_.busy_segments;
+    const int per_warp = is_few() || is_busy ? 1 : std::max(1, warp_bytes / segment_bytes_);
     int most_threads = kMaxSliceThreads;
     if (kernel == Kernel::kCluster && !problem_.is_plain()) {
       most_threads = slice.keeps_scores ? kMaxScoredClusterThreads : kMaxGeneralClusterThreads;
@@ -269,6 +278,16 @@ Plan plan_strided(const RowProblem& problem, const Tuning& tuning) {
 }
 
 }  // namespace
+
+std::size_t chunk_workspace(const RowProblem& problem, int64_t chunks) {
+  int64_t states = chunks;
+  while (chunks > 1) {
+    chunks = ceil_div(chunks, kFanIn);
+    states += chunks;
+  }
+  return problem.rows.count * states *
+         (problem.wide ? sizeof(State<double>) : sizeof(State<float>));
+}
 
 bool has_dense_rows(const ScoreSource& problem, const Operand& array) {
   const Strides dense = dense_strides(problem.rows);

@@ -84,6 +84,9 @@ struct Plan {
   // A ScoredSlice for a 16-bit softmax in one type, with at most a contiguous mask that is boolean
   // or of that type, and neither softcap nor a temperature array.
   bool usual = false;
+  // Short rows that would be plain but for `scale`, a number for `temperature` and masking by
+  // range.
+  bool ranged = false;
   int64_t blocks = 0;
   int threads = 0;
   int shared_bytes = 0;
@@ -95,6 +98,9 @@ struct Plan {
 
 // Whether contiguous rows would follow one another without gaps.
 bool has_dense_rows(const ScoreSource& problem, const Operand& array);
+
+// Room for each row's chunks, and for each level of their merge.
+std::size_t chunk_workspace(const RowProblem& problem, int64_t chunks);
 
 Plan plan_rows(const RowProblem& problem, const DeviceLimits& device, const Tuning& tuning = {});
 

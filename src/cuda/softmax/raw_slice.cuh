@@ -1,5 +1,6 @@
 // A slice whose segments stay as they were read, in the least shared memory. It is plain, or has
 // the options that are cheap to apply in both passes: scale, temperature and the result's type.
+// A boolean mask of 16-bit entries is applied once, by overwriting those that it hides.
 #pragma once
 
 #include "cuda/softmax/slice.cuh"
@@ -13,19 +14,22 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
 
   __device__ RawSlice(const RowProblem& problem, const SlicePlan& plan, int64_t row, int index,
                       int stage = 0)
-      : Base(problem, plan, row, index, stage, slot_bytes(sizeof(T))),
+      : Base(problem, plan, row, index, stage, kMayMask ? plan.room_bytes : slot_bytes(sizeof(T))),
         source_(problem.x.at<T>(problem.rows, row) + this->start()),
-        scorer_(kPlain ? Scorer<float>{} : problem.scorer<float>(row)) {}
+        scorer_(kPlain ? Scorer<float>{} : problem.scorer<float>(row)) {
+    if (is_masked()) mask_ = problem.masking.mask.at<Keep>(problem.rows, row) + this->start();
+  }
 
   // For a kernel that has the row's state from elsewhere.
-  __device__ static void await() {
+  __device__ void await() const {
     await_staged();
     __syncwarp();
+    if (is_masked()) this->for_each_segment([&](int segment) { apply_mask(segment); });
   }
 
   // Writes the results of this warp's segments, given the row's state.
   __device__ __forceinline__ void normalise(State<float> state) const {
-    const auto normaliser = Normaliser<float>::of(state, problem_->logs());
+    const auto normaliser = Normaliser<float>::of(settled(state, is_masked()), problem_->logs());
     const auto write_as = [&]<class Out>(Out /*element*/) {
       Out* out = problem_->out.template at<Out>(problem_->rows, this->row()) + this->start();
       this->for_each_segment([&](int segment) {
@@ -46,6 +50,14 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
   using Base::problem_;
   using Base::room;
   static constexpr int kWidth = kVector<T>;
+  static constexpr bool kMayMask = !kPlain && sizeof(T) == 2;
+
+  [[nodiscard]] __device__ bool is_masked() const {
+    return kMayMask && this->plan_->mask_bytes != 0;
+  }
+  [[nodiscard]] __device__ std::byte* mask_room(int segment) const {
+    return room(segment) + slot_bytes(sizeof(T));
+  }
 
   [[nodiscard]] __device__ T* staged_x(int segment) const {
     return staged_at(room(segment), source_);
@@ -61,10 +73,43 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
     // One step more than a segment fills, for the vector that a misaligned one spills into.
     stage_in<kLaneSlots / kWidth + 1>(room(segment), source_ + segment * kSegment,
                                       length_of(segment), problem_->x.end, 0, 1);
+    if (!is_masked()) return;
+    stage_in<kLaneSlots / kVectorBytes + 1>(mask_room(segment), mask_ + segment * kSegment,
+                                            length_of(segment), problem_->masking.mask.end, 0, 1);
+  }
+
+  // Lanes take the room's vectors. What lies there around the segment is never used.
+  __device__ __forceinline__ void apply_mask(int segment) const {
+    if constexpr (kMayMask) {
+      const float nothing[] = {-kInfinity<float>, -kInfinity<float>};
+      const std::uint32_t hidden = Packed<T, 2>::pack(nothing).words[0];
+      const int start = phase_of(mask_) - phase_of(source_) / int{sizeof(T)};
+      const auto hide_in = [&](int vector) {
+        auto* place = reinterpret_cast<Packed<T, kWidth>*>(room(segment)) + vector;
+        const auto* keeps =
+            reinterpret_cast<const std::uint32_t*>(mask_room(segment) + (start & ~3)) + 2 * vector;
+        Packed<T, kWidth> entries = *place;
+#pragma unroll
+        for (int i = 0; i < entries.kWords; ++i) {
+          const unsigned four = __funnelshift_r(keeps[i / 2], keeps[i / 2 + 1], 8 * start);
+          // A byte that is not 0 gets its sign set, which prmt then spreads over an entry.
+          unsigned shown = (four & 0x7f7f7f7fU) + 0x7f7f7f7fU | four;
+          asm("prmt.b32 %0, %0, 0, %1;" : "+r"(shown) : "r"(i % 2 == 0 ? 0x9988 : 0xbbaa));
+          entries.words[i] = (entries.words[i] & shown) | (hidden & ~shown);
+        }
+        *place = entries;
+      };
+#pragma unroll
+      for (int first = 0; first < kSegment / kWidth; first += kWarpSize)
+        hide_in(first + lane_index());
+      if (phase_of(source_) != 0 && lane_index() == 0) hide_in(kSegment / kWidth);
+      __syncwarp();
+    }
   }
 
   // The last segment of a row takes the smallest fragment that holds it.
   __device__ __forceinline__ State<float> state_of(int segment) const {
+    if (is_masked()) apply_mask(segment);
     const T* entries = staged_x(segment);
     const int length = length_of(segment);
     if constexpr (kPlain) {
@@ -156,6 +201,7 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
 
   const T* source_;
   Scorer<float> scorer_;
+  const Keep* mask_ = nullptr;
 };
 
 }  // namespace softfuse::cuda

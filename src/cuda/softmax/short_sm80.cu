@@ -14,6 +14,9 @@ namespace {
 
 constexpr int kCopySteps = 4;
 
+// See Plan.
+enum class Form : std::uint8_t { kPlain, kRanged, kGeneral };
+
 // One lane's share of a row: of every `lanes` fragments of kWidth entries, it takes one. It has
 // room for kSlots entries, and at least kFilled.
 template <int kFragmentLength, int kSlots, int kFilled>
@@ -58,11 +61,19 @@ class LaneShare {
     return scores;
   }
 
-  template <bool kPlain, class T>
+  template <Form kForm, class T>
   __device__ __forceinline__ Scores read(const RowProblem& problem, int64_t index, const T* staged,
                                          bool is_staged) const {
-    if constexpr (kPlain) {
-      return load(staged, true, -kInfinity<float>, [](int /*first*/) { return true; });
+    if constexpr (kForm != Form::kGeneral) {
+      Scores scores = load(staged, true, -kInfinity<float>, [](int /*first*/) { return true; });
+      if constexpr (kForm == Form::kRanged) {
+        problem.narrow_scorer.scale_all(scores.values, kSlots);
+        problem.narrow_scorer.apply_temperature(scores.values, kSlots);
+        const Span visible = problem.masking.visible(problem.rows, index, problem.length());
+        const unsigned seen = slots_before(visible.last) & ~slots_before(visible.first);
+        scores.hide_unless([&](int slot) { return (seen >> slot & 1U) != 0; });
+      }
+      return scores;
     } else {
       const SourceRow<float> row = problem.row<float>(index);
       return scores(problem, row,
@@ -148,6 +159,14 @@ class LaneShare {
   }
 
  private:
+  // A bit for each slot that has an earlier entry.
+  [[nodiscard]] __device__ unsigned slots_before(int64_t entry) const {
+    const int ahead = max(static_cast<int>(entry) - first_, 0);
+    const int pitch = kWidth * lanes_;
+    const int slots = (ahead >> (__ffs(pitch) - 1)) * kWidth + min(ahead & (pitch - 1), kWidth);
+    return __funnelshift_lc(~0U, 0, slots);
+  }
+
   template <class T, class Visit>
   __device__ __forceinline__ void for_each_fragment(T* row, const Visit& visit) const {
 #pragma unroll
@@ -161,8 +180,8 @@ class LaneShare {
   int held_;
 };
 
-constexpr int registers_for(bool plain, int slots) {
-  if (!plain) return 112;
+constexpr int registers_for(Form form, int slots) {
+  if (form == Form::kGeneral) return 112;
   return slots < kLaneSlots ? 64 : 80;
 }
 
@@ -207,10 +226,11 @@ class LeftOut {
   int first_;
 };
 
-template <class T, class Share, bool kPlain>
-__global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_rows_kernel(
+template <class T, class Share, Form kForm>
+__global__ __maxnreg__(registers_for(kForm, Share::Scores::kSize)) void short_rows_kernel(
     int64_t first_block, const __grid_constant__ RowProblem problem,
     const __grid_constant__ TilePlan tile) {
+  constexpr bool kPlain = kForm != Form::kGeneral;  // In its layout and types, at least.
   const int length = static_cast<int>(problem.length());
   const int64_t first_row = (first_block + blockIdx.x) * tile.rows;
   const int rows = static_cast<int>(min(int64_t{tile.rows}, problem.rows.count - first_row));
@@ -258,11 +278,11 @@ __global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_r
     // tile, or on the last row again, and nothing of theirs reaches global memory.
     const int row = pass_row + own_row;
     const int64_t global_row = first_row + min(row, rows - 1);
-    auto scores = share.template read<kPlain>(problem, global_row,
-                                              staged_at(in_room, x) + row * tile.pitch, staged_in);
+    auto scores = share.template read<kForm>(problem, global_row,
+                                             staged_at(in_room, x) + row * tile.pitch, staged_in);
     if (!staged_in) left_out.hide(share, row, scores);
 
-    const bool masked = !kPlain && problem.masking.given;
+    const bool masked = kForm != Form::kPlain && problem.masking.given;
     if (!kPlain && !kOnlyReduces && problem.state_given()) {
       scores.normalise(settled(problem.state.read<float>(problem.rows, global_row), masked),
                        problem.logs());
@@ -296,32 +316,37 @@ __global__ __maxnreg__(registers_for(kPlain, Share::Scores::kSize)) void short_r
 using ShortKernel = void (*)(int64_t, RowProblem, TilePlan);
 
 // The kernel for the first of the rising sizes that holds `slots`. More than kBelow are in use.
-template <class T, bool kPlain, int kWidth, int kBelow, int kSize, int... kLarger>
+template <class T, Form kForm, int kWidth, int kBelow, int kSize, int... kLarger>
 ShortKernel smallest_kernel(int slots) {
   if constexpr (sizeof...(kLarger) > 0) {
-    if (slots > kSize) return smallest_kernel<T, kPlain, kWidth, kSize, kLarger...>(slots);
+    if (slots > kSize) return smallest_kernel<T, kForm, kWidth, kSize, kLarger...>(slots);
   }
   // One lane takes all of a row this short, so a size with no gap below it is filled exactly.
   constexpr int kFilled = kSize == kBelow + 1 ? kSize : kBelow;
-  return short_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kPlain>;
+  return short_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kForm>;
 }
 
-template <class T, bool kPlain>
+template <class T, Form kForm>
 ShortKernel kernel_for(const TilePlan& tile) {
-  if constexpr (kPlain && sizeof(T) == 4) {  // It waits for memory even with slots to spare.
+  if constexpr (kForm == Form::kPlain &&
+                sizeof(T) == 4) {  // It waits for memory even with slots to spare.
     return tile.width > 1
-               ? smallest_kernel<T, true, kVector<T>, 0, 8, 16, 32, kReductionSlots>(tile.slots)
-               : smallest_kernel<T, true, 1, 0, 1, 2, 3, 7, 16, 24, 32, kReductionSlots>(
+               ? smallest_kernel<T, kForm, kVector<T>, 0, 8, 16, 32, kReductionSlots>(tile.slots)
+               : smallest_kernel<T, kForm, 1, 0, 1, 2, 3, 7, 16, 24, 32, kReductionSlots>(
                      tile.slots);
-  } else if constexpr (kPlain) {
+  } else if constexpr (kForm == Form::kPlain) {
     return tile.width > 1
-               ? smallest_kernel<T, true, kVector<T>, 0, 8, 16, 24, 32, kReductionSlots>(tile.slots)
-               : smallest_kernel<T, true, 1, 0, 1, 2, 3, 5, 7, 12, 16, 20, 24, 32, kReductionSlots>(
-                     tile.slots);
+               ? smallest_kernel<T, kForm, kVector<T>, 0, 8, 16, 24, 32, kReductionSlots>(
+                     tile.slots)
+               : smallest_kernel<T, kForm, 1, 0, 1, 2, 3, 5, 7, 12, 16, 20, 24, 32,
+                                 kReductionSlots>(tile.slots);
+  } else if constexpr (kForm == Form::kRanged) {
+    return tile.width > 1 ? smallest_kernel<T, kForm, kVector<T>, 0, 16, 32>(tile.slots)
+                          : smallest_kernel<T, kForm, 1, 0, 16, 32>(tile.slots);
   } else {
     return tile.width > 1
-               ? smallest_kernel<T, false, kVector<T>, 0, 16, 32, kReductionSlots>(tile.slots)
-               : smallest_kernel<T, false, 1, 0, 16, 32, kReductionSlots>(tile.slots);
+               ? smallest_kernel<T, kForm, kVector<T>, 0, 16, 32, kReductionSlots>(tile.slots)
+               : smallest_kernel<T, kForm, 1, 0, 16, 32, kReductionSlots>(tile.slots);
   }
 }
 
@@ -329,7 +354,9 @@ ShortKernel kernel_for(const TilePlan& tile) {
 
 void launch_short(const RowLaunch& call) {
   const ShortKernel kernel = visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
-    return (call.plan.plain ? kernel_for<T, true> : kernel_for<T, false>)(call.plan.tile);
+    if (call.plan.plain) return kernel_for<T, Form::kPlain>(call.plan.tile);
+    return (call.plan.ranged ? kernel_for<T, Form::kRanged>
+                             : kernel_for<T, Form::kGeneral>)(call.plan.tile);
   });
   Grid grid = grid_of(call.plan);
   grid.dependent = true;

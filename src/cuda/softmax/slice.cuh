@@ -5,7 +5,7 @@
 
 #include "cuda/common/online_softmax.cuh"
 #include "cuda/common/reduce.cuh"
-#include "cuda/common/staging.cuh"
+#include "cuda/common/tiles.cuh"
 
 namespace softfuse::cuda {
 
@@ -42,6 +42,16 @@ class Slice {
       form().fetch(segment);
       commit_staged();
     });
+  }
+
+  // One warp starts to bring the slice of x into L2.
+  __device__ void prefetch() const {
+    constexpr int kLineBytes = kLineVectors * kVectorBytes;
+    const Matrix& x = problem_->x;
+    const std::byte* first = x.data + (x.offset(problem_->rows, row_) + start()) * plan_->x_bytes;
+    for (int at = lane_index() * kLineBytes; at < length_ * plan_->x_bytes;
+         at += kWarpSize * kLineBytes)
+      prefetch_to_l2(first + at);
   }
 
   // Calls `publish(segment, state)` in every lane, for each of this warp's segments as it arrives.

@@ -134,8 +134,6 @@ class GeneralEntries {
   Scores scores_;
 };
 
-enum class Stage : std::uint8_t { kWhole, kChunks, kNormalise };
-
 // `states` receives the chunks, or holds the state of each row to normalise by.
 template <class Entries, class Real = typename Entries::Real>
 __global__ __maxnreg__(96) void strided_rows_kernel(int64_t first_block,
@@ -193,19 +191,10 @@ template <class Entries>
 void launch_stages(const RowLaunch& call) {
   using Real = typename Entries::Real;
   const StridedPlan& plan = call.plan.strided;
-  const auto run = [&](Stage stage, State<Real>* states) {
+  run_stages<Real>(call, plan.chunks, [&](Stage stage, State<Real>* states) {
     launch(strided_rows_kernel<Entries>, call.queue, grid_of(call.plan), call.problem, plan, stage,
            states);
-  };
-  if (call.problem.state_given()) {
-    run(Stage::kNormalise, nullptr);
-  } else if (plan.chunks == 1) {
-    run(Stage::kWhole, nullptr);
-  } else {
-    run(Stage::kChunks, reinterpret_cast<State<Real>*>(call.workspace));
-    const Chunks<Real> merged = merge_chunks<Real>(call, plan.chunks, 1);
-    if (!call.problem.reduces()) run(Stage::kNormalise, merged.states);
-  }
+  });
 }
 
 template <class T, int kRows>

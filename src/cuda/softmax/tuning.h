@@ -19,6 +19,7 @@ struct Tuning {
   int preferred_cluster = 8;              // ...until the cluster is this large;
   int largest_slice_bytes = 64 * kKiB;    // then slices grow to this, and then the cluster doubles.
   int cluster_shared_bytes = 113 * kKiB;  // Per block, so that two share a multiprocessor.
+  int busy_segments = 8;  // Up to here, each warp of a block that keeps scores takes one.
 
   // Small arrays, where latency counts for more than bandwidth.
   int one_wave_bytes = 32768 * kKiB;    // Up to this in all, clusters are as large as they come.
@@ -44,6 +45,13 @@ struct Tuning {
 
   // Other backward passes and losses. This one does decide the order of their sums.
   int reduction_fragments = 4;  // Per thread, until a row has a whole block.
+
+  // Rows that are strided in x alone. These too decide the order of sums, but for the last.
+  int transposed_lines = 16;
+  int transposed_slice = 512;           // Entries in a block...
+  int longest_transposed_slice = 1024;  // ...or up to this many, if the row is then read once.
+  int transposed_lane_entries = 32;
+  int transposed_lead = 128;  // A cluster fetches into L2 for the blocks this far ahead.
 };
 
 }  // namespace softfuse::cuda
