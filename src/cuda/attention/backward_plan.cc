@@ -69,6 +69,7 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, const Matmul
   place(turns, all_copies);
   zeroed_bytes = bytes - kLine;
   place(tiles, all_tiles);
+  place(tile_rows, kernel.hopper && !has_pieces(kernel) ? 0 : all_tiles);
   place(accumulators, all_copies * accumulator_terms * (problem.wide ? 8 : 4));
 }
 

@@ -20,6 +20,15 @@ struct alignas(8) RowTile {
   const std::uint8_t* mask_flags;  // Of its matrix.
 };
 
+// What spares a portable mainloop the search for a tile's rows.
+struct alignas(kVectorBytes) TileRows {
+  std::byte* q;  // Of its matrix.
+  std::byte* upstream;
+  int first_common;  // The keys that all of its rows see, if it is whole and needs no option but a
+                     // small scale.
+  int last_common;
+};
+
 // The tiles of rows that see a block of keys. Each number only grows, from zeros that mean none.
 struct alignas(kVectorBytes) SeeingTiles {
   int first_from_end;
@@ -88,7 +97,8 @@ class BackwardPlan {
   int* turns;           // For each accumulator, one more than the last block that has added to it.
   std::size_t zeroed_bytes;
 
-  RowTile* tiles;  // By key head, then by tile, then by member.
+  RowTile* tiles;       // By key head, then by tile, then by member.
+  TileRows* tile_rows;  // In the same order. Hopper's own kernel has other tables.
   std::byte* accumulators;
   std::size_t bytes;
 

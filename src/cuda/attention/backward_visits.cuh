@@ -154,6 +154,9 @@ struct QueryAccumulator {
             decltype(turn)(plan.turns[index])};
   }
 
+  [[nodiscard]] __device__ bool has_turn(int own) const {
+    return turn.load(::cuda::memory_order_acquire) == own;
+  }
   // The caller fences. An acquiring load would empty L1 each time.
   __device__ void await_turn(int own) const {
     while (turn.load(::cuda::memory_order_relaxed) != own) {

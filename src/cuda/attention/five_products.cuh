@@ -22,10 +22,18 @@ __device__ __forceinline__ void for_each_term(Accumulator<Real, kColumns>& acc, 
   }
 }
 
+// atomicAdd would wait for the old value.
+__device__ inline void add_to(float* term, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(term)), "f"(value)
+               : "memory");
+}
+__device__ inline void add_to(double* term, double value) { atomicAdd(term, value); }
+
 template <bool kPlain, class Panel>
 class FiveProducts {
  public:
   using Tile = GradientTile<kPlain, Panel>;
+  using Shape = typename Tile::Shape;
   using T = typename Tile::T;
   using Real = typename Tile::Real;
   static constexpr int kRows = Tile::kRows;
@@ -44,8 +52,8 @@ class FiveProducts {
     if (visits.has_candidates()) stage_keys(visits.keys());
 #pragma unroll 1
     while (find()) add(visits.take());
-    await_staged();
-    __syncthreads();
+    pass_last_turn();
+    Shape::show();
     store(problem_.fold, of_keys_, 1);
     store(problem_.value_fold, of_values_, static_cast<Real>(problem_.dropout.scale));
   }
@@ -64,61 +72,82 @@ class FiveProducts {
     for (int i = 0; i < 2; ++i) {
       MatrixView own = operand<T>(i == 0 ? problem_.k : problem_.v, problem_.batch, matrix);
       own.rows = min(own.rows, keys().first + count);
-      stage_panel<Tile::kThreads, kKeys, true>(Tile::keys().from(i * kKeys, 0), own, keys().first,
-                                               0);
+      fill_panel<Tile::kThreads, kKeys, true>(Tile::keys().from(i * kKeys, 0), own, keys().first,
+                                              0);
     }
-    commit_staged();
   }
 
-  __device__ __forceinline__ void stage_rows(const ScoreTile& tile) const {
-#pragma unroll 1
-    for (int i = 0; i < 2; ++i) {
-      stage_panel<Tile::kThreads, kRows, false>(
-          Tile::queries().from(i * kRows, 0),
-          operand<T>(i == 0 ? problem_.q : problem_.upstream, problem_.batch, tile.matrix),
-          tile.rows.first, 0);
-    }
-    commit_staged();
-    await_staged();
-    __syncthreads();
+  __device__ __forceinline__ static auto fetch_rows(Panel panel, MatrixView matrix, std::byte* data,
+                                                    const ScoreTile& tile) {
+    matrix.data = data;
+    if constexpr (!std::is_same_v<T, double>) matrix.dtype = dtype_of<T>();
+    return Shape::template fetch<Tile::kThreads, kRows, false>(panel, matrix, tile.rows.first, 0);
+  }
+
+  // It takes a fence, and so waits until there are loads to overlap with.
+  __device__ __forceinline__ void pass_last_turn() const {
+    if (last_.tile >= 0)
+      QueryAccumulator<Real>::of(plan_, last_.matrix, last_.tile, work_tile_.block)
+          .pass_turn(work_tile_.block);
   }
 
   __device__ __forceinline__ void add(const FoundTile& found) {
     const RowTile rows = plan_.tiles[found.index];
+    const TileRows places = plan_.tile_rows[found.index];
     const ScoreTile tile{rows.matrix, tile_span(rows.tile, kRows), keys()};
-    stage_rows(tile);
+    const auto target = QueryAccumulator<Real>::of(plan_, rows.matrix, rows.tile, work_tile_.block);
+    const bool is_common =
+        kPlain && tile.keys.first >= places.first_common && tile.keys.last <= places.last_common;
+    RowTerms<Real> terms[2] = {};
+    if (is_common) {
+      const int64_t first = tile.matrix * problem_.height() + tile.rows.first + warps_first_row();
+      terms[0] = problem_.terms<Real>(first + row_in_warp(0));
+      terms[1] = problem_.terms<Real>(first + row_in_warp(1));
+    }
+    const auto queries = fetch_rows(Tile::queries(), problem_.q.first, places.q, tile);
+    const auto upstream =
+        fetch_rows(Tile::upstream(), problem_.upstream.first, places.upstream, tile);
+    pass_last_turn();
+    // Another warp than the one that passes turns on. Its turn has usually come by now.
+    bool waits = problem_.wants_queries() && threadIdx.x == kWarpSize && found.turn != 0;
+    if (waits) waits = !target.has_turn(found.turn);
+    queries.land(Tile::queries());
+    upstream.land(Tile::upstream());
+    Shape::show();
+
     typename Tile::Values scores;
     typename Tile::Values dots;
     add_dots(scores, Tile::queries(), Tile::keys(), depth(), problem_.tf32);
     add_dots(dots, Tile::upstream(), Tile::values(), width(), problem_.tf32);
-
     Left<T> gradients;
-    Tile::differentiate(
-        problem_, tile, scores, dots,
-        [&](int half, const Real* row) {
-          gradients.set_row(half, row);
-          Tile::write(Tile::square(0), half, row);
-        },
-        [&](int half, const Real* row) { Tile::write(Tile::square(1), half, row); });
+    const auto take_gradients = [&](int half, const Real* row) {
+      gradients.set_row(half, row);
+      Tile::write(Tile::square(0), half, row);
+    };
+    const auto take_probabilities = [&](int half, const Real* row) {
+      Tile::write(Tile::square(1), half, row);
+    };
+    if (!is_common || !Tile::try_to_differentiate(problem_.narrow_scorer.scale, terms, scores, dots,
+                                                  take_gradients, take_probabilities)) {
+      Tile::differentiate(problem_, tile, scores, dots, take_gradients, take_probabilities);
+    }
 
-    const auto target = QueryAccumulator<Real>::of(plan_, rows.matrix, rows.tile, work_tile_.block);
-    const bool leads = problem_.wants_queries() && threadIdx.x == 0;
-    if (leads && found.turn != 0) {
+    if (waits) {
       target.await_turn(found.turn);
       ::cuda::atomic_thread_fence(::cuda::memory_order_acquire, ::cuda::thread_scope_device);
     }
-    __syncthreads();
+    Shape::show();
     // First, so that the terms have arrived by the time that the turn is passed on.
     if (problem_.wants_queries()) add_to_queries(gradients, target.terms, found.turn == 0);
     add_transposed(problem_.fold, of_keys_, Tile::square(0), Tile::queries(), depth());
     add_transposed(problem_.value_fold, of_values_, Tile::square(1), Tile::upstream(), width());
     __syncthreads();
-    if (leads) target.pass_turn(work_tile_.block);
+    if (problem_.wants_queries() && threadIdx.x == 0) last_ = {rows.matrix, rows.tile};
   }
 
   __device__ __forceinline__ void add_to_queries(const Left<T>& gradients, Real* terms,
                                                  bool overwrites) const {
-    constexpr int kColumns = Tile::Shape::kProductColumns;
+    constexpr int kColumns = Shape::kProductColumns;
 #pragma unroll 1
     for (int first = 0; first < depth(); first += kColumns) {
       Accumulator<Real, kColumns> acc;
@@ -131,7 +160,7 @@ class FiveProducts {
       if (overwrites) {
         for_each([](Real value, Real* term) { *term = value; });
       } else {
-        for_each([](Real value, Real* term) { atomicAdd(term, value); });
+        for_each([](Real value, Real* term) { add_to(term, value); });
       }
     }
   }
@@ -145,12 +174,16 @@ class FiveProducts {
   __device__ __forceinline__ void store(const Fold& fold, Gradient& acc, Real factor) const {
     if (!fold.is_wanted) return;
     const MatrixView whole = fold.out.at(fold.kept, work_tile_.head).moved(work_tile_.part);
-    Tile::store_of_keys(whole.cut(keys(), {0, Tile::Shape::kColumns}), acc, factor);
+    Tile::store_of_keys(whole.cut(keys(), {0, Shape::kColumns}), acc, factor);
   }
 
   const AttentionGradientProblem& problem_;
   const BackwardPlan& plan_;
   KeyWorkTile work_tile_;
+  struct {
+    int matrix = 0;
+    int tile = -1;
+  } last_;  // Whose turn this thread has yet to pass on.
   Gradient of_keys_;
   Gradient of_values_;
 };

@@ -16,7 +16,8 @@ void launch_floats(const Queue& queue, const AttentionGradientProblem& problem,
     cuda::launch_five_products(queue, problem, plan, workspace,
                                [&](auto kernel_for) { return float_form_of(plan, kernel_for); });
   } else {
-    launch_work_tiles(float_form_of(plan, kOneGradientKernel), queue, problem, plan);
+    launch_work_tiles(float_form_of(plan, one_gradient_kernel_for(problem, plan)), queue, problem,
+                      plan);
   }
 }
 

@@ -79,21 +79,19 @@ __global__ __launch_bounds__(kForwardThreads, kForwardBlocks<kPlain, Panel>) voi
       rows.check_mask(work_tile.matrix, work_tile.rows.first + first_row, first);
     }
     Accumulator<Real, kKeys> raw;
+    typename Shape::template Fetched<kKeys, true> fetched;
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel) {
       if (panels > 1 || first == begin) {
         __syncthreads();
-        stage_panel<kThreads, kRows, false>(queries,
-                                            operand<T>(problem.q, problem.batch, work_tile.matrix),
-                                            work_tile.rows.first, panel);
-        stage_panel<kThreads, kKeys, true>(keys, k, first, panel);
-        commit_staged();
+        fill_panel<kThreads, kRows, false>(queries,
+                                           operand<T>(problem.q, problem.batch, work_tile.matrix),
+                                           work_tile.rows.first, panel);
+        fill_panel<kThreads, kKeys, true>(keys, k, first, panel);
       }
-      await_staged();
-      __syncthreads();
+      Shape::show();
       if (panel == panels - 1) {
-        stage_panel<kThreads, kKeys, true>(values, v, first, 0);
-        commit_staged();
+        fetched = Shape::template fetch<kThreads, kKeys, true>(values, v, first, 0);
         if constexpr (!kPlain) rows.prefetch_mask(first);
       }
       if (!has_rows) continue;
@@ -112,15 +110,14 @@ __global__ __launch_bounds__(kForwardThreads, kForwardBlocks<kPlain, Panel>) voi
       weights.set_row(half, row);
     }
 
-    await_staged();
-    __syncthreads();
-    if (panels == 1 && next < end) {
-      stage_panel<kThreads, kKeys, true>(keys, k, next, 0);
-      commit_staged();
-    }
-    if (!has_rows) continue;
-    multiply_add<false>(acc, weights, values, round_up(static_cast<int>(v.columns), 16),
-                        problem.tf32);
+    fetched.land(values);
+    Shape::show();
+    const bool looks_ahead = panels == 1 && next < end;
+    if (looks_ahead) fetched = Shape::template fetch<kThreads, kKeys, true>(keys, k, next, 0);
+    if (has_rows)
+      multiply_add<false>(acc, weights, values, round_up(static_cast<int>(v.columns), 16),
+                          problem.tf32);
+    if (looks_ahead) fetched.land(keys);
   }
 
   // Found again, so that it takes no registers on the way.

@@ -6,6 +6,11 @@
 
 namespace softfuse::cuda {
 
+// Registers must not keep out a block that a small panel has made room for.
+template <class Panel, class Shape = PanelShape<Panel>>
+constexpr int kGradientBlocks =
+    Shape::kColumns == kPanel<typename Shape::Element> ? 1 : (Shape::kIsPerWarp ? 5 : 3);
+
 template <bool kPlain, class Panel>
 class GradientTile {
  public:
@@ -64,11 +69,43 @@ class GradientTile {
     }
   }
 
+  // The same in few instructions, for a plain problem whose rows see all of the tile, and whose
+  // scale cannot overflow. Returns false to the whole warp, and takes nothing, if any value is
+  // unusual.
+  template <class TakeGradients, class TakeProbabilities>
+  __device__ __forceinline__ static bool try_to_differentiate(
+      Real scale, const RowTerms<Real> (&terms)[2], Values& raw, Values& dots,
+      const TakeGradients& take_gradients, const TakeProbabilities& take_probabilities) {
+    const bool is_usual = isfinite(pairwise_sum<kKeys / 2>(raw.values));
+    if (!all_in_warp(is_usual && !terms[0].is_silent() && !terms[1].is_silent())) return false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowTerms<Real>& with = terms[half];
+      Real probabilities[kRowSlots<T>];
+      Real gradients[kRowSlots<T>];
+#pragma unroll
+      for (int i = 0; i < kRowSlots<T>; ++i) {
+        const Real probability = exp_below(raw.at(half, i) * scale, with.max) * with.inverse_sum;
+        probabilities[i] = probability;
+        gradients[i] = probability *
+                       (probability == 1 ? with.of_state : dots.at(half, i) + with.offset) * scale;
+      }
+      take_gradients(half, gradients);
+      take_probabilities(half, probabilities);
+    }
+    return true;
+  }
+
   __device__ __forceinline__ static void write(Square to, int half, const Real* row) {
     write_slots(to, warps_first_row() + row_in_warp(half), 0, row);
   }
 
-  // The block has done with its panels.
+  // For these two, the block has done with its panels.
+  __device__ __forceinline__ static void store_of_scores(const MatrixView& target, Values& acc) {
+    const int first = warps_first_row();
+    store_accumulator<T, true>(target.cut({first, first + kWarpRows}, {0, kKeys}), acc,
+                               queries().end(first));
+  }
   __device__ __forceinline__ static void store_of_keys(const MatrixView& target, Gradient& acc,
                                                        Real factor) {
     if (!kPlain) acc.map([&](int /*half*/, int /*slot*/, Real sum) { return sum * factor; });

@@ -4,14 +4,10 @@
 #pragma once
 
 #include "cuda/attention/gradient_tile.cuh"
+#include "cuda/attention/residues.cuh"
 #include "cuda/matmul/repair.cuh"
 
 namespace softfuse::cuda {
-
-// Registers must not keep out a block that a small panel has made room for.
-template <class Panel, class Shape = PanelShape<Panel>>
-constexpr int kGradientBlocks =
-    Shape::kColumns == kPanel<typename Shape::Element> ? 1 : (Shape::kIsPerWarp ? 5 : 3);
 
 template <bool kPlain, class Panel>
 class OneGradient {
@@ -53,7 +49,7 @@ class OneGradient {
     const int columns = padded_columns<T>(
         problem_.wants_values() ? problem_.width() : problem_.depth(), own_panel_);
     if (problem_.loops_over_rows()) {
-      __syncthreads();
+      Tile::Shape::show();
       add_to_keys(acc_, Tile::square(0),
                   problem_.wants_values() ? Tile::upstream() : Tile::queries(), columns,
                   problem_.tf32);
@@ -70,9 +66,7 @@ class OneGradient {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) total.values[i] = acc_.values[i];
       if (problem_.sums_keys) add_keys_into_first(total);
-      const int first = warps_first_row();
-      store_accumulator<T, true>(target.cut({first, first + kWarpRows}, {0, kKeys}), total,
-                                 Tile::queries().end(first));
+      Tile::store_of_scores(target, total);
     } else if (problem_.loops_over_rows()) {
       Tile::store_of_keys(target, acc_,
                           problem_.wants_values() ? static_cast<Real>(problem_.dropout.scale) : 1);
@@ -105,19 +99,17 @@ class OneGradient {
           return operand<T>(second == 0 ? of_first : of_second, problem_.batch, tile.matrix);
         };
         if (!has_rows) {
-          stage_panel<Tile::kThreads, kRows, false>(Tile::queries().from(second * kRows, 0),
-                                                    matrix_of(problem_.q, problem_.upstream),
-                                                    tile.rows.first, panel);
+          fill_panel<Tile::kThreads, kRows, false>(Tile::queries().from(second * kRows, 0),
+                                                   matrix_of(problem_.q, problem_.upstream),
+                                                   tile.rows.first, panel);
         }
         if (has_keys || (second == 1 && !problem_.wants_scores())) continue;
         MatrixView matrix = matrix_of(problem_.k, problem_.v);
         matrix.rows = key_end;
-        stage_panel<Tile::kThreads, kKeys, true>(Tile::keys().from(second * kKeys, 0), matrix,
-                                                 tile.keys.first, panel);
+        fill_panel<Tile::kThreads, kKeys, true>(Tile::keys().from(second * kKeys, 0), matrix,
+                                                tile.keys.first, panel);
       }
-      commit_staged();
-      await_staged();
-      __syncthreads();
+      Tile::Shape::show();
       if (turn < of_depth) {
         add_dots(scores, Tile::queries(), Tile::keys(), padded_columns<T>(problem_.depth(), panel),
                  problem_.tf32);
@@ -162,9 +154,17 @@ __global__ __launch_bounds__(
   mainloop.store(opaque(first_block) + blockIdx.x);
 }
 
-inline constexpr auto kOneGradientKernel = []<class Plain, class Panel>(Plain /*is_plain*/,
-                                                                        Panel /*panel*/) {
-  return attention_gradient_kernel<Plain::value, Panel>;
-};
+inline auto one_gradient_kernel_for(const AttentionGradientProblem& problem,
+                                    const MatmulPlan& plan) {
+  const bool has_plain_residues = problem.side == Side::kScores &&
+                                  problem.of == GradientOf::kResidue && problem.is_plain() &&
+                                  std::max(problem.depth(), problem.width()) <= plan.tiling.columns;
+  return [has_plain_residues]<class Plain, class Panel>(Plain /*is_plain*/, Panel /*panel*/) {
+    if constexpr (std::is_same_v<typename PanelShape<Panel>::Element, float>) {
+      if (has_plain_residues) return residue_kernel<Panel>;
+    }
+    return attention_gradient_kernel<Plain::value, Panel>;
+  };
+}
 
 }  // namespace softfuse::cuda

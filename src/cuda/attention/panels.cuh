@@ -6,21 +6,6 @@
 
 namespace softfuse::cuda {
 
-// What the mainloops have to know of a type of panel.
-template <class Panel>
-struct PanelShape;
-
-template <class T, int kTileColumns>
-struct PanelShape<SharedTile<T, kTileColumns>> {
-  using Element = T;
-  using Square = SharedTile<T, kDepth<T>>;  // Of scores.
-  static constexpr int kColumns = kTileColumns;
-  static constexpr bool kIsPerWarp = true;  // A product, so a warp without rows can skip it.
-  // A warp has 16 rows for one product and 16 keys for the next.
-  static constexpr int kGradientRows = kDepth<T>;
-  static constexpr int kProductColumns = kDepth<T>;  // That are worth taking at once.
-};
-
 __device__ inline int warps_first_row() {
   return static_cast<int>(threadIdx.x / kWarpSize) * kWarpRows;
 }
@@ -48,6 +33,51 @@ __device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile, const 
   stage_tile<kThreads, kRows, kInterleaves>(
       tile, matrix.cut({first_row, first_row + kRows}, tile_span(panel, kPanel<T>)), kRows,
       padded_columns<T>(matrix.columns, panel));
+}
+
+// What the mainloops have to know of a type of panel. To fill one, the block calls fetch(), later
+// land() on its result, and then show(). The panel has to be free from the start.
+template <class Panel>
+struct PanelShape;
+
+template <class T, int kTileColumns>
+struct PanelShape<SharedTile<T, kTileColumns>> {
+  using Element = T;
+  using Square = SharedTile<T, kDepth<T>>;  // Of scores.
+  static constexpr int kColumns = kTileColumns;
+  static constexpr bool kIsPerWarp = true;  // A product, so a warp without rows can skip it.
+  // A warp has 16 rows for one product and 16 keys for the next.
+  static constexpr int kGradientRows = kDepth<T>;
+  static constexpr int kProductColumns = kDepth<T>;  // That are worth taking at once.
+
+  // cp.async lands by itself.
+  template <int kRows, bool kInterleaves>
+  struct Fetched {
+    __device__ static void land(SharedTile<T, kColumns> /*tile*/) {}
+  };
+
+  template <int kThreads, int kRows, bool kInterleaves, class Source>
+  __device__ __forceinline__ static Fetched<kRows, kInterleaves> fetch(SharedTile<T, kColumns> tile,
+                                                                       const Source& source,
+                                                                       int64_t first_row,
+                                                                       int panel) {
+    stage_panel<kThreads, kRows, kInterleaves>(tile, source, first_row, panel);
+    commit_staged();
+    return {};
+  }
+
+  __device__ static void show() {
+    await_staged();
+    __syncthreads();
+  }
+};
+
+// fetch() and land() at once.
+template <int kThreads, int kRows, bool kInterleaves, class Panel, class Source>
+__device__ __forceinline__ void fill_panel(Panel tile, const Source& source, int64_t first_row,
+                                           int panel) {
+  PanelShape<Panel>::template fetch<kThreads, kRows, kInterleaves>(tile, source, first_row, panel)
+      .land(tile);
 }
 
 // acc += the warp's rows times the transpose of `keys`. The forward and backward passes must get

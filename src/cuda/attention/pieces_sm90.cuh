@@ -11,22 +11,30 @@ namespace softfuse::cuda {
 template <int kTileColumns>
 struct PanelShape<sm90::PieceTile<kTileColumns>> {
   using Element = float;
+  using Panel = sm90::PieceTile<kTileColumns>;
+  template <int kRows, bool kInterleaves>
+  using Fetched = sm90::FetchedRows<kRows, kInterleaves, kTileColumns>;
   using Square = sm90::PieceTile<sm90::kFloatBox>;
   static constexpr int kColumns = kTileColumns;
   static constexpr bool kIsPerWarp = false;
   static constexpr int kGradientRows = sm90::kBox;
   static constexpr int kProductColumns = sm90::kBox;
+
+  template <int kThreads, int kRows, bool kInterleaves>
+  __device__ __forceinline__ static auto fetch(Panel /*tile*/, const MatrixView& matrix,
+                                               int64_t first_row, int panel) {
+    static_assert(kThreads == sm90::kWarpgroup);
+    return Fetched<kRows, kInterleaves>(
+        matrix.cut({first_row, first_row + kRows}, tile_span(panel, kPanel<float>)));
+  }
+
+  __device__ static void show() {
+    cutlass::arch::fence_view_async_shared();
+    __syncthreads();
+  }
 };
 
 namespace sm90 {
-
-template <int kThreads, int kRows, bool kInterleaves, int kColumns>
-__device__ __forceinline__ void stage_panel(PieceTile<kColumns> tile, const MatrixView& matrix,
-                                            int64_t first_row, int panel) {
-  static_assert(kThreads == kWarpgroup);
-  stage_pieces<kRows, kInterleaves>(
-      tile, matrix.cut({first_row, first_row + kRows}, tile_span(panel, kPanel<float>)));
-}
 
 template <int kColumns>
 __device__ __forceinline__ void add_dots(Accumulator<float, kFloatBox>& acc,
@@ -42,7 +50,6 @@ __device__ __forceinline__ void add_dots(Accumulator<float, kFloatBox>& acc,
 __device__ __forceinline__ void write_slots(PieceTile<kFloatBox> square, int row, int first_key,
                                             const float* values) {
   square.write(row, first_key + kFragmentSize * place_in_quad(), values);
-  square.show_to_products();
 }
 
 template <int kColumns>
@@ -51,7 +58,6 @@ __device__ __forceinline__ void clear_row(PieceTile<kColumns> panel, int row) {
 #pragma unroll
   for (int first = 0; first < kColumns; first += kQuad * kFragmentSize)
     panel.write(row, first + kFragmentSize * place_in_quad(), kZeros);
-  panel.show_to_products();
 }
 
 // The keys are too few for wgmma's rows, so `acc` has the transpose, kBox columns at a time.

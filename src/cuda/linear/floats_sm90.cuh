@@ -99,18 +99,31 @@ class FloatRows {
   bool are_transposed_;
 };
 
-// What SharedProduct is to 16-bit operands, but that each step is awaited. Meanwhile, the other
-// warpgroup's step keeps the tensor cores busy.
+// What SharedProduct is to 16-bit operands, but that each step is awaited and added. The warpgroups
+// take turns, or they would fall into step and leave the tensor cores idle together.
 template <int kColumns>
 class FloatProduct {
  public:
-  template <bool kExact>
-  __device__ __forceinline__ void add(const Left<float>& x, const WeightPieces<kColumns>& weight) {
-    LeftPieces<kExact, kFloatBox> left([&](int half, int slot) { return x.words[half][slot]; });
-    Accumulator<float, kColumns> part;
-    left.template start_product<gmma::Major::K>(
-        part, [&](Piece piece, int step) { return weight.at(piece, step); });
-    await_and_add(acc_, part);
+  template <bool kExact, class Steps>
+  __device__ __forceinline__ void add(const Steps& steps, int count) {
+    if (count == 0) return;
+    Left<float> x;
+    int next = steps.take(x);
+#pragma unroll 1
+    for (; count > 0; --count) {
+      const int stage = next;
+      const WeightPieces<kColumns> weight(steps.block.weight(stage, 0));
+      LeftPieces<kExact, kFloatBox> left([&](int half, int slot) { return x.words[half][slot]; });
+      Accumulator<float, kColumns> part;
+      left.pin();
+      steps.turns.take();
+      left.template start_product<gmma::Major::K>(
+          part, [&](Piece piece, int step) { return weight.at(piece, step); });
+      steps.turns.pass();
+      if (count > 1) next = steps.take(x);
+      await_and_add(acc_, part);
+      steps.pipeline.release(stage);
+    }
   }
 
   __device__ static void await() {}

@@ -12,6 +12,7 @@
 #include "cuda/linear/plain_scores.cuh"
 #include "cuda/linear/scheduler_sm90.cuh"
 #include "cuda/sm90/epilogue.cuh"
+#include "cuda/sm90/ping_pong.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -51,9 +52,7 @@ struct Block {
   const LinearPlan& plan;
   std::byte* memory;
 
-  [[nodiscard]] __device__ int rank() const {
-    return static_cast<int>(blockIdx.x) & (plan.cluster - 1);
-  }
+  [[nodiscard]] __device__ int rank() const { return static_cast<int>(blockIdx.x % plan.cluster); }
   [[nodiscard]] __device__ std::byte* x(int stage) const {
     return memory + stage * plan.stage_bytes;
   }
@@ -80,14 +79,13 @@ struct Block {
   template <class Schedule, class Visit>
   __device__ __forceinline__ void for_each_tile(const Schedule& schedule,
                                                 const Visit& visit) const {
-    const int bits = __ffs(plan.cluster) - 1;
     const int own_row = (rank() & (plan.weight_sharers() - 1)) * kLinearRows;
     const int own_class = plan.splits_classes ? rank() * kColumns : 0;
-    const int width = plan.splits_classes ? kColumns << bits : kColumns;
+    const int width = kColumns * plan.x_sharers();
     bool repeats_classes = false;
 #pragma unroll 1
-    for (int64_t index = blockIdx.x >> bits; index < schedule.work_tiles();
-         index += gridDim.x >> bits) {
+    for (int64_t index = blockIdx.x / plan.cluster; index < schedule.work_tiles();
+         index += gridDim.x / plan.cluster) {
       const LinearWorkTile work_tile = schedule.work_tile(index);
       LinearWorkTile tile = work_tile;
       // TMA counts in 32 bits too.
@@ -98,8 +96,8 @@ struct Block {
       tile.rows =
           narrowed(work_tile.rows, static_cast<int>(work_tile.rows.first) + own_row, kLinearRows);
       if (kMaySplitFeatures && plan.splits_features) {
-        const int share = round_up(
-            static_cast<int>((work_tile.features.size() + plan.cluster - 1) >> bits), kBox);
+        const int share =
+            round_up(ceil_div(static_cast<int>(work_tile.features.size()), plan.cluster), kBox);
         tile.features = narrowed(
             work_tile.features, static_cast<int>(work_tile.features.first) + rank() * share, share);
       }
@@ -242,6 +240,24 @@ struct Link {
   }
 };
 
+// What a consumer of floats goes through.
+template <int kColumns>
+struct FloatSteps {
+  const Block<kColumns>& block;
+  Pipeline& pipeline;
+  Pipeline& pieces;
+  const PingPong& turns;
+  FloatRows rows;
+
+  // Waits for the next stage, and returns it.
+  __device__ __forceinline__ int take(Left<float>& x) const {
+    const int stage = pipeline.take();
+    x = rows.read(block.x(stage));
+    pieces.take();
+    return stage;
+  }
+};
+
 // The last product is left running, and its stage is returned.
 template <gmma::Major kX, gmma::Major kWeight, class T, int kColumns>
 __device__ __forceinline__ int start_products(SharedProduct<T, kColumns>& product,
@@ -263,21 +279,6 @@ __device__ __forceinline__ int start_products(SharedProduct<T, kColumns>& produc
   return running;
 }
 
-// Floats leave none running.
-template <bool kExact, int kColumns>
-__device__ __forceinline__ void add_products(FloatProduct<kColumns>& product, const FloatRows& rows,
-                                             const Block<kColumns>& block, Pipeline& pipeline,
-                                             Pipeline& pieces, int steps) {
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    const int stage = pipeline.take();
-    const Left<float> x = rows.read(block.x(stage));
-    pieces.take();
-    product.template add<kExact>(x, WeightPieces<kColumns>(block.weight(stage, 0)));
-    pipeline.release(stage);
-  }
-}
-
 template <class T, int kColumns, gmma::Major kX, gmma::Major kWeight, class Epilogue>
 __device__ __forceinline__ void consume(const typename Epilogue::Problem& problem,
                                         const Block<kColumns>& block, Pipeline& pipeline,
@@ -286,6 +287,7 @@ __device__ __forceinline__ void consume(const typename Epilogue::Problem& proble
   const LinearPlan& plan = block.plan;
   const int first_row = warp * kWarpRows / kBox * kBox;
   Link<T, kColumns> link{exchange, {block.epilogue_buffer(warp), plan.defers_stores}};
+  const PingPong turns(first_row / kBox, kIsFloat<T> && plan.x_rows > kBox ? 2 : 1);
 #pragma unroll 1
   for (; scheduler.await_tile(); scheduler.leave()) {
     const auto features = static_cast<unsigned>(scheduler.tile().features.size());
@@ -294,9 +296,10 @@ __device__ __forceinline__ void consume(const typename Epilogue::Problem& proble
     std::conditional_t<kIsFloat<T>, FloatProduct<kColumns>, SharedProduct<T, kColumns>> product;
     int running = -1;
     if constexpr (kIsFloat<T>) {
-      const FloatRows rows(warp * kWarpRows, problem.logits.x.is_transposed());
-      problem.logits.tf32 ? add_products<false>(product, rows, block, pipeline, pieces, steps)
-                          : add_products<true>(product, rows, block, pipeline, pieces, steps);
+      const FloatSteps<kColumns> own{
+          block, pipeline, pieces, turns, {warp * kWarpRows, problem.logits.x.is_transposed()}};
+      problem.logits.tf32 ? product.template add<false>(own, steps)
+                          : product.template add<true>(own, steps);
     } else {
       running = start_products<kX, kWeight>(product, block, pipeline, link.epilogue_buffer, steps,
                                             first_row);
@@ -316,6 +319,7 @@ __device__ __forceinline__ void consume(const typename Epilogue::Problem& proble
     epilogue.take(product.acc(), link);
   }
   link.epilogue_buffer.send_all();
+  turns.close();
   if constexpr (requires { Epilogue::close(); }) Epilogue::close();
 }
 

@@ -36,9 +36,9 @@ class PartialSums {
   template <int kColumns>
   __device__ __forceinline__ bool add_up(Accumulator<float, kColumns>& acc) const {
     constexpr int kVectors = kColumns / 2 / kQuad;  // Of a thread.
-    const int owner = warp_ & (blocks_ - 1);
+    const int owner = warp_ % blocks_;
     const auto slot = [&](int sender, int vector) {
-      const int inbox = (warp_ >> (__ffs(blocks_) - 1)) * (blocks_ - 1) + sender;
+      const int inbox = warp_ / blocks_ * (blocks_ - 1) + sender;
       return reinterpret_cast<float*>(memory_) +
              ((inbox * kVectors + vector) * kWarpSize + lane_index()) * kQuad;
     };
@@ -47,8 +47,7 @@ class PartialSums {
     if (rank_ != owner) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i)
-        inbox.send_vector(acc.values + kQuad * i, slot((rank_ - owner - 1) & (blocks_ - 1), i),
-                          owner);
+        inbox.send_vector(acc.values + kQuad * i, slot(rank_ - (rank_ > owner ? 1 : 0), i), owner);
       return false;
     }
     if (lane_index() == 0)

@@ -76,15 +76,35 @@ int hopper_columns(const Logits& logits, const LinearPlan& plan, const DeviceLim
          2 * row_tiles * ceil_div(logits.classes(), columns) <= limits.multiprocessors) {
     columns /= 2;
   }
-  return columns;
+  return getenv("COLS") ? atoi(getenv("COLS")) : columns;
 }
 
-// A cluster saves the second pass, unless too many of its blocks would have no classes.
-void split_classes(int64_t slices, LinearPlan& plan, const DeviceLimits& limits) {
+// That run at once, with a multiprocessor for each block. A cluster lies within a group of 16 or 18
+// of those, and about a tenth are left over.
+int clusters_of(int size, const DeviceLimits& limits) {
+  constexpr int kGroup = 16;
+  if (size <= 2) return limits.multiprocessors / size;
+  return std::max(limits.multiprocessors * 10 / 11 * (kGroup / size) / kGroup, 1);
+}
+
+// A cluster saves the second pass, unless too many of its blocks would have no classes. Beside a
+// product of floats that pass is short, and seldom worth one more wave.
+void split_classes(const Logits& logits, int64_t row_tiles, int64_t slices, LinearPlan& plan,
+                   const DeviceLimits& limits) {
+  constexpr int64_t kSecondPass = 128;  // The features that take as long.
   const int largest = std::min(limits.largest_cluster, sm90::kLargestLinearCluster);
   const int cluster = power_of_two_above(at_most(slices, 2 * largest));
-  plan.splits_classes = slices > 1 && cluster <= largest && 4 * slices >= 3 * int64_t{cluster};
-  if (plan.splits_classes) plan.cluster = cluster;
+  if (slices <= 1 || cluster > largest || 4 * slices < 3 * int64_t{cluster}) return;
+  const auto time = [&](int64_t waves, int64_t more) {
+    return static_cast<double>(waves) * static_cast<double>(logits.features() + more);
+  };
+  if (plan.has_floats() &&
+      time(ceil_div(row_tiles, clusters_of(cluster, limits)), 0) >
+          time(ceil_div(row_tiles * slices, limits.multiprocessors), kSecondPass)) {
+    return;
+  }
+  plan.splits_classes = true;
+  plan.cluster = cluster;
 }
 
 // With few tiles and many steps. That pays for adding up the blocks' sums, and even for a second
@@ -92,14 +112,14 @@ void split_classes(int64_t slices, LinearPlan& plan, const DeviceLimits& limits)
 void split_features(int64_t tiles, int steps, LinearPlan& plan, const DeviceLimits& limits) {
   constexpr int kFewestSteps = 3;  // Of a block.
   const int many_steps = plan.splits_classes && !plan.has_floats() ? 24 : 8;
-  int most = at_most(
-      std::min<int64_t>(limits.multiprocessors / std::max<int64_t>(tiles, 1), steps / kFewestSteps),
-      std::min(limits.largest_cluster, sm90::kLargestLinearCluster));
-  if (getenv("PARTS")) most = std::min(most, atoi(getenv("PARTS")));
-  if (most < 2 || steps < many_steps || plan.columns > sm90::kWidestFloats) return;
+  int cluster =
+      std::min({steps / kFewestSteps, limits.largest_cluster, sm90::kLargestLinearCluster});
+  if (getenv("PARTS")) cluster = std::min(cluster, atoi(getenv("PARTS")));
+  while (cluster > 1 && tiles > clusters_of(cluster, limits)) --cluster;
+  if (cluster < 2 || steps < many_steps || plan.columns > sm90::kWidestFloats) return;
   plan.splits_classes = false;
   plan.splits_features = true;
-  plan.cluster = static_cast<int>(std::bit_floor(static_cast<unsigned>(most)));
+  plan.cluster = cluster;
 }
 
 // TMA is slow to make up rows past the last. The tensor cores read 64 all the same, and
@@ -116,7 +136,7 @@ void size_x(int height, LinearPlan& plan) {
 LinearPlan with_stages(LinearPlan plan, const DeviceLimits& limits) {
   using namespace sm90;
   const int inboxes = ceil_div(plan.x_rows / kWarpRows, plan.cluster) * (plan.cluster - 1);
-  const int room = limits.shared_per_multiprocessor / plan.blocks() - kKiB - kSwizzleBytes;
+  const int room = limits.shared_per_multiprocessor / plan.sharers - kKiB - kSwizzleBytes;
   const int others = size_epilogue(plan, kLinearWarps) + plan.kept_bytes + kSwizzleBytes +
                      (plan.splits_classes ? kLinearWarps * plan.cluster * kInboxBytes : 0) +
                      (plan.splits_features ? inboxes * partial_sum_bytes(plan.columns) : 0);
@@ -175,10 +195,16 @@ LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits
   const int64_t slices = ceil_div(logits.classes(), plan.columns);
 
   if (plan.epilogue == EpilogueKind::kPlain || plan.epilogue == EpilogueKind::kGeneral)
-    if (!getenv("NOSPLIT")) split_classes(slices, plan, limits);
+    split_classes(logits, row_tiles, slices, plan, limits);
   if (plan.may_split_sums && !logits.is_invariant)
     split_features(matrices * row_tiles * slices, steps, plan, limits);
   size_x(logits.x.is_transposed() ? kLinearRows : height, plan);
+  // Few blocks each get all of a multiprocessor's stages.
+  plan.sharers = row_tiles * slices <= limits.multiprocessors &&
+                         (!plan.splits_classes || row_tiles <= clusters_of(plan.cluster, limits)) &&
+                         !getenv("SHARE")
+                     ? 1
+                     : plan.blocks();
   plan = with_stages(plan, limits);
   if (row_tiles * slices > blocks && !plan.has_floats())
     spend_on_many_tiles(logits, steps, plan, limits);

@@ -75,6 +75,7 @@ struct LinearPlan {
   // Hopper's kernel, and what only that has.
   bool hopper = false;
   int cluster = 1;
+  int sharers = 1;  // Blocks, of a multiprocessor's memory.
   // A cluster has whole rows, and shares its x; or one tile, and shares nothing. Otherwise it
   // shares its weight.
   bool splits_classes = false;

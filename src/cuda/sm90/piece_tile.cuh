@@ -5,6 +5,7 @@
 #include <cutlass/arch/barrier.h>
 
 #include "cuda/common/tiles.cuh"
+#include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/split.cuh"
 
 namespace softfuse::cuda::sm90 {
@@ -26,7 +27,7 @@ struct PieceTile {
   }
   [[nodiscard]] __device__ std::byte* end(int rows) const { return vector_at(rows, 0); }
 
-  // 8 neighbours. The thread then calls show_to_products(), and the block synchronises.
+  // 8 neighbours. Products see them after a fence for the async proxy, and a barrier.
   __device__ __forceinline__ void write(int row, int column, const float* values) const {
     std::uint32_t words[kPieces * kQuad];
 #pragma unroll
@@ -36,7 +37,9 @@ struct PieceTile {
     for (const Piece piece : {kHigh, kMiddle, kLow})
       store_piece(vector_at(row, column) + piece * kPieceVectors * kVectorBytes, words, piece);
   }
-  __device__ static void show_to_products() { cutlass::arch::fence_view_async_shared(); }
+
+  // Or the compiler would keep every descriptor of a loop in a register of each thread.
+  [[nodiscard]] __device__ PieceTile found_anew() const { return {held_in_register(data)}; }
 
   // The descriptors of a `step`'s 16 terms, which are columns, or else rows.
   [[nodiscard]] __device__ __forceinline__ std::uint64_t columns_at(Piece piece, int step) const {
@@ -54,51 +57,61 @@ struct PieceTile {
   }
 };
 
-// The block fills kRows of a tile, with zeros where the source has nothing. Neighbouring threads
-// take neighbouring rows, which lie in different banks.
+// kRows of a tile on their way through the block's registers, with zeros where the source has
+// nothing. Neighbouring threads take neighbouring rows, which lie in different banks.
 template <int kRows, bool kInterleaves, int kColumns>
-__device__ __forceinline__ void stage_pieces(PieceTile<kColumns> tile, const MatrixView& source) {
-  constexpr int kStride = kWarpgroup / kDepth<float> * kFragmentSize;  // Of a thread's columns.
-  constexpr int kAcross = kColumns / kStride;
-  constexpr int kFragments = kRows / kDepth<float> * kAcross;
-  const int first_row = warp_index() * 8 + lane_index() % 8;
-  const int first_column = lane_index() / 8 * kFragmentSize;
-  const auto row_of = [&](int i) { return first_row + i / kAcross * kDepth<float>; };
-  const auto column_of = [&](int i) { return first_column + i % kAcross * kStride; };
-  const auto source_row = [&](int i) { return kInterleaves ? interleaved(row_of(i)) : row_of(i); };
-  const auto has = [&](int i, int at) {
-    return source_row(i) < static_cast<int>(source.rows) &&
-           column_of(i) + at < static_cast<int>(source.columns);
-  };
-  const float* first = in_global_memory(reinterpret_cast<const float*>(source.data));
+class FetchedRows {
+ public:
+  FetchedRows() = default;
 
-  if (has_vectors<float>(source) && source.columns % kVector<float> == 0) {
-    float values[kFragments][kFragmentSize] = {};
+  __device__ __forceinline__ explicit FetchedRows(const MatrixView& source) {
+    const int row = kInterleaves ? interleaved(first_row()) : first_row();
+    const int rows = static_cast<int>(source.rows) - row;
+    const int columns = static_cast<int>(source.columns) - first_column();
+    const float* first =
+        in_global_memory(reinterpret_cast<const float*>(source.data)) + row * source.row_step;
+    const auto for_each = [&]<int kWidth>(std::integral_constant<int, kWidth>, const auto& load) {
 #pragma unroll
-    for (int i = 0; i < 2 * kFragments; ++i) {
-      const int at = i % 2 * kVector<float>;
-      if (has(i / 2, at))
-        load_aligned<kVector<float>>(
-            first + source_row(i / 2) * source.row_step + column_of(i / 2) + at,
-            values[i / 2] + at);
-    }
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) tile.write(row_of(i), column_of(i), values[i]);
-  } else {
-#pragma unroll 1
-    for (int i = 0; i < kFragments; ++i) {
-      float values[kFragmentSize];
-#pragma unroll
-      for (int at = 0; at < kFragmentSize; ++at)
-        values[at] =
-            has(i, at)
-                ? first[source_row(i) * source.row_step + (column_of(i) + at) * source.column_step]
-                : 0;
-      tile.write(row_of(i), column_of(i), values);
+      for (int i = 0; i < kFragments * kFragmentSize; i += kWidth) {
+        const int down = row_of(i / kFragmentSize);
+        const int across = column_of(i / kFragmentSize) + i % kFragmentSize;
+        if (down < rows && across < columns)
+          load(first + down * source.row_step, first_column() + across, values_ + i);
+      }
+    };
+    if (has_vectors<float>(source) && source.columns % kVector<float> == 0) [[likely]] {
+      for_each(std::integral_constant<int, kVector<float>>(),
+               [](const float* start, int column, float* values) {
+                 load_aligned<kVector<float>>(start + column, values);
+               });
+    } else {
+      for_each(std::integral_constant<int, 1>(), [&](const float* start, int column, float* value) {
+        *value = start[column * source.column_step];
+      });
     }
   }
-  tile.show_to_products();
-}
+
+  __device__ __forceinline__ void land(PieceTile<kColumns> tile) const {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i)
+      tile.from(row_of(i), column_of(i))
+          .write(first_row(), first_column(), values_ + i * kFragmentSize);
+  }
+
+ private:
+  static constexpr int kSide = kFloatBox;  // Of a square, of which a thread has one fragment.
+  static constexpr int kAcross = kColumns / kSide;
+  static constexpr int kFragments = kRows / kSide * kAcross;
+
+  __device__ static int first_row() {
+    return static_cast<int>(threadIdx.x / kWarpSize * 8 + threadIdx.x % 8);
+  }
+  __device__ static int first_column() { return lane_index() / 8 * kFragmentSize; }
+  __device__ static int row_of(int fragment) { return fragment / kAcross * kSide; }
+  __device__ static int column_of(int fragment) { return fragment % kAcross * kSide; }
+
+  float values_[kFragments * kFragmentSize] = {};
+};
 
 // sum += left times right transposed, over kBox columns; or if those are not the terms, left
 // transposed times right, over kBox rows. The result is kBox x kFloatBox, from `first` in `sum`.
@@ -110,6 +123,8 @@ __device__ __forceinline__ void add_shared_product(Accumulator<float, kAll>& sum
   const auto at = [](auto tile, Piece piece, int step) {
     return kMajor == gmma::Major::K ? tile.columns_at(piece, step) : tile.rows_at(piece, step);
   };
+  left = left.found_anew();
+  right = right.found_anew();
   Accumulator<float, kFloatBox> parts[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -131,6 +146,7 @@ __device__ __forceinline__ void multiply_add(Accumulator<float, kColumns>& acc,
                                              const Left<float>& left, PieceTile<kTileColumns> tile,
                                              int columns, bool /*tf32*/) {
   static_assert(!kTransposed);
+  tile = tile.found_anew();
   LeftPieces<true, kFloatBox> pieces([&](int half, int slot) { return left.words[half][slot]; });
 #pragma unroll
   for (int first = 0; first < kColumns; first += kBox) {

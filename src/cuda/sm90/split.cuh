@@ -69,14 +69,19 @@ class LeftPieces {
                          kWords);
   }
 
+  // The splitting is done by now.
+  __device__ __forceinline__ void pin() {
+#pragma unroll
+    for (int i = 0; i < (kExact ? kPieces : kPieces - 1) * kWords; ++i)
+      cute::warpgroup_fence_operand(words_[i]);
+  }
+
   // Starts acc = these times the operand whose descriptors are `right_at(piece, step)`.
   template <gmma::Major kRight, int kColumns, class RightAt>
   __device__ __forceinline__ void start_product(Accumulator<float, kColumns>& acc,
                                                 const RightAt& right_at) {
     using Mma = decltype(instruction_for<BFloat16, kColumns, kRight>());
-#pragma unroll
-    for (int i = 0; i < (kExact ? kPieces : kPieces - 1) * kWords; ++i)
-      cute::warpgroup_fence_operand(words_[i]);
+    pin();
     start_pieces<kExact, kTerms / 16>(
         acc, [&](Piece left, Piece right, int step, gmma::ScaleOut keeps) {
           const std::uint32_t* own = words_ + left * kWords + 4 * step;
