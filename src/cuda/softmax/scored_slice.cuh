@@ -8,13 +8,55 @@
 
 namespace softfuse::cuda {
 
+// The options are branches, and a kernel that jumps over most of its code waits for instructions.
+// So the usual calls get copies in which what the plan has checked is constant. nvcc does not carry
+// a __builtin_assume about a kernel's arguments that far.
+struct AnyCall {
+  static constexpr int kRegisters = 96;
+  static constexpr bool kIsUsual = false;
+  static constexpr bool kMayMask = true;
+
+  __device__ static RowEpilogue epilogue(const RowProblem& problem) { return problem.epilogue; }
+  __device__ static DType type_of(const Matrix& array) { return array.dtype; }
+  __device__ static DType type_of_mask(const Matrix& mask) { return mask.dtype; }
+  __device__ static int x_bytes(const SlicePlan& plan) { return plan.x_bytes; }
+  __device__ static int mask_bytes(const SlicePlan& plan) { return plan.mask_bytes; }
+  __device__ static int room_bytes(const SlicePlan& plan) { return plan.room_bytes; }
+};
+
+// See Plan::usual. `Mask` is void, Keep or T.
+template <class T, class Mask>
+struct UsualCall {
+  static constexpr int kRegisters = 72;
+  static constexpr bool kIsUsual = true;
+  static constexpr bool kMayMask = !std::is_void_v<Mask>;
+  static constexpr bool kHides = std::is_same_v<Mask, Keep>;
+
+  __device__ static RowEpilogue epilogue(const RowProblem& /*problem*/) {
+    return RowEpilogue::kSoftmax;
+  }
+  __device__ static DType type_of(const Matrix& /*array*/) { return dtype_of<T>(); }
+  __device__ static DType type_of_mask(const Matrix& /*mask*/) {
+    return kHides ? DType::kBool : dtype_of<T>();
+  }
+  __device__ static int x_bytes(const SlicePlan& /*plan*/) { return sizeof(T); }
+  __device__ static int mask_bytes(const SlicePlan& /*plan*/) {
+    if (!kMayMask) return 0;
+    return kHides ? 1 : sizeof(T);
+  }
+  __device__ static int room_bytes(const SlicePlan& /*plan*/) { return 2 * slot_bytes(sizeof(T)); }
+};
+
 // A lane's entries of a segment that has been staged, with its mask. They count from its start.
-class StagedFragment : public FragmentSlots<StagedFragment, kLaneSlots, kFragmentSize> {
+template <class Call>
+class StagedFragment : public FragmentSlots<StagedFragment<Call>, kLaneSlots, kFragmentSize> {
  public:
+  static constexpr bool kOnlyX = !Call::kMayMask;
   static constexpr int kPitch = kFragmentSize * kWarpSize;
 
   __device__ StagedFragment(const std::byte* mask, int begin, int end)
-      : FragmentSlots(own(), slots_between(begin - own(), end - own(), kPitch), kPitch),
+      : StagedFragment::FragmentSlots(
+            own(), StagedFragment::slots_between(begin - own(), end - own(), kPitch), kPitch),
         mask_(mask) {}
 
   // From any address.
@@ -22,7 +64,7 @@ class StagedFragment : public FragmentSlots<StagedFragment, kLaneSlots, kFragmen
     visit_loadable<float>(dtype, [&]<class T>(T /*element*/) {
       const auto read_all = [&](const auto& read) {
 #pragma unroll
-        for (int slot = 0; slot < kSize; slot += kFragmentSize)
+        for (int slot = 0; slot < kLaneSlots; slot += kFragmentSize)
           read(slot * kWarpSize, values + slot);
       };
       const T* first = reinterpret_cast<const T*>(staged) + own();
@@ -36,49 +78,13 @@ class StagedFragment : public FragmentSlots<StagedFragment, kLaneSlots, kFragmen
 
   __device__ __forceinline__ void load(const Matrix& mask, int64_t /*row_offset*/,
                                        float* values) const {
-    read(mask_, mask.dtype, values);
+    read(mask_, Call::type_of_mask(mask), values);
   }
 
  private:
   __device__ static int own() { return lane_index() * kFragmentSize; }
 
   const std::byte* mask_;
-};
-
-// The options are branches, and a kernel that jumps over most of its code waits for instructions.
-// So the usual calls get copies in which the compiler has been told what the plan has checked.
-struct AnyCall {
-  static constexpr int kRegisters = 96;
-  __device__ static void assume(const RowProblem& /*problem*/, const SlicePlan& /*plan*/) {}
-};
-
-// See Plan::usual. `Mask` is void, Keep or T.
-template <class T, class Mask>
-struct UsualCall {
-  static constexpr int kRegisters = 72;
-  static constexpr DType kType = dtype_of<T>();
-  static constexpr int kRoomBytes = 2 * slot_bytes(sizeof(T));
-
-  __device__ __forceinline__ static void assume(const RowProblem& problem, const SlicePlan& plan) {
-    __builtin_assume(problem.epilogue == RowEpilogue::kSoftmax);
-    __builtin_assume(problem.x.dtype == kType);
-    __builtin_assume(problem.out.dtype == kType);
-    __builtin_assume(plan.x_bytes == sizeof(T));
-    __builtin_assume(plan.room_bytes == kRoomBytes);
-    __builtin_assume(problem.x.entries.step[0] == 1);
-    __builtin_assume(problem.narrow_scorer.softcap == 0);
-    __builtin_assume(problem.temperature.data == nullptr);
-    const Matrix& mask = problem.masking.mask;
-    if constexpr (std::is_void_v<Mask>) {
-      __builtin_assume(mask.data == nullptr);
-      __builtin_assume(plan.mask_bytes == 0);
-    } else {
-      __builtin_assume(mask.data != nullptr);
-      __builtin_assume(mask.dtype == (std::is_same_v<Mask, Keep> ? DType::kBool : kType));
-      __builtin_assume(plan.mask_bytes == sizeof(Mask));
-      __builtin_assume(mask.entries.step[0] == 1);
-    }
-  }
 };
 
 template <class Call>
@@ -88,11 +94,12 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
 
   __device__ ScoredSlice(const RowProblem& problem, const SlicePlan& plan, int64_t row, int index,
                          int stage = 0)
-      : Base(problem, plan, row, index, stage, (Call::assume(problem, plan), plan.room_bytes)),
+      : Base(problem, plan, row, index, stage, Call::room_bytes(plan)),
         source_(problem.row<float>(row)),
-        x_(first_of(problem.x, source_.x_offset, plan.x_bytes)),
-        mask_(first_of(problem.masking.mask, source_.mask_offset, plan.mask_bytes)),
+        x_(first_of(problem.x, source_.x_offset, Call::x_bytes(plan))),
+        mask_(first_of(problem.masking.mask, source_.mask_offset, Call::mask_bytes(plan))),
         end_(length_) {
+    if (Call::kIsUsual) source_.scorer.softcap = 0;
     if (!problem.masking.narrows()) return;
     begin_ = static_cast<int>(clamped(source_.visible.first - start(), 0, length_));
     end_ = static_cast<int>(clamped(source_.visible.last - start(), 0, length_));
@@ -104,16 +111,14 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
   }
 
   __device__ __forceinline__ void normalise(State<float> state) const {
-    const auto whole =
-        Normaliser<float>::of(settled(state, problem_->masking.given), problem_->logs());
+    const auto whole = Normaliser<float>::of(settled(state, problem_->masking.given), logs());
     const auto scale = static_cast<float>(problem_->dropout.scale);
     const int64_t first = problem_->out.offset(problem_->rows, row_) + start();
     __syncwarp();
     for_each_segment([&](int segment) {
       Normaliser<float> own = whole;
-      if (!problem_->logs())
-        own.factor = whole.probability(this->segment_states()[segment].max) * scale;
-      visit_narrow_dtype(problem_->out.dtype, [&]<class Out>(Out /*element*/) {
+      if (!logs()) own.factor = whole.probability(this->segment_states()[segment].max) * scale;
+      visit_narrow_dtype(Call::type_of(problem_->out), [&]<class Out>(Out /*element*/) {
         auto* out = in_global_memory(reinterpret_cast<Out*>(problem_->out.data));
         write(segment, out + first + segment * kSegment, own);
       });
@@ -127,13 +132,14 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
   using Base::length_, Base::plan_, Base::problem_, Base::row_;
   using Scores = ThreadScores<float, kLaneSlots, kFragmentSize>;
   static constexpr int kFragments = kLaneSlots / kFragmentSize;
-  static constexpr int kFragmentPitch = StagedFragment::kPitch;
+  static constexpr int kFragmentPitch = StagedFragment<Call>::kPitch;
 
   struct Visible {
     int begin;
     int end;
   };
 
+  [[nodiscard]] __device__ bool logs() const { return !Call::kIsUsual && problem_->logs(); }
   [[nodiscard]] __device__ Visible visible_of(int segment) const {
     return {.begin = max(begin_ - segment * kSegment, 0),
             .end = min(end_ - segment * kSegment, kSegment)};
@@ -146,7 +152,7 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
     return staged_at(room(segment), x_);
   }
   [[nodiscard]] __device__ std::byte* mask_room(int segment) const {
-    return room(segment) + slot_bytes(plan_->x_bytes);
+    return room(segment) + slot_bytes(Call::x_bytes(*plan_));
   }
 
   __device__ void fetch(int segment) const {
@@ -163,12 +169,12 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
       stage_in<2>(target + ((phase_of(slice) + skipped) & -kVectorBytes), first + skipped,
                   visible.end * bytes - skipped, end, 0, 1);
     };
-    stage(room(segment), x_, plan_->x_bytes, problem_->x.end);
+    stage(room(segment), x_, Call::x_bytes(*plan_), problem_->x.end);
 
     const Matrix& mask = problem_->masking.mask;
-    if (plan_->mask_bytes == 0) return;
-    if (mask.entries.step[0] == 1) {
-      stage(mask_room(segment), mask_, plan_->mask_bytes, mask.end);
+    if (Call::mask_bytes(*plan_) == 0) return;
+    if (Call::kIsUsual || mask.entries.step[0] == 1) {
+      stage(mask_room(segment), mask_, Call::mask_bytes(*plan_), mask.end);
       return;
     }
     visit_loadable<float>(mask.dtype, [&]<class T>(T /*element*/) {
@@ -183,17 +189,18 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
 
   __device__ __forceinline__ Scores scores_of(int segment, Visible visible) const {
     Scores scores;
-    StagedFragment::read(staged_x(segment), problem_->x.dtype, scores.values);
-    const StagedFragment fragment(staged_at(mask_room(segment), mask_), visible.begin, visible.end);
+    StagedFragment<Call>::read(staged_x(segment), Call::type_of(problem_->x), scores.values);
+    const StagedFragment<Call> fragment(staged_at(mask_room(segment), mask_), visible.begin,
+                                        visible.end);
     // What was never staged would look extreme, and slow the mask down.
-    if (plan_->mask_bytes != 0) fragment.hide(scores.values, 0.0F);
+    if (Call::mask_bytes(*plan_) != 0) fragment.hide(scores.values, 0.0F);
     problem_->score(source_, fragment, scores.values);
     return scores;
   }
 
   __device__ __forceinline__ State<float> state_of(int segment) const {
     const Visible visible = visible_of(segment);
-    const bool exponentiates = problem_->epilogue == RowEpilogue::kSoftmax;
+    const bool exponentiates = Call::epilogue(*problem_) == RowEpilogue::kSoftmax;
     auto state = State<float>::empty();
     Scores values;
     if (visible.begin >= visible.end) {
@@ -204,7 +211,7 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
       state = exponentiates ? values.reduce<true>(LaneScope()) : values.reduce(LaneScope());
       if (problem_->dropout.active) drop(segment, values);
     }
-    if (problem_->reduces()) return state;
+    if (!Call::kIsUsual && problem_->reduces()) return state;
 
     __syncwarp();
     if (lane_index() == 0) this->segment_states()[segment] = state;
@@ -265,7 +272,6 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
   __device__ __forceinline__ void write(int segment, Out* out, Normaliser<float> normaliser) const {
     constexpr int kCount = kVector<Out>;
     constexpr int kUnits = kCount / 4;
-    const bool logs = problem_->logs();
     const int length = length_of(segment);
     const auto write_vectors = [&](int head, int vectors, int skip, bool log) {
       const int own = head + lane_index() * kCount;
@@ -294,17 +300,18 @@ class ScoredSlice : public Slice<ScoredSlice<Call>> {
       }
     };
     // The usual case, with every test folded away.
-    if (!logs && length == kSegment && phase_of(out) == 0) {
+    if (!logs() && length == kSegment && phase_of(out) == 0) {
       write_vectors(0, kSegment / kCount, 0, false);
       return;
     }
 
     const AlignedSplit split(out, length);
-    write_vectors(split.head, split.vectors, split.head % 4, logs);
+    write_vectors(split.head, split.vectors, split.head % 4, logs());
     if (split.vectors * kCount == length) return;
     if (const int edge = split.edge(lane_index()); edge < length) {
       const float value = kept(segment, edge / 4)[edge % 4];
-      out[edge] = narrow<Out>(logs ? normaliser.log_probability(value) : value * normaliser.factor);
+      out[edge] =
+          narrow<Out>(logs() ? normaliser.log_probability(value) : value * normaliser.factor);
     }
   }
 
