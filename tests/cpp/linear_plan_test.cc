@@ -36,7 +36,7 @@ TEST(LinearPlan, OnlySmallLogitsGoToMemory) {
     problem.k = k;
     return prefers_logits(problem, kH100);
   };
-  EXPECT_TRUE(prefers_logits(layer(256, 7168, 256), kH100));
+  EXPECT_TRUE(prefers_logits(layer(256, 7168, 256), kA100));
   EXPECT_FALSE(prefers_logits(layer(256, 768, 256), kH100));
   EXPECT_FALSE(prefers_logits(layer(16'384, 7168, 256), kH100));
   EXPECT_TRUE(choice(8, 7168, 256, 8));
@@ -44,6 +44,17 @@ TEST(LinearPlan, OnlySmallLogitsGoToMemory) {
   EXPECT_TRUE(choice(256, 768, 1000, 50));
   EXPECT_FALSE(choice(16'384, 768, 1000, 50));
   EXPECT_FALSE(choice(32, 4096, 128'256, 50));
+}
+
+TEST(LinearPlan, AClusterSharesTheFeaturesOfFewDeepTiles) {
+  LinearProblem problem = layer(256, 7168, 256);
+  EXPECT_TRUE(plan_linear(problem, kH100).splits_features);
+  EXPECT_EQ(plan_linear(problem, kH100).cluster, 8);
+  EXPECT_EQ(plan_linear(layer(256, 2048, 1000), kH100).cluster, 3);
+  EXPECT_FALSE(plan_linear(layer(256, 256, 256), kH100).splits_features);
+  EXPECT_FALSE(plan_linear(layer(16'384, 7168, 256), kH100).splits_features);
+  problem.logits.is_invariant = true;
+  EXPECT_FALSE(plan_linear(problem, kH100).splits_features);
 }
 
 TEST(LinearPlan, LogitsStayInABlockOrAClusterWhileTheyFit) {

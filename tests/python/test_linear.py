@@ -53,6 +53,16 @@ def test_rows_around_every_tile_edge(device, dtype):
         check(x, transposed(weight))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "classes"), [(20, 40), (130, 500), (250, 700), (256, 1000), (300, 1200)]
+)
+def test_few_tiles_of_many_features(best_device, dtype, rows, classes):
+    x, weight, bias = layer(best_device, dtype, rows, 1672, classes)
+    check_all(x, weight, bias)
+    check(x, transposed(weight), softcap=9.0)
+
+
 @pytest.mark.parametrize(("rows", "features"), [(3, 24), (9, 24), (6, 768)])
 def test_a_few_float32_rows_meet_the_bound_for_many_inputs(device, rows, features):
     _, weight, bias = layer(device, torch.float32, rows, features, 500)

@@ -1,6 +1,7 @@
 // softmax_matmul and its gradients for a very wide v. Its product takes so long that exponentiating
 // each tile again for each panel of columns costs more than a pass that writes some rows'
 // probabilities to scratch memory.
+#include "core/array_maps.h"
 #include "core/softmax/gradient.h"
 #include "cuda/common/blas.h"
 #include "cuda/linear/kernels.h"
@@ -83,6 +84,33 @@ RowProblem probabilities_for(const ValueGradientProblem& problem) {
   return rows;
 }
 
+// Of a dense copy of an upstream gradient that the products cannot read, such as that of a sum.
+int64_t upstream_bytes(const ValueGradientProblem& problem) {
+  const BatchedView& upstream = problem.upstream;
+  const bool suits = has_aligned_rows(upstream, problem.batch) &&
+                     has_separate_aligned_rows(upstream.first) &&
+                     (problem.batch.count == 1 || upstream.strides.step[0] != 0);
+  return suits ? 0 : problem.rows.count * problem.width() * size_of(problem.x.dtype);
+}
+
+BatchedView copy_upstream(const Queue& queue, const ValueGradientProblem& problem,
+                          std::byte* memory) {
+  const MatrixView& given = problem.upstream.first;
+  CopyMap map{.kept = {.rank = 3,
+                       .count = problem.rows.count * given.columns,
+                       .size = {given.columns, given.rows, problem.batch.count}},
+              .source = given.as_matrix(),
+              .width = map_shape(queue).fragment_size};
+  map.kept.find_inverses();
+  map.source.strides = {{given.column_step, given.row_step, problem.upstream.strides.step[0]}};
+  const BatchedView dense{{memory, given.dtype, given.rows, given.columns, given.columns, 1},
+                          {{given.rows * given.columns}}};
+  map.target = dense.first.as_matrix();
+  map.target.strides = dense_strides(map.kept);
+  run_map(queue, map);
+  return dense;
+}
+
 // The row operations that fill a panel: its states first, if those are wanted.
 template <class Visit>
 void for_each_pass(const MatmulProblem& problem, const Panel& panel,
@@ -142,7 +170,7 @@ void launch_panels(const Queue& queue, const MatmulProblem& problem, const Panel
 
 std::size_t panel_workspace_size(const Queue& queue, const ValueGradientProblem& problem,
                                  const PanelPlan& plan) {
-  return plan.bytes +
+  return plan.bytes + upstream_bytes(problem) +
          std::max(kBlasWorkspaceBytes, workspace_size(queue, probabilities_for(problem)));
 }
 
@@ -151,16 +179,19 @@ void launch_panels(const Queue& queue, const ValueGradientProblem& problem, cons
   const auto transposed = [](const EvenBatchedView& batched) {
     return EvenBatchedView{batched.first.transposed(), batched.step};
   };
-  std::byte* rest = workspace + plan.bytes;
+  const int64_t copied = upstream_bytes(problem);
+  const BatchedView upstream =
+      copied > 0 ? copy_upstream(queue, problem, workspace + plan.bytes) : problem.upstream;
+  std::byte* rest = workspace + plan.bytes + copied;
   const Panel all = whole(problem);
   const Span keys{0, problem.length()};
   run(queue, probabilities_for(problem), rest);
   multiply_panel(queue, problem, all, transposed(cut(problem.a_gradient, all, all.rows)),
-                 cut(problem.upstream, all, all.rows), cut(problem.fold.out, all, keys), rest);
+                 cut(upstream, all, all.rows), cut(problem.fold.out, all, keys), rest);
 
   for_each_panel(problem, plan, [&](const Panel& panel) {
     const EvenBatchedView of_probabilities = probabilities_in(workspace, problem, plan, panel);
-    multiply_panel(queue, problem, panel, cut(problem.upstream, panel, panel.rows),
+    multiply_panel(queue, problem, panel, cut(upstream, panel, panel.rows),
                    transposed(cut(problem.v, panel, keys)), of_probabilities, rest);
     GradientProblem rows{scores_of(problem, panel)};
     rows.from_output = true;

@@ -39,12 +39,9 @@ bool has_library_values(const MatmulSource& problem) {
 // Whether plain products over stored probabilities beat the fused backward pass.
 bool has_faster_products(const ValueGradientProblem& problem, const DeviceLimits& limits) {
   if (size_of(problem.x.dtype) == 2) return problem.width() > kTuning.widest_gradient;
-  const auto is_broadcast = [&](const BatchedView& batched) {
-    return problem.batch.count > 1 && batched.strides.step[0] == 0;
-  };
+  const bool shares_values = problem.batch.count > 1 && problem.v.strides.step[0] == 0;
   return limits.largest_cluster > 1 && problem.width() >= sm90::kFloatBox &&
-         problem.length() >= 2 * sm90::kBox && !is_broadcast(problem.v) &&
-         !is_broadcast(problem.upstream);
+         problem.length() >= 2 * sm90::kBox && !shares_values;
 }
 
 std::optional<PanelPlan> cut_into_panels(const MatmulSource& problem) {
@@ -322,8 +319,9 @@ std::optional<PanelPlan> plan_panels(const ValueGradientProblem& problem,
   if (!may_have_panels(problem) || !has_faster_products(problem, limits) ||
       problem.length() > kLongestRow || !has_whole_vectors || problem.sum_upstream.present() ||
       problem.a_gradient.first.data == nullptr || fold.summed.count != 1 || fold.kept.rank != 1 ||
-      problem.batch.count == 0 || !takes(problem.a_gradient) || !takes(problem.upstream) ||
-      !takes(fold.out) || !has_library_values(problem)) {
+      problem.batch.count == 0 || !takes(problem.a_gradient) ||
+      problem.upstream.first.dtype != problem.x.dtype || !takes(fold.out) ||
+      !has_library_values(problem)) {
     return std::nullopt;
   }
   return cut_into_panels(problem);
