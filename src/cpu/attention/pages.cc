@@ -41,12 +41,13 @@ void PagedRows::list(const PagedMatrix& source, Span keys, Span sight) {
   columns_ = source.first_slot.columns;
   if (count_ == 0) return;
   const PagePool& pool = source.pool;
+  const int64_t slot_bytes = pool.slot_step * size_of(dtype_);
   const int64_t last = std::min(keys.last + kListedAhead, sight.last);
   for (int64_t key = keys.first; key < last;) {
     const std::byte* start = source.row(key).data;
     const int64_t run = std::min(pool.size - key % pool.size, last - key);
-    for (int64_t i = 0; i < run; ++i, ++key)
-      starts_[key - keys.first] = start + i * pool.slot_step * size_of(dtype_);
+    for (int64_t i = 0; i < run; ++i) starts_[key - keys.first + i] = start + i * slot_bytes;
+    key += run;
   }
 }
 

@@ -60,16 +60,20 @@ ListedLines<T> lines_from(const RowList& list, int64_t line) {
   return {list.starts + line};
 }
 
-// The same place in the next lines. The hardware is slow to foresee so many short streams.
-template <class Lines>
-HWY_INLINE void fetch_ahead(const Lines& lines, int i, int64_t at) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(lines.next(i) + at * sizeof(*lines[0])), 0, 2);
+// The same place in kFetched of the next lines. The hardware is slow to foresee so many short
+// streams.
+template <int kFetched, class Lines>
+HWY_INLINE void fetch_ahead(const Lines& lines, int first, int64_t at) {
+  for (int i = first; i < first + kFetched; ++i) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(lines.next(i) + at * sizeof(*lines[0])), 0, 2);
+  }
 }
 
 // acc[i] += x . line i
-template <int kLines, bool kFetches, class Real, class Lines>
-HWY_NOINLINE void add_dots(Real* acc, const Real* x, const Lines lines, int64_t length) {
+template <int kLines, int kFetched, class Real, class Lines>
+HWY_NOINLINE void add_dots(Real* acc, const Real* x, const Lines lines, int64_t length,
+                           int first_fetched) {
   constexpr int kChain = 16 * kLanes<Real>;
   Vector<Real> totals[kLines];
   for (int i = 0; i < kLines; ++i) totals[i] = splat(Real{0});
@@ -78,9 +82,9 @@ HWY_NOINLINE void add_dots(Real* acc, const Real* x, const Lines lines, int64_t 
     for (int i = 0; i < kLines; ++i) dots[i] = splat(Real{0});
     const auto add = [&](int64_t at, const auto& vector_of) HWY_ATTR {
       const Vector<Real> factor = load<Real>(x + done + at);
+      fetch_ahead<kFetched>(lines, first_fetched, done + at);
       HWY_UNROLL(8)
       for (int i = 0; i < kLines; ++i) {
-        if constexpr (kFetches) fetch_ahead(lines, i, done + at);
         dots[i] = hn::MulAdd(factor, vector_of(lines[i] + done + at), dots[i]);
       }
     };
@@ -91,15 +95,16 @@ HWY_NOINLINE void add_dots(Real* acc, const Real* x, const Lines lines, int64_t 
 }
 
 // acc += x[i] * line i, for each i
-template <int kLines, bool kFetches, class Real, class Lines>
-HWY_NOINLINE void add_lines(Real* acc, const Real* x, const Lines lines, int64_t length) {
+template <int kLines, int kFetched, class Real, class Lines>
+HWY_NOINLINE void add_lines(Real* acc, const Real* x, const Lines lines, int64_t length,
+                            int first_fetched) {
   Vector<Real> factors[kLines];
   for (int i = 0; i < kLines; ++i) factors[i] = splat(x[i]);
   for_each_vector<Real>(length, [&](int64_t at, const auto& vector_of) HWY_ATTR {
     Vector<Real> sum = splat(Real{0});
+    fetch_ahead<kFetched>(lines, first_fetched, at);
     HWY_UNROLL(8)
     for (int i = 0; i < kLines; ++i) {
-      if constexpr (kFetches) fetch_ahead(lines, i, at);
       sum = hn::MulAdd(factors[i], vector_of(lines[i] + at), sum);
     }
     store<Real>(hn::Add(load<Real>(acc + at), sum), acc + at);
@@ -115,15 +120,26 @@ void multiply_by_lines(const Tile<Real>& result, const Tile<Real>& x, int64_t ro
     const auto take = [&]<int kLines>(std::integral_constant<int, kLines>) HWY_ATTR {
       for (; line + kLines <= lines.rows; line += kLines) {
         const auto first = lines_from<T>(lines, line);
-        const auto add = [&]<bool kFetches>(int64_t row, std::bool_constant<kFetches>) HWY_ATTR {
-          if (by_class) {
-            add_dots<kLines, kFetches>(result[row] + line, x[row], first, lines.columns);
-          } else {
-            add_lines<kLines, kFetches>(result[row], x[row] + line, first, lines.columns);
+        int64_t row = 0;
+        const auto add = [&]<int kFetched>(int64_t last,
+                                           std::integral_constant<int, kFetched>) HWY_ATTR {
+          for (; row < last; ++row) {
+            const auto fetched = static_cast<int>(row) * kFetched;
+            if (by_class) {
+              add_dots<kLines, kFetched>(result[row] + line, x[row], first, lines.columns, fetched);
+            } else {
+              add_lines<kLines, kFetched>(result[row], x[row] + line, first, lines.columns,
+                                          fetched);
+            }
           }
         };
-        add(0, std::true_type());
-        for (int64_t row = 1; row < rows; ++row) add(row, std::false_type());
+        // Rows share the fetching, or memory would idle through all but the first.
+        if (kLines > 1 && rows >= kLines / 2) {
+          add(kLines / 2, std::integral_constant<int, std::min(kLines, 2)>());
+        } else {
+          add(1, std::integral_constant<int, kLines>());
+        }
+        add(rows, std::integral_constant<int, 0>());
       }
     };
     take(std::integral_constant<int, kLinesAtOnce>());
