@@ -80,7 +80,7 @@ class KeyColumns {
   unsigned lane_;
 };
 
-template <class T, class Storage, Options kOptions>
+template <class T, class Storage, CompiledOptions kOptions>
 class TransposedScores {
  public:
   static constexpr int kRows = Storage::kRows;
@@ -196,8 +196,8 @@ class TransposedScores {
 
  private:
   using Scorer = TileScorer<kOptions>;
-  static constexpr bool kPlain = kOptions == Options::kNone;
-  static constexpr bool kDrops = kOptions == Options::kAll;
+  static constexpr bool kPlain = kOptions == CompiledOptions::kNone;
+  static constexpr bool kDrops = kOptions == CompiledOptions::kAll;
 
   [[nodiscard]] __device__ bool has(unsigned flag) const { return (flags_ & flag) != 0; }
   [[nodiscard]] __device__ bool caps() const { return Scorer(problem_).caps(); }

@@ -14,7 +14,7 @@
 namespace softfuse::cuda::sm90 {
 namespace {
 
-template <class T, class Storage, Options kOptions>
+template <class T, class Storage, CompiledOptions kOptions>
 class BackwardConsumer {
  public:
   __device__ BackwardConsumer(const AttentionGradientProblem& problem,
@@ -82,7 +82,7 @@ class BackwardConsumer {
   }
 
   __device__ __forceinline__ Stage take() const {
-    if (kOptions == Options::kAll)
+    if (kOptions == CompiledOptions::kAll)
       Barrier::wait(&storage_.drawn[row_pipeline_.stage()], row_pipeline_.lap());
     const int index = row_pipeline_.take();
     const auto flags = static_cast<int>(storage_.visits[index].flags);
@@ -239,7 +239,7 @@ __device__ __forceinline__ void draw_dropout(const AttentionGradientProblem& pro
   }
 }
 
-template <class T, class Storage, Options kOptions>
+template <class T, class Storage, CompiledOptions kOptions>
 __global__ __launch_bounds__(block_threads(kOptions, 2), 1) void hopper_backward_kernel(
     int64_t /*first_block*/, const __grid_constant__ BackwardMaps maps,
     const __grid_constant__ AttentionGradientProblem problem,
@@ -256,8 +256,8 @@ __global__ __launch_bounds__(block_threads(kOptions, 2), 1) void hopper_backward
   await_previous_kernel();
 
   // Options need all the registers that the consumers can get, and the producer then spills.
-  constexpr bool kPlain = kOptions == Options::kNone;
-  constexpr bool kDrops = kOptions == Options::kAll;
+  constexpr bool kPlain = kOptions == CompiledOptions::kNone;
+  constexpr bool kDrops = kOptions == CompiledOptions::kAll;
   constexpr int kProducerRegisters = !kDrops && (kPlain || Storage::kSize > 2 * kBox) ? 40 : 24;
   constexpr int kConsumerRegisters = kDrops || kProducerRegisters == 40 ? 232 : 240;
   if (const int warp = warp_index(); kDrops && warp >= kConsumerWarps + kWarpsInGroup) {
@@ -278,7 +278,7 @@ __global__ __launch_bounds__(block_threads(kOptions, 2), 1) void hopper_backward
   }
 }
 
-template <class T, int kSize, Options kOptions>
+template <class T, int kSize, CompiledOptions kOptions>
 void launch_mainloop(const Queue& queue, const AttentionGradientProblem& problem,
                      const HopperBackwardPlan& plan) {
   constexpr int kRows = backward_rows(kSize);
@@ -303,9 +303,9 @@ void launch_five_products(const Queue& queue, const AttentionGradientProblem& pr
   clear_tables(queue, plan);
   launch_row_notes(queue, problem, plan);
   visit_type_and_size(shape, [&]<class T, class Size>(T, Size) {
-    auto* launch_own = launch_mainloop<T, Size::value, Options::kAllButDropout>;
-    if (shape.plain) launch_own = launch_mainloop<T, Size::value, Options::kNone>;
-    if (problem.dropout.active) launch_own = launch_mainloop<T, Size::value, Options::kAll>;
+    auto* launch_own = launch_mainloop<T, Size::value, CompiledOptions::kAllButDropout>;
+    if (shape.plain) launch_own = launch_mainloop<T, Size::value, CompiledOptions::kNone>;
+    if (problem.dropout.active) launch_own = launch_mainloop<T, Size::value, CompiledOptions::kAll>;
     launch_own(queue, problem, plan);
   });
   if (problem.wants_queries()) launch_query_gradient(queue, problem, shape, plan);

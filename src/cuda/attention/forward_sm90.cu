@@ -31,12 +31,12 @@ enum class Loads : std::uint8_t { kKeys, kValues, kBoth };
 
 // The pipeline's stages are followed by those of q, with a tile for each warpgroup, then by the
 // warps' spare memory, the assignments, and dropout's stages.
-template <class Problem, class T, int kSize, Options kOptions>
+template <class Problem, class T, int kSize, CompiledOptions kOptions>
 struct Attention {
   static constexpr int kKeys = attention_keys(kSize);
-  static constexpr bool kMayMask = kOptions != Options::kNone;
+  static constexpr bool kMayMask = kOptions != CompiledOptions::kNone;
   static constexpr bool kMayScale = kIsPaged<Problem> && kMayMask;
-  static constexpr int kWidest = (kOptions == Options::kAll ? 2 : 4) * kBox;
+  static constexpr int kWidest = (kOptions == CompiledOptions::kAll ? 2 : 4) * kBox;
   using Queries = BoxTile<kBox, kSize>;
   using Keys = BoxTile<kKeys, kSize>;
   using Rows = SoftmaxRows<T, kKeys, kOptions>;
@@ -176,7 +176,7 @@ struct Attention {
   }
   [[nodiscard]] __device__ std::byte* spare(int warp) const {
     return queries(query_stages(kSize), 0).data +
-           warp * spare_bytes(kSize, kOptions == Options::kAll);
+           warp * spare_bytes(kSize, kOptions == CompiledOptions::kAll);
   }
 
   [[nodiscard]] __device__ Work* works() const {
@@ -192,7 +192,7 @@ struct Attention {
   }
 
   __device__ __forceinline__ SlotBits take_kept(int warp) const {
-    if (kOptions != Options::kAll || !problem.dropout.active) return {};
+    if (kOptions != CompiledOptions::kAll || !problem.dropout.active) return {};
     const int stage = kept_pipeline.take();
     const SlotBits own = kept(stage).own(warp * kWarpRows);
     kept_pipeline.release_own_reads(stage);
@@ -336,11 +336,11 @@ struct Attention {
   }
 };
 
-template <class Problem, class T, int kSize, Options kOptions, int kMostGroups = 2>
+template <class Problem, class T, int kSize, CompiledOptions kOptions, int kMostGroups = 2>
 __global__ __launch_bounds__(block_threads(kOptions, kMostGroups), 1) void hopper_attention_kernel(
     int64_t /*first_block*/, const __grid_constant__ AttentionFeed feed,
     const __grid_constant__ Problem problem, const __grid_constant__ MatmulPlan plan) {
-  constexpr bool kMayDrop = kOptions == Options::kAll;
+  constexpr bool kMayDrop = kOptions == CompiledOptions::kAll;
   __shared__ PipelineBarriers barriers[4];
   PipelineBarriers* held = held_in_register(barriers);
   const int consumer_warps = plan.tiling.rows / kWarpRows;
@@ -384,12 +384,13 @@ template <class T, int kSize, class Problem>
 auto kernel_for(const Problem& problem, const MatmulPlan& plan) {
   if constexpr (!kIsPaged<Problem>) {
     if (plan.tiling.rows == 3 * kBox)
-      return hopper_attention_kernel<Problem, T, kBox, Options::kNone, 3>;
+      return hopper_attention_kernel<Problem, T, kBox, CompiledOptions::kNone, 3>;
     if (needs_all_options(problem))
-      return hopper_attention_kernel<Problem, T, kSize, Options::kAll>;
+      return hopper_attention_kernel<Problem, T, kSize, CompiledOptions::kAll>;
   }
-  return plan.plain ? hopper_attention_kernel<Problem, T, kSize, Options::kNone>
-                    : hopper_attention_kernel<Problem, T, kSize, Options::kCapAndBooleanMask>;
+  return plan.plain
+             ? hopper_attention_kernel<Problem, T, kSize, CompiledOptions::kNone>
+             : hopper_attention_kernel<Problem, T, kSize, CompiledOptions::kCapAndBooleanMask>;
 }
 
 // Unlike a memset, it lets the next kernel's start overlap the end of the one before.

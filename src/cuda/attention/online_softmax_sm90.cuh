@@ -47,7 +47,7 @@ class SeenKeys {
   int common_last_;
 };
 
-template <class T, int kKeys, Options kOptions>
+template <class T, int kKeys, CompiledOptions kOptions>
 class SoftmaxRows {
  public:
   __device__ __forceinline__ SoftmaxRows(const AttentionProblem& problem, int64_t matrix,
@@ -179,13 +179,13 @@ class SoftmaxRows {
   static constexpr int kChains = 2;
 
   [[nodiscard]] __device__ bool hides() const {
-    return reads_mask_ && (kOptions != Options::kAll || has_boolean_mask(problem_));
+    return reads_mask_ && (kOptions != CompiledOptions::kAll || has_boolean_mask(problem_));
   }
   [[nodiscard]] __device__ bool stages_bias() const {
-    return kOptions == Options::kAll && bias_stage_ != nullptr;
+    return kOptions == CompiledOptions::kAll && bias_stage_ != nullptr;
   }
   [[nodiscard]] __device__ bool drops() const {
-    return kOptions == Options::kAll && problem_.dropout.active;
+    return kOptions == CompiledOptions::kAll && problem_.dropout.active;
   }
 
   __device__ __forceinline__ static float largest_of(float* row) {

@@ -8,11 +8,11 @@
 namespace softfuse::cuda::sm90 {
 
 // The options that a kernel has code and registers for, beside those that hide a range.
-enum class Options : std::uint8_t { kNone, kCapAndBooleanMask, kAllButDropout, kAll };
+enum class CompiledOptions : std::uint8_t { kNone, kCapAndBooleanMask, kAllButDropout, kAll };
 
 // Of a block. Beside those of the consumers, one is the producer's and one may be dropout's.
-SOFTFUSE_INLINE constexpr int block_threads(Options options, int consumer_warpgroups) {
-  return (consumer_warpgroups + (options == Options::kAll ? 2 : 1)) * kWarpgroup;
+SOFTFUSE_INLINE constexpr int block_threads(CompiledOptions options, int consumer_warpgroups) {
+  return (consumer_warpgroups + (options == CompiledOptions::kAll ? 2 : 1)) * kWarpgroup;
 }
 
 // A bit for each slot of a thread's two rows. Bits become predicates several at a time.
@@ -49,13 +49,13 @@ struct SlotBits {
 
 // The score functor. It leaves values that are the scores but for a positive factor, which the
 // exponential takes for free. How a bias and a mask reach a thread depends on the pass.
-template <Options kOptions>
+template <CompiledOptions kOptions>
 class TileScorer {
  public:
   __device__ explicit TileScorer(const ScoreSource& problem) : scorer_(problem.narrow_scorer) {}
 
   [[nodiscard]] __device__ bool caps() const {
-    return kOptions != Options::kNone && scorer_.caps();
+    return kOptions != CompiledOptions::kNone && scorer_.caps();
   }
 
   // Returns the factor. If the `tile` has a bias, its `add_bias()` hands each stretch of it to the
@@ -68,7 +68,7 @@ class TileScorer {
       values.map([&](int /*half*/, int /*slot*/, float raw) { return fast_tanh(scorer_, raw); });
       factor = scorer_.softcap;
     }
-    if (kOptions > Options::kCapAndBooleanMask && tile.adds()) {
+    if (kOptions > CompiledOptions::kCapAndBooleanMask && tile.adds()) {
       tile.add_bias(values, Biaser{scorer_, factor});
       factor = 1;
     }
