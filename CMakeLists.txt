@@ -59,6 +59,9 @@ add_library(softfuse_objects OBJECT
   src/cpu/matmul/forward.cc
   src/cpu/parallel.cc
   src/cpu/sample/steps.cc
+  src/cpu/simd/engine.cc
+  src/cpu/simd/pack.cc
+  src/cpu/simd/pairs.cc
   src/cpu/softmax/column_tiles.cc
   src/cpu/softmax/forward.cc
   src/cpu/softmax/row_tiles.cc

@@ -6,10 +6,15 @@
 
 namespace softfuse::cpu {
 
-enum class Isa : std::uint8_t { kBaseline, kAvx2, kAvx512 };
+// The last two run the code for AVX-512, with other engines for its products.
+enum class Isa : std::uint8_t { kBaseline, kAvx2, kAvx512, kAvx512Bf16, kAmx };
 
 // The best that this CPU has and the cap allows.
 Isa current_isa();
+
+// Asks Linux, once, to let the process use AMX. That enlarges its signal frames, so it waits for
+// the first product that would gain.
+bool request_amx();
 
 // Picks among one function's versions; those that the build lacks are null.
 template <class Function>

@@ -25,8 +25,40 @@ HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
+// Many short sums side by side, as the parts of a product leave them.
+bool has_adjacent_sums(const SumMap& map) {
+  constexpr int kFewest = 16;
+  return map.parts() == 1 && !map.is_mean && !map.total_weight.present() && map.summed.rank == 1 &&
+         map.kept.size[0] >= kFewest;
+}
+
+void add_adjacent_sums(const SumMap& map, int64_t first, int64_t last) {
+  const int64_t length = map.kept.size[0];
+  const int64_t step = map.kept_terms.step[0];
+  alignas(kCacheLine) double sums[Fragment::kSize];
+  while (first < last) {
+    const auto count = static_cast<int>(
+        std::min<int64_t>({last - first, length - first % length, Fragment::kSize}));
+    const double* terms = map.terms + offset_of(map.kept, map.kept_terms, first);
+    std::fill_n(sums, count, 0.0);
+    for (int64_t term = 0; term < map.summed.count; ++term) {
+      const double* own = terms + term * map.summed_terms.step[0];
+      for (int i = 0; i < count; ++i) sums[i] += own[i * step];
+    }
+    scatter(sums, Line::of(map.out, map.out.offset(map.kept, first), map.out.strides.step[0]),
+            count);
+    first += count;
+  }
+}
+
 template <class Map>
 void solve_work_tiles(const Map& map, int64_t first, int64_t last) {
+  if constexpr (std::is_same_v<Map, SumMap>) {
+    if (has_adjacent_sums(map)) {
+      add_adjacent_sums(map, first, last);
+      return;
+    }
+  }
   for (int64_t item = first; item < last; ++item) map.template solve<Fragment>(item);
 }
 

@@ -53,6 +53,10 @@ class BackendTest : public ::testing::TestWithParam<std::tuple<std::string, DTyp
     } else {
       cap_cpu_instruction_set(backend);
       if (cpu_instruction_set() != backend) GTEST_SKIP() << "this CPU lacks " << backend;
+      const bool is_like_avx512 =
+          dtype() != DType::kBFloat16 &&
+          (backend == "avx512bf16" || (backend == "amx" && dtype() != DType::kFloat32));
+      if (is_like_avx512) GTEST_SKIP() << "this type runs the code of avx512";
     }
   }
 
@@ -77,8 +81,9 @@ inline std::string name_of(const ::testing::TestParamInfo<BackendTest::ParamType
 }
 
 auto every_backend_with(auto... types) {
-  return ::testing::Combine(::testing::Values("baseline", "avx2", "avx512", "hopper", "portable"),
-                            ::testing::Values(types...));
+  return ::testing::Combine(
+      ::testing::Values("baseline", "avx2", "avx512", "avx512bf16", "amx", "hopper", "portable"),
+      ::testing::Values(types...));
 }
 
 inline auto every_backend_and_type() {

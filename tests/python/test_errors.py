@@ -193,7 +193,7 @@ def test_bad_thread_counts():
     ("level", "expected"),
     [
         ("baseline", "cpu: baseline"),
-        ("sse9", "SOFTFUSE_CPU_ISA is 'sse9'; expected one of baseline"),
+        ("sse9", "CPU_ISA is 'sse9'; expected one of baseline avx2 avx512 avx512bf16 amx"),
     ],
 )
 def test_the_environment_caps_the_instruction_set(level, expected):

@@ -38,7 +38,6 @@ void mainloop(const AttentionGradientProblem& problem, int64_t index, std::byte*
   if (problem.wants_scores()) acc.clear(target.rows);
   if (problem.wants_values()) value_acc.clear(target.rows);
   const auto add = [&](const ScoreTile& tile) HWY_ATTR {
-    steps.load_rows(tile);
     steps.make_dots(tile, dots);
     if (problem.side == Side::kScores) {
       steps.add_scores(problem, tile, dots, acc);
@@ -110,7 +109,6 @@ class HeadLoop {
     if (of_residues != nullptr) {
       residues_.clear(rows);
       for_each_seen_tile(all_.of_queries, work_tile, [&](const ScoreTile& tile) HWY_ATTR {
-        steps_.load_rows(tile);
         steps_.make_dots(tile, dots_of(tile));
         steps_.add_scores(*of_residues, tile, dots_of(tile), within(residues_, tile));
       });
@@ -122,7 +120,6 @@ class HeadLoop {
     }
     query_acc_.clear(rows);
     for_each_seen_tile(all_.of_queries, work_tile, [&](const ScoreTile& tile) HWY_ATTR {
-      steps_.load_rows(tile);
       if (of_residues == nullptr) steps_.make_dots(tile, dots_of(tile));
       steps_.add_products(tile, dots_of(tile),
                           {within(query_acc_, tile), key_acc_.from(tile.keys.first, 0),
@@ -170,9 +167,13 @@ namespace {
 
 int64_t operand_bytes(const AttentionGradientProblem& problem) {
   const TileSizes sizes(problem);
-  return sizes.bytes(sizes.rows + sizes.keys, problem.depth()) +
-         sizes.bytes(sizes.rows, problem.width()) + sizes.strip_bytes(problem.depth(), sizes.keys) +
-         sizes.strip_bytes(problem.width(), sizes.keys);
+  const int64_t side = std::max(sizes.rows, sizes.keys);
+  int64_t bytes = sizes.left_bytes(side, side) + sizes.right_bytes(sizes.keys, problem.depth());
+  for (const int64_t size : {problem.depth(), problem.width()}) {
+    bytes += sizes.left_bytes(sizes.rows, size) + sizes.right_bytes(sizes.rows, size) +
+             sizes.right_bytes(size, sizes.keys);
+  }
+  return bytes;
 }
 
 int64_t thread_bytes(const AttentionGradientProblem& problem) {
@@ -199,7 +200,7 @@ int team_for_heads(int threads, const AttentionGradientProblem& of_keys) {
 
 // A tile has all columns.
 Tiling tiling(int /*threads*/, const AttentionGradientProblem& problem) {
-  return {.rows = kProductRows / 2,
+  return {.rows = engine_of(problem) == Engine::kAmx ? 4 * kAmxBlock : kProductRows / 2,
           .keys = kProductKeys / 2,
           .columns = static_cast<int>(std::max<int64_t>({problem.depth(), problem.width(), 1})),
           .slots = 32,

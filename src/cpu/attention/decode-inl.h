@@ -33,8 +33,8 @@ class DecodingHead {
   }
 
   void add_dots(Span some) const {
-    multiply_by_lines(rows.scores.from(0, some.first), rows.queries, rows.count(), listed_.of(some),
-                      true);
+    multiply_by_lines(rows.scores.from(0, some.first), rows.queries.tile(), rows.count(),
+                      listed_.of(some), true);
   }
 
   void begin_values() {

@@ -10,7 +10,7 @@
 #include "core/attention/attention.h"
 #include "cpu/matmul/work_tiles.h"
 #include "cpu/simd/few_rows-inl.h"
-#include "cpu/simd/strip-inl.h"
+#include "cpu/simd/operands-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -19,10 +19,11 @@ template <class Real>
 class Dots {
  public:
   // The way follows from a head's queries, which the two passes agree on however they tile it.
+  // Takes right_bytes() from the front of `scratch`.
   template <class Problem>
   Dots(std::byte*& scratch, const Attending<Problem>& problem, int64_t depth, int64_t keys)
-      : transposed_(scratch, depth, keys),
-        queries_(problem.is_invariant ? kManyQueries : problem.queries) {}
+      : queries_(problem.is_invariant ? kManyQueries : problem.queries),
+        transposed_(scratch, engine_of(problem), depth, keys) {}
 
   void load(const MatrixView& keys) {
     keys_ = keys;
@@ -30,22 +31,18 @@ class Dots {
   }
 
   // Of `rows` of `left` with `some` of the keys, which begin at a whole vector.
-  void take(const Tile<Real>& dots, const Tile<Real>& left, int64_t rows, Span some) const {
+  void take(const Tile<Real>& dots, const LeftTile<Real>& left, int64_t rows, Span some) const {
     const int64_t depth = keys_.columns;
     if (reads_in_place()) {
       dots.clear(rows);
-      multiply_few_rows(dots, left, rows, keys_.cut(some, {0, depth}));
+      multiply_few_rows(dots, left.tile(), rows, keys_.cut(some, {0, depth}));
       return;
     }
     // A library's product of few rows has short chains of additions, and so smaller errors to
     // match.
     const int64_t chain = queries_ < kManyQueries ? 32 : longest_chain(depth);
-    const Tile<Real> right = transposed_.tile().from(0, some.first);
-    multiply(dots, Left<Real>::of(left), right, rows, some.size(), std::min(depth, chain));
-    for (int64_t done = chain; done < depth; done += chain) {
-      multiply_add(dots, Left<Real>::of(left.from(0, done)), right.from(done, 0), rows, some.size(),
-                   std::min(depth - done, chain));
-    }
+    multiply(dots, left, transposed_.from(0, some.first), rows, some.size(), depth,
+             {.adds = false, .chain = chain});
   }
 
  private:
@@ -55,8 +52,8 @@ class Dots {
     return queries_ <= kFewQueries && keys_.column_step == 1;
   }
 
-  Strip<Real> transposed_;
   int64_t queries_;
+  RightTile<Real> transposed_;
   MatrixView keys_{};
 };
 

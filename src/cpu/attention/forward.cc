@@ -25,9 +25,12 @@ class WorkTile {
   WorkTile(const Problem& problem, const MatmulWorkTile& work_tile, const TileSizes& sizes,
            std::byte* scratch)
       : problem_(problem),
+        scope_(sizes.engine),
+        band_rows_(sizes.band_rows()),
         rows_(problem, work_tile, sizes, scratch),
         dots_(scratch, problem, problem.depth(), sizes.keys),
-        values_(scratch, sizes.keys, sizes.columns),
+        weights_(scratch, sizes.engine, band_rows_, sizes.keys),
+        values_(scratch, sizes.engine, sizes.keys, sizes.columns),
         gathered_k_(scratch),
         gathered_v_(scratch + gathered_bytes(problem, problem.depth())) {}
 
@@ -54,27 +57,31 @@ class WorkTile {
         rows_.count() <= kFewQueries && v.column_step == 1 && !problem_.is_invariant;
     dots_.load(k);
     if (!reads_in_place) values_.load(v);
-    for (int64_t first = 0; first < rows_.count(); first += kBandRows) {
-      const Span band = overlap({0, rows_.count()}, {first, first + kBandRows});
+    for (int64_t first = 0; first < rows_.count(); first += band_rows_) {
+      const Span band = overlap({0, rows_.count()}, {first, first + band_rows_});
       const Span seen = rows_.seen_by(band, tile);
       if (seen.size() == 0) continue;
-      const Span own{(seen.first - tile.first) & -kLanes<Real>, seen.last - tile.first};
-      dots_.take(rows_.scores, rows_.queries.from(first, 0), band.size(), own);
+      const Span own{(seen.first - tile.first) & -values_.step(), seen.last - tile.first};
+      dots_.take(rows_.scores, rows_.queries.from(first), band.size(), own);
       rows_.exponentiate_band(band, {tile.first + own.first, seen.last});
       const Tile<Real> acc = rows_.acc.from(first, 0);
       if (reads_in_place) {
         multiply_few_rows(acc, rows_.weights, band.size(), v.cut(own, {0, v.columns}).transposed());
       } else {
-        multiply_add(acc, Left<Real>::of(rows_.weights), values_.from(own.first, 0), band.size(),
-                     rows_.columns(), own.size());
+        weights_.borrow(rows_.weights.view(band.size(), own.size()));
+        multiply(acc, weights_, values_.from(own.first, 0), band.size(), rows_.columns(),
+                 own.size());
       }
     }
   }
 
   const Problem& problem_;
+  EngineScope scope_;
+  int64_t band_rows_;
   AttendingRows<Real, Problem> rows_;
   Dots<Real> dots_;
-  Tile<Real> values_;
+  LeftTile<Real> weights_;
+  RightTile<Real> values_;
   std::byte* gathered_k_;
   std::byte* gathered_v_;
 };
@@ -108,7 +115,7 @@ namespace {
 
 // Of AttendingRows.
 int64_t attending_bytes(const TileSizes& sizes, int64_t depth) {
-  return sizes.bytes(sizes.rows, depth) + sizes.bytes(2 * sizes.band_rows(), sizes.keys) +
+  return sizes.left_bytes(sizes.rows, depth) + sizes.bytes(2 * sizes.band_rows(), sizes.keys) +
          sizes.bytes(sizes.rows, sizes.columns) + sizes.row_state_bytes();
 }
 
@@ -116,9 +123,10 @@ template <class Problem>
 int64_t thread_bytes(const Problem& problem, int64_t bundle) {
   const TileSizes sizes(problem);
   const int64_t depth = problem.depth();
-  return std::max(attending_bytes(sizes, depth) + sizes.strip_bytes(depth, sizes.keys) +
-                      sizes.bytes(sizes.keys, sizes.columns) + gathered_bytes(problem, depth) +
-                      gathered_bytes(problem, sizes.columns),
+  return std::max(attending_bytes(sizes, depth) + sizes.right_bytes(depth, sizes.keys) +
+                      sizes.left_bytes(sizes.band_rows(), sizes.keys) +
+                      sizes.right_bytes(sizes.keys, sizes.columns) +
+                      gathered_bytes(problem, depth) + gathered_bytes(problem, sizes.columns),
                   bundle * attending_bytes(decoding_sizes(problem), depth));
 }
 
@@ -136,7 +144,8 @@ void attend(int threads, const Problem& problem, int64_t bundle, std::byte* work
 Tiling tiling(int /*threads*/, const AttentionProblem& problem) {
   const int64_t height = problem.is_invariant ? kAttentionRows : problem.height();
   const int64_t tiles = ceil_div(height, kAttentionRows);
-  const auto rows = static_cast<int>(round_up(ceil_div(height, tiles), kBandRows));
+  const auto rows =
+      static_cast<int>(round_up(ceil_div(height, tiles), band_rows_for(engine_of(problem))));
   return {.rows = rows, .keys = kProductKeys, .columns = kProductColumns, .slots = 32};
 }
 

@@ -13,6 +13,7 @@
 #include "core/attention/attention.h"
 #include "cpu/attention/dots-inl.h"
 #include "cpu/attention/masks-inl.h"
+#include "cpu/attention/plain_gradient-inl.h"
 #include "cpu/attention/repair.h"
 #include "cpu/simd/fragment-inl.h"
 
@@ -33,32 +34,46 @@ struct Accumulators {
   std::optional<Tile<Real>> of_values{};
 };
 
+// Which rows or keys some operands hold. A loop over one of those keeps the other.
+class Loaded {
+ public:
+  // Whether they are new.
+  bool becomes(int64_t matrix, Span span) {
+    const std::tuple place(matrix, span.first, span.last);
+    return std::exchange(place_, place) != place;
+  }
+
+ private:
+  std::tuple<int64_t, int64_t, int64_t> place_{-1, 0, 0};
+};
+
 template <class Real>
 class GradientTile {
  public:
   // Takes operand_bytes() from the front of `scratch`.
   GradientTile(const AttentionGradientProblem& problem, const TileSizes& sizes, std::byte*& scratch)
       : problem_(problem),
-        queries_(scratch, sizes.rows, problem.depth()),
-        upstream_(scratch, sizes.rows, problem.width()),
-        keys_(scratch, sizes.keys, problem.depth()),
+        scope_(sizes.engine),
+        left_(scratch, sizes.engine, std::max(sizes.rows, sizes.keys),
+              std::max(sizes.rows, sizes.keys)),
+        queries_(scratch, sizes.engine, sizes.rows, problem.depth()),
+        upstream_(scratch, sizes.engine, sizes.rows, problem.width()),
+        right_queries_(scratch, sizes.engine, sizes.rows, problem.depth()),
+        right_upstream_(scratch, sizes.engine, sizes.rows, problem.width()),
+        keys_(scratch, sizes.engine, sizes.keys, problem.depth()),
         key_dots_(scratch, problem, problem.depth(), sizes.keys),
         value_dots_(scratch, problem, problem.width(), sizes.keys) {}
 
-  void load_rows(const ScoreTile& tile) {
-    is_full_ = is_full(problem_.block_mask.at(tile.matrix), tile.rows, tile.keys);
-    queries_.load(part_of(problem_.q, tile.matrix, tile.rows));
-    upstream_.load(part_of(problem_.upstream, tile.matrix, tile.rows));
-  }
-
   HWY_NOINLINE void make_dots(const ScoreTile& tile, const TileDots<Real>& dots) {
-    // A loop over rows keeps its keys and values.
+    if (left_rows_.becomes(tile.matrix, tile.rows)) {
+      queries_.load(part_of(problem_.q, tile.matrix, tile.rows));
+      if (problem_.wants_scores())
+        upstream_.load(part_of(problem_.upstream, tile.matrix, tile.rows));
+    }
     const Span all{tile.keys.first, tile.keys.first + problem_.tiling.keys};
-    const MatrixView k = part_of(problem_.k, tile.matrix, all);
-    const MatrixView v = part_of(problem_.v, tile.matrix, all);
-    if (const std::tuple place(k.data, v.data, all.first); std::exchange(loaded_, place) != place) {
-      key_dots_.load(k);
-      if (problem_.wants_scores()) value_dots_.load(v);
+    if (dotted_keys_.becomes(tile.matrix, all)) {
+      key_dots_.load(part_of(problem_.k, tile.matrix, all));
+      if (problem_.wants_scores()) value_dots_.load(part_of(problem_.v, tile.matrix, all));
     }
     const Span keys{0, tile.keys.size()};
     key_dots_.take(dots.scores, queries_, tile.rows.size(), keys);
@@ -70,37 +85,63 @@ class GradientTile {
   HWY_NOINLINE void add_scores(const AttentionGradientProblem& problem, const ScoreTile& tile,
                                const TileDots<Real>& dots, const Tile<Real>& sums) const {
     const Fragment fragment = fragment_of(tile);
+    const bool full = is_full(tile);
     alignas(kCacheLine) Real scores[kProductKeys];
     alignas(kCacheLine) Real slopes[kProductKeys];
     alignas(kCacheLine) Real gradients[kProductKeys];
     for (int64_t i = 0; i < tile.rows.size(); ++i) {
+      const SourceRow<Real> row = row_of(tile, i);
+      const RowTerms<Real> terms = problem.terms<Real>(row.index);
+      if constexpr (std::is_same_v<Real, float>) {
+        if (full && problem.of == GradientOf::kResidue && has_plain_gradient(problem, row, terms)) {
+          differentiate_plainly(
+              problem, row, terms, fragment, dots.scores[i], dots.gradients[i],
+              [&, sum = sums[i]](int at, auto probability, auto gradient) HWY_ATTR {
+                const auto residue = hn::Sub(gradient, hn::Mul(probability, splat(terms.of_state)));
+                store<Real>(hn::Add(load<Real>(sum + at), residue), sum + at);
+              });
+          continue;
+        }
+      }
       std::copy_n(dots.scores[i], fragment.count(), scores);
       std::copy_n(dots.gradients[i], fragment.count(), gradients);
-      const SourceRow<Real> row = score(tile, i, scores, slopes);
-      problem.differentiate(row, problem.terms<Real>(row.index), fragment, scores, slopes,
-                            gradients);
+      score_row(problem_, row, fragment, full, scores, row.scorer.caps() ? slopes : nullptr);
+      problem.differentiate(row, terms, fragment, scores, slopes, gradients);
       for (int j = 0; j < fragment.count(); ++j) sums[i][j] += gradients[j];
     }
   }
 
-  // Overwrites the dots, and some of the loaded rows.
+  // Overwrites the dots.
   HWY_NOINLINE void add_products(const ScoreTile& tile, const TileDots<Real>& dots,
                                  const Accumulators<Real>& to) {
     const int64_t queries = tile.rows.size();
     const int64_t keys = tile.keys.size();
     const int64_t size = problem_.depth();
-    for (int64_t i = 0; i < queries; ++i) differentiate(tile, i, dots.scores[i], dots.gradients[i]);
+    if (problem_.loops_over_rows() && right_rows_.becomes(tile.matrix, tile.rows)) {
+      right_queries_.load(part_of(problem_.q, tile.matrix, tile.rows));
+      right_upstream_.load(part_of(problem_.upstream, tile.matrix, tile.rows));
+    }
+    const bool full = is_full(tile);
+    for (int64_t i = 0; i < queries; ++i) {
+      const bool counts = differentiate(tile, i, full, dots.scores[i], dots.gradients[i]);
+      if (counts || !problem_.loops_over_rows()) continue;
+      right_queries_.clear_row(i, size);
+      right_upstream_.clear_row(i, problem_.width());
+      right_rows_ = {};
+    }
+    const MatrixView gradients = dots.gradients.view(queries, keys);
     if (to.of_queries) {
       keys_.load(part_of(problem_.k, tile.matrix, tile.keys));
-      multiply_add(*to.of_queries, Left<Real>::of(dots.gradients), keys_, queries, size, keys);
+      left_.borrow(gradients);
+      multiply(*to.of_queries, left_, keys_, queries, size, keys);
     }
     if (to.of_keys) {
-      multiply_add(*to.of_keys, Left<Real>::transposed(dots.gradients), queries_, keys, size,
-                   queries);
+      left_.borrow(gradients.transposed());
+      multiply(*to.of_keys, left_, right_queries_, keys, size, queries);
     }
     if (to.of_values) {
-      multiply_add(*to.of_values, Left<Real>::transposed(dots.scores), upstream_, keys,
-                   problem_.width(), queries);
+      left_.borrow(dots.scores.view(queries, keys).transposed());
+      multiply(*to.of_values, left_, right_upstream_, keys, problem_.width(), queries);
     }
   }
 
@@ -113,38 +154,54 @@ class GradientTile {
     return {problem_.entries, tile.keys.first, static_cast<int>(tile.keys.size())};
   }
 
-  HWY_INLINE SourceRow<Real> score(const ScoreTile& tile, int64_t i, Real* scores,
-                                   Real* slopes) const {
-    const auto row = problem_.row<Real>(tile.matrix * problem_.height() + tile.rows.first + i);
-    score_row(problem_, row, fragment_of(tile), is_full_, scores,
-              row.scorer.caps() ? slopes : nullptr);
-    return row;
+  [[nodiscard]] bool is_full(const ScoreTile& tile) const {
+    return HWY_NAMESPACE::is_full(problem_, problem_.block_mask.at(tile.matrix), tile.rows,
+                                  tile.keys);
   }
 
-  HWY_INLINE void differentiate(const ScoreTile& tile, int64_t i, Real* scores, Real* gradients) {
+  [[nodiscard]] HWY_INLINE SourceRow<Real> row_of(const ScoreTile& tile, int64_t i) const {
+    return problem_.row<Real>(tile.matrix * problem_.height() + tile.rows.first + i);
+  }
+
+  // Returns whether the row counts in this tile. If not, its query and upstream may hold anything.
+  HWY_INLINE bool differentiate(const ScoreTile& tile, int64_t i, bool full, Real* scores,
+                                Real* gradients) const {
     const Fragment fragment = fragment_of(tile);
-    alignas(kCacheLine) Real slopes[kProductKeys];
-    const SourceRow<Real> row = score(tile, i, scores, slopes);
+    const SourceRow<Real> row = row_of(tile, i);
     const RowTerms<Real> terms = problem_.terms<Real>(row.index);
-    if (problem_.loops_over_rows() &&
-        (terms.is_silent() || fragment.max(scores) == -kInfinity<Real>)) {
-      std::fill_n(queries_[i], problem_.depth(), Real{0});
-      std::fill_n(upstream_[i], problem_.width(), Real{0});
+    if constexpr (std::is_same_v<Real, float>) {
+      if (full && problem_.wants_scores() && has_plain_gradient(problem_, row, terms)) {
+        return differentiate_plainly(
+            problem_, row, terms, fragment, scores, gradients,
+            [=, slope = row.scorer.scale](int at, auto probability, auto gradient) HWY_ATTR {
+              store<Real>(probability, scores + at);
+              store<Real>(hn::Mul(gradient, splat(slope)), gradients + at);
+            });
+      }
     }
+    alignas(kCacheLine) Real slopes[kProductKeys];
+    score_row(problem_, row, fragment, full, scores, row.scorer.caps() ? slopes : nullptr);
+    const bool counts = !terms.is_silent() && fragment.max(scores) != -kInfinity<Real>;
     if (problem_.wants_scores()) {
       problem_.differentiate(row, terms, fragment, scores, slopes, gradients);
     }
     if (problem_.wants_values()) problem_.exponentiate(row.index, terms, fragment, scores);
+    return counts;
   }
 
   const AttentionGradientProblem& problem_;
-  Tile<Real> queries_;
-  Tile<Real> upstream_;
-  Tile<Real> keys_;
+  EngineScope scope_;
+  LeftTile<Real> left_;  // The probabilities or their gradients.
+  LeftTile<Real> queries_;
+  LeftTile<Real> upstream_;
+  RightTile<Real> right_queries_;
+  RightTile<Real> right_upstream_;
+  RightTile<Real> keys_;
   Dots<Real> key_dots_;
   Dots<Real> value_dots_;
-  std::tuple<std::byte*, std::byte*, int64_t> loaded_{nullptr, nullptr, -1};
-  bool is_full_ = false;  // The tile whose rows are loaded.
+  Loaded left_rows_;
+  Loaded right_rows_;
+  Loaded dotted_keys_;
 };
 
 // Like for_each_tile, without the rows that see none of a tile's keys.

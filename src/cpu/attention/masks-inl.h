@@ -33,8 +33,16 @@ HWY_INLINE Span shown_rows(const BlockMask::OfMatrix& blocks, Span rows, Span ke
   return without_empty_ends(rows, [&](Span some) HWY_ATTR { return blocks.hides(some, keys); });
 }
 
-HWY_INLINE bool is_full(const BlockMask::OfMatrix& blocks, Span rows, Span keys) {
-  return (blocks.of(rows, keys) & BlockMask::kChanges) == 0;
+HWY_INLINE bool is_full(const MatmulSource& problem, const BlockMask::OfMatrix& blocks, Span rows,
+                        Span keys) {
+  return !problem.masking.mask.present() || (blocks.of(rows, keys) & BlockMask::kChanges) == 0;
+}
+
+// As attention's usual scale does, which cannot overflow and keeps the order.
+template <class Real>
+HWY_INLINE bool only_scales_down(const Scorer<Real>& scorer) {
+  return std::is_same_v<Real, float> && scorer.scale > 0 && scorer.scale <= 1 && !scorer.caps() &&
+         !scorer.applies_temperature();
 }
 
 struct UnmaskedFragment : Fragment {

@@ -32,6 +32,7 @@ bool decodes(const PagedProblem& problem, const MatmulWorkTile& work_tile);
 
 inline TileSizes decoding_sizes(const MatmulSource& problem) {
   TileSizes sizes(problem);
+  sizes.engine = Engine::kFma;
   sizes.rows = std::min<int64_t>(sizes.rows, kFewQueries);
   return sizes;
 }

@@ -10,7 +10,7 @@
 #include "cpu/attention/repair.h"
 #include "cpu/matmul/online_softmax-inl.h"
 #include "cpu/matmul/work_tiles.h"
-#include "cpu/simd/gemm-inl.h"
+#include "cpu/simd/operands-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -21,7 +21,7 @@ class AttendingRows {
   // Takes attending_bytes() from the front of `scratch`.
   AttendingRows(const Problem& problem, const MatmulWorkTile& work_tile, const TileSizes& sizes,
                 std::byte*& scratch)
-      : queries(scratch, sizes.rows, problem.depth()),
+      : queries(scratch, sizes.engine, sizes.rows, problem.depth()),
         scores(scratch, sizes.band_rows(), sizes.keys),
         weights(scratch, sizes.band_rows(), sizes.keys),
         acc(scratch, sizes.rows, sizes.columns),
@@ -66,16 +66,30 @@ class AttendingRows {
   // From the dots in `scores` to `weights`.
   HWY_NOINLINE void exponentiate_band(Span band, Span keys) {
     const Fragment fragment(problem_.entries, keys.first, static_cast<int>(keys.size()));
-    const bool full = is_full(blocks_, in_matrix(band), keys);
-    for (int64_t i = band.first; i < band.last; ++i) {
-      Real* own = scores[i - band.first];
-      const Real k_scale = problem_.template k_scale_of<Real>(work_tile_, rows_[i].index);
-      if (k_scale != 1) scores.scale_row(i - band.first, keys.size(), k_scale);
-      score_row(problem_, rows_[i], fragment, full, own);
-      const Real rescale =
-          exponentiate(problem_, rows_[i], fragment, own, running_[i], weights[i - band.first],
-                       reinterpret_cast<std::uintptr_t>(own + scores.pitch));
-      if (rescale != 1) acc.scale_row(i, columns(), rescale);
+    const bool full = is_full(problem_, blocks_, in_matrix(band), keys);
+    // All maxima come first, or each row would wait for its own. A plain row is scaled on the way.
+    Real maxima[kLargestBand];
+    Real scales[kLargestBand];
+    for (int64_t i = 0; i < band.size(); ++i) {
+      const SourceRow<Real>& row = rows_[band.first + i];
+      const Real k_scale = problem_.template k_scale_of<Real>(work_tile_, row.index);
+      if (k_scale != 1) scores.scale_row(i, keys.size(), k_scale);
+      const bool is_plain = full && only_scales_down(row.scorer);
+      if (is_plain) {
+        problem_.visible_part(row, fragment).hide(scores[i]);
+      } else {
+        score_row(problem_, row, fragment, full, scores[i]);
+      }
+      scales[i] = is_plain ? row.scorer.scale : 1;
+      maxima[i] = max_of<Real>(scores[i], fragment.count()) * scales[i];
+    }
+    for (int64_t i = 0; i < band.size(); ++i) {
+      const int64_t row = band.first + i;
+      const Real rescale = exponentiate(
+          problem_, rows_[row], fragment, scores[i], maxima[i], running_[row], weights[i],
+          reinterpret_cast<std::uintptr_t>(weights[i + 1]),
+          [scale = scales[i]](Vector<Real> dots) HWY_ATTR { return hn::Mul(dots, splat(scale)); });
+      if (rescale != 1) acc.scale_row(row, columns(), rescale);
     }
   }
 
@@ -94,7 +108,7 @@ class AttendingRows {
     acc.store(target_);
   }
 
-  Tile<Real> queries;
+  LeftTile<Real> queries;
   Tile<Real> scores;  // Of a band.
   Tile<Real> weights;
   Tile<Real> acc;

@@ -7,67 +7,74 @@
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
 #include "cpu/simd/few_rows-inl.h"
-#include "cpu/simd/strip-inl.h"
+#include "cpu/simd/operands-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
-// A copy pays only for a left operand that meets many strips.
-template <class Real>
-Left<Real> left_from(const MatrixView& x, int64_t classes, const Tile<Real>& copy) {
-  if (x.dtype == dtype_of<Real>() && x.column_step == 1 && classes <= 4 * kStripColumns<Real>) {
-    return {reinterpret_cast<const Real*>(x.data), x.row_step, 1};
-  }
-  copy.load(x.is_transposed() ? x.transposed() : x);
-  return x.is_transposed() ? Left<Real>::transposed(copy) : Left<Real>::of(copy);
+int64_t chain_of(const Logits& logits) {
+  constexpr int kShortChain = 64;
+  return logits.height() < kManyRows && !logits.is_invariant ? kShortChain
+                                                             : longest_chain(logits.features());
 }
 
-// `chain` products are added up at a time.
+// A tile of x is loaded once for each stretch of features, and the weight passes by in strips. With
+// that on the left, the result is transposed. Returns false if it meets what cannot be split.
 template <class Real>
-HWY_INLINE void multiply_rows(Tile<Real> result, Left<Real> left, const Tile<Real>& strip,
-                              int64_t rows, const MatrixView& source, int64_t chain) {
-  for (int64_t done = 0; done < source.rows; done += chain, left.data += chain * left.depth_step) {
-    const int64_t depth = std::min(source.rows - done, chain);
-    if (rows >= kBlockRows && source.columns > kStripColumns<Real> - kLanes<Real>) {
-      multiply_block<true, kBlockRows, kBlockVectors>(result.data, result.pitch, left, strip[done],
-                                                      strip.pitch, depth);
-    } else {
-      multiply_add(result, left, strip.from(done, 0), std::min<int64_t>(rows, kBlockRows),
-                   source.columns, depth);
+bool multiply_in_strips(const LogitTile& tile, Engine engine, const Tile<Real>& result,
+                        const MatrixView& x, const MatrixView& weight, std::byte* scratch) {
+  const bool swaps = tile.has_weight_on_left();
+  const int64_t depth = std::min(x.columns, tile.strip_depth());
+  const int64_t width =
+      engine == Engine::kFma && !swaps ? kStripColumns<Real> : tile.strip_classes();
+  const EngineScope scope(engine);
+  LeftTile<Real> left(scratch, engine, swaps ? width : x.rows, depth);
+  RightTile<Real> right(scratch, engine, depth, swaps ? x.rows : width);
+  const auto load = [&](const MatrixView& lines, bool on_left) HWY_ATTR {
+    if (!on_left) {
+      right.load(lines.transposed());
+      return;
     }
-  }
-}
-
-template <class Real>
-void multiply_in_strips(const Tile<Real>& result, const MatrixView& x, const MatrixView& weight,
-                        int64_t chain, std::byte* scratch) {
-  const int64_t depth = std::min<int64_t>(x.columns, kProductKeys);
-  const Tile<Real> copy(scratch, x.is_transposed() ? depth : x.rows,
-                        x.is_transposed() ? x.rows : depth);
-  const Strip<Real> strip(scratch, depth);
-  const auto strip_at = [&](int64_t feature, int64_t column) {
-    return weight.transposed().cut({feature, feature + depth},
-                                   {column, column + kStripColumns<Real>});
+    // A copy pays only for a left operand that meets many strips.
+    const bool borrows = lines.dtype == dtype_of<Real>() && lines.column_step == 1 &&
+                         (swaps || weight.rows <= 4 * width);
+    borrows ? left.borrow(lines) : left.load_in_order(lines);
+  };
+  const auto strip_at = [&](int64_t feature, int64_t first) {
+    return weight.cut({first, first + width}, {feature, feature + depth});
   };
   for (int64_t feature = 0; feature < x.columns; feature += depth) {
-    const Left<Real> left =
-        left_from(x.cut({0, x.rows}, {feature, feature + depth}), weight.rows, copy);
-    for (int64_t column = 0; column < weight.rows; column += kStripColumns<Real>) {
-      const MatrixView source = strip_at(feature, column);
-      strip.load(source);
-      const int64_t next = column + kStripColumns<Real>;
-      StripFetcher fetcher(
-          next < weight.rows ? strip_at(feature, next) : strip_at(feature + depth, 0),
-          ceil_div(x.rows, kBlockRows));
-      for (int64_t row = 0; row < x.rows; row += kBlockRows) {
-        fetcher.take_turn();
-        multiply_rows(result.from(row, column),
-                      {left.data + row * left.row_step, left.row_step, left.depth_step},
-                      strip.tile(), x.rows - row, source, chain);
+    load(x.cut({0, x.rows}, {feature, feature + depth}), !swaps);
+    for (int64_t first = 0; first < weight.rows; first += width) {
+      const MatrixView strip = strip_at(feature, first);
+      load(strip, swaps);
+      if (engine == Engine::kSplit && (left.is_irregular() || right.is_irregular())) return false;
+      const GemmOptions options{
+          .adds = feature > 0,
+          .chain = chain_of(tile.logits()),
+          .fetcher = Fetcher(first + width < weight.rows ? strip_at(feature, first + width)
+                                                         : strip_at(feature + depth, 0))};
+      if (swaps) {
+        multiply(result.from(first, 0), left, right, strip.rows, x.rows, strip.columns, options);
+      } else {
+        multiply(result.from(0, first), left, right, x.rows, strip.rows, strip.columns, options);
       }
     }
   }
+  return true;
+}
+
+template <class Real>
+void multiply_many_rows(const LogitTile& tile, const Tile<Real>& result, const MatrixView& x,
+                        const MatrixView& weight, std::byte* scratch) {
+  const bool swaps = tile.has_weight_on_left();
+  const Tile<Real> sums = swaps ? Tile<Real>(scratch, weight.rows, x.rows) : result;
+  if (!multiply_in_strips(tile, tile.engine(), sums, x, weight, scratch)) {
+    multiply_in_strips(tile, Engine::kFma, sums, x, weight, scratch);
+  }
+  if (swaps)
+    load_transposed(result, sums.view(weight.rows, x.rows), {scratch, kLanes<Real>, x.rows});
 }
 
 template <class Real>
@@ -105,21 +112,15 @@ HWY_INLINE void add_to_rows(const Tile<Real>& result, int64_t rows, const Matrix
 template <class Real>
 void fill_tile(const LogitTile& tile, const LinearWorkTile& work_tile, Span classes,
                std::byte* scratch) {
-  // The error of many rows evens out. That of a few must be small in each.
-  constexpr int kManyRows = 64;
-  constexpr int kShortChain = 64;
   const Logits& logits = tile.logits();
   const MatrixView x = logits.x.cut(work_tile.rows, work_tile.features);
   const MatrixView weight = logits.weight.cut(classes, work_tile.features);
   const Tile<Real> result(scratch, tile.rows(), tile.classes());
-  result.clear(x.rows);
-  if (tile.streams_weight()) {
+  if (tile.streams_weight() || x.columns == 0) {
+    result.clear(x.rows);
     stream_weight(result, x, weight, scratch);
   } else {
-    const int64_t chain = logits.height() < kManyRows && !logits.is_invariant
-                              ? kShortChain
-                              : longest_chain(logits.features());
-    multiply_in_strips(result, x, weight, chain, scratch);
+    multiply_many_rows(tile, result, x, weight, scratch);
   }
   if (work_tile.part > 0) return;
   if (logits.bias.present())
@@ -140,6 +141,8 @@ namespace softfuse::cpu {
 namespace {
 
 constexpr int kWidestStripBytes = 256;
+// With no more rows or classes, copying the other operand takes a good share of the time.
+constexpr int kFewLines = 128;
 
 // The size of nearly equal pieces, which are at most about `most`.
 int piece_of(int64_t whole, int64_t most, int multiple) {
@@ -148,29 +151,46 @@ int piece_of(int64_t whole, int64_t most, int multiple) {
 
 }  // namespace
 
-Tiling tiling_of(const Logits& logits) {
+Engine engine_of(const Logits& logits, bool wide, bool in_order) {
+  const bool is_large = in_order ? logits.height() >= kManyRows
+                                 : std::min(logits.height(), logits.classes()) > kFewLines;
+  const bool may_split = is_large && !logits.is_invariant && logits.features() >= 2 * kPairStep;
+  return logits.x.dtype == logits.weight.dtype ? engine_for(logits.x.dtype, wide, may_split)
+                                               : Engine::kFma;
+}
+
+Tiling tiling_of(const Logits& logits, Engine engine, bool has_parts) {
+  constexpr int kFeaturesPerPart = 4096;
+  constexpr int kMostParts = 4;
+  const int64_t fewest =
+      kFewestLinearWorkTiles /
+      (has_parts ? std::clamp<int64_t>(logits.features() / kFeaturesPerPart, 1, kMostParts) : 1);
+  const bool on_amx = engine >= Engine::kAmx;
+  const int most_rows = on_amx ? 8 * kAmxBlock : kProductRows;
   constexpr int kFewestClasses = 128;
   constexpr int kFewestRows = 48;
   constexpr int kSlots = 2 * kFewestLinearWorkTiles;
-  const int64_t row_tiles = std::min<int64_t>(ceil_div(logits.height(), kProductRows), kSlots);
-  const int classes =
-      piece_of(logits.classes(),
-               std::clamp<int64_t>(logits.classes() * row_tiles / kFewestLinearWorkTiles,
-                                   kFewestClasses, kTileClasses),
-               kCacheLine);
-  const auto row_pieces =
-      ceil_div<int64_t>(kFewestLinearWorkTiles, ceil_div(logits.classes(), classes));
+  const int64_t row_tiles = std::min<int64_t>(ceil_div(logits.height(), most_rows), kSlots);
+  const int classes = piece_of(
+      logits.classes(),
+      std::clamp<int64_t>(logits.classes() * row_tiles / fewest, kFewestClasses, kTileClasses),
+      kCacheLine);
+  const auto row_pieces = ceil_div(fewest, ceil_div(logits.classes(), classes));
   const int64_t rows =
-      std::clamp<int64_t>(ceil_div(logits.height(), row_pieces), kFewestRows, kProductRows);
-  return {.rows = piece_of(logits.height(), rows, 6),
+      std::clamp<int64_t>(ceil_div(logits.height(), row_pieces), kFewestRows, most_rows);
+  // Whole blocks, or whole vectors where the weight may be on the left.
+  const int block = logits.height() <= kFewLines ? 16 : 6;
+  return {.rows = piece_of(logits.height(), rows, on_amx ? kAmxBlock : block),
           .keys = kProductKeys,
           .columns = classes,
           .slots = kSlots};
 }
 
-LogitTile::LogitTile(const Logits& logits, const Extent& all_rows, bool wide)
+LogitTile::LogitTile(const Logits& logits, const Extent& all_rows, bool wide, bool in_order)
     : logits_(logits),
       all_rows_(all_rows),
+      in_order_(in_order),
+      engine_(engine_of(logits, wide, in_order)),
       size_(wide ? sizeof(double) : sizeof(float)),
       rows_(std::min<int64_t>(logits.height(), logits.tiling.rows)),
       classes_(std::min<int64_t>({logits.classes(), logits.tiling.columns, kTileClasses})) {}
@@ -183,9 +203,25 @@ int64_t LogitTile::bytes() const {
     return tile(rows_, classes_) +
            tile(rows_, std::min<int64_t>(logits_.features(), kStreamedFeatures));
   }
-  const int64_t depth = std::min<int64_t>(logits_.features(), kProductKeys);
-  return tile(rows_, classes_) + std::max(tile(rows_, depth), tile(depth, rows_)) +
-         tile(depth, kWidestStripBytes / size_) + tile(kCacheLine / size_, depth);
+  const int64_t depth = std::min(logits_.features(), strip_depth());
+  if (has_weight_on_left()) {
+    return tile(rows_, classes_) + tile(classes_, rows_) +
+           left_bytes(engine_, strip_classes(), depth, size_) +
+           right_bytes(engine_, depth, rows_, size_);
+  }
+  return tile(rows_, classes_) + left_bytes(engine_, rows_, depth, size_) +
+         right_bytes(engine_, depth, strip_classes(), size_);
+}
+
+// On the left, a strip is long runs of a few rows, which memory serves best.
+int64_t LogitTile::strip_depth() const {
+  if (has_weight_on_left())
+    return logits_.height() <= kFewLines / 2 ? 4 * kProductKeys : 2 * kProductKeys;
+  return engine_ >= Engine::kAmx ? 2 * kProductKeys : kProductKeys;
+}
+
+int64_t LogitTile::strip_classes() const {
+  return has_weight_on_left() ? band_rows_for(engine_) : kWidestStripBytes / size_;
 }
 
 int LogitTile::team(int threads) const {
@@ -197,12 +233,22 @@ int LogitTile::team(int threads) const {
 }
 
 bool LogitTile::streams_weight() const {
-  constexpr int kMostDottedRows = 8;  // Dot products are also the most exact, as few rows need.
+  // Dot products are also the most exact, as few rows need. Pairs catch up with them sooner.
+  const int beside_pairs = engine_ == Engine::kAmx ? 3 : 5;
+  const int most_dotted = engine_ == Engine::kFma ? 8 : beside_pairs;
   constexpr int kMostRows = 4;
   const MatrixView& weight = logits_.weight;
   if (logits_.is_invariant) return false;
-  if (weight.column_step == 1) return logits_.height() <= kMostDottedRows;
+  if (weight.column_step == 1) return logits_.height() <= most_dotted;
   return weight.row_step == 1 && logits_.height() <= kMostRows;
+}
+
+// A left operand needs no transpose, and a small result costs less to transpose than the weight.
+bool LogitTile::has_weight_on_left() const {
+  // Live rows are not known when the scratch memory is sized.
+  return !logits_.is_invariant && !in_order_ && !logits_.live.present() &&
+         logits_.weight.column_step == 1 && logits_.height() <= kFewLines &&
+         4 * logits_.height() <= std::min(logits_.features(), logits_.classes());
 }
 
 void LogitTile::fill(const LinearWorkTile& work_tile, Span classes, std::byte* scratch) const {

@@ -126,7 +126,7 @@ int64_t shared_bytes(const LinearTopKProblem& problem) {
 // Chunks are as long as still leaves enough work tiles.
 Tiling tiling(int /*threads*/, const LinearTopKProblem& problem) {
   constexpr int64_t kMostBytes = 4 << 20;  // For a thread's candidates.
-  Tiling result = tiling_of(problem.logits);
+  Tiling result = tiling_of(problem);
   const auto chunks =
       ceil_div<int64_t>(kFewestLinearWorkTiles, ceil_div(problem.rows.count, result.rows));
   result.columns = static_cast<int>(std::clamp<int64_t>(

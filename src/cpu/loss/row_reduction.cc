@@ -3,6 +3,7 @@
 
 #include "core/loss/divergence.h"
 #include "core/loss/loss.h"
+#include "core/product.h"
 #include "core/softmax/gradient.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
@@ -30,12 +31,6 @@ HWY_NOINLINE auto measure(const Problem& problem, const Row& row, Span chunk) {
   Totals<double, typename Problem::Sums> totals;
   for_each_fragment(
       problem.entries, overlap(chunk, problem.measured(row)), [&](Fragment fragment) HWY_ATTR {
-        if constexpr (std::is_same_v<Row, FromOutput::Row>) {
-          if (FromOutput::serves(problem, row, fragment)) {
-            totals.merge(FromOutput::measure(problem, row, fragment));
-            return;
-          }
-        }
         const std::uintptr_t next = fragment_after(problem.x, row.x_offset, fragment.entry(0));
         fragment.prefetch({next, next}, size_of(problem.x.dtype));
         totals.merge(problem.measure(row, fragment));
@@ -48,12 +43,6 @@ HWY_NOINLINE double apply(const GradientProblem& problem, const GradientProblem:
                           const Coefficients<Real>& coefficients, Span chunk) {
   double moment = 0;
   for_each_fragment(problem.entries, chunk, [&](Fragment fragment) HWY_ATTR {
-    if constexpr (std::is_same_v<Real, float>) {
-      if (!coefficients.silent && FromOutput::serves(problem, row, fragment)) {
-        FromOutput::apply(problem, row, coefficients.weight, fragment);
-        return;
-      }
-    }
     fragment.prefetch({fragment_after(problem.x, row.x_offset, fragment.entry(0)),
                        fragment_after(problem.x_gradient, row.gradient_offset, fragment.entry(0))},
                       size_of(problem.x.dtype));
@@ -83,9 +72,42 @@ void reduce_one_chunk(const Problem& problem, Pass pass, int64_t index, int64_t 
   }
 }
 
+HWY_INLINE void reduce_from_output(const GradientProblem& problem, Pass pass, int64_t index,
+                                   int64_t chunk) {
+  const auto row = problem.reduce_row<float>(index);
+  const Span span = problem.chunks.span_of(chunk, problem.length());
+  const Span seen = overlap(span, row.visible);
+  if (pass == Pass::kMeasure) {
+    problem.chunks.at(index, chunk) = FromOutput::measure(problem, row, seen);
+    return;
+  }
+  const Coefficients<float> coefficients =
+      pass == Pass::kApply
+          ? problem.kept<float>(index)
+          : problem.from_totals<float>(index, FromOutput::measure(problem, row, seen), true);
+  if (coefficients.silent || seen.size() == 0) {
+    apply(problem, row, coefficients, span);
+    return;
+  }
+  FromOutput::apply(problem, row, coefficients.weight, seen);
+  for (const Span hidden : {Span{span.first, seen.first}, Span{seen.last, span.last}}) {
+    if (hidden.size() > 0) apply(problem, row, coefficients, hidden);
+  }
+}
+
 template <class Problem>
 void reduce_chunks(const Problem& problem, Pass pass, int64_t first, int64_t last) {
   const int64_t per_row = problem.chunks.per_row;
+  if constexpr (std::is_same_v<Problem, GradientProblem>) {
+    if (FromOutput::serves(problem)) {
+      for (int64_t item = first; item < last; ++item) {
+        int64_t index = item;
+        const int64_t chunk = take_digit(index, per_row);
+        reduce_from_output(problem, pass, index, chunk);
+      }
+      return;
+    }
+  }
   for (int64_t item = first; item < last; ++item) {
     (problem.wide
          ? reduce_one_chunk<double, Problem>

@@ -8,7 +8,7 @@
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
 #include "cpu/simd/fragment-inl.h"
-#include "cpu/simd/gemm-inl.h"
+#include "cpu/simd/operands-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -29,7 +29,9 @@ void solve_in(const ValueGradientProblem& problem, int64_t index, std::byte* scr
   const FoldWorkTile work_tile = problem.work_tile(index);
   const TileSizes sizes(problem);
   const Tile<Real> weights(scratch, sizes.rows, sizes.keys);
-  const Tile<Real> upstream(scratch, sizes.rows, sizes.columns);
+  const EngineScope scope(sizes.engine);
+  LeftTile<Real> left(scratch, sizes.engine, sizes.keys, sizes.rows);
+  RightTile<Real> upstream(scratch, sizes.engine, sizes.rows, sizes.columns);
   const Tile<Real> acc(scratch, sizes.keys, sizes.columns);
   acc.clear(work_tile.target.rows);
   for_each_tile(problem, work_tile, [&](const ScoreTile& tile) HWY_ATTR {
@@ -43,11 +45,10 @@ void solve_in(const ValueGradientProblem& problem, int64_t index, std::byte* scr
         problem.upstream.at(problem.batch, tile.matrix).cut(tile.rows, work_tile.columns));
     for (int64_t i = 0; i < tile.rows.size(); ++i) {
       const int64_t row = tile.matrix * problem.height() + tile.rows.first + i;
-      if (problem.terms<Real>(row).is_silent())
-        std::fill_n(upstream[i], work_tile.target.columns, Real{0});
+      if (problem.terms<Real>(row).is_silent()) upstream.clear_row(i, work_tile.target.columns);
     }
-    multiply_add(acc, Left<Real>::transposed(weights), upstream, tile.keys.size(),
-                 work_tile.target.columns, tile.rows.size());
+    left.borrow(weights.view(tile.rows.size(), tile.keys.size()).transposed());
+    multiply(acc, left, upstream, tile.keys.size(), work_tile.target.columns, tile.rows.size());
   });
   for (int64_t i = 0; problem.dropout.active && i < work_tile.target.rows; ++i) {
     acc.scale_row(i, work_tile.target.columns, static_cast<Real>(problem.dropout.scale));
@@ -62,18 +63,18 @@ void solve_in(const ScoreGradientProblem& problem, int64_t index, std::byte* scr
   // A sum along an empty axis still has a row or column of zeros.
   const Tile<Real> acc(scratch, sizes.rows + 1, sizes.keys);
   const Tile<Real> gradients(scratch, sizes.rows, sizes.keys);
-  const Tile<Real> upstream(scratch, sizes.rows, sizes.columns);
-  const Tile<Real> values(scratch, sizes.columns, sizes.keys);
+  const EngineScope scope(sizes.engine);
+  LeftTile<Real> upstream(scratch, sizes.engine, sizes.rows, sizes.columns);
+  RightTile<Real> values(scratch, sizes.engine, sizes.columns, sizes.keys);
   acc.clear(work_tile.target.rows);
   for_each_tile(problem, work_tile, [&](const ScoreTile& tile) HWY_ATTR {
-    gradients.clear(tile.rows.size());
     for (int64_t panel = 0; panel < problem.panels; ++panel) {
       const Span depth = tile_span(panel, problem.tiling.columns);
       const MatrixView from = problem.upstream.at(problem.batch, tile.matrix).cut(tile.rows, depth);
       upstream.load(from);
       values.load(problem.v.at(problem.batch, tile.matrix).cut(tile.keys, depth).transposed());
-      multiply_add(gradients, Left<Real>::of(upstream), values, from.rows, tile.keys.size(),
-                   from.columns);
+      multiply(gradients, upstream, values, from.rows, tile.keys.size(), from.columns,
+               {.adds = panel > 0});
     }
     for (int64_t i = 0; i < tile.rows.size(); ++i) {
       alignas(kCacheLine) Real scores[kProductKeys];
@@ -111,13 +112,14 @@ namespace {
 
 int64_t thread_bytes(const ValueGradientProblem& problem) {
   const TileSizes sizes(problem);
-  return sizes.bytes(sizes.rows, sizes.keys) + sizes.bytes(sizes.rows + sizes.keys, sizes.columns);
+  return sizes.bytes(sizes.rows, sizes.keys) + sizes.left_bytes(sizes.keys, sizes.rows) +
+         sizes.right_bytes(sizes.rows, sizes.columns) + sizes.bytes(sizes.keys, sizes.columns);
 }
 
 int64_t thread_bytes(const ScoreGradientProblem& problem) {
   const TileSizes sizes(problem);
-  return sizes.bytes(2 * sizes.rows + 1 + sizes.columns, sizes.keys) +
-         sizes.bytes(sizes.rows, sizes.columns);
+  return sizes.bytes(2 * sizes.rows + 1, sizes.keys) + sizes.left_bytes(sizes.rows, sizes.columns) +
+         sizes.right_bytes(sizes.columns, sizes.keys);
 }
 
 }  // namespace

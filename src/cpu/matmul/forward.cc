@@ -9,7 +9,7 @@
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
 #include "cpu/matmul/online_softmax-inl.h"
-#include "cpu/simd/gemm-inl.h"
+#include "cpu/simd/operands-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -20,10 +20,21 @@ template <class Real>
 HWY_NOINLINE Real read_and_exponentiate(const MatmulProblem& problem, const SourceRow<Real>& row,
                                         Span keys, RunningState<Real>& running, Real* weights) {
   const Fragment fragment(problem.entries, keys.first, static_cast<int>(keys.size()));
+  const std::uintptr_t ahead = address_below(problem, row.x_offset + keys.first);
+  if constexpr (std::is_same_v<Real, float>) {
+    // Widening these costs less than a pass through a buffer.
+    if (problem.x.dtype == DType::kBFloat16 && !problem.has_score_options() &&
+        problem.is_contiguous(problem.x)) {
+      const auto* scores =
+          reinterpret_cast<const BFloat16*>(problem.x.data) + row.x_offset + keys.first;
+      return exponentiate(problem, row, fragment, scores, max_of<Real>(scores, fragment.count()),
+                          running, weights, ahead);
+    }
+  }
   alignas(kCacheLine) Real scores[kProductKeys];
   problem.read(row, fragment, scores);
-  return exponentiate(problem, row, fragment, scores, running, weights,
-                      address_below(problem, row.x_offset + keys.first));
+  return exponentiate(problem, row, fragment, scores, max_of<Real>(scores, fragment.count()),
+                      running, weights, ahead);
 }
 
 template <class Real>
@@ -32,8 +43,10 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
   const MatrixView target = problem.target<Real>(work_tile);
   const MatrixView v = problem.v.at(problem.batch, work_tile.matrix);
   const TileSizes sizes(problem);
-  const Tile<Real> weights(scratch, sizes.rows, sizes.keys);
-  const Tile<Real> values(scratch, sizes.keys, sizes.columns);
+  const EngineScope scope(sizes.engine);
+  const Tile<Real> weights(scratch, sizes.band_rows(), sizes.keys);
+  LeftTile<Real> left(scratch, sizes.engine, sizes.band_rows(), sizes.keys);
+  RightTile<Real> values(scratch, sizes.engine, sizes.keys, sizes.columns);
   const Tile<Real> acc(scratch, sizes.rows, sizes.columns);
   auto* rows = reinterpret_cast<SourceRow<Real>*>(scratch);
   auto* running = reinterpret_cast<RunningState<Real>*>(rows + sizes.rows);
@@ -48,12 +61,17 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
       problem.keys_for(work_tile, problem.keys_of(work_tile.matrix, work_tile.rows), kProductKeys);
   for (int64_t first = own.first; first < own.last; first += kProductKeys) {
     const Span keys = overlap(own, {first, first + kProductKeys});
-    for (int64_t i = 0; i < target.rows; ++i) {
-      const Real rescale = read_and_exponentiate(problem, rows[i], keys, running[i], weights[i]);
-      if (rescale != 1) acc.scale_row(i, target.columns, rescale);
-    }
     values.load(v.cut(keys, work_tile.columns));
-    multiply_add(acc, Left<Real>::of(weights), values, target.rows, target.columns, keys.size());
+    for (int64_t top = 0; top < target.rows; top += sizes.band_rows()) {
+      const int64_t count = std::min(sizes.band_rows(), target.rows - top);
+      for (int64_t i = top; i < top + count; ++i) {
+        const Real rescale =
+            read_and_exponentiate(problem, rows[i], keys, running[i], weights[i - top]);
+        if (rescale != 1) acc.scale_row(i, target.columns, rescale);
+      }
+      left.borrow(weights.view(count, keys.size()));
+      multiply(acc.from(top, 0), left, values, count, target.columns, keys.size());
+    }
   }
 
   for (int64_t i = 0; i < target.rows; ++i) {
@@ -90,7 +108,9 @@ namespace {
 
 int64_t thread_bytes(const MatmulProblem& problem) {
   const TileSizes sizes(problem);
-  return sizes.bytes(sizes.rows, sizes.keys) + sizes.bytes(sizes.keys + sizes.rows, sizes.columns) +
+  return sizes.bytes(sizes.band_rows(), sizes.keys) +
+         sizes.left_bytes(sizes.band_rows(), sizes.keys) +
+         sizes.right_bytes(sizes.keys, sizes.columns) + sizes.bytes(sizes.rows, sizes.columns) +
          sizes.row_state_bytes();
 }
 

@@ -7,7 +7,7 @@
 
 #include "core/matmul/gradient.h"
 #include "cpu/parallel.h"
-#include "cpu/simd/sizes.h"
+#include "cpu/simd/engine.h"
 
 namespace softfuse::cpu {
 
@@ -15,7 +15,6 @@ inline constexpr int kProductRows = 192;
 inline constexpr int kProductKeys = 256;
 inline constexpr int kProductColumns = 512;
 inline constexpr int kAttentionRows = 384;
-inline constexpr int kBandRows = 24;   // Of those, whose scores are made at once.
 inline constexpr int kFewQueries = 8;  // They read k and v where those lie.
 
 // How many terms of a score to add up at a time. Its error must stay within twice that of a
@@ -24,30 +23,48 @@ constexpr int64_t longest_chain(int64_t depth) {
   return depth < 2 * kProductKeys ? kProductKeys / 2 : kProductKeys;
 }
 
+// Attention's few queries read k where it lies, and its float8 pages are widened to bfloat16.
+template <class Problem>
+Engine engine_of(const Problem& problem) {
+  if constexpr (requires { problem.queries; }) {
+    if (problem.queries <= kFewQueries && !problem.is_invariant) return Engine::kFma;
+  }
+  return engine_for(problem.x.dtype, problem.wide);
+}
+
+// Of a work tile's rows, those whose weights are made at once: whole blocks of the engine's.
+constexpr int band_rows_for(Engine engine) { return engine == Engine::kAmx ? kAmxBlock : 24; }
+inline constexpr int kLargestBand = band_rows_for(Engine::kAmx);
+
 // A problem's tiles are no larger than this, and so need no more memory.
 struct TileSizes {
   int64_t rows;
   int64_t keys;
   int64_t columns;
   int64_t element_bytes;
+  Engine engine;
 
-  explicit TileSizes(const MatmulSource& problem)
+  template <class Problem>
+  explicit TileSizes(const Problem& problem)
       : rows(std::min<int64_t>(problem.height(), problem.tiling.rows)),
         keys(std::min<int64_t>(problem.length(), problem.tiling.keys)),
         columns(std::min<int64_t>(problem.width(), problem.tiling.columns)),
-        element_bytes(problem.wide ? sizeof(double) : sizeof(float)) {}
+        element_bytes(problem.wide ? sizeof(double) : sizeof(float)),
+        engine(engine_of(problem)) {}
 
   [[nodiscard]] int64_t bytes(int64_t height, int64_t width) const {
     return height * tile_row_bytes(width, element_bytes);
   }
-  [[nodiscard]] int64_t band_rows() const { return std::min<int64_t>(rows, kBandRows); }
+  [[nodiscard]] int64_t band_rows() const { return std::min<int64_t>(rows, band_rows_for(engine)); }
   [[nodiscard]] int64_t row_state_bytes() const {
     return round_up(rows * int64_t{sizeof(SourceRow<double>) + sizeof(RunningState<double>)},
                     kCacheLine);
   }
-  // A Strip also has a row for each lane of a vector.
-  [[nodiscard]] int64_t strip_bytes(int64_t depth, int64_t width) const {
-    return bytes(depth, width) + bytes(kCacheLine / element_bytes, depth);
+  [[nodiscard]] int64_t left_bytes(int64_t height, int64_t depth) const {
+    return cpu::left_bytes(engine, height, depth, element_bytes);
+  }
+  [[nodiscard]] int64_t right_bytes(int64_t depth, int64_t width) const {
+    return cpu::right_bytes(engine, depth, width, element_bytes);
   }
 };
 

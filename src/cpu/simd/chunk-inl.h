@@ -48,7 +48,7 @@ class Prefetcher {
   std::uintptr_t to_written_;
 };
 
-// May miss a NaN.
+// May miss a NaN, or be anything beside one.
 template <class Real, class T>
 HWY_INLINE Real max_of(const T* scores, int count) {
   constexpr int kStep = kLanes<Real>;
@@ -56,17 +56,24 @@ HWY_INLINE Real max_of(const T* scores, int count) {
   Vector<Real> odd = even;
   int i = 0;
   if constexpr (std::is_same_v<T, BFloat16>) {
-    // Order does not matter to a max, so each half of a word widens where it lies.
+    // As integers, the max is the greatest if any is positive, and otherwise the least.
     const hn::ScalableTag<float> d;
+    const hn::ScalableTag<std::int16_t> halves;
     const auto pairs = [&](int at) HWY_ATTR {
-      return hn::LoadU(hn::ScalableTag<hwy::bfloat16_t>(),
-                       reinterpret_cast<const hwy::bfloat16_t*>(scores + at));
+      return hn::LoadU(halves, reinterpret_cast<const std::int16_t*>(scores + at));
     };
-    for (; i + 4 * kStep <= count; i += 4 * kStep) {
-      const auto first = pairs(i);
-      const auto second = pairs(i + 2 * kStep);
-      even = hn::Max(even, hn::Max(hn::PromoteEvenTo(d, first), hn::PromoteEvenTo(d, second)));
-      odd = hn::Max(odd, hn::Max(hn::PromoteOddTo(d, first), hn::PromoteOddTo(d, second)));
+    if (count >= 2 * kStep) {
+      auto greatest = pairs(count - 2 * kStep);
+      auto least = greatest;
+      HWY_UNROLL(4)
+      for (; i < count - 2 * kStep; i += 2 * kStep) {
+        greatest = hn::Max(greatest, pairs(i));
+        least = hn::Min(least, pairs(i));
+      }
+      const auto best =
+          hn::BitCast(hn::ScalableTag<hwy::bfloat16_t>(),
+                      hn::IfThenElse(hn::Lt(greatest, hn::Zero(halves)), least, greatest));
+      return hn::ReduceMax(d, hn::Max(hn::PromoteEvenTo(d, best), hn::PromoteOddTo(d, best)));
     }
   } else {
     for (; i + 4 * kStep <= count; i += 4 * kStep) {
@@ -81,10 +88,10 @@ HWY_INLINE Real max_of(const T* scores, int count) {
 }
 
 // Also stores each exp(score - max) in `weights`, which has room for a whole last vector. They and
-// their sum are exact enough for a `Result`.
-template <class Result, class Real, class T>
+// their sum are exact enough for a `Result`. A score is `score_of` what is stored, and as finite.
+template <class Result, class Real, class T, class ScoreOf = Unchanged>
 HWY_INLINE State<Real> reduce_chunk(const T* scores, int count, Real max, Real* weights,
-                                    Prefetcher& prefetcher) {
+                                    Prefetcher& prefetcher, const ScoreOf& score_of = {}) {
   constexpr int kStep = kLanes<Real>;
   constexpr int kPair = 2 * kStep;
   // Compensation stays out of the inner loop, whose constants need all of AVX2's registers. Adding
@@ -94,7 +101,7 @@ HWY_INLINE State<Real> reduce_chunk(const T* scores, int count, Real max, Real* 
   WeightSum<Real, Result> sum(splat(shift_for(max)));
   const auto exponentiate = [&](Vector<Real> score, std::ptrdiff_t i) HWY_ATTR {
     Vector<Real> weight;
-    const Vector<Real> term = sum.term(score, weight);
+    const Vector<Real> term = sum.term(score_of(score), weight);
     hn::StoreU(weight, d, weights + i);
     return term;
   };

@@ -1,4 +1,4 @@
-// The GEMM of two tiles that are in cache, for every fused product.
+// The GEMM of two tiles that are in cache, in vector registers.
 #if defined(SOFTFUSE_CPU_SIMD_GEMM_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef SOFTFUSE_CPU_SIMD_GEMM_INL_H_
 #undef SOFTFUSE_CPU_SIMD_GEMM_INL_H_
@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "core/product.h"
+#include "cpu/simd/fetcher.h"
 #include "cpu/simd/memory-inl.h"
 #include "cpu/simd/sizes.h"
 
@@ -24,19 +25,26 @@ struct Tile {
   Real* data;
   std::ptrdiff_t pitch;
 
+  static std::ptrdiff_t pitch_for(int64_t columns) {
+    return tile_row_bytes(columns, sizeof(Real)) / int64_t{sizeof(Real)};
+  }
+
+  Tile(Real* first, std::ptrdiff_t row_pitch) : data(first), pitch(row_pitch) {}
+
   // Takes its memory from the front of `scratch`.
   Tile(std::byte*& scratch, int64_t rows, int64_t columns)
-      : data(reinterpret_cast<Real*>(scratch)),
-        pitch(tile_row_bytes(columns, sizeof(Real)) / sizeof(Real)) {
+      : Tile(reinterpret_cast<Real*>(scratch), pitch_for(columns)) {
     scratch += rows * pitch * sizeof(Real);
   }
 
   Real* operator[](int64_t row) const { return data + row * pitch; }
 
   [[nodiscard]] Tile from(int64_t row, int64_t column) const {
-    Tile result = *this;
-    result.data = (*this)[row] + column;
-    return result;
+    return {(*this)[row] + column, pitch};
+  }
+
+  [[nodiscard]] MatrixView view(int64_t rows, int64_t columns) const {
+    return MatrixView::dense(data, rows, columns, pitch);
   }
 
   void clear(int64_t rows) const { std::fill_n(data, rows * pitch, Real{0}); }
@@ -89,17 +97,30 @@ struct Left {
 // The sums that registers hold: 12 of AVX2's 16, and 24 of AVX-512's 32.
 inline constexpr int kBlockRows = 6;
 inline constexpr int kBlockVectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
+// A *strip* is that much of a right operand's width.
+template <class Real>
+inline constexpr int kStripColumns = kBlockVectors * kLanes<Real>;
+
+// A fetcher's turn comes after this much depth. In longer bursts it would stall the arithmetic.
+inline constexpr int kTurnDepth = 16;
+
+struct Fma {
+  template <class V>
+  static HWY_INLINE V add(V left, V right, V sum) {
+    return hn::MulAdd(left, right, sum);
+  }
+};
 
 // Sums start from 0 and join the result once, which keeps the chains of additions short.
-template <bool kAdds, int kRows, int kVectors, class Real>
+template <bool kAdds, class Term, int kRows, int kVectors, class Real>
 HWY_NOINLINE void multiply_block(Real* result, std::ptrdiff_t result_pitch, Left<Real> left,
-                                 const Real* right, std::ptrdiff_t right_pitch, int64_t depth) {
+                                 const Real* right, std::ptrdiff_t right_pitch, int64_t depth,
+                                 Fetcher& fetcher) {
   const hn::ScalableTag<Real> d;
   Vector<Real> acc[kRows * kVectors];
   HWY_UNROLL(32)
   for (int i = 0; i < kRows * kVectors; ++i) acc[i] = hn::Zero(d);
-  HWY_UNROLL(4)
-  for (int64_t step = 0; step < depth; ++step) {
+  const auto add_step = [&]() HWY_ATTR __attribute__((always_inline)) {
     Vector<Real> values[kVectors];
     HWY_UNROLL(4)
     for (int i = 0; i < kVectors; ++i) values[i] = hn::LoadU(d, right + i * kLanes<Real>);
@@ -108,12 +129,18 @@ HWY_NOINLINE void multiply_block(Real* result, std::ptrdiff_t result_pitch, Left
       const Vector<Real> factor = splat(left.data[row * left.row_step]);
       HWY_UNROLL(4)
       for (int i = 0; i < kVectors; ++i) {
-        acc[row * kVectors + i] = hn::MulAdd(factor, values[i], acc[row * kVectors + i]);
+        acc[row * kVectors + i] = Term::add(factor, values[i], acc[row * kVectors + i]);
       }
     }
     left.data += left.depth_step;
     right += right_pitch;
+  };
+  for (; depth >= kTurnDepth; depth -= kTurnDepth) {
+    fetcher.take_turn();
+    HWY_UNROLL(2)
+    for (int step = 0; step < kTurnDepth; ++step) add_step();
   }
+  for (; depth > 0; --depth) add_step();
   HWY_UNROLL(32)
   for (int i = 0; i < kRows * kVectors; ++i) {
     Real* at = result + i / kVectors * result_pitch + i % kVectors * kLanes<Real>;
@@ -122,14 +149,15 @@ HWY_NOINLINE void multiply_block(Real* result, std::ptrdiff_t result_pitch, Left
 }
 
 // A strip of the right operand stays in the first-level cache while the rows pass by.
-template <bool kAdds, int kVectors, class Real>
+template <bool kAdds, class Term, int kVectors, class Real>
 HWY_INLINE void multiply_strip(const Tile<Real>& result, Left<Real> left, const Tile<Real>& right,
-                               int64_t rows, int64_t column, int64_t depth) {
+                               int64_t rows, int64_t column, int64_t depth, Fetcher& fetcher) {
   int64_t row = 0;
   const auto take = [&]<int kRows>(std::integral_constant<int, kRows>) HWY_ATTR {
     for (; row + kRows <= rows; row += kRows, left.data += kRows * left.row_step) {
-      multiply_block<kAdds, kRows, kVectors>(result[row] + column, result.pitch, left,
-                                             right.data + column, right.pitch, depth);
+      multiply_block<kAdds, Term, kRows, kVectors>(result[row] + column, result.pitch, left,
+                                                   right.data + column, right.pitch, depth,
+                                                   fetcher);
     }
   };
   take(std::integral_constant<int, kBlockRows>());
@@ -137,25 +165,29 @@ HWY_INLINE void multiply_strip(const Tile<Real>& result, Left<Real> left, const 
   take(std::integral_constant<int, 1>());
 }
 
-// result += left * right, as far as a whole vector past `columns`.
-template <bool kAdds = true, class Real>
-HWY_NOINLINE void multiply_add(const Tile<Real>& result, Left<Real> left, const Tile<Real>& right,
-                               int64_t rows, int64_t columns, int64_t depth) {
-  int64_t column = 0;
-  for (; column + (kBlockVectors - 1) * kLanes<Real> < columns;
-       column += kBlockVectors * kLanes<Real>) {
-    multiply_strip<kAdds, kBlockVectors>(result, left, right, rows, column, depth);
-  }
-  for (; column < columns; column += kLanes<Real>) {
-    multiply_strip<kAdds, 1>(result, left, right, rows, column, depth);
-  }
+// About the turns that multiply_tiles() gives a fetcher.
+template <class Real>
+int64_t turns_in(int64_t rows, int64_t columns, int64_t depth) {
+  return ceil_div(rows, kBlockRows) * ceil_div(columns, kStripColumns<Real>) * (depth / kTurnDepth);
 }
 
-// result = left * right, likewise.
-template <class Real>
-HWY_INLINE void multiply(const Tile<Real>& result, Left<Real> left, const Tile<Real>& right,
-                         int64_t rows, int64_t columns, int64_t depth) {
-  multiply_add<false>(result, left, right, rows, columns, depth);
+// Adds left * right to the result, or replaces that, as far as a whole vector past `columns`.
+template <bool kAdds, class Term, class Real>
+HWY_NOINLINE void multiply_tiles(const Tile<Real>& result, Left<Real> left, const Tile<Real>& right,
+                                 int64_t rows, int64_t columns, int64_t depth, Fetcher& fetcher) {
+  int64_t column = 0;
+  for (; column + kStripColumns<Real> - kLanes<Real> < columns; column += kStripColumns<Real>) {
+    multiply_strip<kAdds, Term, kBlockVectors>(result, left, right, rows, column, depth, fetcher);
+  }
+  if constexpr (kBlockVectors > 2) {
+    if (column + kLanes<Real> < columns) {
+      multiply_strip<kAdds, Term, 2>(result, left, right, rows, column, depth, fetcher);
+      column += 2 * kLanes<Real>;
+    }
+  }
+  for (; column < columns; column += kLanes<Real>) {
+    multiply_strip<kAdds, Term, 1>(result, left, right, rows, column, depth, fetcher);
+  }
 }
 
 }  // namespace softfuse::cpu::HWY_NAMESPACE

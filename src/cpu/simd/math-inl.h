@@ -63,10 +63,36 @@ HWY_INLINE V at_least(V lowest, V x) {
 template <class Real>
 inline constexpr Real kLargestExponent = std::is_same_v<Real, float> ? 88.3F : Real{709.25};
 
+template <class V, class Coefficients>
+HWY_INLINE V polynomial(const Coefficients& highest_first, V x) {
+  V value = splat(highest_first[0]);
+  HWY_UNROLL(16)
+  for (std::size_t i = 1; i < highest_first.size(); ++i)
+    value = hn::MulAdd(value, x, splat(highest_first[i]));
+  return value;
+}
+
+#if HWY_TARGET == HWY_AVX3
+// For a bfloat16 result. AVX-512 takes a power's fraction, and scales by the rest, in one
+// instruction each.
+HWY_INLINE Vector<float> rough_exp(Vector<float> x) {
+  // 2^f for 0 <= f < 1. Minimax, with a relative error of 8.6e-5.
+  constexpr std::array kPolynomial{0.0770671974F, 0.227644822F, 0.695116825F, 1.0F};
+  const Vector<float> power = hn::Mul(x, splat(std::numbers::log2e_v<float>));
+  const Vector<float> fraction{
+      _mm512_reduce_ps(power.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+  const __mmask16 is_normal = _mm512_cmp_ps_mask(power.raw, splat(-126.0F).raw, _CMP_NLT_UQ);
+  return {_mm512_maskz_scalef_ps(is_normal, polynomial(kPolynomial, fraction).raw, power.raw)};
+}
+#endif
+
 // exp(x) for x below kLargestExponent, with a relative error under eps * (1 + |x| / 2) beside the
 // polynomial's. Subnormal results may be 0. Highway's Exp does not serve: it turns NaN into 0.
 template <class Result, class V, class Real = hn::TFromV<V>>
 HWY_INLINE V bounded_exp(V x) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (std::is_same_v<Result, BFloat16>) return rough_exp(x);
+#endif
   constexpr bool kIsFloat = std::is_same_v<Real, float>;
   constexpr int kFractionBits = kIsFloat ? 23 : 52;
   // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
@@ -89,10 +115,7 @@ HWY_INLINE V bounded_exp(V x) {
   }
 
   constexpr auto kPolynomial = exp_polynomial<Result>();
-  V value = splat(kPolynomial[0]);
-  HWY_UNROLL(16)
-  for (std::size_t i = 1; i < kPolynomial.size(); ++i)
-    value = hn::MulAdd(value, r, splat(kPolynomial[i]));
+  const V value = polynomial(kPolynomial, r);
   const V two_to_power = hn::BitCast(d, hn::ShiftLeft<kFractionBits>(hn::BitCast(bits, biased)));
   return hn::Mul(value, two_to_power);
 }

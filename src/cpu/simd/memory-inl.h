@@ -118,6 +118,10 @@ HWY_INLINE void store(Vector<Real> first, Vector<Real> second, T* target) {
     const auto upper_halves = hn::ConcatOdd(d, hn::BitCast(d, round_ties_up(second)),
                                             hn::BitCast(d, round_ties_up(first)));
     hn::StoreU(upper_halves, d, reinterpret_cast<std::uint16_t*>(target));
+  } else if constexpr (std::is_same_v<T, BFloat16> && std::is_same_v<Real, float>) {
+    const hn::ScalableTag<hwy::bfloat16_t> d;
+    hn::StoreU(hn::OrderedDemote2To(d, first, second), d,
+               reinterpret_cast<hwy::bfloat16_t*>(target));
   } else {
     store<Real>(first, target);
     store<Real>(second, target + kLanes<Real>);

@@ -30,8 +30,10 @@ inline constexpr int64_t kNoRow = -1;
 HWY_INLINE Prefetcher prefetcher_for(const RowProblem& problem, int64_t row, int64_t entry,
                                      int64_t written_row) {
   const std::uintptr_t read = chunk_after(problem, problem.x, row, entry);
+  // With nothing to write, the second-level cache fetches further ahead.
+  constexpr int kFarBytes = 16384;
   const bool writes = written_row != kNoRow && !problem.reduces();
-  return {read, writes ? chunk_after(problem, problem.out, written_row, entry) : read};
+  return {read, writes ? chunk_after(problem, problem.out, written_row, entry) : read + kFarBytes};
 }
 
 // Rows of one type, unit stride and no score options, which are read where they lie.
@@ -76,9 +78,12 @@ class PlainRows {
 
  private:
   // A result this large leaves the caches before anyone reads it. In place, its lines are there
-  // already. Streaming gains on AVX-512 Xeons, and loses on AVX2 EPYCs.
+  // already. Streaming gains on AVX-512 Xeons, and loses on AVX2 EPYCs. Arithmetic bounds a
+  // 16-bit row, which gains only where its kept exponentials need the cache.
   static bool is_worth_streaming(const RowProblem& problem) {
     constexpr int64_t kLargeBytes = 8 << 20;
+    constexpr int kLongRow = 16 * kRowChunk;
+    if (sizeof(T) == 2 && problem.length() < kLongRow) return false;
     return HWY_TARGET != HWY_AVX2 && !problem.reduces() && problem.out.data != problem.x.data &&
            problem.rows.count * problem.length() >= kLargeBytes / int64_t{sizeof(T)} &&
            (problem.length() >= kRowChunk || problem.out.strides.step[0] == problem.length());
