@@ -11,7 +11,7 @@ namespace softfuse::cpu {
 inline constexpr int kLinesAtOnce = 8;
 
 // Of a list. The hardware foresees none of its rows, so they are fetched from further off.
-inline constexpr int kListedAhead = 32;
+inline constexpr int kListedAhead = 16;
 
 struct RowList {
   const std::byte* const* starts;  // Followed by kListedAhead more, which are only prefetched.

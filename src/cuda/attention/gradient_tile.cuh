@@ -76,7 +76,8 @@ class GradientTile {
   __device__ __forceinline__ static bool try_to_differentiate(
       Real scale, const RowTerms<Real> (&terms)[2], Values& raw, Values& dots,
       const TakeGradients& take_gradients, const TakeProbabilities& take_probabilities) {
-    const bool is_usual = isfinite(pairwise_sum<kKeys / 2>(raw.values));
+    Values probes = raw;
+    const bool is_usual = isfinite(pairwise_sum<kKeys / 2>(probes.values));
     if (!all_in_warp(is_usual && !terms[0].is_silent() && !terms[1].is_silent())) return false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -21,11 +21,11 @@ struct PanelShape<sm90::PieceTile<kTileColumns>> {
   static constexpr int kProductColumns = sm90::kBox;
 
   template <int kThreads, int kRows, bool kInterleaves>
-  __device__ __forceinline__ static auto fetch(Panel /*tile*/, const MatrixView& matrix,
+  __device__ __forceinline__ static auto fetch(Panel tile, const MatrixView& matrix,
                                                int64_t first_row, int panel) {
     static_assert(kThreads == sm90::kWarpgroup);
     return Fetched<kRows, kInterleaves>(
-        matrix.cut({first_row, first_row + kRows}, tile_span(panel, kPanel<float>)));
+        tile, matrix.cut({first_row, first_row + kRows}, tile_span(panel, kPanel<float>)));
   }
 
   __device__ static void show() {
@@ -49,7 +49,7 @@ __device__ __forceinline__ void add_dots(Accumulator<float, kFloatBox>& acc,
 
 __device__ __forceinline__ void write_slots(PieceTile<kFloatBox> square, int row, int first_key,
                                             const float* values) {
-  square.write(row, first_key + kFragmentSize * place_in_quad(), values);
+  square.write<kFragmentSize>(row, first_key + kFragmentSize * place_in_quad(), values);
 }
 
 template <int kColumns>
@@ -57,7 +57,7 @@ __device__ __forceinline__ void clear_row(PieceTile<kColumns> panel, int row) {
   constexpr float kZeros[kFragmentSize] = {};
 #pragma unroll
   for (int first = 0; first < kColumns; first += kQuad * kFragmentSize)
-    panel.write(row, first + kFragmentSize * place_in_quad(), kZeros);
+    panel.template write<kFragmentSize>(row, first + kFragmentSize * place_in_quad(), kZeros);
 }
 
 // The keys are too few for wgmma's rows, so `acc` has the transpose, kBox columns at a time.
@@ -81,8 +81,18 @@ __device__ __forceinline__ void store_keys(const MatrixView& target,
     Accumulator<float, kFloatBox> part;
     memcpy(part.values, acc.values + first / 4, sizeof part);
     const Span own{first + warps_first_row(), first + warps_first_row() + kWarpRows};
-    store_elements<false>(target.transposed().cut(own, {0, kFloatBox}), part,
-                          spare.end(warps_first_row()));
+    const MatrixView transposed = target.transposed().cut(own, {0, kFloatBox});
+    if (transposed.dtype != DType::kFloat32) {
+      store_elements<false>(transposed, part, spare.end(warps_first_row()));
+      continue;
+    }
+    float* start = in_global_memory(reinterpret_cast<float*>(transposed.data));
+    part.map([&](int half, int slot, float sum) {
+      if (row_in_warp(half) < transposed.rows && column_of(slot) < transposed.columns)
+        start[row_in_warp(half) * transposed.row_step + column_of(slot) * transposed.column_step] =
+            sum;
+      return sum;
+    });
   }
 }
 

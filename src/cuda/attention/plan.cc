@@ -97,17 +97,19 @@ MatmulPlan hopper_plan(const AttentionProblem& problem, int warpgroups,
 }
 
 // Both passes have to decide alike, since they have to agree on the scores. A few queries would not
-// repay splitting the keys.
+// repay splitting the keys, nor a wider head splitting q for each tile.
 template <class Problem>
 bool suits_pieces(const Attending<Problem>& problem, const DeviceLimits& limits) {
   return limits.largest_cluster > 1 && !problem.wide && problem.x.dtype == DType::kFloat32 &&
-         problem.queries > kWarpRows && !problem.is_invariant;
+         problem.queries > kWarpRows && std::max(problem.depth(), problem.width()) <= 2 * kBox &&
+         !problem.is_invariant;
 }
 
-// Of a tile in a portable mainloop's shared memory.
-int tile_bytes(const MatmulPlan& plan, int rows, int columns) {
-  return has_pieces(plan) ? rows * columns * sm90::kPieces * 2
-                          : TileShape{size_of(plan.operands), false}.bytes(rows, columns);
+// Of a portable mainloop, with so many rows of panels, and of squares.
+int shared_bytes(const MatmulPlan& plan, int panel, int rows, int square_rows = 0) {
+  const TileShape shape{size_of(plan.operands), false};
+  if (!has_pieces(plan)) return shape.bytes(rows, panel) + shape.bytes(square_rows, shape.depth());
+  return (rows * panel + square_rows * shape.depth()) * sm90::kPieces * 2 + sm90::kSwizzleBytes;
 }
 
 MatmulPlan portable_forward_plan(const AttentionProblem& problem, bool in_pieces,
@@ -118,7 +120,7 @@ MatmulPlan portable_forward_plan(const AttentionProblem& problem, bool in_pieces
   const int rows = shape.warps() * kWarpRows;
   const int panel = panel_for(problem, shape);
   plan.threads = shape.warps() * kWarpSize;
-  plan.shared_bytes = tile_bytes(plan, rows + 2 * shape.depth(), panel);
+  plan.shared_bytes = shared_bytes(plan, panel, rows + 2 * shape.depth());
   plan.tiling = {rows, shape.depth(), panel, resident_blocks(plan, shape, limits)};
   return plan;
 }
@@ -195,8 +197,7 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
   plan.threads = rows / kWarpRows * kWarpSize;
   const bool takes_all = may_take_all && std::max(problem.depth(), problem.width()) <= panel;
   const int squares = takes_all ? 2 : static_cast<int>(problem.loops_over_rows());
-  plan.shared_bytes =
-      tile_bytes(plan, 2 * (rows + keys), panel) + tile_bytes(plan, squares * rows, keys);
+  plan.shared_bytes = shared_bytes(plan, panel, 2 * (rows + keys), squares * rows);
   plan.tiling = {rows, keys, panel, resident_blocks(plan, shape, limits), takes_all};
   return plan;
 }

@@ -1,5 +1,5 @@
 // One step of Hopper's linear kernel on float32. TMA brings kFloatBox features of both operands as
-// they are. Two *splitter* warps turn the weight into pieces where it lies, and each consumer
+// they are. Four *splitter* warps turn the weight into pieces where it lies, and each consumer
 // splits its own rows of x in registers.
 //
 // A transposed operand comes in square boxes, whose rows are features.
@@ -7,6 +7,7 @@
 
 #include "cuda/common/tiles.cuh"
 #include "cuda/linear/plan.h"
+#include "cuda/sm90/ping_pong.cuh"
 #include "cuda/sm90/split.cuh"
 
 namespace softfuse::cuda::sm90 {
@@ -21,6 +22,13 @@ __device__ inline unsigned transposed_offset(unsigned row, unsigned feature) {
 
 __device__ inline float float_at(const std::byte* memory, unsigned offset) {
   return *reinterpret_cast<const float*>(memory + offset);
+}
+
+// One vector, of the words that four calls of split_pair() have made side by side.
+__device__ __forceinline__ void store_piece(std::byte* target, const std::uint32_t* words,
+                                            Piece piece) {
+  const std::uint32_t* own = words + piece * kQuad;
+  *reinterpret_cast<uint4*>(target) = {own[0], own[1], own[2], own[3]};
 }
 
 // A class's row of the box keeps its high and middle pieces, and the low ones follow the box.
@@ -104,26 +112,15 @@ class FloatRows {
 template <int kColumns>
 class FloatProduct {
  public:
-  template <bool kExact, class Steps>
-  __device__ __forceinline__ void add(const Steps& steps, int count) {
-    if (count == 0) return;
-    Left<float> x;
-    int next = steps.take(x);
-#pragma unroll 1
-    for (; count > 0; --count) {
-      const int stage = next;
-      const WeightPieces<kColumns> weight(steps.block.weight(stage, 0));
-      LeftPieces<kExact, kFloatBox> left([&](int half, int slot) { return x.words[half][slot]; });
-      Accumulator<float, kColumns> part;
-      left.pin();
-      steps.turns.take();
-      left.template start_product<gmma::Major::K>(
-          part, [&](Piece piece, int step) { return weight.at(piece, step); });
-      steps.turns.pass();
-      if (count > 1) next = steps.take(x);
-      await_and_add(acc_, part);
-      steps.pipeline.release(stage);
-    }
+  template <bool kExact>
+  __device__ __forceinline__ void add(LeftPieces<kExact, kFloatBox>& x,
+                                      const WeightPieces<kColumns>& weight, const PingPong& turns) {
+    Accumulator<float, kColumns> part;
+    turns.take();
+    x.template start_product<gmma::Major::K>(
+        part, [&](Piece piece, int step) { return weight.at(piece, step); });
+    turns.pass();
+    await_and_add(acc_, part);
   }
 
   __device__ static void await() {}

@@ -12,7 +12,6 @@
 #include "cuda/linear/plain_scores.cuh"
 #include "cuda/linear/scheduler_sm90.cuh"
 #include "cuda/sm90/epilogue.cuh"
-#include "cuda/sm90/ping_pong.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -21,13 +20,15 @@ namespace softfuse::cuda::sm90 {
 // A block that has its multiprocessor to itself takes registers from a whole warpgroup.
 template <class T, int kColumns>
 constexpr int kLinearBlocks = linear_blocks(kColumns, sizeof(T));
-template <class T, int kColumns>
-constexpr int kLinearThreads =
-    kLinearWarps * kWarpSize + (kLinearBlocks<T, kColumns> == 1 ? kWarpgroup : 2 * kWarpSize);
-inline constexpr int kSplitters = 2;  // The warps that are left of that warpgroup.
-
 template <class T>
 constexpr bool kIsFloat = std::is_same_v<T, float>;
+// Floats take one more, of splitters.
+template <class T, int kColumns>
+constexpr int kLinearThreads =
+    kLinearWarps * kWarpSize + (kLinearBlocks<T, kColumns> == 1 ? kWarpgroup : 2 * kWarpSize) +
+    (kIsFloat<T> ? kWarpgroup : 0);
+inline constexpr int kSplitters = kWarpgroup / kWarpSize;
+
 template <class T>
 constexpr int kStepFeatures = kBoxRowBytes / sizeof(T);
 
@@ -210,22 +211,24 @@ template <class Epilogue, int kColumns>
 __device__ __forceinline__ void split_weights(const typename Epilogue::Problem& problem,
                                               const Block<kColumns>& block, Pipeline& pipeline,
                                               Pipeline& pieces, int splitter) {
+  constexpr int kWarps = kColumns / kFloatBox;  // To a stage. If they are not all, they take turns.
   const Logits& logits = problem.logits;
-  block.for_each_tile(schedule_of<Epilogue>(problem), [&](const LinearWorkTile& tile,
-                                                          bool /*repeats_classes*/) {
+  const int first = splitter % kWarps * kFloatBox;
+  unsigned turn = splitter / kWarps;
+  block.for_each_tile(
+      schedule_of<Epilogue>(problem), [&](const LinearWorkTile& tile, bool /*repeats_classes*/) {
 #pragma unroll 1
-    for (auto left = static_cast<int>(tile.features.size()); left > 0; left -= kFloatBox) {
-      const WeightPieces<kColumns> weight(block.weight(pipeline.take(), 0));
-#pragma unroll 1
-      for (int first = splitter * kFloatBox; first < kColumns; first += kSplitters * kFloatBox) {
-        logits.tf32 ? weight.template split<false>(first, logits.weight.is_transposed())
-                    : weight.template split<true>(first, logits.weight.is_transposed());
-      }
-      cutlass::arch::fence_view_async_shared();
-      pieces.count_own_stores();
-      pieces.advance();
-    }
-  });
+        for (auto left = static_cast<int>(tile.features.size()); left > 0;
+             left -= kFloatBox, pieces.advance()) {
+          const WeightPieces<kColumns> weight(block.weight(pipeline.take(), 0));
+          if (turn++ % (kSplitters / kWarps) == 0) {
+            logits.tf32 ? weight.template split<false>(first, logits.weight.is_transposed())
+                        : weight.template split<true>(first, logits.weight.is_transposed());
+            cutlass::arch::fence_view_async_shared();
+          }
+          pieces.count_own_stores();
+        }
+      });
 }
 
 template <class T, int kColumns>
@@ -237,24 +240,6 @@ struct Link {
   __device__ __forceinline__ void store(const MatrixView& target,
                                         Accumulator<float, kColumns>& acc) {
     epilogue_buffer.put(target, acc);
-  }
-};
-
-// What a consumer of floats goes through.
-template <int kColumns>
-struct FloatSteps {
-  const Block<kColumns>& block;
-  Pipeline& pipeline;
-  Pipeline& pieces;
-  const PingPong& turns;
-  FloatRows rows;
-
-  // Waits for the next stage, and returns it.
-  __device__ __forceinline__ int take(Left<float>& x) const {
-    const int stage = pipeline.take();
-    x = rows.read(block.x(stage));
-    pieces.take();
-    return stage;
   }
 };
 
@@ -279,6 +264,23 @@ __device__ __forceinline__ int start_products(SharedProduct<T, kColumns>& produc
   return running;
 }
 
+// Floats leave none running.
+template <bool kExact, int kColumns>
+__device__ __forceinline__ void add_products(FloatProduct<kColumns>& product, const FloatRows& rows,
+                                             const Block<kColumns>& block, Pipeline& pipeline,
+                                             Pipeline& pieces, const PingPong& turns, int steps) {
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const int stage = pipeline.take();
+    LeftPieces<kExact, kFloatBox> left(
+        [x = rows.read(block.x(stage))](int half, int slot) { return x.words[half][slot]; });
+    left.pin();
+    pieces.take();
+    product.add(left, WeightPieces<kColumns>(block.weight(stage, 0)), turns);
+    pipeline.release(stage);
+  }
+}
+
 template <class T, int kColumns, gmma::Major kX, gmma::Major kWeight, class Epilogue>
 __device__ __forceinline__ void consume(const typename Epilogue::Problem& problem,
                                         const Block<kColumns>& block, Pipeline& pipeline,
@@ -296,10 +298,10 @@ __device__ __forceinline__ void consume(const typename Epilogue::Problem& proble
     std::conditional_t<kIsFloat<T>, FloatProduct<kColumns>, SharedProduct<T, kColumns>> product;
     int running = -1;
     if constexpr (kIsFloat<T>) {
-      const FloatSteps<kColumns> own{
-          block, pipeline, pieces, turns, {warp * kWarpRows, problem.logits.x.is_transposed()}};
-      problem.logits.tf32 ? product.template add<false>(own, steps)
-                          : product.template add<true>(own, steps);
+      const FloatRows rows(warp * kWarpRows, problem.logits.x.is_transposed());
+      problem.logits.tf32
+          ? add_products<false>(product, rows, block, pipeline, pieces, turns, steps)
+          : add_products<true>(product, rows, block, pipeline, pieces, turns, steps);
     } else {
       running = start_products<kX, kWeight>(product, block, pipeline, link.epilogue_buffer, steps,
                                             first_row);
@@ -360,16 +362,17 @@ __global__ __launch_bounds__(
 
   using Own = Epilogue<T, kColumns>;
   constexpr bool kMovesRegisters = kLinearBlocks<T, kColumns> == 1;
-  if (warp >= kLinearWarps) {
-    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kIsFloat<T> ? 88 : 56>();
+  if (const int splitter = warp - kLinearWarps - kSplitters; kIsFloat<T> && splitter >= 0) {
+    if constexpr (kIsFloat<T>) {
+      cutlass::arch::warpgroup_reg_dealloc<64>();
+      split_weights<Own>(problem, block, pipeline, pieces, splitter);
+    }
+  } else if (warp >= kLinearWarps) {
+    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kIsFloat<T> ? 48 : 56>();
     if (warp == kLinearWarps) produce<T, kX, kWeight, Own>(problem, block, maps, pipeline);
     if (warp == kLinearWarps + 1) tell_tiles<Own>(problem, block, scheduler);
-    if constexpr (kIsFloat<T>) {
-      if (const int splitter = warp - kLinearWarps - 2; splitter >= 0)
-        split_weights<Own>(problem, block, pipeline, pieces, splitter);
-    }
   } else {
-    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kIsFloat<T> ? 208 : 224>();
+    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kIsFloat<T> ? 200 : 224>();
     consume<T, kColumns, kX, kWeight, Own>(problem, block, pipeline, pieces, scheduler, exchange,
                                            sums, warp);
   }

@@ -1,8 +1,6 @@
 #include "cuda/linear/plan.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstdlib>
 
 #include "core/linear/loss.h"
 
@@ -76,7 +74,7 @@ int hopper_columns(const Logits& logits, const LinearPlan& plan, const DeviceLim
          2 * row_tiles * ceil_div(logits.classes(), columns) <= limits.multiprocessors) {
     columns /= 2;
   }
-  return getenv("COLS") ? atoi(getenv("COLS")) : columns;
+  return columns;
 }
 
 // That run at once, with a multiprocessor for each block. A cluster lies within a group of 16 or 18
@@ -114,7 +112,7 @@ void split_features(int64_t tiles, int steps, LinearPlan& plan, const DeviceLimi
   const int many_steps = plan.splits_classes && !plan.has_floats() ? 24 : 8;
   int cluster =
       std::min({steps / kFewestSteps, limits.largest_cluster, sm90::kLargestLinearCluster});
-  if (getenv("PARTS")) cluster = std::min(cluster, atoi(getenv("PARTS")));
+
   while (cluster > 1 && tiles > clusters_of(cluster, limits)) --cluster;
   if (cluster < 2 || steps < many_steps || plan.columns > sm90::kWidestFloats) return;
   plan.splits_classes = false;
@@ -200,11 +198,9 @@ LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits
     split_features(matrices * row_tiles * slices, steps, plan, limits);
   size_x(logits.x.is_transposed() ? kLinearRows : height, plan);
   // Few blocks each get all of a multiprocessor's stages.
-  plan.sharers = row_tiles * slices <= limits.multiprocessors &&
-                         (!plan.splits_classes || row_tiles <= clusters_of(plan.cluster, limits)) &&
-                         !getenv("SHARE")
-                     ? 1
-                     : plan.blocks();
+  const bool are_few = row_tiles * slices <= limits.multiprocessors &&
+                       (!plan.splits_classes || row_tiles <= clusters_of(plan.cluster, limits));
+  plan.sharers = are_few ? 1 : plan.blocks();
   plan = with_stages(plan, limits);
   if (row_tiles * slices > blocks && !plan.has_floats())
     spend_on_many_tiles(logits, steps, plan, limits);
@@ -276,7 +272,7 @@ bool leaves_device_idle(const ScoreSource& problem, const Logits& logits, const 
   const int64_t blocks = ceil_div(logits.height(), plan.tiling.rows / plan.weight_sharers()) *
                          ceil_div(logits.classes(), plan.columns) *
                          (plan.splits_features ? plan.cluster : 1);
-  if (getenv("LOGITS")) return atoi(getenv("LOGITS"));
+
   return problem.rows.rank == 1 && 4 * blocks <= limits.multiprocessors &&
          logits.features() >= many_steps * plan.tiling.keys;
 }

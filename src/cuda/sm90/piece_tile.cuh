@@ -10,107 +10,131 @@
 
 namespace softfuse::cuda::sm90 {
 
-// Each 8 rows have their core matrices side by side, piece after piece. wgmma reads those either
-// way.
+// Each 8 rows have their pieces one after another, as swizzled boxes that wgmma reads either way.
 template <int kColumns>
 struct PieceTile {
-  static constexpr int kCoreVectors = 8;
-  static constexpr int kPieceVectors = kColumns;  // Of 8 rows.
-  static constexpr int kGroupVectors = kPieces * kPieceVectors;
+  static constexpr int kBoxColumns = kColumns < kBox ? kColumns : kBox;
+  static constexpr int kRowBytes = 2 * kBoxColumns;
+  static constexpr int kPieceBytes = 8 * 2 * kColumns;  // Of 8 rows.
+  static constexpr int kGroupBytes = kPieces * kPieceBytes;
 
   std::byte* data;
 
-  __device__ static PieceTile in(std::byte* memory) { return {memory}; }
-  // Both are multiples of 8.
-  [[nodiscard]] __device__ PieceTile from(int row, int column) const {
-    return {vector_at(row, column)};
+  // It skips up to kSwizzleBytes.
+  __device__ static PieceTile in(std::byte* memory) {
+    return {memory + -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes};
   }
-  [[nodiscard]] __device__ std::byte* end(int rows) const { return vector_at(rows, 0); }
+  // From a multiple of 8 rows, and of kBox columns.
+  [[nodiscard]] __device__ PieceTile from(unsigned row, unsigned column) const {
+    return {data + row / 8 * kGroupBytes + column / kBox * kSwizzleBytes};
+  }
+  [[nodiscard]] __device__ std::byte* end(int rows) const { return from(rows, 0).data; }
 
-  // 8 neighbours. Products see them after a fence for the async proxy, and a barrier.
-  __device__ __forceinline__ void write(int row, int column, const float* values) const {
-    std::uint32_t words[kPieces * kQuad];
+  // 4 or 8 neighbours. Products see them after a fence for the async proxy, and a barrier.
+  template <int kCount>
+  __device__ __forceinline__ void write(unsigned row, unsigned column, const float* values) const {
+    constexpr int kWords = kCount / 2;
+    Packed<BFloat16, kCount> pieces[kPieces];
+    std::uint32_t words[kPieces * kWords];
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i)
-      split_pair<true>(values[2 * i], values[2 * i + 1], words + i, kQuad);
+    for (int i = 0; i < kWords; ++i)
+      split_pair<true>(values[2 * i], values[2 * i + 1], words + i, kWords);
+    memcpy(pieces, words, sizeof pieces);
+    const unsigned plain = row % 8 * kRowBytes + 2 * (column % kBox);
+    std::byte* first = from(row, column).data + (plain ^ plain / kBoxRowBytes * kVectorBytes);
 #pragma unroll
-    for (const Piece piece : {kHigh, kMiddle, kLow})
-      store_piece(vector_at(row, column) + piece * kPieceVectors * kVectorBytes, words, piece);
+    for (int i = 0; i < kPieces; ++i)
+      *reinterpret_cast<Packed<BFloat16, kCount>*>(first + i * kPieceBytes) = pieces[i];
   }
 
   // Or the compiler would keep every descriptor of a loop in a register of each thread.
   [[nodiscard]] __device__ PieceTile found_anew() const { return {held_in_register(data)}; }
 
-  // The descriptors of a `step`'s 16 terms, which are columns, or else rows.
-  [[nodiscard]] __device__ __forceinline__ std::uint64_t columns_at(Piece piece, int step) const {
-    return core_matrices_at(data, kCoreVectors, kGroupVectors) +
-           (piece * kPieceVectors + 2 * step * kCoreVectors);
-  }
-  [[nodiscard]] __device__ __forceinline__ std::uint64_t rows_at(Piece piece, int step) const {
-    return core_matrices_at(data, kGroupVectors, kCoreVectors) +
-           (piece * kPieceVectors + 2 * step * kGroupVectors);
-  }
-
- private:
-  [[nodiscard]] __device__ std::byte* vector_at(unsigned row, unsigned column) const {
-    return data + (row / 8 * kGroupVectors + column + row % 8) * kVectorBytes;
+  // The descriptor of a `step`'s 16 terms, which are columns of one box if K-major, and otherwise
+  // rows.
+  template <gmma::Major kMajor>
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t at(Piece piece, int step) const {
+    cute::GmmaDescriptor layout;
+    layout.bitfield.leading_byte_offset_ = 1;
+    layout.bitfield.stride_byte_offset_ = kGroupBytes / kVectorBytes;
+    layout.bitfield.layout_type_ = static_cast<std::uint8_t>(
+        kBoxColumns == kBox ? gmma::LayoutType::B128 : gmma::LayoutType::B64);
+    constexpr int kStepBytes = 2 * (kMajor == gmma::Major::K ? kVectorBytes : kGroupBytes);
+    return descriptor_of(layout, data) + (piece * kPieceBytes + step * kStepBytes) / kVectorBytes;
   }
 };
 
+// Unlike a load under a condition, it leaves the compiler no copy to make, which would wait for it.
+__device__ __forceinline__ void load_vector_if(bool loads, const float* source, float* values) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+               : "+f"(values[0]), "+f"(values[1]), "+f"(values[2]), "+f"(values[3])
+               : "l"(__cvta_generic_to_global(source)), "r"(static_cast<int>(loads)));
+}
+
 // kRows of a tile on their way through the block's registers, with zeros where the source has
-// nothing. Neighbouring threads take neighbouring rows, which lie in different banks.
+// nothing. Half a warp takes a row of a box. A source without aligned vectors is copied at once.
 template <int kRows, bool kInterleaves, int kColumns>
 class FetchedRows {
  public:
   FetchedRows() = default;
 
-  __device__ __forceinline__ explicit FetchedRows(const MatrixView& source) {
-    const int row = kInterleaves ? interleaved(first_row()) : first_row();
-    const int rows = static_cast<int>(source.rows) - row;
+  __device__ __forceinline__ FetchedRows(PieceTile<kColumns> tile, const MatrixView& source)
+      : is_pending_(has_vectors<float>(source) && source.columns % kWidth == 0) {
+    if (!is_pending_) [[unlikely]]
+      copy_elements(tile, source);
+    const int rows = is_pending_ ? static_cast<int>(source.rows) - first_row() : 0;
     const int columns = static_cast<int>(source.columns) - first_column();
-    const float* first =
-        in_global_memory(reinterpret_cast<const float*>(source.data)) + row * source.row_step;
-    const auto for_each = [&]<int kWidth>(std::integral_constant<int, kWidth>, const auto& load) {
+    const float* first = reinterpret_cast<const float*>(source.data) +
+                         first_row() * source.row_step + first_column();
 #pragma unroll
-      for (int i = 0; i < kFragments * kFragmentSize; i += kWidth) {
-        const int down = row_of(i / kFragmentSize);
-        const int across = column_of(i / kFragmentSize) + i % kFragmentSize;
-        if (down < rows && across < columns)
-          load(first + down * source.row_step, first_column() + across, values_ + i);
-      }
-    };
-    if (has_vectors<float>(source) && source.columns % kVector<float> == 0) [[likely]] {
-      for_each(std::integral_constant<int, kVector<float>>(),
-               [](const float* start, int column, float* values) {
-                 load_aligned<kVector<float>>(start + column, values);
-               });
-    } else {
-      for_each(std::integral_constant<int, 1>(), [&](const float* start, int column, float* value) {
-        *value = start[column * source.column_step];
-      });
-    }
+    for (int i = 0; i < kVectors; ++i)
+      load_vector_if(down(i) < rows && across(i) < columns,
+                     first + down(i) * source.row_step + across(i), values_[i]);
   }
 
   __device__ __forceinline__ void land(PieceTile<kColumns> tile) const {
+    if (!is_pending_) return;
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i)
-      tile.from(row_of(i), column_of(i))
-          .write(first_row(), first_column(), values_ + i * kFragmentSize);
+    for (int i = 0; i < kVectors; ++i) write(tile, i, values_[i]);
   }
 
  private:
-  static constexpr int kSide = kFloatBox;  // Of a square, of which a thread has one fragment.
-  static constexpr int kAcross = kColumns / kSide;
-  static constexpr int kFragments = kRows / kSide * kAcross;
+  static constexpr int kWidth = kVector<float>;
+  static constexpr int kRowLanes = kBox / kWidth;
+  static constexpr int kBoxes = kColumns / kBox;
+  static constexpr int kVectors = kRows * kColumns / kWidth / kWarpgroup;  // Of a thread.
 
-  __device__ static int first_row() {
-    return static_cast<int>(threadIdx.x / kWarpSize * 8 + threadIdx.x % 8);
+  __device__ static int first_row() { return static_cast<int>(threadIdx.x / kRowLanes); }
+  __device__ static int first_column() {
+    return static_cast<int>(threadIdx.x % kRowLanes * kWidth);
   }
-  __device__ static int first_column() { return lane_index() / 8 * kFragmentSize; }
-  __device__ static int row_of(int fragment) { return fragment / kAcross * kSide; }
-  __device__ static int column_of(int fragment) { return fragment % kAcross * kSide; }
+  __device__ static int down(int vector) { return vector / kBoxes * (kWarpgroup / kRowLanes); }
+  __device__ static int across(int vector) { return vector % kBoxes * kBox; }
 
-  float values_[kFragments * kFragmentSize] = {};
+  __device__ __forceinline__ static void write(PieceTile<kColumns> tile, int vector,
+                                               const float* values) {
+    const int row = kInterleaves ? interleaved(first_row()) + interleaved(down(vector))
+                                 : first_row() + down(vector);
+    tile.template write<kWidth>(row, first_column() + across(vector), values);
+  }
+
+  __device__ __forceinline__ static void copy_elements(PieceTile<kColumns> tile,
+                                                       const MatrixView& source) {
+#pragma unroll 1
+    for (int i = 0; i < kVectors; ++i) {
+      const MatrixView own =
+          source.cut({first_row() + down(i), kRows}, {first_column() + across(i), kColumns});
+      const float* first = in_global_memory(reinterpret_cast<const float*>(own.data));
+      float values[kWidth];
+#pragma unroll
+      for (int at = 0; at < kWidth; ++at)
+        values[at] = own.rows > 0 && at < own.columns ? first[at * own.column_step] : 0;
+      write(tile, i, values);
+    }
+  }
+
+  bool is_pending_ = false;
+  float values_[kVectors][kWidth] = {};
 };
 
 // sum += left times right transposed, over kBox columns; or if those are not the terms, left
@@ -120,21 +144,19 @@ __device__ __forceinline__ void add_shared_product(Accumulator<float, kAll>& sum
                                                    LeftTile left, RightTile right) {
   using Mma = SharedInstruction<BFloat16, kFloatBox, kMajor, kMajor>;
   constexpr int kSteps = kFloatBox / 16;
-  const auto at = [](auto tile, Piece piece, int step) {
-    return kMajor == gmma::Major::K ? tile.columns_at(piece, step) : tile.rows_at(piece, step);
-  };
   left = left.found_anew();
   right = right.found_anew();
   Accumulator<float, kFloatBox> parts[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    start_pieces<true, kSteps>(parts[half], [&](Piece of_left, Piece of_right, int step,
-                                                gmma::ScaleOut keeps) {
-      [&]<std::size_t... kSums>(std::index_sequence<kSums...> /*all*/) {
-        Mma::fma(at(left, of_left, half * kSteps + step), at(right, of_right, half * kSteps + step),
-                 parts[half].values[kSums]..., keeps);
-      }(std::make_index_sequence<kFloatBox / 2>());
-    });
+    start_pieces<true, kSteps>(
+        parts[half], [&](Piece of_left, Piece of_right, int step, gmma::ScaleOut keeps) {
+          [&]<std::size_t... kSums>(std::index_sequence<kSums...> /*all*/) {
+            Mma::fma(left.template at<kMajor>(of_left, half * kSteps + step),
+                     right.template at<kMajor>(of_right, half * kSteps + step),
+                     parts[half].values[kSums]..., keeps);
+          }(std::make_index_sequence<kFloatBox / 2>());
+        });
   }
   await_and_add(sum, parts[0], first);
   await_and_add(sum, parts[1], first);
@@ -152,8 +174,9 @@ __device__ __forceinline__ void multiply_add(Accumulator<float, kColumns>& acc,
   for (int first = 0; first < kColumns; first += kBox) {
     if (first > 0 && first >= columns) break;
     Accumulator<float, kBox> part;
-    pieces.template start_product<gmma::Major::MN>(
-        part, [&](Piece piece, int step) { return tile.from(0, first).rows_at(piece, step); });
+    pieces.template start_product<gmma::Major::MN>(part, [&](Piece piece, int step) {
+      return tile.from(0, first).template at<gmma::Major::MN>(piece, step);
+    });
     await_and_add(acc, part, first);
   }
 }

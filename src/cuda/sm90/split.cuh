@@ -28,13 +28,6 @@ __device__ __forceinline__ void split_pair(float first, float second, std::uint3
   words[kLast * pitch] = Left<BFloat16>::word_of(rests);
 }
 
-// One vector, of the words that four calls of split_pair() have made side by side.
-__device__ __forceinline__ void store_piece(std::byte* target, const std::uint32_t* words,
-                                            Piece piece) {
-  const std::uint32_t* own = words + piece * kQuad;
-  *reinterpret_cast<uint4*>(target) = {own[0], own[1], own[2], own[3]};
-}
-
 // Starts a product that overwrites `acc`. `issue(left piece, right piece, step, keeps)` adds 16
 // terms.
 //
