@@ -10,24 +10,46 @@
 
 namespace softfuse::cuda {
 
-// q's accumulators are in the order of the threads' registers, so that a warp's access is one line.
-// Calls `visit(value, term)` for each that a thread has of so many columns from `first`.
-template <int kThreads, class Real, int kColumns, class Term, class Visit>
-__device__ __forceinline__ void for_each_term(Accumulator<Real, kColumns>& acc, Term* terms,
+// Neighbouring terms of a thread, which move as one.
+template <class Real, int kCount>
+struct alignas(kCount * sizeof(Real)) Terms {
+  Real values[kCount];
+
+  // atomicAdd would wait for the old values.
+  __device__ __forceinline__ void add_to(Terms* sums) const {
+    if constexpr (std::is_same_v<Real, double>) {
+      atomicAdd(sums->values, values[0]);
+    } else if constexpr (kCount == 1) {
+      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(sums)),
+                   "f"(values[0])
+                   : "memory");
+    } else {
+      asm volatile(
+          "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(sums)),
+          "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+          : "memory");
+    }
+  }
+};
+
+// q's accumulators are in the order of the threads' registers, so that a warp's access is whole
+// lines. Calls `visit(own, sums)` for the Terms that a thread has of so many columns from `first`.
+template <class Tile, class Real, int kColumns, class Visit>
+__device__ __forceinline__ void for_each_term(Accumulator<Real, kColumns>& acc, Real* terms,
                                               int first, int columns, const Visit& visit) {
-  Term* own = terms + (first / 2 * kThreads + threadIdx.x);
+  constexpr int kCount = Tile::Shape::kAddedAtOnce;
+  auto* sums =
+      in_global_memory(reinterpret_cast<Terms<Real, kCount>*>(terms + first / 2 * Tile::kThreads)) +
+      threadIdx.x;
 #pragma unroll
-  for (int i = 0; i < kColumns / 2; ++i) {
-    if (first + i / 8 * 16 < columns) visit(acc.values[i], own + i * kThreads);
+  for (int i = 0; i < kColumns / 2; i += kCount) {
+    if (first + i / 8 * 16 >= columns) continue;
+    Terms<Real, kCount> own;
+    memcpy(own.values, acc.values + i, sizeof own);
+    visit(own, sums + i / kCount * Tile::kThreads);
+    memcpy(acc.values + i, own.values, sizeof own);
   }
 }
-
-// atomicAdd would wait for the old value.
-__device__ inline void add_to(float* term, float value) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(term)), "f"(value)
-               : "memory");
-}
-__device__ inline void add_to(double* term, double value) { atomicAdd(term, value); }
 
 template <bool kPlain, class Panel>
 class FiveProducts {
@@ -155,12 +177,12 @@ class FiveProducts {
                                        problem_.tf32);
       const auto for_each = [&](const auto& visit) {
         const auto columns = static_cast<int>(problem_.depth());
-        for_each_term<Tile::kThreads>(acc, in_global_memory(terms), first, columns, visit);
+        for_each_term<Tile>(acc, terms, first, columns, visit);
       };
       if (overwrites) {
-        for_each([](Real value, Real* term) { *term = value; });
+        for_each([](const auto& own, auto* sums) { *sums = own; });
       } else {
-        for_each([](Real value, Real* term) { add_to(term, value); });
+        for_each([](const auto& own, auto* sums) { own.add_to(sums); });
       }
     }
   }
@@ -210,10 +232,13 @@ __global__ __launch_bounds__(GradientTile<true, Panel>::kThreads) void query_gra
   const FoldWorkTile work_tile = problem.work_tile(blockIdx.x);
   typename Tile::Gradient acc;
   for_each_copy<Real>(plan, static_cast<int>(work_tile.kept),
-                      static_cast<int>(work_tile.rows.first / Tile::kRows), [&](const Real* terms) {
-                        for_each_term<Tile::kThreads>(
-                            acc, terms, 0, static_cast<int>(problem.depth()),
-                            [](Real& sum, const Real* term) { sum += __ldcs(term); });
+                      static_cast<int>(work_tile.rows.first / Tile::kRows), [&](Real* terms) {
+                        for_each_term<Tile>(acc, terms, 0, static_cast<int>(problem.depth()),
+                                            [](auto& own, const auto* sums) {
+                                              const auto more = *sums;
+                                              for (int i = 0; i < Tile::Shape::kAddedAtOnce; ++i)
+                                                own.values[i] += more.values[i];
+                                            });
                       });
   store_warps_rows(work_tile.target, acc, Tile::queries());
   check_query_gradients(problem, blockIdx.x, warps_first_row(), acc);

@@ -19,6 +19,7 @@ struct PanelShape<sm90::PieceTile<kTileColumns>> {
   static constexpr bool kIsPerWarp = false;
   static constexpr int kGradientRows = sm90::kBox;
   static constexpr int kProductColumns = sm90::kBox;
+  static constexpr int kAddedAtOnce = 4;
 
   template <int kThreads, int kRows, bool kInterleaves>
   __device__ __forceinline__ static auto fetch(Panel tile, const MatrixView& matrix,
