@@ -1,5 +1,6 @@
-// attention for any type, strides and options. A warp has 16 rows. A tile of v loads while the
-// scores are made and exponentiated, and the next tile of k while the weights meet v.
+// The portable mainloop of attention, for any type, strides and options. A warp has 16 rows. A tile
+// of v loads while the scores are made and exponentiated, and the next tile of k while the weights
+// meet v.
 #pragma once
 
 #include "cuda/attention/pages.cuh"

@@ -9,7 +9,7 @@ namespace softfuse::cuda {
 // Registers must not keep out a block that a small panel has made room for.
 template <class Panel, class Shape = PanelShape<Panel>>
 constexpr int kGradientBlocks =
-    Shape::kColumns == kPanel<typename Shape::Element> ? 1 : (Shape::kIsPerWarp ? 5 : 3);
+    Shape::kColumns < kPanel<typename Shape::Element> ? Shape::kSmallBlocks : 1;
 
 template <bool kPlain, class Panel>
 class GradientTile {

@@ -49,7 +49,8 @@ struct PanelShape<SharedTile<T, kTileColumns>> {
   // A warp has 16 rows for one product and 16 keys for the next.
   static constexpr int kGradientRows = kDepth<T>;
   static constexpr int kProductColumns = kDepth<T>;  // That are worth taking at once.
-  static constexpr int kAddedAtOnce = 1;             // By an atomic operation.
+  static constexpr int kSmallBlocks = 5;  // Of a gradient, on a multiprocessor, with small panels.
+  static constexpr int kAddedAtOnce = 1;  // By an atomic operation.
 
   // cp.async lands by itself.
   template <int kRows, bool kInterleaves>

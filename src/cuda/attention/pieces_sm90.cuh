@@ -19,6 +19,7 @@ struct PanelShape<sm90::PieceTile<kTileColumns>> {
   static constexpr bool kIsPerWarp = false;
   static constexpr int kGradientRows = sm90::kBox;
   static constexpr int kProductColumns = sm90::kBox;
+  static constexpr int kSmallBlocks = 3;
   static constexpr int kAddedAtOnce = 4;
 
   template <int kThreads, int kRows, bool kInterleaves>

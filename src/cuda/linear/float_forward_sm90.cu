@@ -7,10 +7,15 @@
 namespace softfuse::cuda::sm90 {
 namespace {
 
-// The same product for each of a batch of matrices. It is its own schedule.
+// The same product for each of a batch of matrices.
 struct BatchedProduct {
   Logits logits;
   EvenBatchedView out;
+  int64_t matrices;
+};
+
+struct BatchedSchedule {
+  const Logits& logits;
   int64_t matrices;
 
   [[nodiscard]] __device__ int64_t classes() const { return logits.classes(); }
@@ -28,7 +33,9 @@ class BatchedEpilogue {
   using Problem = BatchedProduct;
   using IsBatched = std::true_type;
 
-  __device__ static const Problem& schedule(const Problem& problem) { return problem; }
+  __device__ static BatchedSchedule schedule(const Problem& problem) {
+    return {problem.logits, problem.matrices};
+  }
 
   __device__ BatchedEpilogue(const Problem& problem, const Tile& tile)
       : problem_(problem), tile_(tile) {}

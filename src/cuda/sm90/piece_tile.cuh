@@ -65,7 +65,8 @@ struct PieceTile {
 };
 
 // Unlike a load under a condition, it leaves the compiler no copy to make, which would wait for it.
-__device__ __forceinline__ void load_vector_if(bool loads, const float* source, float* values) {
+__device__ __forceinline__ void load_vector_if(bool loads, const float* source,
+                                               float (&values)[4]) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%4]; }"
                : "+f"(values[0]), "+f"(values[1]), "+f"(values[2]), "+f"(values[3])
                : "l"(__cvta_generic_to_global(source)), "r"(static_cast<int>(loads)));

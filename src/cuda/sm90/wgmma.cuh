@@ -48,7 +48,7 @@ class SwizzledRows {
   int start_;
 };
 
-__device__ __forceinline__ std::uint64_t descriptor_of(cute::GmmaDescriptor layout,
+__device__ __forceinline__ std::uint64_t descriptor_of(const cute::GmmaDescriptor& layout,
                                                        const std::byte* first) {
   constexpr unsigned kOwnBlock = 0x3ffff;  // Higher bits name a block of the cluster.
   return layout.desc_ + (cute::cast_smem_ptr_to_uint(first) & kOwnBlock) / kVectorBytes;
