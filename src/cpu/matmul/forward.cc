@@ -9,11 +9,14 @@
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
 #include "cpu/matmul/online_softmax-inl.h"
+#include "cpu/simd/few_rows-inl.h"
 #include "cpu/simd/operands-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
+
+constexpr int kFewRows = 4;  // A copy of v would take them longer than their product.
 
 // Makes one row's weights for a tile of keys, and returns the rescale factor of its accumulator.
 template <class Real>
@@ -57,17 +60,23 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
   }
   acc.clear(target.rows);
 
+  const bool reads_in_place = target.rows <= kFewRows && v.column_step == 1;
   const Span own =
       problem.keys_for(work_tile, problem.keys_of(work_tile.matrix, work_tile.rows), kProductKeys);
   for (int64_t first = own.first; first < own.last; first += kProductKeys) {
     const Span keys = overlap(own, {first, first + kProductKeys});
-    values.load(v.cut(keys, work_tile.columns));
+    const MatrixView tile = v.cut(keys, work_tile.columns);
+    if (!reads_in_place) values.load(tile);
     for (int64_t top = 0; top < target.rows; top += sizes.band_rows()) {
       const int64_t count = std::min(sizes.band_rows(), target.rows - top);
       for (int64_t i = top; i < top + count; ++i) {
         const Real rescale =
             read_and_exponentiate(problem, rows[i], keys, running[i], weights[i - top]);
         if (rescale != 1) acc.scale_row(i, target.columns, rescale);
+      }
+      if (reads_in_place) {
+        multiply_few_rows(acc, weights, count, tile.transposed());
+        continue;
       }
       left.borrow(weights.view(count, keys.size()));
       multiply(acc.from(top, 0), left, values, count, target.columns, keys.size());
