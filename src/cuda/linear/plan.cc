@@ -105,6 +105,9 @@ void split_classes(const Logits& logits, int64_t row_tiles, int64_t slices, Line
   plan.cluster = cluster;
 }
 
+// Of a block, for the partial sums of the warps that it owns.
+int inboxes_for(int warps, int cluster) { return ceil_div(warps, cluster) * (cluster - 1); }
+
 // With few tiles and many steps. That pays for adding up the blocks' sums, and even for a second
 // pass.
 void split_features(int64_t tiles, int steps, LinearPlan& plan, const DeviceLimits& limits) {
@@ -113,7 +116,11 @@ void split_features(int64_t tiles, int steps, LinearPlan& plan, const DeviceLimi
   int cluster =
       std::min({steps / kFewestSteps, limits.largest_cluster, sm90::kLargestLinearCluster});
 
-  while (cluster > 1 && tiles > clusters_of(cluster, limits)) --cluster;
+  const auto fits = [&] {
+    return tiles <= clusters_of(cluster, limits) &&
+           inboxes_for(sm90::kLinearWarps, cluster) <= sm90::kLinearWarps;
+  };
+  while (cluster > 1 && !fits()) --cluster;
   if (cluster < 2 || steps < many_steps || plan.columns > sm90::kWidestFloats) return;
   plan.splits_classes = false;
   plan.splits_features = true;
@@ -133,7 +140,7 @@ void size_x(int height, LinearPlan& plan) {
 // Gives the stages what the rest leaves.
 LinearPlan with_stages(LinearPlan plan, const DeviceLimits& limits) {
   using namespace sm90;
-  const int inboxes = ceil_div(plan.x_rows / kWarpRows, plan.cluster) * (plan.cluster - 1);
+  const int inboxes = inboxes_for(plan.x_rows / kWarpRows, plan.cluster);
   const int room = limits.shared_per_multiprocessor / plan.sharers - kKiB - kSwizzleBytes;
   const int others = size_epilogue(plan, kLinearWarps) + plan.kept_bytes + kSwizzleBytes +
                      (plan.splits_classes ? kLinearWarps * plan.cluster * kInboxBytes : 0) +
