@@ -50,8 +50,7 @@ SOFTFUSE_API std::string cpu_instruction_set();
 
 // Caps for the whole process, so that one machine can test every path. They start from the
 // environment variables SOFTFUSE_CPU_ISA ("baseline", "avx2", "avx512", "avx512bf16", "amx") and
-// SOFTFUSE_CUDA_PATH
-// ("portable", "hopper"). An empty name lifts the cap.
+// SOFTFUSE_CUDA_PATH ("portable", "hopper"). An empty name lifts the cap.
 SOFTFUSE_API void cap_cpu_instruction_set(std::string_view name);
 SOFTFUSE_API void cap_cuda_path(std::string_view name);
 
