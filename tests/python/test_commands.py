@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import functools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -160,6 +161,18 @@ def test_a_timed_array_has_the_stated_layout(operation, layout, strides):
     case = cases.Case(operation, "float32", (2, 3, 4, 5), layout=layout, width=8)
     x = workloads.CpuWorkload(case, Device(), sf.get_num_threads()).x
     assert x.strides == tuple(4 * each for each in strides)
+
+
+@pytest.mark.parametrize("operation", ["softmax", "attention", "linear_softmax"])
+def test_a_seed_draws_other_sizes_of_the_same_kind(operation):
+    listed, drawn, again, other = (
+        list(sweep.sweep_cases(operation, "float32", True, seed)) for seed in (None, 1, 1, 2)
+    )
+    assert listed != drawn == again != other
+    for before, after in zip(listed, drawn, strict=True):
+        assert math.gcd(before.length, 64) == math.gcd(after.length, 64)
+        assert 0.5 <= after.length / before.length <= 2
+        assert not after.key_heads or after.shape[-3] % after.key_heads == 0
 
 
 def test_the_sweep_names_what_is_behind(capsys, monkeypatch):
@@ -413,6 +426,7 @@ def test_bench_does_not_time_a_wrong_result(capsys, monkeypatch):
         (["--shape", "2x1x4x4", "--mask", "packed"], "and a batch of 1"),
         (["--shape", "4x5x5", "--key-heads", "3"], "expected a divisor of the heads"),
         (["softmax", "--key-heads", "3"], "--key-heads needs the operation attention"),
+        (["--seed", "4"], "--seed needs --sweep"),
         (["--sweep", "--length", "4"], "--sweep has sizes of its own"),
         (["--layout", "sliced"], "--layout needs a --shape"),
         (["--json", "missing/out.json"], "there is no directory missing"),

@@ -1,6 +1,8 @@
 """The cases of `--sweep`: shapes and layouts on which a kernel is likely to fall off a cliff."""
 
 import functools
+import math
+import random
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -21,17 +23,35 @@ _LAYERS += [(16_384, 1024, 257), (4096, 2048, 2049), (8, 2048, 128_256), (128, 4
 _HEADS = [(4093, 1021, 32_003), (512, 2048, 128_256), (4096, 768, 30_522), (8192, 1024, 1000)]
 
 _CPU_SHARE = 16  # Of a GPU's first axis.
+_MOST_ALIGNED = 64  # A drawn size keeps its factors of two, up to this.
 
 
-def sweep_cases(operation: str, dtype: str, on_gpu: bool) -> Iterator[Case]:
+def sweep_cases(
+    operation: str, dtype: str, on_gpu: bool, seed: int | None = None
+) -> Iterator[Case]:
+    """With a seed, the sizes are drawn near the listed ones, so that nothing is tuned to them."""
     kind = OPERATIONS[operation]
     if kind.is_product:
         cases = _attention if kind.is_attention else _products
     else:
         cases = _layers if kind.is_linear else _rows
-    for case in cases(operation, dtype):
+    for listed in cases(operation, dtype):
+        case = listed if seed is None else _drawn(listed, seed)
         first, *others = case.shape
         yield case if on_gpu else replace(case, shape=(-(-first // _CPU_SHARE), *others))
+
+
+def _drawn(case: Case, seed: int) -> Case:
+    def near(size: int) -> int:
+        """Within about a factor of √2, and as well aligned. Equal sizes stay equal."""
+        unit = math.gcd(size, _MOST_ALIGNED)
+        units = int(size / unit * 2 ** random.Random(f"{seed} {size}").uniform(-0.5, 0.5))
+        return unit * max(units, 1) if unit == _MOST_ALIGNED else unit * (units | 1)
+
+    shape = list(map(near, case.shape))
+    if case.kind.is_attention:
+        shape[-3] = case.shape[-3]  # The key heads must divide the heads.
+    return replace(case, shape=tuple(shape), features=near(case.features))
 
 
 def _rows(operation: str, dtype: str) -> Iterator[Case]:

@@ -4,6 +4,7 @@ Each result is checked before it is timed. A ratio above 1 means that softfuse i
 """
 
 import argparse
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -84,7 +85,8 @@ def _cases(flags: argparse.Namespace, operation: str, dtype: str, on_gpu: bool) 
     for shape, features in itertools.product(flags.shape, feature_counts):
         case = Case(operation, dtype, shape, flags.dim, features=features)
         named.append(replace(case, in_place=flags.in_place, host_time=flags.host_time))
-    for case in named or (sweep_cases if flags.sweep else default_cases)(operation, dtype, on_gpu):
+    listed = functools.partial(sweep_cases, seed=flags.seed) if flags.sweep else default_cases
+    for case in named or listed(operation, dtype, on_gpu):
         given = {
             "k": min(flags.k, case.length),
             "layout": flags.layout,

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several("--length", help="row lengths, in large matrices")
     several("--shape", type=_shape, help="shapes such as 64x128256")
     add("--sweep", action="store_true", help="awkward shapes and layouts, in place of the usual")
+    add("--seed", type=int, help="with --sweep: draw other sizes, near each of its own")
     add("--layout", choices=LAYOUTS, help="rows cut from longer ones, or two axes swapped")
     add("--dim", type=int, default=-1, help="the axis of each --shape")
     add("--in-place", action="store_true", help="overwrite each --shape; no peer is timed")
@@ -132,6 +133,8 @@ def mistakes(flags: argparse.Namespace) -> Iterator[str]:
         yield "--dim, --in-place and --host-time need a --shape"
     if flags.sweep and (has_scores or flags.layer):
         yield "--sweep has sizes of its own; expected no --shape, --length or --layer"
+    if flags.seed is not None and not flags.sweep:
+        yield "--seed needs --sweep"
     if flags.layout and not (has_scores or flags.layer):
         yield "--layout needs a --shape, --length or --layer"
     for shape in shapes:
