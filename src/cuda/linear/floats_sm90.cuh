@@ -26,7 +26,7 @@ __device__ inline float float_at(const std::byte* memory, unsigned offset) {
 
 // One vector, of the words that four calls of split_pair() have made side by side.
 __device__ __forceinline__ void store_piece(std::byte* target, const std::uint32_t* words,
-                                            Piece piece) {
+                                            FloatPiece piece) {
   const std::uint32_t* own = words + piece * kQuad;
   *reinterpret_cast<uint4*>(target) = {own[0], own[1], own[2], own[3]};
 }
@@ -69,7 +69,7 @@ class WeightPieces {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ std::uint64_t at(Piece piece, int step) const {
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t at(FloatPiece piece, int step) const {
     if (piece == kLow) return core_matrices_at(low(), kColumns, 8) + 2 * step * kColumns;
     return Boxes<gmma::Major::K>::at(memory_) + piece * kVectors + 2 * step;
   }
@@ -118,7 +118,7 @@ class FloatProduct {
     Accumulator<float, kColumns> part;
     turns.take();
     x.template start_product<gmma::Major::K>(
-        part, [&](Piece piece, int step) { return weight.at(piece, step); });
+        part, [&](FloatPiece piece, int step) { return weight.at(piece, step); });
     turns.pass();
     await_and_add(acc_, part);
   }

@@ -339,9 +339,7 @@ __global__ __launch_bounds__(
   __shared__ Exchange::Barriers arrivals;
   __shared__ PartialSums::Barriers sums;
   __shared__ LinearTileScheduler::Memory tiles;
-  std::byte* memory = dynamic_shared_memory();
-  memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
-  const Block<kColumns> block{plan, held_in_register(memory)};
+  const Block<kColumns> block{plan, memory_for_boxes()};
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     prefetch_map(maps.x);

@@ -101,9 +101,7 @@ __global__ __launch_bounds__(3 * kWarpgroup,
   constexpr bool kIsLean = kOptions == Options::kNone && !kShifted;  // The producer.
   const bool all_copy = kShifted || (kOptions == Options::kAny && problem.masking.adds());
   __shared__ PipelineBarriers barriers;
-  std::byte* memory = dynamic_shared_memory();
-  memory += -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
-  const Block block{problem, plan, first_block + blockIdx.x, held_in_register(memory)};
+  const Block block{problem, plan, first_block + blockIdx.x, memory_for_boxes()};
   const int consumer_warps = block.rows() / kWarpRows;
   Pipeline pipeline(*held_in_register(&barriers), plan.stages, all_copy ? kWarpgroup : 0,
                     consumer_warps, plan.cluster);

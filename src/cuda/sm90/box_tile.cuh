@@ -9,11 +9,6 @@ namespace softfuse::cuda::sm90 {
 
 inline constexpr int kWarpsInGroup = kWarpgroup / kWarpSize;
 
-__device__ inline std::byte* memory_for_boxes() {
-  std::byte* memory = dynamic_shared_memory();
-  return held_in_register(memory + -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes);
-}
-
 // Swizzled, with a box for each kBox columns.
 template <int kRows, int kSize>
 struct BoxTile {

@@ -38,37 +38,32 @@ class Inbox {
 
   // To the place in block `rank` that `slot` has in this one.
   __device__ void send(State<float> state, State<float>* slot, int rank, bool sends = true) const {
+    const Route route = route_to(slot, sends ? rank : 0);
     asm volatile(
-        "{ .reg .b32 slot, barrier; .reg .pred sends;"
-        "  setp.ne.b32 sends, %5, 0;"
-        "  @sends mapa.shared::cluster.u32 slot, %0, %2;"
-        "  @sends mapa.shared::cluster.u32 barrier, %1, %2;"
-        "  @sends st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], "
-        "{%3, %4}, [barrier]; }" ::"r"(shared_address(slot)),
-        "r"(barrier_), "r"(rank), "f"(state.max), "f"(state.sum), "r"(static_cast<int>(sends))
+        "{ .reg .pred sends;"
+        "  setp.ne.b32 sends, %4, 0;"
+        "  @sends st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], "
+        "{%2, %3}, [%1]; }" ::"r"(route.slot),
+        "r"(route.barrier), "f"(state.max), "f"(state.sum), "r"(static_cast<int>(sends))
         : "memory");
   }
 
   __device__ void send(float value, float* slot, int rank) const {
+    const Route route = route_to(slot, rank);
     asm volatile(
-        "{ .reg .b32 slot, barrier;"
-        "  mapa.shared::cluster.u32 slot, %0, %2;"
-        "  mapa.shared::cluster.u32 barrier, %1, %2;"
-        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [slot], %3, [barrier]; "
-        "}" ::"r"(shared_address(slot)),
-        "r"(barrier_), "r"(rank), "f"(value)
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
+            route.slot),
+        "r"(route.barrier), "f"(value)
         : "memory");
   }
 
   // Four floats.
   __device__ void send_vector(const float* values, float* slot, int rank) const {
+    const Route route = route_to(slot, rank);
     asm volatile(
-        "{ .reg .b32 slot, barrier;"
-        "  mapa.shared::cluster.u32 slot, %0, %2;"
-        "  mapa.shared::cluster.u32 barrier, %1, %2;"
-        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [slot], "
-        "{%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(slot)),
-        "r"(barrier_), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], "
+        "{%2, %3, %4, %5}, [%1];" ::"r"(route.slot),
+        "r"(route.barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
         : "memory");
   }
 
@@ -86,6 +81,20 @@ class Inbox {
   }
 
  private:
+  // Addresses in another block's shared memory.
+  struct Route {
+    unsigned slot;
+    unsigned barrier;
+  };
+
+  [[nodiscard]] __device__ Route route_to(const void* slot, int rank) const {
+    const auto mapped = [&](unsigned address) {
+      asm volatile("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+      return address;
+    };
+    return {mapped(shared_address(slot)), mapped(barrier_)};
+  }
+
   unsigned barrier_;
 };
 

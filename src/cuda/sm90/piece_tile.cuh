@@ -20,10 +20,7 @@ struct PieceTile {
 
   std::byte* data;
 
-  // It skips up to kSwizzleBytes.
-  __device__ static PieceTile in(std::byte* memory) {
-    return {memory + -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes};
-  }
+  __device__ static PieceTile in(std::byte* memory) { return {aligned_for_swizzle(memory)}; }
   // From a multiple of 8 rows, and of kBox columns.
   [[nodiscard]] __device__ PieceTile from(unsigned row, unsigned column) const {
     return {data + row / 8 * kGroupBytes + column / kBox * kSwizzleBytes};
@@ -53,7 +50,7 @@ struct PieceTile {
   // The descriptor of a `step`'s 16 terms, which are columns of one box if K-major, and otherwise
   // rows.
   template <gmma::Major kMajor>
-  [[nodiscard]] __device__ __forceinline__ std::uint64_t at(Piece piece, int step) const {
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t at(FloatPiece piece, int step) const {
     cute::GmmaDescriptor layout;
     layout.bitfield.leading_byte_offset_ = 1;
     layout.bitfield.stride_byte_offset_ = kGroupBytes / kVectorBytes;
@@ -151,7 +148,7 @@ __device__ __forceinline__ void add_shared_product(Accumulator<float, kAll>& sum
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     start_pieces<true, kSteps>(
-        parts[half], [&](Piece of_left, Piece of_right, int step, gmma::ScaleOut keeps) {
+        parts[half], [&](FloatPiece of_left, FloatPiece of_right, int step, gmma::ScaleOut keeps) {
           [&]<std::size_t... kSums>(std::index_sequence<kSums...> /*all*/) {
             Mma::fma(left.template at<kMajor>(of_left, half * kSteps + step),
                      right.template at<kMajor>(of_right, half * kSteps + step),
@@ -175,7 +172,7 @@ __device__ __forceinline__ void multiply_add(Accumulator<float, kColumns>& acc,
   for (int first = 0; first < kColumns; first += kBox) {
     if (first > 0 && first >= columns) break;
     Accumulator<float, kBox> part;
-    pieces.template start_product<gmma::Major::MN>(part, [&](Piece piece, int step) {
+    pieces.template start_product<gmma::Major::MN>(part, [&](FloatPiece piece, int step) {
       return tile.from(0, first).template at<gmma::Major::MN>(piece, step);
     });
     await_and_add(acc, part, first);

@@ -8,6 +8,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/common/mma.cuh"
+#include "cuda/common/staging.cuh"
 #include "cuda/sm90/tma.h"
 
 namespace softfuse::cuda::sm90 {
@@ -18,6 +19,15 @@ template <class T>
 __device__ T* held_in_register(T* pointer) {
   const int address = same_in_warp(static_cast<int>(cute::cast_smem_ptr_to_uint(pointer)));
   return static_cast<T*>(__cvta_shared_to_generic(static_cast<unsigned>(address)));
+}
+
+// It skips up to kSwizzleBytes.
+__device__ inline std::byte* aligned_for_swizzle(std::byte* memory) {
+  return memory + -cute::cast_smem_ptr_to_uint(memory) % kSwizzleBytes;
+}
+
+__device__ inline std::byte* memory_for_boxes() {
+  return held_in_register(aligned_for_swizzle(dynamic_shared_memory()));
 }
 
 struct PipelineBarriers {

@@ -6,7 +6,7 @@
 
 namespace softfuse::cuda::sm90 {
 
-enum Piece : std::uint8_t { kHigh, kMiddle, kLow };
+enum FloatPiece : std::uint8_t { kHigh, kMiddle, kLow };
 
 // Two neighbours, as a word of each piece. In place of TF32, two pieces do.
 //
@@ -36,8 +36,8 @@ __device__ __forceinline__ void split_pair(float first, float second, std::uint3
 template <bool kExact, int kSteps, int kColumns, class Issue>
 __device__ __forceinline__ void start_pieces(Accumulator<float, kColumns>& acc,
                                              const Issue& issue) {
-  constexpr Piece kOrder[][2] = {{kLow, kHigh},    {kHigh, kLow},    {kMiddle, kMiddle},
-                                 {kMiddle, kHigh}, {kHigh, kMiddle}, {kHigh, kHigh}};
+  constexpr FloatPiece kOrder[][2] = {{kLow, kHigh},    {kHigh, kLow},    {kMiddle, kMiddle},
+                                      {kMiddle, kHigh}, {kHigh, kMiddle}, {kHigh, kHigh}};
   constexpr int kFirst = kExact ? 0 : 3;
   forget(acc);
   cute::warpgroup_arrive();
@@ -76,7 +76,7 @@ class LeftPieces {
     using Mma = decltype(instruction_for<BFloat16, kColumns, kRight>());
     pin();
     start_pieces<kExact, kTerms / 16>(
-        acc, [&](Piece left, Piece right, int step, gmma::ScaleOut keeps) {
+        acc, [&](FloatPiece left, FloatPiece right, int step, gmma::ScaleOut keeps) {
           const std::uint32_t* own = words_ + left * kWords + 4 * step;
           [&]<std::size_t... kSums>(std::index_sequence<kSums...> /*all*/) {
             Mma::fma(own[0], own[1], own[2], own[3], right_at(right, step), acc.values[kSums]...,
