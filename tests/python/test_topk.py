@@ -29,10 +29,10 @@ def test_every_k(backend, dtype, length):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
-@pytest.mark.parametrize("length", [2, 7, 8, 17, 100, 256, 257, 512])
+@pytest.mark.parametrize("length", [2, 7, 8, 17, 100, 129, 256, 257, 512, 513, 1024])
 def test_many_short_rows(backend, dtype, length):
     x = normal((261, length + 1), dtype)
-    for k in sorted({min(k, length) for k in (2, 7, 16, 64, 65)}):
+    for k in sorted({min(k, length) for k in (2, 7, 16, 17, 64, 65, 128, 129)}):
         check(backend, x[:, 1:], k)
         alone = backend.call("softmax_topk", x[77, 1:].copy(), k)[0]
         assert bits(backend.call("softmax_topk", x[:, 1:], k)[0][77]) == bits(alone)
@@ -43,7 +43,7 @@ def test_a_row_whose_lists_merge_twice(backend, k):
     check(backend, normal((2, 300_001), BFLOAT16), k)
 
 
-@pytest.mark.parametrize("length", [40, 300, 20_000])
+@pytest.mark.parametrize("length", [40, 300, 900, 20_000])
 def test_sorted_rows_ties_and_hidden_entries(backend, length):
     ramp = np.linspace(-3, 3, length, dtype=np.float32)
     zeros = np.zeros(length, np.float32)

@@ -48,21 +48,27 @@ struct Lists {
 };
 
 // Short rows need no lists: some lanes of a warp hold one, and take its best entry k times over.
+// For a larger k, a whole warp ranks the few entries that pass a bar.
 inline constexpr int kShortTopKThreads = 128;
 
 struct ShortTopKPlan {
   int slots;  // Entries per lane.
   int lanes;
+  int candidates;  // That a warp has room to rank, if any.
 
   static std::optional<ShortTopKPlan> of(const TopKProblem& problem) {
+    constexpr int kFewTurns = 16;
+    constexpr int kMostTurns = 64;
+    constexpr int kMostRanked = 128;
+    if (problem.wide || problem.length() > int64_t{kWarpSize} * kManyTopKSlots) return std::nullopt;
     const int slots =
-        problem.length() <= int64_t{kWarpSize} * kFragmentSize ? kFragmentSize : 2 * kFragmentSize;
-    const int most_turns = slots == kFragmentSize ? 64 : 16;  // Beyond these, ranking is faster.
-    if (problem.wide || problem.length() > int64_t{kWarpSize} * slots || problem.k > most_turns) {
-      return std::nullopt;
-    }
-    return ShortTopKPlan{slots,
-                         power_of_two_above(at_most(ceil_div(problem.length(), slots), kWarpSize))};
+        std::max(power_of_two_above(ceil_div(problem.length(), kWarpSize)), kFragmentSize);
+    const int lanes = power_of_two_above(ceil_div(problem.length(), slots));
+    const auto k = static_cast<int>(problem.k);
+    if (lanes == kWarpSize && k > kFewTurns && k <= kMostRanked)
+      return ShortTopKPlan{slots, lanes, round_up(k + k / 4, kWarpSize)};
+    if (slots == kManyTopKSlots || k > kMostTurns) return std::nullopt;
+    return ShortTopKPlan{slots, lanes, 0};
   }
 };
 
