@@ -160,6 +160,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/matmul/panels.cc
     src/cuda/matmul/row_terms_sm80.cu
     src/cuda/matmul/score_gradient_sm80.cu
+    src/cuda/matmul/small_gradient_sm80.cu
     src/cuda/matmul/small_sm80.cu
     src/cuda/matmul/value_gradient_sm80.cu
     src/cuda/sample/cut_sm80.cu

@@ -74,8 +74,9 @@ struct Tiling {
   int keys = 1;
   int columns = 1;
   int64_t slots = 1;  // Work tiles that run side by side. It does not depend on the thread count.
-  bool takes_both = false;  // One mainloop makes the gradients of both operands.
-  bool needs_terms = true;  // A gradient reads its rows' terms.
+  bool takes_both = false;      // One mainloop makes the gradients of both operands.
+  bool needs_terms = true;      // A gradient reads its rows' terms.
+  bool finds_residues = false;  // It takes them out of those terms itself.
 
   // Into how many parts to split each of `work_tiles`, which take `steps` tiles, so that they fill
   // their waves of slots. Each part needs `part_bytes` of scratch memory.

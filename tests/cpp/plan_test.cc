@@ -223,8 +223,34 @@ TEST(MatmulPlan, SmallMatricesGetAWarpEach) {
     EXPECT_TRUE(plan_matmul(product(DType::kBFloat16, 16, 16, 64), device).small);
     EXPECT_TRUE(plan_matmul(product(DType::kFloat32, 49, 49, 32), device).small);
     EXPECT_FALSE(plan_matmul(product(DType::kBFloat16, 64, 64, 256), device).small);
-    EXPECT_FALSE(plan_matmul(product(DType::kBFloat16, 1, 8191, 64), device).small);
+    EXPECT_EQ(plan_matmul(product(DType::kFloat32, 1, 100, 64), device).tiling.slots, 1);
+    const MatmulPlan thin = plan_matmul(product(DType::kFloat32, 1, 100'000, 64), device);
+    EXPECT_TRUE(thin.small);
+    EXPECT_GT(thin.tiling.slots, device.multiprocessors);
   }
+}
+
+TEST(MatmulPlan, SmallAndThinMatricesGetBothGradientsAtOnce) {
+  static std::byte somewhere{};
+  const auto plan = [](DType dtype, int64_t m, int64_t n, int64_t d) {
+    auto problem = product<ValueGradientProblem>(dtype, m, n, d);
+    problem.a_gradient = problem.a;
+    problem.a_gradient.first.data = &somewhere;
+    problem.fold.out = problem.v;
+    const MatmulPlan own = plan_matmul(problem, kH100);
+    EXPECT_LE(plan_matmul(problem, kRtx3060).shared_bytes, kRtx3060.shared_per_block);
+    EXPECT_EQ(own.small, own.tiling.finds_residues);
+    EXPECT_TRUE(!own.small || (own.threads >= m && own.threads <= kSmallGradientThreads));
+    return own;
+  };
+  EXPECT_EQ(plan(DType::kFloat32, 65, 65, 32).tiling.keys, 65);
+  EXPECT_TRUE(plan(DType::kFloat32, 128, 2, 4).small);
+  EXPECT_TRUE(plan(DType::kBFloat16, 1, 8197, 128).small);
+  EXPECT_TRUE(plan(DType::kFloat32, 8, 8197, 512).small);
+  EXPECT_FALSE(plan(DType::kFloat32, 1, 8197, 30).small);
+  EXPECT_FALSE(plan(DType::kFloat32, 128, 128, 128).small);
+  EXPECT_FALSE(plan(DType::kFloat64, 1, 8197, 128).small);
+  EXPECT_FALSE(plan(DType::kBFloat16, 64, 64, 64).small);
 }
 
 TEST(MatmulPlan, HopperTakesMasksAndDropoutIn16Bits) {

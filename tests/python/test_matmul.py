@@ -125,14 +125,15 @@ def test_gradients_beside_a_heavy_entry(device, dtype, m, n, d, spread):
 
 @every_type
 @pytest.mark.parametrize("scores", [0.0, torch.nan])
-def test_upstream_reaches_only_the_values_that_its_row_sees(device, dtype, scores):
-    a, v = operands(device, dtype, 3, 8, 8, ())
+@pytest.mark.parametrize("n", [8, 3000])
+def test_upstream_reaches_only_the_values_that_its_row_sees(device, dtype, scores, n):
+    a, v = operands(device, dtype, 3, n, 8, ())
     a.detach()[0] = scores
-    out = sf.softmax_matmul(a, v, lengths=[0 if scores == 0 else 1, 8, 8])
+    out = sf.softmax_matmul(a, v, lengths=[0 if scores == 0 else 1, n, n])
     upstream = torch.ones_like(out)
     upstream[0] = torch.nan
     of_a, of_v = torch.autograd.grad(out, (a, v), upstream)
-    assert of_v.isnan().any(-1).tolist() == [scores != 0] + [False] * 7
+    assert of_v.isnan().any(-1).tolist() == [scores != 0] + [False] * (n - 1)
     assert not of_a[0, 1:].any()
 
 
@@ -147,12 +148,39 @@ def test_every_option(device, dtype, m, n, d):
 
 @pytest.mark.parametrize("dtype", TYPES[:3], ids=str)
 @pytest.mark.parametrize(
-    ("m", "n", "d"), [(16, 16, 64), (5, 12, 8), (49, 49, 32), (33, 32, 72), (7, 100, 136)]
+    ("m", "n", "d"),
+    [(16, 16, 64), (5, 12, 8), (49, 49, 32), (33, 32, 72), (7, 100, 136), (101, 97, 16)],
 )
 def test_many_small_matrices(device, dtype, m, n, d):
     check(*operands(device, dtype, m, n, d, (37,)))
     for options in option_sets(device, dtype, m, n):
         check(*operands(device, dtype, m, n, d), **options)
+
+
+@pytest.mark.parametrize("dtype", TYPES[:3], ids=str)
+@pytest.mark.parametrize(
+    ("m", "n", "d"), [(1, 1031, 128), (3, 700, 40), (8, 2500, 8), (2, 300, 512), (31, 333, 64)]
+)
+def test_few_rows_of_many_keys(device, dtype, m, n, d):
+    a, v = operands(device, dtype, m, n, d)
+    for spread in (1, 4):
+        check((spread * a).detach().requires_grad_(), v)
+    for options in option_sets(device, dtype, m, n):
+        check(a, v, **options)
+
+
+@pytest.mark.parametrize("dtype", TYPES[::2], ids=str)
+@pytest.mark.parametrize(("m", "n"), [(2, 900), (65, 65)])
+def test_the_gradients_of_small_matrices_take_any_layout(device, dtype, m, n):
+    a, v = operands(device, dtype, m, n, 32, (3, 2))
+    check(a.detach().mT.contiguous().mT.requires_grad_(), v)
+    check(a, v.detach().transpose(0, 2).contiguous().transpose(0, 2).requires_grad_())
+    upstream = randn((3, 1, 1, 32), device, dtype, grad=False).mT.expand(3, 2, 32, m).mT
+    gradients = [
+        torch.autograd.grad(sf.softmax_matmul(a, v), (a, v), each)
+        for each in (upstream, upstream.contiguous())
+    ]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 def masks_with_structure(device, m, n):

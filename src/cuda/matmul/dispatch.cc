@@ -31,8 +31,10 @@ Tiling tiling(const Queue& queue, const ScoreGradientProblem& problem) {
 }
 
 std::size_t workspace_size(const Queue& queue, const ValueGradientProblem& problem) {
-  const auto panels = panels_for(queue, problem);
-  return panels ? panel_workspace_size(queue, problem, *panels) : 0;
+  if (const auto panels = panels_for(queue, problem))
+    return panel_workspace_size(queue, problem, *panels);
+  const bool shares_residues = problem.tiling.finds_residues && problem.key_tiles > 1;
+  return shares_residues ? problem.rows.count * problem.key_tiles * sizeof(float) : 0;
 }
 
 Tiling tiling(const Queue& queue, const ValueGradientProblem& problem) {
@@ -62,6 +64,8 @@ void run(const Queue& queue, const ValueGradientProblem& problem, std::byte* wor
     launch_panels(queue, problem, *panels, workspace);
   } else if (const MatmulPlan plan = plan_matmul(problem, queue.limits()); plan.hopper) {
     if constexpr (kWithHopper) sm90::launch_matmul(queue, problem, plan);
+  } else if (plan.small) {
+    launch_small_matmul(queue, problem, plan, workspace);
   } else {
     launch_matmul(queue, problem, plan);
   }

@@ -10,6 +10,8 @@ void launch_matmul(const Queue& queue, const MatmulProblem& problem, const Matmu
 void launch_matmul(const Queue& queue, const ScoreGradientProblem& problem, const MatmulPlan& plan);
 void launch_matmul(const Queue& queue, const ValueGradientProblem& problem, const MatmulPlan& plan);
 void launch_small_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan);
+void launch_small_matmul(const Queue& queue, const ValueGradientProblem& problem,
+                         const MatmulPlan& plan, std::byte* workspace);
 void launch_merge(const Queue& queue, const MatmulProblem& problem);
 
 std::size_t panel_workspace_size(const Queue& queue, const MatmulProblem& problem,

@@ -140,15 +140,13 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
   return plan;
 }
 
-// Each warp exponentiates its tile of a again for each panel, reads all of the panel, and splits no
-// row. So the problem has to be small in one of those ways.
-bool suits_warps(const MatmulProblem& problem, int64_t panels, const DeviceLimits& limits) {
+// Each warp exponentiates its tile of a again for each panel, and reads all of the panel. So the
+// problem has to be small in one of those ways.
+bool suits_warps(const MatmulProblem& problem, int64_t panels) {
   const int64_t length = problem.length();
-  if (problem.height() * length >= kTuning.fewest_hopper_scores) return false;
-  if (problem.height() > kWarpRows)
-    return length <= kSmallKeys || (length <= kTuning.longest_small_row && panels <= 2);
-  return length <= kTuning.longest_small_row ||
-         problem.batch.count * panels >= kTuning.fewest_small_warps * limits.multiprocessors;
+  if (problem.height() <= kWarpRows) return true;
+  return problem.height() * length < kTuning.fewest_hopper_scores &&
+         (length <= kSmallKeys || (length <= kTuning.longest_small_row && panels <= 2));
 }
 
 std::optional<MatmulPlan> small_plan(const MatmulProblem& problem, const DeviceLimits& limits) {
@@ -158,7 +156,7 @@ std::optional<MatmulPlan> small_plan(const MatmulProblem& problem, const DeviceL
   const bool has_vectors =
       has_aligned_rows(problem.v, problem.batch) && problem.width() * bytes % kVectorBytes == 0;
   if (problem.wide || problem.a.first.column_step != 1 || !has_vectors || panels == 0 ||
-      problem.length() == 0 || !suits_warps(problem, panels, limits) ||
+      problem.length() == 0 || !suits_warps(problem, panels) ||
       problem.rows.count >= MatmulSource::kPlainLength / panels ||
       problem.v.first.row_step >= MatmulSource::kPlainLength / problem.length()) {
     return std::nullopt;
@@ -169,7 +167,9 @@ std::optional<MatmulPlan> small_plan(const MatmulProblem& problem, const DeviceL
   plan.threads = kSmallWarps * kWarpSize;
   plan.shared_bytes = kSmallWarps * kSpareBytes;
   const bool halves = plan.plain && bytes == 2 && problem.length() <= kSmallKeys / 2;
-  plan.tiling = {kWarpRows, halves ? kSmallKeys / 2 : kSmallKeys, columns};  // No row is split.
+  plan.tiling = {kWarpRows, halves ? kSmallKeys / 2 : kSmallKeys, columns};
+  if (problem.length() > kTuning.longest_small_row)
+    plan.tiling.slots = int64_t{kSmallBlocks * kSmallWarps} * limits.multiprocessors;
   return plan;
 }
 
@@ -207,6 +207,67 @@ std::optional<MatmulPlan> hopper_plan(const ValueGradientProblem& problem,
   if (plan.stages < kWarpgroup / kWarpSize) return std::nullopt;  // See JointMainloop::produce.
   plan.shared_bytes = plan.stages * plan.stage_bytes + others;
   plan.tiling = {kBox, kJointKeys, columns, limits.multiprocessors, true};
+  return plan;
+}
+
+// The keys of a block, where multiply-adds beat the tensor cores' mostly empty tiles: all those of
+// a small matrix, or a stretch beside a few rows.
+std::optional<int> small_gradient_keys(const ValueGradientProblem& problem,
+                                       const DeviceLimits& limits) {
+  const bool is_float = problem.x.dtype == DType::kFloat32;
+  const int64_t height = problem.height();
+  const int64_t length = problem.length();
+  const int row_bytes = static_cast<int>(problem.width()) * size_of(problem.x.dtype);
+  const auto fits_twice = [&](int64_t keys) {
+    const SmallGradientTiles tiles(static_cast<int>(height), static_cast<int>(keys), row_bytes);
+    return 2 * (tiles.bytes() + kReservedSharedBytes) <= limits.shared_per_multiprocessor;
+  };
+  if (std::max(height, length) <= kTuning.longest_small_row && fits_twice(length) &&
+      (is_float || height * length * problem.width() <= kTuning.most_small_products)) {
+    return static_cast<int>(length);
+  }
+  if (height > (is_float ? kTuning.most_thin_float_rows : kTuning.most_thin_rows))
+    return std::nullopt;
+  const int64_t key_bytes =
+      row_bytes + 2 * round_up(height, SmallGradientTiles::kSide) * int{sizeof(float)};
+  const int64_t keys = round_up(kTuning.thin_tile_bytes / key_bytes, kFragmentSize);
+  // Every block reads all of the upstream.
+  if (keys < height || !fits_twice(keys)) return std::nullopt;
+  return static_cast<int>(std::min(keys, length));
+}
+
+std::optional<MatmulPlan> small_plan(const ValueGradientProblem& problem,
+                                     const DeviceLimits& limits) {
+  constexpr int kWidest = 512;  // A longer sum, term by term, would lose too much.
+  constexpr int kSide = SmallGradientTiles::kSide;
+  const Fold& fold = problem.fold;
+  const DType dtype = problem.x.dtype;
+  if (problem.wide || problem.dropout.active || problem.narrow_scorer.caps() ||
+      problem.rows.count == 0 || problem.length() == 0 ||
+      problem.length() >= MatmulSource::kPlainLength || problem.width() == 0 ||
+      problem.width() > kWidest || problem.width() * size_of(dtype) % kVectorBytes != 0 ||
+      problem.a_gradient.first.data == nullptr || problem.a_gradient.first.dtype != dtype ||
+      fold.summed.count != 1 || fold.out.first.dtype != dtype ||
+      !has_aligned_rows(fold.out, fold.kept) || !has_aligned_rows(problem.v, problem.batch)) {
+    return std::nullopt;
+  }
+  const std::optional<int> keys = small_gradient_keys(problem, limits);
+  if (!keys) return std::nullopt;
+  const auto height = static_cast<int>(problem.height());
+  const auto width = static_cast<int>(problem.width());
+  const int row_bytes = width * size_of(dtype);
+  const SmallGradientTiles tiles(height, *keys, row_bytes);
+
+  // As few threads as need no more turns, and at least one for each row.
+  const int tasks = std::max(
+      {tiles.rows * tiles.keys / (kSide * kSide), tiles.rows,
+       std::min(tiles.keys / kSide * row_bytes / kVectorBytes, kSmallGradientThreads / 2)});
+  MatmulPlan plan = portable_plan(problem, false);
+  plan.small = true;
+  plan.threads = round_up(ceil_div(tasks, ceil_div(tasks, kSmallGradientThreads)), kWarpSize);
+  plan.shared_bytes = tiles.bytes();
+  plan.tiling = {
+      .rows = height, .keys = *keys, .columns = width, .takes_both = true, .finds_residues = true};
   return plan;
 }
 
@@ -328,8 +389,8 @@ std::optional<PanelPlan> plan_panels(const ValueGradientProblem& problem,
 }
 
 MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits) {
-  if (const std::optional<MatmulPlan> small = small_plan(problem, limits)) return *small;
   if (const std::optional<MatmulPlan> hopper = hopper_plan(problem, limits)) return *hopper;
+  if (const std::optional<MatmulPlan> small = small_plan(problem, limits)) return *small;
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
   const TileShape shape{size_of(plan.operands), false};
   const int rows = warps_for(problem, shape) * kWarpRows;
@@ -364,6 +425,7 @@ MatmulPlan plan_matmul(const ScoreGradientProblem& problem, const DeviceLimits& 
 }
 
 MatmulPlan plan_matmul(const ValueGradientProblem& problem, const DeviceLimits& limits) {
+  if (const std::optional<MatmulPlan> small = small_plan(problem, limits)) return *small;
   if (const std::optional<MatmulPlan> hopper = hopper_plan(problem, limits)) return *hopper;
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
   const TileShape shape{size_of(plan.operands), plan.plain};

@@ -15,6 +15,29 @@ namespace softfuse::cuda {
 // Of the kernel for small matrices: a block's warps, each with a work tile, and a tile's keys.
 inline constexpr int kSmallWarps = 4;
 inline constexpr int kSmallKeys = 32;
+inline constexpr int kSmallBlocks = 4;  // To a multiprocessor.
+
+// The shared memory of the kernel for their gradients: a matrix's upstream, some of its values,
+// and two tiles of floats in the shape of the scores. Sizes are rounded to what a thread takes.
+struct SmallGradientTiles {
+  static constexpr int kSide = 4;  // Of a thread's share of a product.
+
+  int rows;
+  int keys;
+  int operand_bytes;  // From row to row: an odd number of vectors, which staggers the banks.
+
+  SOFTFUSE_INLINE SmallGradientTiles(int height, int length, int row_bytes)
+      : rows(round_up(height, kSide)),
+        keys(round_up(length, kSide)),
+        operand_bytes(row_bytes | kVectorBytes) {}
+
+  [[nodiscard]] SOFTFUSE_INLINE int pitch() const { return keys | kSide; }  // Of the floats.
+  [[nodiscard]] SOFTFUSE_INLINE int bytes() const {
+    return (rows + keys) * operand_bytes + 2 * rows * pitch() * int{sizeof(float)};
+  }
+};
+
+inline constexpr int kSmallGradientThreads = 256;  // At most.
 
 namespace sm90 {
 
@@ -69,9 +92,13 @@ struct ProductTuning {
   int fewest_packed_rows = 256;          // That share a matrix of v, for a copy of it to pay.
   int shared_value_bytes = 32 * kKiB;  // From this much in a stage, pairs of blocks share their v.
   int most_packed_bytes = 256 << 20;
-  int longest_small_row = 128;  // For the kernel of small matrices, unless it has...
-  int fewest_small_warps = 16;  // ...this many for each multiprocessor.
-  int fewest_masked_rows = 32;  // Fewer would leave a mask's blocks mostly empty.
+  int longest_small_row = 128;  // Beyond it, the kernels for small matrices take only a few rows.
+  // Their backward kernel takes these many, with so much shared memory for a block's keys...
+  int most_thin_rows = 8;
+  int most_thin_float_rows = 32;
+  int thin_tile_bytes = 32 * kKiB;
+  int most_small_products = 100'000;  // ...and a whole 16-bit matrix of this many multiply-adds.
+  int fewest_masked_rows = 32;        // Fewer would leave a mask's blocks mostly empty.
   // Beyond these widths, probabilities in scratch memory beat exponentiating each tile many times.
   int widest_hopper = 1024;
   int widest_portable = 256;
@@ -99,7 +126,7 @@ struct MatmulPlan {
   bool evicts_scores = false;  // First from L2, which measures faster for 16-bit types.
   bool packs_values = false;
 
-  bool small = false;  // The kernel for small matrices.
+  bool small = false;  // The kernels for small matrices.
 };
 
 namespace sm90 {

@@ -1,10 +1,31 @@
-// softmax_matmul for matrices too small to keep a block busy. Each warp has a work tile of its own,
-// and loads both operands straight into the registers in which the tensor cores take them. With no
-// stages in shared memory and no barrier, many matrices are in flight on a multiprocessor.
+// softmax_matmul for matrices too small or too thin to keep a block busy. Each warp has a work tile
+// of its own, and loads both operands straight into the registers in which the tensor cores take
+// them. With no stages in shared memory and no barrier, many matrices are in flight on a
+// multiprocessor.
 #include "cuda/matmul/online_softmax.cuh"
 
 namespace softfuse::cuda {
 namespace {
+
+// Elements that lie evenly apart. Its start is hidden from the compiler, which would take it apart
+// and spend five instructions on each address in place of one.
+template <class T>
+class Line {
+ public:
+  Line() = default;
+  __device__ Line(const T* first, unsigned step)
+      : first_(opaque(static_cast<int64_t>(__cvta_generic_to_global(first)))),
+        step_bytes_(step * sizeof(T)) {}
+
+  [[nodiscard]] __device__ const T* at(unsigned index) const {
+    return static_cast<const T*>(
+        __cvta_global_to_generic(first_ + std::uint64_t{index} * step_bytes_));
+  }
+
+ private:
+  std::uint64_t first_;
+  unsigned step_bytes_;
+};
 
 // A thread's share of a tile of v: one vector of columns, for each of its own keys. A product does
 // not care for the order of its columns, so the jth of 8 takes element j of every lane's vector.
@@ -20,11 +41,10 @@ class ValueVectors {
     return kVector<T> * (sizeof(T) == 2 ? place / 2 + place % 2 * kQuad : place);
   }
 
-  __device__ __forceinline__ ValueVectors(const T* column, int row_step, int key, int last_key) {
+  __device__ __forceinline__ ValueVectors(Line<T> column, int key, int last_key) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot)
-      vectors_[slot] =
-          *reinterpret_cast<const Vector*>(column + min(key + slot, last_key) * row_step);
+      vectors_[slot] = *reinterpret_cast<const Vector*>(column.at(min(key + slot, last_key)));
   }
 
   __device__ __forceinline__ void multiply_add(Sums& acc, const Left<T>& left, bool tf32) const {
@@ -83,55 +103,53 @@ class Operands {
 
   __device__ __forceinline__ Operands(const MatmulProblem& problem, const MatmulWorkTile& work_tile,
                                       int keys)
-      : last_key_(keys - 1), v_step_(static_cast<int>(problem.v.first.row_step)) {
+      : last_key_(keys - 1) {
     const auto first_of = [&](const BatchedView& batched) {
-      return in_global_memory(
-          reinterpret_cast<const T*>(operand<T>(batched, problem.batch, work_tile.matrix).data));
+      return reinterpret_cast<const T*>(operand<T>(batched, problem.batch, work_tile.matrix).data);
     };
     const T* a = first_of(problem.a);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = min(static_cast<int>(work_tile.rows.first) + row_in_warp(half),
                           static_cast<int>(problem.height()) - 1);
-      rows_[half] = a + row * problem.a.first.row_step;
+      rows_[half] = Line(a + row * problem.a.first.row_step, 1);
     }
-    column_ =
-        first_of(problem.v) + min(static_cast<int>(work_tile.columns.first) + Values::own_column(),
-                                  static_cast<int>(problem.width()) - kVector<T>);
+    const int column = min(static_cast<int>(work_tile.columns.first) + Values::own_column(),
+                           static_cast<int>(problem.width()) - kVector<T>);
+    column_ = Line(first_of(problem.v) + column, problem.v.first.row_step);
   }
 
   [[nodiscard]] __device__ __forceinline__ Values values(int first) const {
-    return {column_, v_step_, own_key(first), last_key_};
+    return {column_, own_key(first), last_key_};
   }
 
   __device__ __forceinline__ void load_scores(int first, bool has_fragments, float* scores) const {
     if (has_fragments) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        load_aligned<kSlots>(rows_[half] + min(own_key(first), last_key_ & -kSlots),
+        load_aligned<kSlots>(rows_[half].at(min(own_key(first), last_key_ & -kSlots)),
                              scores + half * kSlots);
       return;
     }
 #pragma unroll
     for (int i = 0; i < 2 * kSlots; ++i)
-      scores[i] = widen(rows_[i / kSlots][min(own_key(first) + i % kSlots, last_key_)]);
+      scores[i] = widen(*rows_[i / kSlots].at(min(own_key(first) + i % kSlots, last_key_)));
   }
 
   __device__ __forceinline__ void prefetch(int first) const {
     if (first > last_key_) return;
     const int place = lane_index() / kQuad;
-    prefetch_to_l2(column_ + min(own_key(first) + place, last_key_) * v_step_);
-    prefetch_to_l2((lane_index() % 2 == 0 ? rows_[0] : rows_[1]) +
-                   min(first + lane_index() / 2 % 2 * (kQuad * kSlots - 1), last_key_));
+    prefetch_to_l2(column_.at(min(own_key(first) + place, last_key_)));
+    const Line<T> row = lane_index() % 2 == 0 ? Line(rows_[0]) : Line(rows_[1]);
+    prefetch_to_l2(row.at(min(first + lane_index() / 2 % 2 * (kQuad * kSlots - 1), last_key_)));
   }
 
  private:
   __device__ static int own_key(int first) { return first + kSlots * place_in_quad(); }
 
   int last_key_;
-  int v_step_;
-  const T* rows_[2];
-  const T* column_;
+  Line<T> rows_[2];
+  Line<T> column_;
 };
 
 // A warp has so little to do that the general ways to find its rows and their results would show.
@@ -174,20 +192,33 @@ __device__ __forceinline__ MatmulWorkTile work_tile_at(const MatmulProblem& prob
   return {.matrix = index, .rows = rows, .columns = panel, .part = 0};
 }
 
-template <class T, bool kPlain, int kKeys>
-__global__ __launch_bounds__(kSmallWarps* kWarpSize, kKeys < kSmallKeys ? 6 : 4) void small_kernel(
-    int64_t /*first_block*/, const __grid_constant__ SmallProblem problem) {
+// With kLong, a row may be split, and only the keys that it sees are read.
+template <class T, bool kPlain, int kKeys, bool kLong = false>
+__global__ __launch_bounds__(
+    kSmallWarps* kWarpSize,
+    kKeys < kSmallKeys
+        ? 6
+        : kSmallBlocks) void small_kernel(int64_t /*first_block*/,
+                                          const __grid_constant__ SmallProblem problem) {
   constexpr int kSlots = kKeys / kQuad;
   using Values = ValueVectors<T, kSlots>;
   const int warp = warp_index();
   const int index = static_cast<int>(blockIdx.x) * kSmallWarps + warp;
   if (index >= static_cast<int>(problem.work_tiles())) return;
-  const MatmulWorkTile work_tile = work_tile_at(problem, index, Values::kColumns);
-  auto keys = static_cast<int>(problem.length());
-  // Values past every row's length may well be NaN, so they are not read.
-  if (!kPlain && problem.masking.lengths.present())
-    keys = static_cast<int>(keys_in_warp(problem, work_tile.matrix, work_tile.rows).last);
-  const Operands<T, kSlots> operands(problem, work_tile, keys);
+  const auto tile_at = [&](int at) {
+    return kLong ? problem.work_tile(at) : work_tile_at(problem, at, Values::kColumns);
+  };
+  const MatmulWorkTile work_tile = tile_at(index);
+  Span keys{0, problem.length()};
+  if (kLong) {
+    keys =
+        problem.keys_for(work_tile, keys_in_warp(problem, work_tile.matrix, work_tile.rows), kKeys);
+  } else if (!kPlain && problem.masking.lengths.present()) {
+    // Values past every row's length may well be NaN, so they are not read.
+    keys.last = keys_in_warp(problem, work_tile.matrix, work_tile.rows).last;
+  }
+  const auto end = static_cast<int>(keys.last);
+  const Operands<T, kSlots> operands(problem, work_tile, end);
 
   RunningRows<T, kPlain, kSlots, kKeys> rows(problem, [&](int row) {
     if constexpr (kPlain) {
@@ -198,7 +229,7 @@ __global__ __launch_bounds__(kSmallWarps* kWarpSize, kKeys < kSmallKeys ? 6 : 4)
   });
   typename Values::Sums acc;
 #pragma unroll 1
-  for (int first = 0; first < keys; first += kKeys) {
+  for (auto first = static_cast<int>(keys.first); first < end; first += kKeys) {
     const Values values = operands.values(first);
     if (kKeys == kSmallKeys) operands.prefetch(first + kKeys);
     float scores[2 * kSlots];
@@ -220,9 +251,10 @@ __global__ __launch_bounds__(kSmallWarps* kWarpSize, kKeys < kSmallKeys ? 6 : 4)
     if (kKeys < kSmallKeys) break;  // The plan picks a short tile only if one is enough.
   }
   acc = Values::interleave(acc);
+  const std::conditional_t<kLong, MatmulProblem, SmallProblem>& finisher = problem;
   // Found again, so that it takes no registers on the way.
-  rows.template finish<true>(problem, work_tile_at(problem, opaque(index), Values::kColumns), 0,
-                             acc, dynamic_shared_memory() + warp * kSpareBytes);
+  rows.template finish<true>(finisher, tile_at(opaque(index)), 0, acc,
+                             dynamic_shared_memory() + warp * kSpareBytes);
 }
 
 }  // namespace
@@ -231,6 +263,10 @@ void launch_small_matmul(const Queue& queue, const MatmulProblem& problem, const
   const auto kernel = visit_narrow_dtype(plan.operands, [&]<class T>(T /*element*/) {
     if constexpr (sizeof(T) == 2) {
       if (plan.tiling.keys < kSmallKeys) return small_kernel<T, true, kSmallKeys / 2>;
+    }
+    if (plan.tiling.slots > 1) {
+      return plan.plain ? small_kernel<T, true, kSmallKeys, true>
+                        : small_kernel<T, false, kSmallKeys, true>;
     }
     return plan.plain ? small_kernel<T, true, kSmallKeys> : small_kernel<T, false, kSmallKeys>;
   });

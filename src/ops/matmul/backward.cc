@@ -41,8 +41,6 @@ class BackwardCall {
     }
 
     Backend& backend = source.start(context);
-    refines_ = (of_a != nullptr || of_mask != nullptr || of_temperature != nullptr) &&
-               needs_residues(map_);
     const bool has_a = of_v != nullptr && !is_empty(*of_v) && plan_values(backend, *of_v, whole_a);
     const auto want = [&](GradientOf of, const ConstView& gradient) {
       if (!is_empty(gradient)) scores_.push_back(plan_scores(backend, of, gradient));
@@ -50,6 +48,7 @@ class BackwardCall {
     if (of_a != nullptr && !has_a) want(GradientOf::kA, *of_a);
     if (of_mask != nullptr) want(GradientOf::kMask, *of_mask);
     if (of_temperature != nullptr) want(GradientOf::kTemperature, as_column(*of_temperature));
+    refines_ = (values_need_residues_ || !scores_.empty()) && needs_residues(map_);
     launch(backend);
   }
 
@@ -69,6 +68,7 @@ class BackwardCall {
     problem.set_tiling(backend.tiling(problem));
     values_.emplace(problem, gradient);
     values_need_terms_ = problem.tiling.needs_terms;
+    values_need_residues_ = problem.tiling.takes_both && !problem.tiling.finds_residues;
     return problem.tiling.takes_both;
   }
 
@@ -99,6 +99,7 @@ class BackwardCall {
   Flows flows_;
   bool refines_ = false;
   bool values_need_terms_ = false;
+  bool values_need_residues_ = false;
   std::vector<FoldedProduct<ScoreGradientProblem>> scores_;
   std::optional<FoldedProduct<ValueGradientProblem>> values_;
 };
