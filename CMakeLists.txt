@@ -100,6 +100,7 @@ add_library(softfuse_objects OBJECT
   src/ops/linear/loss_tile.cc
   src/ops/linear/losses.cc
   src/ops/linear/products.cc
+  src/ops/linear/stored_logits.cc
   src/ops/loss/call.cc
   src/ops/loss/comparison.cc
   src/ops/loss/divergence.cc
@@ -206,6 +207,7 @@ if(SOFTFUSE_WITH_HOPPER OR (SOFTFUSE_WITH_CUDA AND SOFTFUSE_TESTS))
     src/cuda/matmul/packed_mask_sm90.cu
     src/cuda/matmul/packed_values_sm90.cu
     src/cuda/sample/linear_sm90.cu
+    src/cuda/sm90/occupancy_sm90.cu
     src/cuda/sm90/tma.cc
     src/cuda/softmax/cluster_sm90.cu
     src/cuda/softmax/transposed_sm90.cu)

@@ -5,6 +5,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/common/status.h"
+#include "cuda/sm90/occupancy.h"
 #include "cuda/softmax/kernels.h"
 
 namespace softfuse::cuda {
@@ -68,6 +69,9 @@ DeviceLimits limits_of(int device) {
         .largest_cluster = cluster,
         .dependent_launch = cluster > 1,
         .cooperative_launch = attribute(cudaDevAttrCooperativeLaunch, device) != 0};
+    if constexpr (kWithHopper) {
+      if (cluster > 1) sm90::count_clusters(gpu.limits);
+    }
   });
   DeviceLimits limits = gpu.limits;
   if (!takes_hopper_path(gpu.capability)) {

@@ -30,7 +30,7 @@ void transpose_memory(MatrixView& matrix) {
   matrix.column_step = matrix.rows;
 }
 
-TEST(LinearPlan, OnlySmallLogitsGoToMemory) {
+TEST(LinearPlan, OnlySmallLogitsOrTallStripesGoToMemory) {
   const auto choice = [](int64_t rows, int64_t features, int64_t classes, int64_t k) {
     auto problem = layer<LinearTopKProblem>(rows, features, classes);
     problem.k = k;
@@ -42,7 +42,10 @@ TEST(LinearPlan, OnlySmallLogitsGoToMemory) {
   EXPECT_TRUE(choice(8, 7168, 256, 8));
   EXPECT_FALSE(choice(16'384, 7168, 256, 8));
   EXPECT_TRUE(choice(256, 768, 1000, 50));
-  EXPECT_FALSE(choice(16'384, 768, 1000, 50));
+  EXPECT_TRUE(choice(16'384, 768, 1000, 50));
+  EXPECT_TRUE(choice(16'384, 768, 32'000, 50));
+  EXPECT_FALSE(choice(16'384, 768, 32'000, 5));
+  EXPECT_FALSE(choice(16'384, 768, 128'256, 50));
   EXPECT_FALSE(choice(32, 4096, 128'256, 50));
 }
 
@@ -127,6 +130,12 @@ TEST(LinearPlan, OnlyLargePlainProductsGoToTheLibrary) {
   EXPECT_FALSE(is_library_product(problem));
   EXPECT_FALSE(is_library_product(layer<ProductProblem>(4096, 1024, 10)));
   EXPECT_FALSE(is_library_product(layer<ProductProblem>(4096, 1024, 1001)));
+
+  auto ragged = layer<ProductProblem>(4096, 1024, 1004);
+  ragged.out.dtype = DType::kFloat32;
+  EXPECT_TRUE(is_library_product(ragged));
+  ragged.keeps_ties = true;
+  EXPECT_FALSE(is_library_product(ragged));
 }
 
 TEST(LinearPlan, EveryShapeFitsEveryDevice) {

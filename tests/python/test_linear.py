@@ -175,6 +175,17 @@ def test_a_transposed_x_that_many_classes_use(device, dtype):
     assert_accurate("linear_cross_entropy", transposed(x), weight, target, bias, reduction="sum")
 
 
+@pytest.mark.parametrize("dtype", TYPES[::2], ids=str)
+def test_choices_from_stripes_of_logits(cuda, dtype):
+    rows, classes = 8501, 2004
+    x, weight, bias = layer("cuda", dtype, rows, 24, classes)
+    each = torch.arange(rows, device="cuda")
+    terms = randn((rows, classes), "cuda", dtype, seed=4, grad=False)
+    check_choice(x, weight, 50, bias, residual=terms, temperature=1 + each / rows)
+    check_choice(x, weight, 3, mask=terms > -1, lengths=classes - each % 1000)
+    check_choice(x, weight, 50, causal="upper_left")  # Which has no stripes, and keeps lists.
+
+
 @every_type
 def test_a_row_of_thousands_of_tiles(device, dtype):
     check_all(*layer(device, dtype, 2, 8, 300_001))

@@ -125,8 +125,14 @@ struct LinearProblem : RowProblem {
   }
 };
 
+// Of a layer's float32 logits in scratch memory, at a time.
+inline constexpr int64_t kMostStoredLogits = 8 << 20;
+
 struct LinearTopKProblem : TopKProblem {
   Logits logits{};
+
+  // Whether some of its rows can be a problem of their own.
+  [[nodiscard]] bool has_stripes() const { return rows.rank == 1 && !masking.banded; }
 };
 
 // The logits themselves, for the products of a backward pass.
@@ -139,6 +145,11 @@ struct ProductProblem {
   Blend blend{};
   bool in_order = false;    // No sum is split, so a logit's bits do not depend on the others.
   double* terms = nullptr;  // With several parts, a dense result for each, for a SumMap.
+  bool keeps_ties = false;  // Every class is summed in the same order.
+
+  [[nodiscard]] bool may_split_sums() const { return !in_order && !logits.is_invariant; }
+  // Among work tiles, whose terms are then added up.
+  [[nodiscard]] bool may_have_parts() const { return rows.rank == 1 && may_split_sums(); }
 
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Fragment>

@@ -125,9 +125,7 @@ void pour_into(void (*epilogue)(const Problem&, const LinearWorkTile&, std::byte
 
 Tiling tiling(int /*threads*/, const LinearProblem& problem) { return tiling_of(problem); }
 Tiling tiling(int /*threads*/, const ProductProblem& problem) {
-  const bool has_parts =
-      problem.rows.rank == 1 && !problem.in_order && !problem.logits.is_invariant;
-  return tiling_of(problem, has_parts);
+  return tiling_of(problem, problem.may_have_parts());
 }
 
 std::size_t workspace_size(int threads, const LinearProblem& problem) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 
@@ -48,6 +49,8 @@ struct DeviceLimits {
   int largest_cluster;  // 1 on the portable path.
   bool dependent_launch;
   bool cooperative_launch;
+  // For each size, how many run at once with a multiprocessor for each block.
+  std::array<int, 17> clusters{};
 };
 
 }  // namespace softfuse::cuda

@@ -77,14 +77,6 @@ int hopper_columns(const Logits& logits, const LinearPlan& plan, const DeviceLim
   return columns;
 }
 
-// That run at once, with a multiprocessor for each block. A cluster lies within a group of 16 or 18
-// of those, and about a tenth are left over.
-int clusters_of(int size, const DeviceLimits& limits) {
-  constexpr int kGroup = 16;
-  if (size <= 2) return limits.multiprocessors / size;
-  return std::max(limits.multiprocessors * 10 / 11 * (kGroup / size) / kGroup, 1);
-}
-
 // A cluster saves the second pass, unless too many of its blocks would have no classes. Beside a
 // product of floats that pass is short, and seldom worth one more wave.
 void split_classes(const Logits& logits, int64_t row_tiles, int64_t slices, LinearPlan& plan,
@@ -97,7 +89,7 @@ void split_classes(const Logits& logits, int64_t row_tiles, int64_t slices, Line
     return static_cast<double>(waves) * static_cast<double>(logits.features() + more);
   };
   if (plan.has_floats() &&
-      time(ceil_div(row_tiles, clusters_of(cluster, limits)), 0) >
+      time(ceil_div(row_tiles, limits.clusters[cluster]), 0) >
           time(ceil_div(row_tiles * slices, limits.multiprocessors), kSecondPass)) {
     return;
   }
@@ -117,7 +109,7 @@ void split_features(int64_t tiles, int steps, LinearPlan& plan, const DeviceLimi
       std::min({steps / kFewestSteps, limits.largest_cluster, sm90::kLargestLinearCluster});
 
   const auto fits = [&] {
-    return tiles <= clusters_of(cluster, limits) &&
+    return tiles <= limits.clusters[cluster] &&
            inboxes_for(sm90::kLinearWarps, cluster) <= sm90::kLinearWarps;
   };
   while (cluster > 1 && !fits()) --cluster;
@@ -186,7 +178,7 @@ void spend_on_many_tiles(const Logits& logits, int steps, LinearPlan& plan,
 }
 
 LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits& limits,
-                       int64_t matrices = 1) {
+                       bool may_split_sums = false, int64_t matrices = 1) {
   using namespace sm90;
   constexpr int kManySteps = 1024;   // More change none of the choices below.
   constexpr int kManyRowTiles = 16;  // Among which half a pair is little waste.
@@ -201,12 +193,11 @@ LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits
 
   if (plan.epilogue == EpilogueKind::kPlain || plan.epilogue == EpilogueKind::kGeneral)
     split_classes(logits, row_tiles, slices, plan, limits);
-  if (plan.may_split_sums && !logits.is_invariant)
-    split_features(matrices * row_tiles * slices, steps, plan, limits);
+  if (may_split_sums) split_features(matrices * row_tiles * slices, steps, plan, limits);
   size_x(logits.x.is_transposed() ? kLinearRows : height, plan);
   // Few blocks each get all of a multiprocessor's stages.
   const bool are_few = row_tiles * slices <= limits.multiprocessors &&
-                       (!plan.splits_classes || row_tiles <= clusters_of(plan.cluster, limits));
+                       (!plan.splits_classes || row_tiles <= limits.clusters[plan.cluster]);
   plan.sharers = are_few ? 1 : plan.blocks();
   plan = with_stages(plan, limits);
   if (row_tiles * slices > blocks && !plan.has_floats())
@@ -245,12 +236,11 @@ bool suits_pieces(const Logits& logits, EpilogueKind epilogue, const DeviceLimit
 
 LinearPlan plan_for(const Logits& logits, bool wide, EpilogueKind epilogue,
                     const DeviceLimits& limits, bool may_split_sums = false) {
-  const LinearPlan plan{.tiling = {},
-                        .operands = wide ? DType::kFloat64 : logits.x.dtype,
-                        .epilogue = epilogue,
-                        .may_split_sums = may_split_sums};
+  const LinearPlan plan{
+      .tiling = {}, .operands = wide ? DType::kFloat64 : logits.x.dtype, .epilogue = epilogue};
   const bool suits = suits_hopper(logits, limits) || suits_pieces(logits, epilogue, limits);
-  return !wide && suits ? hopper_plan(logits, plan, limits) : portable_plan(logits, plan, limits);
+  return !wide && suits ? hopper_plan(logits, plan, limits, may_split_sums)
+                        : portable_plan(logits, plan, limits);
 }
 
 LinearPlan loss_plan(const ScoreSource& source, const Logits& logits, EpilogueKind epilogue,
@@ -267,8 +257,7 @@ LinearPlan loss_plan(const ScoreSource& source, const Logits& logits, EpilogueKi
 }
 
 bool has_small_logits(const ScoreSource& problem) {
-  constexpr int64_t kMostLogits = 8 << 20;
-  return !problem.wide && problem.rows.count <= kMostLogits / problem.length();
+  return !problem.wide && problem.rows.count <= kMostStoredLogits / problem.length();
 }
 
 // A few blocks would loop over all of the features, which a plain product shares out.
@@ -305,6 +294,8 @@ bool is_library_product(const ProductProblem& problem) {
   const Logits& logits = problem.logits;
   const bool are_deep_logits = problem.out.dtype == DType::kFloat32 && logits.features() >= kDeep;
   const int64_t shortest_side = are_deep_logits && !problem.in_order ? 64 : 256;
+  // The last classes of a ragged edge would be summed in another order.
+  if (problem.keeps_ties && logits.classes() % kFragmentSize != 0) return false;
   return !problem.wide && !logits.is_invariant && size_of(logits.x.dtype) == 2 &&
          (problem.out.dtype == logits.x.dtype || problem.out.dtype == DType::kFloat32) &&
          !logits.bias.present() && !logits.residual.present() && problem.rows.rank == 1 &&
@@ -317,7 +308,8 @@ LinearPlan plan_linear(const LinearProblem& problem, const DeviceLimits& limits)
   const bool is_plain = has_plain_scores(problem, problem.logits) && !problem.dropout.active &&
                         problem.rows.rank == 1;
   return plan_for(problem.logits, problem.wide,
-                  is_plain ? EpilogueKind::kPlain : EpilogueKind::kGeneral, limits, true);
+                  is_plain ? EpilogueKind::kPlain : EpilogueKind::kGeneral, limits,
+                  !problem.logits.is_invariant);
 }
 
 // A chunk is as many tiles as still fill the device, since fewer entries get into a longer list.
@@ -328,7 +320,8 @@ LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& lim
   const Logits& logits = problem.logits;
   if (has_plain_scores(problem, logits) && problem.narrow_scorer.scale > 0 &&
       problem.k <= kMostRouted && suits_hopper(logits, limits)) {
-    const LinearPlan plan = plan_for(logits, false, EpilogueKind::kRouting, limits, true);
+    const LinearPlan plan =
+        plan_for(logits, false, EpilogueKind::kRouting, limits, !logits.is_invariant);
     if (logits.classes() <= plan.columns) return plan;
   }
   LinearPlan plan = plan_for(logits, problem.wide, EpilogueKind::kChoice, limits);
@@ -343,7 +336,8 @@ LinearPlan plan_linear(const LinearTopKProblem& problem, const DeviceLimits& lim
 }
 
 LinearPlan plan_linear(const ProductProblem& problem, const DeviceLimits& limits) {
-  return plan_for(problem.logits, problem.wide, EpilogueKind::kProduct, limits, !problem.in_order);
+  return plan_for(problem.logits, problem.wide, EpilogueKind::kProduct, limits,
+                  problem.may_split_sums());
 }
 
 LinearPlan plan_linear(const LinearLossProblem& problem, const DeviceLimits& limits) {
@@ -358,12 +352,10 @@ LinearPlan plan_linear(const LinearGradientProblem& problem, const DeviceLimits&
 
 LinearPlan plan_batched_product(const Logits& logits, int64_t matrices,
                                 const DeviceLimits& limits) {
-  return hopper_plan(logits,
-                     {.tiling = {},
-                      .operands = DType::kFloat32,
-                      .epilogue = EpilogueKind::kBatchedProduct,
-                      .may_split_sums = true},
-                     limits, matrices);
+  return hopper_plan(
+      logits,
+      {.tiling = {}, .operands = DType::kFloat32, .epilogue = EpilogueKind::kBatchedProduct},
+      limits, true, matrices);
 }
 
 LinearPlan plan_draw(const Logits& logits, const DeviceLimits& limits) {
@@ -397,14 +389,17 @@ bool prefers_logits(const LinearProblem& problem, const DeviceLimits& limits) {
 bool prefers_logits(const LinearTopKProblem& problem, const DeviceLimits& limits) {
   constexpr int64_t kWaitingRows = 32;
   constexpr int64_t kManyClasses = 8192;
+  // Each stripe reads the weight again, which longer lists make worth more.
+  const int64_t fewest_in_stripe = problem.k > kMostRouted ? 256 : 1024;
   const Logits& logits = problem.logits;
   const LinearPlan plan = plan_linear(problem, limits);
   const bool lists_show = plan.epilogue == EpilogueKind::kChoice &&
                           (logits.height() > kWaitingRows || logits.classes() < kManyClasses);
-  // cuBLAS would sum these last classes in another order, which could break ties.
-  const bool has_ragged_edge = logits.classes() % kFragmentSize == kFragmentSize / 2;
-  return has_small_logits(problem) && !has_ragged_edge &&
-         (lists_show || leaves_device_idle(problem, logits, plan, limits));
+  const bool has_tall_stripes = !problem.wide && problem.has_stripes() &&
+                                logits.classes() <= kMostStoredLogits / fewest_in_stripe;
+  return (lists_show && has_tall_stripes) ||
+         (has_small_logits(problem) &&
+          (lists_show || leaves_device_idle(problem, logits, plan, limits)));
 }
 
 bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits& logits,

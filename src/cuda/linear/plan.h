@@ -86,9 +86,8 @@ struct LinearPlan {
   bool evens_turns = false;    // As few blocks run as need no more turns, so all end together.
   bool evicts_x = false;       // First from L2.
   bool evicts_weight = false;
-  int x_lead = 0;         // The features by which a prefetch runs ahead of the stages.
-  int hurried_warps = 0;  // See Tile.
-  bool may_split_sums = false;
+  int x_lead = 0;                // The features by which a prefetch runs ahead of the stages.
+  int hurried_warps = 0;         // See Tile.
   bool has_any_options = false;  // A loss, for which the usual ones do not do.
   int64_t most_pieces = 0;       // Of a SplitSchedule.
 

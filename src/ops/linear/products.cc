@@ -70,7 +70,7 @@ void multiply(const Backend& backend, Arena& arena, ProductProblem& problem) {
   // A small result of a long sum is split along that.
   const Arena::Loan loan(arena);
   const int64_t elements = logits.height() * logits.classes();
-  if (problem.rows.rank == 1 && !problem.in_order && !logits.is_invariant) {
+  if (problem.may_have_parts()) {
     logits.parts = logits.tiling.parts_for(logits.work_tiles(), logits.steps(),
                                            elements * int64_t{sizeof(double)});
   }

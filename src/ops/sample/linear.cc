@@ -4,6 +4,7 @@
 #include "core/sample/draw.h"
 #include "ops/linear/call.h"
 #include "ops/linear/products.h"
+#include "ops/linear/stored_logits.h"
 #include "ops/sample/call.h"
 
 namespace softfuse {
@@ -12,15 +13,6 @@ namespace {
 constexpr int64_t kLongestList = 256;
 constexpr int64_t kStripeBytesOnCpu = 32 << 20;
 constexpr int64_t kStripeBytesOnCuda = 128 << 20;
-
-// Scratch memory with so many entries for each of the rows, of which only `stripe` will be used.
-Matrix take_rows(Arena& arena, const Extent& rows, int64_t stripe, int64_t pitch, DType dtype) {
-  const int64_t bytes = stripe * pitch * size_of(dtype);
-  Matrix matrix{{arena.take<std::byte>(bytes), dtype, dense_strides(rows)}, {{1}}};
-  for (int64_t& step : matrix.strides.step) step *= pitch;
-  matrix.end = matrix.data + bytes;
-  return matrix;
-}
 
 DType type_of_logits(const ScoreSource& problem) {
   return problem.wide ? DType::kFloat64 : DType::kFloat32;
@@ -72,7 +64,7 @@ void draw_from_stripes(const Backend& backend, Arena& arena, const SamplingCall&
   const int64_t pitch = round_up(problem.length() + 1, Arena::kAlignment);
   const DType dtype = type_of_logits(problem);
   const int64_t most = (on_cpu ? kStripeBytesOnCpu : kStripeBytesOnCuda) / (pitch * size_of(dtype));
-  const int64_t height = ceil_div(rows, ceil_div(rows, std::max<int64_t>(most, 1)));
+  const int64_t height = stripe_height(rows, most);
   problem.x = take_rows(arena, problem.rows, height, pitch, dtype);
   for (int64_t first = 0; first < rows; first += height) {
     const int64_t count = std::min(height, rows - first);
