@@ -33,7 +33,7 @@ bool has_short_list(const SampleProblem& problem) {
          !(problem.joint && problem.top_p.may_differ_from(1));
 }
 
-// The fused top-k takes every score option but the temperature, which the draw then applies.
+// Top-k takes every score option but the temperature, which the draw then applies.
 void draw_from_list(const Backend& backend, Arena& arena, const SamplingCall& call,
                     const LinearSampleProblem& problem) {
   LinearTopKProblem best{problem, problem.logits};
@@ -44,8 +44,7 @@ void draw_from_list(const Backend& backend, Arena& arena, const SamplingCall& ca
   best.wide_scorer.temperature_scale = {};
   best.values = take_rows(arena, best.rows, best.rows.count, best.k, type_of_logits(best));
   best.indices = take_rows(arena, best.rows, best.rows.count, best.k, DType::kInt64);
-  best.logits.set_tiling(backend.tiling(best));
-  backend.run_in(arena, best);
+  choose_classes(backend, arena, best);
 
   SampleProblem list = problem;  // NOLINT(cppcoreguidelines-slicing): the layer is done.
   list.x = best.values;
