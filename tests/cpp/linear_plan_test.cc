@@ -54,6 +54,8 @@ TEST(LinearPlan, AClusterSharesTheFeaturesOfFewDeepTiles) {
   EXPECT_TRUE(plan_linear(problem, kH100).splits_features);
   EXPECT_EQ(plan_linear(problem, kH100).cluster, 8);
   EXPECT_EQ(plan_linear(layer(256, 2048, 1000), kH100).cluster, 3);
+  EXPECT_EQ(plan_linear(problem, kH100).tiling.rows, 128);
+  EXPECT_EQ(plan_linear(layer(192, 6016, 192), kH100).tiling.rows, 64);
   EXPECT_FALSE(plan_linear(layer(256, 256, 256), kH100).splits_features);
   EXPECT_FALSE(plan_linear(layer(16'384, 7168, 256), kH100).splits_features);
   problem.logits.is_invariant = true;

@@ -55,7 +55,7 @@ def test_rows_around_every_tile_edge(device, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    ("rows", "classes"), [(20, 40), (130, 500), (250, 700), (256, 1000), (300, 1200)]
+    ("rows", "classes"), [(20, 40), (190, 192), (130, 500), (250, 700), (256, 1000), (300, 1200)]
 )
 def test_clusters_of_any_size_share_out_the_features(best_device, dtype, rows, classes):
     x, weight, bias = layer(best_device, dtype, rows, 1672, classes)

@@ -184,7 +184,6 @@ LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits
   constexpr int kManyRowTiles = 16;  // Among which half a pair is little waste.
   plan.hopper = true;
   plan.columns = hopper_columns(logits, plan, limits);
-  const int height = at_most(logits.height(), kLinearRows);
   const int step = kBoxRowBytes / size_of(plan.operands);
   const int steps = at_most(ceil_div(logits.features(), step), kManySteps);
   const int blocks = limits.multiprocessors * plan.blocks();
@@ -194,6 +193,11 @@ LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits
   if (plan.epilogue == EpilogueKind::kPlain || plan.epilogue == EpilogueKind::kGeneral)
     split_classes(logits, row_tiles, slices, plan, limits);
   if (may_split_sums) split_features(matrices * row_tiles * slices, steps, plan, limits);
+  // If even so half of the device is idle, shorter tiles leave each block less to read.
+  const bool halves = plan.splits_features && !plan.has_floats() &&
+                      ceil_div(logits.height(), kBox) * slices <= limits.clusters[plan.cluster];
+  const int tile_rows = halves ? kBox : kLinearRows;
+  const int height = at_most(logits.height(), tile_rows);
   size_x(logits.x.is_transposed() ? kLinearRows : height, plan);
   // Few blocks each get all of a multiprocessor's stages.
   const bool are_few = row_tiles * slices <= limits.multiprocessors &&
@@ -206,7 +210,7 @@ LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits
       (row_tiles % 2 == 0 || row_tiles > kManyRowTiles)) {
     plan.cluster = 2;
   }
-  plan.tiling = {kLinearRows * plan.weight_sharers(), step, plan.columns * plan.x_sharers(),
+  plan.tiling = {tile_rows * plan.weight_sharers(), step, plan.columns * plan.x_sharers(),
                  std::max(blocks / plan.cluster, 1)};
 
   plan.evens_turns =
