@@ -84,6 +84,8 @@ void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte*
 bool prefers_copy(const Queue& queue, const MatrixView& factor, int64_t uses);
 // The same for a transposed x, and a copy that has contiguous rows.
 bool prefers_rows(const Queue& queue, const MatrixView& x, int64_t uses);
+// Whether the fused kernel reads the problem's transposed x as fast as it would such a copy.
+bool reads_transposed_x(const Queue& queue, const LinearProblem& problem);
 // Whether a plain product into scratch memory, and a row operation on that, beat the fused kernel.
 bool prefers_logits(const Queue& queue, const LinearProblem& problem);
 bool prefers_logits(const Queue& queue, const LinearTopKProblem& problem);

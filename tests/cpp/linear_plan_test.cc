@@ -89,6 +89,18 @@ TEST(LinearPlan, HopperTakesAlignedOperands) {
   EXPECT_FALSE(plan_linear(layer(64, 128, 1000, DType::kFloat64), kH100).hopper);
 }
 
+TEST(LinearPlan, ALargeLayersSoftmaxReadsATransposedX) {
+  const auto reads = [](LinearProblem problem, const DeviceLimits& device = kH100) {
+    transpose_memory(problem.logits.x);
+    return reads_transposed_x(problem, device);
+  };
+  EXPECT_TRUE(reads(layer(20'416, 896, 1176)));
+  EXPECT_FALSE(reads(layer(20'416, 896, 1176), kA100));
+  EXPECT_FALSE(reads(layer(20'417, 896, 1176)));
+  EXPECT_FALSE(reads(layer(20'416, 896, 100)));
+  EXPECT_FALSE(reads(layer(20'416, 896, 1176, DType::kFloat32)));
+}
+
 TEST(LinearPlan, SharedMemoryGoesToWhatManyTilesGainFrom) {
   const LinearPlan small_weight = plan_linear(layer(262'144, 256, 128), kH100);
   EXPECT_EQ(small_weight.kept_bytes, 256 * 128 * 2);

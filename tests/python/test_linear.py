@@ -175,6 +175,14 @@ def test_a_transposed_x_that_many_classes_use(device, dtype):
     assert_accurate("linear_cross_entropy", transposed(x), weight, target, bias, reduction="sum")
 
 
+@pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
+@pytest.mark.parametrize(("rows", "classes"), [(9000, 200), (4104, 1000), (2312, 1176)])
+def test_a_transposed_x_of_many_rows(cuda, dtype, rows, classes):
+    x, weight, bias = layer("cuda", dtype, rows, 136, classes)
+    check_all(transposed(x), weight, bias)
+    check(transposed(x), transposed(weight), bias)
+
+
 @pytest.mark.parametrize("dtype", TYPES[::2], ids=str)
 def test_choices_from_stripes_of_logits(cuda, dtype):
     rows, classes = 8501, 2004

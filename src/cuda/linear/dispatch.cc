@@ -74,9 +74,13 @@ bool prefers_copy(const Queue& /*queue*/, const MatrixView& factor, int64_t uses
   return uses >= kManyUses && !is_aligned_either_way(factor);
 }
 
-// Hopper's kernel takes only the weight transposed.
+// Most forms of Hopper's kernel take only the weight transposed.
 bool prefers_rows(const Queue& queue, const MatrixView& x, int64_t uses) {
   return uses >= kManyUses && queue.limits().largest_cluster > 1 && size_of(x.dtype) <= 4;
+}
+
+bool reads_transposed_x(const Queue& queue, const LinearProblem& problem) {
+  return reads_transposed_x(problem, queue.limits());
 }
 
 bool prefers_logits(const Queue& queue, const LinearProblem& problem) {

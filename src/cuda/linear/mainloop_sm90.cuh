@@ -128,7 +128,7 @@ __device__ __forceinline__ decltype(auto) schedule_of(const typename Epilogue::P
 }
 
 // Of what a cluster shares, each block fetches a part for all. A transposed operand has square
-// boxes; any other's part is one box.
+// boxes, and each block fetches such an x for itself; any other's part is one box.
 template <class T, gmma::Major kX, gmma::Major kWeight, class Epilogue, int kColumns>
 __device__ __forceinline__ void produce(const typename Epilogue::Problem& problem,
                                         const Block<kColumns>& block, const FactorMaps& maps,
@@ -141,7 +141,7 @@ __device__ __forceinline__ void produce(const typename Epilogue::Problem& proble
   const int x_sharers = plan.x_sharers();
   const int weight_sharers = plan.weight_sharers();
   const int classes = kClasses / weight_sharers;
-  const int own_row = (block.rank() & (x_sharers - 1)) * plan.box_rows;
+  const int own_row = transposes_x ? 0 : (block.rank() & (x_sharers - 1)) * plan.box_rows;
   const int own_class = (block.rank() & (weight_sharers - 1)) * classes;
   const auto copy_x = [&](const BoxSource& x, std::byte* target, int row, int at,
                           std::uint64_t* barrier) {
@@ -423,9 +423,11 @@ void launch_form(const Queue& queue, const Problem& problem, const LinearPlan& p
   const Logits& logits = problem.logits;
   const auto kernel_for = [&]<class T>(T /*element*/) {
     using enum gmma::Major;
-    // Only a weight's gradient has a transposed x, and then its other operand is too.
+    // A weight's gradient has both operands transposed. For a softmax, see suits_transposed_x().
     if constexpr (requires { typename Epilogue<T, kColumns>::TransposesX; }) {
       if (logits.x.is_transposed()) return linear_kernel<T, kColumns, MN, MN, Epilogue>;
+    } else if constexpr (std::is_same_v<Problem, LinearProblem> && kColumns == kWidestLinear) {
+      if (logits.x.is_transposed()) return linear_kernel<T, kColumns, MN, K, Epilogue>;
     }
     return logits.weight.is_transposed() ? linear_kernel<T, kColumns, K, MN, Epilogue>
                                          : linear_kernel<T, kColumns, K, K, Epilogue>;

@@ -218,7 +218,7 @@ LinearPlan hopper_plan(const Logits& logits, LinearPlan plan, const DeviceLimits
   // What is read once makes way for what is read again.
   plan.evicts_x = slices == 1 && plan.kept_bytes == 0;
   plan.evicts_weight = row_tiles == 1;
-  plan.x_lead = plan.splits_classes ? plan.stages * step : 0;
+  plan.x_lead = plan.splits_classes && !logits.x.is_transposed() ? plan.stages * step : 0;
   // Four warps rank a row in about the time of a step.
   if (height <= std::min(kBox, steps)) plan.hurried_warps = kLinearWarps / 2;
   return plan;
@@ -238,11 +238,21 @@ bool suits_pieces(const Logits& logits, EpilogueKind epilogue, const DeviceLimit
                                              : has_separate_aligned_rows)(logits.x);
 }
 
+// Only the usual form of a large layer's softmax has such a kernel.
+bool suits_transposed_x(const Logits& logits, const LinearPlan& plan, const DeviceLimits& limits) {
+  return limits.largest_cluster > 1 && size_of(plan.operands) == 2 &&
+         plan.epilogue == EpilogueKind::kPlain && logits.features() > 0 &&
+         logits.x.is_transposed() && is_aligned_either_way(logits.x) &&
+         has_separate_aligned_rows(logits.weight) &&
+         hopper_columns(logits, plan, limits) == sm90::kWidestLinear;
+}
+
 LinearPlan plan_for(const Logits& logits, bool wide, EpilogueKind epilogue,
                     const DeviceLimits& limits, bool may_split_sums = false) {
   const LinearPlan plan{
       .tiling = {}, .operands = wide ? DType::kFloat64 : logits.x.dtype, .epilogue = epilogue};
-  const bool suits = suits_hopper(logits, limits) || suits_pieces(logits, epilogue, limits);
+  const bool suits = suits_hopper(logits, limits) || suits_pieces(logits, epilogue, limits) ||
+                     suits_transposed_x(logits, plan, limits);
   return !wide && suits ? hopper_plan(logits, plan, limits, may_split_sums)
                         : portable_plan(logits, plan, limits);
 }
@@ -382,6 +392,10 @@ LinearPlan plan_live_product(const ProductProblem& problem, const DeviceLimits& 
   if (affordable > 1)
     plan.most_pieces = std::min(affordable, Tiling::kMostWaves * plan.tiling.slots);
   return with_stages(plan, limits);
+}
+
+bool reads_transposed_x(const LinearProblem& problem, const DeviceLimits& limits) {
+  return problem.logits.x.is_transposed() && plan_linear(problem, limits).hopper;
 }
 
 bool prefers_logits(const LinearProblem& problem, const DeviceLimits& limits) {

@@ -114,6 +114,9 @@ LinearPlan plan_draw(const Logits& logits, const DeviceLimits& limits);
 bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits& logits,
                 const DeviceLimits& limits);
 
+// Whether Hopper's kernel takes this problem, whose x is transposed, as it is.
+bool reads_transposed_x(const LinearProblem& problem, const DeviceLimits& limits);
+
 // Whether logits in scratch memory, and a row operation on them, beat the fused kernel.
 bool prefers_logits(const LinearProblem& problem, const DeviceLimits& limits);
 bool prefers_logits(const LinearTopKProblem& problem, const DeviceLimits& limits);

@@ -113,6 +113,9 @@ class Backend {
   [[nodiscard]] bool prefers_rows(const MatrixView& x, int64_t uses) const {
     return queue_ && cuda::prefers_rows(*queue_, x, uses);
   }
+  [[nodiscard]] bool reads_transposed_x(const LinearProblem& problem) const {
+    return queue_ && cuda::reads_transposed_x(*queue_, problem);
+  }
   template <class Problem>
   [[nodiscard]] bool prefers_logits(const Problem& problem) const {
     return queue_ && cuda::prefers_logits(*queue_, problem);
@@ -138,6 +141,7 @@ class Backend {
   }
 #else
   static bool prefers_rows(const auto&... /*arguments*/) { return false; }
+  static bool reads_transposed_x(const auto& /*problem*/) { return false; }
   static bool prefers_logits(const auto& /*problem*/) { return false; }
   static bool fuses_loss(const auto&... /*arguments*/) { return false; }
   static bool fuses_draw(const auto& /*problem*/) { return false; }

@@ -59,10 +59,15 @@ LinearCall::LinearCall(SourceCall& source, const LinearInputs& inputs, bool tf32
   }
 }
 
-void LinearCall::take_factors(const Backend& backend, Arena& arena) const {
+void LinearCall::take_factors(const Backend& backend, Arena& arena,
+                              const LinearProblem* softmax) const {
+  const int64_t rows = element_count(Dims(std::span(x_.shape.begin(), x_.shape.size() - 1)));
+  logits_.weight = as_factor(backend, arena, weight_, uses_for(rows, logits_.is_invariant));
+  if (softmax != nullptr) {
+    logits_.x = as_matrix(x_).value_or(MatrixView{});
+    if (backend.reads_transposed_x(*softmax)) return;
+  }
   logits_.x = as_inputs(backend, arena, x_, uses_for(weight_.shape[0], logits_.is_invariant));
-  logits_.weight =
-      as_factor(backend, arena, weight_, uses_for(logits_.height(), logits_.is_invariant));
 }
 
 }  // namespace softfuse

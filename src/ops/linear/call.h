@@ -27,8 +27,9 @@ class LinearCall {
   [[nodiscard]] const ConstView& x() const { return x_; }
   [[nodiscard]] const ConstView& weight() const { return weight_; }
 
-  // A step for Backend::perform().
-  void take_factors(const Backend& backend, Arena& arena) const;
+  // A step for Backend::perform(). If they are those of a `softmax`, its kernel may spare x a copy.
+  void take_factors(const Backend& backend, Arena& arena,
+                    const LinearProblem* softmax = nullptr) const;
 
  private:
   Logits& logits_;

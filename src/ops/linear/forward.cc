@@ -24,7 +24,7 @@ void normalise(std::string_view name, RowEpilogue epilogue, const LinearInputs& 
   Backend& backend = source.start(context);
   if (problem.rows.count == 0 || problem.length() == 0) return;
   backend.perform([&](Arena& arena) {
-    call.take_factors(backend, arena);
+    call.take_factors(backend, arena, &problem);
     if (backend.prefers_logits(problem)) {
       run_on_logits(backend, arena, problem);
       return;

@@ -8,22 +8,6 @@
 namespace softfuse {
 namespace {
 
-std::optional<MatrixView> as_matrix(const ConstView& array) {
-  const std::size_t last = array.shape.size() - 1;
-  AxisList rows(1, Order::kLogical);
-  for (std::size_t axis = 0; axis < last; ++axis)
-    rows.add(array.shape[axis], {array.strides[axis]});
-  rows.simplify();
-  if (rows.rank() > 1) return std::nullopt;
-  MatrixView matrix{operand_of(array).data,  array.dtype,
-                    rows.extent().count,     array.shape[last],
-                    rows.strides(0).step[0], array.strides[last]};
-  // Steps that are never taken get the values that kernels like best.
-  if (matrix.columns <= 1) matrix.column_step = 1;
-  if (matrix.rows <= 1) matrix.row_step = round_up(matrix.columns, Arena::kAlignment);
-  return matrix;
-}
-
 ConstView as_view(const MatrixView& matrix, Device device) {
   return {matrix.data,
           matrix.dtype,
@@ -39,6 +23,22 @@ MatrixView copy_of(const Backend& backend, Arena& arena, const ConstView& array,
 }
 
 }  // namespace
+
+std::optional<MatrixView> as_matrix(const ConstView& array) {
+  const std::size_t last = array.shape.size() - 1;
+  AxisList rows(1, Order::kLogical);
+  for (std::size_t axis = 0; axis < last; ++axis)
+    rows.add(array.shape[axis], {array.strides[axis]});
+  rows.simplify();
+  if (rows.rank() > 1) return std::nullopt;
+  MatrixView matrix{operand_of(array).data,  array.dtype,
+                    rows.extent().count,     array.shape[last],
+                    rows.strides(0).step[0], array.strides[last]};
+  // Steps that are never taken get the values that kernels like best.
+  if (matrix.columns <= 1) matrix.column_step = 1;
+  if (matrix.rows <= 1) matrix.row_step = round_up(matrix.columns, Arena::kAlignment);
+  return matrix;
+}
 
 MatrixView as_factor(const Backend& backend, Arena& arena, const ConstView& array, int64_t uses,
                      bool only_finite) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 
 #include "core/linear/linear.h"
 #include "ops/common/backend.h"
@@ -13,8 +14,11 @@ inline int64_t uses_for(int64_t uses, bool is_invariant) {
   return is_invariant ? std::numeric_limits<int>::max() : uses;
 }
 
-// An array as a matrix of its last axis and all the others. It is a copy in `arena` if no such
-// matrix exists, if that is faster for so many `uses` of each element, or with `only_finite`.
+// An array as a matrix of its last axis and all the others, if those are evenly spaced.
+std::optional<MatrixView> as_matrix(const ConstView& array);
+
+// The same, or a copy in `arena` if no such matrix exists, if that is faster for so many `uses` of
+// each element, or with `only_finite`.
 MatrixView as_factor(const Backend& backend, Arena& arena, const ConstView& array, int64_t uses,
                      bool only_finite = false);
 
