@@ -156,12 +156,13 @@ __global__ __launch_bounds__(
 
 inline auto one_gradient_kernel_for(const AttentionGradientProblem& problem,
                                     const MatmulPlan& plan) {
-  const bool has_plain_residues = problem.side == Side::kScores &&
-                                  problem.of == GradientOf::kResidue && problem.is_plain() &&
-                                  std::max(problem.depth(), problem.width()) <= plan.tiling.columns;
-  return [has_plain_residues]<class Plain, class Panel>(Plain /*is_plain*/, Panel /*panel*/) {
+  const bool has_residues = problem.side == Side::kScores && problem.of == GradientOf::kResidue &&
+                            std::max(problem.depth(), problem.width()) <= plan.tiling.columns;
+  return [has_residues, is_plain = problem.is_plain()]<class Plain, class Panel>(Plain /*is_plain*/,
+                                                                                 Panel /*panel*/) {
     if constexpr (std::is_same_v<typename PanelShape<Panel>::Element, float>) {
-      if (has_plain_residues) return residue_kernel<Panel>;
+      if (has_residues)
+        return is_plain ? residue_kernel<true, Panel> : residue_kernel<false, Panel>;
     }
     return attention_gradient_kernel<Plain::value, Panel>;
   };

@@ -1,4 +1,4 @@
-// The residues of a plain problem whose heads fit a panel: see core/matmul/gradient.h. Every
+// The residues of a problem whose heads fit a panel: see core/matmul/gradient.h. Every
 // float32 backward pass needs them, so they have a mainloop that sets up its rows only once.
 #pragma once
 
@@ -6,11 +6,15 @@
 
 namespace softfuse::cuda {
 
-template <class Panel>
-__global__
-__launch_bounds__(GradientTile<true, Panel>::kThreads, kGradientBlocks<Panel>) void residue_kernel(
-    int64_t first_block, const __grid_constant__ AttentionGradientProblem problem) {
-  using Tile = GradientTile<true, Panel>;
+template <bool kPlain, class Panel>
+__global__ __launch_bounds__(
+    GradientTile<kPlain, Panel>::kThreads,
+    kGradientBlocks<Panel>) void residue_kernel(int64_t first_block,
+                                                const __grid_constant__ AttentionGradientProblem
+                                                    problem) {
+  using Tile = GradientTile<kPlain, Panel>;
+  using Rows = ThreadRows<float, kPlain>;
+  using Key = typename Rows::Key;
   using Shape = typename Tile::Shape;
   constexpr int kKeys = Tile::kKeys;
   const FoldWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
@@ -22,15 +26,22 @@ __launch_bounds__(GradientTile<true, Panel>::kThreads, kGradientBlocks<Panel>) v
   };
   const MatrixView k = own(problem.k);
   const MatrixView v = own(problem.v);
-  const auto fetch = [&](Panel tile, const MatrixView& source, int key) {
+  const auto fetch = [&](Panel tile, const MatrixView& source, Key key) {
     return Shape::template fetch<Tile::kThreads, kKeys, true>(tile, source, key, 0);
   };
 
-  const ThreadRows<float, true> rows(problem, matrix, work_tile.rows.first + warps_first_row());
+  const int64_t first_row = work_tile.rows.first + warps_first_row();
+  Rows rows(problem, matrix, first_row);
   const RowTerms<float> terms[] = {problem.terms<float>(rows[0].index),
                                    problem.terms<float>(rows[1].index)};
-  const int begin = static_cast<int>(seen.first) & -kKeys;
-  const int end = seen.size() > 0 ? static_cast<int>(seen.last) : begin;
+  const auto end = static_cast<Key>(seen.size() > 0 ? seen.last : 0);
+  const auto shown_from = [&](Key key) -> Key {
+    if constexpr (kPlain) return key;
+    return first_shown(problem, {key, std::max(key, end)}, kKeys, [&](int64_t first) {
+      return ScoreTile{matrix, work_tile.rows, {first, first + kKeys}};
+    });
+  };
+  const Key begin = shown_from(static_cast<Key>(seen.first) & -kKeys);
   if (begin < end) {
 #pragma unroll 1
     for (int i = 0; i < 2; ++i) {
@@ -44,7 +55,8 @@ __launch_bounds__(GradientTile<true, Panel>::kThreads, kGradientBlocks<Panel>) v
 
   typename Tile::Values sums;
 #pragma unroll 1
-  for (int key = begin; key < end; key += kKeys) {
+  for (Key key = begin, next = 0; key < end; key = next) {
+    next = shown_from(key + kKeys);
     typename Tile::Values raw;
     typename Tile::Values dots;
     Shape::show();
@@ -52,21 +64,27 @@ __launch_bounds__(GradientTile<true, Panel>::kThreads, kGradientBlocks<Panel>) v
     add_dots(dots, Tile::upstream(), Tile::values(), padded_columns<float>(v.columns, 0),
              problem.tf32);
     __syncthreads();
-    const auto next_keys = fetch(Tile::keys(), k, key + kKeys);
-    const auto next_values = fetch(Tile::values(), v, key + kKeys);
+    const auto next_keys = fetch(Tile::keys(), k, next);
+    const auto next_values = fetch(Tile::values(), v, next);
+    if constexpr (kPlain) {
+      __builtin_assume(!problem.dropout.active);
+    } else {
+      rows.check_mask(matrix, first_row, key);
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float scores[kRowSlots<float>];
+      float own[kRowSlots<float>];
       raw.get_row(half, scores);
+      dots.get_row(half, own);
       rows.score(half, key, scores);
-      const RowTerms<float>& with = terms[half];
+      // A plain fragment would stand for the gradient of the scores.
+      const auto fragment =
+          rows.template fragment<typename ThreadRows<float, false>::Fragment>(half, key);
+      problem.MatmulGradientSource::differentiate(GradientOf::kResidue, rows[half], terms[half],
+                                                  fragment, scores, scores, own);
 #pragma unroll
-      for (int i = 0; i < kRowSlots<float>; ++i) {
-        const float probability = exp_below(scores[i], with.max) * with.inverse_sum;
-        const float term =
-            probability * (dots.at(half, i) + with.offset) - probability * with.of_state;
-        sums.at(half, i) += probability == 1 || scores[i] == -kInfinity<float> ? 0 : term;
-      }
+      for (int i = 0; i < kRowSlots<float>; ++i) sums.at(half, i) += own[i];
     }
     next_keys.land(Tile::keys());
     next_values.land(Tile::values());
