@@ -72,6 +72,7 @@ add_library(softfuse_objects OBJECT
   src/cuda/linear/plan.cc
   src/cuda/loss/plan.cc
   src/cuda/matmul/plan.cc
+  src/cuda/softmax/column_plan.cc
   src/cuda/softmax/plan.cc
   src/cuda/softmax/transposed_plan.cc
   src/ops/attention/backward.cc
@@ -153,6 +154,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/loss/dispatch.cc
     src/cuda/loss/divergence_sm80.cu
     src/cuda/loss/row_reduction_sm80.cu
+    src/cuda/loss/sum_sm80.cu
     src/cuda/loss/totals_sm80.cu
     src/cuda/maps_sm80.cu
     src/cuda/matmul/dispatch.cc
@@ -168,11 +170,13 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/sample/dispatch.cc
     src/cuda/sample/draw_sm80.cu
     src/cuda/softmax/backward_columns_sm80.cu
+    src/cuda/softmax/backward_direct_sm80.cu
     src/cuda/softmax/backward_from_output_sm80.cu
     src/cuda/softmax/backward_from_state_sm80.cu
     src/cuda/softmax/backward_short_sm80.cu
     src/cuda/softmax/block_sm80.cu
     src/cuda/softmax/chunks_sm80.cu
+    src/cuda/softmax/columns_sm80.cu
     src/cuda/softmax/cooperative_sm80.cu
     src/cuda/softmax/dispatch.cc
     src/cuda/softmax/short_sm80.cu

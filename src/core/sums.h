@@ -9,6 +9,8 @@ namespace softfuse {
 // sums, or, at the last level, into `out`.
 struct SumMap {
   static constexpr int64_t kTermsPerPart = 32;
+  // Of a GPU's one long sum, where each further level would cost a launch.
+  static constexpr int64_t kTermsPerBlock = 16'384;
 
   Extent kept{};
   Extent summed{};
@@ -22,9 +24,10 @@ struct SumMap {
   double* partial_weights = nullptr;
   Operand out{};
   Operand total_weight{};
+  int64_t terms_per_part = kTermsPerPart;
 
   [[nodiscard]] SOFTFUSE_INLINE int64_t parts() const {
-    return summed.count <= kTermsPerPart ? 1 : ceil_div(summed.count, kTermsPerPart);
+    return summed.count <= terms_per_part ? 1 : ceil_div(summed.count, terms_per_part);
   }
   [[nodiscard]] SOFTFUSE_INLINE int64_t count() const { return kept.count * parts(); }
   static int64_t cost() { return kTermsPerPart; }
@@ -32,19 +35,23 @@ struct SumMap {
   SOFTFUSE_EITHER_SIDE
   template <class Fragment>
   SOFTFUSE_INLINE void solve(int64_t item) const {
-    const int64_t position = item % kept.count;
-    const int64_t origin = offset_of(kept, kept_terms, position);
-    double sum[Fragment::kSize] = {add(terms + origin, item / kept.count)};
-    const double weight = is_mean ? add(weights + origin, item / kept.count) : 1;
+    const int64_t origin = offset_of(kept, kept_terms, item % kept.count);
+    deliver<Fragment>(item, add(terms + origin, item / kept.count),
+                      is_mean ? add(weights + origin, item / kept.count) : 1);
+  }
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Fragment>
+  SOFTFUSE_INLINE void deliver(int64_t item, double sum, double weight) const {
     if (parts() > 1) {
-      partial_terms[item] = sum[0];
+      partial_terms[item] = sum;
       if (is_mean) partial_weights[item] = weight;
       return;
     }
-    sum[0] = weight == 0 ? kNaN<double> : sum[0] / weight;
+    const double result[Fragment::kSize] = {weight == 0 ? kNaN<double> : sum / weight};
     const Extent one;
-    Fragment(one, 0, 1).store(Matrix{out}, out.offset(kept, position), sum);
-    if (total_weight.present()) total_weight.write(kept, position, weight);
+    Fragment(one, 0, 1).store(Matrix{out}, out.offset(kept, item), result);
+    if (total_weight.present()) total_weight.write(kept, item, weight);
   }
 
  private:

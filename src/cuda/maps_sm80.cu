@@ -15,6 +15,7 @@
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/linear/row_order.h"
+#include "cuda/loss/sum.h"
 #include "cuda/matmul/row_terms.h"
 
 namespace softfuse::cuda {
@@ -47,6 +48,9 @@ void run_map(const Queue& queue, const Map& map) {
   }
   if constexpr (std::is_same_v<Map, MoveRowsMap>) {
     if (try_launch_move(queue, map)) return;
+  }
+  if constexpr (std::is_same_v<Map, SumMap>) {
+    if (try_launch_long_sum(queue, map)) return;
   }
   if constexpr (std::is_same_v<Map, BlockMaskMap>) {
     launch_block_mask(queue, map);

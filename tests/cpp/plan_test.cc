@@ -117,7 +117,7 @@ GradientProblem backward_from_output(DType dtype, int64_t rows, int64_t length) 
   return problem;
 }
 
-TEST(Plan, ABackwardPassKeepsItsRowOnChipWhereThatFits) {
+TEST(Plan, ABackwardPassKeepsItsRowOnChipOrInL2WhereThatFits) {
   const auto slices = [](int64_t length, const DeviceLimits& device) {
     const auto plan = std::get<VectorPlan>(
         plan_gradient(backward_from_output(DType::kBFloat16, 64, length), device));
@@ -125,9 +125,10 @@ TEST(Plan, ABackwardPassKeepsItsRowOnChipWhereThatFits) {
   };
   EXPECT_EQ(slices(16'384, kH100), 1);
   EXPECT_EQ(slices(128'256, kH100), 16);
-  EXPECT_EQ(slices(262'145, kH100), 0);
+  EXPECT_EQ(slices(1'000'000, kH100), 16);
+  EXPECT_EQ(slices(1'100'000, kH100), 0);
   EXPECT_EQ(slices(32'768, kA100), 1);
-  EXPECT_EQ(slices(32'769, kA100), 0);
+  EXPECT_EQ(slices(131'073, kA100), 0);
 }
 
 TEST(Plan, BackwardPassesAndTopKCoverTheirRowsAndFitEveryDevice) {
@@ -142,6 +143,12 @@ TEST(Plan, BackwardPassesAndTopKCoverTheirRowsAndFitEveryDevice) {
       ASSERT_GE(vectors->segments * vectors->segment, length);
       ASSERT_EQ(ceil_div(length, vectors->chunk_length), vectors->chunks);
       ASSERT_LE(vectors->threads, kMaxVectorThreads) << length;
+    }
+    if (const auto* direct = std::get_if<DirectPlan>(&plan)) {
+      ASSERT_GE(direct->lanes * direct->steps * direct->width, length);
+      ASSERT_LE(direct->steps * direct->width * size_of(problem.x.dtype),
+                kLaneVectors * kVectorBytes);
+      ASSERT_LE(direct->lanes * direct->rows, kMostRowThreads);
     }
     if (const auto* tiles = std::get_if<ShortRowPlan>(&plan)) {
       ASSERT_LE(tiles->lanes, kWarpSize);

@@ -37,12 +37,47 @@ def test_gradients_of_short_rows(device, dtype):
     check_gradients(randn((sized(device, gpu=150_001, cpu=15_001), 5), device, dtype), -1)
 
 
+def gradient_of(function, x, upstream):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(function(x), x, upstream)[0]
+
+
 @every_type
-@pytest.mark.parametrize(
-    "shape", [(2, 3, 2500), (3, 21, 600), (2, 150, 72), (1, 513, 35), (2, 4100, 40)], ids=str
-)
+@pytest.mark.parametrize("length", [3, 21, 60, 64, 132, 217, 509, 545, 1000, 1025, 1176, 4096])
+def test_a_short_row_has_the_same_bits_in_a_small_batch_and_a_large_one(device, dtype, length):
+    entries = sized(device, gpu=5_000_000, cpu=200_000)
+    x, upstream = randn((2, entries // length, length), device, dtype, grad=False)
+    for function in (sf.softmax, sf.log_softmax):
+        whole, gradient = function(x), gradient_of(function, x, upstream)
+        for rows in (slice(1), slice(3, 40), slice(-700, None)):
+            assert function(x[rows]).equal(whole[rows])
+            assert gradient_of(function, x[rows], upstream[rows]).equal(gradient[rows])
+
+
+@every_type
+@pytest.mark.parametrize("length", [131_136, 262_147, 500_001, 1_100_000])
+def test_gradients_of_rows_that_a_cluster_takes_in_turns(device, dtype, length):
+    x = randn((sized(device, gpu=3, cpu=1), length), device, dtype)
+    assert_accurate("softmax", x)
+    assert_accurate("log_softmax", x, lengths=length - 1000)
+
+
+SIDE_BY_SIDE = [(2, 3, 2500), (2, 2, 2501), (3, 21, 600), (3, 21, 1203), (2, 150, 72)]
+SIDE_BY_SIDE += [(1, 132, 1001), (1, 513, 35), (2, 4100, 40), (1, 2101, 251)]
+
+
+@every_type
+@pytest.mark.parametrize("shape", SIDE_BY_SIDE, ids=str)
 def test_gradients_of_rows_side_by_side(device, dtype, shape):
     check_gradients(randn(shape, device, dtype), 1)
+
+
+@every_type
+@pytest.mark.parametrize(("start", "gap"), [(1, 0), (3, 5), (8, 3)])
+def test_rows_side_by_side_ignore_their_neighbours(device, dtype, start, gap):
+    x = randn((2, 45, start + 299 + gap), device, dtype, grad=False)
+    x[..., :start] = x[..., start + 299 :] = torch.nan
+    check_gradients(x[..., start : start + 299].requires_grad_(), 1)
 
 
 @every_type

@@ -16,6 +16,8 @@ void launch_row_reduction(const Queue& queue, const LossProblem& problem, const 
                           Pass pass);
 
 void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
+                          const DirectPlan& plan, Pass pass);
+void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
                           const ShortRowPlan& plan, Pass pass);
 void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
                           const ColumnPlan& plan, Pass pass);

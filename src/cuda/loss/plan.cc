@@ -90,9 +90,11 @@ std::optional<VectorPlan> plan_from_output(const GradientProblem& problem,
   if (plan.segments > tuning.block_segments) {
     plan.slices = at_most(ceil_div(plan.segments, tuning.slice_segments), device.largest_cluster);
   }
-  const int64_t warps = ceil_div(plan.segments, plan.slices);
   // The largest cluster was found for blocks of kMaxSliceThreads.
-  if (warps * kWarpSize > (plan.slices > 1 ? kMaxSliceThreads : kMaxVectorThreads)) {
+  const int most_warps = (plan.slices > 1 ? kMaxSliceThreads : kMaxVectorThreads) / kWarpSize;
+  const int64_t turns = ceil_div(plan.segments, plan.slices * most_warps);
+  const int64_t warps = ceil_div(plan.segments, plan.slices * turns);
+  if (turns > tuning.most_turns) {
     plan.slices = 1;
     plan.threads = tuning.slice_segments * kWarpSize;
     plan.chunks = ceil_div(plan.segments, tuning.slice_segments);
@@ -101,7 +103,8 @@ std::optional<VectorPlan> plan_from_output(const GradientProblem& problem,
     return plan;
   }
   plan.threads = static_cast<int>(warps) * kWarpSize;
-  plan.slices = static_cast<int>(ceil_div(plan.segments, warps));
+  plan.turns = static_cast<int>(turns);
+  plan.slices = static_cast<int>(ceil_div(plan.segments, warps * turns));
   plan.blocks = problem.rows.count * plan.slices;
   return plan;
 }
@@ -113,6 +116,39 @@ std::optional<VectorPlan> plan_from_state(const GradientProblem& problem, const 
     return std::nullopt;
   }
   return cut_into_segments(problem, tuning);
+}
+
+// The width fixes the order of a row's sum, so only its length and type may count for that.
+std::optional<DirectPlan> plan_direct(const GradientProblem& problem, const DeviceLimits& device,
+                                      const Tuning& tuning) {
+  constexpr int kMostFragments = 512;
+  constexpr int kUsualStretch = 64;  // Bytes that a row's lanes read together.
+  const auto is_contiguous = [&](const Matrix& array) { return problem.is_contiguous(array); };
+  const int64_t length = problem.length();
+  const int element_bytes = size_of(problem.x.dtype);
+  const int vector = kVectorBytes / element_bytes;
+  const int width = length % vector == 0 ? vector : vector / 2;
+  if (!problem.from_output || !is_plain(problem) ||
+      !holds_for_every_array(problem, is_contiguous) || length % width != 0 ||
+      length < (width == vector ? 2 : 4) * vector || length > kMostFragments * width) {
+    return std::nullopt;
+  }
+  const int fragments = static_cast<int>(length) / width;
+  const int fragment_bytes = width * element_bytes;
+  const int vectors = static_cast<int>(length) / vector;
+  // A thread needs about a vector to keep memory busy. A small batch takes more, to fill the chip.
+  const int64_t to_fill_chip = int64_t{device.multiprocessors} * tuning.resident_threads /
+                               std::max<int64_t>(problem.rows.count, 1);
+  DirectPlan plan{.width = width, .chunk_length = length};
+  plan.lanes =
+      power_of_two_above(std::max({ceil_div(fragments, kLaneVectors * vector / width),
+                                   std::min(kUsualStretch / fragment_bytes, vectors / 2 + 1),
+                                   at_most(to_fill_chip, std::min(fragments, kMostRowThreads))}));
+  plan.steps = ceil_div(fragments, plan.lanes);
+  plan.rows = std::max(tuning.vector_threads / plan.lanes, 1);
+  plan.is_aligned = holds_for_every_array(
+      problem, [&](const Matrix& array) { return has_aligned_rows(problem, array, width); });
+  return plan;
 }
 
 // The lanes fix the order of a row's sum, so only its length and type may count for them.
@@ -143,40 +179,16 @@ std::optional<ShortRowPlan> plan_short_rows(const GradientProblem& problem, cons
   return ShortRowPlan{lanes, spacing, rows, staged, room_bytes, problem.length()};
 }
 
-std::optional<ColumnPlan> plan_columns(const GradientProblem& problem) {
-  constexpr int kMostPerPart = 128;  // That a thread adds up one after another.
-  constexpr int kFewestRows = 64;    // In a tile, which makes a cache line of 16-bit entries.
-  const Extent& rows = problem.rows;
+std::optional<ColumnPlan> plan_gradient_columns(const GradientProblem& problem,
+                                                const DeviceLimits& device) {
   const auto has_neighbours = [](const Matrix& array) { return array.strides.step[0] == 1; };
-  if (!is_plain(problem) || rows.size[0] < kWarpSize ||
-      !holds_for_every_array(problem, has_neighbours)) {
-    return std::nullopt;
-  }
-  const int vector = kVectorBytes / size_of(problem.x.dtype);
-  const auto is_whole = [&](int64_t count) { return count % vector == 0; };
-  // A gradient from the state would need a vector's rows' coefficients in registers.
-  const bool has_vectors =
-      problem.from_output && is_whole(rows.size[0]) &&
-      holds_for_every_array(problem, [&](const Matrix& array) {
-        return is_whole(array.entries.step[0]) &&
-               std::all_of(array.strides.step + 1, array.strides.step + rows.rank, is_whole);
-      });
-  const auto parts_for = [&](int width) {
-    const int most = kColumnThreads * width / kFewestRows;
-    // From the state, a thread needs more entries to pay for the wait for its coefficients.
-    const int entries = column_steps(width) * (problem.from_output ? 1 : 4);
-    return power_of_two_above(at_most(ceil_div(problem.length(), entries), most));
-  };
-  const bool are_aligned = holds_for_every_array(problem, [](const Matrix& array) {
-    return reinterpret_cast<std::uintptr_t>(array.data) % kVectorBytes == 0;
-  });
-  ColumnPlan plan{.width = has_vectors && are_aligned ? vector : 1};
-  plan.parts = parts_for(plan.width);
-  plan.lanes = kColumnThreads / plan.parts;
-  plan.tiles = ceil_div(rows.size[0], int64_t{plan.lanes} * plan.width);
-  // It sizes the workspace, so no address counts.
-  plan.chunk_length = int64_t{parts_for(has_vectors ? vector : 1)} * kMostPerPart;
-  return plan;
+  if (!is_plain(problem) || !holds_for_every_array(problem, has_neighbours)) return std::nullopt;
+  // A thread needs more entries to pay for the wait for the coefficients, which fill shared memory.
+  constexpr ColumnShape kFromState{.thread_entries = 32, .most_rows = 512};
+  // A row's second reading finds it in cache if few tiles are open at once.
+  constexpr ColumnShape kFromOutput{.thread_entries = 8, .most_parts = 16};
+  return plan_columns(problem, problem.x_gradient, problem.from_output ? kFromOutput : kFromState,
+                      device);
 }
 
 bool is_plain(const LossProblem& problem) {
@@ -228,10 +240,11 @@ LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning) {
 
 GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& device,
                            const Tuning& tuning) {
+  if (const auto direct = plan_direct(problem, device, tuning)) return *direct;
   if (const auto tiles = plan_short_rows(problem, tuning)) return *tiles;
   if (const auto vectors = plan_from_output(problem, device, tuning)) return *vectors;
   if (const auto vectors = plan_from_state(problem, tuning)) return *vectors;
-  if (const auto columns = plan_columns(problem)) return *columns;
+  if (const auto columns = plan_gradient_columns(problem, device)) return *columns;
   return plan_row_reduction(problem, tuning);
 }
 

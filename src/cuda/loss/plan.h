@@ -6,6 +6,7 @@
 
 #include "core/maps.h"
 #include "core/softmax/gradient.h"
+#include "cuda/softmax/column_plan.h"
 #include "cuda/softmax/plan.h"
 
 namespace softfuse::cuda {
@@ -29,14 +30,28 @@ struct VectorPlan {
   int segment = 0;          // Its entries.
   int64_t segments = 0;     // Per row.
   bool by_address = false;  // Vectors start at the aligned address below the segment.
-  int slices = 1;           // Blocks in a row's cluster.
-  int64_t chunks = 1;       // Blocks of a row too long for that. They read it twice.
+
+  int slices = 1;      // Blocks in a row's cluster.
+  int turns = 1;       // Segments of a warp there. It reads all but one again, from L2.
+  int64_t chunks = 1;  // Blocks of a row too long for that. They read it twice.
   int threads = 0;
   int64_t blocks = 0;
   int64_t chunk_length = 0;
 };
 
-// The two kernels for calls without options, where short rows do not suit vectors...
+// The kernels for short rows in a call without options. Some rows are whole fragments...
+inline constexpr int kMostRowThreads = 256;
+
+struct DirectPlan {
+  int width = 0;            // Entries of a fragment: a vector's, or half as many.
+  int lanes = 0;            // Threads that share a row; a power of two.
+  int steps = 0;            // Fragments of each.
+  int rows = 0;             // Per block.
+  bool is_aligned = false;  // For fragments, in every row.
+  int64_t chunk_length = 0;
+};
+
+// ...and others do not suit vectors.
 inline constexpr int kTiledThreads = 128;
 
 struct ShortRowPlan {
@@ -47,20 +62,6 @@ struct ShortRowPlan {
   int room_bytes = 0;   // For one array's.
   int64_t chunk_length = 0;
 };
-
-// ...and where they lie side by side in memory.
-inline constexpr int kColumnThreads = 256;
-
-struct ColumnPlan {
-  int width = 0;      // Neighbouring rows of a thread: 1, or a vector's.
-  int parts = 0;      // Threads that share a row. A power of two, as is...
-  int lanes = 0;      // ...the number that lie side by side.
-  int64_t tiles = 0;  // Along the innermost axis of the rows.
-  int64_t chunk_length = 0;
-};
-
-// The entries that a thread of that kernel has in flight, of each array.
-SOFTFUSE_INLINE constexpr int column_steps(int width) { return width == 1 ? 16 : 4; }
 
 // The two kernels that measure a loss without options. In one, a thread has a whole row...
 inline constexpr int kLossThreads = 128;
@@ -80,7 +81,8 @@ struct TotalsPlan {
 };
 
 using LossPlan = std::variant<ThreadPlan, TotalsPlan, RowReductionPlan>;
-using GradientPlan = std::variant<ShortRowPlan, VectorPlan, ColumnPlan, RowReductionPlan>;
+using GradientPlan =
+    std::variant<DirectPlan, ShortRowPlan, VectorPlan, ColumnPlan, RowReductionPlan>;
 
 RowReductionPlan plan_row_reduction(const ScoreSource& problem, const Tuning& tuning = {});
 LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning = {});

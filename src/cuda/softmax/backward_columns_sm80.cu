@@ -1,184 +1,171 @@
-// Gradients of rows that lie side by side in memory. A block has a chunk of some neighbouring rows,
-// and a warp's lanes have different ones. A short chunk's second reading finds it in cache.
-#include "core/product.h"
+// Gradients of rows that lie side by side in memory. A short chunk's second reading finds it in
+// cache.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/staging.cuh"
 #include "cuda/loss/kernels.h"
+#include "cuda/softmax/columns.cuh"
 #include "cuda/softmax/plain_gradient.cuh"
 
 namespace softfuse::cuda {
 namespace {
 
-// One entry of each of a thread's rows.
-template <class T, int kWidth>
-struct Across {
-  std::conditional_t<kWidth == 1, T, Packed<T, kVector<T>>> bits{};
-
-  __device__ void load(const T* at) { bits = *reinterpret_cast<const decltype(bits)*>(at); }
-  __device__ void unpack(float* values) const {
-    if constexpr (kWidth == 1) {
-      values[0] = widen(bits);
-    } else {
-      bits.unpack(values);
-    }
-  }
-  __device__ static void store(T* at, const float* values) {
-    if constexpr (kWidth == 1) {
-      *at = narrow<T>(values[0]);
-    } else {
-      store_vector(at, values);
-    }
-  }
-};
-
-// A thread's rows, and every `parts`th entry of the block's chunk.
-template <class T, int kWidth, bool kHasUpstream>
-class Columns {
+// A thread's vectors of x and of the upstream gradient, as many as it has in flight.
+template <class T, class Formula>
+class Operands {
  public:
-  __device__ Columns(const GradientProblem& problem, const ColumnPlan& plan, int64_t block)
-      : problem_(problem), plan_(plan) {
-    const int64_t within = take_digit(block, plan.tiles) * plan.lanes * kWidth;
-    chunk_ = take_digit(block, problem.chunks.per_row);
-    first_row_ = block * problem.rows.size[0] + within;
-    rows_ = static_cast<int>(clamped(problem.rows.size[0] - within, 0, plan.lanes * kWidth));
-    const Span span = problem.chunks.span_of(chunk_, problem.length());
-    first_ = span.first + part();
-    count_ = has_rows() ? ceil_div(static_cast<int>(span.size()) - part(), plan.parts) : 0;
+  static constexpr int kSteps = 4;
+
+  __device__ Operands(const GradientProblem& problem, const Columns<T>& columns)
+      : columns_(columns), of_x_(columns.cursor(problem.x)) {
+    if (Formula::kSums) of_upstream_ = columns.cursor(problem.upstream);
   }
 
-  [[nodiscard]] __device__ int64_t chunk() const { return chunk_; }
-  [[nodiscard]] __device__ int64_t first_row() const { return first_row_; }
-  [[nodiscard]] __device__ int rows() const { return rows_; }
-  [[nodiscard]] __device__ int own_row() const {
-    return static_cast<int>(threadIdx.x & (plan_.lanes - 1)) * kWidth;
+  __device__ __forceinline__ void fetch(int done, bool needs_x = true) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) x_[step] = upstream_[step] = {};
+    if (needs_x) columns_.fetch(of_x_, done, x_);
+    if (Formula::kSums) columns_.fetch(of_upstream_, done, upstream_);
   }
-  [[nodiscard]] __device__ bool has_rows() const { return own_row() < rows_; }
 
-  // Calls `visit(entry, x, upstream, gradient's address)`, with several entries' loads in flight.
-  template <class Visit>
-  __device__ __forceinline__ void for_each(const Visit& visit) const {
-    constexpr int kSteps = column_steps(kWidth);
-    const auto step_of = [&](const Matrix& array) { return plan_.parts * array.entries.step[0]; };
-    const T* x = start_of(problem_.x);
-    const T* upstream = start_of(problem_.upstream);
-    T* gradient = start_of(problem_.x_gradient);
-#pragma unroll 1
-    for (int done = 0; done < count_; done += kSteps) {
-      Across<T, kWidth> loaded[kSteps][2];
+  // Replaces x. `function_for(slot)` gives a function of the step, x and the upstream gradient.
+  template <class FunctionFor>
+  __device__ __forceinline__ const auto& map(const FunctionFor& function_for) {
+    using Word = typename Columns<T>::Word;
+    constexpr int kPerWord = Columns<T>::kPerWord;
 #pragma unroll
-      for (int i = 0; i < kSteps; ++i) {
-        if (done + i < count_) loaded[i][0].load(x);
-        if (done + i < count_ && kHasUpstream) loaded[i][1].load(upstream);
-        x += step_of(problem_.x);
-        upstream += step_of(problem_.upstream);
+    for (int word = 0; word < Vector<T>::kWords; ++word) {
+      float values[kSteps][kPerWord];
+      float upstream[kSteps][kPerWord];
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        Word{{x_[step].words[word]}}.unpack(values[step]);
+        Word{{upstream_[step].words[word]}}.unpack(upstream[step]);
       }
 #pragma unroll
-      for (int i = 0; i < kSteps; ++i, gradient += step_of(problem_.x_gradient)) {
-        float values[2][kWidth];
-        loaded[i][0].unpack(values[0]);
-        loaded[i][1].unpack(values[1]);
-        if (done + i < count_)
-          visit(first_ + (done + i) * plan_.parts, values[0], values[1], gradient);
+      for (int i = 0; i < kPerWord; ++i) {
+        const auto function = function_for(word * kPerWord + i);
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step)
+          values[step][i] = function(step, values[step][i], upstream[step][i]);
       }
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        x_[step].words[word] = Word::pack(values[step]).words[0];
     }
+    return x_;
   }
 
  private:
-  [[nodiscard]] __device__ int part() const {
-    return static_cast<int>(threadIdx.x >> (__ffs(plan_.lanes) - 1));
-  }
-  [[nodiscard]] __device__ T* start_of(const Matrix& array) const {
-    return in_global_memory(array.at<T>(problem_.rows, first_row_)) + own_row() +
-           first_ * array.entries.step[0];
-  }
-
-  const GradientProblem& problem_;
-  const ColumnPlan& plan_;
-  int64_t chunk_;
-  int64_t first_row_;
-  int rows_;
-  int64_t first_;
-  int count_;
+  const Columns<T>& columns_;
+  typename Columns<T>::Cursor of_x_;
+  typename Columns<T>::Cursor of_upstream_{};
+  Vector<T> x_[kSteps];
+  Vector<T> upstream_[kSteps];
 };
 
-// Leaves the sum of each of the block's rows at its index in `sums`.
-template <class Formula, class T, int kWidth>
-__device__ __forceinline__ void add_up(const Columns<T, kWidth, true>& columns,
-                                       const ColumnPlan& plan, float* sums) {
+// Calls `deliver(row, sum)` for each row of the tile.
+template <class T, class Formula, class Deliver>
+__device__ __forceinline__ void add_up(const GradientProblem& problem, const ColumnPlan& plan,
+                                       const Columns<T>& columns, const Deliver& deliver) {
+  constexpr int kWidth = kVector<T>;
   float own[kWidth] = {};
-  columns.for_each([&](int64_t /*entry*/, const float* x, const float* upstream, T* /*gradient*/) {
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) own[i] = Formula::add_term(own[i], x[i], upstream[i]);
-  });
+  Operands<T, Formula> operands(problem, columns);
+#pragma unroll 1
+  for (int done = 0; done < columns.count(); done += operands.kSteps) {
+    operands.fetch(done, Formula::kSum == GradientSums::kDot);
+    operands.map([&](int slot) {
+      return [&sum = own[slot]](int /*step*/, float x, float upstream) {
+        return sum = Formula::add_term(sum, x, upstream);
+      };
+    });
+  }
+  alignas(kVectorBytes) __shared__ float sums[kColumnThreads * kWidth];
   store_aligned<kWidth>(sums + threadIdx.x * kWidth, own);
   __syncthreads();
+#pragma unroll 1
   for (int row = static_cast<int>(threadIdx.x); row < columns.rows(); row += kColumnThreads) {
-    float sum = sums[row];
-    for (int part = 1; part < plan.parts; ++part) sum += sums[part * plan.lanes * kWidth + row];
-    sums[row] = sum;
+    float sum = 0;
+#pragma unroll 4
+    for (int part = 0; part < plan.parts; ++part) sum += sums[columns.place_of(row, part)];
+    deliver(row, sum);
   }
-  __syncthreads();
 }
 
-template <class T, int kWidth, class Formula>
-__global__ __launch_bounds__(kColumnThreads, 4) void column_gradient_kernel(
+template <class T, class Formula, class FormulaOf>
+__device__ __forceinline__ void apply(const GradientProblem& problem, const Columns<T>& columns,
+                                      const FormulaOf& formula_of) {
+  Operands<T, Formula> operands(problem, columns);
+  auto target = columns.cursor(problem.x_gradient);
+#pragma unroll 1
+  for (int done = 0; done < columns.count(); done += operands.kSteps) {
+    operands.fetch(done);
+    columns.store(target, done, operands.map([&](int slot) {
+      return [&, formula = formula_of(slot)](int step, float x, float upstream) {
+        return formula.at(columns.entry(done + step), x, upstream);
+      };
+    }));
+  }
+}
+
+template <class T, class Formula>
+__global__ __launch_bounds__(kColumnThreads, 3) void column_gradient_kernel(
     int64_t first_block, const __grid_constant__ GradientProblem problem,
     const __grid_constant__ ColumnPlan plan, Pass pass) {
-  const Columns<T, kWidth, Formula::kSums> columns(problem, plan, first_block + blockIdx.x);
+  constexpr int kWidth = kVector<T>;
+  // Backwards, to start with what the previous pass left in L2.
+  const int64_t block = first_block + blockIdx.x;
+  const Columns<T> columns(problem, problem.x_gradient, plan,
+                           pass == Pass::kMeasure ? block : plan.blocks - 1 - block);
   await_previous_kernel();
-  alignas(kVectorBytes) __shared__ float sums[kColumnThreads * kWidth];
-  if constexpr (Formula::kSums) {
-    if (pass != Pass::kApply) add_up<Formula>(columns, plan, sums);
-    if (pass == Pass::kMeasure) {
-      for (int row = static_cast<int>(threadIdx.x); row < columns.rows(); row += kColumnThreads) {
-        Totals<double, GradientSums> totals{.max = 0};
-        totals.sums[Formula::kSum] = sums[row];
-        problem.chunks.at(columns.first_row() + row, columns.chunk()) = totals;
-      }
-      return;
-    }
-  }
-  const Coefficients<float>* found = nullptr;
   if constexpr (!Formula::kSums) {
-    found =
-        find_coefficients(problem, columns.first_row(), columns.rows(), dynamic_shared_memory());
-  }
-  if (!columns.has_rows()) return;
-
-  Formula formulas[kWidth];
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    const int row = columns.own_row() + i;
-    if constexpr (Formula::kSums) {
-      const auto kept = [&] { return problem.kept<float>(columns.first_row() + row).weight; };
-      formulas[i] = {pass == Pass::kApply ? kept() : -sums[row],
-                     problem.narrow_scorer.linear_slope()};
+    const Coefficients<float>* found = find_coefficients<kWidth>(
+        problem, columns.first_row(), columns.rows(), dynamic_shared_memory());
+    apply<T, Formula>(problem, columns, [&](int slot) {
+      return Formula{found[spaced<kWidth>(columns.row_of(slot))]};
+    });
+  } else {
+    auto* of_tile = reinterpret_cast<float*>(dynamic_shared_memory());
+    if (pass == Pass::kApply) {
+#pragma unroll 1
+      for (int row = static_cast<int>(threadIdx.x); row < columns.rows(); row += kColumnThreads)
+        of_tile[row] = problem.kept<float>(columns.first_row() + row).weight;
     } else {
-      formulas[i] = {found[row]};
+      add_up<T, Formula>(problem, plan, columns, [&](int row, float sum) {
+        Totals<double, GradientSums> totals{.max = 0};
+        totals.sums[Formula::kSum] = sum;
+        if (pass == Pass::kMeasure)
+          problem.chunks.at(columns.first_row() + row, columns.chunk()) = totals;
+        of_tile[row] = -sum;
+      });
     }
-  }
-  columns.for_each([&](int64_t entry, const float* x, const float* upstream, T* gradient) {
-    float values[kWidth];
+    if (pass == Pass::kMeasure) return;
+    __syncthreads();
+    float weights[kWidth];
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) values[i] = formulas[i].at(entry, x[i], upstream[i]);
-    Across<T, kWidth>::store(gradient, values);
-  });
+    for (int slot = 0; slot < kWidth; ++slot) weights[slot] = of_tile[columns.row_of(slot)];
+    apply<T, Formula>(problem, columns, [&](int slot) {
+      return Formula{weights[slot], problem.narrow_scorer.linear_slope()};
+    });
+  }
 }
 
 }  // namespace
 
 void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
-                          const ColumnPlan& plan, Pass pass) {
-  const auto kernel = plain_kernel(problem, [&]<class T, class Formula>(T, Formula) {
-    if constexpr (Formula::kSums) {
-      if (plan.width > 1) return column_gradient_kernel<T, kVector<T>, Formula>;
-    }
-    return column_gradient_kernel<T, 1, Formula>;
+                          const ColumnPlan& given, Pass pass) {
+  // Neighbouring tiles share the sectors at their edges. Blocks that are soon done keep in step, so
+  // L2 has both halves before it writes one back.
+  const bool only_writes = given.chunks > 1 && pass != Pass::kMeasure;
+  const ColumnPlan plan =
+      only_writes ? given.cut(problem.length(), problem.from_output ? 8 : 32) : given;
+  const auto kernel = plain_kernel(problem, []<class T, class Formula>(T, Formula) {
+    return column_gradient_kernel<T, Formula>;
   });
-  const int64_t lines = problem.rows.count / problem.rows.size[0];
-  const Grid grid{.blocks = lines * problem.chunks.per_row * plan.tiles,
+  const Grid grid{.blocks = plan.blocks,
                   .threads = kColumnThreads,
-                  .shared_bytes = coefficient_bytes(problem, plan.lanes),
+                  .shared_bytes = problem.from_output
+                                      ? plan.rows * int{sizeof(float)}
+                                      : coefficient_bytes(problem, plan.rows + plan.lanes),
                   .dependent = true};
   launch(kernel, queue, grid, problem, plan, pass);
 }

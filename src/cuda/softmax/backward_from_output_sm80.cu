@@ -1,6 +1,6 @@
 // The gradient of softmax or log_softmax from its result. The row and its upstream gradient wait in
 // the registers of some lanes, a block or a cluster while one sum goes round: two reads, one write.
-// Longer rows are read twice.
+// Longer rows are read twice, at first from L2.
 #include "core/product.h"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/reduce.cuh"
@@ -130,7 +130,9 @@ class RowSum {
   }
 
  private:
-  [[nodiscard]] __device__ int count() const { return static_cast<int>(plan_.segments); }
+  [[nodiscard]] __device__ int count() const {
+    return plan_.turns > 1 ? plan_.slices * warp_count() : static_cast<int>(plan_.segments);
+  }
 #if __CUDA_ARCH__ >= 900
   __device__ static sm90::Inbox inbox() {
     __shared__ std::uint64_t barrier;
@@ -170,6 +172,16 @@ __device__ float slope_of(const GradientProblem& problem, int64_t row) {
   return problem.has_score_options() ? problem.scorer<float>(row).linear_slope() : 1;
 }
 
+// By the lanes of a row's first segment, for the steps that follow.
+template <bool kLogs>
+__device__ __forceinline__ void keep_sum(const GradientProblem& problem, const VectorPlan& plan,
+                                         int64_t row, float sum) {
+  if (!problem.keeps_anything() || (lane_index() & (plan.lanes - 1)) != 0) return;
+  Totals<float, GradientSums> totals{.max = 0};
+  totals.sums[FromOutput<kLogs>::kSum] = sum;
+  static_cast<void>(problem.from_totals<float>(row, totals, true));
+}
+
 template <class T, class Out, bool kLogs>
 __global__ __launch_bounds__(kMaxVectorThreads) void from_output_kernel(
     int64_t first_block, const __grid_constant__ GradientProblem problem,
@@ -196,12 +208,32 @@ __global__ __launch_bounds__(kMaxVectorThreads) void from_output_kernel(
   const float sum = row_sum.of(segment, operands.sum());
   operands.write(problem.state.present() ? 0 : -sum, slope);
   if (spoils_hidden(problem, sum)) clear_hidden<Out>(problem, plan, row, segment, sum);
+  if (segment == 0) keep_sum<kLogs>(problem, plan, row, sum);
+}
 
-  if (problem.keeps_anything() && segment == 0 && (lane_index() & (plan.lanes - 1)) == 0) {
-    Totals<float, GradientSums> totals{.max = 0};
-    totals.sums[FromOutput<kLogs>::kSum] = sum;
-    static_cast<void>(problem.from_totals<float>(row, totals, true));
+// A warp goes through its segments to add them up, and back again to write them.
+template <class T, class Out, bool kLogs>
+__global__ __launch_bounds__(kMaxVectorThreads) void from_output_in_turns_kernel(
+    int64_t first_block, const __grid_constant__ GradientProblem problem,
+    const __grid_constant__ VectorPlan plan) {
+  int64_t row = first_block + blockIdx.x;
+  const int first = static_cast<int>(take_digit(row, plan.slices)) * warp_count() + warp_index();
+  const RowSum row_sum(plan);
+  await_previous_kernel();
+  float sum = 0;
+#pragma unroll 1
+  for (int turn = 1 - plan.turns; turn < plan.turns; ++turn) {
+    const int segment = first + abs(turn) * plan.slices * warp_count();
+    Operands<T, Out, kLogs> operands(problem, plan, row, segment);
+    operands.fetch(turn < 0);
+    const float own = operands.sum();
+    if (turn <= 0) sum += own;
+    if (turn < 0) continue;
+    if (turn == 0) sum = row_sum.of(first, sum);
+    operands.write(problem.state.present() ? 0 : -sum, slope_of(problem, row));
+    if (spoils_hidden(problem, sum)) clear_hidden<Out>(problem, plan, row, segment, sum);
   }
+  if (first == 0) keep_sum<kLogs>(problem, plan, row, sum);
 }
 
 // A block has a chunk of a longer row. The second pass starts with what the first left in L2.
@@ -240,7 +272,9 @@ void launch_with(const Queue& queue, const GradientProblem& problem, const Vecto
                  Pass pass) {
   const Grid grid{
       .blocks = plan.blocks, .threads = plan.threads, .cluster = plan.slices, .dependent = true};
-  if (plan.chunks == 1) {
+  if (plan.turns > 1) {
+    launch(from_output_in_turns_kernel<T, Out, kLogs>, queue, grid, problem, plan);
+  } else if (plan.chunks == 1) {
     launch(from_output_kernel<T, Out, kLogs>, queue, grid, problem, plan);
   } else {
     launch(from_output_in_chunks_kernel<T, Out, kLogs>, queue, grid, problem, plan, pass);

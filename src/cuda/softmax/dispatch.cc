@@ -45,6 +45,8 @@ RowProblem in_place(RowProblem problem) {
 
 std::size_t workspace_size(const Queue& queue, const RowProblem& problem) {
   if (const auto plan = plan_transposed(problem, queue.limits())) return plan->workspace_bytes;
+  if (const auto plan = plan_column_states(problem, queue.limits()))
+    return plan->chunks == 1 ? 0 : chunk_workspace(problem, plan->chunks);
   if (move_to_result(problem)) return workspace_size(queue, in_place(problem));
   return plan_rows(problem, queue.limits()).workspace_bytes;
 }
@@ -61,6 +63,11 @@ void run(const Queue& queue, const RowProblem& problem, std::byte* workspace) {
     } else if constexpr (kWithHopper) {
       sm90::launch_transposed(call, *plan);
     }
+    return;
+  }
+  if (const auto plan = plan_column_states(problem, queue.limits())) {
+    launch_column_states({.problem = problem, .plan = {}, .queue = queue, .workspace = workspace},
+                         *plan);
     return;
   }
   if (const auto transposition = move_to_result(problem)) {

@@ -5,6 +5,7 @@
 
 #include "core/problems.h"
 #include "cuda/backend.h"
+#include "cuda/softmax/column_plan.h"
 #include "cuda/softmax/transposed_plan.h"
 
 namespace softfuse::cuda {
@@ -21,6 +22,7 @@ void launch_block(const RowLaunch& call);
 void launch_streamed(const RowLaunch& call);
 void launch_strided(const RowLaunch& call);
 void launch_transposed(const RowLaunch& call, const TransposedPlan& plan);
+void launch_column_states(const RowLaunch& call, const ColumnPlan& plan);
 // False, with nothing written, if the device cannot hold a whole row's blocks at once.
 bool try_launch_cooperative(const RowLaunch& call);
 

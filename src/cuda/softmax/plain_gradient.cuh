@@ -46,13 +46,21 @@ struct FromState {
   }
 };
 
+// Leaves a gap after every kGroup places, so that threads that far apart meet different banks.
+template <int kGroup>
+__device__ int spaced(int place) {
+  if constexpr (kGroup > 1) place += static_cast<unsigned>(place) / kGroup;
+  return place;
+}
+
 // The block fills `room` with the coefficients of its rows, a thread taking each.
+template <int kGroup = 1>
 __device__ __forceinline__ const Coefficients<float>* find_coefficients(
     const GradientProblem& problem, int64_t first_row, int rows, std::byte* room) {
   auto* found = reinterpret_cast<Coefficients<float>*>(room);
 #pragma unroll 1
   for (int row = static_cast<int>(threadIdx.x); row < rows; row += blockDim.x) {
-    found[row] = problem.from_saved<float>(first_row + row);
+    found[spaced<kGroup>(row)] = problem.from_saved<float>(first_row + row);
   }
   __syncthreads();
   return found;

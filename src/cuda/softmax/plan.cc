@@ -22,9 +22,25 @@ TilePlan share_short_row(int length, int element_bytes, bool reduces) {
     // reduction can afford that better than more lanes, each of which takes the logarithm.
     const int vectors = length / vector;
     tile.lanes = std::max(tile.lanes, std::min(reduces ? 2 : 4, vectors & -vectors));
+    // Floats wait for memory even with more lanes, and a small batch then has more warps.
+    if (element_bytes == 4 && !reduces) {
+      tile.lanes =
+          std::max(tile.lanes, power_of_two_above(at_most(ceil_div(vectors, 2), kWarpSize)));
+    }
   }
   tile.slots = ceil_div(length, tile.lanes * tile.width) * tile.width;
   return tile;
+}
+
+// In a small batch, the way through shared memory would only add to the wait.
+bool goes_direct(const RowProblem& problem, const Tuning& tuning) {
+  const int element_bytes = size_of(problem.x.dtype);
+  const int vector = kVectorBytes / element_bytes;
+  return problem.is_plain() && !problem.state_given() && !problem.left_out.present() &&
+         problem.length() % vector == 0 && problem.length() > vector &&
+         problem.rows.count <= tuning.direct_bytes / (problem.length() * element_bytes) &&
+         has_aligned_rows(problem, problem.x, vector) &&
+         (problem.reduces() || has_aligned_rows(problem, problem.out, vector));
 }
 
 Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tuning& tuning) {
@@ -33,6 +49,15 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
   const int out_bytes = size_of(problem.out.dtype);
 
   TilePlan tile = share_short_row(length, in_bytes, problem.reduces());
+  if (goes_direct(problem, tuning)) {
+    tile.rows = tuning.tile_threads / tile.lanes;
+    return {.kernel = Kernel::kShort,
+            .plain = true,
+            .direct = true,
+            .blocks = ceil_div(problem.rows.count, tile.rows),
+            .threads = tuning.tile_threads,
+            .tile = tile};
+  }
   tile.spacing = tile.width == 1 ? std::min(tile.lanes, tuning.tile_threads / kWarpSize) : 1;
   const int64_t step = problem.x.strides.step[0];
   const bool is_sliced = problem.rows.rank == 1 && problem.rows.count > 1 && step > length &&
@@ -208,6 +233,8 @@ class SlicePlanner {
     return {.kernel = kernel,
             .plain = problem_.is_plain(),
             .usual = is_usual(problem_),
+            .direct = kernel == Kernel::kBlock && slice.warps == slice.segments &&
+                      goes_direct(problem_, tuning_),
             .blocks = problem_.rows.count * slice.slices,
             .threads = (slice.warps + (cooperative ? 1 : 0)) * kWarpSize,
             .shared_bytes = slice.stages * stage_bytes(slice_segments, room_bytes_) +
@@ -294,6 +321,12 @@ bool has_dense_rows(const ScoreSource& problem, const Operand& array) {
   return problem.rows.count == 1 ||
          std::equal(dense.step, dense.step + problem.rows.rank, array.strides.step,
                     [&](int64_t rows, int64_t step) { return rows * problem.length() == step; });
+}
+
+bool has_aligned_rows(const ScoreSource& problem, const Operand& array, int elements) {
+  return address_of(array) % (std::size_t{1} * elements * size_of(array.dtype)) == 0 &&
+         std::all_of(array.strides.step, array.strides.step + problem.rows.rank,
+                     [&](int64_t step) { return step % elements == 0; });
 }
 
 Plan plan_rows(const RowProblem& problem, const DeviceLimits& device, const Tuning& tuning) {

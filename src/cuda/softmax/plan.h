@@ -87,6 +87,7 @@ struct Plan {
   // Short rows that would be plain but for `scale`, a number for `temperature` and masking by
   // range.
   bool ranged = false;
+  bool direct = false;  // Plain rows that go straight to registers, in a short or a block kernel.
   int64_t blocks = 0;
   int threads = 0;
   int shared_bytes = 0;
@@ -98,6 +99,9 @@ struct Plan {
 
 // Whether contiguous rows would follow one another without gaps.
 bool has_dense_rows(const ScoreSource& problem, const Operand& array);
+
+// Whether every contiguous row starts on a multiple of so many elements.
+bool has_aligned_rows(const ScoreSource& problem, const Operand& array, int elements);
 
 // Room for each row's chunks, and for each level of their merge.
 std::size_t chunk_workspace(const RowProblem& problem, int64_t chunks);

@@ -5,11 +5,9 @@
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/reduce.cuh"
 #include "cuda/loss/plan.h"
+#include "cuda/softmax/by_element.cuh"
 
 namespace softfuse::cuda {
-
-template <class T>
-using Vector = Packed<T, kVector<T>>;
 
 // One of a lane's vectors. It may stick out of its segment at either end.
 template <class T, class Out>
@@ -44,19 +42,6 @@ class VectorFragment : public FragmentSlots<VectorFragment<T, Out>, kVector<T>> 
   const Vector<T>* fetched_;
   Out* target_;
 };
-
-// For an array that is aligned otherwise than the gradient, and for the very end of one.
-template <class T>
-__device__ __forceinline__ Vector<T> fetch_by_element(const T* source, unsigned held) {
-  using Bits = std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>;
-  Vector<T> vector{};
-#pragma unroll
-  for (int i = 0; i < kVector<T>; ++i) {
-    const std::uint32_t bits = (held >> i & 1U) != 0 ? reinterpret_cast<const Bits*>(source)[i] : 0;
-    vector.words[i * sizeof(T) / 4] |= bits << (i * sizeof(T) % 4 * 8);
-  }
-  return vector;
-}
 
 template <class T, class Out = T>
 class Segment {
@@ -116,7 +101,7 @@ class Segment {
         if (of_step(seen_, step) != 0)
           vectors[step] = *reinterpret_cast<const Vector<T>*>(source + step * pitch_);
       }
-    } else {
+    } else {  // The array is aligned otherwise than the target, or this is its very end.
 #pragma unroll
       for (int step = 0; step < kLaneVectors; ++step) {
         vectors[step] = fetch_by_element(source + step * pitch_, of_step(seen_, step));

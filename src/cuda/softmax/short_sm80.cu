@@ -15,7 +15,7 @@ namespace {
 constexpr int kCopySteps = 4;
 
 // See Plan.
-enum class Form : std::uint8_t { kPlain, kRanged, kGeneral };
+enum class Form : std::uint8_t { kDirect, kPlain, kRanged, kGeneral };
 
 // One lane's share of a row: of every `lanes` fragments of kWidth entries, it takes one. It has
 // room for kSlots entries, and at least kFilled.
@@ -313,6 +313,29 @@ __global__ __maxnreg__(registers_for(kForm, Share::Scores::kSize)) void short_ro
   with_out([&](auto* out) { stage_out<kCopySteps>(out, out_room, rows * length, warp); });
 }
 
+template <class T, class Share>
+__global__ __maxnreg__(registers_for(Form::kDirect, Share::Scores::kSize)) void direct_rows_kernel(
+    int64_t first_block, const __grid_constant__ RowProblem problem,
+    const __grid_constant__ TilePlan tile) {
+  const int length = static_cast<int>(problem.length());
+  const int64_t own =
+      (first_block + blockIdx.x) * tile.rows + (threadIdx.x >> (__ffs(tile.lanes) - 1));
+  const int64_t row = min(own, problem.rows.count - 1);
+  const Share share(length, tile);
+  const T* x = problem.x.at<T>(problem.rows, row);
+  T* out = problem.out.at<T>(problem.rows, row);
+  await_previous_kernel();
+  let_next_kernel_start();
+  auto scores = share.template read<Form::kDirect>(problem, row, in_global_memory(x), false);
+  const auto state = scores.solve(share.scope(), problem.epilogue, false);
+  if (own > row) return;
+  if (!problem.reduces()) {
+    share.store(in_global_memory(out), true, scores);
+  } else if (share.leads()) {
+    problem.write_result(row, state);
+  }
+}
+
 using ShortKernel = void (*)(int64_t, RowProblem, TilePlan);
 
 // The kernel for the first of the rising sizes that holds `slots`. More than kBelow are in use.
@@ -323,13 +346,19 @@ ShortKernel smallest_kernel(int slots) {
   }
   // One lane takes all of a row this short, so a size with no gap below it is filled exactly.
   constexpr int kFilled = kSize == kBelow + 1 ? kSize : kBelow;
-  return short_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kForm>;
+  if constexpr (kForm == Form::kDirect) {
+    return direct_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>>;
+  } else {
+    return short_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kForm>;
+  }
 }
 
 template <class T, Form kForm>
 ShortKernel kernel_for(const TilePlan& tile) {
-  if constexpr (kForm == Form::kPlain &&
-                sizeof(T) == 4) {  // It waits for memory even with slots to spare.
+  if constexpr (kForm == Form::kDirect) {
+    return smallest_kernel<T, kForm, kVector<T>, 0, 8, 16, 24, 32, kReductionSlots>(tile.slots);
+  } else if constexpr (kForm == Form::kPlain &&
+                       sizeof(T) == 4) {  // It waits for memory even with slots to spare.
     return tile.width > 1
                ? smallest_kernel<T, kForm, kVector<T>, 0, 8, 16, 32, kReductionSlots>(tile.slots)
                : smallest_kernel<T, kForm, 1, 0, 1, 2, 3, 7, 16, 24, 32, kReductionSlots>(
@@ -354,6 +383,7 @@ ShortKernel kernel_for(const TilePlan& tile) {
 
 void launch_short(const RowLaunch& call) {
   const ShortKernel kernel = visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
+    if (call.plan.direct) return kernel_for<T, Form::kDirect>(call.plan.tile);
     if (call.plan.plain) return kernel_for<T, Form::kPlain>(call.plan.tile);
     return (call.plan.ranged ? kernel_for<T, Form::kRanged>
                              : kernel_for<T, Form::kGeneral>)(call.plan.tile);

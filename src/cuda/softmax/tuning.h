@@ -22,8 +22,9 @@ struct Tuning {
   int busy_segments = 8;  // Up to here, each warp of a block that keeps scores takes one.
 
   // Small arrays, where latency counts for more than bandwidth.
-  int one_wave_bytes = 32768 * kKiB;    // Up to this in all, clusters are as large as they come.
-  int few_rows_bytes = 8192 * kKiB;     // Up to this in all, a warp takes one segment...
+  int one_wave_bytes = 32768 * kKiB;  // Up to this in all, clusters are as large as they come.
+  int direct_bytes = 4096 * kKiB;    // Up to this in all, rows of whole vectors skip shared memory.
+  int few_rows_bytes = 8192 * kKiB;  // Up to this in all, a warp takes one segment...
   int few_block_row_bytes = 32 * kKiB;  // ...a block takes no longer a row than this...
   int spread_warps = 4;  // ...and streamed blocks are this small, to reach more multiprocessors.
 
@@ -42,6 +43,9 @@ struct Tuning {
   int vector_threads = 128;            // In a block that has many rows.
   int block_segments = 16;             // The longest row that one block takes, given clusters.
   int slice_segments = 8;  // A block's share of a longer one, while the cluster can grow.
+  int most_turns = 4;      // A warp's segments in a still longer row, which L2 must hold.
+  int resident_threads =
+      1024;  // On a multiprocessor, which a small batch of short rows should fill.
 
   // Other backward passes and losses. This one does decide the order of their sums.
   int reduction_fragments = 4;  // Per thread, until a row has a whole block.

@@ -54,6 +54,10 @@ void Summation::place(Arena& arena) {
 
 void Summation::run(const Backend& backend) const {
   SumMap level = first_;
+  if (backend.checks().device() != Device::cpu() && level.kept.count == 1 &&
+      level.summed.rank == 1 && level.summed_terms.step[0] == 1) {
+    level.terms_per_part = SumMap::kTermsPerBlock;
+  }
   for (int64_t first = 0;; batched(level, level.parts())) {
     const int64_t next = first + level.kept.count * level.summed.count;
     level.terms = terms_ + first;
