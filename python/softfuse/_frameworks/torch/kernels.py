@@ -12,7 +12,7 @@ from softfuse._native import FROM_FRAMEWORK, bind, prefer_huge_pages
 from softfuse._operator import REDUCED, Given, Kernel, Result
 
 NOT_TENSORS = frozenset((type(None), bool, int, float, str, tuple))
-FRESH_PAGES_BYTES = 32 << 20  # From this size, malloc always maps new memory.
+FRESH_PAGES_BYTES = 4 << 20  # As in NumPy. malloc often gives such blocks back to the system.
 
 
 def empty(like: Tensor, result: Result) -> Tensor:
