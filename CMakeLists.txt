@@ -52,6 +52,7 @@ add_library(softfuse_objects OBJECT
   src/cpu/isa.cc
   src/cpu/linear/forward.cc
   src/cpu/linear/logits.cc
+  src/cpu/linear/loss.cc
   src/cpu/linear/topk.cc
   src/cpu/loss/row_reduction.cc
   src/cpu/maps.cc

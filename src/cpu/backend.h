@@ -70,6 +70,13 @@ void run(int threads, const LinearTopKProblem& problem, std::byte* workspace);
 Tiling tiling(int threads, const ProductProblem& problem);
 std::size_t workspace_size(int threads, const ProductProblem& problem);
 void run(int threads, const ProductProblem& problem, std::byte* workspace);
+bool fuses_loss(const ScoreSource& source, const Targets& targets, const Logits& logits);
+Tiling tiling(int threads, const LinearLossProblem& problem);
+std::size_t workspace_size(int threads, const LinearLossProblem& problem);
+void run(int threads, const LinearLossProblem& problem, std::byte* workspace);
+Tiling tiling(int threads, const LinearGradientProblem& problem);
+std::size_t workspace_size(int threads, const LinearGradientProblem& problem);
+void run(int threads, const LinearGradientProblem& problem, std::byte* workspace);
 
 MapShape map_shape(int threads);
 template <class Map>

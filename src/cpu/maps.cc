@@ -51,6 +51,19 @@ void add_adjacent_sums(const SumMap& map, int64_t first, int64_t last) {
   }
 }
 
+constexpr int kRowsAhead = 8;
+
+// A row's target has left the cache since the row was measured.
+HWY_INLINE void fetch_target(const LossProblem& problem, int64_t place) {
+  const Targets& targets = problem.targets;
+  if (!targets.index.present() || targets.per_row > 1 || targets.order.present()) return;
+  const auto entry = static_cast<std::uintptr_t>(
+      targets.index.integer_at(targets.index.offset(problem.rows, place)));
+  const Matrix& x = problem.x;
+  prefetch(address_of(x, x.offset(problem.rows, place)) +
+           (entry - targets.first_class) * x.entries.step[0] * size_of(x.dtype));
+}
+
 template <class Map>
 void solve_work_tiles(const Map& map, int64_t first, int64_t last) {
   if constexpr (std::is_same_v<Map, SumMap>) {
@@ -59,7 +72,11 @@ void solve_work_tiles(const Map& map, int64_t first, int64_t last) {
       return;
     }
   }
-  for (int64_t item = first; item < last; ++item) map.template solve<Fragment>(item);
+  for (int64_t item = first; item < last; ++item) {
+    if constexpr (std::is_same_v<Map, LossProblem>)
+      fetch_target(map, std::min(item + kRowsAhead, last - 1));
+    map.template solve<Fragment>(item);
+  }
 }
 
 }  // namespace

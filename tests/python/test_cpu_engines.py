@@ -24,6 +24,15 @@ def laid_out(matrix, layout):
     return view.copy_(matrix.detach()).requires_grad_()
 
 
+def assert_same_for_teams(results):
+    before = sf.get_num_threads()
+    try:
+        for one, more in zip(results(1), results(5), strict=True):
+            assert torch.equal(one, more)
+    finally:
+        sf.set_num_threads(before)
+
+
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("layout", ["rows", "transposed", "spaced"])
 @pytest.mark.parametrize("sizes", LAYERS, ids=str)
@@ -97,9 +106,70 @@ def test_any_thread_count_between_pytorchs_products(cpu, dtype):
         step = attention_step(operands, upstream, causal=True)
         return logits, loss, *torch.autograd.grad(loss, (x, weight)), *step
 
-    before = sf.get_num_threads()
-    try:
-        for one, more in zip(results(1), results(5), strict=True):
-            assert torch.equal(one, more)
-    finally:
-        sf.set_num_threads(before)
+    assert_same_for_teams(results)
+
+
+# Whole chunks; a short last one; x too large to stay packed; and a long sum in parts.
+HEADS = [(70, 40, 512), (33, 65, 1283), (260, 2100, 300), (130, 96, 9000)]
+FUSED = [{}, {"reduction": "none"}, {"scale": 0.7, "temperature": 1.3, "z_loss": 0.01}]
+
+
+@pytest.mark.parametrize("options", FUSED, ids=str)
+@pytest.mark.parametrize("sizes", HEADS, ids=str)
+def test_a_fused_loss(cpu, sizes, options):
+    assert_accurate("linear_cross_entropy", *head(CPU, torch.bfloat16, *sizes), **options)
+
+
+def test_a_fused_loss_with_chunks_that_are_hidden_or_far_down(cpu):
+    x, weight, target, bias = head(CPU, torch.bfloat16, 70, 40, 1100)
+    with torch.no_grad():
+        bias[:256], bias[512:768] = -torch.inf, -200
+    target[target >= 0] = target[target >= 0] % 200 + 900
+    assert_accurate("linear_cross_entropy", x, weight, target, bias)
+
+
+@pytest.mark.parametrize("sizes", [(200, 130, 9000), (40, 300, 5000), (600, 64, 700)], ids=str)
+def test_tiles_that_follow_the_team_or_keep_their_x(cpu, sizes):
+    x, weight, target, _ = head(CPU, torch.bfloat16, *sizes)
+    with torch.no_grad():
+        x[:, :5] = 0
+        x[3, :5], weight[:, :5] = 2.0**-127, 2.0**126 * weight[:, :5].sign()
+
+    def results(threads):
+        sf.set_num_threads(threads)
+        loss = sf.linear_cross_entropy(x, weight, target)
+        return sf.linear_softmax(x, weight), *torch.autograd.grad(loss, (x, weight))
+
+    with torch.no_grad():
+        expected = (x[3].double() @ weight.double().T).log_softmax(-1)
+        error = sf.linear_log_softmax(x, weight)[3] - expected
+    assert error.norm() <= torch.finfo(x.dtype).eps * expected.norm()
+    assert_same_for_teams(results)
+
+
+@pytest.mark.parametrize("dtype", [*TYPES, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(2, 7, 5), (3, 40, 531), (1, 3, 20000)], ids=str)
+def test_gradients_with_a_lane_for_each_row(cpu, dtype, shape):
+    x = randn(shape, CPU, dtype)
+    target = x.detach().argsort(1)[:, -2]
+    target[:, 1::3] = -100
+    assert_accurate("softmax", x, 1, scale=0.5)
+    assert_accurate("log_softmax", x, 1)
+    assert_accurate("logsumexp", x, 1)
+    assert_accurate("cross_entropy", x, target, dim=1, reduction="sum")
+    assert_accurate("cross_entropy", x, target, dim=1, reduction="sum", label_smoothing=0.1)
+
+    def results(threads):
+        sf.set_num_threads(threads)
+        return torch.autograd.grad(sf.softmax(x, 1), x, x.detach().flip(1))
+
+    assert_same_for_teams(results)
+
+
+@pytest.mark.parametrize("centre", [0, -40, 250, -260, 3e4])
+@pytest.mark.parametrize("length", [9, 31, 33, 2047, 2048 + 17])
+def test_bfloat16_softmax_is_within_its_last_place_around_any_max(cpu, centre, length):
+    x = (centre + randn((5, length), CPU, spread=8, grad=False)).bfloat16()
+    expected = x.double().softmax(-1)
+    last_place = torch.exp2(expected.log2().floor() - 7)
+    assert ((sf.softmax(x) - expected).abs() <= 0.56 * last_place + 2.0**-126).all()

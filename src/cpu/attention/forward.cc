@@ -29,7 +29,7 @@ class WorkTile {
         band_rows_(sizes.band_rows()),
         rows_(problem, work_tile, sizes, scratch),
         dots_(scratch, problem, problem.depth(), sizes.keys),
-        weights_(scratch, sizes.engine, band_rows_, sizes.keys),
+        weights_(rows_.weights, sizes.engine),
         values_(scratch, sizes.engine, sizes.keys, sizes.columns),
         gathered_k_(scratch),
         gathered_v_(scratch + gathered_bytes(problem, problem.depth())) {}
@@ -53,8 +53,8 @@ class WorkTile {
     const MatmulWorkTile& work_tile = rows_.work_tile();
     const MatrixView k = read(problem_.k_of(work_tile), tile, {0, problem_.depth()}, gathered_k_);
     const MatrixView v = read(problem_.v_of(work_tile), tile, work_tile.columns, gathered_v_);
-    const bool reads_in_place =
-        rows_.count() <= kFewQueries && v.column_step == 1 && !problem_.is_invariant;
+    const bool reads_in_place = rows_.count() <= kFewQueries && v.column_step == 1 &&
+                                !problem_.is_invariant && weights_.engine() == Engine::kFma;
     dots_.load(k);
     if (!reads_in_place) values_.load(v);
     for (int64_t first = 0; first < rows_.count(); first += band_rows_) {
@@ -68,7 +68,6 @@ class WorkTile {
       if (reads_in_place) {
         multiply_few_rows(acc, rows_.weights, band.size(), v.cut(own, {0, v.columns}).transposed());
       } else {
-        weights_.borrow(rows_.weights.view(band.size(), own.size()));
         multiply(acc, weights_, values_.from(own.first, 0), band.size(), rows_.columns(),
                  own.size());
       }
@@ -115,7 +114,7 @@ namespace {
 
 // Of AttendingRows.
 int64_t attending_bytes(const TileSizes& sizes, int64_t depth) {
-  return sizes.left_bytes(sizes.rows, depth) + sizes.bytes(2 * sizes.band_rows(), sizes.keys) +
+  return sizes.left_bytes(sizes.rows, depth) + sizes.bytes(sizes.weight_rows() + 1, sizes.keys) +
          sizes.bytes(sizes.rows, sizes.columns) + sizes.row_state_bytes();
 }
 
@@ -124,7 +123,6 @@ int64_t thread_bytes(const Problem& problem, int64_t bundle) {
   const TileSizes sizes(problem);
   const int64_t depth = problem.depth();
   return std::max(attending_bytes(sizes, depth) + sizes.right_bytes(depth, sizes.keys) +
-                      sizes.left_bytes(sizes.band_rows(), sizes.keys) +
                       sizes.right_bytes(sizes.keys, sizes.columns) +
                       gathered_bytes(problem, depth) + gathered_bytes(problem, sizes.columns),
                   bundle * attending_bytes(decoding_sizes(problem), depth));

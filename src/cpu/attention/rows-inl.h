@@ -22,8 +22,8 @@ class AttendingRows {
   AttendingRows(const Problem& problem, const MatmulWorkTile& work_tile, const TileSizes& sizes,
                 std::byte*& scratch)
       : queries(scratch, sizes.engine, sizes.rows, problem.depth()),
-        scores(scratch, sizes.band_rows(), sizes.keys),
-        weights(scratch, sizes.band_rows(), sizes.keys),
+        weights(scratch, sizes.weight_rows() + 1, sizes.keys),
+        scores(weights.from(1, 0)),
         acc(scratch, sizes.rows, sizes.columns),
         problem_(problem),
         work_tile_(work_tile),
@@ -83,14 +83,17 @@ class AttendingRows {
       scales[i] = is_plain ? row.scorer.scale : 1;
       maxima[i] = max_of<Real>(scores[i], fragment.count()) * scales[i];
     }
-    for (int64_t i = 0; i < band.size(); ++i) {
-      const int64_t row = band.first + i;
-      const Real rescale = exponentiate(
-          problem_, rows_[row], fragment, scores[i], maxima[i], running_[row], weights[i],
-          reinterpret_cast<std::uintptr_t>(weights[i + 1]),
-          [scale = scales[i]](Vector<Real> dots) HWY_ATTR { return hn::Mul(dots, splat(scale)); });
-      if (rescale != 1) acc.scale_row(row, columns(), rescale);
-    }
+    with_weight_for<Real>(queries.engine(), [&]<class Weight>(Weight /*weight*/) HWY_ATTR {
+      for (int64_t i = 0; i < band.size(); ++i) {
+        const int64_t row = band.first + i;
+        const Real rescale = exponentiate<ResultFor<Weight>>(
+            problem_, rows_[row], fragment, scores[i], maxima[i], running_[row],
+            reinterpret_cast<Weight*>(weights[i]), NoPrefetcher(),
+            [scale = scales[i]](Vector<Real> dots)
+                HWY_ATTR { return hn::Mul(dots, splat(scale)); });
+        if (rescale != 1) acc.scale_row(row, columns(), rescale);
+      }
+    });
   }
 
   void finish() {
@@ -109,8 +112,9 @@ class AttendingRows {
   }
 
   LeftTile<Real> queries;
-  Tile<Real> scores;  // Of a band.
+  // Of a band, in the engine's form. Each row takes the place of the scores of the row before.
   Tile<Real> weights;
+  Tile<Real> scores;
   Tile<Real> acc;
 
  private:

@@ -10,6 +10,7 @@
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
 #include "cpu/simd/fragment-inl.h"
+#include "cpu/simd/operands-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -91,10 +92,33 @@ void correct(const LinearProblem& problem, int64_t first, int64_t last) {
   }
 }
 
+// Rounds a tile of sums straight into their place. Returns false if it is not that simple.
+template <class Real>
+bool write_rounded(const ProductProblem& problem, const LinearWorkTile& work_tile,
+                   const Real* values, int64_t pitch) {
+  if constexpr (kHasPairs<Real>) {
+    const Matrix& out = problem.out;
+    const auto factor =
+        static_cast<float>(problem.blend.factor != nullptr ? problem.blend.factor->value : 1);
+    if (out.dtype != DType::kBFloat16 || out.entries.step[0] != 1 || problem.logits.parts > 1 ||
+        problem.blend.adds || factor == 0 || !has_pairs_of_bfloat16(linear_engine_of(problem))) {
+      return false;
+    }
+    for (int64_t row = work_tile.rows.first; row < work_tile.rows.last; ++row, values += pitch) {
+      transform<float>(values, out.at<FlushedBFloat16>(problem.rows, row) + work_tile.classes.first,
+                       static_cast<int>(work_tile.classes.size()),
+                       [=](Vector<float> sums) HWY_ATTR { return hn::Mul(sums, splat(factor)); });
+    }
+    return true;
+  }
+  return false;
+}
+
 template <class Real>
 void write_product(const ProductProblem& problem, const LinearWorkTile& work_tile,
                    std::byte* memory, int64_t pitch) {
   auto* values = reinterpret_cast<Real*>(memory);
+  if (write_rounded(problem, work_tile, values, pitch)) return;
   for (int64_t row = work_tile.rows.first; row < work_tile.rows.last; ++row, values += pitch) {
     for_each_fragment(problem.entries, work_tile.classes, [&](const Fragment& fragment) HWY_ATTR {
       problem.write(row, work_tile.part, fragment,
@@ -111,35 +135,67 @@ HWY_AFTER_NAMESPACE();
 namespace softfuse::cpu {
 namespace {
 
-template <class Problem>
-void pour_into(void (*epilogue)(const Problem&, const LinearWorkTile&, std::byte*, int64_t),
-               int threads, const Problem& problem, std::byte* workspace) {
-  const LogitTile tile(problem);
-  tile.share_out(threads, workspace, 0, [&](const LinearWorkTile& work_tile, std::byte* scratch) {
-    tile.fill(work_tile, work_tile.classes, scratch);
-    epilogue(problem, work_tile, scratch, tile.pitch());
-  });
+// Or nothing, if tiles do not write evenly spaced rows of it.
+MatrixView out_of(const ProductProblem& problem) {
+  if (problem.rows.rank > 1 || problem.logits.parts > 1) return {};
+  const Matrix& out = problem.out;
+  return {out.data,
+          out.dtype,
+          problem.logits.height(),
+          problem.logits.classes(),
+          out.strides.step[0],
+          out.entries.step[0]};
+}
+
+// Each tile packs its operands anew, so a long sum's parts are cut no further than the threads
+// need. With pairs, an entry's bits do not depend on its tile.
+ProductProblem for_team(int threads, ProductProblem problem) {
+  Logits& logits = problem.logits;
+  if (logits.parts > 1 && has_pairs_of_bfloat16(linear_engine_of(problem))) {
+    const int64_t tiles = std::min<int64_t>(threads, 2 * kFewestLinearWorkTiles);
+    logits.set_tiling(tiling_of(problem, ceil_div(tiles, logits.parts)));
+  }
+  return problem;
+}
+
+// Likewise for its rows. The chunks stay, since their states decide the bits.
+LinearProblem for_team(int threads, LinearProblem problem) {
+  Logits& logits = problem.logits;
+  const Engine engine = linear_engine_of(problem);
+  if (has_pairs_of_bfloat16(engine) && logits.row_tiles > 1) {
+    Tiling tiling = logits.tiling;
+    const int fewest = threads == 1 ? 1 : 4 * std::min(threads, kFewestLinearWorkTiles / 4);
+    tiling.rows = tile_rows_for(logits, engine, tiling.columns, fewest);
+    logits.set_tiling(tiling);
+  }
+  return problem;
 }
 
 }  // namespace
 
 Tiling tiling(int /*threads*/, const LinearProblem& problem) { return tiling_of(problem); }
+
+// A long sum's parts make up for few tiles.
 Tiling tiling(int /*threads*/, const ProductProblem& problem) {
-  return tiling_of(problem, problem.may_have_parts());
+  constexpr int kFeaturesPerPart = 4096;
+  constexpr int kMostParts = 4;
+  const int64_t parts = problem.may_have_parts() ? problem.logits.features() / kFeaturesPerPart : 1;
+  return tiling_of(problem, kFewestLinearWorkTiles / std::clamp<int64_t>(parts, 1, kMostParts));
 }
 
 std::size_t workspace_size(int threads, const LinearProblem& problem) {
-  return LogitTile(problem).workspace_size(threads, 0);
+  return LogitTile(for_team(threads, problem)).workspace_size(threads, 0);
 }
 
 std::size_t workspace_size(int threads, const ProductProblem& problem) {
-  return LogitTile(problem).workspace_size(threads, 0);
+  return LogitTile(for_team(threads, problem)).workspace_size(threads, 0);
 }
 
 void run(int threads, const LinearProblem& problem, std::byte* workspace) {
-  pour_into(
-      problem.wide ? SOFTFUSE_DISPATCH(normalise<double>) : SOFTFUSE_DISPATCH(normalise<float>),
-      threads, problem, workspace);
+  LogitTile(for_team(threads, problem))
+      .pour_all(
+          problem.wide ? SOFTFUSE_DISPATCH(normalise<double>) : SOFTFUSE_DISPATCH(normalise<float>),
+          threads, problem, MatrixView{}, workspace);
   if (problem.logits.chunks == 1) return;
   auto* pass =
       problem.wide ? SOFTFUSE_DISPATCH(correct<double>) : SOFTFUSE_DISPATCH(correct<float>);
@@ -149,13 +205,16 @@ void run(int threads, const LinearProblem& problem, std::byte* workspace) {
 }
 
 void run(int threads, const ProductProblem& problem, std::byte* workspace) {
-  ProductProblem live = problem;
-  live.logits = problem.logits.live_part();
+  const ProductProblem whole = for_team(threads, problem);
+  ProductProblem live = whole;
+  live.logits = whole.logits.live_part();
   const bool adds_nothing = live.logits.features() == 0 && live.blend.adds;
   if (live.logits.height() == 0 || (adds_nothing && live.logits.parts == 1)) return;
-  pour_into(live.wide ? SOFTFUSE_DISPATCH(write_product<double>)
-                      : SOFTFUSE_DISPATCH(write_product<float>),
-            threads, live, workspace);
+  LogitTile(whole)
+      .for_part(live.logits)
+      .pour_all(live.wide ? SOFTFUSE_DISPATCH(write_product<double>)
+                          : SOFTFUSE_DISPATCH(write_product<float>),
+                threads, live, out_of(live), workspace);
 }
 
 }  // namespace softfuse::cpu

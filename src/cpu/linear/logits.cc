@@ -19,63 +19,89 @@ int64_t chain_of(const Logits& logits) {
                                                              : longest_chain(logits.features());
 }
 
-// A tile of x is loaded once for each stretch of features, and the weight passes by in strips. With
-// that on the left, the result is transposed. Returns false if it meets what cannot be split.
+// A tile of x is loaded once for each stretch of features, unless it is held, and the weight passes
+// by in strips. With that on the left, the result is transposed.
 template <class Real>
-bool multiply_in_strips(const LogitTile& tile, Engine engine, const Tile<Real>& result,
-                        const MatrixView& x, const MatrixView& weight, std::byte* scratch) {
-  const bool swaps = tile.has_weight_on_left();
-  const int64_t depth = std::min(x.columns, tile.strip_depth());
-  const int64_t width =
-      engine == Engine::kFma && !swaps ? kStripColumns<Real> : tile.strip_classes();
-  const EngineScope scope(engine);
-  LeftTile<Real> left(scratch, engine, swaps ? width : x.rows, depth);
-  RightTile<Real> right(scratch, engine, depth, swaps ? x.rows : width);
-  const auto load = [&](const MatrixView& lines, bool on_left) HWY_ATTR {
+class Strips {
+ public:
+  Strips(const LogitTile& tile, Engine engine, const MatrixView& x, const MatrixView& weight,
+         std::byte* scratch)
+      : tile_(tile),
+        x_(x),
+        weight_(weight),
+        swaps_(tile.has_weight_on_left()),
+        depth_(std::min(x.columns, tile.strip_depth())),
+        width_(engine == Engine::kFma && !swaps_ ? kStripColumns<Real> : tile.strip_classes()),
+        left_(scratch, engine, swaps_ ? width_ : x.rows, tile.holds_x() ? x.columns : depth_),
+        right_(scratch, engine, depth_, swaps_ ? x.rows : width_) {}
+
+  void hold_x(HeldTile& held) {
+    if (held.data == x_.data && held.rows == x_.rows && held.features == x_.columns) {
+      swaps_ ? right_.resume(held.is_irregular) : left_.resume(x_.columns, held.is_irregular);
+      return;
+    }
+    load(x_, !swaps_);
+    held = {x_.data, x_.rows, x_.columns, swaps_ ? right_.is_irregular() : left_.is_irregular()};
+  }
+
+  // Meanwhile, `out` is fetched. Returns false if it meets what cannot be split.
+  bool multiply_into(const Tile<Real>& result, Span classes, const MatrixView& out) {
+    const int64_t strips = ceil_div(classes.size(), width_);
+    for (int64_t feature = 0; feature < x_.columns; feature += depth_) {
+      if (!tile_.holds_x()) load(x_.cut({0, x_.rows}, {feature, feature + depth_}), !swaps_);
+      const bool is_last = feature + depth_ >= x_.columns;
+      const MatrixView after =
+          is_last ? strip_at(0, classes.last) : strip_at(feature + depth_, classes.first);
+      for (int64_t i = 0; i < strips; ++i) {
+        const int64_t first = i * width_;
+        const MatrixView strip = strip_at(feature, classes.first + first);
+        load(strip, swaps_);
+        if (left_.engine() == Engine::kSplit && (left_.is_irregular() || right_.is_irregular()))
+          return false;
+        GemmOptions options{.adds = feature > 0, .chain = chain_of(tile_.logits())};
+        options.fetcher.operand = MatrixFetcher(
+            i + 1 < strips ? strip_at(feature, classes.first + first + width_) : after);
+        if (is_last && out.rows > 0)
+          options.fetcher.target =
+              MatrixFetcher(out.cut(share_of({0, out.rows}, i, strips), {0, out.columns}));
+        if (swaps_) {
+          multiply(result.from(first, 0), left_, right_, strip.rows, x_.rows, strip.columns,
+                   options);
+        } else {
+          multiply(result.from(0, first), left_.from(0, tile_.holds_x() ? feature : 0), right_,
+                   x_.rows, strip.rows, strip.columns, options);
+        }
+      }
+    }
+    return true;
+  }
+
+ private:
+  [[nodiscard]] MatrixView strip_at(int64_t feature, int64_t first) const {
+    const int64_t end = (first / tile_.classes() + 1) * tile_.classes();
+    return weight_.cut({first, std::min(first + width_, end)}, {feature, feature + depth_});
+  }
+
+  void load(const MatrixView& lines, bool on_left) {
     if (!on_left) {
-      right.load(lines.transposed());
+      right_.load(lines.transposed());
       return;
     }
     // A copy pays only for a left operand that meets many strips.
     const bool borrows = lines.dtype == dtype_of<Real>() && lines.column_step == 1 &&
-                         (swaps || weight.rows <= 4 * width);
-    borrows ? left.borrow(lines) : left.load_in_order(lines);
-  };
-  const auto strip_at = [&](int64_t feature, int64_t first) {
-    return weight.cut({first, first + width}, {feature, feature + depth});
-  };
-  for (int64_t feature = 0; feature < x.columns; feature += depth) {
-    load(x.cut({0, x.rows}, {feature, feature + depth}), !swaps);
-    for (int64_t first = 0; first < weight.rows; first += width) {
-      const MatrixView strip = strip_at(feature, first);
-      load(strip, swaps);
-      if (engine == Engine::kSplit && (left.is_irregular() || right.is_irregular())) return false;
-      const GemmOptions options{
-          .adds = feature > 0,
-          .chain = chain_of(tile.logits()),
-          .fetcher = Fetcher(first + width < weight.rows ? strip_at(feature, first + width)
-                                                         : strip_at(feature + depth, 0))};
-      if (swaps) {
-        multiply(result.from(first, 0), left, right, strip.rows, x.rows, strip.columns, options);
-      } else {
-        multiply(result.from(0, first), left, right, x.rows, strip.rows, strip.columns, options);
-      }
-    }
+                         (swaps_ || weight_.rows <= 4 * width_);
+    borrows ? left_.borrow(lines) : left_.load_in_order(lines);
   }
-  return true;
-}
 
-template <class Real>
-void multiply_many_rows(const LogitTile& tile, const Tile<Real>& result, const MatrixView& x,
-                        const MatrixView& weight, std::byte* scratch) {
-  const bool swaps = tile.has_weight_on_left();
-  const Tile<Real> sums = swaps ? Tile<Real>(scratch, weight.rows, x.rows) : result;
-  if (!multiply_in_strips(tile, tile.engine(), sums, x, weight, scratch)) {
-    multiply_in_strips(tile, Engine::kFma, sums, x, weight, scratch);
-  }
-  if (swaps)
-    load_transposed(result, sums.view(weight.rows, x.rows), {scratch, kLanes<Real>, x.rows});
-}
+  const LogitTile& tile_;
+  MatrixView x_;
+  MatrixView weight_;
+  bool swaps_;
+  int64_t depth_;
+  int64_t width_;
+  LeftTile<Real> left_;
+  RightTile<Real> right_;
+};
 
 template <class Real>
 void stream_weight(const Tile<Real>& result, const MatrixView& x, const MatrixView& weight,
@@ -110,26 +136,54 @@ HWY_INLINE void add_to_rows(const Tile<Real>& result, int64_t rows, const Matrix
 }
 
 template <class Real>
-void fill_tile(const LogitTile& tile, const LinearWorkTile& work_tile, Span classes,
-               std::byte* scratch) {
+void finish(const LogitTile& tile, const Tile<Real>& result, const LinearWorkTile& part,
+            const TileEpilogue& epilogue) {
   const Logits& logits = tile.logits();
-  const MatrixView x = logits.x.cut(work_tile.rows, work_tile.features);
-  const MatrixView weight = logits.weight.cut(classes, work_tile.features);
-  const Tile<Real> result(scratch, tile.rows(), tile.classes());
-  if (tile.streams_weight() || x.columns == 0) {
-    result.clear(x.rows);
-    stream_weight(result, x, weight, scratch);
-  } else {
-    multiply_many_rows(tile, result, x, weight, scratch);
-  }
-  if (work_tile.part > 0) return;
-  if (logits.bias.present())
-    add_to_rows(result, x.rows, logits.bias, classes, [](int64_t) { return 0; });
-  if (logits.residual.present()) {
-    add_to_rows(result, x.rows, logits.residual, classes, [&](int64_t row) {
-      return logits.residual.offset(tile.all_rows(), work_tile.rows.first + row);
+  if (part.part == 0 && logits.bias.present())
+    add_to_rows(result, part.rows.size(), logits.bias, part.classes, [](int64_t) { return 0; });
+  if (part.part == 0 && logits.residual.present()) {
+    add_to_rows(result, part.rows.size(), logits.residual, part.classes, [&](int64_t row) {
+      return logits.residual.offset(tile.all_rows(), part.rows.first + row);
     });
   }
+  epilogue.call(epilogue.visit, part);
+}
+
+template <class Real>
+void pour_tiles(const LogitTile& tile, const LinearWorkTile& work_tile, std::byte* scratch,
+                HeldTile& held, const TileEpilogue& epilogue) {
+  const MatrixView x = tile.logits().x.cut(work_tile.rows, work_tile.features);
+  const MatrixView weight = tile.logits().weight.cut(work_tile.classes, work_tile.features);
+  const Tile<Real> result(scratch, tile.rows(), tile.classes());
+  const auto for_each_part = [&](const auto& fill) HWY_ATTR {
+    LinearWorkTile part = work_tile;
+    for (int64_t first = 0; first < weight.rows; first += tile.classes()) {
+      const Span own = overlap({0, weight.rows}, {first, first + tile.classes()});
+      part.classes = {work_tile.classes.first + own.first, work_tile.classes.first + own.last};
+      fill(own,
+           epilogue.out.data != nullptr ? epilogue.out.cut(part.rows, part.classes) : MatrixView{});
+      finish(tile, result, part, epilogue);
+    }
+  };
+  if (tile.streams_weight() || x.columns == 0) {
+    for_each_part([&](Span own, const MatrixView& /*out*/) HWY_ATTR {
+      result.clear(x.rows);
+      stream_weight(result, x, weight.cut(own, {0, x.columns}), scratch);
+    });
+    return;
+  }
+  const EngineScope scope(tile.engine());
+  const bool swaps = tile.has_weight_on_left();
+  const Tile<Real> sums = swaps ? Tile<Real>(scratch, tile.classes(), x.rows) : result;
+  const Tile<Real> spare(scratch, swaps ? kLanes<Real> : 0, x.rows);
+  Strips<Real> strips(tile, tile.engine(), x, weight, scratch);
+  if (tile.holds_x()) strips.hold_x(held);
+  for_each_part([&](Span own, const MatrixView& out) HWY_ATTR {
+    if (!strips.multiply_into(sums, own, out)) {
+      Strips<Real>(tile, Engine::kFma, x, weight, scratch).multiply_into(sums, own, out);
+    }
+    if (swaps) load_transposed(result, sums.view(own.size(), x.rows), spare);
+  });
 }
 
 }  // namespace
@@ -143,6 +197,8 @@ namespace {
 constexpr int kWidestStripBytes = 256;
 // With no more rows or classes, copying the other operand takes a good share of the time.
 constexpr int kFewLines = 128;
+
+int most_rows_for(Engine engine) { return engine == Engine::kFma ? kProductRows : 8 * kAmxBlock; }
 
 // The size of nearly equal pieces, which are at most about `most`.
 int piece_of(int64_t whole, int64_t most, int multiple) {
@@ -159,41 +215,62 @@ Engine engine_of(const Logits& logits, bool wide, bool in_order) {
                                                : Engine::kFma;
 }
 
-Tiling tiling_of(const Logits& logits, Engine engine, bool has_parts) {
-  constexpr int kFeaturesPerPart = 4096;
-  constexpr int kMostParts = 4;
-  const int64_t fewest =
-      kFewestLinearWorkTiles /
-      (has_parts ? std::clamp<int64_t>(logits.features() / kFeaturesPerPart, 1, kMostParts) : 1);
-  const bool on_amx = engine >= Engine::kAmx;
-  const int most_rows = on_amx ? 8 * kAmxBlock : kProductRows;
-  constexpr int kFewestClasses = 128;
+int tile_rows_for(const Logits& logits, Engine engine, int classes, int64_t fewest) {
   constexpr int kFewestRows = 48;
-  constexpr int kSlots = 2 * kFewestLinearWorkTiles;
-  const int64_t row_tiles = std::min<int64_t>(ceil_div(logits.height(), most_rows), kSlots);
-  const int classes = piece_of(
-      logits.classes(),
-      std::clamp<int64_t>(logits.classes() * row_tiles / fewest, kFewestClasses, kTileClasses),
-      kCacheLine);
-  const auto row_pieces = ceil_div(fewest, ceil_div(logits.classes(), classes));
+  const auto pieces = ceil_div(fewest, ceil_div(logits.classes(), classes));
   const int64_t rows =
-      std::clamp<int64_t>(ceil_div(logits.height(), row_pieces), kFewestRows, most_rows);
+      std::clamp<int64_t>(ceil_div(logits.height(), pieces), kFewestRows, most_rows_for(engine));
   // Whole blocks, or whole vectors where the weight may be on the left.
   const int block = logits.height() <= kFewLines ? 16 : 6;
-  return {.rows = piece_of(logits.height(), rows, on_amx ? kAmxBlock : block),
-          .keys = kProductKeys,
-          .columns = classes,
-          .slots = kSlots};
+  return piece_of(logits.height(), rows, engine >= Engine::kAmx ? kAmxBlock : block);
 }
 
-LogitTile::LogitTile(const Logits& logits, const Extent& all_rows, bool wide, bool in_order)
+Tiling tiling_of(const Logits& logits, Engine engine, int64_t fewest, int unit) {
+  const int most_rows = most_rows_for(engine);
+  constexpr int kFewestClasses = 128;
+  constexpr int kSlots = 2 * kFewestLinearWorkTiles;
+  const int64_t row_tiles = std::min<int64_t>(ceil_div(logits.height(), most_rows), kSlots);
+  // Where every tile has the same x, which stays packed, small ones share the work out more evenly.
+  const bool shares_x =
+      logits.height() <= (has_pairs_of_bfloat16(engine) ? most_rows : kFewLines / 2) &&
+      logits.features() <= 4 * kProductKeys;
+  const int most_classes = shares_x ? kTileClasses / 2 : kTileClasses;
+  const int classes = piece_of(
+      logits.classes(),
+      std::clamp<int64_t>(logits.classes() * row_tiles / fewest, kFewestClasses, most_classes),
+      unit);
+  return {.rows = tile_rows_for(logits, engine, classes, fewest),
+          .keys = kProductKeys,
+          .columns = classes,
+          .slots = has_pairs_of_bfloat16(engine) ? kSlots / 2 : kSlots};
+}
+
+LogitTile::LogitTile(const Logits& logits, const Extent& all_rows, bool wide, bool in_order,
+                     bool may_hold, bool may_narrow)
     : logits_(logits),
       all_rows_(all_rows),
       in_order_(in_order),
       engine_(engine_of(logits, wide, in_order)),
       size_(wide ? sizeof(double) : sizeof(float)),
       rows_(std::min<int64_t>(logits.height(), logits.tiling.rows)),
-      classes_(std::min<int64_t>({logits.classes(), logits.tiling.columns, kTileClasses})) {}
+      classes_(std::min<int64_t>({logits.classes(), logits.tiling.columns, kTileClasses})),
+      may_narrow_(may_narrow),
+      holds_x_(may_hold && can_hold_x()) {
+  // A tile is then still near the core when its epilogue reads it.
+  if (holds_x_ && may_narrow && !has_weight_on_left())
+    classes_ = std::min<int64_t>(classes_, LossChunk::kLength);
+}
+
+bool LogitTile::can_hold_x() const {
+  constexpr int64_t kMostHeld = 512 << 10;  // Entries, in half of a Xeon's second-level cache.
+  if (streams_weight() || engine_ == Engine::kSplit) return false;
+  if (has_weight_on_left()) return logits_.features() <= strip_depth();
+  return engine_ != Engine::kFma && rows_ * logits_.features() <= kMostHeld;
+}
+
+LogitTile LogitTile::for_part(const Logits& live) const {
+  return {live, all_rows_, size_ == sizeof(double), in_order_, holds_x_, may_narrow_};
+}
 
 int64_t LogitTile::bytes() const {
   const auto tile = [&](int64_t rows, int64_t columns) {
@@ -205,11 +282,12 @@ int64_t LogitTile::bytes() const {
   }
   const int64_t depth = std::min(logits_.features(), strip_depth());
   if (has_weight_on_left()) {
-    return tile(rows_, classes_) + tile(classes_, rows_) +
+    return tile(rows_, classes_) + tile(classes_ + kCacheLine / size_, rows_) +
            left_bytes(engine_, strip_classes(), depth, size_) +
            right_bytes(engine_, depth, rows_, size_);
   }
-  return tile(rows_, classes_) + left_bytes(engine_, rows_, depth, size_) +
+  return tile(rows_, classes_) +
+         left_bytes(engine_, rows_, holds_x_ ? logits_.features() : depth, size_) +
          right_bytes(engine_, depth, strip_classes(), size_);
 }
 
@@ -251,10 +329,11 @@ bool LogitTile::has_weight_on_left() const {
          4 * logits_.height() <= std::min(logits_.features(), logits_.classes());
 }
 
-void LogitTile::fill(const LinearWorkTile& work_tile, Span classes, std::byte* scratch) const {
+void LogitTile::pour_erased(const LinearWorkTile& work_tile, std::byte* scratch, HeldTile& held,
+                            const TileEpilogue& epilogue) const {
   (size_ == sizeof(double)
-       ? SOFTFUSE_DISPATCH(fill_tile<double>)
-       : SOFTFUSE_DISPATCH(fill_tile<float>))(*this, work_tile, classes, scratch);
+       ? SOFTFUSE_DISPATCH(pour_tiles<double>)
+       : SOFTFUSE_DISPATCH(pour_tiles<float>))(*this, work_tile, scratch, held, epilogue);
 }
 
 }  // namespace softfuse::cpu

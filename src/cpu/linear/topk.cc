@@ -50,15 +50,14 @@ void choose(const LinearTopKProblem& problem, const LinearWorkTile& work_tile, s
                       RowInProgress<Real>{{problem.k, rooms + i * room}, State<double>::empty()});
   }
 
-  for (int64_t first = work_tile.classes.first; first < work_tile.classes.last;
-       first += kTileClasses) {
-    const Span classes = overlap(work_tile.classes, {first, first + kTileClasses});
-    tile.fill(work_tile, classes, scratch);
+  HeldTile held;
+  tile.pour(work_tile, scratch, held, {}, [&](const LinearWorkTile& part) HWY_ATTR {
+    const Span classes = part.classes;
     for (int64_t i = 0; i < work_tile.rows.size(); ++i) {
       const SourceRow<Real> row = problem.row<Real>(work_tile.rows.first + i);
       for_each_fragment(problem.entries, classes, [&](const Fragment& fragment) HWY_ATTR {
-        Real* scores =
-            reinterpret_cast<Real*>(scratch) + i * tile.pitch() + (fragment.entry(0) - first);
+        Real* scores = reinterpret_cast<Real*>(scratch) + i * tile.pitch() +
+                       (fragment.entry(0) - classes.first);
         alignas(kCacheLine) Real slopes[Fragment::kSize];
         problem.score<Until::kRanking>(row, problem.visible_part(row, fragment), scores, slopes);
         const auto next = reinterpret_cast<std::uintptr_t>(scores + tile.pitch());
@@ -67,7 +66,7 @@ void choose(const LinearTopKProblem& problem, const LinearWorkTile& work_tile, s
                               rows[i].choice.take_in(fragment, scores, slopes, rest, {next, next}));
       });
     }
-  }
+  });
 
   for (int64_t i = 0; i < work_tile.rows.size(); ++i) {
     const int64_t row = work_tile.rows.first + i;

@@ -13,18 +13,13 @@
 #define HWY_TARGET_INCLUDE "cpu/loss/row_reduction.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
-#include "cpu/simd/fragment-inl.h"
+#include "cpu/loss/gradient-inl.h"
+#include "cpu/softmax/backward_columns-inl.h"
 #include "cpu/softmax/backward_from_output-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
-
-// The address one fragment after an entry, if entries and rows follow one another as they usually
-// do.
-std::uintptr_t fragment_after(const Matrix& array, int64_t row_offset, int64_t entry) {
-  return address_of(array, row_offset + entry + Fragment::kSize);
-}
 
 template <class Problem, class Row>
 HWY_NOINLINE auto measure(const Problem& problem, const Row& row, Span chunk) {
@@ -36,19 +31,6 @@ HWY_NOINLINE auto measure(const Problem& problem, const Row& row, Span chunk) {
         totals.merge(problem.measure(row, fragment));
       });
   return totals;
-}
-
-template <class Real>
-HWY_NOINLINE double apply(const GradientProblem& problem, const GradientProblem::Row<Real>& row,
-                          const Coefficients<Real>& coefficients, Span chunk) {
-  double moment = 0;
-  for_each_fragment(problem.entries, chunk, [&](Fragment fragment) HWY_ATTR {
-    fragment.prefetch({fragment_after(problem.x, row.x_offset, fragment.entry(0)),
-                       fragment_after(problem.x_gradient, row.gradient_offset, fragment.entry(0))},
-                      size_of(problem.x.dtype));
-    moment += problem.apply(row, coefficients, fragment);
-  });
-  return moment;
 }
 
 template <class Real, class Problem>
@@ -99,7 +81,15 @@ template <class Problem>
 void reduce_chunks(const Problem& problem, Pass pass, int64_t first, int64_t last) {
   const int64_t per_row = problem.chunks.per_row;
   if constexpr (std::is_same_v<Problem, GradientProblem>) {
+    if (ColumnGradients::serves(problem, pass)) {
+      ColumnGradients::solve(problem, first, last);
+      return;
+    }
     if (FromOutput::serves(problem)) {
+      if (pass == Pass::kWhole && has_plain_outputs(problem)) {
+        FromOutput::solve(problem, first, last);
+        return;
+      }
       for (int64_t item = first; item < last; ++item) {
         int64_t index = item;
         const int64_t chunk = take_digit(index, per_row);
@@ -109,9 +99,10 @@ void reduce_chunks(const Problem& problem, Pass pass, int64_t first, int64_t las
     }
   }
   for (int64_t item = first; item < last; ++item) {
-    (problem.wide
-         ? reduce_one_chunk<double, Problem>
-         : reduce_one_chunk<float, Problem>)(problem, pass, item / per_row, item % per_row);
+    int64_t index = item;
+    const int64_t chunk = take_digit(index, per_row);
+    (problem.wide ? reduce_one_chunk<double, Problem>
+                  : reduce_one_chunk<float, Problem>)(problem, pass, index, chunk);
   }
 }
 

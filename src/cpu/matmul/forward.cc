@@ -19,25 +19,26 @@ namespace {
 constexpr int kFewRows = 4;  // A copy of v would take them longer than their product.
 
 // Makes one row's weights for a tile of keys, and returns the rescale factor of its accumulator.
-template <class Real>
+template <class Real, class Weight>
 HWY_NOINLINE Real read_and_exponentiate(const MatmulProblem& problem, const SourceRow<Real>& row,
-                                        Span keys, RunningState<Real>& running, Real* weights) {
+                                        Span keys, RunningState<Real>& running, Weight* weights) {
   const Fragment fragment(problem.entries, keys.first, static_cast<int>(keys.size()));
-  const std::uintptr_t ahead = address_below(problem, row.x_offset + keys.first);
+  const std::uintptr_t below = address_below(problem, row.x_offset + keys.first);
+  const Prefetcher ahead(below, below);
   if constexpr (std::is_same_v<Real, float>) {
     // Widening these costs less than a pass through a buffer.
     if (problem.x.dtype == DType::kBFloat16 && !problem.has_score_options() &&
         problem.is_contiguous(problem.x)) {
       const auto* scores =
           reinterpret_cast<const BFloat16*>(problem.x.data) + row.x_offset + keys.first;
-      return exponentiate(problem, row, fragment, scores, max_of<Real>(scores, fragment.count()),
-                          running, weights, ahead);
+      return exponentiate<Real>(problem, row, fragment, scores,
+                                max_of<Real>(scores, fragment.count()), running, weights, ahead);
     }
   }
   alignas(kCacheLine) Real scores[kProductKeys];
   problem.read(row, fragment, scores);
-  return exponentiate(problem, row, fragment, scores, max_of<Real>(scores, fragment.count()),
-                      running, weights, ahead);
+  return exponentiate<Real>(problem, row, fragment, scores, max_of<Real>(scores, fragment.count()),
+                            running, weights, ahead);
 }
 
 template <class Real>
@@ -47,8 +48,9 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
   const MatrixView v = problem.v.at(problem.batch, work_tile.matrix);
   const TileSizes sizes(problem);
   const EngineScope scope(sizes.engine);
-  const Tile<Real> weights(scratch, sizes.band_rows(), sizes.keys);
-  LeftTile<Real> left(scratch, sizes.engine, sizes.band_rows(), sizes.keys);
+  const bool reads_in_place = target.rows <= kFewRows && v.column_step == 1;
+  const Tile<Real> weights(scratch, sizes.weight_rows(), sizes.keys);
+  const LeftTile<Real> left(weights, reads_in_place ? Engine::kFma : sizes.engine);
   RightTile<Real> values(scratch, sizes.engine, sizes.keys, sizes.columns);
   const Tile<Real> acc(scratch, sizes.rows, sizes.columns);
   auto* rows = reinterpret_cast<SourceRow<Real>*>(scratch);
@@ -60,7 +62,6 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
   }
   acc.clear(target.rows);
 
-  const bool reads_in_place = target.rows <= kFewRows && v.column_step == 1;
   const Span own =
       problem.keys_for(work_tile, problem.keys_of(work_tile.matrix, work_tile.rows), kProductKeys);
   for (int64_t first = own.first; first < own.last; first += kProductKeys) {
@@ -69,16 +70,17 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
     if (!reads_in_place) values.load(tile);
     for (int64_t top = 0; top < target.rows; top += sizes.band_rows()) {
       const int64_t count = std::min(sizes.band_rows(), target.rows - top);
-      for (int64_t i = top; i < top + count; ++i) {
-        const Real rescale =
-            read_and_exponentiate(problem, rows[i], keys, running[i], weights[i - top]);
-        if (rescale != 1) acc.scale_row(i, target.columns, rescale);
-      }
+      with_weight_for<Real>(left.engine(), [&]<class Weight>(Weight /*weight*/) HWY_ATTR {
+        for (int64_t i = top; i < top + count; ++i) {
+          const Real rescale = read_and_exponentiate(problem, rows[i], keys, running[i],
+                                                     reinterpret_cast<Weight*>(weights[i - top]));
+          if (rescale != 1) acc.scale_row(i, target.columns, rescale);
+        }
+      });
       if (reads_in_place) {
         multiply_few_rows(acc, weights, count, tile.transposed());
         continue;
       }
-      left.borrow(weights.view(count, keys.size()));
       multiply(acc.from(top, 0), left, values, count, target.columns, keys.size());
     }
   }
@@ -117,8 +119,7 @@ namespace {
 
 int64_t thread_bytes(const MatmulProblem& problem) {
   const TileSizes sizes(problem);
-  return sizes.bytes(sizes.band_rows(), sizes.keys) +
-         sizes.left_bytes(sizes.band_rows(), sizes.keys) +
+  return sizes.bytes(sizes.weight_rows(), sizes.keys) +
          sizes.right_bytes(sizes.keys, sizes.columns) + sizes.bytes(sizes.rows, sizes.columns) +
          sizes.row_state_bytes();
 }

@@ -56,6 +56,10 @@ struct TileSizes {
     return height * tile_row_bytes(width, element_bytes);
   }
   [[nodiscard]] int64_t band_rows() const { return std::min<int64_t>(rows, band_rows_for(engine)); }
+  // Of a band's weights, all of which a product may read.
+  [[nodiscard]] int64_t weight_rows() const {
+    return engine == Engine::kAmx ? round_up(band_rows(), kAmxRows) : band_rows();
+  }
   [[nodiscard]] int64_t row_state_bytes() const {
     return round_up(rows * int64_t{sizeof(SourceRow<double>) + sizeof(RunningState<double>)},
                     kCacheLine);
@@ -98,15 +102,17 @@ inline int team_of(int threads, int64_t work_tiles, double work) {
   return static_cast<int>(std::clamp<int64_t>(work_tiles, 1, useful));
 }
 
-// Threads take the next work tile as they come free, since some work tiles are short.
+// Threads take the next work tile as they come free, since some work tiles are short. Each has a
+// copy of `solve`, which may remember what its scratch memory holds.
 template <class Solve>
 void share_work_tiles(int team, int64_t work_tiles, std::byte* workspace, int64_t thread_bytes,
                       const Solve& solve) {
   workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kCacheLine;
   std::atomic<int64_t> next = 0;
   parallel_for(team, team, [&](int64_t /*first*/, int64_t /*last*/, int thread) {
+    Solve own = solve;
     for (int64_t work_tile = next++; work_tile < work_tiles; work_tile = next++) {
-      solve(work_tile, workspace + thread * thread_bytes);
+      own(work_tile, workspace + thread * thread_bytes);
     }
   });
 }

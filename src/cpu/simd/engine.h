@@ -24,6 +24,9 @@ inline constexpr int kAmxRows = 16;             // Of a tile register, each a ca
 inline constexpr int kAmxBlock = 2 * kAmxRows;  // The side of the sums that registers hold.
 inline constexpr int kPairStep = 32;            // The depth that a cache line holds.
 
+constexpr bool has_pairs_of_bfloat16(Engine engine) {
+  return engine == Engine::kDot || engine == Engine::kAmx;
+}
 constexpr int planes_of(Engine engine) { return engine == Engine::kSplit ? 3 : 1; }
 
 // The pairs along an operand's depth.

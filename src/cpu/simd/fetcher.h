@@ -1,4 +1,4 @@
-// Fetches a product's next operand while it works on the present one.
+// Fetches what a product needs next while it works on its present operands.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,10 @@
 
 namespace softfuse::cpu {
 
-class Fetcher {
+class MatrixFetcher {
  public:
-  Fetcher() = default;
-  explicit Fetcher(const MatrixView& operand) {
+  MatrixFetcher() = default;
+  explicit MatrixFetcher(const MatrixView& operand) {
     const MatrixView lines = operand.is_transposed() ? operand.transposed() : operand;
     if (lines.column_step != 1 || lines.columns == 0) return;
     start_ = reinterpret_cast<std::uintptr_t>(lines.data);
@@ -44,6 +44,21 @@ class Fetcher {
   int64_t bytes_ = 0;
   int64_t left_ = 0;  // In cache lines.
   int64_t per_turn_ = 0;
+};
+
+struct Fetcher {
+  MatrixFetcher operand{};
+  MatrixFetcher target{};  // Where the epilogue is going to write.
+
+  void spread_over(int64_t turns) {
+    operand.spread_over(turns);
+    target.spread_over(turns);
+  }
+
+  [[gnu::always_inline]] void take_turn() {
+    operand.take_turn();
+    target.take_turn();
+  }
 };
 
 }  // namespace softfuse::cpu

@@ -64,6 +64,7 @@ ListedLines<T> lines_from(const RowList& list, int64_t line) {
 // streams.
 template <int kFetched, class Lines>
 HWY_INLINE void fetch_ahead(const Lines& lines, int first, int64_t at) {
+  if (sizeof(*lines[0]) == 2 && at * 2 % kCacheLine != 0) return;
   for (int i = first; i < first + kFetched; ++i) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     __builtin_prefetch(reinterpret_cast<const void*>(lines.next(i) + at * sizeof(*lines[0])), 0, 2);

@@ -19,6 +19,29 @@
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 
+// The sum of `term(at)` over a fragment's whole vectors and `term(at, lanes)` for the rest, in
+// short chains.
+template <class Real, class Term>
+HWY_INLINE Real sum_of_vectors(int count, const Term& term) {
+  constexpr int kStep = kLanes<Real>;
+  constexpr int kChain = 8 * kStep;
+  const hn::ScalableTag<Real> d;
+  auto total = hn::Zero(d);
+  int at = 0;
+  for (; at + kChain <= count; at += kChain) {
+    auto sum = term(at);
+    HWY_UNROLL(8)
+    for (int i = kStep; i < kChain; i += kStep) sum = hn::Add(sum, term(at + i));
+    total = hn::Add(total, sum);
+  }
+  auto sum = hn::Zero(d);
+  for (; at + kStep <= count; at += kStep) sum = hn::Add(sum, term(at));
+  if (at < count) {
+    sum = hn::Add(sum, hn::IfThenElseZero(hn::FirstN(d, count - at), term(at, count - at)));
+  }
+  return hn::ReduceSum(d, hn::Add(total, sum));
+}
+
 // Consecutive entries.
 class Fragment {
  public:
@@ -114,29 +137,14 @@ class Fragment {
     return max_of<Real>(values, count_);
   }
 
-  // Pairwise.
   template <class Real>
   [[nodiscard]] HWY_NOINLINE Real sum(const Real* values) const {
-    const hn::ScalableTag<Real> d;
-    return hn::ReduceSum(d, sum_by_lane(values, count_));
+    return sum_of_vectors<Real>(count_, [&](int at, auto... lanes) HWY_ATTR {
+      return HWY_NAMESPACE::load<Real>(values + at, lanes...);
+    });
   }
 
  private:
-  template <class Real>
-  static Vector<Real> sum_by_lane(const Real* values, int count) {
-    constexpr int kStep = kLanes<Real>;
-    constexpr int kChain = 8 * kStep;
-    const hn::ScalableTag<Real> d;
-    if (count > kChain) {
-      const int half = round_up(count / 2, kChain);
-      return hn::Add(sum_by_lane(values, half), sum_by_lane(values + half, count - half));
-    }
-    auto sum = hn::Zero(d);
-    int i = 0;
-    for (; i + kStep <= count; i += kStep) sum = hn::Add(sum, hn::LoadU(d, values + i));
-    return i == count ? sum : hn::Add(sum, hn::LoadN(d, values + i, count - i));
-  }
-
   template <class Real>
   void fill_unheld(Real* values, Real value) const {
     std::fill(values, values + begin_, value);

@@ -124,7 +124,7 @@ HWY_NOINLINE void multiply_block(Real* result, std::ptrdiff_t result_pitch, Left
     Vector<Real> values[kVectors];
     HWY_UNROLL(4)
     for (int i = 0; i < kVectors; ++i) values[i] = hn::LoadU(d, right + i * kLanes<Real>);
-    HWY_UNROLL(8)
+    HWY_UNROLL(16)
     for (int row = 0; row < kRows; ++row) {
       const Vector<Real> factor = splat(left.data[row * left.row_step]);
       HWY_UNROLL(4)
@@ -136,7 +136,7 @@ HWY_NOINLINE void multiply_block(Real* result, std::ptrdiff_t result_pitch, Left
     right += right_pitch;
   };
   for (; depth >= kTurnDepth; depth -= kTurnDepth) {
-    fetcher.take_turn();
+    for (int row = 0; row < kRows; row += kBlockRows) fetcher.take_turn();
     HWY_UNROLL(2)
     for (int step = 0; step < kTurnDepth; ++step) add_step();
   }
@@ -160,6 +160,9 @@ HWY_INLINE void multiply_strip(const Tile<Real>& result, Left<Real> left, const 
                                                    fetcher);
     }
   };
+  // So few sums would wait for each other.
+  if constexpr (kVectors == 1 && !std::is_same_v<Term, Fma>)
+    take(std::integral_constant<int, 2 * kBlockRows>());
   take(std::integral_constant<int, kBlockRows>());
   take(std::integral_constant<int, 2>());
   take(std::integral_constant<int, 1>());

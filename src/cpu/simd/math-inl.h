@@ -73,12 +73,18 @@ HWY_INLINE V polynomial(const Coefficients& highest_first, V x) {
 }
 
 #if HWY_TARGET == HWY_AVX3
-// For a bfloat16 result. AVX-512 takes a power's fraction, and scales by the rest, in one
+// For a 16-bit result. AVX-512 takes a power's fraction, and scales by the rest, in one
 // instruction each.
-HWY_INLINE Vector<float> rough_exp(Vector<float> x) {
-  // 2^f for 0 <= f < 1. Minimax, with a relative error of 8.6e-5.
-  constexpr std::array kPolynomial{0.0770671974F, 0.227644822F, 0.695116825F, 1.0F};
-  const Vector<float> power = hn::Mul(x, splat(std::numbers::log2e_v<float>));
+template <class Result>
+HWY_INLINE Vector<float> rough_exp2(Vector<float> power) {
+  // 2^f for 0 <= f < 1. Minimax, with relative errors of 8.6e-5 and 2.9e-6.
+  constexpr auto kPolynomial = [] {
+    if constexpr (std::is_same_v<Result, BFloat16>) {
+      return std::array{0.0770671974F, 0.227644822F, 0.695116825F, 1.0F};
+    } else {
+      return std::array{0.0134266838F, 0.0522424765F, 0.241280198F, 0.693044841F, 1.0F};
+    }
+  }();
   const Vector<float> fraction{
       _mm512_reduce_ps(power.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
   const __mmask16 is_normal = _mm512_cmp_ps_mask(power.raw, splat(-126.0F).raw, _CMP_NLT_UQ);
@@ -91,7 +97,9 @@ HWY_INLINE Vector<float> rough_exp(Vector<float> x) {
 template <class Result, class V, class Real = hn::TFromV<V>>
 HWY_INLINE V bounded_exp(V x) {
 #if HWY_TARGET == HWY_AVX3
-  if constexpr (std::is_same_v<Result, BFloat16>) return rough_exp(x);
+  if constexpr (sizeof(Result) == 2) {
+    return rough_exp2<Result>(hn::Mul(x, splat(std::numbers::log2e_v<float>)));
+  }
 #endif
   constexpr bool kIsFloat = std::is_same_v<Real, float>;
   constexpr int kFractionBits = kIsFloat ? 23 : 52;

@@ -29,6 +29,11 @@ struct TiesUpBFloat16 {
   std::uint16_t bits;
 };
 
+// A bfloat16 that AVX-512 BF16 rounds, which makes a subnormal 0. Only for an engine with pairs.
+struct FlushedBFloat16 {
+  std::uint16_t bits;
+};
+
 // 16-bit elements move as integers, which every instruction set can load and store in part.
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 2, std::uint16_t, T>;
@@ -69,6 +74,14 @@ HWY_INLINE Vector<std::uint32_t> round_ties_up(Vector<float> values) {
   return hn::Add(hn::BitCast(words, values), hn::Set(words, 0x8000));
 }
 
+// The bits of two vectors of FlushedBFloat16.
+template <class V>
+HWY_INLINE Vector<std::uint16_t> round_and_flush(V first, V second) {
+  Vector<std::uint16_t> both;
+  asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(both.raw) : "v"(second.raw), "v"(first.raw));
+  return both;
+}
+
 // Rounds to nearest.
 template <class Real, class T>
 HWY_INLINE hn::Vec<BitsTag<Real, T>> to_bits(Vector<Real> values) {
@@ -79,6 +92,8 @@ HWY_INLINE hn::Vec<BitsTag<Real, T>> to_bits(Vector<Real> values) {
     return hn::DemoteTo(d, values);
   } else if constexpr (std::is_same_v<T, TiesUpBFloat16>) {
     return hn::TruncateTo(d, hn::ShiftRight<16>(round_ties_up(values)));
+  } else if constexpr (std::is_same_v<T, FlushedBFloat16>) {
+    return hn::LowerHalf(d, round_and_flush(values, values));
   } else {
     return hn::BitCast(
         d, hn::DemoteTo(hn::Rebind<Lane<T>, decltype(d)>(), to_bits<Real, float>(values)));
@@ -118,6 +133,8 @@ HWY_INLINE void store(Vector<Real> first, Vector<Real> second, T* target) {
     const auto upper_halves = hn::ConcatOdd(d, hn::BitCast(d, round_ties_up(second)),
                                             hn::BitCast(d, round_ties_up(first)));
     hn::StoreU(upper_halves, d, reinterpret_cast<std::uint16_t*>(target));
+  } else if constexpr (std::is_same_v<T, FlushedBFloat16>) {
+    hn::StoreU(round_and_flush(first, second), hn::ScalableTag<std::uint16_t>(), &target->bits);
   } else if constexpr (std::is_same_v<T, BFloat16> && std::is_same_v<Real, float>) {
     const hn::ScalableTag<hwy::bfloat16_t> d;
     hn::StoreU(hn::OrderedDemote2To(d, first, second), d,
@@ -197,6 +214,10 @@ void gather(const Line& line, Real* target, int count) {
   }
   with_element<Real>(line.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
     const T* source = reinterpret_cast<const T*>(line.data);
+    if (count == 1) {  // A partial store would keep its reader waiting.
+      *target = widen(*source);
+      return;
+    }
     if (line.step == 1) {
       transform<Real>(source, target, count, Unchanged());
       return;

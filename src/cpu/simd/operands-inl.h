@@ -28,17 +28,27 @@ class LeftTile {
     scratch += left_bytes(engine, rows, depth, sizeof(Real));
   }
 
+  // A tile that is in the engine's form already, with whole tile registers' rows. Subnormals in
+  // its pairs count as 0.
+  LeftTile(const Tile<Real>& ready, Engine engine)
+      : memory_(ready.data), view_(Left<Real>::of(ready)), engine_(engine) {}
+
   HWY_NOINLINE void load(const MatrixView& source) {
     if constexpr (kHasPairs<Real>) {
       if (engine_ != Engine::kFma) {
         Pairs pairs{memory_, Tile<Real>::pitch_for(pairs_in(engine_, source.columns))};
         pack_left(engine_, source, pairs);
-        view_ = {pairs.data, pairs.pitch, 1};
-        is_irregular_ = pairs.is_irregular;
+        resume(source.columns, pairs.is_irregular);
         return;
       }
     }
     view_ = Left<Real>::of(copy_of(source));
+  }
+
+  // In place of load(), where the memory still has those pairs.
+  void resume(int64_t depth, bool is_irregular) {
+    view_ = {memory_, Tile<Real>::pitch_for(pairs_in(engine_, depth)), 1};
+    is_irregular_ = is_irregular;
   }
 
   // Quicker for a transposed source, but leaves no tile().
@@ -59,10 +69,11 @@ class LeftTile {
     view_ = {reinterpret_cast<const Real*>(source.data), source.row_step, source.column_step};
   }
 
-  // From a multiple of kAmxRows, unless the engine is kFma.
-  [[nodiscard]] LeftTile from(int64_t row) const {
+  // From multiples of kAmxRows and kPairStep, unless the engine is kFma.
+  [[nodiscard]] LeftTile from(int64_t row, int64_t depth = 0) const {
     LeftTile part = *this;
-    part.view_.data += row * view_.row_step;
+    part.view_.data += row * view_.row_step + (engine_ == Engine::kFma ? depth * view_.depth_step
+                                                                       : pairs_in(engine_, depth));
     return part;
   }
 
@@ -117,6 +128,9 @@ class RightTile {
       tile_.load(source);
     }
   }
+
+  // In place of load(), where the memory still has the operand.
+  void resume(bool is_irregular) { is_irregular_ = is_irregular; }
 
   // Not for kSplit.
   void clear_row(int64_t row, int64_t columns) const {

@@ -50,9 +50,7 @@ class Pairer {
   HWY_INLINE void make(Half<T> first, Half<T> second, float* target, std::ptrdiff_t /*plane*/) {
     Vector<std::uint16_t> both;
     if constexpr (std::is_same_v<T, float>) {
-      asm("vcvtne2ps2bf16 %2, %1, %0"
-          : "=v"(both.raw)
-          : "v"(second.load().raw), "v"(first.load().raw));
+      both = round_and_flush(first.load(), second.load());
     } else {
       both = hn::Combine(kHalves, second.load(), first.load());
       least_ = hn::Min(least_, hn::Sub(hn::Add(both, both), hn::Set(kHalves, 1)));

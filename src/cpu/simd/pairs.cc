@@ -36,6 +36,14 @@ void multiply_by_dots(const PairProduct& product, Fetcher& fetcher) {
                                                          ceil_div(product.depth, 2), fetcher);
 }
 
+// The operand that passes by, and should leave the other in the first-level cache.
+enum class Once : std::uint8_t { kNeither, kLeft, kRight };
+
+template <int kTile, bool kOnce>
+HWY_INLINE void load_tile(const float* source, std::ptrdiff_t pitch) {
+  kOnce ? amx::load_once<kTile>(source, pitch) : amx::load<kTile>(source, pitch);
+}
+
 // Up to 2 x 2 tiles of sums in registers 0 to 3, from left tiles in 4 and 5 and right ones in 6
 // and 7.
 template <bool kTwoRows, bool kTwoColumns>
@@ -52,8 +60,9 @@ class AmxBlock {
     if (kTwoRows && kTwoColumns) amx::zero<3>();
   }
 
+  template <Once kOnce>
   HWY_INLINE void add_step() {
-    add<0, 0, true>();
+    add<0, 0, kOnce>();
     advance(1);
   }
 
@@ -79,20 +88,19 @@ class AmxBlock {
  private:
   static constexpr int kKept = -1;  // As a plane: the one that is in the registers.
 
-  // Registers are not renamed, so each is loaded as late as it can be. A left tile that is read
-  // `kOnce` leaves the right ones in the first-level cache.
-  template <int kLeftPlane, int kRightPlane, bool kOnce = false>
+  // Registers are not renamed, so each is loaded as late as it can be.
+  template <int kLeftPlane, int kRightPlane, Once kOnce = Once::kNeither>
   HWY_INLINE void add() const {
+    constexpr bool kLeftOnce = kOnce == Once::kLeft;
+    constexpr bool kRightOnce = kOnce == Once::kRight;
     const float* left = left_ + std::max(kLeftPlane, 0) * kSide;
     const float* right = right_ + std::max(kRightPlane, 0) * kSide * right_pitch_;
-    if (kLeftPlane != kKept)
-      kOnce ? amx::load_once<4>(left, left_pitch_) : amx::load<4>(left, left_pitch_);
-    if (kRightPlane != kKept) amx::load<6>(right, right_pitch_);
+    if (kLeftPlane != kKept) load_tile<4, kLeftOnce>(left, left_pitch_);
+    if (kRightPlane != kKept) load_tile<6, kRightOnce>(right, right_pitch_);
     amx::multiply_add<0, 4, 6>();
-    if (kTwoColumns && kRightPlane != kKept) amx::load<7>(right + kSide, right_pitch_);
+    if (kTwoColumns && kRightPlane != kKept) load_tile<7, kRightOnce>(right + kSide, right_pitch_);
     if (kTwoRows && kLeftPlane != kKept)
-      kOnce ? amx::load_once<5>(left + kSide * left_pitch_, left_pitch_)
-            : amx::load<5>(left + kSide * left_pitch_, left_pitch_);
+      load_tile<5, kLeftOnce>(left + kSide * left_pitch_, left_pitch_);
     if (kTwoColumns) amx::multiply_add<1, 4, 7>();
     if (kTwoRows) amx::multiply_add<2, 5, 6>();
     if (kTwoRows && kTwoColumns) amx::multiply_add<3, 5, 7>();
@@ -146,7 +154,13 @@ class AmxLoop {
     const auto rows = static_cast<int>(std::min<int64_t>(product_.rows - row, kAmxBlock));
     for (int64_t step = 0; step < steps_; ++step) {
       fetch_rows(target, step * rows_per_step_, rows);
-      splits_ ? block.add_split_step() : block.add_step();
+      if (splits_) {
+        block.add_split_step();
+      } else if (product_.rows > kAmxBlock) {
+        block.template add_step<Once::kLeft>();
+      } else {
+        block.template add_step<Once::kRight>();
+      }
       fetcher_.take_turn();
       drain(rows_per_step_);
     }

@@ -13,6 +13,43 @@
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
 
+// What the entries at one place of the result and of its upstream add to their row's sum, and their
+// gradient.
+template <bool kLogs>
+struct OutputEntries {
+  Vector<float> result;
+  Vector<float> upstream;
+
+  // Nothing flows back from a result that is the problem's `constant`.
+  template <class T, class... Lanes>
+  static HWY_INLINE OutputEntries read(const T* results, const T* upstream, float constant,
+                                       Lanes... lanes) {
+    const Vector<float> result = load<float>(results, lanes...);
+    return {result,
+            hn::IfThenZeroElse(hn::Eq(result, splat(constant)), load<float>(upstream, lanes...))};
+  }
+
+  [[nodiscard]] HWY_INLINE Vector<float> term() const {
+    return kLogs ? upstream : hn::Mul(result, upstream);
+  }
+
+  [[nodiscard]] HWY_INLINE Vector<float> gradient(Vector<float> weight, float slope) const {
+    const Vector<float> of_score =
+        kLogs ? hn::Add(hn::Mul(unbounded_exp<float>(result), weight), upstream)
+              : hn::Mul(result, hn::Add(weight, upstream));
+    return hn::Mul(of_score, splat(slope));
+  }
+};
+
+// Whether each row's gradients follow from its own sum alone, with one slope for all, in one type.
+inline bool has_plain_outputs(const GradientProblem& problem) {
+  return problem.from_output && !problem.wide && !problem.masking.mask.present() &&
+         !problem.masking.narrows() && !problem.temperature.present() && !problem.state.present() &&
+         !problem.row_upstream.present() && !problem.keeps_anything() &&
+         problem.x_gradient.present() && problem.entries.rank == 1 &&
+         problem.upstream.dtype == problem.x.dtype && problem.x_gradient.dtype == problem.x.dtype;
+}
+
 // Of the entries that a row sees.
 class FromOutput {
  public:
@@ -29,11 +66,11 @@ class FromOutput {
                                                          const Row& row, Span span) {
     Totals<double, GradientSums> totals{.max = 0};
     with_element<float>(problem.x.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
-      const Inputs<T> inputs(problem, row, span.first);
+      const Inputs<T> inputs(problem, row.x_offset + span.first, row.second_offset + span.first);
       if (problem.logs()) {
-        totals.sums[GradientSums::kUpstream] = sum<true>(problem.entries, inputs, span.size());
+        totals.sums[GradientSums::kUpstream] = sum<true>(inputs, span.size());
       } else {
-        totals.sums[GradientSums::kDot] = sum<false>(problem.entries, inputs, span.size());
+        totals.sums[GradientSums::kDot] = sum<false>(inputs, span.size());
       }
     });
     return totals;
@@ -45,16 +82,23 @@ class FromOutput {
       with_element<float>(problem.x_gradient.dtype, [&]<class Out>(Out /*element*/) HWY_ATTR {
         Out* gradients =
             reinterpret_cast<Out*>(problem.x_gradient.data) + row.gradient_offset + span.first;
-        (problem.logs() ? write<true, T, Out>
-                        : write<false, T, Out>)({problem, row, span.first}, weight,
-                                                row.scorer.linear_slope(), gradients, span.size());
+        const Inputs<T> inputs(problem, row.x_offset + span.first, row.second_offset + span.first);
+        const float slope = row.scorer.linear_slope();
+        problem.logs() ? write<true>(inputs, weight, slope, gradients, span.size())
+                       : write<false>(inputs, weight, slope, gradients, span.size());
       });
+    });
+  }
+
+  // Whole rows of a problem that has_plain_outputs().
+  static void solve(const GradientProblem& problem, int64_t first, int64_t last) {
+    with_element<float>(problem.x.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+      (problem.logs() ? solve_as<true, T> : solve_as<false, T>)(problem, first, last);
     });
   }
 
  private:
   static constexpr int kStep = kLanes<float>;
-  static constexpr int kAhead = 1024;  // Entries, of a prefetch.
 
   template <class T>
   struct Inputs {
@@ -62,69 +106,75 @@ class FromOutput {
     const T* upstream;
     float constant;
 
-    HWY_INLINE Inputs(const GradientProblem& problem, const Row& row, int64_t first)
-        : results(reinterpret_cast<const T*>(problem.x.data) + row.x_offset + first),
-          upstream(reinterpret_cast<const T*>(problem.upstream.data) + row.second_offset + first),
+    HWY_INLINE Inputs(const GradientProblem& problem, int64_t of_result, int64_t of_upstream)
+        : results(reinterpret_cast<const T*>(problem.x.data) + of_result),
+          upstream(reinterpret_cast<const T*>(problem.upstream.data) + of_upstream),
           constant(problem.constant_entry<float>()) {}
 
-    [[nodiscard]] HWY_INLINE Inputs from(int64_t entry) const {
-      Inputs rest = *this;
-      rest.results += entry;
-      rest.upstream += entry;
-      return rest;
+    template <bool kLogs>
+    [[nodiscard]] HWY_INLINE OutputEntries<kLogs> at(int64_t entry, auto... lanes) const {
+      return OutputEntries<kLogs>::read(results + entry, upstream + entry, constant, lanes...);
     }
   };
 
-  // target[i] = combine(result, upstream), while the prefetcher passes as many of `Fetched`.
-  template <class Fetched, class T, class Combine, class Out>
-  static HWY_INLINE void write_each(const Inputs<T> inputs, const Combine& combine, Out* target,
-                                    int64_t count, Prefetcher& prefetcher) {
-    const auto value = [&](int64_t at, auto... lanes) HWY_ATTR {
-      const Vector<float> result = load<float>(inputs.results + at, lanes...);
-      return combine(result, hn::IfThenZeroElse(hn::Eq(result, splat(inputs.constant)),
-                                                load<float>(inputs.upstream + at, lanes...)));
-    };
-    int64_t at = 0;
-    for (; at + 2 * kStep <= count; at += 2 * kStep) {
-      prefetcher.advance<2 * kStep * sizeof(Fetched)>();
-      store<float>(value(at), value(at + kStep), target + at);
-    }
-    for (; at < count; at += kStep) {
-      const auto lanes = static_cast<int>(std::min<int64_t>(count - at, kStep));
-      store<float>(value(at, lanes), target + at, lanes);
-    }
-  }
-
-  template <class T>
-  static std::uintptr_t ahead_of(const T* entry) {
-    return reinterpret_cast<std::uintptr_t>(entry) + kAhead * sizeof(T);
-  }
-
   template <bool kLogs, class T>
-  static HWY_NOINLINE double sum(const Extent& entries, const Inputs<T> inputs, int64_t count) {
-    const auto term = [](Vector<float> result, Vector<float> upstream)
-                          HWY_ATTR { return kLogs ? upstream : hn::Mul(result, upstream); };
-    Prefetcher prefetcher(ahead_of(inputs.results), ahead_of(inputs.upstream));
+  static HWY_INLINE double sum(const Inputs<T> inputs, int64_t count) {
     double total = 0;
-    for_each_fragment(entries, {0, count}, [&](const Fragment& fragment) HWY_ATTR {
-      alignas(kCacheLine) float terms[Fragment::kSize];
-      write_each<T>(inputs.from(fragment.entry(0)), term, terms, fragment.count(), prefetcher);
-      total += fragment.sum(terms);
-    });
+    for (int64_t first = 0; first < count; first += Fragment::kSize) {
+      const auto size = static_cast<int>(std::min<int64_t>(count - first, Fragment::kSize));
+      total += sum_of_vectors<float>(size, [&](int at, auto... lanes) HWY_ATTR {
+        return inputs.template at<kLogs>(first + at, lanes...).term();
+      });
+    }
     return total;
   }
 
   template <bool kLogs, class T, class Out>
-  static HWY_NOINLINE void write(const Inputs<T> inputs, float weight, float slope, Out* gradients,
-                                 int64_t count) {
-    const auto gradient = [&](Vector<float> result, Vector<float> upstream) HWY_ATTR {
-      const Vector<float> of_score =
-          kLogs ? hn::Add(hn::Mul(unbounded_exp<float>(result), splat(weight)), upstream)
-                : hn::Mul(result, hn::Add(splat(weight), upstream));
-      return hn::Mul(of_score, splat(slope));
+  static HWY_INLINE void write(const Inputs<T> inputs, float weight, float slope, Out* gradients,
+                               int64_t count) {
+    const auto value = [&](int64_t at, auto... lanes) HWY_ATTR {
+      return inputs.template at<kLogs>(at, lanes...).gradient(splat(weight), slope);
     };
-    Prefetcher prefetcher(ahead_of(gradients), ahead_of(gradients));
-    write_each<Out>(inputs, gradient, gradients, count, prefetcher);
+    // Later rows are fetched meanwhile, if they follow as they usually do, or memory would idle.
+    constexpr int64_t kNearest = 4096;
+    const auto ahead = static_cast<std::uintptr_t>(std::max(count * int64_t{sizeof(T)}, kNearest));
+    int64_t at = 0;
+    for (; at + 2 * kStep <= count; at += 2 * kStep) {
+      for (int i = 0; i < 2 * kStep; i += kCacheLine / sizeof(T)) {
+        prefetch(reinterpret_cast<std::uintptr_t>(inputs.results + at + i) + ahead);
+        prefetch(reinterpret_cast<std::uintptr_t>(inputs.upstream + at + i) + ahead);
+      }
+      store<float>(value(at), value(at + kStep), gradients + at);
+    }
+    if (at + kStep <= count) {
+      store<float>(value(at), gradients + at);
+      at += kStep;
+    }
+    if (const auto lanes = static_cast<int>(count - at); lanes > 0)
+      store<float>(value(at, lanes), gradients + at, lanes);
+  }
+
+  // The sums of some short rows come first, or each would wait for its own.
+  template <bool kLogs, class T>
+  static HWY_NOINLINE void solve_as(const GradientProblem& problem, int64_t first, int64_t last) {
+    constexpr int kLargestBatch = 8;
+    const int64_t length = problem.length();
+    const int64_t batch = std::clamp<int64_t>(Fragment::kSize / (length + 1), 1, kLargestBatch);
+    const float slope = problem.narrow_scorer.linear_slope();
+    const auto inputs_of = [&](int64_t row) HWY_ATTR {
+      return Inputs<T>(problem, problem.x.offset(problem.rows, row),
+                       problem.upstream.offset(problem.rows, row));
+    };
+    for (; first < last; first += batch) {
+      const int64_t size = std::min(batch, last - first);
+      float weights[kLargestBatch];
+      for (int64_t i = 0; i < size; ++i)
+        weights[i] = static_cast<float>(-sum<kLogs>(inputs_of(first + i), length));
+      for (int64_t i = 0; i < size; ++i) {
+        write<kLogs>(inputs_of(first + i), weights[i], slope,
+                     problem.x_gradient.at<T>(problem.rows, first + i), length);
+      }
+    }
   }
 };
 

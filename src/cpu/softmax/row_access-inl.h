@@ -13,6 +13,7 @@
 #include "core/problems.h"
 #include "cpu/simd/fragment-inl.h"
 #include "cpu/simd/stream-inl.h"
+#include "cpu/softmax/bfloat16-inl.h"
 #include "cpu/softmax/tiles.h"
 
 HWY_BEFORE_NAMESPACE();

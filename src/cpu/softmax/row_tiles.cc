@@ -38,7 +38,7 @@ class RowSolver {
   void solve_short_rows(int64_t first, int64_t last) {
     constexpr int kLargestBatch = 8;
     const auto length = static_cast<int>(problem_.length());
-    const int pitch = round_up(length, kLanes<Real>);
+    const int pitch = round_up(length, (std::is_same_v<Kept, Real> ? 1 : 2) * kLanes<Real>);
     const int batch = std::clamp(kRowChunk / 2 / pitch, 1, kLargestBatch);
     const Score* scores[kLargestBatch];
     Real maxima[kLargestBatch];
@@ -72,7 +72,7 @@ class RowSolver {
   // Each chunk is written just before that chunk of the next row is reduced, so memory and
   // arithmetic are both busy throughout.
   void solve_long_rows(int64_t first, int64_t last, std::byte* scratch) {
-    auto* kept = reinterpret_cast<Real*>(scratch);
+    auto* kept = reinterpret_cast<Kept*>(scratch);
     const int64_t chunks = ceil_div(problem_.length(), kRowChunk);
     const bool keeps = problem_.epilogue == RowEpilogue::kSoftmax;
     State<double> states[kKeptChunks];
@@ -80,7 +80,7 @@ class RowSolver {
     for (int64_t row = first; row <= last; ++row) {
       const int64_t written = row == first || problem_.reduces() ? kNoRow : row - 1;
       for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-        Real* weights = keeps ? kept + chunk * kRowChunk : weights_;
+        Kept* weights = keeps ? kept + chunk * kRowChunk : weights_;
         if (written != kNoRow && keeps) {
           write_from_weights(written, chunk, weights, chunk_factor(states[chunk].max, state));
         } else if (written != kNoRow) {
@@ -118,6 +118,7 @@ class RowSolver {
 
  private:
   using Score = typename Rows::Score;
+  using Kept = KeptWeight<Real, Result>;
 
   HWY_INLINE const Score* scores_to_reduce(int64_t row, int64_t start, int count, Real* buffer) {
     const Score* scores = rows_.scores(row, start, count, buffer);
@@ -142,7 +143,7 @@ class RowSolver {
                                                   : exp_below(chunk_max, row.max) * inverse);
   }
 
-  HWY_NOINLINE State<double> reduce(int64_t row, int64_t chunk, Real* weights,
+  HWY_NOINLINE State<double> reduce(int64_t row, int64_t chunk, Kept* weights,
                                     int64_t written_row) {
     const int64_t start = chunk * kRowChunk;
     const int count = chunk_length(problem_, chunk);
@@ -159,7 +160,7 @@ class RowSolver {
                Normaliser<Real>::of(state, true));
   }
 
-  HWY_NOINLINE void write_from_weights(int64_t row, int64_t chunk, const Real* weights,
+  HWY_NOINLINE void write_from_weights(int64_t row, int64_t chunk, const Kept* weights,
                                        Real factor) {
     write_scaled(row, chunk * kRowChunk, chunk_length(problem_, chunk), weights, factor);
   }
@@ -209,7 +210,7 @@ class RowSolver {
   }
 
   alignas(kCacheLine) Real buffer_[kRowChunk];  // For scores that are not read where they lie.
-  alignas(kCacheLine) Real weights_[kRowChunk];
+  alignas(kCacheLine) Kept weights_[kRowChunk];
   Rows rows_;
   const RowProblem& problem_;
 };

@@ -107,6 +107,28 @@ class Backend {
 #undef SOFTFUSE_QUESTION
 #undef SOFTFUSE_ON_DEVICE
 
+  [[nodiscard]] bool fuses_loss(const ScoreSource& source, const Targets& targets,
+                                const Logits& logits) const {
+#if SOFTFUSE_WITH_CUDA
+    if (queue_) return cuda::fuses_loss(*queue_, source, targets, logits);
+#endif
+    return cpu::fuses_loss(source, targets, logits);
+  }
+
+  // Only the CPU takes scratch memory for it.
+  template <class Problem>
+  void run_fused_loss(Arena& arena, Problem& problem) const {
+    problem.logits.set_tiling(tiling(problem));
+    if (checks_.device().kind != Device::Kind::kCpu) {
+      run_fused(problem);
+      return;
+    }
+    const Arena::Loan loan(arena);
+    auto* workspace =
+        arena.take<std::byte>(static_cast<int64_t>(cpu::workspace_size(threads_, problem)));
+    if (!is_dry_run_) cpu::run(threads_, problem, workspace);
+  }
+
   // Only CUDA has these choices. The CPU packs its operands, and its tiles of logits stay in its
   // caches as they are.
 #if SOFTFUSE_WITH_CUDA
@@ -119,10 +141,6 @@ class Backend {
   template <class Problem>
   [[nodiscard]] bool prefers_logits(const Problem& problem) const {
     return queue_ && cuda::prefers_logits(*queue_, problem);
-  }
-  [[nodiscard]] bool fuses_loss(const ScoreSource& source, const Targets& targets,
-                                const Logits& logits) const {
-    return queue_ && cuda::fuses_loss(*queue_, source, targets, logits);
   }
   [[nodiscard]] bool fuses_draw(const LinearSampleProblem& problem) const {
     return queue_ && cuda::fuses_draw(*queue_, problem);
@@ -143,7 +161,6 @@ class Backend {
   static bool prefers_rows(const auto&... /*arguments*/) { return false; }
   static bool reads_transposed_x(const auto& /*problem*/) { return false; }
   static bool prefers_logits(const auto& /*problem*/) { return false; }
-  static bool fuses_loss(const auto&... /*arguments*/) { return false; }
   static bool fuses_draw(const auto& /*problem*/) { return false; }
   static bool absorbs_map(const auto& /*problem*/) { return false; }
   static void tile_fused(const auto& /*problem*/) {}

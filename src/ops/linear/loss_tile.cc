@@ -150,8 +150,7 @@ void LossTile::measure_fused(LossProblem& problem) {
     problem.bests = arena_.take<Best>(rows * left.per_row);
   }
   LinearLossProblem fused{problem, factors_, left};
-  backend_.tile_fused(fused);
-  backend_.run_fused(fused);
+  backend_.run_fused_loss(arena_, fused);
 }
 
 void LossTile::differentiate(const LossUpstream& upstream, Factor* shrink) {
@@ -178,8 +177,7 @@ void LossTile::differentiate(const LossUpstream& upstream, Factor* shrink) {
   backend_.run_map(problem);
   LinearGradientProblem fused{problem, factors_, left_,
                               as_factor(backend_, arena_, gradients_->logits, 0)};
-  backend_.tile_fused(fused);
-  backend_.run_fused(fused);
+  backend_.run_fused_loss(arena_, fused);
 }
 
 template <class Problem>
