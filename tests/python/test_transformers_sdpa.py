@@ -83,7 +83,7 @@ def test_generation(best_device):
 
 
 def test_deterministic_mode_keeps_ours(best_device):
-    model, given = patch(build("llama", best_device, torch.bfloat16)), batch(best_device)
+    model, given = patch(build("llama", best_device, torch.float16)), batch(best_device)
     assert not uses_ours(model, given)
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
@@ -93,7 +93,7 @@ def test_deterministic_mode_keeps_ours(best_device):
 
 
 def test_the_choice_is_part_of_one_graph(best_device):
-    x, graphs = torch.randn(2, 4, 9, 16, device=best_device, dtype=torch.bfloat16), []
+    x, graphs = torch.randn(2, 4, 9, 16, device=best_device, dtype=torch.float16), []
     layer = torch.nn.Identity()
     whole = torch.compile(
         attend, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
@@ -101,6 +101,16 @@ def test_the_choice_is_part_of_one_graph(best_device):
     assert torch.equal(whole(layer, x, x, x, None)[0], attend(layer, x, x, x, None)[0])
     assert "scaled_dot_product_attention" in graphs[0].code
     torch.compiler.reset()
+
+
+def test_bfloat16_is_ours_on_a_cpu_that_multiplies_it(cpu):
+    x, graphs = torch.randn(2, 4, 9, 16, dtype=torch.bfloat16), []
+    torch.compile(attend, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(
+        torch.nn.Identity(), x, x, x, None
+    )
+    torch.compiler.reset()
+    is_ours = sf._native.cpu_instruction_set() in ("avx512bf16", "amx")
+    assert ("scaled_dot_product_attention" in graphs[0].code) != is_ours
 
 
 def test_long_sequences_are_ours_on_hopper(cuda, monkeypatch):

@@ -37,6 +37,8 @@ def is_faster(query: Tensor, keys: int, is_causal: bool, dropout: float) -> bool
         return False
     is_16_bit = query.dtype.itemsize == 2
     if not query.is_cuda:  # With dropout, it stores the scores there.
+        if query.dtype == torch.bfloat16 and _has_bfloat16_products():
+            return False
         return dropout == 0 and (is_16_bit or (query.requires_grad and not is_causal))
     queries, size = query.shape[-2:]
     is_small = queries < _FEWEST_QUERIES or query.numel() * keys < _FEWEST_PRODUCTS
@@ -75,6 +77,11 @@ def attention(
 def _waits_for_the_host(query: Tensor, key: Tensor) -> bool:
     is_eager_training = query.is_cuda and query.requires_grad and not torch.compiler.is_compiling()
     return is_eager_training and query.numel() * key.shape[-2] <= _MOST_HOST_BOUND_PRODUCTS
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_bfloat16_products() -> bool:
+    return _native.cpu_instruction_set() in ("avx512bf16", "amx")
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
