@@ -21,12 +21,11 @@ __device__ __forceinline__ auto reader_for(const MatmulProblem& problem,
   }
 }
 
-// Makes a tile's weights by way of its max, and rescales the accumulator to match.
-template <class T, class Rows, class AnyProduct>
-__device__ __forceinline__ void exponentiate(Rows& rows, AnyProduct& product, int key,
+// Makes a tile's weights by way of its max, and the factors that the accumulator needs to match.
+template <class T, class Rows>
+__device__ __forceinline__ void exponentiate(Rows& rows, float (&rescales)[2], int key,
                                              const Left<T>& raw, const Left<T>* mask,
                                              float (&weights)[2][kRowSlots<T>]) {
-  float rescales[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float added[kRowSlots<T>];
@@ -34,7 +33,6 @@ __device__ __forceinline__ void exponentiate(Rows& rows, AnyProduct& product, in
     if (mask != nullptr) mask->get_row(half, added);
     rescales[half] = rows.exponentiate(half, key, weights[half], mask != nullptr ? added : nullptr);
   }
-  product.rescale(rescales);
 }
 
 template <class T, int kColumns, Form kForm, Options kOptions, class Tiles>
@@ -65,11 +63,14 @@ __device__ __forceinline__ void consume(const Block& block, Pipeline& pipeline, 
       for (int i = 0; i < kRowSlots<T>; ++i) weights[half][i] = values[i];
     };
     const bool is_whole = last - tile.key >= kDepth<T>;
+    float rescales[2];
+    bool has_new_max = false;
     // The tile is read again, so that it takes no registers on the way.
     const auto start_again = [&](const Left<T>* mask) {
       if (!is_whole && problem.masking.lengths.present())
         zero_values_from<T>(block, block.values(stage), last - tile.key);
-      exponentiate<T>(rows, product, tile.key, options.read(reader, tile, opaque(stage)), mask,
+      has_new_max = true;
+      exponentiate<T>(rows, rescales, tile.key, options.read(reader, tile, opaque(stage)), mask,
                       weights);
     };
     if (!block.adds<kOptions>() || !tile.is_partial()) {
@@ -80,8 +81,13 @@ __device__ __forceinline__ void consume(const Block& block, Pipeline& pipeline, 
     }
     options.drop(tile.key, weights);
 
+    // Each warp chooses its own way to the weights, but a warpgroup has to wait in one place.
     product.await();
     pipeline.release(multiplying);
+    if (has_new_max) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) product.acc().scale_row(half, rescales[half]);
+    }
     product.start(weights, block.values(stage));
     multiplying = stage;
   }

@@ -175,17 +175,6 @@ class Product {
     for (int i = 0; i < kColumns / 2 && kSplits; ++i) earlier_.values[i] += running_.values[i];
   }
 
-  // Rescales each row's accumulator.
-  __device__ __forceinline__ void rescale(const float* factors) {
-    cute::warpgroup_wait<0>();
-    pin(running_);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      running_.scale_row(half, factors[half]);
-      if constexpr (kSplits) earlier_.scale_row(half, factors[half]);
-    }
-  }
-
   __device__ Accumulator<float, kColumns>& acc() { return kSplits ? earlier_ : running_; }
 
  private:
