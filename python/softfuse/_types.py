@@ -21,6 +21,8 @@ class Type(NamedTuple):
 
 
 def _flag(operation: str, name: str, value: object) -> bool:
+    if isinstance(value, str):  # "highest" or "no" would count as True.
+        raise wrong_type(operation, name, value, "True or False")
     return bool(value)
 
 

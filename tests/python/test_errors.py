@@ -170,6 +170,12 @@ def test_too_many_uneven_reduced_axes_are_refused_by_name():
         sf.softmax(normal((3,) * 9)[(slice(2),) * 9], None)
 
 
+@pytest.mark.parametrize("flag", ["tf32", "return_state"])
+def test_a_word_is_no_flag(flag):
+    with pytest.raises(TypeError, match=f"{flag} is of type str; expected True or False"):
+        sf.softmax_matmul(normal((3, 5)), normal((5, 2)), **{flag: "highest"})
+
+
 def test_bad_merges():
     state = sf.softmax_state(X)
     with refused(ValueError, "merge_states: states is empty"):

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several("--length", help="row lengths, in large matrices")
     several("--shape", type=_shape, help="shapes such as 64x128256")
     add("--sweep", action="store_true", help="awkward shapes and layouts, in place of the usual")
-    add("--seed", type=int, help="with --sweep: draw other sizes, near each of its own")
+    add("--seed", type=int, help="with --sweep: draw new sizes, near the listed ones")
     add("--layout", choices=LAYOUTS, help="rows cut from longer ones, or two axes swapped")
     add("--dim", type=int, default=-1, help="the axis of each --shape")
     add("--in-place", action="store_true", help="overwrite each --shape; no peer is timed")
@@ -43,14 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--key-heads", type=_positive, help="for attention, where fewer than a --shape's heads")
     add("--page-size", type=_positive, help="for attention: softfuse reads from shuffled pages")
     add("--cache", choices=FLOAT8_TYPES, help="with --page-size: the type of the pages")
-    add("--batch-invariant", action="store_true", help="with --page-size")
+    add(
+        "--batch-invariant",
+        action="store_true",
+        help="with --page-size: the same bits in any batch",
+    )
     layer = "for the linear operations: rows, features and classes, such as 64x768x50257"
     several("--layer", type=_shape, help=layer)
     features = f"where each --shape or --length is a layer's logits' (default: {DEFAULT.features})"
     several("--features", help=features)
     add("--transposed", action="store_true", help="store a layer's weight as (features, classes)")
     add("--max-workspace", type=_positive, metavar="MIB", help="for softfuse's linear losses")
-    ignored = "the share of each 2,048 targets that linear_cross_entropy ignores"
+    ignored = "the share of targets that linear_cross_entropy ignores, as it would prompts"
     add("--ignored", type=float, default=0.0, metavar="SHARE", help=ignored)
     add("--beta", type=float, default=0.0, help="for the divergences; 0.5 is Jensen-Shannon")
     add("--tf32", action="store_true", help="lets every contender's float32 products use TF32")
@@ -61,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for softmax, a product or a linear loss, of a given size",
     )
     add("--softcap", type=_positive, help="likewise")
-    add("--causal", action="store_true", help="likewise, but for a loss")
+    add("--causal", action="store_true", help="likewise, but not for a loss")
     window = "with --causal or --mask window: those before the diagonal"
     add("--window", type=_positive, metavar="KEYS", help=window)
     mask = "likewise: a random one, a bias for each head, a boolean pattern, or packed documents"
@@ -85,6 +89,8 @@ def _positive(text: str) -> int:
 
 
 def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d+([x×]\d+)*", text):
+        raise argparse.ArgumentTypeError(f"got {text!r}; expected sizes such as 64x128256")
     return tuple(_positive(size) for size in re.split("[x×]", text))
 
 
@@ -179,8 +185,10 @@ def mistakes(flags: argparse.Namespace) -> Iterator[str]:
         yield f"--tf32 needs one of the operations {', '.join(_PRODUCTS + _LINEAR)}"
     if flags.max_workspace and operations - {*_HEADS}:
         yield f"--max-workspace needs the operation {' or '.join(_HEADS)}"
-    if flags.ignored and (operations != {"linear_cross_entropy"} or not 0 < flags.ignored < 1):
-        yield "--ignored needs the operation linear_cross_entropy, and a share under 1"
+    if flags.ignored and operations != {"linear_cross_entropy"}:
+        yield "--ignored needs the operation linear_cross_entropy"
+    if not 0 <= flags.ignored < 1:
+        yield f"--ignored is {flags.ignored:g}; expected a share from 0 to under 1"
     if (flags.requests or flags.spread or flags.logits) and operations - {*_SAMPLING}:
         yield f"--requests, --spread and --logits need the operation {' or '.join(_SAMPLING)}"
     if not 0 <= flags.beta <= 1:

@@ -30,8 +30,8 @@ __global__ __launch_bounds__(
     return Shape::template fetch<Tile::kThreads, kKeys, true>(tile, source, key, 0);
   };
 
-  const int64_t first_row = work_tile.rows.first + warps_first_row();
-  Rows rows(problem, matrix, first_row);
+  const int64_t warps_first = work_tile.rows.first + warps_first_row();
+  Rows rows(problem, matrix, warps_first);
   const RowTerms<float> terms[] = {problem.terms<float>(rows[0].index),
                                    problem.terms<float>(rows[1].index)};
   const auto end = static_cast<Key>(seen.size() > 0 ? seen.last : 0);
@@ -69,7 +69,7 @@ __global__ __launch_bounds__(
     if constexpr (kPlain) {
       __builtin_assume(!problem.dropout.active);
     } else {
-      rows.check_mask(matrix, first_row, key);
+      rows.check_mask(matrix, warps_first, key);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -152,22 +152,22 @@ __global__ __launch_bounds__(kColumnThreads, 3) void column_gradient_kernel(
 }  // namespace
 
 void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
-                          const ColumnPlan& given, Pass pass) {
+                          const ColumnPlan& plan, Pass pass) {
   // Neighbouring tiles share the sectors at their edges. Blocks that are soon done keep in step, so
   // L2 has both halves before it writes one back.
-  const bool only_writes = given.chunks > 1 && pass != Pass::kMeasure;
-  const ColumnPlan plan =
-      only_writes ? given.cut(problem.length(), problem.from_output ? 8 : 32) : given;
+  const bool only_writes = plan.chunks > 1 && pass != Pass::kMeasure;
+  const ColumnPlan own =
+      only_writes ? plan.cut(problem.length(), problem.from_output ? 8 : 32) : plan;
   const auto kernel = plain_kernel(problem, []<class T, class Formula>(T, Formula) {
     return column_gradient_kernel<T, Formula>;
   });
-  const Grid grid{.blocks = plan.blocks,
+  const Grid grid{.blocks = own.blocks,
                   .threads = kColumnThreads,
                   .shared_bytes = problem.from_output
-                                      ? plan.rows * int{sizeof(float)}
-                                      : coefficient_bytes(problem, plan.rows + plan.lanes),
+                                      ? own.rows * int{sizeof(float)}
+                                      : coefficient_bytes(problem, own.rows + own.lanes),
                   .dependent = true};
-  launch(kernel, queue, grid, problem, plan, pass);
+  launch(kernel, queue, grid, problem, own, pass);
 }
 
 }  // namespace softfuse::cuda
