@@ -120,13 +120,15 @@ void split_features(int64_t tiles, int steps, LinearPlan& plan, const DeviceLimi
 }
 
 // TMA is slow to make up rows past the last. The tensor cores read 64 all the same, and
-// what they make of the bytes that follow is never used.
+// what they make of the bytes that follow is never used. But with floats those would be the
+// weight's pieces, which other warps are writing.
 void size_x(int height, LinearPlan& plan) {
   using namespace sm90;
   const int rows = plan.splits_classes ? round_up(height, kBox) : height;
   plan.box_rows = rows / plan.x_sharers();
   plan.x_rows = round_up(rows, kWarpRows);
-  plan.x_bytes = round_up(rows * kBoxRowBytes, kSwizzleBytes);
+  const int room = plan.has_floats() ? round_up(rows, kBox) : rows;
+  plan.x_bytes = round_up(room * kBoxRowBytes, kSwizzleBytes);
 }
 
 // Gives the stages what the rest leaves.
