@@ -55,6 +55,22 @@ def test_info_names_a_missing_cublaslt(monkeypatch, capsys):
     assert "warning: libcublasLt.so.13 is missing" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("major", [12, 13])
+def test_the_cublaslt_of_the_process_is_the_only_one(tmp_path, major):
+    if not _native.built_with_cuda():
+        pytest.skip("this build has no CUDA")
+    name = f"libcublasLt.so.{major}"
+    command = ["c++", "-shared", f"-Wl,-soname,{name}", "-o", name, "-xc++", os.devnull]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    program = (
+        f"import ctypes, sys; sys.modules['torch'] = None; ctypes.CDLL('./{name}');"
+        "from softfuse import _native; assert _native.has_cublaslt();"
+        "print(open('/proc/self/maps').read())"
+    )
+    maps = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert {word for word in maps.split() if "libcublasLt" in word} == {str(tmp_path / name)}
+
+
 @pytest.mark.parametrize(("device", "lines"), [("auto", 1), ("cpu", 0)])
 def test_run_says_when_it_falls_back_to_the_cpu(monkeypatch, capsys, tmp_path, device, lines):
     monkeypatch.setattr(_native, "cuda_devices", list)

@@ -12,9 +12,19 @@
 namespace softfuse::cuda {
 namespace {
 
+void* open_version(int major, int flags) {
+  return dlopen(("libcublasLt.so." + std::to_string(major)).c_str(), RTLD_NOW | flags);
+}
+
+// The process may have one already, such as PyTorch's, and what we call is the same in both major
+// versions. Otherwise only the build's own is known to be recent enough for its GPUs.
 void* library() {
-  static void* const loaded =
-      dlopen(("libcublasLt.so." + std::to_string(CUBLAS_VER_MAJOR)).c_str(), RTLD_NOW);
+  static void* const loaded = [] {
+    for (const int major : {CUBLAS_VER_MAJOR, 13, 12}) {
+      if (void* present = open_version(major, RTLD_NOLOAD)) return present;
+    }
+    return open_version(CUBLAS_VER_MAJOR, 0);
+  }();
   return loaded;
 }
 
