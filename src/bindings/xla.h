@@ -92,10 +92,11 @@ inline void xla_call(const ffi::PackedArgs& args) {
                 [&](int buffer) { return args[1 + buffer].cast<DLTensor*>()->data; });
 }
 
-// (description, whether it is for CUDA). XLA's buffers will be aligned and apart, like these.
+// (description, the CUDA device or None). XLA's buffers will be aligned and apart, like these.
 inline std::int64_t xla_workspace_size(const ffi::PackedArgs& args) {
   constexpr unsigned kAddressBits = 48;
-  const DLDevice device{args[1].cast<bool>() ? kDLCUDA : kDLCPU, 0};
+  const auto gpu = args[1].as<int>();
+  const DLDevice device{gpu ? kDLCUDA : kDLCPU, gpu.value_or(0)};
   return static_cast<std::int64_t>(workspace_size([&](const Context& context) {
     run_described(args[0].cast<std::string>(), device, context, [](int buffer) {
       return std::bit_cast<void*>(static_cast<std::uintptr_t>(1 + buffer) << kAddressBits);

@@ -1,6 +1,7 @@
 """JAX arrays, beside the same calls on tensors, which other tests hold to float64."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -356,3 +357,15 @@ def test_a_target_out_of_range(place):
             losses()
     else:
         np.testing.assert_allclose(losses(), [np.log(3), np.nan], rtol=1e-6)
+
+
+def test_scratch_memory_serves_each_kind_of_gpu_that_the_process_has(monkeypatch):
+    from softfuse._frameworks.jax import xla
+
+    kinds = {2: "L4", 3: "H100", 5: "L4"}
+    gpus = [SimpleNamespace(local_hardware_id=n, device_kind=kind) for n, kind in kinds.items()]
+    monkeypatch.setattr(jax, "local_devices", lambda **_: gpus)
+    sizes = {2: 16, 3: 48}
+    monkeypatch.setattr(xla._native, "xla_workspace_size", lambda _, gpu: sizes.pop(gpu))
+    assert xla.workspace_size("", is_cuda=True) == 48
+    assert not sizes

@@ -44,8 +44,15 @@ def describe(kernel: Kernel, given: Given, results: Sequence[Any]) -> str:
 
 
 def workspace_size(description: str, is_cuda: bool) -> int:
-    """Also checks the arguments."""
-    return int(_native.xla_workspace_size(description, is_cuda))
+    """Enough for any GPU that the program may be given to. Also checks the arguments."""
+    gpus = _one_gpu_of_each_kind() if is_cuda else [None]
+    return max(int(_native.xla_workspace_size(description, gpu)) for gpu in gpus)
+
+
+def _one_gpu_of_each_kind() -> list[int]:
+    """Only this process's own: planning for a GPU makes a context on it."""
+    gpus = jax.local_devices(backend="gpu")
+    return list({gpu.device_kind: gpu.local_hardware_id for gpu in reversed(gpus)}.values())
 
 
 def emit(kernel: Kernel, given: Given, results: Sequence[Any], is_cuda: bool) -> list[Any]:
