@@ -56,13 +56,13 @@ def execute(arguments: argparse.Namespace) -> None:
             with console.status(f"{operation}, {dtype}, {case.label}"):
                 group.append(measure(case, device, threads, arguments.peers))
         console.print(report.table(group))
+        for line in report.laggards(group) if arguments.sweep else ():
+            console.print(f"softfuse is behind on {line}")
         groups.append(group)
 
     results = [result for group in groups for result in group]
     for line in sorted({f"{name}: {why}" for r in results for name, why in r.excluded.items()}):
         console.print(f"not timed everywhere, {line}")
-    for line in report.laggards(results) if arguments.sweep else ():
-        console.print(f"softfuse is behind on {line}")
     if json_to_stdout:
         print(report.to_json(machine, results))
     elif arguments.json:
