@@ -70,6 +70,7 @@ add_library(softfuse_objects OBJECT
   src/cuda/attention/backward_plan.cc
   src/cuda/attention/decode_plan.cc
   src/cuda/attention/plan.cc
+  src/cuda/caps.cc
   src/cuda/linear/plan.cc
   src/cuda/loss/plan.cc
   src/cuda/matmul/plan.cc

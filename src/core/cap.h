@@ -28,6 +28,8 @@ class Cap {
   }
 
   void set(std::string_view name) { level_.store(parse(name), std::memory_order_relaxed); }
+  // The environment counts again.
+  void reset() { level_.store(kUnread, std::memory_order_relaxed); }
 
  private:
   static constexpr int kUnread = -1;

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "cuda/backend.h"
+#include "cuda/caps.h"
 #include "cuda/common/status.h"
 #include "cuda/sm90/occupancy.h"
 #include "cuda/softmax/kernels.h"
@@ -51,7 +52,7 @@ Machine& machine() {
 }
 
 bool takes_hopper_path(int capability) {
-  return kWithHopper && capability == kHopperCapability && path_cap().level() > 0;
+  return kWithHopper && capability == kHopperCapability && allows_hopper_path();
 }
 
 // `device` is current.
@@ -73,12 +74,7 @@ DeviceLimits limits_of(int device) {
       if (cluster > 1) sm90::count_clusters(gpu.limits);
     }
   });
-  DeviceLimits limits = gpu.limits;
-  if (!takes_hopper_path(gpu.capability)) {
-    limits.largest_cluster = 1;
-    limits.dependent_launch = false;
-  }
-  return limits;
+  return capped(gpu.limits);
 }
 
 }  // namespace

@@ -9,9 +9,9 @@ if(NOT GTest_FOUND)
 endif()
 
 add_executable(softfuse_tests
-  api_test.cc attention_plan_test.cc attention_test.cc kernels_test.cc linear_loss_test.cc
-  linear_plan_test.cc linear_test.cc logit_tiles_test.cc matmul_test.cc plan_test.cc sample_test.cc
-  training_test.cc workspace_test.cc)
+  api_test.cc attention_plan_test.cc attention_test.cc caps_test.cc kernels_test.cc
+  linear_loss_test.cc linear_plan_test.cc linear_test.cc logit_tiles_test.cc matmul_test.cc
+  plan_test.cc sample_test.cc training_test.cc workspace_test.cc)
 target_link_libraries(softfuse_tests PRIVATE softfuse_objects GTest::gtest_main)
 target_precompile_headers(softfuse_tests PRIVATE ${standard_headers} <random> <gtest/gtest.h>)
 

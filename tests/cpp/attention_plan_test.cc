@@ -55,7 +55,7 @@ TEST(AttentionPlan, DecodingHasRoomForWhateverTheDeviceLists) {
     const int room = 1 + trial * 53 % 3000;
     PagedProblem problem = decoding(sequences, 1 + trial % 40, int64_t{room} * kDecodeKeys, 128);
     problem.is_invariant = trial % 3 == 0;
-    const DecodePlan plan = plan_decoding(problem, trial % 2 == 0 ? kH100 : kRtx3060);
+    const DecodePlan plan = plan_decoding(problem, kGpus.at(trial % kGpus.size()));
     if (!plan.is_listed) continue;
     const auto tiles_of = [&](int i) { return i % (1 + trial % 7) == 0 ? room : i % room; };
     int64_t all = 0;
@@ -80,7 +80,7 @@ TEST(AttentionPlan, MlaFitsEveryDeviceIfItsValuesLieInItsKeys) {
   problem.v.first.columns = 512;
   EXPECT_EQ(plan_decoding(problem, kRtx3060).tiles, 0);
   problem.k.first.data = problem.v.first.data;
-  for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+  for (const DeviceLimits& device : kGpus) {
     const DecodePlan plan = plan_decoding(problem, device);
     EXPECT_GT(plan.tiles, 0);
     EXPECT_LE(plan.shared_bytes, device.shared_per_block);
@@ -115,7 +115,7 @@ TEST(AttentionPlan, EveryBlockOfKeysIsClaimedOnceAndAfterThoseBeforeIt) {
     problem.fold.summed.count = 1 + trial % 5;
     problem.masking.banded = trial % 2 == 0;
     problem.masking.total = problem.length();
-    const BackwardPlan plan = backward_plan(problem, trial % 4 < 2 ? kH100 : kA100);
+    const BackwardPlan plan = backward_plan(problem, kGpus.at(trial / 2 % kGpus.size()));
     std::vector<int> claimed(problem.fold.kept.count);
     for (unsigned index = 0; index < plan.work_tiles; ++index) {
       const auto [key_head, block, part] = plan.work_tile(index);
@@ -131,7 +131,7 @@ TEST(AttentionPlan, TheBackwardPassNeedsLittleBesideOneFloatForEachOfQ) {
   for (const int64_t queries : {1, 300, 4096, 1 << 20}) {
     auto problem = head<AttentionGradientProblem>(queries, 1 << 20, 128);
     problem.fold.kept.count = 8;
-    for (const DeviceLimits& device : {kH100, kA100}) {
+    for (const DeviceLimits& device : kGpus) {
       EXPECT_LT(backward_plan(problem, device).bytes, 8 * queries * 129 * sizeof(float) + kSlack)
           << queries;
     }
@@ -225,7 +225,7 @@ TEST(AttentionPlan, EverySizeFitsEveryDevice) {
   for (int trial = 0; trial < 4 * 320; ++trial) {
     const auto dtype = static_cast<DType>(trial % 4);
     const int64_t size = trial / 4 + 1;
-    for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+    for (const DeviceLimits& device : kGpus) {
       const auto fits = [&](const auto& problem) {
         const MatmulPlan plan = plan_attention(problem, device);
         return plan.shared_bytes + (plan.hopper ? kKiB : 0) <= device.shared_per_block &&

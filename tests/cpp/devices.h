@@ -1,6 +1,9 @@
 // GPUs to plan for.
 #pragma once
 
+#include <array>
+
+#include "cuda/caps.h"
 #include "cuda/softmax/plan.h"
 
 namespace softfuse::cuda {
@@ -12,7 +15,6 @@ inline constexpr DeviceLimits kH100{.multiprocessors = 132,
                                     .dependent_launch = true,
                                     .cooperative_launch = true,
                                     .clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
-inline constexpr DeviceLimits kA100{108, 164 * kKiB, 163 * kKiB, 1, false, true};
-inline constexpr DeviceLimits kRtx3060{28, 100 * kKiB, 99 * kKiB, 1, false, true};
+inline constexpr std::array kGpus{kH100, kA100, kRtx3060, kL4, kB200, kRtx5090};
 
 }  // namespace softfuse::cuda

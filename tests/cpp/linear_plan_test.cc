@@ -169,11 +169,19 @@ TEST(LinearPlan, EveryShapeFitsEveryDevice) {
       return plan.shared_bytes + kKiB <= device.shared_per_block && plan.stages >= 2 &&
              plan.cluster <= device.largest_cluster && plan.tiling.columns % plan.columns == 0;
     };
-    for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+    for (const DeviceLimits& device : kGpus) {
       ASSERT_TRUE(fits(std::type_identity<LinearProblem>(), device)) << trial;
       ASSERT_TRUE(fits(std::type_identity<LinearTopKProblem>(), device)) << trial;
       ASSERT_TRUE(fits(std::type_identity<ProductProblem>(), device)) << trial;
     }
+  }
+}
+
+TEST(LinearPlan, FloatRowsAreReadWithinTheirOwnRoom) {
+  for (int rows = 9; rows <= 130; ++rows) {
+    const LinearPlan plan = plan_linear(layer(rows, 512, 32'000, DType::kFloat32), kH100);
+    ASSERT_TRUE(plan.hopper);
+    EXPECT_GE(plan.x_bytes, round_up(plan.x_rows, sm90::kBox) * sm90::kBoxRowBytes) << rows;
   }
 }
 

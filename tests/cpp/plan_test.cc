@@ -96,7 +96,7 @@ TEST(Plan, TransposedRowsAreReadOnceIfAClusterHoldsThem) {
 }
 
 TEST(Plan, TransposedRowsAreCoveredAndFitEveryDevice) {
-  for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+  for (const DeviceLimits& device : kGpus) {
     for (int64_t length = 16; length < 20'000; ++length) {
       const TransposedPlan plan = transposed_plan(length, device);
       ASSERT_EQ(ceil_div(length, plan.entries), plan.slices) << length;
@@ -183,7 +183,7 @@ TEST(Plan, EveryShapeFitsItsDeviceAndKeepsItsSummationTree) {
     RowProblem one_row = problem;
     one_row.rows = {};
     const Plan alone = plan_rows(one_row, kH100);
-    for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+    for (const DeviceLimits& device : kGpus) {
       const Plan plan = plan_rows(problem, device);
       ASSERT_LE(plan.shared_bytes, device.shared_per_block) << length;
       ASSERT_LE(plan.threads, kMaxSliceThreads) << length;
@@ -226,7 +226,7 @@ TEST(MatmulPlan, HopperTakesWhatTmaCanReach) {
 }
 
 TEST(MatmulPlan, SmallMatricesGetAWarpEach) {
-  for (const DeviceLimits& device : {kH100, kA100}) {
+  for (const DeviceLimits& device : kGpus) {
     EXPECT_TRUE(plan_matmul(product(DType::kBFloat16, 16, 16, 64), device).small);
     EXPECT_TRUE(plan_matmul(product(DType::kFloat32, 49, 49, 32), device).small);
     EXPECT_FALSE(plan_matmul(product(DType::kBFloat16, 64, 64, 256), device).small);
@@ -288,7 +288,7 @@ TEST(MatmulPlan, PanelsAreForWideValuesAndOfBoundedSize) {
 }
 
 TEST(MatmulPlan, EveryKernelFitsEveryDevice) {
-  for (const DeviceLimits& device : {kH100, kA100, kRtx3060}) {
+  for (const DeviceLimits& device : kGpus) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
       for (const int64_t d : {8, 64, 128, 4096}) {
         const auto fits = [&](const auto& problem) {

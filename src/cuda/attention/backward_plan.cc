@@ -7,6 +7,8 @@ namespace softfuse::cuda {
 namespace {
 
 constexpr std::size_t kLine = 128;
+// Of the accumulators' copies, which would otherwise grow with the GPU.
+constexpr int64_t kMostCopiedBytes = 36 << 20;
 
 // How many tiles of rows a work tile takes on average. With packing or a mask it is a guess.
 int64_t mean_visits(const AttentionGradientProblem& problem) {
@@ -43,10 +45,15 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, const Matmul
   constexpr int64_t kVisitsApart = 4;
   const Tiling& tiling = problem.tiling;
   const int64_t key_heads = problem.fold.kept.count;
+  const int64_t columns = kernel.hopper ? tiling.columns : round_up(problem.depth(), kWarpRows);
+  accumulator_terms = static_cast<int>(tiling.rows * columns);
+  const int64_t tile_bytes = int64_t{accumulator_terms} * (problem.wide ? 8 : 4);
+
   const int64_t wanted = ceil_div(kVisitsApart * tiling.slots, all_tiles);
   // Beyond this, adding up the copies would take longer than the turns that they save.
   const auto most = static_cast<int64_t>(std::sqrt(2.0 * blocks));
   copies = power_of_two_above(std::min(wanted, most));
+  while (copies > 1 && tile_bytes * all_tiles * copies > kMostCopiedBytes) copies /= 2;
 
   const int64_t apart = ceil_div(kVisitsApart * tiling.slots, mean_visits(problem) * parts);
   const int64_t balanced =
@@ -58,9 +65,6 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, const Matmul
   runs = ceil_div(blocks, run);
   work_tiles = static_cast<unsigned>(key_heads * runs * run * parts);
 
-  const int64_t columns = kernel.hopper ? tiling.columns : round_up(problem.depth(), kWarpRows);
-  accumulator_terms = static_cast<int>(tiling.rows * columns);
-
   const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(workspace) % kLine;
   claimed = reinterpret_cast<unsigned*>(workspace + skipped);
   bytes = 2 * kLine;  // Its own, and what may be skipped.
@@ -70,7 +74,7 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, const Matmul
   zeroed_bytes = bytes - kLine;
   place(tiles, all_tiles);
   place(tile_rows, kernel.hopper && !has_pieces(kernel) ? 0 : all_tiles);
-  place(accumulators, all_copies * accumulator_terms * (problem.wide ? 8 : 4));
+  place(accumulators, all_copies * tile_bytes);
 }
 
 sm90::HopperBackwardPlan::HopperBackwardPlan(const AttentionGradientProblem& problem,

@@ -344,10 +344,4 @@ std::string_view name_of(Kernel kernel) {
   return kNames.at(static_cast<std::size_t>(kernel));
 }
 
-Cap& path_cap() {
-  static constexpr std::array<std::string_view, 2> kPaths{"portable", "hopper"};
-  static Cap cap("SOFTFUSE_CUDA_PATH", kPaths);
-  return cap;
-}
-
 }  // namespace softfuse::cuda

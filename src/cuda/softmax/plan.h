@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <string_view>
 
-#include "core/cap.h"
 #include "core/problems.h"
 #include "cuda/common/limits.h"
 #include "cuda/softmax/tuning.h"
@@ -109,8 +108,5 @@ std::size_t chunk_workspace(const RowProblem& problem, int64_t chunks);
 Plan plan_rows(const RowProblem& problem, const DeviceLimits& device, const Tuning& tuning = {});
 
 std::string_view name_of(Kernel kernel);
-
-// Level 0 is the portable path, and 1 is Hopper's.
-Cap& path_cap();
 
 }  // namespace softfuse::cuda

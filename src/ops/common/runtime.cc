@@ -3,7 +3,7 @@
 #include "core/problems.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
-#include "cuda/softmax/plan.h"
+#include "cuda/caps.h"
 #include "ops/common/backend.h"
 #include "ops/common/checks.h"
 
