@@ -284,7 +284,7 @@ def test_no_failure_is_swallowed(best_device, monkeypatch, error):
     with pytest.raises(error):
         result.sum().backward()
     with pytest.raises(error):
-        eager.normalise(fail, x.detach(), -1)
+        eager.normalise(fail, x.detach(), -1, None)
 
 
 def test_a_growing_cache_is_planned_once():

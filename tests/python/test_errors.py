@@ -98,6 +98,8 @@ def test_bad_input(x, error, message):
     ("options", "error", "message"),
     [
         ({"out": np.ones((4, 3))}, ValueError, "out has shape (4, 3); expected (3, 4)"),
+        ({"out": np.ones((4, 3), "f4")}, ValueError, "out has shape (4, 3); expected (3, 4)"),
+        ({"out": np.ones(12, "f4")}, ValueError, "out has shape (12,); expected (3, 4)"),
         ({"out": np.ones((3, 4), int)}, TypeError, "out has type int64"),
         ({"out": np.ones((3, 4), ">f4")}, TypeError, "out has type >f4"),
         ({"out": [0]}, TypeError, "out is of type list; expected a NumPy array"),

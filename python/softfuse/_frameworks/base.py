@@ -16,8 +16,8 @@ from softfuse._types import word
 # Both are by the exact type of the first array, and give None for a call that they do not serve.
 # (operator, the caller's values, accept): the results, in little host time.
 EAGER: dict[type, Callable[..., Sequence[Any] | None]] = {}
-# (function of out, x and dim; x; dim): softmax or log_softmax without options, in even less.
-SHORTCUTS: dict[type, Callable[[Function, Any, Any], Any]] = {}
+# (function of out, x and dim; x; dim; out): softmax or log_softmax without options, in even less.
+SHORTCUTS: dict[type, Callable[[Function, Any, Any, Any], Any]] = {}
 
 FLOAT_TYPES = "float16, bfloat16, float32 or float64"
 _KINDS = {"b": "booleans", "i": "integers", "f": "floating-point numbers"}

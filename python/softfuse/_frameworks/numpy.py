@@ -1,5 +1,6 @@
 """NumPy arrays, with bfloat16 and float8 from ml_dtypes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +18,14 @@ _BUILT_IN_FLOATS = frozenset(np.dtype(name) for name in ("float16", "float32", "
 _STAND_INS = {"bfloat16": np.uint16, "float8_e4m3fn": np.uint8, "float8_e5m2": np.int8}
 
 
+@functools.lru_cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out anew each time, which takes longer than a small kernel."""
+    return dtype.name
+
+
 def is_float_type(dtype: np.dtype[Any]) -> bool:
-    return dtype in _BUILT_IN_FLOATS or (dtype.name == "bfloat16" and dtype.isnative)
+    return dtype in _BUILT_IN_FLOATS or (_name_of(dtype) == "bfloat16" and dtype.isnative)
 
 
 def not_real(operation: str, name: str, array: Any) -> TypeError:
@@ -83,7 +90,7 @@ class NumpyFramework(Framework):
     def float_type(self, operation: str, dtype: Any) -> str:
         try:
             if is_float_type(result := np.dtype(dtype)):
-                return str(result.name)
+                return _name_of(result)
         except TypeError:
             pass
         raise TypeError(f"{operation}: dtype is {dtype!r}; expected NumPy's {FLOAT_TYPES}")
@@ -128,17 +135,20 @@ class NumpyFramework(Framework):
         if not isinstance(value, self.array_class):
             return value
         array: Any = value
-        if array.dtype not in _BUILT_IN_FLOATS and array.dtype.name in _STAND_INS:
-            array = array.view(_STAND_INS[array.dtype.name])
+        if (stand_in := _STAND_INS.get(_name_of(array.dtype))) is not None:
+            array = array.view(stand_in)
         return tvm_ffi.from_dlpack(self.capsule(array))
 
 
-def _normalise(function: Function, x: Any, dim: object) -> Any:
+def _normalise(function: Function, x: Any, dim: object, out: Any) -> Any:
     is_axis = -x.ndim <= dim < x.ndim if type(dim) is int else dim is None and x.ndim > 0
     # carray: row-major, aligned and writable, as tvm-ffi's own export needs.
     if not (is_axis and x.flags.carray and x.dtype in _BUILT_IN_FLOATS):
         return None
-    out = np.empty_like(x)
+    if out is None:
+        out = np.empty_like(x)
+    elif not (type(out) is np.ndarray and out.flags.carray and out.dtype == x.dtype):
+        return None
     function(None, None, out, x, dim)
     return out
 

@@ -56,9 +56,9 @@ def softmax(
                 [0.5000, 0.5000]])
     """
     drops = type(dropout) is not float or dropout != 0.0
-    if state is None and dtype is None and out is None and axis is UNSET and not drops:
+    if state is None and dtype is None and axis is UNSET and not drops:
         shortcut = None if score else SHORTCUTS.get(type(x))
-        result: ArrayT | None = shortcut(_PLAIN_SOFTMAX, x, dim) if shortcut else None
+        result: ArrayT | None = shortcut(_PLAIN_SOFTMAX, x, dim, out) if shortcut else None
         if result is not None:
             return result
         given: Given = {"x": x, "dim": dim}  # Each further value would cost host time.
@@ -90,9 +90,9 @@ def log_softmax(
         >>> sf.log_softmax(torch.tensor([0.0, 0.0, -200.0]))
         tensor([  -0.6931,   -0.6931, -200.6931])
     """
-    if state is None and dtype is None and out is None and axis is UNSET and not score:
+    if state is None and dtype is None and axis is UNSET and not score:
         shortcut = SHORTCUTS.get(type(x))
-        result: ArrayT | None = shortcut(_PLAIN_LOG_SOFTMAX, x, dim) if shortcut else None
+        result: ArrayT | None = shortcut(_PLAIN_LOG_SOFTMAX, x, dim, out) if shortcut else None
         if result is not None:
             return result
     given = _given("log_softmax", x, dim, axis, state, dtype)

@@ -156,9 +156,9 @@ def _plan(operator: Operator, given: Given, accept: Accept | None) -> _Plan | No
     return _Plan(plans.with_autograd(operator, accepted, passed), pick, is_step=True)
 
 
-def normalise(function: Function, x: Tensor, dim: object) -> Tensor | None:
+def normalise(function: Function, x: Tensor, dim: object, into: object) -> Tensor | None:
     """softmax or log_softmax without options, where a look-up would add a third to the time."""
-    if x.requires_grad or type(dim) is not int or has_mode() or x.is_neg():
+    if into is not None or x.requires_grad or type(dim) is not int or has_mode() or x.is_neg():
         return None
     try:
         dtype = x.dtype
