@@ -19,6 +19,7 @@
 #define HWY_TARGET_INCLUDE "cpu/maps.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
+#include "cpu/loss/plain_losses-inl.h"
 #include "cpu/simd/fragment-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -69,6 +70,11 @@ void solve_work_tiles(const Map& map, int64_t first, int64_t last) {
   if constexpr (std::is_same_v<Map, SumMap>) {
     if (has_adjacent_sums(map)) {
       add_adjacent_sums(map, first, last);
+      return;
+    }
+  } else if constexpr (std::is_same_v<Map, LossProblem>) {
+    if (PlainLosses::serves(map)) {
+      PlainLosses::solve(map, first, last);
       return;
     }
   }

@@ -362,7 +362,7 @@ struct GradientProblem : ScoreSource {
     } else {
       const double hard = -from * (1 - targets.smoothing);
       hit = hard * target.weight;
-      excess = from * weighted(2 * targets.z_loss, logsumexp_of(own));
+      if (targets.z_loss != 0) excess = from * (2 * targets.z_loss * logsumexp_of(own));
       // Otherwise the mass is the target's weight, but rounded. A shard lacks another's target.
       if (targets.smoothing > 0 || target.index < 0) excess += from * extra + hit;
       if (targets.probabilities.present()) result.direct = static_cast<Real>(hard);

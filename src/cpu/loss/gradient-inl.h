@@ -58,42 +58,54 @@ HWY_INLINE Vector<float> target_gradient(const Coefficients<float>& with, float 
   return splat(with.at_target(score, hn::GetLane(usual)));
 }
 
-// On the arrays where they lie, which may be the same.
+// On the arrays where they lie, which may be the same. The target is counted from `scores`.
 template <class T, class Out>
-HWY_NOINLINE void apply_proportionally(const GradientProblem& problem,
-                                       const GradientProblem::Row<float>& row,
-                                       const Coefficients<float>& with, Span span) {
-  const T* scores = reinterpret_cast<const T*>(problem.x.data) + (row.x_offset + span.first);
-  Out* gradients =
-      reinterpret_cast<Out*>(problem.x_gradient.data) + (row.gradient_offset + span.first);
-  const int64_t target = with.target - span.first;
-  const bool has_target = target >= 0 && target < span.size();
+HWY_INLINE void apply_proportionally(const T* scores, Out* gradients, int count,
+                                     const Coefficients<float>& with, int64_t target) {
+  constexpr int kAhead = 2 * Fragment::kSize;
+  const bool has_target = target >= 0 && target < count;
   const auto at_target = target_gradient(with, has_target ? widen(scores[target]) : 0);
   const auto max = splat(with.max);
   const auto factor = splat(with.inverse_sum * with.weight);
-  std::uintptr_t read = fragment_after(problem.x, row.x_offset, span.first + Fragment::kSize);
-  std::uintptr_t written =
-      fragment_after(problem.x_gradient, row.gradient_offset, span.first + Fragment::kSize);
-  transform<float>(scores, gradients, static_cast<int>(span.size()),
-                   [&](Vector<float> score) HWY_ATTR {
-                     prefetch(std::exchange(read, read + kLanes<float> * sizeof(T)));
-                     prefetch(std::exchange(written, written + kLanes<float> * sizeof(Out)));
-                     return proportional_gradient<Out>(score, max, factor);
-                   });
+  auto read = reinterpret_cast<std::uintptr_t>(scores) + kAhead * sizeof(T);
+  auto written = reinterpret_cast<std::uintptr_t>(gradients) + kAhead * sizeof(Out);
+  transform<float>(scores, gradients, count, [&](Vector<float> score) HWY_ATTR {
+    prefetch(std::exchange(read, read + kLanes<float> * sizeof(T)));
+    prefetch(std::exchange(written, written + kLanes<float> * sizeof(Out)));
+    return proportional_gradient<Out>(score, max, factor);
+  });
   if (has_target) store<float>(at_target, gradients + target, 1);
+}
+
+// Whether that serves the problem's rows whose gradients are proportional.
+inline bool has_plain_rows(const GradientProblem& problem) {
+  return has_plain_gradients(problem) && problem.is_contiguous(problem.x) &&
+         problem.is_contiguous(problem.x_gradient) &&
+         (problem.x.dtype == DType::kFloat32 || problem.x.dtype == problem.x_gradient.dtype);
+}
+
+// Calls `visit(scores, gradients)` with such a problem's two arrays.
+template <class Visit>
+HWY_INLINE void with_plain_rows(const GradientProblem& problem, const Visit& visit) {
+  with_element<float>(problem.x_gradient.dtype, [&]<class Out>(Out /*element*/) HWY_ATTR {
+    auto* gradients = reinterpret_cast<Out*>(problem.x_gradient.data);
+    if (problem.x.dtype == DType::kFloat32) {
+      visit(reinterpret_cast<const float*>(problem.x.data), gradients);
+    } else {
+      visit(reinterpret_cast<const Out*>(problem.x.data), gradients);
+    }
+  });
 }
 
 template <class Real>
 HWY_INLINE double apply(const GradientProblem& problem, const GradientProblem::Row<Real>& row,
                         const Coefficients<Real>& with, Span span) {
   if constexpr (std::is_same_v<Real, float>) {
-    const bool is_float = problem.x.dtype == DType::kFloat32;
-    if (has_plain_gradients(problem) && is_proportional(with) && span.size() > 0 &&
-        problem.is_contiguous(problem.x) && problem.is_contiguous(problem.x_gradient) &&
-        (is_float || problem.x.dtype == problem.x_gradient.dtype)) {
-      with_element<float>(problem.x_gradient.dtype, [&]<class Out>(Out /*element*/) HWY_ATTR {
-        (is_float ? apply_proportionally<float, Out> : apply_proportionally<Out, Out>)(problem, row,
-                                                                                       with, span);
+    if (has_plain_rows(problem) && is_proportional(with) && span.size() > 0) {
+      with_plain_rows(problem, [&](const auto* scores, auto* gradients) HWY_ATTR {
+        apply_proportionally(scores + (row.x_offset + span.first),
+                             gradients + (row.gradient_offset + span.first),
+                             static_cast<int>(span.size()), with, with.target - span.first);
       });
       return 0;
     }

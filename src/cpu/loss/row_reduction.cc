@@ -77,12 +77,33 @@ HWY_INLINE void reduce_from_output(const GradientProblem& problem, Pass pass, in
   }
 }
 
+// Whole rows. A short one would take less time than asking what the problem is like.
+HWY_NOINLINE void apply_to_plain_rows(const GradientProblem& problem, int64_t first, int64_t last) {
+  const auto length = static_cast<int>(problem.length());
+  with_plain_rows(problem, [&](const auto* scores, auto* gradients) HWY_ATTR {
+    for (int64_t row = first; row < last; ++row) {
+      const Coefficients<float>& with = problem.kept<float>(row);
+      if (is_proportional(with)) {
+        apply_proportionally(scores + problem.x.offset(problem.rows, row),
+                             gradients + problem.x_gradient.offset(problem.rows, row), length, with,
+                             with.target);
+      } else {
+        apply_generally(problem, problem.reduce_row<float>(row), with, {0, length});
+      }
+    }
+  });
+}
+
 template <class Problem>
 void reduce_chunks(const Problem& problem, Pass pass, int64_t first, int64_t last) {
   const int64_t per_row = problem.chunks.per_row;
   if constexpr (std::is_same_v<Problem, GradientProblem>) {
     if (ColumnGradients::serves(problem, pass)) {
       ColumnGradients::solve(problem, first, last);
+      return;
+    }
+    if (has_plain_rows(problem) && per_row == 1 && !problem.targets.order.present()) {
+      apply_to_plain_rows(problem, first, last);
       return;
     }
     if (FromOutput::serves(problem)) {

@@ -145,6 +145,14 @@ HWY_INLINE void store(Vector<Real> first, Vector<Real> second, T* target) {
   }
 }
 
+// Calls `visit(at)` for each whole vector, and `visit(at, lanes)` for the rest.
+template <class Real, class Visit>
+HWY_INLINE void across(int count, const Visit& visit) {
+  int at = 0;
+  for (; at + kLanes<Real> <= count; at += kLanes<Real>) visit(at);
+  if (at < count) visit(at, count - at);
+}
+
 // target[i] = function(source[i]); the two may be one array.
 template <class Real, class In, class Out, class Function>
 HWY_INLINE void transform(const In* source, Out* target, int count, const Function& function) {

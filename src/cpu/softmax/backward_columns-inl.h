@@ -65,14 +65,6 @@ class ColumnGradients {
     }
   };
 
-  // Calls `visit(at)` for each whole vector, and `visit(at, lanes)` for the rest.
-  template <class Visit>
-  static HWY_INLINE void across(int count, const Visit& visit) {
-    int at = 0;
-    for (; at + kStep <= count; at += kStep) visit(at);
-    if (at < count) visit(at, count - at);
-  }
-
   template <bool kLogs, class T>
   static HWY_NOINLINE void from_output(const GradientProblem& problem, int64_t first, int count) {
     constexpr int kChain = 16;  // Entries that are added up in float.
@@ -91,7 +83,7 @@ class ColumnGradients {
     for (int64_t done = 0; done < problem.length(); done += kChain) {
       std::fill_n(sums, padded, 0.0F);
       for (int64_t entry = done; entry < std::min(done + kChain, problem.length()); ++entry) {
-        across(count, [&](int at, auto... lanes) HWY_ATTR {
+        across<float>(count, [&](int at, auto... lanes) HWY_ATTR {
           store<float>(hn::Add(load<float>(sums + at), read(entry, at, lanes...).term()),
                        sums + at);
         });
@@ -101,7 +93,7 @@ class ColumnGradients {
     for (int i = 0; i < padded; ++i) sums[i] = static_cast<float>(-totals[i]);
     const float slope = problem.narrow_scorer.linear_slope();
     for (int64_t entry = 0; entry < problem.length(); ++entry) {
-      across(count, [&](int at, auto... lanes) HWY_ATTR {
+      across<float>(count, [&](int at, auto... lanes) HWY_ATTR {
         store<float>(read(entry, at, lanes...).gradient(load<float>(sums + at), slope),
                      gradients.at(entry, at), lanes...);
       });
@@ -134,7 +126,7 @@ class ColumnGradients {
       if (has_target(i)) at_targets[i] = widen(scores.first[with[i].target * scores.step + i]);
     }
     for (int64_t entry = 0; entry < problem.length(); ++entry) {
-      across(count, [&](int at, auto... lanes) HWY_ATTR {
+      across<float>(count, [&](int at, auto... lanes) HWY_ATTR {
         const auto gradient =
             proportional_gradient<T>(load<float>(scores.at(entry, at), lanes...),
                                      load<float>(maxima + at), load<float>(factors + at));

@@ -29,10 +29,7 @@ class ColumnChunk {
     if (problem.temperature.present() || problem.masking.given) {
       read_row_by_row();
     } else {
-      for_each_line(problem.x, [&](const Line& line, Real* values) {
-        gather(line, values, tile_.rows);
-        std::fill(values + tile_.rows, values + kColumns, Real{0});
-      });
+      read();
       if (problem.has_score_options()) score_all_alike();
     }
     for (int column = 0; column < tile_.rows && problem.left_out.present(); ++column) {
@@ -43,67 +40,191 @@ class ColumnChunk {
 
   [[nodiscard]] const ColumnTile& tile() const { return tile_; }
 
-  void reduce(State<double>* states) const {
+  void reduce(State<double>* states) {
     for (int first = 0; first < tile_.rows; first += kStep) {
-      Vector<Real> max = at(0, first);
-      for (int entry = 1; entry < length_; ++entry) max = hn::Max(max, at(entry, first));
-      WeightSum<Real> sum(hn::IfThenZeroElse(hn::Eq(max, splat(-kInfinity<Real>)), max));
-      Vector<Real> weight;
-      for (int entry = 0; entry < length_; ++entry) sum.add(sum.term(at(entry, first), weight));
-
-      std::array<Real, kStep> maxima, ties, rests;  // NOLINT(readability-isolate-declaration)
-      store<Real>(max, maxima.data());
-      store<Real>(sum.ties(), ties.data());
-      store<Real>(sum.rest(), rests.data());
-      for (int lane = 0; lane < std::min(kStep, tile_.rows - first); ++lane) {
-        states[first + lane] = {
-            .max = std::isnan(rests[lane])
-                       ? max_of_special(values_ + first + lane, length_, kColumns)
-                       : maxima[lane],
-            .sum = {.ties = ties[lane], .rest = rests[lane]}};
-      }
+      const Lanes lanes = measure(first, [](Real* /*place*/, Vector<Real> /*weight*/) {});
+      write_states(lanes, first, states + first);
     }
   }
 
   void normalise(const State<double>* states) {
-    std::array<Real, kColumns> maxima{};
-    std::array<Real, kColumns> factors{};
-    for (int i = 0; i < tile_.rows; ++i) {
-      const auto normaliser =
-          Normaliser<Real>::of(settled(states[i], problem_.masking.given), problem_.logs());
-      maxima[i] = normaliser.max;
-      factors[i] = normaliser.factor;
-    }
-    for (Real* line = values_; line < values_ + length_ * kColumns; line += kColumns) {
-      for (int i = 0; i < tile_.rows; i += kStep) {
-        const auto distance = hn::Sub(load<Real>(line + i), load<Real>(&maxima[i]));
-        const auto factor = load<Real>(&factors[i]);
-        store<Real>(problem_.logs() ? hn::Sub(distance, factor)
-                                    : hn::Mul(unbounded_exp<Real>(distance), factor),
-                    line + i);
+    for (int first = 0; first < tile_.rows; first += kStep) {
+      const auto [max, factor] = normalisers(first, states + first);
+      if (problem_.logs()) {
+        take_logs(first, max, factor);
+      } else {
+        update(first, [&](Vector<Real> score) HWY_ATTR {
+          return hn::Mul(unbounded_exp<Real>(hn::Sub(score, max)), factor);
+        });
       }
     }
-    for (int i = 0; i < tile_.rows && problem_.dropout.active; ++i) {
-      drop(problem_, tile_.first_row + i, start_, length_, values_ + i, kColumns);
+    write();
+  }
+
+  // Both steps for whole rows, with no scalar arithmetic and one exp for each entry. A double's
+  // logarithm would need its ties.
+  void solve_whole_rows()
+    requires std::is_same_v<Real, float>
+  {
+    const hn::ScalableTag<Real> d;
+    for (int first = 0; first < tile_.rows; first += kStep) {
+      if (problem_.logs()) {
+        const Lanes lanes = measure(first, [](Real* /*place*/, Vector<Real> /*weight*/) {});
+        const auto sum = settled_sum(lanes);
+        take_logs(first, shift_of(lanes.max), hn::IfThenElse(hn::IsNaN(sum), sum, hn::Log(d, sum)));
+      } else {
+        const Lanes lanes = measure(
+            first, [](Real* place, Vector<Real> weight) HWY_ATTR { store<Real>(weight, place); });
+        const auto factor = hn::Div(splat(Real{1}), settled_sum(lanes));
+        update(first, [&](Vector<Real> weight) HWY_ATTR { return hn::Mul(weight, factor); });
+      }
     }
-    for_each_line(problem_.out,
-                  [&](const Line& line, Real* values) { scatter(values, line, tile_.rows); });
+    write();
   }
 
  private:
   static constexpr int kStep = kLanes<Real>;
 
-  [[nodiscard]] HWY_INLINE Vector<Real> at(int entry, int column) const {
-    return load<Real>(values_ + std::ptrdiff_t{entry} * kColumns + column);
+  // The states of a vector of rows.
+  struct Lanes {
+    Vector<Real> max;
+    Vector<Real> ties;
+    Vector<Real> rest;
+  };
+
+  [[nodiscard]] HWY_INLINE Real* at(int entry, int column) const {
+    return values_ + std::ptrdiff_t{entry} * kColumns + column;
+  }
+
+  static HWY_INLINE Vector<Real> shift_of(Vector<Real> max) {
+    return hn::IfThenZeroElse(hn::Eq(max, splat(-kInfinity<Real>)), max);
+  }
+
+  // Calls `keep(place, weight)` for each entry.
+  template <class Keep>
+  HWY_INLINE Lanes measure(int first, const Keep& keep) {
+    constexpr int kChain = 4;  // Terms that are added without compensation.
+    Vector<Real> max = load<Real>(at(0, first));
+    for (int entry = 1; entry < length_; ++entry) max = hn::Max(max, load<Real>(at(entry, first)));
+    WeightSum<Real> sum(shift_of(max));
+    for (int done = 0; done < length_; done += kChain) {
+      auto terms = splat(Real{0});
+      for (int entry = done; entry < std::min(done + kChain, length_); ++entry) {
+        Vector<Real> weight;
+        terms = hn::Add(terms, sum.term(load<Real>(at(entry, first)), weight));
+        keep(at(entry, first), weight);
+      }
+      sum.add(terms);
+    }
+    return {max, sum.ties(), sum.rest()};
+  }
+
+  // An empty row gives zeros under a masking option, and otherwise NaN.
+  [[nodiscard]] HWY_INLINE Vector<Real> settled_sum(const Lanes& lanes) const {
+    return hn::IfThenElse(hn::Eq(lanes.rest, splat(Real{0})),
+                          splat(problem_.masking.given ? Real{1} : kNaN<Real>), lanes.rest);
+  }
+
+  HWY_INLINE void write_states(const Lanes& lanes, int first, State<double>* states) const {
+    std::array<Real, kStep> maxima, ties, rests;  // NOLINT(readability-isolate-declaration)
+    store<Real>(lanes.max, maxima.data());
+    store<Real>(lanes.ties, ties.data());
+    store<Real>(lanes.rest, rests.data());
+    for (int lane = 0; lane < std::min(kStep, tile_.rows - first); ++lane) {
+      states[lane] = {.max = std::isnan(rests[lane])
+                                 ? max_of_special(at(0, first + lane), length_, kColumns)
+                                 : maxima[lane],
+                      .sum = {.ties = ties[lane], .rest = rests[lane]}};
+    }
+  }
+
+  [[nodiscard]] HWY_INLINE auto normalisers(int first, const State<double>* states) const {
+    struct Both {
+      Vector<Real> max;
+      Vector<Real> factor;
+    };
+    std::array<Real, kStep> maxima{};
+    std::array<Real, kStep> factors{};
+    for (int lane = 0; lane < std::min(kStep, tile_.rows - first); ++lane) {
+      const auto normaliser =
+          Normaliser<Real>::of(settled(states[lane], problem_.masking.given), problem_.logs());
+      maxima[lane] = normaliser.max;
+      factors[lane] = normaliser.factor;
+    }
+    return Both{load<Real>(maxima.data()), load<Real>(factors.data())};
+  }
+
+  template <class Function>
+  HWY_INLINE void update(int first, const Function& function) {
+    for (int entry = 0; entry < length_; ++entry)
+      store<Real>(function(load<Real>(at(entry, first))), at(entry, first));
+  }
+
+  HWY_INLINE void take_logs(int first, Vector<Real> max, Vector<Real> log_sum) {
+    update(first,
+           [&](Vector<Real> score) HWY_ATTR { return hn::Sub(hn::Sub(score, max), log_sum); });
+  }
+
+  void read() {
+    if (has_adjacent_rows(problem_.x)) {
+      for_each_vector(problem_.x, [](const auto* scores, Real* values, auto... lanes) HWY_ATTR {
+        store<Real>(load<Real>(scores, lanes...), values);
+      });
+      return;
+    }
+    for_each_line(problem_.x, [&](const Line& line, Real* values) {
+      gather(line, values, tile_.rows);
+      std::fill(values + tile_.rows, values + kColumns, Real{0});
+    });
+  }
+
+  void write() {
+    for (int i = 0; i < tile_.rows && problem_.dropout.active; ++i) {
+      drop(problem_, tile_.first_row + i, start_, length_, values_ + i, kColumns);
+    }
+    if (has_adjacent_rows(problem_.out)) {
+      for_each_vector(problem_.out, [](auto* results, const Real* values, auto... lanes) HWY_ATTR {
+        store<Real>(load<Real>(values), results, lanes...);
+      });
+      return;
+    }
+    for_each_line(problem_.out,
+                  [&](const Line& line, Real* values) { scatter(values, line, tile_.rows); });
+  }
+
+  [[nodiscard]] bool has_adjacent_rows(const Matrix& array) const {
+    return array.strides.step[0] == 1 && problem_.entries.rank == 1;
+  }
+
+  // Calls `visit(elements, values)` for each whole vector of such an array, and with a number of
+  // lanes for the rest. The hardware does not foresee the jumps between lines, so what comes next
+  // is fetched: the same line of the next tile, or in a long row a later line.
+  template <class Visit>
+  HWY_NOINLINE void for_each_vector(const Matrix& array, const Visit& visit) {
+    constexpr int kLinesAhead = 8;
+    const int64_t step = array.entries.step[0];
+    const int64_t ahead = problem_.length() <= kColumnChunk ? kColumns : kLinesAhead * step;
+    const int rows = tile_.rows;
+    with_element<Real>(array.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+      T* const first = array.at<T>(problem_.rows, tile_.first_row) + start_ * step;
+      Real* values = values_;
+      for (int entry = 0, length = length_; entry < length; ++entry, values += kColumns) {
+        T* line = first + entry * step;
+        for (unsigned byte = 0; byte <= kColumns * sizeof(T); byte += kCacheLine)
+          prefetch(reinterpret_cast<std::uintptr_t>(line) + ahead * sizeof(T) + byte);
+        across<Real>(rows, [&](int row, auto... lanes)
+                               HWY_ATTR { visit(line + row, values + row, lanes...); });
+      }
+    });
   }
 
   template <class Visit>
   void for_each_line(const Matrix& array, const Visit& visit) {
     const int64_t row_offset = array.offset(problem_.rows, tile_.first_row);
-    for (int64_t entry = 0; entry < length_; ++entry) {
+    for (int entry = 0; entry < length_; ++entry) {
       const int64_t offset =
           row_offset + offset_of(problem_.entries, array.entries, start_ + entry);
-      visit(Line::of(array, offset, array.strides.step[0]), values_ + entry * kColumns);
+      visit(Line::of(array, offset, array.strides.step[0]), at(entry, 0));
     }
   }
 
@@ -119,6 +240,8 @@ class ColumnChunk {
   // The options are the same everywhere, so the chunk passes for one row.
   void score_all_alike() {
     const SourceRow<Real> any = problem_.row<Real>(0);
+    for (int entry = 0; entry < length_; ++entry)
+      std::fill(at(entry, tile_.rows), at(entry, kColumns), Real{0});
     Real* const values = values_;
     for_each_fragment(problem_.entries, {0, length_ * kColumns},
                       [&](const Fragment& fragment)
@@ -137,6 +260,12 @@ void solve(const RowProblem& problem, int64_t first, int64_t last, std::byte* sc
   std::array<State<double>, kColumns> states;
   for (int64_t tile = first; tile < last; ++tile) {
     ColumnChunk<Real> chunk(problem, tile, 0, scratch);
+    if constexpr (std::is_same_v<Real, float>) {
+      if (!problem.reduces()) {
+        chunk.solve_whole_rows();
+        continue;
+      }
+    }
     chunk.reduce(states.data());
     if (!problem.reduces()) {
       chunk.normalise(states.data());

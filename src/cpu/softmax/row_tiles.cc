@@ -47,10 +47,9 @@ class RowSolver {
     for (int64_t row = first; row < last; row += batch) {
       const auto size = static_cast<int>(std::min<int64_t>(batch, last - row));
       const auto weights = [&](int i) { return weights_ + i * pitch; };
-      for (int i = 0; i < size; ++i) {
+      for (int i = 0; i < size; ++i)
         scores[i] = scores_to_reduce(row + i, 0, length, buffer_ + i * pitch);
-        maxima[i] = max_of<Real>(scores[i], length);
-      }
+      for (int i = 0; i < size; ++i) maxima[i] = max_of<Real>(scores[i], length);
       Prefetcher prefetcher = rows_.prefetcher(row, 0, row);
       for (int i = 0; i < size; ++i)
         states[i] = reduce_chunk<Result>(scores[i], length, maxima[i], weights(i), prefetcher);
