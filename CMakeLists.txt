@@ -62,6 +62,7 @@ add_library(softfuse_objects OBJECT
   src/cpu/sample/steps.cc
   src/cpu/simd/engine.cc
   src/cpu/simd/pack.cc
+  src/cpu/simd/pair_dots.cc
   src/cpu/simd/pairs.cc
   src/cpu/softmax/column_tiles.cc
   src/cpu/softmax/forward.cc

@@ -11,6 +11,8 @@ CPU = torch.device("cpu")
 TYPES = [torch.bfloat16, torch.float32]
 # Rows, features and classes: small; with the weight on the left; large enough to split float32.
 LAYERS = [(9, 1, 15), (17, 31, 33), (7, 1100, 50), (49, 257, 211), (145, 65, 161), (130, 545, 129)]
+# With so few rows or classes that nothing is packed.
+LAYERS += [(1, 33, 1030), (2, 64, 3), (5, 95, 7), (23, 200, 301), (301, 161, 19), (70, 40, 2)]
 
 
 def laid_out(matrix, layout):
@@ -43,8 +45,9 @@ def test_the_edges_of_blocks(cpu, dtype, layout, sizes):
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("small", [0, 1], ids=["x", "weight"])
-def test_a_subnormal_times_a_large_number(cpu, dtype, small):
-    factors = [randn((rows, 70), CPU, seed=rows, spread=0.5, grad=False) for rows in (130, 140)]
+@pytest.mark.parametrize("lines", [(130, 140), (3, 141), (8, 141), (141, 7)], ids=str)
+def test_a_subnormal_times_a_large_number(cpu, dtype, small, lines):
+    factors = [randn((rows, 70), CPU, seed=rows, spread=0.5, grad=False) for rows in lines]
     factors[small] *= 2.0**-126
     factors[1 - small] *= 2.0**125
     x, weight = (each.to(dtype) for each in factors)
@@ -128,7 +131,11 @@ def test_a_fused_loss_with_chunks_that_are_hidden_or_far_down(cpu):
     assert_accurate("linear_cross_entropy", x, weight, target, bias)
 
 
-@pytest.mark.parametrize("sizes", [(200, 130, 9000), (40, 300, 5000), (600, 64, 700)], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [(200, 130, 9000), (40, 300, 5000), (600, 64, 700), (13, 300, 900), (900, 500, 60)],
+    ids=str,
+)
 def test_tiles_that_follow_the_team_or_keep_their_x(cpu, sizes):
     x, weight, target, _ = head(CPU, torch.bfloat16, *sizes)
     with torch.no_grad():

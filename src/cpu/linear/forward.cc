@@ -30,11 +30,13 @@ void normalise_rows(const LinearProblem& problem, Span rows, Real* tile, int64_t
 template <class Real>
 HWY_NOINLINE void write_chunk(const LinearProblem& problem, int64_t index,
                               const LinearWorkTile& work_tile, Real* scores) {
-  const SourceRow<Real> row = problem.row<Real>(index);
-  for_each_fragment(problem.entries, work_tile.classes, [&](const Fragment& fragment) HWY_ATTR {
-    problem.score(row, problem.visible_part(row, fragment),
-                  scores + (fragment.entry(0) - work_tile.classes.first));
-  });
+  if (problem.has_score_options()) {
+    const SourceRow<Real> row = problem.row<Real>(index);
+    for_each_fragment(problem.entries, work_tile.classes, [&](const Fragment& fragment) HWY_ATTR {
+      problem.score(row, problem.visible_part(row, fragment),
+                    scores + (fragment.entry(0) - work_tile.classes.first));
+    });
+  }
   const auto count = static_cast<int>(work_tile.classes.size());
   const int64_t offset = problem.out.offset(problem.rows, index);
   const std::uintptr_t target = address_of(problem.out, offset + work_tile.classes.first);

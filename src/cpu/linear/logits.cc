@@ -165,6 +165,15 @@ void pour_tiles(const LogitTile& tile, const LinearWorkTile& work_tile, std::byt
       finish(tile, result, part, epilogue);
     }
   };
+  if constexpr (kHasPairs<Real>) {
+    if (tile.is_unpacked()) {
+      for_each_part([&](Span own, const MatrixView& /*out*/) HWY_ATTR {
+        result.clear(x.rows);
+        multiply_unpacked(result.data, result.pitch, x, weight.cut(own, {0, x.columns}));
+      });
+      return;
+    }
+  }
   if (tile.streams_weight() || x.columns == 0) {
     for_each_part([&](Span own, const MatrixView& /*out*/) HWY_ATTR {
       result.clear(x.rows);
@@ -197,6 +206,7 @@ namespace {
 constexpr int kWidestStripBytes = 256;
 // With no more rows or classes, copying the other operand takes a good share of the time.
 constexpr int kFewLines = 128;
+constexpr int64_t kMostHeld = 512 << 10;  // Entries, in half of a Xeon's second-level cache.
 
 int most_rows_for(Engine engine) { return engine == Engine::kFma ? kProductRows : 8 * kAmxBlock; }
 
@@ -262,8 +272,7 @@ LogitTile::LogitTile(const Logits& logits, const Extent& all_rows, bool wide, bo
 }
 
 bool LogitTile::can_hold_x() const {
-  constexpr int64_t kMostHeld = 512 << 10;  // Entries, in half of a Xeon's second-level cache.
-  if (streams_weight() || engine_ == Engine::kSplit) return false;
+  if (is_unpacked() || streams_weight() || engine_ == Engine::kSplit) return false;
   if (has_weight_on_left()) return logits_.features() <= strip_depth();
   return engine_ != Engine::kFma && rows_ * logits_.features() <= kMostHeld;
 }
@@ -276,6 +285,7 @@ int64_t LogitTile::bytes() const {
   const auto tile = [&](int64_t rows, int64_t columns) {
     return rows * tile_row_bytes(columns, size_);
   };
+  if (is_unpacked()) return tile(rows_, classes_);
   if (streams_weight()) {
     return tile(rows_, classes_) +
            tile(rows_, std::min<int64_t>(logits_.features(), kStreamedFeatures));
@@ -310,6 +320,20 @@ int LogitTile::team(int threads) const {
   return team_of(threads, logits_.work_tiles(), work);
 }
 
+// Each logit then ends in a sum across a vector, which pays only after many features.
+bool LogitTile::is_unpacked() const {
+  const int64_t few = std::min(logits_.height(), logits_.classes());
+  const int64_t features = logits_.features();
+  return engine_ == Engine::kDot && may_choose_order() && logits_.x.column_step == 1 &&
+         logits_.weight.column_step == 1 && few <= kFewLines && features >= 8 * few &&
+         few * features <= kMostHeld;
+}
+
+// Live rows are not known when the scratch memory is sized.
+bool LogitTile::may_choose_order() const {
+  return !logits_.is_invariant && !in_order_ && !logits_.live.present();
+}
+
 bool LogitTile::streams_weight() const {
   // Dot products are also the most exact, as few rows need. Pairs catch up with them sooner.
   const int beside_pairs = engine_ == Engine::kAmx ? 3 : 5;
@@ -323,9 +347,7 @@ bool LogitTile::streams_weight() const {
 
 // A left operand needs no transpose, and a small result costs less to transpose than the weight.
 bool LogitTile::has_weight_on_left() const {
-  // Live rows are not known when the scratch memory is sized.
-  return !logits_.is_invariant && !in_order_ && !logits_.live.present() &&
-         logits_.weight.column_step == 1 && logits_.height() <= kFewLines &&
+  return may_choose_order() && logits_.weight.column_step == 1 && logits_.height() <= kFewLines &&
          4 * logits_.height() <= std::min(logits_.features(), logits_.classes());
 }
 

@@ -78,6 +78,8 @@ class LogitTile {
   // Of a strip of the weight.
   [[nodiscard]] int64_t strip_depth() const;
   [[nodiscard]] int64_t strip_classes() const;
+  // Whether both operands are read where they lie.
+  [[nodiscard]] bool is_unpacked() const;
   [[nodiscard]] bool streams_weight() const;
   [[nodiscard]] bool has_weight_on_left() const;
   // Whether all features of x are packed at once, and stay for later tiles.
@@ -127,6 +129,7 @@ class LogitTile {
 
   void pour_erased(const LinearWorkTile& work_tile, std::byte* scratch, HeldTile& held,
                    const TileEpilogue& epilogue) const;
+  [[nodiscard]] bool may_choose_order() const;
   [[nodiscard]] bool can_hold_x() const;
   [[nodiscard]] int team(int threads) const;
 

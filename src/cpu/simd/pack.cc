@@ -5,6 +5,7 @@
 #define HWY_TARGET_INCLUDE "cpu/simd/pack.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
+#include "cpu/simd/pair_terms-inl.h"
 #include "cpu/simd/transpose-inl.h"
 
 #if HWY_TARGET == HWY_AVX3
@@ -44,7 +45,8 @@ class Pairer {
   static constexpr int kPlanes = 1;
   static constexpr int kPartner = 1;  // How much deeper a pair's second number is.
 
-  HWY_INLINE Pairer() : least_(hn::Set(kHalves, 0xffff)) {}
+  // A defaulted one would be compiled for the baseline instruction set.
+  HWY_INLINE Pairer() {}  // NOLINT(modernize-use-equals-default)
 
   template <bool kAcross>
   HWY_INLINE void make(Half<T> first, Half<T> second, float* target, std::ptrdiff_t /*plane*/) {
@@ -53,7 +55,7 @@ class Pairer {
       both = round_and_flush(first.load(), second.load());
     } else {
       both = hn::Combine(kHalves, second.load(), first.load());
-      least_ = hn::Min(least_, hn::Sub(hn::Add(both, both), hn::Set(kHalves, 1)));
+      watch_.see(both);
     }
     if constexpr (kAcross) {
       const auto lane = hn::Iota(kHalves, 0);
@@ -64,13 +66,10 @@ class Pairer {
     hn::StoreU(hn::BitCast(kFloats, both), kFloats, target);
   }
 
-  [[nodiscard]] HWY_INLINE bool is_irregular() const {
-    return !hn::AllFalse(kHalves, hn::Lt(least_, hn::Set(kHalves, 0xff)));
-  }
+  [[nodiscard]] HWY_INLINE bool is_irregular() const { return watch_.saw_any(); }
 
  private:
-  // Of the bits without their sign, less 1, which takes 0 to the top.
-  Vector<std::uint16_t> least_;
+  SubnormalWatch watch_;
 };
 
 // Likewise for the three planes of float32. Both operands pair the two halves of a step, which

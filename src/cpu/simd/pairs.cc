@@ -2,7 +2,6 @@
 #include "cpu/simd/pairs.h"
 
 #include <bit>
-#include <cfloat>
 
 #include "cpu/simd/amx.h"
 
@@ -11,6 +10,7 @@
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
 #include "cpu/simd/gemm-inl.h"
+#include "cpu/simd/pair_terms-inl.h"
 
 #if HWY_TARGET == HWY_AVX3
 HWY_BEFORE_NAMESPACE();
@@ -18,13 +18,6 @@ namespace softfuse::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int kSide = kAmxRows;
-
-struct PairDot {
-  static HWY_INLINE Vector<float> add(Vector<float> left, Vector<float> right, Vector<float> sum) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(left.raw), "v"(right.raw));
-    return sum;
-  }
-};
 
 void multiply_by_dots(const PairProduct& product, Fetcher& fetcher) {
   fetcher.spread_over(turns_in<float>(product.rows, product.columns, product.depth / 2));
@@ -212,32 +205,6 @@ class AmxLoop {
   Waiting waiting_;
 };
 
-// Of each pair, the number at this depth.
-HWY_INLINE Vector<float> number_at(int64_t depth, Vector<float> pairs) {
-  const hn::ScalableTag<float> d;
-  const auto both = hn::BitCast(hn::ScalableTag<hwy::bfloat16_t>(), pairs);
-  return depth % 2 == 0 ? hn::PromoteEvenTo(d, both) : hn::PromoteOddTo(d, both);
-}
-
-HWY_INLINE auto is_subnormal(Vector<float> values) {
-  return hn::And(hn::Lt(hn::Abs(values), splat(FLT_MIN)), hn::Ne(values, splat(0.0F)));
-}
-
-// Adds small * other where `small` is subnormal and the product is not. It goes by way of integers,
-// since a multiplication that meets a subnormal takes a hundred times as long on Intel.
-HWY_INLINE void add_term(Vector<float> small, Vector<float> other, float* target) {
-  const hn::ScalableTag<float> d;
-  const auto units =
-      hn::ConvertTo(d, hn::BitCast(hn::RebindToSigned<decltype(d)>(), hn::Abs(small)));
-  const auto enlarged =
-      hn::IfThenElseZero(is_subnormal(small), hn::Mul(hn::CopySign(units, small), splat(0x1p-24F)));
-  const auto term = hn::Mul(enlarged, other);
-  const auto counts = hn::And(is_subnormal(small), hn::Ge(hn::Abs(term), splat(0.5F)));
-  if (hn::AllFalse(d, counts)) return;
-  store<float>(hn::MulAdd(hn::IfThenElseZero(counts, term), splat(0x1p-125F), load<float>(target)),
-               target);
-}
-
 // The instructions take a subnormal operand as 0, even beside a large one.
 HWY_NOINLINE void add_subnormal_terms(const PairProduct& product) {
   const hn::ScalableTag<float> d;
@@ -256,8 +223,8 @@ HWY_NOINLINE void add_subnormal_terms(const PairProduct& product) {
     for (; lanes != 0; lanes &= lanes - 1) {
       const int64_t depth = first + 2 * std::countr_zero(lanes);
       for (int64_t column = 0; column < product.columns; column += kSide)
-        add_term(number_at(depth, splat(*left(row, depth))), right(depth, column),
-                 result(row, column));
+        add_subnormal_term(number_at(depth, splat(*left(row, depth))), right(depth, column),
+                           result(row, column));
     }
   };
   for (int64_t row = 0; product.left.is_irregular && row < product.rows; ++row) {
@@ -270,8 +237,8 @@ HWY_NOINLINE void add_subnormal_terms(const PairProduct& product) {
     for (int64_t column = 0; column < product.columns; column += kSide) {
       if (hn::AllFalse(d, is_subnormal(right(depth, column)))) continue;
       for (int64_t row = 0; row < product.rows; ++row)
-        add_term(right(depth, column), number_at(depth, splat(*left(row, depth))),
-                 result(row, column));
+        add_subnormal_term(right(depth, column), number_at(depth, splat(*left(row, depth))),
+                           result(row, column));
     }
   }
 }

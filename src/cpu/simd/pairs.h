@@ -39,4 +39,9 @@ struct PairProduct {
 // An entry's bits depend on its own row and column alone. kSplit needs regular operands.
 void multiply_pairs(Engine engine, const PairProduct& product, Fetcher fetcher);
 
+// result = rows * the transpose of `columns`, on AVX-512 BF16. Both are bfloat16 with contiguous
+// rows. It adds in another order than the above.
+void multiply_unpacked(float* result, std::ptrdiff_t pitch, const MatrixView& rows,
+                       const MatrixView& columns);
+
 }  // namespace softfuse::cpu

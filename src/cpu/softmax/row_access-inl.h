@@ -95,7 +95,7 @@ class PlainRows {
   bool streams_;
 };
 
-// Any other rows pass through a buffer.
+// Any other rows pass through a buffer, on each side that needs one.
 template <class Arithmetic>
 class GeneralRows {
  public:
@@ -103,9 +103,14 @@ class GeneralRows {
   using Score = Real;
   static constexpr bool kIsPlain = false;
 
-  explicit GeneralRows(const RowProblem& problem) : problem_(problem) {}
+  explicit GeneralRows(const RowProblem& problem)
+      : problem_(problem),
+        reads_in_place_(problem.x.dtype == dtype_of<Real>() && problem.is_contiguous(problem.x) &&
+                        !problem.has_score_options()),
+        writes_in_place_(problem.is_contiguous(problem.out) && !problem.dropout.active) {}
 
-  const Real* scores(int64_t row, int64_t start, int count, Real* buffer) const {
+  HWY_INLINE const Real* scores(int64_t row, int64_t start, int count, Real* buffer) const {
+    if (reads_in_place_) return problem_.x.at<const Real>(problem_.rows, row) + start;
     read_scores(problem_, row, start, count, buffer);
     return buffer;
   }
@@ -116,6 +121,12 @@ class GeneralRows {
 
   template <RowEpilogue kEpilogue, class Function>
   void write(int64_t row, int64_t start, int count, const Real* source, Function function) const {
+    if (writes_in_place_) {
+      with_element<Real>(problem_.out.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+        transform<Real>(source, problem_.out.at<T>(problem_.rows, row) + start, count, function);
+      });
+      return;
+    }
     alignas(kCacheLine) Real results[kRowChunk];
     transform<Real>(source, results, count, function);
     if (problem_.dropout.active) drop(problem_, row, start, count, results, 1);
@@ -125,6 +136,8 @@ class GeneralRows {
 
  private:
   const RowProblem& problem_;
+  bool reads_in_place_;
+  bool writes_in_place_;
 };
 
 }  // namespace softfuse::cpu::HWY_NAMESPACE
