@@ -35,6 +35,12 @@ struct Sums {
   }
 };
 
+// What is fetched, as a distance from the start of each passing row, which grows with each step.
+struct Ahead {
+  std::ptrdiff_t bytes;
+  std::ptrdiff_t pace;
+};
+
 // Calls `visit(at, read)` for each step of depth. The last is filled up with 0.
 template <class Visit>
 HWY_INLINE void for_each_step(int64_t depth, const Visit& visit) {
@@ -66,7 +72,7 @@ HWY_INLINE auto totals_of(const Vector<float>* four) {
 // Returns whether it has found a subnormal among the former, if it `kWatches`.
 template <int kRows, bool kWatches>
 HWY_NOINLINE bool multiply_block(const MatrixView& passing, const MatrixView& kept, const Sums sums,
-                                 std::ptrdiff_t ahead) {
+                                 Ahead ahead) {
   if constexpr (kRows > 1) {
     if (kept.rows < kRows) return multiply_block<kRows - 1, kWatches>(passing, kept, sums, ahead);
   }
@@ -82,10 +88,8 @@ HWY_NOINLINE bool multiply_block(const MatrixView& passing, const MatrixView& ke
     HWY_UNROLL(4)
     for (int i = 0; i < kPassing; ++i) {
       const auto halves = read(lines[i] + at);
-      if constexpr (kWatches) {
-        watch.see(halves);
-        prefetch(reinterpret_cast<std::uintptr_t>(lines[i] + at) + ahead);
-      }
+      if constexpr (kWatches) watch.see(halves);
+      prefetch(reinterpret_cast<std::uintptr_t>(lines[i]) + ahead.bytes);
       pairs[i] = hn::BitCast(kFloats, halves);
     }
     HWY_UNROLL(8)
@@ -95,6 +99,7 @@ HWY_NOINLINE bool multiply_block(const MatrixView& passing, const MatrixView& ke
       for (int i = 0; i < kPassing; ++i)
         acc[row * kPassing + i] = PairDot::add(other, pairs[i], acc[row * kPassing + i]);
     }
+    ahead.bytes += ahead.pace;
   };
   for_each_step(kept.columns, add_step);
   HWY_UNROLL(8)
@@ -134,37 +139,42 @@ HWY_NOINLINE float subnormal_terms(const std::uint16_t* first, const std::uint16
   return hn::ReduceSum(kFloats, load<float>(terms));
 }
 
+// Returns whether the group has a subnormal. The blocks share the fetching of what lies `ahead`.
+HWY_INLINE bool multiply_group(const MatrixView& group, const MatrixView& kept, Sums sums,
+                               std::ptrdiff_t ahead) {
+  const auto blocks = static_cast<int>(ceil_div(kept.rows, kKept));
+  const int pace = ceil_div(kCacheLine, blocks);
+  const auto smaller = static_cast<int>(kept.rows) / blocks;
+  const auto larger_blocks = static_cast<int>(kept.rows) % blocks;
+  bool is_irregular = false;
+  for (int i = 0, row = 0; i < blocks; ++i) {
+    // Of nearly equal size, since a small one would wait for its own sums.
+    const int rows = smaller + static_cast<int>(i < larger_blocks);
+    const auto multiply = i == 0 ? multiply_block<kKept, true> : multiply_block<kKept, false>;
+    is_irregular |= multiply(group, kept.rows_from(row, rows), sums, {ahead, pace});
+    row += rows;
+    sums.first = sums.at(0, rows);
+    ahead += pace * ceil_div(kept.columns, kPairStep);
+  }
+  return is_irregular;
+}
+
 void multiply_rows(const MatrixView& passing, const MatrixView& kept, const Sums& sums) {
-  const Span depth{0, kept.columns};
-  // Of nearly equal size, since a small one would wait for its own sums.
-  const int64_t blocks = ceil_div(kept.rows, kKept);
-  const int64_t smaller = kept.rows / blocks;
-  const int64_t larger_blocks = kept.rows % blocks;
   const bool kept_is_irregular = has_subnormals(kept);
-  // Where memory sets the pace, a group's rows lie far apart, so that each continues a long stream.
   const int64_t groups = ceil_div<int64_t>(passing.rows, kPassing);
-  const int64_t apart = blocks == 1 ? groups : 1;
+  // Where memory sets the pace, a group's rows lie far apart, so that each continues a long stream.
+  const int64_t apart = kept.rows <= kKept ? groups : 1;
   const int64_t advance = apart > 1 ? 1 : kPassing;
   const std::ptrdiff_t ahead = advance * passing.row_step * int64_t{sizeof(BFloat16)};
   for (int64_t first = 0; first < groups * advance; first += advance) {
     const auto rows = std::min<int64_t>(ceil_div(passing.rows - first, apart), kPassing);
     MatrixView group = passing.rows_from(first, static_cast<int>(rows));
     group.row_step *= apart;
-    bool is_irregular = kept_is_irregular;
-    for (int64_t i = 0, row = 0; i < blocks; ++i) {
-      const MatrixView block = kept.rows_from(row, static_cast<int>(smaller + (i < larger_blocks)));
-      is_irregular |=
-          (i == 0 ? multiply_block<kKept, true>
-                  : multiply_block<kKept, false>)(group, block,
-                                                  {sums.at(first, row), sums.passing_step * apart,
-                                                   sums.kept_step},
-                                                  ahead);
-      row += block.rows;
-    }
-    for (int64_t i = 0; is_irregular && i < group.rows; ++i) {
+    const Sums own{sums.at(first, 0), sums.passing_step * apart, sums.kept_step};
+    const bool is_irregular = multiply_group(group, kept, own, ahead) || kept_is_irregular;
+    for (int64_t i = 0; is_irregular && i < rows; ++i) {
       for (int64_t row = 0; row < kept.rows; ++row)
-        *sums.at(first + i * apart, row) +=
-            subnormal_terms(row_of(group, i), row_of(kept, row), depth.size());
+        *own.at(i, row) += subnormal_terms(row_of(group, i), row_of(kept, row), kept.columns);
     }
   }
 }
