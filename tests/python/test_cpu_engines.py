@@ -180,3 +180,11 @@ def test_bfloat16_softmax_is_within_its_last_place_around_any_max(cpu, centre, l
     expected = x.double().softmax(-1)
     last_place = torch.exp2(expected.log2().floor() - 7)
     assert ((sf.softmax(x) - expected).abs() <= 0.56 * last_place + 2.0**-126).all()
+
+
+@pytest.mark.parametrize("k", [3, 40, 200, 600])
+@pytest.mark.parametrize("rows", [2, 50])
+def test_classes_that_tie_across_chunks_go_to_the_lower_index(cpu, rows, k):
+    x, weight = (randn((lines, 16), CPU, seed=lines, grad=False).round() for lines in (rows, 5000))
+    expected = (x @ weight.T).argsort(dim=-1, descending=True, stable=True)[:, :k]
+    assert torch.equal(sf.linear_softmax_topk(x, weight, k).indices, expected)

@@ -50,7 +50,7 @@ def test_sorted_rows_ties_and_hidden_entries(backend, length):
     zeros[::2] = -0.0
     x = np.stack([ramp, -ramp, zeros, np.round(ramp), np.where(ramp > 2.9, ramp, -np.inf)])
     mask = np.random.default_rng(0).random(x.shape) < 0.5
-    for k in (1, 30, min(length, 700)):
+    for k in sorted({min(k, length) for k in (1, 8, 30, 129, 257, 512, 700)}):
         check(backend, x, k)
         check(backend, x, k, mask=mask, scale=-2.0)
         check(backend, x, k, lengths=np.array([0, 1, 7, length, 20]), temperature=0.5)

@@ -77,7 +77,12 @@ struct TopKProblem : ScoreSource {
   template <class Real>
   SOFTFUSE_INLINE void write(int64_t row, int64_t place, std::type_identity_t<Real> score,
                              int64_t index, const Normaliser<Real>& normaliser) const {
-    const Real value = log ? normaliser.log_probability(score) : normaliser.probability(score);
+    write_value(row, place, log ? normaliser.log_probability(score) : normaliser.probability(score),
+                index);
+  }
+
+  template <class Real>
+  SOFTFUSE_INLINE void write_value(int64_t row, int64_t place, Real value, int64_t index) const {
     indices.at<int64_t>(rows, row)[place * indices.entries.step[0]] = index;
     if (values.dtype == DType::kFloat64) {
       values.at<double>(rows, row)[place * values.entries.step[0]] = value;

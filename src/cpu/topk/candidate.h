@@ -1,9 +1,8 @@
 // The entries that top-k sets aside.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-
-#include "cpu/simd/sizes.h"
 
 namespace softfuse::cpu {
 
@@ -17,9 +16,11 @@ struct Candidate {
   }
 };
 
-// Under 2k candidates wait for the next fragment's.
+// So many candidates are cut down to the best k.
+inline int64_t most_candidates(int64_t k) { return 2 * std::max<int64_t>(k, 16); }
+
 inline int64_t room_for_choice(int64_t k, int64_t entries) {
-  return clamped(2 * k + kFragmentSize, 0, entries);
+  return std::min(most_candidates(k), entries);
 }
 
 }  // namespace softfuse::cpu

@@ -13,6 +13,7 @@
 #include "cpu/merge_tree.h"
 #include "cpu/simd/fragment-inl.h"
 #include "cpu/topk/candidate.h"
+#include "cpu/topk/places-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -20,7 +21,8 @@ namespace softfuse::cpu::HWY_NAMESPACE {
 template <class Real>
 class Choice {
  public:
-  // `room` is as large as room_for_choice() says, and may begin with some candidates.
+  // `room` is as large as room_for_choice() says, and may begin with some candidates. Those that
+  // tie are in the order of their indices.
   Choice(int64_t k, Candidate* room, int64_t held = 0) : k_(k), room_(room), held_(held) {}
 
   // Sets aside the entries that may be chosen, and returns the state of all. `rest` has the steps
@@ -41,16 +43,22 @@ class Choice {
       state = reduce_chunk<Real>(ranked, count, best, weights, prefetcher);
     }
 
+    if (held_ == 0 && !std::isnan(state.max)) set_first_bar(ranked, count);
     if (Rank<Real>::of(std::isnan(state.max) ? state.max : best, 1) > bar_) {
       set_aside(fragment, ranked, slopes);
     }
     return in_double(state);
   }
 
-  // In no order. They are fewer than k only if the entries were.
-  std::span<Candidate> keep_best() {
-    if (held_ >= k_) {
+  // They are fewer than k only if the entries were. Unless they are many, the best come first.
+  HWY_NOINLINE std::span<Candidate> keep_best() {
+    if (held_ <= Places<Real>::kMost) {
+      sort_few();
+    } else if (held_ >= k_) {
       std::nth_element(room_, room_ + k_ - 1, room_ + held_);
+      if (k_ <= Places<Real>::kMost) std::sort(room_, room_ + k_);
+    }
+    if (held_ >= k_) {
       held_ = k_;
       bar_ = room_[k_ - 1].key;
     }
@@ -59,41 +67,95 @@ class Choice {
 
   void write(const TopKProblem& problem, int64_t row, State<double> state) {
     keep_best();
-    std::sort(room_, room_ + k_);
+    if (k_ > Places<Real>::kMost) std::sort(room_, room_ + k_);
     const Scorer<Real> rest = problem.after_ranking(problem.scorer<Real>(row));
-    const auto score_at = [&](int64_t place) HWY_ATTR {
-      Real score = Rank<Real>::score(room_[place].key);
-      rest.apply(Fragment(problem.entries, 0, 1), &score);
-      return score;
+    alignas(kCacheLine) Real scores[Fragment::kSize];
+    alignas(kCacheLine) double values[Fragment::kSize];
+    const auto for_each_part = [&](const auto& visit) HWY_ATTR {
+      for_each_fragment(problem.entries, {0, k_}, [&](const Fragment& part) HWY_ATTR {
+        for (int i = 0; i < part.count(); ++i)
+          scores[i] = Rank<Real>::score(room_[part.entry(i)].key);
+        rest.apply(part, scores);
+        visit(part, part.count());
+      });
     };
     if (problem.renormalize) {
-      state = merge_in_order(0, k_, [&](int64_t place) { return state_of_score(score_at(place)); });
+      state = State<double>::empty();
+      for_each_part([&](const Fragment& /*part*/, int count) HWY_ATTR {
+        NoPrefetcher none;
+        state = merge(state, reduce_chunk<double>(scores, count, max_of<double>(scores, count),
+                                                  values, none));
+      });
     }
     const Normaliser<double> normaliser = problem.normaliser(state);
-    for (int64_t place = 0; place < k_; ++place) {
-      problem.write(row, place, score_at(place), room_[place].index, normaliser);
-    }
+    for_each_part([&](const Fragment& part, int count) HWY_ATTR {
+      transform<double>(scores, values, count, [&](Vector<double> score) HWY_ATTR {
+        const auto distance = hn::Sub(score, splat(normaliser.max));
+        const auto factor = splat(normaliser.factor);
+        return problem.log ? hn::Sub(distance, factor)
+                           : hn::Mul(unbounded_exp<double>(distance), factor);
+      });
+      for (int i = 0; i < count; ++i)
+        problem.write_value(row, part.entry(i), values[i], room_[part.entry(i)].index);
+    });
   }
 
  private:
-  // Few entries pass the bar, so a whole vector of them is tried first.
-  void set_aside(const Fragment& fragment, const Real* ranked, const Real* slopes) {
-    const hn::ScalableTag<Real> d;
-    auto lowest = splat(Rank<Real>::score(bar_));
-    for (int first = 0; first < fragment.count(); first += kLanes<Real>) {
-      const int last = std::min(first + kLanes<Real>, fragment.count());
-      const bool is_whole = last - first == kLanes<Real>;
-      if (is_whole && hn::AllTrue(d, hn::Lt(hn::LoadU(d, ranked + first), lowest))) continue;
-      for (int i = first; i < last; ++i) {
-        // Entries come in order, so one that ties with the bar has lost.
-        const auto key = Rank<Real>::of(ranked[i], slopes[i]);
-        if (key > bar_) room_[held_++] = {.key = key, .index = fragment.entry(i)};
-      }
-      if (held_ >= 2 * k_) {
-        keep_best();
-        lowest = splat(Rank<Real>::score(bar_));
-      }
+  // The best entries of any k groups are k entries, so the least of them is a bar. With twice as
+  // many groups to choose from, not many more than k entries pass it.
+  HWY_INLINE void set_first_bar(const Real* ranked, int count) {
+    if (2 * k_ > Places<Real>::kMost) return;
+    const int groups = round_up(2 * static_cast<int>(k_), kLanes<Real>);
+    if (count < 2 * groups) return;
+    alignas(kCacheLine) Real maxima[Places<Real>::kMost];
+    for (int first = 0; first < groups; first += kLanes<Real>) {
+      auto max = load<Real>(ranked + first);
+      for (int at = first + groups; at + kLanes<Real> <= count; at += groups)
+        max = hn::Max(max, load<Real>(ranked + at));
+      store<Real>(max, maxima + first);
     }
+    const Places<Real> places(groups, [&](int i) { return Rank<Real>::of(maxima[i], 1); });
+    int last = 0;
+    for (int i = 0; i < groups; ++i) last += places[i] == k_ - 1 ? i : 0;
+    // Otherwise it may be a hidden entry.
+    if (maxima[last] > -kInfinity<Real>) bar_ = Rank<Real>::of(maxima[last], 1) - 1;
+  }
+
+  HWY_INLINE void set_aside(const Fragment& fragment, const Real* ranked, const Real* slopes) {
+    const hn::ScalableTag<Real> d;
+    const hn::RebindToSigned<decltype(d)> integers;
+    const auto lowest = splat(Rank<Real>::score(bar_));
+    hn::TFromD<decltype(integers)> slots[Fragment::kSize];
+    int found = 0;
+    across<Real>(fragment.count(), [&](int at, auto... lanes) HWY_ATTR {
+      auto passes = hn::Not(hn::Lt(load<Real>(ranked + at, lanes...), lowest));
+      ((passes = hn::And(passes, hn::FirstN(d, lanes))), ...);
+      hn::StoreU(hn::Compress(hn::Iota(integers, at), hn::RebindMask(integers, passes)), integers,
+                 slots + found);
+      found += static_cast<int>(hn::CountTrue(d, passes));
+    });
+    const int64_t full = most_candidates(k_);
+    for (int done = 0; done < found;) {
+      const auto end = static_cast<int>(std::min<int64_t>(found, done + full - held_));
+      Candidate* next = room_ + held_;
+      for (const auto bar = bar_; done < end; ++done) {
+        const auto slot = static_cast<int>(slots[done]);
+        const auto key = Rank<Real>::of(ranked[slot], slopes[slot]);
+        *next = {.key = key, .index = fragment.entry(slot)};
+        next +=
+            key > bar ? 1 : 0;  // Entries come in order, so one that ties with the bar has lost.
+      }
+      held_ = next - room_;
+      if (held_ == full) keep_best();
+    }
+  }
+
+  HWY_INLINE void sort_few() {
+    const auto count = static_cast<int>(held_);
+    const Places<Real> places(count, [&](int i) { return room_[i].key; });
+    Candidate sorted[Places<Real>::kMost];
+    for (int i = 0; i < count; ++i) sorted[places[i]] = room_[i];
+    std::copy_n(sorted, std::min(held_, k_), room_);
   }
 
   int64_t k_;

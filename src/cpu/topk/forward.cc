@@ -46,7 +46,9 @@ namespace softfuse::cpu {
 namespace {
 
 int threads_for(int threads, const TopKProblem& problem) {
-  const int useful = useful_threads(threads, problem.rows.count * problem.length());
+  constexpr int kEntriesPerChoice = 32;  // That take as long to read as one does to choose.
+  const int useful = useful_threads(
+      threads, problem.rows.count * (problem.length() + kEntriesPerChoice * problem.k));
   return static_cast<int>(std::min<int64_t>(useful, problem.rows.count));
 }
 
