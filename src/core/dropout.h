@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "core/layout.h"
 
@@ -88,6 +89,7 @@ struct RowDropout {
   SOFTFUSE_EITHER_SIDE
   template <class Visit>
   SOFTFUSE_INLINE void for_each(int64_t first, int count, const Visit& visit) const {
+#ifdef __CUDA_ARCH__
     SOFTFUSE_UNROLL
     for (int at = 0; at < count; at += kDrawsPerBlock) {
       const Draws block = draws(first + at);
@@ -95,6 +97,31 @@ struct RowDropout {
       for (int i = 0; i < kDrawsPerBlock; ++i) {
         if (at + i < count) visit(at + i, block.is_below(i, threshold));
       }
+    }
+#else
+    for_each_in_bulk(first, count, visit);
+#endif
+  }
+
+  // For a CPU: one loop makes the draws and another uses them, and compilers vectorise both.
+  SOFTFUSE_EITHER_SIDE
+  template <class Visit>
+  SOFTFUSE_INLINE void for_each_in_bulk(int64_t first, int count, const Visit& visit) const {
+    constexpr int kMostBlocks = 128;
+    constexpr int kSideBySide = 16;  // They take as long as a few do one by one.
+    const auto least_kept = static_cast<std::uint16_t>(threshold >> 16U);
+    for (int done = 0; done < count;) {
+      const int64_t position = start + first + done;
+      const auto skip = static_cast<int>(position & (kDrawsPerBlock - 1));
+      const int size = smaller(count - done, kMostBlocks * kDrawsPerBlock - skip);
+      int blocks = ceil_div(skip + size, kDrawsPerBlock);
+      if (blocks % kSideBySide > kSideBySide / 4) blocks = round_up(blocks, kSideBySide);
+      Draws made[kMostBlocks];
+      for (int i = 0; i < blocks; ++i) made[i] = Draws::philox(seed, (position >> 3) + i, row);
+      std::uint16_t halves[kMostBlocks * kDrawsPerBlock];
+      std::memcpy(halves, made, blocks * sizeof(Draws));
+      for (int i = 0; i < size; ++i) visit(done + i, halves[skip + i] < least_kept);
+      done += size;
     }
   }
 };

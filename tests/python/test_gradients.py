@@ -1,5 +1,7 @@
 """Backward passes: gradcheck for every option, accuracy in every kernel, and special rows."""
 
+import itertools
+
 import pytest
 
 import softfuse as sf
@@ -176,6 +178,16 @@ def test_accuracy_with_every_option(device, dtype, shape):
     assert_accurate("logsumexp", x, **options)
     assert_accurate("softmax_topk", x, 7, **options)
     assert_accurate("softmax_topk", x, 7, log=True, renormalize=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("length", "k"), [(5, 5), (64, 6), (700, 512), (700, 513), (5000, 9)])
+def test_accuracy_of_top_k_without_options(device, dtype, length, k):
+    x = randn((5, length), device, dtype, grad=False)
+    x[1], x[2, 2:], x[3, 1] = 0, -torch.inf, -torch.inf
+    for log, renormalize in itertools.product([False, True], repeat=2):
+        rows = x[[0, 1, 4]] if log else x  # A logarithm of 0 has no gradient to compare.
+        assert_accurate("softmax_topk", rows.requires_grad_(), k, log=log, renormalize=renormalize)
 
 
 @pytest.mark.parametrize("shape", [(3, 150, 70), (2, 1500, 33), (40, 5, 2)], ids=str)

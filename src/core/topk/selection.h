@@ -43,9 +43,13 @@ class Selection {
   SOFTFUSE_INLINE explicit Selection(const RankedRow<Team>& row) : row_(row), ceiling_(row.top()) {}
 
   // Where to look first: an entry that the best of `k` chunks reach, and of few more. If there are
-  // not so many chunks, that of all.
+  // not so many chunks, that of all, unless the team has a better guess.
   SOFTFUSE_EITHER_SIDE
   SOFTFUSE_INLINE void expect(int64_t k) {
+    if constexpr (requires { row_.team().guess_for(k); }) {
+      guess_ = row_.team().guess_for(k);
+      if (guess_ > 0) return;
+    }
     const auto floor_of_best = [&](int chunk) {
       return row_.ceiling_of(chunk) - (kRankedChunk - 1);
     };

@@ -77,11 +77,16 @@ HWY_INLINE void apply_proportionally(const T* scores, Out* gradients, int count,
   if (has_target) store<float>(at_target, gradients + target, 1);
 }
 
-// Whether that serves the problem's rows whose gradients are proportional.
-inline bool has_plain_rows(const GradientProblem& problem) {
-  return has_plain_gradients(problem) && problem.is_contiguous(problem.x) &&
+// Whether that can read and write the problem's rows.
+inline bool has_rows_in_place(const GradientProblem& problem) {
+  return problem.x_gradient.present() && problem.is_contiguous(problem.x) &&
          problem.is_contiguous(problem.x_gradient) &&
          (problem.x.dtype == DType::kFloat32 || problem.x.dtype == problem.x_gradient.dtype);
+}
+
+// Whether it also serves those whose gradients are proportional.
+inline bool has_plain_rows(const GradientProblem& problem) {
+  return has_plain_gradients(problem) && has_rows_in_place(problem);
 }
 
 // Calls `visit(scores, gradients)` with such a problem's two arrays.

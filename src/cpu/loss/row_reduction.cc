@@ -16,6 +16,7 @@
 #include "cpu/loss/gradient-inl.h"
 #include "cpu/softmax/backward_columns-inl.h"
 #include "cpu/softmax/backward_from_output-inl.h"
+#include "cpu/topk/backward-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -94,6 +95,17 @@ HWY_NOINLINE void apply_to_plain_rows(const GradientProblem& problem, int64_t fi
   });
 }
 
+HWY_NOINLINE void apply_to_chosen(const GradientProblem& problem, int64_t first, int64_t last) {
+  with_plain_rows(problem, [&](const auto* scores, auto* gradients) HWY_ATTR {
+    for (int64_t row = first; row < last; ++row) {
+      if (!ChosenGradients::solve(problem, row, scores + problem.x.offset(problem.rows, row),
+                                  gradients + problem.x_gradient.offset(problem.rows, row))) {
+        reduce_one_chunk<float>(problem, Pass::kWhole, row, 0);
+      }
+    }
+  });
+}
+
 template <class Problem>
 void reduce_chunks(const Problem& problem, Pass pass, int64_t first, int64_t last) {
   const int64_t per_row = problem.chunks.per_row;
@@ -104,6 +116,10 @@ void reduce_chunks(const Problem& problem, Pass pass, int64_t first, int64_t las
     }
     if (has_plain_rows(problem) && per_row == 1 && !problem.targets.order.present()) {
       apply_to_plain_rows(problem, first, last);
+      return;
+    }
+    if (pass == Pass::kWhole && ChosenGradients::serves(problem)) {
+      apply_to_chosen(problem, first, last);
       return;
     }
     if (FromOutput::serves(problem)) {

@@ -43,7 +43,11 @@ class Choice {
       state = reduce_chunk<Real>(ranked, count, best, weights, prefetcher);
     }
 
-    if (held_ == 0 && !std::isnan(state.max)) set_first_bar(ranked, count);
+    if (held_ == 0 && !std::isnan(state.max) && GroupMaxima<Real>::are_worth_it(k_, count)) {
+      GroupMaxima<Real> groups(k_);
+      groups.take_in(ranked, count);
+      bar_ = groups.bar() - 1;
+    }
     if (Rank<Real>::of(std::isnan(state.max) ? state.max : best, 1) > bar_) {
       set_aside(fragment, ranked, slopes);
     }
@@ -101,26 +105,6 @@ class Choice {
   }
 
  private:
-  // The best entries of any k groups are k entries, so the least of them is a bar. With twice as
-  // many groups to choose from, not many more than k entries pass it.
-  HWY_INLINE void set_first_bar(const Real* ranked, int count) {
-    if (2 * k_ > Places<Real>::kMost) return;
-    const int groups = round_up(2 * static_cast<int>(k_), kLanes<Real>);
-    if (count < 2 * groups) return;
-    alignas(kCacheLine) Real maxima[Places<Real>::kMost];
-    for (int first = 0; first < groups; first += kLanes<Real>) {
-      auto max = load<Real>(ranked + first);
-      for (int at = first + groups; at + kLanes<Real> <= count; at += groups)
-        max = hn::Max(max, load<Real>(ranked + at));
-      store<Real>(max, maxima + first);
-    }
-    const Places<Real> places(groups, [&](int i) { return Rank<Real>::of(maxima[i], 1); });
-    int last = 0;
-    for (int i = 0; i < groups; ++i) last += places[i] == k_ - 1 ? i : 0;
-    // Otherwise it may be a hidden entry.
-    if (maxima[last] > -kInfinity<Real>) bar_ = Rank<Real>::of(maxima[last], 1) - 1;
-  }
-
   HWY_INLINE void set_aside(const Fragment& fragment, const Real* ranked, const Real* slopes) {
     const hn::ScalableTag<Real> d;
     const hn::RebindToSigned<decltype(d)> integers;

@@ -11,6 +11,7 @@
 
 #include "core/topk/lone_team.h"
 #include "cpu/simd/fragment-inl.h"
+#include "cpu/topk/places-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -91,6 +92,17 @@ class Team : public LoneTeam {
   }
 
   [[nodiscard]] Part read(int chunk) const { return {problem_, source_, chunk}; }
+
+  // An entry that about k others beat, or 0 if finding one would not pay.
+  [[nodiscard]] HWY_NOINLINE Entry<Real> guess_for(int64_t k) const {
+    if (k <= problem_.chunks() || !GroupMaxima<Real>::are_worth_it(k, problem_.length())) return 0;
+    GroupMaxima<Real> groups(k);
+    for (int chunk = 0; chunk < problem_.chunks(); ++chunk) {
+      const Part part = read(chunk);
+      groups.take_in(part.ranked, part.fragment.count());
+    }
+    return floor_of<Real>(groups.bar());
+  }
 
   // Some group of lanes calls `visit(part)` for each chunk that is `wanted`.
   template <class Wanted, class Visit>
