@@ -256,7 +256,7 @@ def test_compiled_autograd_traces_an_eager_step():
 
 
 def test_plans_are_few_and_hold_no_tensor(monkeypatch):
-    monkeypatch.setattr(eager, "_MOST_PLANS", 3)
+    monkeypatch.setattr(plans, "MOST_PLANS", 3)
     gc.disable()
     try:
         for length in range(1, 9):

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from every_operation import compiles_states, everything, inputs  # noqa: E402
+from softfuse._frameworks.torch import dispatched  # noqa: E402
 from unfused import randn  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -48,6 +49,28 @@ def test_opcheck_of_every_operator(best_device):
             if torch.is_tensor(each) and each.is_floating_point() and not is_constant:
                 each.requires_grad_()
         assert set(torch.library.opcheck(operator, leaves).values()) == {"SUCCESS"}
+
+
+def test_an_operators_plan_gives_what_its_first_call_does(best_device):
+    def calls(factor):
+        arguments = inputs(best_device, 2, 4, 5)
+        with Recorder() as recorder:
+            with_gradients(everything, (arguments[0] * factor, *arguments[1:]))
+        return recorder.calls
+
+    def results(operator, arguments):
+        with torch.no_grad():
+            found = operator(*arguments)
+        return found if isinstance(found, tuple) else (found,)
+
+    for (operator, earlier), (_, arguments) in zip(calls(1), calls(-2), strict=True):
+        dispatched._plans.clear()
+        expected = results(operator, arguments)
+        results(operator, earlier)
+        found = results(operator, arguments)
+        assert any(dispatched._plans.values())
+        assert [each.stride() for each in found] == [each.stride() for each in expected]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @compiles_states

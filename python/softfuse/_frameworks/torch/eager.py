@@ -25,7 +25,6 @@ Accept: TypeAlias = Callable[[Operator, Given], tuple[Any, Given]]
 
 _CONSTANTS = frozenset((type(None), bool, int, float, str, torch.dtype))
 _HALVES = frozenset((torch.bfloat16, torch.float16))
-_MOST_PLANS = 4096
 _UNKNOWN: Any = object()
 
 
@@ -113,7 +112,7 @@ def _remember(
         is_constant = _CONSTANTS.issuperset(map(type, items))
         if not (is_constant or (type(value) in PLAIN and is_readable(value))):
             return None
-    if len(_plans) >= _MOST_PLANS:
+    if len(_plans) >= plans.MOST_PLANS:
         _plans.clear()
     shared = _key_of_any_length(operator, given, accept) or key
     if (plan := _plans.get(shared, _UNKNOWN)) is _UNKNOWN:
@@ -180,6 +179,6 @@ def normalise(function: Function, x: Tensor, dim: object, into: object) -> Tenso
     return out
 
 
-@functools.lru_cache(_MOST_PLANS)
+@functools.lru_cache(plans.MOST_PLANS)
 def _row_major(shape: torch.Size) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(shape), torch.empty(shape, device="meta").stride()

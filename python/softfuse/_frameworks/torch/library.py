@@ -8,7 +8,7 @@ import torch
 
 from softfuse._frameworks import batching
 from softfuse._frameworks.base import allocate
-from softfuse._frameworks.torch import kernels
+from softfuse._frameworks.torch import dispatched, kernels
 from softfuse._frameworks.torch.autograd import FORMULAS, by_name
 from softfuse._operator import Given, Kernel
 from softfuse._types import TYPES
@@ -19,7 +19,7 @@ def register() -> torch.library.Library:
     for name, formula in FORMULAS.items():
         kernel, qualified = formula.kernel, f"softfuse::{name}"
         library.define(_schema(kernel), tags=(torch.Tag.pt2_compliant_tag,))
-        library.impl(name, functools.partial(_run, kernel), "CompositeExplicitAutograd")
+        library.impl(name, functools.partial(dispatched.call, kernel), "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, functools.partial(_fake, kernel), lib=library)
         torch.library.register_vmap(qualified, functools.partial(_vmap, kernel), lib=library)
         torch.library.register_autograd(
@@ -40,19 +40,10 @@ def _schema(kernel: Kernel) -> str:
     return f"{kernel.name}({', '.join(arguments)}) -> {results}"
 
 
-def _run(kernel: Kernel, *arguments: Any) -> Any:
-    given = by_name(kernel, arguments)
-    return _as_tensors(kernels.compute(kernel, given, saves=True), given[kernel.first])
-
-
 def _fake(kernel: Kernel, *arguments: Any) -> Any:
     given = by_name(kernel, arguments)
-    return _as_tensors(allocate(kernels.empty, kernel, given, saves=True), given[kernel.first])
-
-
-def _as_tensors(results: Sequence[Any], like: torch.Tensor) -> Any:
-    tensors = [like.new_empty(0) if each is None else each for each in results]
-    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+    results = allocate(kernels.empty, kernel, given, saves=True)
+    return dispatched.as_tensors(results, given[kernel.first])
 
 
 def _vmap(kernel: Kernel, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:

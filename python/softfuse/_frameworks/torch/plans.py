@@ -25,6 +25,8 @@ from softfuse._operator import OPERATORS, Given, Kernel, Operator
 Pick: TypeAlias = Callable[[Sequence[Any]], Any]
 Run: TypeAlias = Callable[..., Sequence[Tensor] | None]  # None for a call that is in error.
 
+MOST_PLANS = 4096
+
 # Inductor's allocators skip the dispatcher, which takes longer than they do.
 _guards: Any = torch._C._dynamo.guards
 empty_on_cpu, empty_on_current_gpu = _guards._empty_strided_cpu, _guards._empty_strided_cuda
