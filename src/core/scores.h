@@ -81,6 +81,10 @@ struct Scorer {
   [[nodiscard]] SOFTFUSE_INLINE bool changes() const {
     return scales() || caps() || applies_temperature();
   }
+  // As attention's usual scale does, which cannot overflow and keeps the order.
+  [[nodiscard]] SOFTFUSE_INLINE bool only_scales_down() const {
+    return scale > 0 && scale <= 1 && !caps() && !applies_temperature();
+  }
   [[nodiscard]] SOFTFUSE_INLINE bool rounds() const {
     return std::is_same_v<Real, double> && fits_float;
   }

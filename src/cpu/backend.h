@@ -31,6 +31,7 @@ template <class Step>
 void run_on_rows(int threads, const Step& step);
 
 Tiling tiling(int threads, const MatmulSource& problem);
+Tiling tiling(int threads, const ValueGradientProblem& problem);
 std::size_t workspace_size(int threads, const MatmulProblem& problem);
 void run(int threads, const MatmulProblem& problem, std::byte* workspace);
 std::size_t workspace_size(int threads, const ScoreGradientProblem& problem);

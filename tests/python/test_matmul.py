@@ -14,7 +14,7 @@ from reference import DTYPES, Reference, kept_by_dropout
 torch = pytest.importorskip("torch")
 
 import unfused  # noqa: E402
-from unfused import around, assert_accurate, option_sets, randn  # noqa: E402
+from unfused import around, assert_accurate, assert_near, option_sets, randn  # noqa: E402
 
 TYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 every_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
@@ -511,3 +511,27 @@ A, V = np.zeros((2, 3, 4), np.float32), np.zeros((2, 4, 4), np.float32)
 def test_bad_arguments(arguments, options, error, message):
     with pytest.raises(error, match=f"softmax_matmul: .*{message}"):
         sf.softmax_matmul(*arguments, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("special", ["none", "hidden", "empty", "nan", "inf", "upstream"])
+@pytest.mark.parametrize("sizes", [(19, 17, 5), (200, 256, 33), (9, 300, 70)], ids=str)
+def test_the_cpus_one_mainloop_for_both_gradients_matches_its_two(cpu, dtype, special, sizes):
+    m, n, width = sizes
+    a, v = randn((2, m, n), "cpu", dtype), randn((n, width), "cpu", dtype, seed=1)
+    upstream = randn((2, m, width), "cpu", dtype, seed=2, grad=False)
+    with torch.no_grad():
+        a[0, 1, 3] = 90  # One entry has all of the weight.
+        if special == "upstream":
+            upstream[1, 4, 0] = torch.inf
+        elif special != "none":
+            a[1, 4, int(special != "empty") :: 1 if special == "empty" else 2] = -torch.inf
+            a[1, 4, 1] = {"nan": torch.nan, "inf": torch.inf}.get(special, -torch.inf)
+
+    def gradients(**options):
+        return torch.autograd.grad(sf.softmax_matmul(a, v, scale=0.5, **options), (a, v), upstream)
+
+    # An array of temperatures takes the general form, and changes no score.
+    for found, expected in zip(gradients(), gradients(temperature=torch.ones(2, m)), strict=True):
+        assert torch.equal(found.isfinite(), expected.isfinite())
+        assert_near([found[found.isfinite()]], [expected[expected.isfinite()]])

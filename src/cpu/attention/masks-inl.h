@@ -38,13 +38,6 @@ HWY_INLINE bool is_full(const MatmulSource& problem, const BlockMask::OfMatrix& 
   return !problem.masking.mask.present() || (blocks.of(rows, keys) & BlockMask::kChanges) == 0;
 }
 
-// As attention's usual scale does, which cannot overflow and keeps the order.
-template <class Real>
-HWY_INLINE bool only_scales_down(const Scorer<Real>& scorer) {
-  return std::is_same_v<Real, float> && scorer.scale > 0 && scorer.scale <= 1 && !scorer.caps() &&
-         !scorer.applies_temperature();
-}
-
 struct UnmaskedFragment : Fragment {
   static constexpr bool kOnlyX = true;
 };

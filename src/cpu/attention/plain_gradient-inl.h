@@ -9,6 +9,7 @@
 
 #include "core/matmul/gradient.h"
 #include "cpu/attention/masks-inl.h"
+#include "cpu/matmul/score_gradient-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -17,7 +18,8 @@ namespace softfuse::cpu::HWY_NAMESPACE {
 template <class Real>
 HWY_INLINE bool has_plain_gradient(const MatmulSource& problem, const SourceRow<Real>& row,
                                    const RowTerms<Real>& terms) {
-  return only_scales_down(row.scorer) && !problem.dropout.active && !terms.is_silent();
+  return std::is_same_v<Real, float> && row.scorer.only_scales_down() && !problem.dropout.active &&
+         !terms.is_silent();
 }
 
 // Calls `visit(at, probabilities, gradients)` for each vector of a fragment, where the gradients
@@ -35,12 +37,9 @@ HWY_INLINE bool differentiate_plainly(const MatmulSource& problem, const SourceR
     const Vector<float> score = hn::Mul(load<float>(dots + at), scale);
     const auto is_visible = hn::Not(hn::Eq(score, splat(-kInfinity<float>)));
     any_visible = hn::Or(any_visible, is_visible);
-    const Vector<float> probability =
-        hn::Mul(unbounded_exp<float>(hn::Sub(score, splat(terms.max))), splat(terms.inverse_sum));
-    const Vector<float> factor =
-        hn::IfThenElse(hn::Eq(probability, splat(1.0F)), splat(terms.of_state),
-                       hn::Add(load<float>(upstream_dots + at), splat(terms.offset)));
-    visit(at, probability, hn::IfThenElseZero(is_visible, hn::Mul(probability, factor)));
+    const Vector<float> probability = probability_of(score, terms);
+    const auto gradient = score_gradient(probability, load<float>(upstream_dots + at), terms);
+    visit(at, probability, hn::IfThenElseZero(is_visible, gradient));
   }
   return !hn::AllFalse(hn::ScalableTag<float>(), any_visible);
 }

@@ -74,7 +74,7 @@ class AttendingRows {
       const SourceRow<Real>& row = rows_[band.first + i];
       const Real k_scale = problem_.template k_scale_of<Real>(work_tile_, row.index);
       if (k_scale != 1) scores.scale_row(i, keys.size(), k_scale);
-      const bool is_plain = full && only_scales_down(row.scorer);
+      const bool is_plain = full && std::is_same_v<Real, float> && row.scorer.only_scales_down();
       if (is_plain) {
         problem_.visible_part(row, fragment).hide(scores[i]);
       } else {

@@ -1,4 +1,7 @@
-// The two products of softmax_matmul's backward pass.
+// The two products of softmax_matmul's backward pass: apart, or without options in one mainloop.
+#include <optional>
+#include <utility>
+
 #include "cpu/backend.h"
 #include "cpu/isa.h"
 #include "cpu/matmul/work_tiles.h"
@@ -7,6 +10,7 @@
 #define HWY_TARGET_INCLUDE "cpu/matmul/backward.cc"
 #include <hwy/foreach_target.h>  // Before every other Highway header.
 
+#include "cpu/matmul/score_gradient-inl.h"
 #include "cpu/simd/fragment-inl.h"
 #include "cpu/simd/operands-inl.h"
 
@@ -25,6 +29,107 @@ HWY_INLINE Fragment fragment_of(const MatmulSource& problem, const SourceRow<Rea
 }
 
 template <class Real>
+void make_weights(const ValueGradientProblem& problem, const ScoreTile& tile,
+                  const Tile<Real>& weights) {
+  for (int64_t i = 0; i < tile.rows.size(); ++i) {
+    const auto row = problem.row<Real>(tile.matrix * problem.height() + tile.rows.first + i);
+    const Fragment fragment = fragment_of(problem, row, tile.keys);
+    problem.read(row, fragment, weights[i]);
+    problem.exponentiate(row.index, problem.terms<Real>(row.index), fragment, weights[i]);
+  }
+}
+
+// Makes a tile's weights, and writes the gradient of `a` on the way.
+class WeightsAndGradients {
+ public:
+  // Takes its memory from the front of `scratch`.
+  WeightsAndGradients(const ValueGradientProblem& problem, const TileSizes& sizes,
+                      std::byte*& scratch)
+      : problem_(problem),
+        dots_(scratch, sizes.rows, sizes.keys),
+        upstream_(scratch, sizes.engine, sizes.rows, sizes.columns),
+        values_(scratch, sizes.engine, sizes.columns, sizes.keys) {}
+
+  HWY_NOINLINE void make(const ScoreTile& tile, const Tile<float>& weights) {
+    const Span columns{0, problem_.width()};
+    const MatrixView v = problem_.v.at(problem_.batch, tile.matrix).cut(tile.keys, columns);
+    if (std::exchange(held_values_, v.data) != v.data) values_.load(v.transposed());
+    upstream_.load_in_order(
+        problem_.upstream.at(problem_.batch, tile.matrix).cut(tile.rows, columns));
+    multiply(dots_, upstream_, values_, tile.rows.size(), v.rows, v.columns, {.adds = false});
+
+    const MatrixView a = problem_.a.at(problem_.batch, tile.matrix).cut(tile.rows, tile.keys);
+    const MatrixView out =
+        problem_.a_gradient.at(problem_.batch, tile.matrix).cut(tile.rows, tile.keys);
+    const auto count = static_cast<int>(a.columns);
+    const int64_t first_row = tile.matrix * problem_.height() + tile.rows.first;
+    with_element<float>(a.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+      const auto* scores = reinterpret_cast<const T*>(a.data);
+      auto* gradients = reinterpret_cast<T*>(out.data);
+      // A few rows go through each step together, or a short one would wait for its own residue.
+      constexpr int kBatch = 8;
+      for (int64_t top = 0; top < a.rows; top += kBatch) {
+        const int64_t end = std::min(top + kBatch, a.rows);
+        RowTerms<float> terms[kBatch];
+        for (int64_t i = top; i < end; ++i) {
+          terms[i - top] = weigh(scores + i * a.row_step, count,
+                                 problem_.terms<float>(first_row + i), dots_[i], weights[i]);
+        }
+        for (int64_t i = top; i < end; ++i) {
+          write(scores + i * a.row_step, count, terms[i - top], dots_[i], weights[i],
+                gradients + i * out.row_step);
+        }
+      }
+    });
+  }
+
+ private:
+  // Returns the terms, less the residue if the tile has whole rows.
+  template <class T>
+  HWY_INLINE RowTerms<float> weigh(const T* scores, int count, RowTerms<float> terms,
+                                   const float* dots, float* weights) const {
+    const hn::ScalableTag<float> d;
+    const auto scale = splat(problem_.narrow_scorer.scale);
+    const auto ahead = 4 * problem_.a.first.row_step * sizeof(T);
+    auto residue = hn::Zero(d);
+    across<float>(count, [&](int at, auto... lanes) HWY_ATTR {
+      prefetch(reinterpret_cast<std::uintptr_t>(scores + at) + ahead);
+      const auto score = hn::Mul(load<float>(scores + at, lanes...), scale);
+      const auto is_hidden = hn::Eq(score, splat(-kInfinity<float>));
+      const auto probability = hn::IfThenZeroElse(is_hidden, probability_of(score, terms));
+      store<float>(probability, weights + at);
+      const auto gradient = score_gradient(probability, load<float>(dots + at), terms);
+      residue = hn::Add(
+          residue, hn::IfThenZeroElse(is_hidden,
+                                      hn::NegMulAdd(probability, splat(terms.of_state), gradient)));
+    });
+    if (problem_.tiling.finds_residues) terms.offset -= hn::ReduceSum(d, residue);
+    return terms;
+  }
+
+  template <class T>
+  HWY_INLINE void write(const T* scores, int count, const RowTerms<float> terms, const float* dots,
+                        const float* weights, T* gradients) const {
+    const auto scale = splat(problem_.narrow_scorer.scale);
+    const auto ahead = 4 * problem_.a_gradient.first.row_step * sizeof(T);
+    across<float>(count, [&](int at, auto... lanes) HWY_ATTR {
+      prefetch(reinterpret_cast<std::uintptr_t>(gradients + at) + ahead);
+      const auto is_hidden = hn::Eq(load<float>(scores + at, lanes...), splat(-kInfinity<float>));
+      const auto gradient =
+          score_gradient(load<float>(weights + at), load<float>(dots + at), terms);
+      store<float>(hn::IfThenZeroElse(is_hidden, hn::Mul(gradient, scale)), gradients + at,
+                   lanes...);
+    });
+  }
+
+  const ValueGradientProblem& problem_;
+  Tile<float> dots_;  // Of the upstream and the values.
+  LeftTile<float> upstream_;
+  RightTile<float> values_;
+  const std::byte* held_values_ = nullptr;
+};
+
+template <class Real>
 void solve_in(const ValueGradientProblem& problem, int64_t index, std::byte* scratch) {
   const FoldWorkTile work_tile = problem.work_tile(index);
   const TileSizes sizes(problem);
@@ -33,14 +138,14 @@ void solve_in(const ValueGradientProblem& problem, int64_t index, std::byte* scr
   LeftTile<Real> left(scratch, sizes.engine, sizes.keys, sizes.rows);
   RightTile<Real> upstream(scratch, sizes.engine, sizes.rows, sizes.columns);
   const Tile<Real> acc(scratch, sizes.keys, sizes.columns);
+  std::optional<WeightsAndGradients> both;
+  if (problem.tiling.takes_both) both.emplace(problem, sizes, scratch);
   acc.clear(work_tile.target.rows);
   for_each_tile(problem, work_tile, [&](const ScoreTile& tile) HWY_ATTR {
-    for (int64_t i = 0; i < tile.rows.size(); ++i) {
-      const auto row = problem.row<Real>(tile.matrix * problem.height() + tile.rows.first + i);
-      const Fragment fragment = fragment_of(problem, row, tile.keys);
-      problem.read(row, fragment, weights[i]);
-      problem.exponentiate(row.index, problem.terms<Real>(row.index), fragment, weights[i]);
+    if constexpr (std::is_same_v<Real, float>) {
+      if (both) both->make(tile, weights);
     }
+    if (!both) make_weights(problem, tile, weights);
     upstream.load(
         problem.upstream.at(problem.batch, tile.matrix).cut(tile.rows, work_tile.columns));
     for (int64_t i = 0; i < tile.rows.size(); ++i) {
@@ -110,19 +215,40 @@ HWY_AFTER_NAMESPACE();
 namespace softfuse::cpu {
 namespace {
 
+// For the product of the upstream and the values.
+int64_t bytes_for_dots(const TileSizes& sizes) {
+  return sizes.bytes(sizes.rows, sizes.keys) + sizes.left_bytes(sizes.rows, sizes.columns) +
+         sizes.right_bytes(sizes.columns, sizes.keys);
+}
+
 int64_t thread_bytes(const ValueGradientProblem& problem) {
   const TileSizes sizes(problem);
   return sizes.bytes(sizes.rows, sizes.keys) + sizes.left_bytes(sizes.keys, sizes.rows) +
-         sizes.right_bytes(sizes.rows, sizes.columns) + sizes.bytes(sizes.keys, sizes.columns);
+         sizes.right_bytes(sizes.rows, sizes.columns) + sizes.bytes(sizes.keys, sizes.columns) +
+         (problem.tiling.takes_both ? bytes_for_dots(sizes) : 0);
 }
 
 int64_t thread_bytes(const ScoreGradientProblem& problem) {
   const TileSizes sizes(problem);
-  return sizes.bytes(2 * sizes.rows + 1, sizes.keys) + sizes.left_bytes(sizes.rows, sizes.columns) +
-         sizes.right_bytes(sizes.columns, sizes.keys);
+  return sizes.bytes(sizes.rows + 1, sizes.keys) + bytes_for_dots(sizes);
+}
+
+bool has_plain_gradients(const ValueGradientProblem& problem) {
+  const MatrixView& a = problem.a.first;
+  const MatrixView& gradient = problem.a_gradient.first;
+  return gradient.data != nullptr && problem.is_plain() && !problem.masking.given &&
+         problem.narrow_scorer.only_scales_down() && a.column_step == 1 &&
+         gradient.column_step == 1 && gradient.dtype == a.dtype;
 }
 
 }  // namespace
+
+Tiling tiling(int threads, const ValueGradientProblem& problem) {
+  Tiling result = tiling(threads, static_cast<const MatmulSource&>(problem));
+  result.takes_both = has_plain_gradients(problem) && problem.width() <= result.columns;
+  result.finds_residues = result.takes_both && problem.length() <= result.keys;
+  return result;
+}
 
 std::size_t workspace_size(int threads, const ValueGradientProblem& problem) {
   return team_bytes(threads, problem, thread_bytes(problem));

@@ -25,20 +25,51 @@ HWY_NOINLINE Real read_and_exponentiate(const MatmulProblem& problem, const Sour
   const Fragment fragment(problem.entries, keys.first, static_cast<int>(keys.size()));
   const std::uintptr_t below = address_below(problem, row.x_offset + keys.first);
   const Prefetcher ahead(below, below);
-  if constexpr (std::is_same_v<Real, float>) {
-    // Widening these costs less than a pass through a buffer.
-    if (problem.x.dtype == DType::kBFloat16 && !problem.has_score_options() &&
-        problem.is_contiguous(problem.x)) {
-      const auto* scores =
-          reinterpret_cast<const BFloat16*>(problem.x.data) + row.x_offset + keys.first;
-      return exponentiate<Real>(problem, row, fragment, scores,
-                                max_of<Real>(scores, fragment.count()), running, weights, ahead);
-    }
-  }
   alignas(kCacheLine) Real scores[kProductKeys];
   problem.read(row, fragment, scores);
   return exponentiate<Real>(problem, row, fragment, scores, max_of<Real>(scores, fragment.count()),
                             running, weights, ahead);
+}
+
+// Likewise for a band of rows whose scores are read where they lie. Their maxima come first, or
+// each would wait for its own. It calls `rescale(i, factor)`.
+template <class Weight, class T, class Real, class Rescale>
+HWY_NOINLINE void exponentiate_in_place(const MatmulProblem& problem, const SourceRow<Real>* rows,
+                                        int64_t count, Span keys, RunningState<Real>* running,
+                                        const Tile<Real>& weights, const Rescale& rescale) {
+  const Fragment fragment(problem.entries, keys.first, static_cast<int>(keys.size()));
+  const T* first = reinterpret_cast<const T*>(problem.x.data) + keys.first;
+  Real maxima[kLargestBand];
+  for (int64_t i = 0; i < count; ++i)
+    maxima[i] = max_of<Real>(first + rows[i].x_offset, fragment.count());
+  for (int64_t i = 0; i < count; ++i) {
+    const std::uintptr_t below =
+        address_of(problem.x, rows[i].x_offset + keys.first + count * problem.a.first.row_step);
+    rescale(i, exponentiate<Real>(problem, rows[i], fragment, first + rows[i].x_offset, maxima[i],
+                                  running[i], reinterpret_cast<Weight*>(weights[i]),
+                                  Prefetcher(below, below)));
+  }
+}
+
+template <class Real, class Rescale>
+HWY_INLINE void make_weights(const MatmulProblem& problem, Engine engine,
+                             const SourceRow<Real>* rows, int64_t count, Span keys,
+                             RunningState<Real>* running, const Tile<Real>& weights,
+                             const Rescale& rescale) {
+  with_weight_for<Real>(engine, [&]<class Weight>(Weight /*weight*/) HWY_ATTR {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (!problem.has_score_options() && problem.is_contiguous(problem.x)) {
+        with_element<Real>(problem.x.dtype, [&]<class T>(T /*element*/) HWY_ATTR {
+          exponentiate_in_place<Weight, T>(problem, rows, count, keys, running, weights, rescale);
+        });
+        return;
+      }
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      rescale(i, read_and_exponentiate(problem, rows[i], keys, running[i],
+                                       reinterpret_cast<Weight*>(weights[i])));
+    }
+  });
 }
 
 template <class Real>
@@ -70,13 +101,10 @@ void solve_in(const MatmulProblem& problem, int64_t index, std::byte* scratch) {
     if (!reads_in_place) values.load(tile);
     for (int64_t top = 0; top < target.rows; top += sizes.band_rows()) {
       const int64_t count = std::min(sizes.band_rows(), target.rows - top);
-      with_weight_for<Real>(left.engine(), [&]<class Weight>(Weight /*weight*/) HWY_ATTR {
-        for (int64_t i = top; i < top + count; ++i) {
-          const Real rescale = read_and_exponentiate(problem, rows[i], keys, running[i],
-                                                     reinterpret_cast<Weight*>(weights[i - top]));
-          if (rescale != 1) acc.scale_row(i, target.columns, rescale);
-        }
-      });
+      make_weights(problem, left.engine(), rows + top, count, keys, running + top, weights,
+                   [&](int64_t i, Real factor) HWY_ATTR {
+                     if (factor != 1) acc.scale_row(top + i, target.columns, factor);
+                   });
       if (reads_in_place) {
         multiply_few_rows(acc, weights, count, tile.transposed());
         continue;

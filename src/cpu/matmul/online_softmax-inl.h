@@ -36,6 +36,8 @@ HWY_INLINE Real exponentiate(const MatmulSource& problem, const SourceRow<Real>&
                              const Fragment& fragment, const T* scores, Real max,
                              RunningState<Real>& running, Weight* weights, Fetch prefetcher,
                              const ScoreOf& score_of = {}) {
+  // With nothing to rescale yet, a short row is spared an exp and a pass over its accumulator.
+  if (running.sum == 0 && !running.covers(max)) running.reference = max;
   const Real rescale = running.update_max(max);
   const State<Real> tile = reduce_chunk<Result>(scores, fragment.count(), running.reference,
                                                 weights, prefetcher, score_of);

@@ -15,6 +15,7 @@
 
 #include "core/source.h"
 #include "cpu/simd/chunk-inl.h"
+#include "cpu/simd/slots.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {
@@ -43,24 +44,18 @@ HWY_INLINE Real sum_of_vectors(int count, const Term& term) {
 }
 
 // Consecutive entries.
-class Fragment {
+class Fragment : public Slots {
  public:
   static constexpr int kSize = kFragmentSize;
   static constexpr int kAdjacent = kSize;
   static constexpr bool kOnlyX = false;
 
   Fragment(const Extent& entries, int64_t first, int count)
-      : entries_(&entries), first_(first), count_(count), end_(count) {}
-
-  [[nodiscard]] int count() const { return count_; }
-  [[nodiscard]] int64_t entry(int slot) const { return first_ + slot; }
-  [[nodiscard]] bool holds(int slot) const { return slot >= begin_ && slot < end_; }
-  [[nodiscard]] bool is_empty() const { return begin_ == end_; }
+      : Slots(first, count), entries_(&entries) {}
 
   [[nodiscard]] Fragment within(Span span) const {
     Fragment fragment = *this;
-    fragment.begin_ = static_cast<int>(clamped(span.first - first_, begin_, end_));
-    fragment.end_ = static_cast<int>(clamped(span.last - first_, fragment.begin_, end_));
+    fragment.hold_only(span);
     return fragment;
   }
 
@@ -85,8 +80,8 @@ class Fragment {
   // The slots in the array itself, or null unless they lie there as adjacent floats.
   [[nodiscard]] float* in_place(const Matrix& array, int64_t row_offset) const {
     const bool is_dense = array.dtype == DType::kFloat32 && entries_->rank <= 1 &&
-                          array.entries.step[0] == 1 && end_ - begin_ == count_;
-    return is_dense ? reinterpret_cast<float*>(array.data) + row_offset + first_ : nullptr;
+                          array.entries.step[0] == 1 && end_of_held() - first_held() == count();
+    return is_dense ? reinterpret_cast<float*>(array.data) + row_offset + entry(0) : nullptr;
   }
 
   // Those, or else a copy in `buffer`.
@@ -105,7 +100,7 @@ class Fragment {
   template <class Real>
   HWY_NOINLINE void cap(const Scorer<Real>& scorer, Real* values) const {
     const auto softcap = splat(scorer.softcap);
-    transform<Real>(values, values, count_, [&](Vector<Real> score) HWY_ATTR {
+    transform<Real>(values, values, count(), [&](Vector<Real> score) HWY_ATTR {
       const auto tanh = hn::Tanh(hn::ScalableTag<Real>(), hn::Div(score, softcap));
       // False for -inf and for NaN, which both stay as they are.
       const auto is_capped = hn::Gt(score, splat(-kInfinity<Real>));
@@ -117,7 +112,7 @@ class Fragment {
   HWY_NOINLINE void exp(const Real* scores, Real shift, Real* weights) const {
     Prefetcher prefetcher = prefetcher_;
     const int step = prefetched_bytes_ * kLanes<Real>;
-    transform<Real>(scores, weights, count_, [&](Vector<Real> score) HWY_ATTR {
+    transform<Real>(scores, weights, count(), [&](Vector<Real> score) HWY_ATTR {
       if (step > 0) prefetcher.advance_within_line(step);
       return unbounded_exp<Real>(hn::Sub(score, splat(shift)));
     });
@@ -126,7 +121,7 @@ class Fragment {
   // Of positive normal numbers.
   template <class Real>
   HWY_NOINLINE void log(Real* values, bool /*roughly*/) const {
-    transform<Real>(values, values, count_, [](Vector<Real> value) HWY_ATTR {
+    transform<Real>(values, values, count(), [](Vector<Real> value) HWY_ATTR {
       return hn::Log(hn::ScalableTag<Real>(), value);
     });
   }
@@ -134,12 +129,12 @@ class Fragment {
   // May miss a NaN, which the sum of the weights then keeps.
   template <class Real>
   [[nodiscard]] HWY_NOINLINE Real max(const Real* values) const {
-    return max_of<Real>(values, count_);
+    return max_of<Real>(values, count());
   }
 
   template <class Real>
   [[nodiscard]] HWY_NOINLINE Real sum(const Real* values) const {
-    return sum_of_vectors<Real>(count_, [&](int at, auto... lanes) HWY_ATTR {
+    return sum_of_vectors<Real>(count(), [&](int at, auto... lanes) HWY_ATTR {
       return HWY_NAMESPACE::load<Real>(values + at, lanes...);
     });
   }
@@ -147,15 +142,15 @@ class Fragment {
  private:
   template <class Real>
   void fill_unheld(Real* values, Real value) const {
-    std::fill(values, values + begin_, value);
-    std::fill(values + end_, values + count_, value);
+    std::fill(values, values + first_held(), value);
+    std::fill(values + end_of_held(), values + count(), value);
   }
 
   template <class Visit>
   void for_each_line(const Matrix& array, int64_t row_offset, const Visit& visit) const {
     const int64_t innermost = entries_->size[0];
-    for (int at = begin_; at < end_;) {
-      int size = end_ - at;
+    for (int at = first_held(); at < end_of_held();) {
+      int size = end_of_held() - at;
       if (entries_->rank > 1) {
         size = static_cast<int>(std::min<int64_t>(size, innermost - entry(at) % innermost));
       }
@@ -166,10 +161,6 @@ class Fragment {
   }
 
   const Extent* entries_;
-  int64_t first_;
-  int count_;
-  int begin_ = 0;
-  int end_;
   Prefetcher prefetcher_{0, 0};
   int prefetched_bytes_ = 0;
 };

@@ -175,11 +175,9 @@ std::optional<MatmulPlan> small_plan(const MatmulProblem& problem, const DeviceL
 
 // Whether one mainloop can make both gradients, given the registers; see differentiate_plainly.
 bool may_take_both(const ValueGradientProblem& problem) {
-  const Scorer<float>& scorer = problem.narrow_scorer;
-  const bool only_shrinks = scorer.scale > 0 && scorer.scale <= 1 && !scorer.applies_temperature();
   const BatchedView& of_a = problem.a_gradient;
-  return problem.is_plain() && only_shrinks && size_of(problem.x.dtype) == 2 &&
-         !problem.masking.given && of_a.first.data != nullptr &&
+  return problem.is_plain() && problem.narrow_scorer.only_scales_down() &&
+         size_of(problem.x.dtype) == 2 && !problem.masking.given && of_a.first.data != nullptr &&
          of_a.first.dtype == problem.x.dtype && problem.length() % kFragmentSize == 0 &&
          has_aligned_rows(of_a, problem.batch);
 }
