@@ -126,8 +126,8 @@ class Choice {
         const auto slot = static_cast<int>(slots[done]);
         const auto key = Rank<Real>::of(ranked[slot], slopes[slot]);
         *next = {.key = key, .index = fragment.entry(slot)};
-        next +=
-            key > bar ? 1 : 0;  // Entries come in order, so one that ties with the bar has lost.
+        // Entries come in order, so one that ties with the bar has lost.
+        next += key > bar ? 1 : 0;
       }
       held_ = next - room_;
       if (held_ == full) keep_best();
