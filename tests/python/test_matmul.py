@@ -524,9 +524,11 @@ def test_the_cpus_one_mainloop_for_both_gradients_matches_its_two(cpu, dtype, sp
         a[0, 1, 3] = 90  # One entry has all of the weight.
         if special == "upstream":
             upstream[1, 4, 0] = torch.inf
+        elif special == "empty":
+            a[1, 4] = -torch.inf
         elif special != "none":
-            a[1, 4, int(special != "empty") :: 1 if special == "empty" else 2] = -torch.inf
-            a[1, 4, 1] = {"nan": torch.nan, "inf": torch.inf}.get(special, -torch.inf)
+            a[1, 4, 1::2] = -torch.inf
+            a[1, 4, 1] = {"hidden": -torch.inf, "nan": torch.nan, "inf": torch.inf}[special]
 
     def gradients(**options):
         return torch.autograd.grad(sf.softmax_matmul(a, v, scale=0.5, **options), (a, v), upstream)

@@ -228,6 +228,12 @@ struct ValueGradientProblem : MatmulGradientSource {
   Fold fold{};
   BatchedView a_gradient{};  // On offer: a backend writes it too if its tiling says so.
 
+  // Whether that gradient is on offer, and no option but a scale stands between it and the scores'.
+  [[nodiscard]] bool has_plain_a_gradient() const {
+    return a_gradient.first.data != nullptr && a_gradient.first.dtype == x.dtype && is_plain() &&
+           !masking.given && narrow_scorer.only_scales_down();
+  }
+
   [[nodiscard]] SOFTFUSE_INLINE int64_t visits() const { return fold.summed.count * row_tiles; }
   [[nodiscard]] SOFTFUSE_INLINE int64_t work_tiles() const {
     return fold.kept.count * key_tiles * panels * fold.parts;

@@ -165,19 +165,16 @@ void pour_tiles(const LogitTile& tile, const LinearWorkTile& work_tile, std::byt
       finish(tile, result, part, epilogue);
     }
   };
-  if constexpr (kHasPairs<Real>) {
-    if (tile.is_unpacked()) {
-      for_each_part([&](Span own, const MatrixView& /*out*/) HWY_ATTR {
-        result.clear(x.rows);
-        multiply_unpacked(result.data, result.pitch, x, weight.cut(own, {0, x.columns}));
-      });
-      return;
-    }
-  }
-  if (tile.streams_weight() || x.columns == 0) {
+  if (const bool is_unpacked = tile.is_unpacked();
+      is_unpacked || tile.streams_weight() || x.columns == 0) {
     for_each_part([&](Span own, const MatrixView& /*out*/) HWY_ATTR {
+      const MatrixView lines = weight.cut(own, {0, x.columns});
       result.clear(x.rows);
-      stream_weight(result, x, weight.cut(own, {0, x.columns}), scratch);
+      if (!is_unpacked) {
+        stream_weight(result, x, lines, scratch);
+      } else if constexpr (kHasPairs<Real>) {
+        multiply_unpacked(result.data, result.pitch, x, lines);
+      }
     });
     return;
   }

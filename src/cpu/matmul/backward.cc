@@ -90,7 +90,8 @@ class WeightsAndGradients {
                                    const float* dots, float* weights) const {
     const hn::ScalableTag<float> d;
     const auto scale = splat(problem_.narrow_scorer.scale);
-    const auto ahead = 4 * problem_.a.first.row_step * sizeof(T);
+    const auto ahead = kRowsFetchedAhead * problem_.a.first.row_step * sizeof(T);
+    const bool finds_residue = problem_.tiling.finds_residues;
     auto residue = hn::Zero(d);
     across<float>(count, [&](int at, auto... lanes) HWY_ATTR {
       prefetch(reinterpret_cast<std::uintptr_t>(scores + at) + ahead);
@@ -98,12 +99,13 @@ class WeightsAndGradients {
       const auto is_hidden = hn::Eq(score, splat(-kInfinity<float>));
       const auto probability = hn::IfThenZeroElse(is_hidden, probability_of(score, terms));
       store<float>(probability, weights + at);
+      if (!finds_residue) return;
       const auto gradient = score_gradient(probability, load<float>(dots + at), terms);
       residue = hn::Add(
           residue, hn::IfThenZeroElse(is_hidden,
                                       hn::NegMulAdd(probability, splat(terms.of_state), gradient)));
     });
-    if (problem_.tiling.finds_residues) terms.offset -= hn::ReduceSum(d, residue);
+    if (finds_residue) terms.offset -= hn::ReduceSum(d, residue);
     return terms;
   }
 
@@ -111,7 +113,7 @@ class WeightsAndGradients {
   HWY_INLINE void write(const T* scores, int count, const RowTerms<float> terms, const float* dots,
                         const float* weights, T* gradients) const {
     const auto scale = splat(problem_.narrow_scorer.scale);
-    const auto ahead = 4 * problem_.a_gradient.first.row_step * sizeof(T);
+    const auto ahead = kRowsFetchedAhead * problem_.a_gradient.first.row_step * sizeof(T);
     across<float>(count, [&](int at, auto... lanes) HWY_ATTR {
       prefetch(reinterpret_cast<std::uintptr_t>(gradients + at) + ahead);
       const auto is_hidden = hn::Eq(load<float>(scores + at, lanes...), splat(-kInfinity<float>));
@@ -233,19 +235,13 @@ int64_t thread_bytes(const ScoreGradientProblem& problem) {
   return sizes.bytes(sizes.rows + 1, sizes.keys) + bytes_for_dots(sizes);
 }
 
-bool has_plain_gradients(const ValueGradientProblem& problem) {
-  const MatrixView& a = problem.a.first;
-  const MatrixView& gradient = problem.a_gradient.first;
-  return gradient.data != nullptr && problem.is_plain() && !problem.masking.given &&
-         problem.narrow_scorer.only_scales_down() && a.column_step == 1 &&
-         gradient.column_step == 1 && gradient.dtype == a.dtype;
-}
-
 }  // namespace
 
 Tiling tiling(int threads, const ValueGradientProblem& problem) {
   Tiling result = tiling(threads, static_cast<const MatmulSource&>(problem));
-  result.takes_both = has_plain_gradients(problem) && problem.width() <= result.columns;
+  result.takes_both = problem.has_plain_a_gradient() && problem.a.first.column_step == 1 &&
+                      problem.a_gradient.first.column_step == 1 &&
+                      problem.width() <= result.columns;
   result.finds_residues = result.takes_both && problem.length() <= result.keys;
   return result;
 }

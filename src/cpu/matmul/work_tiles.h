@@ -72,10 +72,12 @@ struct TileSizes {
   }
 };
 
-// A few rows below an element of `a`. The hardware does not foresee a tile's jumps from row to row.
+// The hardware does not foresee a tile's jumps from row to row.
+inline constexpr int kRowsFetchedAhead = 4;
+
+// So many rows below an element of `a`.
 inline std::uintptr_t address_below(const MatmulSource& problem, int64_t offset) {
-  constexpr int kRowsAhead = 4;
-  return address_of(problem.x, offset + kRowsAhead * problem.a.first.row_step);
+  return address_of(problem.x, offset + kRowsFetchedAhead * problem.a.first.row_step);
 }
 
 // Calls `visit(tile)` for each tile of scores in a work tile that has a visible entry, cut to the

@@ -49,7 +49,16 @@ class ColumnChunk {
 
   void normalise(const State<double>* states) {
     for (int first = 0; first < tile_.rows; first += kStep) {
-      const auto [max, factor] = normalisers(first, states + first);
+      std::array<Real, kStep> maxima{};
+      std::array<Real, kStep> factors{};
+      for (int lane = 0; lane < std::min(kStep, tile_.rows - first); ++lane) {
+        const auto normaliser = Normaliser<Real>::of(
+            settled(states[first + lane], problem_.masking.given), problem_.logs());
+        maxima[lane] = normaliser.max;
+        factors[lane] = normaliser.factor;
+      }
+      const auto max = load<Real>(maxima.data());
+      const auto factor = load<Real>(factors.data());
       if (problem_.logs()) {
         take_logs(first, max, factor);
       } else {
@@ -136,22 +145,6 @@ class ColumnChunk {
                                  : maxima[lane],
                       .sum = {.ties = ties[lane], .rest = rests[lane]}};
     }
-  }
-
-  [[nodiscard]] HWY_INLINE auto normalisers(int first, const State<double>* states) const {
-    struct Both {
-      Vector<Real> max;
-      Vector<Real> factor;
-    };
-    std::array<Real, kStep> maxima{};
-    std::array<Real, kStep> factors{};
-    for (int lane = 0; lane < std::min(kStep, tile_.rows - first); ++lane) {
-      const auto normaliser =
-          Normaliser<Real>::of(settled(states[lane], problem_.masking.given), problem_.logs());
-      maxima[lane] = normaliser.max;
-      factors[lane] = normaliser.factor;
-    }
-    return Both{load<Real>(maxima.data()), load<Real>(factors.data())};
   }
 
   template <class Function>

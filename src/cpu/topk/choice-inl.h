@@ -13,6 +13,7 @@
 #include "cpu/merge_tree.h"
 #include "cpu/simd/fragment-inl.h"
 #include "cpu/topk/candidate.h"
+#include "cpu/topk/group_maxima-inl.h"
 #include "cpu/topk/places-inl.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -11,7 +11,7 @@
 
 #include "core/topk/lone_team.h"
 #include "cpu/simd/fragment-inl.h"
-#include "cpu/topk/places-inl.h"
+#include "cpu/topk/group_maxima-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace softfuse::cpu::HWY_NAMESPACE {

@@ -175,11 +175,9 @@ std::optional<MatmulPlan> small_plan(const MatmulProblem& problem, const DeviceL
 
 // Whether one mainloop can make both gradients, given the registers; see differentiate_plainly.
 bool may_take_both(const ValueGradientProblem& problem) {
-  const BatchedView& of_a = problem.a_gradient;
-  return problem.is_plain() && problem.narrow_scorer.only_scales_down() &&
-         size_of(problem.x.dtype) == 2 && !problem.masking.given && of_a.first.data != nullptr &&
-         of_a.first.dtype == problem.x.dtype && problem.length() % kFragmentSize == 0 &&
-         has_aligned_rows(of_a, problem.batch);
+  return problem.has_plain_a_gradient() && size_of(problem.x.dtype) == 2 &&
+         problem.length() % kFragmentSize == 0 &&
+         has_aligned_rows(problem.a_gradient, problem.batch);
 }
 
 std::optional<MatmulPlan> hopper_plan(const ValueGradientProblem& problem,
