@@ -31,6 +31,11 @@ struct RunningScan {
   }
 };
 
+// CUDA 12.6 has no cuda::maximum.
+struct Larger {
+  __device__ int64_t operator()(int64_t a, int64_t b) const { return a < b ? b : a; }
+};
+
 using RunningSum = RunningScan<::cuda::std::plus<>>;
 
 struct Sequence {
@@ -44,7 +49,7 @@ __device__ void for_each_sequence(const PagedProblem& problem, const Visit& visi
   const Packing& packing = problem.packing;
   const int64_t count = problem.sequences() + (packing.present() ? 2 : 0);
   // With their running max, even bad offsets give each token to one sequence.
-  RunningScan<::cuda::maximum<>> ends;
+  RunningScan<Larger> ends;
 #pragma unroll 1
   for (int64_t done = 0; done < count; done += kThreads) {
     const int64_t i = done + threadIdx.x;

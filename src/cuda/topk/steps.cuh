@@ -97,25 +97,28 @@ void run_on_slices(const Queue& queue, const Step& step) {
          size);
 }
 
+// Not a lambda, whose template parameters nvcc 12.6 confuses with another's.
+template <class Real, int kChunks, bool kPlain, class Step>
+void launch_chunks(const Queue& queue, const Step& step) {
+  const int64_t warps = step.stripe.size() * ceil_div(step.chunks(), kChunks);
+  const Grid grid{.blocks = ceil_div(warps, kChunkThreads / kWarpSize),
+                  .threads = kChunkThreads,
+                  .dependent = true};
+  launch(chunks_kernel<Step, Real, kChunks, kPlain>, queue, grid, step);
+}
+
 template <class Step>
 void run_on_chunks(const Queue& queue, const Step& step) {
   if (try_on_tiny_rows(queue, step)) return;
-  const auto launch_as = [&]<class Real, int kChunks, bool kPlain> {
-    const int64_t warps = step.stripe.size() * ceil_div(step.chunks(), kChunks);
-    const Grid grid{.blocks = ceil_div(warps, kChunkThreads / kWarpSize),
-                    .threads = kChunkThreads,
-                    .dependent = true};
-    launch(chunks_kernel<Step, Real, kChunks, kPlain>, queue, grid, step);
-  };
   if (step.wide) {
-    launch_as.template operator()<double, 1, false>();
+    launch_chunks<double, 1, false>(queue, step);
   } else if (ranks_plainly(step) &&
              (size_of(step.x.dtype) == 4 || step.stripe.size() * step.chunks() < kManyChunks)) {
-    launch_as.template operator()<float, 2, true>();
+    launch_chunks<float, 2, true>(queue, step);
   } else if (ranks_plainly(step)) {
-    launch_as.template operator()<float, 4, true>();
+    launch_chunks<float, 4, true>(queue, step);
   } else {
-    launch_as.template operator()<float, 2, false>();
+    launch_chunks<float, 2, false>(queue, step);
   }
 }
 
