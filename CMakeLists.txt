@@ -143,6 +143,8 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/attention/dispatch.cc
     src/cuda/attention/forward_sm80.cu
     src/cuda/attention/one_gradient_sm80.cu
+    src/cuda/attention/pipelined_backward_sm80.cu
+    src/cuda/attention/pipelined_forward_sm80.cu
     src/cuda/attention/tile_lists_sm80.cu
     src/cuda/common/blas.cc
     src/cuda/common/copy_sm80.cu

@@ -73,22 +73,27 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, const Matmul
   place(turns, all_copies);
   zeroed_bytes = bytes - kLine;
   place(tiles, all_tiles);
-  place(tile_rows, kernel.hopper && !has_pieces(kernel) ? 0 : all_tiles);
+  place(tile_rows, is_pipelined(kernel) ? 0 : all_tiles);
   place(accumulators, all_copies * tile_bytes);
 }
 
-sm90::HopperBackwardPlan::HopperBackwardPlan(const AttentionGradientProblem& problem,
-                                             const MatmulPlan& kernel, std::byte* workspace)
+NotedBackwardPlan::NotedBackwardPlan(const AttentionGradientProblem& problem,
+                                     const MatmulPlan& kernel, std::byte* workspace)
     : BackwardPlan(problem, kernel, workspace),
-      has_aligned_mask(sm90::has_aligned_mask(problem)),
+      has_aligned_mask(cuda::has_aligned_mask(problem)),
       exponent_scale(problem.narrow_scorer.scale * std::numbers::log2e_v<float>),
       dropout_scale(static_cast<float>(problem.dropout.scale)) {
   const Matrix& mask = problem.masking.mask;
   mask_row_bytes = problem.height() > 1 ? mask.offset(problem.rows, 1) * size_of(mask.dtype) : 0;
-  place(heads, problem.fold.kept.count);
   place(tile_notes, all_tiles);
-  place(places, all_tiles);
   place(notes, int64_t{all_tiles} * problem.tiling.rows * kRowNoteBytes);
+}
+
+sm90::HopperBackwardPlan::HopperBackwardPlan(const AttentionGradientProblem& problem,
+                                             const MatmulPlan& kernel, std::byte* workspace)
+    : NotedBackwardPlan(problem, kernel, workspace) {
+  place(heads, problem.fold.kept.count);
+  place(places, all_tiles);
 }
 
 }  // namespace softfuse::cuda

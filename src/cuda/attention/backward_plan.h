@@ -98,7 +98,7 @@ class BackwardPlan {
   std::size_t zeroed_bytes;
 
   RowTile* tiles;       // By key head, then by tile, then by member.
-  TileRows* tile_rows;  // In the same order. Hopper's own kernel has other tables.
+  TileRows* tile_rows;  // In the same order. The 16-bit kernels have other tables.
   std::byte* accumulators;
   std::size_t bytes;
 
@@ -107,10 +107,33 @@ class BackwardPlan {
   void place(T*& part, int64_t count);
 };
 
-namespace sm90 {
-
 // What a row's notes hold: its exponent and offset, and the span of keys that it sees.
 inline constexpr int kRowNoteBytes = 16;
+
+// What decides which steps a visit to a tile of rows takes.
+struct alignas(kVectorBytes) TileNotes {
+  int first_common;  // The keys that all of its rows see, but for the mask.
+  int last_common;
+  bool is_unusual;  // A row's scores are huge or NaN.
+  bool is_unsafe;   // A row that counts for nothing holds a NaN or an infinity.
+  bool has_lone;    // One key has all of a row's weight.
+};
+
+// For the 16-bit kernels, which read notes of their rows.
+struct NotedBackwardPlan : BackwardPlan {
+  NotedBackwardPlan(const AttentionGradientProblem& problem, const MatmulPlan& kernel,
+                    std::byte* workspace);
+
+  int64_t mask_row_bytes;
+  bool has_aligned_mask;
+  float exponent_scale;  // Of a raw score, to a power of two.
+  float dropout_scale;
+
+  TileNotes* tile_notes;  // In the order of `tiles`.
+  std::byte* notes;       // Of the rows.
+};
+
+namespace sm90 {
 
 // The rows in a piece of q's gradient, which has kBox columns. Each warpgroup needs one at least.
 SOFTFUSE_INLINE constexpr int piece_rows(int rows, int size) {
@@ -123,15 +146,6 @@ struct alignas(kVectorBytes) KeyHead {
   int64_t offsets[2];  // Of the gradients of k and v, in elements.
 };
 
-// What decides which steps a visit to a tile of rows takes.
-struct alignas(kVectorBytes) TileNotes {
-  int first_common;  // The keys that all of its rows see, but for the mask.
-  int last_common;
-  bool is_unusual;  // A row's scores are huge or NaN.
-  bool is_unsafe;   // A row that counts for nothing holds a NaN or an infinity.
-  bool has_lone;    // One key has all of a row's weight.
-};
-
 struct alignas(kVectorBytes) TilePlace {
   BoxPlace q;
   BoxPlace upstream;
@@ -139,19 +153,12 @@ struct alignas(kVectorBytes) TilePlace {
 };
 
 // Hopper's producer has few registers and little time, so it gets more tables.
-struct HopperBackwardPlan : BackwardPlan {
+struct HopperBackwardPlan : NotedBackwardPlan {
   HopperBackwardPlan(const AttentionGradientProblem& problem, const MatmulPlan& kernel,
                      std::byte* workspace);
 
-  int64_t mask_row_bytes;
-  bool has_aligned_mask;
-  float exponent_scale;  // Of a raw score, to a power of two.
-  float dropout_scale;
-
   KeyHead* heads;
-  TileNotes* tile_notes;  // These two are in the order of `tiles`.
-  TilePlace* places;
-  std::byte* notes;  // Of the rows.
+  TilePlace* places;  // In the order of `tiles`.
 };
 
 }  // namespace sm90

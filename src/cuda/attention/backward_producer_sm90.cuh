@@ -31,7 +31,8 @@ struct BackwardProducer {
       if (work_tile.block < plan.blocks) visit_rows(work_tile);
     }
 #pragma unroll 1
-    for (int i = 0; i < kBackwardStages; ++i) announce(Visit::kEmpty | Visit::kDone, {});
+    for (int i = 0; i < kBackwardStages; ++i)
+      announce(StagedVisit::kEmpty | StagedVisit::kDone, {});
   }
 
  private:
@@ -45,34 +46,25 @@ struct BackwardProducer {
     bool has_keys = false;
 #pragma unroll 1
     for (;; waiting = visits.take()) {
-      const bool goes_on = visits.find(
-          [&](int index, bool masks) { return flags_of(index, work_tile.block, masks); });
+      const bool goes_on = visits.find([&](int index, bool masks) {
+        const int first = work_tile.block * kKeys;
+        return Visit::flags_of(problem, plan, index, {first, first + kKeys}, masks);
+      });
       if (waiting.index >= 0) {
-        if (!goes_on) waiting.flags |= Visit::kLast;
+        if (!goes_on) waiting.flags |= StagedVisit::kLast;
         load_rows(waiting, work_tile, visits.keys());
         if (!has_keys) load_keys(work_tile);
         has_keys = true;
       }
       if (!goes_on) break;
     }
-    if (!has_keys) announce(Visit::kEmpty | Visit::kLast, work_tile);
-  }
-
-  [[nodiscard]] __device__ __forceinline__ unsigned flags_of(int index, int block,
-                                                             bool masks) const {
-    const TileNotes tile = plan.tile_notes[index];
-    const bool hides = block * kKeys < tile.first_common ||
-                       (block + 1) * kKeys > tile.last_common ||
-                       (masks && has_boolean_mask(problem));
-    const bool is_careful = tile.is_unusual || (tile.has_lone && (hides || masks));
-    return (hides || is_careful ? Visit::kHides : 0) | (masks ? Visit::kMasks : 0) |
-           (is_careful ? Visit::kCareful : 0) | (tile.is_unsafe ? Visit::kUnsafe : 0);
+    if (!has_keys) announce(StagedVisit::kEmpty | StagedVisit::kLast, work_tile);
   }
 
   // For one thread, once the stage's copies have started.
-  __device__ __forceinline__ void record(Visit visit, const KeyWorkTile& work_tile,
+  __device__ __forceinline__ void record(StagedVisit visit, const KeyWorkTile& work_tile,
                                          int bytes) const {
-    if ((visit.flags & Visit::kLast) != 0) {
+    if ((visit.flags & StagedVisit::kLast) != 0) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         visit.offsets[i] = plan.heads[work_tile.head].offsets[i] + work_tile.part;
@@ -83,7 +75,7 @@ struct BackwardProducer {
 
   __device__ __forceinline__ void announce(unsigned flags, const KeyWorkTile& work_tile) const {
     row_pipeline.await_empty();
-    if (cute::elect_one_sync() != 0) record({flags, work_tile.block}, work_tile, 0);
+    if (cute::elect_one_sync() != 0) record({{flags, work_tile.block}}, work_tile, 0);
     __syncwarp();
     row_pipeline.advance();
   }
@@ -99,20 +91,19 @@ struct BackwardProducer {
     if (!kPlain && (found.flags & Visit::kMasks) != 0) {
       mask = prefetch_mask(place.mask, work_tile.block * kKeys, count);
     }
-    const bool is_careful = (found.flags & Visit::kCareful) != 0;
-    const void* notes = &RowNotes<kRows>::of(plan, tile.matrix, tile.tile);
-    if (is_careful) notes = &problem.terms<float>(tile.matrix * problem.height() + row);
-    const int bytes = (is_careful ? count : kRows) * kRowNoteBytes;
+    const auto notes =
+        VisitedRows<kRows>::source(problem, plan, found.flags, tile.matrix, tile.tile);
+    const int bytes = notes.count * kRowNoteBytes;
     row_pipeline.await_empty();
     if (cute::elect_one_sync() != 0) {
       std::uint64_t* barrier = &storage.of_rows.full[stage];
       Rows{storage.q[stage]}.copy({maps.q, place.q}, row, barrier);
       Rows{storage.upstream[stage]}.copy({maps.upstream, place.upstream}, row, barrier);
-      cute::SM90_BULK_COPY_G2S::copy(notes, barrier, &storage.rows[stage], bytes);
-      record({found.flags, work_tile.block, tile.matrix, tile.tile, found.turn, keys, mask},
+      cute::SM90_BULK_COPY_G2S::copy(notes.first, barrier, &storage.rows[stage], bytes);
+      record({{found.flags, work_tile.block, tile.matrix, tile.tile, found.turn, mask}, {}, keys},
              work_tile, bytes + 2 * Rows::kBytes);
       // The first block to visit a tile would otherwise hold up all those that follow it.
-      if ((found.flags & Visit::kLast) == 0 && row > 0) {
+      if ((found.flags & StagedVisit::kLast) == 0 && row > 0) {
         Rows::prefetch({maps.q, place.q}, row - kRows);
         Rows::prefetch({maps.upstream, place.upstream}, row - kRows);
       }

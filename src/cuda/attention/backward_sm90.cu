@@ -7,8 +7,8 @@
 // both have the same keys and half of the columns. dq sums over all the keys, so dS passes through
 // shared memory, and the warpgroups split the result.
 #include "cuda/attention/backward_producer_sm90.cuh"
-#include "cuda/attention/backward_scores_sm90.cuh"
 #include "cuda/attention/backward_writer_sm90.cuh"
+#include "cuda/attention/transposed_scores.cuh"
 #include "cuda/sm90/lines.cuh"
 
 namespace softfuse::cuda::sm90 {
@@ -29,17 +29,17 @@ class BackwardConsumer {
 
   __device__ __forceinline__ void run() {
 #pragma unroll 1
-    for (Stage stage = take(); !stage.has(Visit::kDone); stage = take()) {
+    for (Stage stage = take(); !stage.has(StagedVisit::kDone); stage = take()) {
       Gradient of_keys;
       Gradient of_values;
-      if (!stage.has(Visit::kEmpty)) {
+      if (!stage.has(StagedVisit::kEmpty)) {
         key_pipeline_.take();
         zero_padding(storage_.visits[stage.index].keys);
 #pragma unroll 1
         while (add(stage, of_keys, of_values)) {
         }
       }
-      const Visit last = storage_.visits[stage.index];
+      const StagedVisit last = storage_.visits[stage.index];
       row_pipeline_.release_own_reads(stage.index);
       store(problem_.fold, last.offsets[0], last.block, of_keys, problem_.narrow_scorer.scale);
       store(problem_.value_fold, last.offsets[1], last.block, of_values, plan_.dropout_scale);
@@ -67,6 +67,8 @@ class BackwardConsumer {
   struct Stage {
     int index;
     unsigned flags;
+    // The first two products keep shared memory so busy that a load would wait for their end, so
+    // this is loaded beside the last one of the visit before.
     typename Scores::Preloaded preloaded;
 
     [[nodiscard]] __device__ bool has(unsigned flag) const { return (flags & flag) != 0; }
@@ -86,8 +88,12 @@ class BackwardConsumer {
       Barrier::wait(&storage_.drawn[row_pipeline_.stage()], row_pipeline_.lap());
     const int index = row_pipeline_.take();
     const auto flags = static_cast<int>(storage_.visits[index].flags);
-    return {index, static_cast<unsigned>(same_in_warp(flags)),
-            Scores::preload(storage_, index, warp_, thread_ % kWarpSize)};
+    const unsigned lane = thread_ % kWarpSize;
+    Stage stage{index, static_cast<unsigned>(same_in_warp(flags)),
+                Scores::preload(storage_.rows[index], lane)};
+    if (kOptions == CompiledOptions::kAll)
+      stage.preloaded.kept = storage_.kept[index].own(warp_ * kWarpRows % kKeys, lane);
+    return stage;
   }
 
   // All consumers take part. A weight of 0 would not silence a NaN in these rows.
@@ -107,14 +113,10 @@ class BackwardConsumer {
     zero_rows({Keys{storage_.k}}, [&](int key) { return key >= keys; });
   }
 
-  // A row that is NaN or sees nothing may hold anything, and must not reach the hidden keys.
   __device__ __forceinline__ void zero_unsafe_rows(int stage) const {
     const Visit& visit = storage_.visits[stage];
-    const int2* visible = RowNotes<kRows>::of(plan_, visit.matrix, visit.tile).visible;
-    const int64_t first = visit.matrix * problem_.height() + visit.tile * kRows;
-    zero_rows({Rows{storage_.q[stage]}, Rows{storage_.upstream[stage]}}, [&](int row) {
-      return visible[row].x == visible[row].y || problem_.terms<float>(first + row).is_silent();
-    });
+    zero_rows({Rows{storage_.q[stage]}, Rows{storage_.upstream[stage]}},
+              [&](int row) { return visit.is_unsafe<kRows>(problem_, plan_, row); });
   }
 
   // Each step on the scores has a product to hide behind. Moves on to the work tile's next
@@ -127,8 +129,8 @@ class BackwardConsumer {
     // By the barrier of the visit before, every warp has done with this buffer.
     const typename Storage::ScoreGradients shared{storage_.score_gradients[lap_]};
     const KeyColumns columns(shared.box(key_box()), warp_, thread_ % kWarpSize);
-    Scores steps(problem_, plan_, storage_, stage.index, stage.flags, stage.preloaded, warp_,
-                 columns);
+    Scores steps(problem_, plan_, storage_.visits[stage.index], storage_.rows[stage.index],
+                 stage.flags, stage.preloaded, warp_, columns);
 
     Accumulator<float, kRows> scores;
     Accumulator<float, kRows> dots;
@@ -140,9 +142,9 @@ class BackwardConsumer {
     typename Scores::Rounded gradients;
 #pragma unroll
     for (int first = 0; first < kRows; first += kSlab) {
-      if (first > 0) gradients.start_adding(of_keys, own_columns(q).from_row(first - kSlab));
-      steps.exponentiate(first, scores)
-          .start_adding(of_values, own_columns(upstream).from_row(first));
+      if (first > 0) start_adding(of_keys, gradients, own_columns(q).from_row(first - kSlab));
+      auto probabilities = steps.exponentiate(first, scores);
+      start_adding(of_values, probabilities, own_columns(upstream).from_row(first));
       if (first == 0) await_product<1>(dots);
       gradients = steps.differentiate(first, scores, dots);
       if (kSplitsColumns && warpgroup() != 0) continue;
@@ -160,14 +162,14 @@ class BackwardConsumer {
       start_transposed_dots<T, kKeys>(of_queries[i], Keys{storage_.k}.box(piece % (kSize / kBox)),
                                       shared.from_row(piece / (kSize / kBox) * kPieceRows));
     }
-    gradients.start_adding(of_keys, own_columns(q).from_row(kRows - kSlab));
+    start_adding(of_keys, gradients, own_columns(q).from_row(kRows - kSlab));
     await_sent();
     cute::warpgroup_wait<1>();
-    key_pipeline_.release_own_reads(stage.has(Visit::kLast) ? 0 : -1);
+    key_pipeline_.release_own_reads(stage.has(StagedVisit::kLast) ? 0 : -1);
     stage_for_writer(stage.index, of_queries);
     lap_ ^= 1U;
     const int index = stage.index;
-    const bool goes_on = !stage.has(Visit::kLast);
+    const bool goes_on = !stage.has(StagedVisit::kLast);
     stage.preloaded = {};  // Or the old one would keep its registers throughout.
     if (goes_on) stage = take();
     await_product<0>(of_keys);
@@ -227,11 +229,11 @@ __device__ __forceinline__ void draw_dropout(const AttentionGradientProblem& pro
                                              Storage& storage, Pipeline& row_pipeline, int warp) {
   RowDropout dropout = warps_dropout(problem);
 #pragma unroll 1
-  for (unsigned flags = 0; (flags & Visit::kDone) == 0;) {
+  for (unsigned flags = 0; (flags & StagedVisit::kDone) == 0;) {
     const int stage = row_pipeline.take();
     const Visit& visit = storage.visits[stage];
     flags = __shfl_sync(~0U, visit.flags, 0);
-    if ((flags & Visit::kEmpty) == 0) {
+    if ((flags & StagedVisit::kEmpty) == 0) {
       dropout.row = visit.matrix * problem.height() + visit.tile * Storage::kRows;
       storage.kept[stage].draw(dropout, same_in_warp(visit.block) * Storage::kKeys, warp);
     }

@@ -3,9 +3,8 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "cuda/attention/backward_visits.cuh"
 #include "cuda/attention/dropout_sm90.cuh"
-#include "cuda/attention/mask_rows_sm90.cuh"
+#include "cuda/attention/row_notes.cuh"
 
 namespace softfuse::cuda::sm90 {
 
@@ -20,37 +19,43 @@ struct BackwardMaps {
   CUtensorMap v;
 };
 
-// What a stage holds: a tile of rows that a block of keys meets.
-struct Visit {
-  static constexpr unsigned kHides = 1;    // Not every row sees every key.
-  static constexpr unsigned kMasks = 2;    // The mask has to be read.
-  static constexpr unsigned kCareful = 4;  // The rows have their terms in place of their notes.
-  static constexpr unsigned kUnsafe = 8;   // Some rows have to be zeroed.
-  static constexpr unsigned kLast = 16;    // Of its work tile.
-  static constexpr unsigned kEmpty = 32;   // There is no tile, since no row sees the keys.
-  static constexpr unsigned kDone = 64;    // Nor is there a work tile.
+// What a stage holds.
+struct StagedVisit : Visit {
+  static constexpr unsigned kLast = 16;   // Of its work tile.
+  static constexpr unsigned kEmpty = 32;  // There is no tile, since no row sees the keys.
+  static constexpr unsigned kDone = 64;   // Nor is there a work tile.
 
-  unsigned flags;
-  int block;
-  int matrix;
-  int tile;
-  int turn;               // At which q's accumulator takes this block's term.
-  int keys;               // Of the block, before any padding.
-  const std::byte* mask;  // At the tile's first row and key.
-  int64_t offsets[2];     // In the last, where the work tile's matrices of results begin.
+  int64_t offsets[2];  // In the last, where the work tile's matrices of results begin.
+  int keys;            // Of the block, before any padding.
 };
 
-// Where a row is usual, a probability is two_to_the(score * kLog2E + exponent).
-template <int kRows>
-struct alignas(kVectorBytes) RowNotes {
-  float exponents[kRows];
-  float offsets[kRows];
-  int2 visible[kRows];
+// The warp's keys of a swizzled tile that has a row for each query, 16 queries at a time.
+class KeyColumns {
+ public:
+  __device__ KeyColumns(std::byte* box, int warp, unsigned lane)
+      : box_(box), vector_(2 * (warp % kWarpsInGroup)), lane_(lane) {}
 
-  __device__ static const RowNotes& of(const HopperBackwardPlan& plan, int matrix, int tile) {
-    static_assert(sizeof(RowNotes) == kRows * kRowNoteBytes);
-    return reinterpret_cast<const RowNotes*>(plan.notes)[plan.tile_index(matrix, tile)];
+  [[nodiscard]] __device__ unsigned lane() const { return lane_; }
+
+  [[nodiscard]] __device__ std::byte* at(unsigned row, unsigned half) const {
+    return box_ + row * kBoxRowBytes + ((vector_ + half) ^ row % 8) * kVectorBytes;
   }
+
+  // A word has two neighbouring queries, as in the left operand of a product.
+  __device__ __forceinline__ void store(int step, const std::uint32_t* words) const {
+    cute::SM90_U16x8_STSM_T::copy(words[0], words[1], words[2], words[3],
+                                  *reinterpret_cast<cute::uint128_t*>(own(step)));
+  }
+
+  // The row that this lane names to ldmatrix and stmatrix.
+  [[nodiscard]] __device__ std::byte* own(int step) const {
+    return at(lane_ / 16 * 8 + lane_ % 8, lane_ / 8 % 2) + step * 16 * kBoxRowBytes;
+  }
+
+ private:
+  std::byte* box_;
+  int vector_;
+  unsigned lane_;
 };
 
 template <int kHeadSize, int kTileRows>
@@ -58,6 +63,8 @@ struct BackwardStorage {
   static constexpr int kSize = kHeadSize;
   static constexpr int kRows = kTileRows;
   static constexpr int kKeys = backward_keys(kSize);
+  static constexpr bool kStagesBias = kKeys > kBox;  // Else two warps would share its place.
+  using Columns = KeyColumns;
   using Keys = BoxTile<kKeys, kSize>;
   using Rows = BoxTile<kRows, kSize>;
   using ScoreGradients = BoxTile<kRows, kKeys>;
@@ -68,12 +75,9 @@ struct BackwardStorage {
   std::byte upstream[kBackwardStages][Rows::kBytes];
   std::byte score_gradients[2][ScoreGradients::kBytes];
   float query_gradients[kRows * kSize];  // In the order of the consumers' registers.
-  union {
-    RowNotes<kRows> notes;
-    RowTerms<float> terms[kRows];
-  } rows[kBackwardStages];
+  VisitedRows<kRows> rows[kBackwardStages];
   KeptByKey<kRows, kKeys> kept[kBackwardStages];
-  Visit visits[kBackwardStages];
+  StagedVisit visits[kBackwardStages];
   PipelineBarriers of_rows;
   PipelineBarriers of_keys;
   std::uint64_t drawn[kBackwardStages];  // For `kept`.

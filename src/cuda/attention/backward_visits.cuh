@@ -94,8 +94,7 @@ class VisitFinder {
   __device__ __forceinline__ bool find(const FlagsOf& flags_of) {
 #pragma unroll 1
     for (; lanes_ == 0 && has_candidates(); next_ -= kWarpSize) {
-      const int index = next_ - lane_index();
-      own_ = index > end_ ? look_at(index, flags_of) : FoundTile{};
+      own_ = look_ahead(lane_index(), flags_of);
       lanes_ = __ballot_sync(~0U, static_cast<int>(own_.index >= 0));
     }
     return lanes_ != 0;
@@ -107,6 +106,14 @@ class VisitFinder {
     lanes_ &= lanes_ - 1;
     return found;
   }
+
+  // In place of those two, a thread may look at the candidate that comes after so many.
+  template <class FlagsOf>
+  [[nodiscard]] __device__ __forceinline__ FoundTile look_ahead(int count,
+                                                                const FlagsOf& flags_of) const {
+    return next_ - count > end_ ? look_at(next_ - count, flags_of) : FoundTile{};
+  }
+  __device__ void skip(int count) { next_ -= count; }
 
  private:
   template <class FlagsOf>
@@ -161,6 +168,10 @@ struct QueryAccumulator {
   __device__ void await_turn(int own) const {
     while (turn.load(::cuda::memory_order_relaxed) != own) {
     }
+  }
+  __device__ void acquire_turn(int own) const {
+    await_turn(own);
+    ::cuda::atomic_thread_fence(::cuda::memory_order_acquire, ::cuda::thread_scope_device);
   }
   __device__ void pass_turn(int block) const {
     turn.store(block + 1, ::cuda::memory_order_release);

@@ -31,8 +31,8 @@ __device__ __forceinline__ void write_query_gradients(const AttentionGradientPro
     Barrier::wait(&storage.of_rows.full[stage], lap);
     const Visit visit = storage.visits[stage];
     Barrier::arrive(&storage.of_rows.empty[stage]);
-    if ((visit.flags & Visit::kDone) != 0) return;
-    if ((visit.flags & Visit::kEmpty) != 0) continue;
+    if ((visit.flags & StagedVisit::kDone) != 0) return;
+    if ((visit.flags & StagedVisit::kEmpty) != 0) continue;
     if (!problem.wants_queries()) {
       Barrier::wait(&storage.staged[stage], lap_of_staged);
       lap_of_staged ^= 1U;

@@ -15,6 +15,8 @@ void run_tiles(const Queue& queue, const Problem& problem, const MatmulPlan& pla
     if constexpr (kWithHopper && !kIsPaged<Problem>) sm90::launch_floats(queue, problem, plan);
   } else if (plan.hopper) {
     if constexpr (kWithHopper) sm90::launch_attention(queue, problem, plan, claimed);
+  } else if (plan.in_strips) {
+    launch_pipelined(queue, problem, plan);
   } else {
     launch_attention(queue, problem, plan);
   }
@@ -86,8 +88,9 @@ void run(const Queue& queue, const PagedProblem& problem, std::byte* workspace) 
 std::size_t workspace_size(const Queue& queue, const AttentionGradientProblem& problem) {
   if (problem.side != Side::kAll) return 0;
   const MatmulPlan plan = plan_attention(problem, queue.limits());
-  return plan.hopper && !has_pieces(plan) ? sm90::HopperBackwardPlan(problem, plan, nullptr).bytes
-                                          : BackwardPlan(problem, plan, nullptr).bytes;
+  if (!is_pipelined(plan)) return BackwardPlan(problem, plan, nullptr).bytes;
+  return plan.hopper ? sm90::HopperBackwardPlan(problem, plan, nullptr).bytes
+                     : NotedBackwardPlan(problem, plan, nullptr).bytes;
 }
 
 void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte* workspace) {
@@ -95,6 +98,8 @@ void run(const Queue& queue, const AttentionGradientProblem& problem, std::byte*
     if constexpr (kWithHopper) sm90::launch_floats(queue, problem, plan, workspace);
   } else if (plan.hopper) {
     if constexpr (kWithHopper) sm90::launch_five_products(queue, problem, plan, workspace);
+  } else if (plan.in_strips) {
+    launch_pipelined(queue, problem, plan, workspace);
   } else if (problem.side == Side::kAll) {
     launch_five_products(queue, problem, plan, workspace);
   } else {

@@ -3,7 +3,7 @@
 // order of their registers.
 #pragma once
 
-#include "cuda/attention/scores_sm90.cuh"
+#include "cuda/attention/tiles_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
 

@@ -2,8 +2,8 @@
 // so the usual case is a few straight instructions, on addresses that the scheduler has found.
 #pragma once
 
+#include "cuda/attention/softmax_rows.cuh"
 #include "cuda/attention/tiles_sm90.cuh"
-#include "cuda/matmul/online_softmax.cuh"
 #include "cuda/sm90/lines.cuh"
 
 namespace softfuse::cuda::sm90 {
@@ -45,31 +45,15 @@ struct Targets {
   }
 };
 
-// For any row. Returns its factor, as MatmulProblem::finish() does.
-template <class Problem>
-__device__ __noinline__ float finish_row(const Problem& problem, const MatmulWorkTile& work_tile,
-                                         int64_t row, RunningState<float> running, bool leads) {
-  row = min(row, problem.height() - 1);
-  float rescale = 1;
-  if (problem.ends_with_sink(work_tile)) {
-    rescale =
-        running.add_sink(problem.template sink<float>(work_tile.matrix * problem.height() + row));
-  }
-  // The state would otherwise be rescaled in double.
-  rescale *= running.measure_from_max();
-  return rescale * problem.finish(work_tile, row, running, leads);
-}
-
-template <class T, int kSize, class Problem>
+template <class T, int kSize, class Problem, class Rows>
 __device__ __forceinline__ void finish_warp(const Problem& problem, const UsualRows& usual,
                                             const MatmulWorkTile& work_tile, const Targets& targets,
-                                            int warp, const RunningState<float> (&rows)[2],
+                                            int warp, const Rows& rows,
                                             Accumulator<float, kSize>& acc, std::byte* spare) {
   const MatrixView target = targets.of_warps[warp];
   const int first = warp * kWarpRows;
   const auto finish_own_row = [&](int half, bool leads) {
-    RunningState<float> own = rows[0];
-    if (half == 1) own = rows[1];
+    RunningState<float> own = rows.state(half);
     const int row = first + row_in_warp(half);
     if (!usual.are_all || targets.has_spoiled_row) [[unlikely]] {
       return finish_row(problem, work_tile, work_tile.rows.first + row, own, leads);

@@ -4,52 +4,10 @@
 //   S = q k^T,  dP = upstream v^T,  dq += dS k,  dv += P^T upstream,  dk += dS^T q
 #pragma once
 
-#include "cuda/attention/backward_visits.cuh"
 #include "cuda/attention/gradient_tile.cuh"
-#include "cuda/matmul/repair.cuh"
+#include "cuda/attention/query_terms.cuh"
 
 namespace softfuse::cuda {
-
-// Neighbouring terms of a thread, which move as one.
-template <class Real, int kCount>
-struct alignas(kCount * sizeof(Real)) Terms {
-  Real values[kCount];
-
-  // atomicAdd would wait for the old values.
-  __device__ __forceinline__ void add_to(Terms* sums) const {
-    if constexpr (std::is_same_v<Real, double>) {
-      atomicAdd(sums->values, values[0]);
-    } else if constexpr (kCount == 1) {
-      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(sums)),
-                   "f"(values[0])
-                   : "memory");
-    } else {
-      asm volatile(
-          "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(sums)),
-          "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-          : "memory");
-    }
-  }
-};
-
-// q's accumulators are in the order of the threads' registers, so that a warp's access is whole
-// lines. Calls `visit(own, sums)` for the Terms that a thread has of so many columns from `first`.
-template <class Tile, class Real, int kColumns, class Visit>
-__device__ __forceinline__ void for_each_term(Accumulator<Real, kColumns>& acc, Real* terms,
-                                              int first, int columns, const Visit& visit) {
-  constexpr int kCount = Tile::Shape::kAddedAtOnce;
-  auto* sums =
-      in_global_memory(reinterpret_cast<Terms<Real, kCount>*>(terms + first / 2 * Tile::kThreads)) +
-      threadIdx.x;
-#pragma unroll
-  for (int i = 0; i < kColumns / 2; i += kCount) {
-    if (first + i / 8 * 16 >= columns) continue;
-    Terms<Real, kCount> own;
-    memcpy(own.values, acc.values + i, sizeof own);
-    visit(own, sums + i / kCount * Tile::kThreads);
-    memcpy(acc.values + i, own.values, sizeof own);
-  }
-}
 
 template <bool kPlain, class Panel>
 class FiveProducts {
@@ -154,10 +112,7 @@ class FiveProducts {
       Tile::differentiate(problem_, tile, scores, dots, take_gradients, take_probabilities);
     }
 
-    if (waits) {
-      target.await_turn(found.turn);
-      ::cuda::atomic_thread_fence(::cuda::memory_order_acquire, ::cuda::thread_scope_device);
-    }
+    if (waits) target.acquire_turn(found.turn);
     Shape::show();
     // First, so that the terms have arrived by the time that the turn is passed on.
     if (problem_.wants_queries()) add_to_queries(gradients, target.terms, found.turn == 0);
@@ -175,15 +130,9 @@ class FiveProducts {
       Accumulator<Real, kColumns> acc;
       multiply_add<false, Range::kAny>(acc, gradients, Tile::keys().from(0, first), depth() - first,
                                        problem_.tf32);
-      const auto for_each = [&](const auto& visit) {
-        const auto columns = static_cast<int>(problem_.depth());
-        for_each_term<Tile>(acc, terms, first, columns, visit);
-      };
-      if (overwrites) {
-        for_each([](const auto& own, auto* sums) { *sums = own; });
-      } else {
-        for_each([](const auto& own, auto* sums) { own.add_to(sums); });
-      }
+      QueryTerms<Real, Shape::kAddedAtOnce>{terms, static_cast<int>(threadIdx.x), Tile::kThreads,
+                                            static_cast<int>(problem_.depth())}
+          .add(acc, first, overwrites);
     }
   }
 
@@ -222,28 +171,6 @@ __global__ __launch_bounds__(GradientTile<kPlain, Panel>::kThreads) void five_pr
   if (work_tile.block < plan.blocks) FiveProducts<kPlain, Panel>(problem, plan, work_tile).run();
 }
 
-// A block turns a tile's accumulators into q's gradient. `problem` has a work tile for each.
-template <class Panel>
-__global__ __launch_bounds__(GradientTile<true, Panel>::kThreads) void query_gradient_kernel(
-    int64_t /*first_block*/, const __grid_constant__ AttentionGradientProblem problem,
-    const __grid_constant__ BackwardPlan plan) {
-  using Tile = GradientTile<true, Panel>;
-  using Real = typename Tile::Real;
-  const FoldWorkTile work_tile = problem.work_tile(blockIdx.x);
-  typename Tile::Gradient acc;
-  for_each_copy<Real>(plan, static_cast<int>(work_tile.kept),
-                      static_cast<int>(work_tile.rows.first / Tile::kRows), [&](Real* terms) {
-                        for_each_term<Tile>(acc, terms, 0, static_cast<int>(problem.depth()),
-                                            [](auto& own, const auto* sums) {
-                                              const auto more = *sums;
-                                              for (int i = 0; i < Tile::Shape::kAddedAtOnce; ++i)
-                                                own.values[i] += more.values[i];
-                                            });
-                      });
-  store_warps_rows(work_tile.target, acc, Tile::queries());
-  check_query_gradients(problem, blockIdx.x, warps_first_row(), acc);
-}
-
 // `form_of(kernel_for)` picks a kernel's form.
 template <class FormOf>
 void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
@@ -259,17 +186,10 @@ void launch_five_products(const Queue& queue, const AttentionGradientProblem& pr
           .shared_bytes = shape.shared_bytes,
           .static_shared_bytes = kVectorBytes},
          problem, plan);
-  if (!problem.wants_queries()) return;
-
-  const auto pieces = query_pieces(problem, shape.tiling.rows, shape.tiling.columns);
-  // It needs only the panel of q, which is at most a third.
-  launch(
+  // The panel of q is at most a third.
+  launch_query_gradient(
       form_of([]<class Plain, class Panel>(Plain, Panel) { return query_gradient_kernel<Panel>; }),
-      queue,
-      {.blocks = pieces.work_tiles(),
-       .threads = shape.threads,
-       .shared_bytes = shape.shared_bytes / 3},
-      pieces, plan);
+      queue, problem, plan, shape.shared_bytes / 3);
 }
 
 }  // namespace softfuse::cuda

@@ -15,24 +15,6 @@ template <bool kPlain, class Panel, class T = typename PanelShape<Panel>::Elemen
 constexpr int kForwardBlocks =
     kPlain && (sizeof(T) == 2 || PanelShape<Panel>::kColumns < kPanel<T>) ? 3 : 2;
 
-// What a work tile reads of k and v: its `own` keys, among which its rows see those in `sight`.
-template <class T>
-__device__ KeysAndValues<MatrixView> operands_of(const AttentionProblem& problem,
-                                                 const MatmulWorkTile& work_tile, Span own,
-                                                 Span /*sight*/) {
-  return {
-      operand<T>(problem.k, problem.batch, work_tile.matrix)
-          .cut({0, own.last}, {0, problem.depth()}),
-      operand<T>(problem.v, problem.batch, work_tile.matrix).cut({0, own.last}, work_tile.columns)};
-}
-
-template <class T>
-__device__ KeysAndValues<PagesInSight> operands_of(const PagedProblem& problem,
-                                                   const MatmulWorkTile& work_tile, Span /*own*/,
-                                                   Span sight) {
-  return pages_in_sight(problem, work_tile, sight);
-}
-
 template <class Problem, bool kPlain, class Panel>
 __global__ __launch_bounds__(kForwardThreads, kForwardBlocks<kPlain, Panel>) void attention_kernel(
     int64_t first_block, const __grid_constant__ Problem problem) {
@@ -49,7 +31,7 @@ __global__ __launch_bounds__(kForwardThreads, kForwardBlocks<kPlain, Panel>) voi
   if (work_tile.rows.size() == 0) return;  // Past the end of a list.
   const Span sight = keys_in_warp(problem, work_tile.matrix, work_tile.rows);
   const Span own = problem.keys_for(work_tile, sight, kKeys);
-  const auto operands = operands_of<T>(problem, work_tile, own, sight);
+  const auto operands = keys_and_values<T>(problem, work_tile, own, sight);
   const auto& k = operands.k;
   const auto& v = operands.v;
   const int panels = panels_of<T>(problem.depth());

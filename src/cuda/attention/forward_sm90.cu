@@ -2,7 +2,6 @@
 // pipeline filled with their tiles of k and v. Each of up to three consumer warpgroups has kBox
 // rows, and exponentiates a tile while wgmma takes the one before to v.
 #include "cuda/attention/dropout_sm90.cuh"
-#include "cuda/attention/online_softmax_sm90.cuh"
 #include "cuda/attention/pages_sm90.cuh"
 #include "cuda/attention/scheduler_sm90.cuh"
 #include "cuda/matmul/grid_sm90.cuh"
@@ -161,7 +160,7 @@ struct Attention {
         if (tile.key < keys.last) pass_stage();
         pass_stage();
       }
-      finish_warp<T>(problem, feed.usual, work.work_tile, work.targets, warp, rows.states(), acc,
+      finish_warp<T>(problem, feed.usual, work.work_tile, work.targets, warp, rows, acc,
                      spare(warp));
       cute::warpgroup_wait<0>();  // It proves to the assembler that the warp has converged again.
     }
@@ -299,7 +298,7 @@ struct Attention {
     fetch_next_mask();
     int of_keys = pipeline.take();
     start_dots<T>(scores, q, keys_in(of_keys));
-    rows.see(work.visible + warp * kWarpRows);
+    rows.see([&](int row) { return work.visible[warp * kWarpRows + row]; });
     prepare();
     await_product<0>(scores);
     exponentiate(of_keys);
@@ -311,7 +310,7 @@ struct Attention {
       if (key < keys.common_last) ping_pong.take();
       start_dots<T>(scores, q, keys_in(of_keys));
       const int of_values = pipeline.take();
-      weights.template start_adding<kWidest>(acc, keys_in(of_values));
+      start_adding<kWidest>(acc, weights, keys_in(of_values));
       if (key < keys.common_last) ping_pong.pass();
       prepare();
       await_product<1>(scores);
@@ -329,7 +328,7 @@ struct Attention {
     }
     if (key < keys.last) pass_stage();
     const int of_values = pipeline.take();
-    weights.template start_adding<kWidest>(acc, keys_in(of_values));
+    start_adding<kWidest>(acc, weights, keys_in(of_values));
     rows.close();
     await_product<0>(acc);
     pipeline.release_in_block(of_values);

@@ -14,6 +14,11 @@ void launch_attention(const Queue& queue, const AttentionGradientProblem& proble
 void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
                           const MatmulPlan& shape, std::byte* workspace);
 
+void launch_pipelined(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan);
+void launch_pipelined(const Queue& queue, const PagedProblem& problem, const MatmulPlan& plan);
+void launch_pipelined(const Queue& queue, const AttentionGradientProblem& problem,
+                      const MatmulPlan& shape, std::byte* workspace);
+
 class BackwardPlan;
 void launch_row_tiles(const Queue& queue, const AttentionGradientProblem& problem,
                       const BackwardPlan& plan);

@@ -36,6 +36,24 @@ __device__ inline KeysAndValues<PagesInSight> pages_in_sight(const PagedProblem&
           of(problem.v_of(work_tile), work_tile.columns)};
 }
 
+// What a work tile reads of k and v: its `own` keys, among which its rows see those in `sight`.
+template <class T>
+__device__ KeysAndValues<MatrixView> keys_and_values(const AttentionProblem& problem,
+                                                     const MatmulWorkTile& work_tile, Span own,
+                                                     Span /*sight*/) {
+  return {
+      operand<T>(problem.k, problem.batch, work_tile.matrix)
+          .cut({0, own.last}, {0, problem.depth()}),
+      operand<T>(problem.v, problem.batch, work_tile.matrix).cut({0, own.last}, work_tile.columns)};
+}
+
+template <class T>
+__device__ KeysAndValues<PagesInSight> keys_and_values(const PagedProblem& problem,
+                                                       const MatmulWorkTile& work_tile,
+                                                       Span /*own*/, Span sight) {
+  return pages_in_sight(problem, work_tile, sight);
+}
+
 // What is copied for a bad page, and so spoils the queries that see it. All ones are NaN in every
 // type.
 struct alignas(kVectorBytes) RowOfNaN {
@@ -81,21 +99,22 @@ __device__ bool has_whole_vectors(const MatrixView& row) {
          !(is_widened && std::is_same_v<T, double>);
 }
 
-// As the stage_panel() of a dense matrix, with zeros for the keys that are out of sight. A line of
-// threads shares some rows, and each of its threads looks up one of them.
+// Fills so many `columns` of a tile from a `matrix` of the source, with zeros for the keys that are
+// out of sight. A line of threads shares some rows, and each of its threads looks up one of them.
 template <int kThreads, int kRows, bool kInterleaves, class T, int kColumns>
-__device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile,
-                                            const PagesInSight& source, int64_t first_key,
-                                            int panel) {
+__device__ __forceinline__ void stage_pages(SharedTile<T, kColumns> tile,
+                                            const PagesInSight& source, const PagedMatrix& matrix,
+                                            int64_t first_key, int columns) {
   constexpr int kPitch = kThreads / kLineVectors;
   constexpr int kLineRows = kRows / kPitch;
-  static_assert(kInterleaves && kRows % kPitch == 0 && kLineRows <= kLineVectors);
-  const PagedMatrix matrix = source.matrix.with_columns(tile_span(panel, kPanel<T>));
-  const int columns = padded_columns<T>(source.columns, panel);
+  static_assert(kRows % kPitch == 0 && kLineRows <= kLineVectors);
   const auto place = static_cast<int>(threadIdx.x % kLineVectors);
   const auto first_row = static_cast<int>(threadIdx.x / kLineVectors);
   const auto key_of = [&](int i) { return static_cast<int>(first_key) + first_row + i * kPitch; };
-  const auto target = [&](int i) { return tile.at(interleaved(first_row + i * kPitch), 0); };
+  const auto target = [&](int i) {
+    const int row = first_row + i * kPitch;
+    return tile.at(kInterleaves ? interleaved(row) : row, 0);
+  };
 
   const MatrixView own =
       matrix.row(clamped(key_of(place % kLineRows), source.first, source.last - 1));
@@ -131,6 +150,21 @@ __device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile,
       }
     });
   }
+}
+
+// These two are as for a dense matrix.
+template <int kThreads, int kRows, bool kInterleaves, class T, int kColumns>
+__device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile,
+                                            const PagesInSight& source, int64_t first_key,
+                                            int panel) {
+  stage_pages<kThreads, kRows, kInterleaves>(
+      tile, source, source.matrix.with_columns(tile_span(panel, kPanel<T>)), first_key,
+      padded_columns<T>(source.columns, panel));
+}
+template <int kThreads, int kRows, class T, int kColumns>
+__device__ __forceinline__ void stage_rows(SharedTile<T, kColumns> tile, const PagesInSight& source,
+                                           int first_key) {
+  stage_pages<kThreads, kRows, false>(tile, source, source.matrix, first_key, kColumns);
 }
 
 }  // namespace softfuse::cuda

@@ -35,6 +35,12 @@ __device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile, const 
       padded_columns<T>(matrix.columns, panel));
 }
 
+// The block waits for all of its copies.
+__device__ inline void show_staged() {
+  await_staged();
+  __syncthreads();
+}
+
 // What the mainloops have to know of a type of panel. To fill one, the block calls fetch(), later
 // land() on its result, and then show(). The panel has to be free from the start.
 template <class Panel>
@@ -68,10 +74,7 @@ struct PanelShape<SharedTile<T, kTileColumns>> {
     return {};
   }
 
-  __device__ static void show() {
-    await_staged();
-    __syncthreads();
-  }
+  __device__ static void show() { show_staged(); }
 };
 
 // fetch() and land() at once.

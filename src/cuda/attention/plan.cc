@@ -10,27 +10,37 @@ namespace {
 
 using sm90::kBox;
 
-// What all of Hopper's kernels need. A scale of at most 1 cannot overflow, and keeps the order of
+// What all of the 16-bit kernels need. A scale of at most 1 cannot overflow, and keeps the order of
 // the raw scores.
 template <class Problem>
-bool suits_hopper(const Attending<Problem>& problem, const DeviceLimits& limits) {
+bool suits_pipelines(const Attending<Problem>& problem) {
   const Scorer<float>& scorer = problem.narrow_scorer;
   const auto fits = [&](const BatchedView& batched) {
     const MatrixView& matrix = batched.first;
     return matrix.columns > 0 && matrix.columns <= 4 * kBox &&
            matrix.rows < MatmulSource::kPlainLength && has_aligned_rows(batched, problem.batch);
   };
-  return limits.largest_cluster > 1 && !problem.wide && size_of(problem.x.dtype) == 2 &&
-         scorer.scale > 0 && scorer.scale <= 1 && !scorer.applies_temperature() &&
-         !problem.temperature.present() && problem.rows.count > 0 &&
-         problem.length() > (problem.is_invariant ? 0 : kBox) &&
-         problem.batch.rank <= sm90::kMostBatchAxes &&
+  return !problem.wide && size_of(problem.x.dtype) == 2 && scorer.scale > 0 && scorer.scale <= 1 &&
+         !scorer.applies_temperature() && !problem.temperature.present() &&
+         problem.rows.count > 0 && problem.length() > 0 &&
          problem.batch.count < MatmulSource::kPlainLength && fits(problem.q) && fits(problem.k) &&
          fits(problem.v);
 }
 
+// Fewer would leave half of a tile of Hopper's empty, or half of a backward kernel's warps idle.
+template <class Problem>
+bool has_many_keys(const Attending<Problem>& problem) {
+  return problem.length() > (problem.is_invariant ? 0 : kBox);
+}
+
+template <class Problem>
+bool suits_hopper(const Attending<Problem>& problem, const DeviceLimits& limits) {
+  return limits.largest_cluster > 1 && has_many_keys(problem) &&
+         problem.batch.rank <= sm90::kMostBatchAxes && suits_pipelines(problem);
+}
+
 // Tiles of keys have to start where dropout's blocks of draws do.
-bool has_hopper_options(const MatmulSource& problem) {
+bool has_pipelined_options(const MatmulSource& problem) {
   const Matrix& mask = problem.masking.mask;
   const bool has_usual_type =
       mask.dtype == DType::kBool || mask.dtype == DType::kFloat32 || mask.dtype == problem.x.dtype;
@@ -40,8 +50,9 @@ bool has_hopper_options(const MatmulSource& problem) {
 }
 
 // The backward kernel gets a softcap's slopes from scores to which nothing has been added.
-bool has_hopper_gradient(const AttentionGradientProblem& problem) {
-  return has_hopper_options(problem) && !(problem.masking.adds() && problem.narrow_scorer.caps());
+bool has_pipelined_gradient(const AttentionGradientProblem& problem) {
+  return has_pipelined_options(problem) &&
+         !(problem.masking.adds() && problem.narrow_scorer.caps());
 }
 
 // Its plan counts keys and tiles in an int.
@@ -96,6 +107,35 @@ MatmulPlan hopper_plan(const AttentionProblem& problem, int warpgroups,
   return plan;
 }
 
+template <class Problem>
+bool suits_strips(const Attending<Problem>& problem) {
+  return suits_pipelines(problem) && has_pipelined_options(problem) && !problem.dropout.active;
+}
+
+bool has_backward_strips(const MatmulSource& problem, int size) {
+  return problem.length() > kBox && size <= BackwardShape::kWidest;
+}
+
+// Two strips, unless their rows would be padding, or their memory would keep out a second block.
+MatmulPlan forward_strips_plan(const AttentionProblem& problem, bool may_have_two,
+                               const DeviceLimits& limits) {
+  const auto plan_for = [&](int strips) {
+    const ForwardShape shape{compiled_size(problem), strips};
+    MatmulPlan plan = portable_plan(problem, problem.is_plain());
+    plan.in_strips = true;
+    plan.threads = ForwardShape::kWarps * kWarpSize;
+    plan.shared_bytes = shape.shared_bytes();
+    plan.tiling = {shape.rows(), ForwardShape::kKeys, shape.size,
+                   resident_blocks(plan, shape.blocks(), limits)};
+    return plan;
+  };
+  const MatmulPlan two = plan_for(2);
+  const bool has_two = may_have_two && two.plain && problem.height() > two.tiling.rows / 2 &&
+                       two.tiling.columns <= ForwardShape::kWidestForTwo &&
+                       two.tiling.slots > limits.multiprocessors;
+  return has_two ? two : plan_for(1);
+}
+
 // Both passes have to decide alike, since they have to agree on the scores. A few queries would not
 // repay splitting the keys, nor a wider head splitting q for each tile.
 template <class Problem>
@@ -137,7 +177,7 @@ bool prefers_tma(const PagedProblem& problem, const DecodePlan& decoding) {
 
 }  // namespace
 
-bool sm90::has_aligned_mask(const ScoreSource& problem) {
+bool has_aligned_mask(const ScoreSource& problem) {
   const Matrix& mask = problem.masking.mask;
   return reinterpret_cast<std::uintptr_t>(mask.data) % kVectorBytes == 0 &&
          std::ranges::all_of(std::span(mask.strides.step, problem.rows.rank), [&](int64_t step) {
@@ -146,8 +186,13 @@ bool sm90::has_aligned_mask(const ScoreSource& problem) {
 }
 
 MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits) {
-  if (suits_hopper(problem, limits) && has_hopper_options(problem)) {
+  if (suits_hopper(problem, limits) && has_pipelined_options(problem)) {
     return hopper_plan(problem, forward_warpgroups(problem), limits);
+  }
+  // The general backward kernel has an exact tanh, and would disagree with a fast one.
+  if (suits_strips(problem) &&
+      (!problem.narrow_scorer.caps() || has_backward_strips(problem, compiled_size(problem)))) {
+    return forward_strips_plan(problem, true, limits);
   }
   return portable_forward_plan(problem, suits_pieces(problem, limits), limits);
 }
@@ -163,7 +208,7 @@ MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limit
            pool.count < MatmulSource::kPlainLength &&
            has_aligned_rows(first_slot, problem.batch, pool);
   };
-  if (suits_hopper(problem, limits) && has_hopper_options(problem) &&
+  if (suits_hopper(problem, limits) && has_pipelined_options(problem) &&
       !sm90::needs_all_options(problem) && !shifts_mask && has_one_scale &&
       fits(problem.k, problem.key_pool) && fits(problem.v, problem.value_pool)) {
     // Beside three warpgroups, the producer would lack the registers for its copies.
@@ -171,14 +216,16 @@ MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limit
     plan.plain &= !problem.k_scale.changes();
     return plan;
   }
+  if (suits_strips(problem) && !shifts_mask) return forward_strips_plan(problem, false, limits);
   return portable_forward_plan(problem, false, limits);
 }
 
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits) {
   const bool may_take_all = may_have_five_products(problem);
-  if (may_take_all && has_hopper_gradient(problem) && suits_hopper(problem, limits) &&
-      has_aligned_rows(problem.upstream, problem.batch)) {
-    const int size = compiled_size(problem);
+  const bool may_be_pipelined = may_take_all && has_pipelined_gradient(problem) &&
+                                has_aligned_rows(problem.upstream, problem.batch);
+  const int size = compiled_size(problem);
+  if (may_be_pipelined && suits_hopper(problem, limits)) {
     return {.tiling = {.rows = sm90::backward_rows(size),
                        .keys = sm90::backward_keys(size),
                        .columns = size,
@@ -187,6 +234,17 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
             .operands = problem.x.dtype,
             .plain = problem.is_plain(),
             .hopper = true};
+  }
+  if (may_be_pipelined && suits_strips(problem) && has_backward_strips(problem, size)) {
+    return {.tiling = {.rows = BackwardShape{size}.rows(),
+                       .keys = BackwardShape::kKeys,
+                       .columns = size,
+                       .slots = limits.multiprocessors,
+                       .takes_both = true},
+            .operands = problem.x.dtype,
+            .plain = problem.is_plain(),
+            .shared_bytes = BackwardShape::kSharedBytes,
+            .in_strips = true};
   }
   MatmulPlan plan = portable_plan(problem, problem.is_plain() && problem.side != Side::kScores);
   const TileShape shape{size_of(plan.operands), false};

@@ -25,9 +25,6 @@ SOFTFUSE_INLINE constexpr int spare_bytes(int size, bool all_options) {
 inline constexpr int kKeptStages = 2;
 inline constexpr int kKeptBytes = 2 * kBox * kVectorBytes;
 
-// Whether each of the mask's rows starts at an aligned address.
-bool has_aligned_mask(const ScoreSource& problem);
-
 // Small heads have room for the next work tile's queries.
 SOFTFUSE_INLINE constexpr int query_stages(int size) { return size == kBox ? 2 : 1; }
 
@@ -49,12 +46,51 @@ using ClaimCount = unsigned long long;  // As atomicAdd takes it.
 
 }  // namespace sm90
 
+// Of the portable forward kernel for 16 bits, whose warps have one or two strips of rows. Only the
+// form with one has registers for options and pages.
+struct ForwardShape {
+  static constexpr int kWarps = 4;
+  static constexpr int kKeys = 64;
+  static constexpr int kWidestForTwo = 128;
+
+  int size;
+  int strips;
+
+  [[nodiscard]] SOFTFUSE_INLINE constexpr int rows() const { return kWarps * strips * kWarpRows; }
+  // In registers. If they then fit the tile of v, they pass through that one.
+  [[nodiscard]] SOFTFUSE_INLINE constexpr bool holds_queries() const {
+    return size * strips <= 128;
+  }
+  [[nodiscard]] SOFTFUSE_INLINE constexpr bool lends_values() const {
+    return holds_queries() && rows() <= kKeys;
+  }
+  // On a multiprocessor, by their registers.
+  [[nodiscard]] SOFTFUSE_INLINE constexpr int blocks() const { return size * strips <= 64 ? 3 : 2; }
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return TileShape{2, false}.bytes(2 * kKeys + (lends_values() ? 0 : rows()), size);
+  }
+};
+
+// Of its backward kernel. One shape serves every GPU, since it fits the smallest shared memory.
+struct BackwardShape {
+  static constexpr int kKeys = 128;
+  static constexpr int kWidest = 128;
+  static constexpr int kSharedBytes = 99 * kKiB;
+
+  int size;
+
+  [[nodiscard]] SOFTFUSE_INLINE constexpr int rows() const { return size == kWidest ? 32 : 64; }
+};
+
+// Whether each of the mask's rows starts at an aligned address.
+bool has_aligned_mask(const ScoreSource& problem);
+
 // Whole panels of floats leave a multiprocessor too few warps, so heads that fit get half of one.
 SOFTFUSE_INLINE constexpr int small_head_panel(TileShape shape) {
   return shape.element_bytes == 4 ? shape.panel() / 2 : shape.panel();
 }
 
-// On Hopper, `tiling.columns` is the head size that the kernel is compiled for.
+// In a pipelined kernel, `tiling.columns` is the head size that the kernel is compiled for.
 MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& limits);
 MatmulPlan plan_attention(const PagedProblem& problem, const DeviceLimits& limits);
 MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceLimits& limits);
@@ -62,6 +98,22 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
 // Whether the plan is for a portable mainloop whose products are Hopper's.
 inline bool has_pieces(const MatmulPlan& plan) {
   return plan.hopper && plan.operands == DType::kFloat32;
+}
+
+// Whether it is for a kernel of aligned 16-bit operands, Hopper's or the portable one.
+inline bool is_pipelined(const MatmulPlan& plan) {
+  return plan.in_strips || (plan.hopper && !has_pieces(plan));
+}
+
+// Calls `visit(T{}, size)` with such a plan's type and head size as constants.
+template <class Visit>
+void visit_type_and_size(const MatmulPlan& plan, const Visit& visit) {
+  const auto of_type = [&](auto element) {
+    if (plan.tiling.columns == 64) return visit(element, std::integral_constant<int, 64>());
+    if (plan.tiling.columns == 128) return visit(element, std::integral_constant<int, 128>());
+    return visit(element, std::integral_constant<int, 256>());
+  };
+  plan.operands == DType::kFloat16 ? of_type(Float16{}) : of_type(BFloat16{});
 }
 
 // Whether a dense problem has so few rows to a key head that it is planned as a cache of one page.

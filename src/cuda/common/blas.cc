@@ -79,13 +79,13 @@ cublasLtMatrixLayoutOpaque_t layout_of(const EvenBatchedView& batched, int count
   return layout;
 }
 
-cublasLtMatmulPreferenceOpaque_t preference(bool in_order) {
+cublasLtMatmulPreferenceOpaque_t preference(std::uint64_t workspace_bytes, bool in_order) {
   cublasLtMatmulPreferenceOpaque_t result;
   SOFTFUSE_BLAS(cublasLtMatmulPreferenceInit_internal, &result, sizeof result);
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
     SOFTFUSE_BLAS(cublasLtMatmulPreferenceSetAttribute, &result, name, &value, sizeof value);
   };
-  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{kBlasWorkspaceBytes - kKiB});
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
   // Any other way to split a sum rounds its parts to 16 bits, or adds them in no fixed order.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
       std::uint32_t{in_order ? CUBLASLT_REDUCTION_SCHEME_NONE
@@ -103,8 +103,8 @@ cublasLtMatmulPreferenceOpaque_t preference(bool in_order) {
 bool has_blas() { return library() != nullptr; }
 
 void multiply(const Queue& queue, const EvenBatchedView& left, const EvenBatchedView& right,
-              const EvenBatchedView& result, int count, std::byte* workspace, const Blend& blend,
-              bool in_order) {
+              const EvenBatchedView& result, int count, std::span<std::byte> workspace,
+              const Blend& blend, bool in_order) {
   // The result's transpose is that of `right` times that of `left`.
   cublasLtMatmulDescOpaque_t product;
   SOFTFUSE_BLAS(cublasLtMatmulDescInit_internal, &product, sizeof product, CUBLAS_COMPUTE_32F,
@@ -123,17 +123,18 @@ void multiply(const Queue& queue, const EvenBatchedView& left, const EvenBatched
   auto first = layout_of(right, count);
   auto second = layout_of(left, count);
   auto target = layout_of(result, count);
-  auto wishes = preference(in_order);
+  workspace = workspace.subspan(-reinterpret_cast<std::uintptr_t>(workspace.data()) % kKiB,
+                                workspace.size() - kKiB);
+  auto wishes = preference(workspace.size(), in_order);
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   SOFTFUSE_BLAS(cublasLtMatmulAlgoGetHeuristic, handle(), &product, &first, &second, &target,
                 &target, &wishes, 1, &best, &found);
 
   const float* of_old = blend.adds ? &factor->one : &factor->zero;
-  workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kKiB;
   SOFTFUSE_BLAS(cublasLtMatmul, handle(), &product, &factor->narrow, right.first.data, &first,
                 left.first.data, &second, of_old, result.first.data, &target, result.first.data,
-                &target, found > 0 ? &best.algo : nullptr, workspace, kBlasWorkspaceBytes - kKiB,
+                &target, found > 0 ? &best.algo : nullptr, workspace.data(), workspace.size(),
                 static_cast<cudaStream_t>(queue.stream()));
 }
 

@@ -42,6 +42,15 @@ bool goes_to_blas(const ProductProblem& problem) {
   return is_library_product(problem) && has_blas();
 }
 
+// By the middle-sized of the three matrices, which shrinks with the tiles of logits.
+std::size_t blas_workspace_bytes(const ProductProblem& problem) {
+  const MatrixView& x = problem.logits.x;
+  const int64_t columns = problem.logits.weight.rows;
+  std::array entries{x.rows * x.columns, x.rows * columns, x.columns * columns};
+  std::ranges::sort(entries);
+  return cuda::blas_workspace_bytes(entries[1] * size_of(x.dtype));
+}
+
 // cuBLAS is 5 to 40 times slower unless each operand's contiguous lines are whole vectors, however
 // far apart they start. So what lies past the last whole one is a product of its own.
 std::array<Span, 2> ragged_and_whole(int64_t size, bool is_contiguous) {
@@ -60,7 +69,8 @@ void multiply_in_blas(const Queue& queue, const ProductProblem& problem, std::by
            ragged_and_whole(left.columns, !left.is_transposed() || right.is_transposed())) {
         if (std::min({rows.size(), columns.size(), terms.size()}) == 0) continue;
         multiply(queue, {left.cut(rows, terms), 0}, {right.cut(terms, columns), 0},
-                 {out.cut(rows, columns), 0}, 1, workspace, blend, problem.in_order);
+                 {out.cut(rows, columns), 0}, 1, {workspace, blas_workspace_bytes(problem)}, blend,
+                 problem.in_order);
         blend.adds = true;
       }
     }
@@ -132,7 +142,7 @@ std::size_t workspace_size(const Queue& queue, const ProductProblem& problem) {
   if (problem.logits.live.present()) {
     return plan_live_product(problem, queue.limits()).most_pieces * sm90::kPieceBytes;
   }
-  return goes_to_blas(problem) ? kBlasWorkspaceBytes : 0;
+  return goes_to_blas(problem) ? blas_workspace_bytes(problem) : 0;
 }
 
 void run(const Queue& queue, const ProductProblem& problem, std::byte* workspace) {

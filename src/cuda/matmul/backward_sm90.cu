@@ -133,7 +133,7 @@ struct JointMainloop {
         }
       }
       Weights<T, kBox> probabilities(scores);
-      probabilities.start_adding(acc, upstream_in(stage));
+      start_adding(acc, probabilities, upstream_in(stage));
       strip.write(gradients);
       cutlass::arch::fence_view_async_shared();
       await_product<0>(acc);

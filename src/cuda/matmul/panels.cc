@@ -52,7 +52,7 @@ ScoreSource scores_of(const MatmulSource& problem, const Panel& panel) {
 // cuBLAS's float32 products do without the tensor cores.
 void multiply_panel(const Queue& queue, const MatmulSource& problem, const Panel& panel,
                     const EvenBatchedView& left, const EvenBatchedView& right,
-                    const EvenBatchedView& result, std::byte* workspace) {
+                    const EvenBatchedView& result, std::span<std::byte> workspace) {
   const auto count = static_cast<int>(panel.matrices.size());
   if (problem.x.dtype != DType::kFloat32) {
     multiply(queue, left, right, result, count, workspace);
@@ -146,7 +146,7 @@ void for_each_panel(const MatmulSource& problem, const PanelPlan& plan, const Vi
 // The probabilities come first. The row operations and the products then take turns with the rest.
 std::size_t panel_workspace_size(const Queue& queue, const MatmulProblem& problem,
                                  const PanelPlan& plan) {
-  std::size_t rest = kBlasWorkspaceBytes;
+  std::size_t rest = blas_workspace_bytes(plan.bytes);
   for_each_panel(problem, plan, [&](const Panel& panel) {
     for_each_pass(
         problem, panel, probabilities_in(nullptr, problem, plan, panel),
@@ -157,11 +157,11 @@ std::size_t panel_workspace_size(const Queue& queue, const MatmulProblem& proble
 
 void launch_panels(const Queue& queue, const MatmulProblem& problem, const PanelPlan& plan,
                    std::byte* workspace) {
-  std::byte* rest = workspace + plan.bytes;
+  const std::span rest(workspace + plan.bytes, blas_workspace_bytes(plan.bytes));
   for_each_panel(problem, plan, [&](const Panel& panel) {
     const EvenBatchedView probabilities = probabilities_in(workspace, problem, plan, panel);
     for_each_pass(problem, panel, probabilities,
-                  [&](const RowProblem& pass) { run(queue, pass, rest); });
+                  [&](const RowProblem& pass) { run(queue, pass, rest.data()); });
     multiply_panel(queue, problem, panel, probabilities,
                    cut(problem.v, panel, {0, problem.length()}),
                    cut(problem.out, panel, panel.rows), rest);
@@ -171,7 +171,8 @@ void launch_panels(const Queue& queue, const MatmulProblem& problem, const Panel
 std::size_t panel_workspace_size(const Queue& queue, const ValueGradientProblem& problem,
                                  const PanelPlan& plan) {
   return plan.bytes + upstream_bytes(problem) +
-         std::max(kBlasWorkspaceBytes, workspace_size(queue, probabilities_for(problem)));
+         std::max(blas_workspace_bytes(plan.bytes),
+                  workspace_size(queue, probabilities_for(problem)));
 }
 
 void launch_panels(const Queue& queue, const ValueGradientProblem& problem, const PanelPlan& plan,
@@ -182,10 +183,10 @@ void launch_panels(const Queue& queue, const ValueGradientProblem& problem, cons
   const int64_t copied = upstream_bytes(problem);
   const BatchedView upstream =
       copied > 0 ? copy_upstream(queue, problem, workspace + plan.bytes) : problem.upstream;
-  std::byte* rest = workspace + plan.bytes + copied;
+  const std::span rest(workspace + plan.bytes + copied, blas_workspace_bytes(plan.bytes));
   const Panel all = whole(problem);
   const Span keys{0, problem.length()};
-  run(queue, probabilities_for(problem), rest);
+  run(queue, probabilities_for(problem), rest.data());
   multiply_panel(queue, problem, all, transposed(cut(problem.a_gradient, all, all.rows)),
                  cut(upstream, all, all.rows), cut(problem.fold.out, all, keys), rest);
 

@@ -274,11 +274,14 @@ MatmulPlan portable_plan(const MatmulSource& problem, bool plain) {
       .tiling = {}, .operands = problem.wide ? DType::kFloat64 : problem.x.dtype, .plain = plain};
 }
 
-int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLimits& limits) {
-  const int by_registers = shape.blocks() * shape.warps() * kWarpSize / plan.threads;
+int64_t resident_blocks(const MatmulPlan& plan, int by_registers, const DeviceLimits& limits) {
   const int by_memory =
       limits.shared_per_multiprocessor / (plan.shared_bytes + kReservedSharedBytes);
   return int64_t{limits.multiprocessors} * std::clamp(by_memory, 1, by_registers);
+}
+
+int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLimits& limits) {
+  return resident_blocks(plan, shape.blocks() * shape.warps() * kWarpSize / plan.threads, limits);
 }
 
 bool has_aligned_rows(const BatchedView& batched, const Extent& batch) {
@@ -389,11 +392,19 @@ MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits)
   if (const std::optional<MatmulPlan> small = small_plan(problem, limits)) return *small;
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
   const TileShape shape{size_of(plan.operands), false};
-  const int rows = warps_for(problem, shape) * kWarpRows;
-  plan.threads = rows / kWarpRows * kWarpSize;
+  const int warps = warps_for(problem, shape);
+  // A narrow v is read quickly enough for one strip.
+  plan.in_strips = plan.plain && shape.element_bytes == 2 && problem.height() > warps * kWarpRows &&
+                   problem.width() > shape.panel() / 2;
+  const int rows = warps * kWarpRows * (plan.in_strips ? 2 : 1);
+  plan.threads = warps * kWarpSize;
   plan.stage_bytes = shape.bytes(rows, shape.depth()) + shape.bytes(shape.depth(), shape.panel());
+  const int room = limits.shared_per_multiprocessor / kTwoStripBlocks - kReservedSharedBytes;
+  if (plan.in_strips && room >= 3 * plan.stage_bytes) plan.stages = 3;
   plan.shared_bytes = plan.stages * plan.stage_bytes;
-  plan.tiling = {rows, shape.depth(), shape.panel(), resident_blocks(plan, shape, limits)};
+  plan.tiling = {rows, shape.depth(), shape.panel(),
+                 plan.in_strips ? resident_blocks(plan, kTwoStripBlocks, limits)
+                                : resident_blocks(plan, shape, limits)};
   return plan;
 }
 

@@ -12,6 +12,8 @@
 
 namespace softfuse::cuda {
 
+inline constexpr int kTwoStripBlocks = 2;  // Of the portable forward kernel, to a multiprocessor.
+
 // Of the kernel for small matrices: a block's warps, each with a work tile, and a tile's keys.
 inline constexpr int kSmallWarps = 4;
 inline constexpr int kSmallKeys = 32;
@@ -116,6 +118,8 @@ struct MatmulPlan {
   int stage_bytes = 0;
   int shared_bytes = 0;
 
+  bool in_strips = false;  // A portable 16-bit kernel whose warps may have several: see strips.cuh.
+
   // Hopper's kernel, and what only that has.
   bool hopper = false;
   sm90::Form form = sm90::Form::kAligned;
@@ -143,6 +147,8 @@ struct PackedOperands {
 
 // Without a shape yet.
 MatmulPlan portable_plan(const MatmulSource& problem, bool plain);
+// With registers for so many blocks on a multiprocessor, or for those of a shape.
+int64_t resident_blocks(const MatmulPlan& plan, int by_registers, const DeviceLimits& limits);
 int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLimits& limits);
 
 // Rows of unit stride that start at aligned addresses.

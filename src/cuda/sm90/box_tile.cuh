@@ -1,6 +1,7 @@
 // 16-bit tiles that TMA brings, and a warpgroup's GEMMs over them.
 #pragma once
 
+#include "cuda/common/strips.cuh"
 #include "cuda/common/tiles.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/wgmma.cuh"
@@ -114,44 +115,32 @@ __device__ __forceinline__ void start_transposed_dots(Accumulator<float, kRows>&
       acc, [&](int i) { return Layout::at(box) + i * Layout::kStep; }, right);
 }
 
-// The accumulator of one GEMM, rounded to be the left operand of the next.
-template <class T, int kTerms>
-struct Weights {
-  std::uint32_t words[kTerms / 4];
-
-  Weights() = default;
-  __device__ __forceinline__ explicit Weights(const Accumulator<float, kTerms>& acc) {
+// Starts acc += left times the first kTerms rows of right. No instruction may need more
+// registers than the kernel starts with, so in a large block each takes at most kWidest columns.
+template <int kWidest = 4 * kBox, class T, int kTerms, int kRows, int kSize>
+__device__ __forceinline__ void start_adding(Accumulator<float, kSize>& acc,
+                                             Weights<T, kTerms>& left,
+                                             BoxTile<kRows, kSize> right) {
+  using Layout = Boxes<gmma::Major::MN>;
+  constexpr int kWidth = kSize < kWidest ? kSize : kWidest;
+  using Mma = decltype(instruction_for<T, kWidth>());
+  const std::uint64_t rights = Layout::at(right.data, right.kEachBoxBytes);
+  const auto issue = [&]<std::size_t... kSums>(int i, std::index_sequence<kSums...> /*all*/) {
+    const std::uint32_t* own = left.words + 4 * i;
 #pragma unroll
-    for (int i = 0; i < kTerms / 4; ++i) words[i] = Left<T>::word_of(acc.values + 2 * i);
-  }
-
-  // Starts acc += these times the first kTerms rows of right. No instruction may need more
-  // registers than the kernel starts with, so in a large block each takes at most kWidest columns.
-  template <int kWidest = 4 * kBox, int kRows, int kSize>
-  __device__ __forceinline__ void start_adding(Accumulator<float, kSize>& acc,
-                                               BoxTile<kRows, kSize> right) {
-    using Layout = Boxes<gmma::Major::MN>;
-    constexpr int kWidth = kSize < kWidest ? kSize : kWidest;
-    using Mma = decltype(instruction_for<T, kWidth>());
-    const std::uint64_t rights = Layout::at(right.data, right.kEachBoxBytes);
-    const auto issue = [&]<std::size_t... kSums>(int i, std::index_sequence<kSums...> /*all*/) {
-      const std::uint32_t* own = words + 4 * i;
+    for (int first = 0; first < kSize; first += kWidth) {
+      const int vectors = i * Layout::kStep + first / kBox * right.kEachBoxBytes / kVectorBytes;
+      Mma::fma(own[0], own[1], own[2], own[3], rights + vectors, acc.values[first / 2 + kSums]...);
+    }
+  };
 #pragma unroll
-      for (int first = 0; first < kSize; first += kWidth) {
-        const int vectors = i * Layout::kStep + first / kBox * right.kEachBoxBytes / kVectorBytes;
-        Mma::fma(own[0], own[1], own[2], own[3], rights + vectors,
-                 acc.values[first / 2 + kSums]...);
-      }
-    };
+  for (int i = 0; i < kTerms / 4; ++i) cute::warpgroup_fence_operand(left.words[i]);
+  pin(acc);
+  cute::warpgroup_arrive();
 #pragma unroll
-    for (int i = 0; i < kTerms / 4; ++i) cute::warpgroup_fence_operand(words[i]);
-    pin(acc);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int i = 0; i < kTerms / 16; ++i) issue(i, std::make_index_sequence<kWidth / 2>());
-    cute::warpgroup_commit_batch();
-  }
-};
+  for (int i = 0; i < kTerms / 16; ++i) issue(i, std::make_index_sequence<kWidth / 2>());
+  cute::warpgroup_commit_batch();
+}
 
 // Waits for all wgmma groups but the kNewest, and with that for `acc`.
 template <int kNewest, int kColumns>

@@ -1,21 +1,24 @@
-// A thread's two rows in Hopper's forward kernel: raw scores become weights where they lie.
+// A thread's two rows in a 16-bit forward kernel: raw scores become weights where they lie.
 #pragma once
 
-#include "cuda/attention/mask_rows_sm90.cuh"
-#include "cuda/attention/scores_sm90.cuh"
+#include "cuda/attention/mask_rows.cuh"
+#include "cuda/attention/tile_scorer.cuh"
+#include "cuda/matmul/online_softmax.cuh"
 
-namespace softfuse::cuda::sm90 {
+namespace softfuse::cuda {
 
 // The keys that a thread's two rows see.
 class SeenKeys {
  public:
   SeenKeys() = default;
-  // `spans` are those of the warp's rows.
-  __device__ __forceinline__ explicit SeenKeys(const int2* spans) {
+  // `span_of(row)` gives those of one of the warp's rows.
+  template <class SpanOf>
+  __device__ __forceinline__ explicit SeenKeys(const SpanOf& span_of) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      first_[half] = spans[row_in_warp(half)].x;
-      last_[half] = spans[row_in_warp(half)].y;
+      const int2 span = span_of(row_in_warp(half));
+      first_[half] = span.x;
+      last_[half] = span.y;
     }
     common_first_ = __reduce_max_sync(~0U, max(first_[0], first_[1]));
     common_last_ = __reduce_min_sync(~0U, min(last_[0], last_[1]));
@@ -55,7 +58,7 @@ class SoftmaxRows {
       : problem_(problem), mask_(problem, matrix, warps_first), bias_stage_(bias_stage) {}
 
   // While the first product runs.
-  __device__ __forceinline__ void see(const int2* spans) { seen_ = SeenKeys(spans); }
+  __device__ __forceinline__ void see(const auto& span_of) { seen_ = SeenKeys(span_of); }
 
   // Starts to fetch a tile's mask, once the one before has been read.
   __device__ __forceinline__ void fetch_mask(int first) const {
@@ -139,7 +142,11 @@ class SoftmaxRows {
       row.excess = 0;
     }
   }
-  [[nodiscard]] __device__ const auto& states() const { return running_; }
+  [[nodiscard]] __device__ __forceinline__ RunningState<float> state(int half) const {
+    RunningState<float> own = running_[0];  // An index would put both in local memory.
+    if (half == 1) own = running_[1];
+    return own;
+  }
 
   // The options, for the scorer.
   [[nodiscard]] __device__ bool adds() const { return reads_mask_ && !has_boolean_mask(problem_); }
@@ -179,7 +186,8 @@ class SoftmaxRows {
   static constexpr int kChains = 2;
 
   [[nodiscard]] __device__ bool hides() const {
-    return reads_mask_ && (kOptions != CompiledOptions::kAll || has_boolean_mask(problem_));
+    return reads_mask_ &&
+           (kOptions < CompiledOptions::kAllButDropout || has_boolean_mask(problem_));
   }
   [[nodiscard]] __device__ bool stages_bias() const {
     return kOptions == CompiledOptions::kAll && bias_stage_ != nullptr;
@@ -206,4 +214,19 @@ class SoftmaxRows {
   RunningState<float> running_[2];
 };
 
-}  // namespace softfuse::cuda::sm90
+// For any row. Returns its factor, as MatmulProblem::finish() does.
+template <class Problem>
+__device__ __noinline__ float finish_row(const Problem& problem, const MatmulWorkTile& work_tile,
+                                         int64_t row, RunningState<float> running, bool leads) {
+  row = min(row, problem.height() - 1);
+  float rescale = 1;
+  if (problem.ends_with_sink(work_tile)) {
+    rescale =
+        running.add_sink(problem.template sink<float>(work_tile.matrix * problem.height() + row));
+  }
+  // The state would otherwise be rescaled in double.
+  rescale *= running.measure_from_max();
+  return rescale * problem.finish(work_tile, row, running, leads);
+}
+
+}  // namespace softfuse::cuda

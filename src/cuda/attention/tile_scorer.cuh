@@ -1,19 +1,28 @@
-// What the options do to a tile of scores in Hopper's attention, forward and backward. The two
+// What the options do to a tile of scores in 16-bit attention, forward and backward. The two
 // passes must agree on every bit, since the last place of a large score decides its weight.
 #pragma once
 
-#include "cuda/attention/tiles_sm90.cuh"
-#include "cuda/common/fast_tanh.cuh"
+#include <numbers>
 
-namespace softfuse::cuda::sm90 {
+#include "cuda/attention/kernels.h"
+#include "cuda/common/fast_tanh.cuh"
+#include "cuda/common/strips.cuh"
+#include "cuda/matmul/score_tile.cuh"
+
+namespace softfuse::cuda {
+
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+// Up to here, a weight may take a single multiply-add before its exp: the rounding of that one's
+// operands moves it by under 2^-14.
+inline constexpr float kModerateScore = 256;
+
+__device__ inline float two_to_the(float power) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+}
 
 // The options that a kernel has code and registers for, beside those that hide a range.
 enum class CompiledOptions : std::uint8_t { kNone, kCapAndBooleanMask, kAllButDropout, kAll };
-
-// Of a block. Beside those of the consumers, one is the producer's and one may be dropout's.
-SOFTFUSE_INLINE constexpr int block_threads(CompiledOptions options, int consumer_warpgroups) {
-  return (consumer_warpgroups + (options == CompiledOptions::kAll ? 2 : 1)) * kWarpgroup;
-}
 
 // A bit for each slot of a thread's two rows. Bits become predicates several at a time.
 struct SlotBits {
@@ -100,4 +109,4 @@ class TileScorer {
   const Scorer<float>& scorer_;
 };
 
-}  // namespace softfuse::cuda::sm90
+}  // namespace softfuse::cuda

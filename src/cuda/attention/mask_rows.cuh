@@ -2,9 +2,9 @@
 // So a quad makes whole words of bits, and shares those.
 #pragma once
 
-#include "cuda/attention/tiles_sm90.cuh"
+#include "cuda/matmul/score_tile.cuh"
 
-namespace softfuse::cuda::sm90 {
+namespace softfuse::cuda {
 
 __device__ inline bool has_boolean_mask(const ScoreSource& problem) {
   return problem.masking.mask.present() && problem.masking.mask.dtype == DType::kBool;
@@ -185,4 +185,4 @@ class MaskRows {
   const std::byte* rows_[2];
 };
 
-}  // namespace softfuse::cuda::sm90
+}  // namespace softfuse::cuda

@@ -1,11 +1,11 @@
-// A warp's 16 keys of a tile in Hopper's backward kernel: raw scores become probabilities where
+// A warp's 16 keys of a tile in a 16-bit backward kernel: raw scores become probabilities where
 // they lie, and then dots become the scores' gradients. The tile is transposed, so a thread's two
 // rows of an accumulator are keys, and its slots are queries.
 #pragma once
 
-#include "cuda/attention/backward_storage_sm90.cuh"
+#include "cuda/attention/row_notes.cuh"
 
-namespace softfuse::cuda::sm90 {
+namespace softfuse::cuda {
 
 // A bit for each query and key. A lane works out two queries in every 64, and shares them.
 template <int kRows>
@@ -18,7 +18,7 @@ class QueryBits {
   __device__ __forceinline__ void fill(const FieldOf& field_of) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      const int row = min(i * kBox + 2 * static_cast<int>(lane_), kRows - 2);
+      const int row = min(i * kAtOnce + 2 * static_cast<int>(lane_), kRows - 2);
       words_[i] = field_of(row) | field_of(row + 1) << kWarpRows;
     }
   }
@@ -37,7 +37,8 @@ class QueryBits {
   }
 
  private:
-  static constexpr int kWords = ceil_div(kRows, kBox);
+  static constexpr int kAtOnce = 2 * kWarpSize;
+  static constexpr int kWords = ceil_div(kRows, kAtOnce);
 
   // The fields of the thread's two queries among the `i`th 8, moved down to its first key.
   [[nodiscard]] __device__ __forceinline__ unsigned own_word(int i) const {
@@ -49,72 +50,39 @@ class QueryBits {
   unsigned words_[kWords];
 };
 
-// The warp's keys of a swizzled tile that has a row for each query, 16 queries at a time.
-class KeyColumns {
- public:
-  __device__ KeyColumns(std::byte* box, int warp, unsigned lane)
-      : box_(box), vector_(2 * (warp % kWarpsInGroup)), lane_(lane) {}
-
-  [[nodiscard]] __device__ unsigned lane() const { return lane_; }
-
-  [[nodiscard]] __device__ std::byte* at(unsigned row, unsigned half) const {
-    return box_ + row * kBoxRowBytes + ((vector_ + half) ^ row % 8) * kVectorBytes;
-  }
-
-  // A word has two neighbouring queries, as in the left operand of a product.
-  __device__ __forceinline__ void store(int step, const std::uint32_t* words) const {
-    cute::SM90_U16x8_STSM_T::copy(words[0], words[1], words[2], words[3],
-                                  *reinterpret_cast<cute::uint128_t*>(own(step)));
-  }
-  __device__ __forceinline__ void load(int step, std::uint32_t* words) const {
-    load_matrices<true>(own(step), words[0], words[1], words[2], words[3]);
-  }
-
- private:
-  [[nodiscard]] __device__ std::byte* own(int step) const {
-    return at(lane_ / 16 * 8 + lane_ % 8, lane_ / 8 % 2) + step * 16 * kBoxRowBytes;
-  }
-
-  std::byte* box_;
-  int vector_;
-  unsigned lane_;
-};
-
+// `Storage` gives the sizes, and the type of the place where a warp may stage its keys of a bias.
 template <class T, class Storage, CompiledOptions kOptions>
 class TransposedScores {
  public:
   static constexpr int kRows = Storage::kRows;
   using Tile = Accumulator<float, kRows>;
-  static constexpr int kSlab = kRows < kBox ? kRows : kBox;
+  static constexpr int kSlab = std::min(kRows, 64);
   using Rounded = Weights<T, kSlab>;
+  using Columns = typename Storage::Columns;
 
-  // The first two products keep shared memory so busy that a load would wait for their end, so this
-  // is loaded beside the last one of the visit before.
   struct Preloaded {
     float2 exponents[kSlab / 8];  // Of the first slab.
-    SlotBits kept;
+    SlotBits kept;                // By dropout. The caller fills it.
   };
-  __device__ __forceinline__ static Preloaded preload(const Storage& storage, int stage, int warp,
+  __device__ __forceinline__ static Preloaded preload(const VisitedRows<kRows>& rows,
                                                       unsigned lane) {
     Preloaded own;
 #pragma unroll
     for (int i = 0; i < kSlab / 8; ++i)
-      own.exponents[i] = pair_at(storage.rows[stage].notes.exponents, 2 * i, lane);
-    if (kDrops) own.kept = storage.kept[stage].own(warp * kWarpRows % Storage::kKeys, lane);
+      own.exponents[i] = pair_at(rows.notes.exponents, 2 * i, lane);
     return own;
   }
 
   // Before the products start. Until the gradients go there, `columns` is free.
   __device__ __forceinline__ TransposedScores(const AttentionGradientProblem& problem,
-                                              const HopperBackwardPlan& plan,
-                                              const Storage& storage, int stage, unsigned flags,
-                                              const Preloaded& preloaded, int warp,
-                                              KeyColumns columns)
+                                              const NotedBackwardPlan& plan, const Visit& visit,
+                                              const VisitedRows<kRows>& rows, unsigned flags,
+                                              const Preloaded& preloaded, int warp, Columns columns)
       : problem_(problem),
         plan_(plan),
-        visit_(storage.visits[stage]),
-        notes_(storage.rows[stage].notes),
-        terms_(storage.rows[stage].terms + 2 * (columns.lane() % kQuad)),
+        visit_(visit),
+        notes_(rows.notes),
+        terms_(rows.terms + 2 * (columns.lane() % kQuad)),
         flags_(flags),
         warps_key_(warp * kWarpRows % Storage::kKeys),
         columns_(columns),
@@ -267,7 +235,7 @@ class TransposedScores {
 
   // A bias of the operands' type needs no registers on its way, and ldmatrix transposes it.
   __device__ __forceinline__ bool try_to_stage_bias() const {
-    if (Storage::kKeys == kBox || has(Visit::kCareful) || !plan_.has_aligned_mask ||
+    if (!Storage::kStagesBias || has(Visit::kCareful) || !plan_.has_aligned_mask ||
         problem_.masking.mask.dtype == DType::kFloat32) {
       return false;
     }
@@ -291,7 +259,8 @@ class TransposedScores {
     for (int step = 0; step < kRows / 16; ++step) {
       Packed<T, 8> packed;
       float added[8];
-      columns_.load(step, packed.words);
+      auto& [a, b, c, d] = packed.words;
+      load_matrices<true>(columns_.own(step), a, b, c, d);
       packed.unpack(added);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -317,17 +286,17 @@ class TransposedScores {
   }
 
   const AttentionGradientProblem& problem_;
-  const HopperBackwardPlan& plan_;
+  const NotedBackwardPlan& plan_;
   const Visit& visit_;
   const RowNotes<kRows>& notes_;
   const RowTerms<float>* terms_;  // From those of the first slot.
   unsigned flags_;
   int warps_key_;  // The first, in the block.
-  KeyColumns columns_;
+  Columns columns_;
   bool stages_bias_ = false;
   float factor_ = 1;  // The values are the scores but for this.
   Preloaded preloaded_;
   QueryBits<kRows> shown_;
 };
 
-}  // namespace softfuse::cuda::sm90
+}  // namespace softfuse::cuda

@@ -1,0 +1,217 @@
+// 16-bit attention by mma.sync. A tile of v loads while the scores are made, and the next tile of k
+// while they are exponentiated and meet v. Two or three blocks share a multiprocessor, so that one
+// has the tensor cores while another has its softmax.
+#include "cuda/attention/aligned_rows.cuh"
+#include "cuda/attention/pages.cuh"
+#include "cuda/attention/softmax_rows.cuh"
+
+namespace softfuse::cuda {
+namespace {
+
+template <class Problem, class T, int kSize, int kStrips>
+class PipelinedForward {
+ public:
+  static constexpr ForwardShape kShape{kSize, kStrips};
+  static constexpr int kThreads = ForwardShape::kWarps * kWarpSize;
+
+  __device__ __forceinline__ PipelinedForward(const Problem& problem,
+                                              const MatmulWorkTile& work_tile)
+      : PipelinedForward(problem, work_tile, std::make_integer_sequence<int, kStrips>()) {}
+
+  __device__ __forceinline__ void run() {
+    stage_rows<kThreads, kShape.rows()>(queries(),
+                                        operand<T>(problem_.q, problem_.batch, work_tile_.matrix),
+                                        static_cast<int>(work_tile_.rows.first));
+    const Span sight = keys_in_warp(problem_, work_tile_.matrix, work_tile_.rows);
+    const Span own = problem_.keys_for(work_tile_, sight, kKeys);
+    const auto [k, v] = keys_and_values<T>(problem_, work_tile_, own, sight);
+    const int last = same_in_warp(static_cast<int>(own.last));
+    int first = shown_from(same_in_warp(static_cast<int>(own.first)), last);
+    if (first < last) stage_rows<kThreads, kKeys>(keys(), k, first);
+    commit_staged();
+    const int2 seen = look_at_rows();
+    if constexpr (kShape.holds_queries()) hold_queries();
+
+#pragma unroll 1
+    for (int next = 0; first < last; first = next) {
+      show_staged();
+      stage_rows<kThreads, kKeys>(values(), v, first);
+      commit_staged();
+      const bool is_seen = first < seen.y && first + kKeys > seen.x;
+      const bool reads_mask = is_seen && changes_scores(first);
+      if (reads_mask) rows_[0].fetch_mask(first);
+      next = shown_from(first + kKeys, last);
+      Accumulator<float, kKeys> scores[kStrips];
+      if (is_seen) add_dots(scores);
+
+      show_staged();
+      if (next < last) stage_rows<kThreads, kKeys>(keys(), k, next);
+      commit_staged();
+      if (is_seen) add_values(scores, first, reads_mask);
+    }
+    show_staged();
+  }
+
+  // Takes the work tile anew, so that it needs no registers on the way.
+  __device__ __forceinline__ void finish(const MatmulWorkTile& work_tile) {
+    const MatrixView whole = problem_.template target<float>(work_tile);
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const int first = first_row(strip);
+      const MatrixView target = whole.cut({first, first + kWarpRows}, {0, kSize});
+      rows_[strip].close();
+      finish_rows(
+          problem_, work_tile, target, first, acc_[strip],
+          [&](int half, bool leads) {
+            return finish_row(problem_, work_tile, work_tile.rows.first + first + row_in_warp(half),
+                              rows_[strip].state(half), leads);
+          },
+          [&] {
+            store_accumulator<T, false>(target, acc_[strip],
+                                        dynamic_shared_memory() + warp_ * kSpareBytes);
+          });
+    }
+  }
+
+ private:
+  static constexpr int kKeys = ForwardShape::kKeys;
+  static constexpr bool kHasOptions = kStrips == 1;
+  using Tile = SharedTile<T, kSize>;
+  using Rows =
+      SoftmaxRows<T, kKeys, kHasOptions ? CompiledOptions::kAllButDropout : CompiledOptions::kNone>;
+
+  template <int... kEach>
+  __device__ __forceinline__ PipelinedForward(const Problem& problem,
+                                              const MatmulWorkTile& work_tile,
+                                              std::integer_sequence<int, kEach...> /*strips*/)
+      : problem_(problem),
+        work_tile_(work_tile),
+        rows_{
+            Rows(problem, work_tile.matrix, work_tile.rows.first + first_row(kEach), nullptr)...} {}
+
+  __device__ static Tile keys() { return Tile::in(dynamic_shared_memory()); }
+  __device__ static Tile values() { return keys().from(kKeys, 0); }
+  __device__ static Tile queries() { return values().from(kShape.lends_values() ? 0 : kKeys, 0); }
+
+  [[nodiscard]] __device__ int first_row(int strip) const {
+    return (warp_ * kStrips + strip) * kWarpRows;
+  }
+
+  // Returns the hull of the keys that the warp's rows see. A row past the end stands for the last.
+  __device__ __forceinline__ int2 look_at_rows() {
+    const int64_t first = work_tile_.rows.first + first_row(0);
+    const int64_t last = min(work_tile_.rows.last, problem_.height());
+    const int64_t index = work_tile_.matrix * problem_.height() +
+                          min(first + lane_index() % (kStrips * kWarpRows), last - 1);
+    const Span span = problem_.visible(index);
+    const int2 own{static_cast<int>(span.first), static_cast<int>(span.last)};
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      rows_[strip].see([&](int row) {
+        const int lane = strip * kWarpRows + row;
+        return int2{__shfl_sync(~0U, own.x, lane), __shfl_sync(~0U, own.y, lane)};
+      });
+    }
+    if constexpr (kIsPaged<Problem>) {
+      const auto scale = problem_.template k_scale_of<float>(work_tile_, index);
+      for (int half = 0; half < 2; ++half)
+        k_scales_[half] = __shfl_sync(~0U, scale, row_in_warp(half));
+    }
+    const bool sees = first < last && own.x < own.y;
+    return {__reduce_min_sync(~0U, sees ? own.x : INT_MAX),
+            __reduce_max_sync(~0U, sees ? own.y : 0)};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int shown_from(int key, int last) const {
+    if constexpr (!kHasOptions) return key;
+    return static_cast<int>(first_shown(problem_, {key, last}, kKeys, [&](int64_t first) {
+      return ScoreTile{work_tile_.matrix, work_tile_.rows, {first, first + kKeys}};
+    }));
+  }
+
+  // Whether a mask does, in the tile from this key.
+  [[nodiscard]] __device__ __forceinline__ bool changes_scores(int key) const {
+    if (!kHasOptions || !problem_.masking.mask.present()) return false;
+    const unsigned flags =
+        problem_.block_mask.at(work_tile_.matrix).of(work_tile_.rows, {key, key + kKeys});
+    return (flags & BlockMask::kChanges) != 0;
+  }
+
+  __device__ __forceinline__ void hold_queries() {
+    show_staged();
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip)
+      held_[strip] = Weights<T, kSize>::load(queries().from(first_row(strip), 0));
+  }
+
+  __device__ __forceinline__ void add_dots(Accumulator<float, kKeys> (&scores)[kStrips]) const {
+    const auto left_at = [&](int strip, int term) {
+      if constexpr (kShape.holds_queries()) return held_[strip].from(term);
+      return Weights<T, 16>::load(queries().from(first_row(strip), term));
+    };
+    multiply_strips<kSize, true>(scores, left_at, keys());
+  }
+
+  __device__ __forceinline__ void add_values(Accumulator<float, kKeys> (&scores)[kStrips],
+                                             int first, bool reads_mask) {
+    Weights<T, kKeys> weights[kStrips];
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      if constexpr (kIsPaged<Problem>) {
+        scores[strip].map([&](int half, int /*slot*/, float raw) { return raw * k_scales_[half]; });
+      }
+      rows_[strip].prepare(first, reads_mask, {});
+      if (float rescales[2]; rows_[strip].exponentiate(scores[strip], rescales, [] {})) {
+        acc_[strip].scale_row(0, rescales[0]);
+        acc_[strip].scale_row(1, rescales[1]);
+      }
+      weights[strip] = Weights<T, kKeys>(scores[strip]);
+    }
+    multiply_strips<false>(acc_, weights, values());
+  }
+
+  const Problem& problem_;
+  MatmulWorkTile work_tile_;
+  int warp_ = warp_index();
+  Rows rows_[kStrips];
+  float k_scales_[2] = {};
+  Weights<T, kSize> held_[kStrips];
+  Accumulator<float, kSize> acc_[kStrips];
+};
+
+template <class Problem, class T, int kSize, int kStrips>
+__global__ __launch_bounds__(
+    ForwardShape::kWarps* kWarpSize,
+    ForwardShape{kSize, kStrips}
+        .blocks()) void pipelined_forward_kernel(int64_t first_block,
+                                                 const __grid_constant__ Problem problem) {
+  const MatmulWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
+  if (work_tile.rows.size() == 0) return;  // Past the end of a list.
+  PipelinedForward<Problem, T, kSize, kStrips> mainloop(problem, work_tile);
+  mainloop.run();
+  mainloop.finish(problem.work_tile(opaque(first_block) + blockIdx.x));
+}
+
+template <class Problem>
+void launch_forward(const Queue& queue, const Problem& problem, const MatmulPlan& plan) {
+  visit_type_and_size(plan, [&]<class T, class Size>(T, Size) {
+    auto* kernel = pipelined_forward_kernel<Problem, T, Size::value, 1>;
+    if constexpr (!kIsPaged<Problem> && Size::value <= ForwardShape::kWidestForTwo) {
+      if (plan.tiling.rows == ForwardShape{Size::value, 2}.rows())
+        kernel = pipelined_forward_kernel<Problem, T, Size::value, 2>;
+    }
+    launch_work_tiles(kernel, queue, problem, plan);
+  });
+}
+
+}  // namespace
+
+void launch_pipelined(const Queue& queue, const AttentionProblem& problem, const MatmulPlan& plan) {
+  launch_forward(queue, problem, plan);
+}
+
+void launch_pipelined(const Queue& queue, const PagedProblem& problem, const MatmulPlan& plan) {
+  launch_forward(queue, problem, plan);
+}
+
+}  // namespace softfuse::cuda
