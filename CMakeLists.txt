@@ -166,6 +166,7 @@ if(SOFTFUSE_WITH_CUDA)
     src/cuda/matmul/forward_sm80.cu
     src/cuda/matmul/merge_sm80.cu
     src/cuda/matmul/panels.cc
+    src/cuda/matmul/pipelined_sm80.cu
     src/cuda/matmul/row_terms_sm80.cu
     src/cuda/matmul/score_gradient_sm80.cu
     src/cuda/matmul/small_gradient_sm80.cu

@@ -111,4 +111,30 @@ struct PlainDrawStep : SampleProblem {
   }
 };
 
+// The same token for a row of one chunk, which needs no summary.
+struct ShortDrawStep : SampleProblem {
+  static constexpr bool kHasOneChunk = true;
+
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class One, class Part, class Lanes>
+  SOFTFUSE_INLINE void solve(int64_t row, int /*chunk*/, const Weigher<Real, One>& any,
+                             const Part& part, const Lanes& lanes) const {
+    const auto best = lanes.max(part.best_key());
+    const Real top = Rank<Real>::score(best);
+    const auto weigher = any.below(top);
+    int64_t token = -1;
+    if (is_row_greedy(row)) {
+      Entry<Real> first = 0;
+      part.for_each_from(floor_of<Real>(best), [&](auto item) { first = larger(first, item); });
+      first = lanes.max(first);
+      if (top > -kInfinity<Real>) token = place_of(first);
+    } else if (weigher.log_of(top) == 0) {
+      Real weights[Part::kSize];
+      weigher.weigh(part.fragment, part.ranked, weights);
+      token = place_of(draw_entry(lanes, part, weights, stream_of(row).draws(0).high));
+    }
+    if (lanes.leads()) write_token(row, token);
+  }
+};
+
 }  // namespace softfuse

@@ -84,6 +84,7 @@ void run_on_rows(int threads, const Step& step) {
 
 template void run_on_chunks(int, const SummaryStep&);
 template void run_on_chunks(int, const FilteredStep&);
+template void run_on_chunks(int, const ShortDrawStep&);
 template void run_on_rows(int, const HeadStep&);
 template void run_on_rows(int, const CutStep&);
 template void run_on_rows(int, const PlainDrawStep&);

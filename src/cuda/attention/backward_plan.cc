@@ -41,23 +41,24 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, const Matmul
       row_tiles(static_cast<int>(problem.row_tiles)),
       all_tiles(static_cast<int>(problem.batch.count * row_tiles)),
       parts(static_cast<int>(problem.fold.parts)) {
-  // So many visits apart, a block seldom has to wait for its turn.
-  constexpr int64_t kVisitsApart = 4;
+  // So many visits apart, a block seldom has to wait for its turn. The kernel of strips asks for it
+  // a visit early, and passes it on a visit late.
+  const int64_t visits_apart = kernel.in_strips ? 8 : 4;
   const Tiling& tiling = problem.tiling;
   const int64_t key_heads = problem.fold.kept.count;
   const int64_t columns = kernel.hopper ? tiling.columns : round_up(problem.depth(), kWarpRows);
   accumulator_terms = static_cast<int>(tiling.rows * columns);
   const int64_t tile_bytes = int64_t{accumulator_terms} * (problem.wide ? 8 : 4);
 
-  const int64_t wanted = ceil_div(kVisitsApart * tiling.slots, all_tiles);
+  const int64_t wanted = ceil_div(visits_apart * tiling.slots, all_tiles);
   // Beyond this, adding up the copies would take longer than the turns that they save.
   const auto most = static_cast<int64_t>(std::sqrt(2.0 * blocks));
   copies = power_of_two_above(std::min(wanted, most));
   while (copies > 1 && tile_bytes * all_tiles * copies > kMostCopiedBytes) copies /= 2;
 
-  const int64_t apart = ceil_div(kVisitsApart * tiling.slots, mean_visits(problem) * parts);
+  const int64_t apart = ceil_div(visits_apart * tiling.slots, mean_visits(problem) * parts);
   const int64_t balanced =
-      problem.masking.banded ? ceil_div(kVisitsApart * tiling.slots, blocks * parts) : 1;
+      problem.masking.banded ? ceil_div(visits_apart * tiling.slots, blocks * parts) : 1;
   constexpr int kMostHeads = 32;  // The rows of more would have left L2 by their next block.
   group = at_most(key_heads, at_most(std::max(apart, balanced), kMostHeads));
   first_group = static_cast<int>((key_heads - 1) % group + 1);

@@ -5,6 +5,7 @@
 #include "cuda/attention/decode_plan.h"
 #include "cuda/attention/float8.cuh"
 #include "cuda/attention/panels.cuh"
+#include "cuda/common/swizzled_tile.cuh"
 
 namespace softfuse::cuda {
 
@@ -77,16 +78,16 @@ __device__ inline const std::byte* pointer_from(const std::byte* own, int lane, 
 }
 
 // For any strides and types. A line of threads shares the row.
-template <class T>
-__device__ __forceinline__ void stage_row(T* target, int columns, const PagedMatrix& matrix,
-                                          int key, bool is_seen) {
+template <class T, class Target>
+__device__ __forceinline__ void stage_row(const Target& target, int columns,
+                                          const PagedMatrix& matrix, int key, bool is_seen) {
   const MatrixView row = is_seen ? matrix.row(key) : MatrixView{};
   const auto missing = narrow<T>(is_seen && row.rows == 0 ? kNaN<float> : 0);
   visit_stored_dtype<Arithmetic<T>>(row.dtype, [&]<class Stored>(Stored /*element*/) {
     const auto* first = reinterpret_cast<const Stored*>(row.data);
 #pragma unroll 1
     for (auto at = static_cast<int>(threadIdx.x % kLineVectors); at < columns; at += kLineVectors)
-      target[at] = at < row.columns ? narrow<T>(widen(first[at * row.column_step])) : missing;
+      *target(at) = at < row.columns ? narrow<T>(widen(first[at * row.column_step])) : missing;
   });
 }
 
@@ -101,27 +102,30 @@ __device__ bool has_whole_vectors(const MatrixView& row) {
 
 // Fills so many `columns` of a tile from a `matrix` of the source, with zeros for the keys that are
 // out of sight. A line of threads shares some rows, and each of its threads looks up one of them.
-template <int kThreads, int kRows, bool kInterleaves, class T, int kColumns>
-__device__ __forceinline__ void stage_pages(SharedTile<T, kColumns> tile,
-                                            const PagesInSight& source, const PagedMatrix& matrix,
-                                            int64_t first_key, int columns) {
+template <int kThreads, int kRows, bool kInterleaves, template <class, int> class Tile, class T,
+          int kColumns>
+__device__ __forceinline__ void stage_pages(Tile<T, kColumns> tile, const PagesInSight& source,
+                                            const PagedMatrix& matrix, int64_t first_key,
+                                            int columns) {
   constexpr int kPitch = kThreads / kLineVectors;
   constexpr int kLineRows = kRows / kPitch;
   static_assert(kRows % kPitch == 0 && kLineRows <= kLineVectors);
   const auto place = static_cast<int>(threadIdx.x % kLineVectors);
   const auto first_row = static_cast<int>(threadIdx.x / kLineVectors);
   const auto key_of = [&](int i) { return static_cast<int>(first_key) + first_row + i * kPitch; };
-  const auto target = [&](int i) {
+  const auto target = [&](int i, int column) {
     const int row = first_row + i * kPitch;
-    return tile.at(kInterleaves ? interleaved(row) : row, 0);
+    return tile.at(kInterleaves ? interleaved(row) : row, column);
   };
 
   const MatrixView own =
       matrix.row(clamped(key_of(place % kLineRows), source.first, source.last - 1));
   if (!all_in_warp(has_whole_vectors<T>(own))) [[unlikely]] {
 #pragma unroll 1
-    for (int i = 0; i < kLineRows; ++i)
-      stage_row(target(i), columns, matrix, key_of(i), source.sees(key_of(i)));
+    for (int i = 0; i < kLineRows; ++i) {
+      stage_row<T>([&](int column) { return target(i, column); }, columns, matrix, key_of(i),
+                   source.sees(key_of(i)));
+    }
     return;
   }
   const auto for_each_vector = [&]<class Stored>(Stored /*element*/, const auto& move) {
@@ -132,7 +136,7 @@ __device__ __forceinline__ void stage_pages(SharedTile<T, kColumns> tile,
 #pragma unroll
       for (int done = 0; done < kColumns; done += kLineVectors * kVector<T>) {
         if (const int at = done + place * kVector<T>; at < columns)
-          move(target(i) + at, from + at, at < filled);
+          move(target(i, at), from + at, at < filled);
       }
     }
   };
@@ -162,8 +166,9 @@ __device__ __forceinline__ void stage_panel(SharedTile<T, kColumns> tile,
       padded_columns<T>(source.columns, panel));
 }
 template <int kThreads, int kRows, class T, int kColumns>
-__device__ __forceinline__ void stage_rows(SharedTile<T, kColumns> tile, const PagesInSight& source,
-                                           int first_key) {
+__device__ __forceinline__ void stage_rows(SwizzledTile<T, kColumns> tile,
+                                           const PagesInSight& source, int first_key,
+                                           bool /*is_whole*/ = false) {
   stage_pages<kThreads, kRows, false>(tile, source, source.matrix, first_key, kColumns);
 }
 

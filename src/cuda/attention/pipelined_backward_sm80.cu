@@ -5,9 +5,9 @@
 //
 // A warp has 16 keys, so the first four need nothing from other warps. dq sums over all the keys:
 // dS passes through shared memory, behind a visit's only barrier, and the warps split the result.
-#include "cuda/attention/aligned_rows.cuh"
 #include "cuda/attention/query_terms.cuh"
 #include "cuda/attention/transposed_scores.cuh"
+#include "cuda/common/swizzled_tile.cuh"
 
 namespace softfuse::cuda {
 namespace {
@@ -18,6 +18,18 @@ constexpr int kThreads = kWarps * kWarpSize;
 struct ListedVisit : Visit {
   std::byte* q;  // Of its matrix.
   std::byte* upstream;
+};
+
+// The rows of dS are too short for a swizzle, and cp.async does not write them.
+template <class T, int kColumns>
+struct StaggeredTile : SharedTile<T, kColumns> {
+  [[nodiscard]] __device__ StaggeredTile from(int row, int column) const {
+    return {this->at(row, column)};
+  }
+  __device__ static int offset_of(int row, int column) {
+    return row * StaggeredTile::kPitch + column;
+  }
+  [[nodiscard]] __device__ const T* at_offset(int offset) const { return this->data + offset; }
 };
 
 // A warp's 16 keys of a bias, with a row for each query. Each four rows swap their halves, so that
@@ -45,12 +57,12 @@ struct Storage {
   static constexpr int kListed = 4 * kWarpSize;
   static constexpr bool kStagesBias = true;
   using Columns = BiasColumns;
-  using Operand = SharedTile<T, kSize>;
-  using ScoreGradients = SharedTile<T, kRows>;
+  using Operand = SwizzledTile<T, kSize>;
+  using ScoreGradients = StaggeredTile<T, kRows>;
 
-  T k[kKeys][Operand::kPitch];
+  std::byte k[kKeys * Operand::kRowBytes];
   // Of q and upstream. Before the first visit, v passes through here on its way to registers.
-  T stages[2][2][kRows][Operand::kPitch];
+  std::byte stages[2][2 * kRows * Operand::kRowBytes];
   T score_gradients[2][kKeys][ScoreGradients::kPitch];
   VisitedRows<kRows> rows[2];
   ListedVisit visits[kListed];
@@ -110,8 +122,8 @@ class PipelinedBackward {
   using Scores = TransposedScores<T, Shared, kOptions>;
   using Gradient = Accumulator<float, kSize>[1];
 
-  __device__ static Operand keys() { return {shared().k[0]}; }
-  __device__ static Operand queries(int visit) { return {shared().stages[visit % 2][0][0]}; }
+  __device__ static Operand keys() { return {shared().k}; }
+  __device__ static Operand queries(int visit) { return {shared().stages[visit % 2]}; }
   __device__ static Operand upstream(int visit) { return queries(visit).from(kRows, 0); }
   __device__ static typename Shared::ScoreGradients score_gradients(int visit) {
     return {shared().score_gradients[visit % 2][0]};
@@ -247,10 +259,8 @@ class PipelinedBackward {
 
     Accumulator<float, kRows> scores[1];
     Accumulator<float, kRows> dots[1];
-    const auto keys_at = [&](int /*strip*/, int term) {
-      return Weights<T, 16>::load(keys().from(warp_ * kWarpRows, term));
-    };
-    multiply_strips<kSize, true>(scores, keys_at, queries(index));
+    multiply_strips<kSize, true>(scores, strips_in(keys().from(warp_ * kWarpRows, 0)),
+                                 queries(index));
     multiply_strips<true>(dots, values_, upstream(index));
     steps.score(scores[0]);
     const Weights<T, kRows> probabilities[] = {steps.exponentiate(0, scores[0])};
@@ -268,11 +278,8 @@ class PipelinedBackward {
     const int first_row = warp_ % (kRows / kShareRows) * kShareRows;
     const int first_column = warp_ / (kRows / kShareRows) * kShareColumns;
     Accumulator<float, kShareColumns> acc[2];
-    const auto gradients_at = [&](int strip, int key) {
-      return Weights<T, 16>::template load<true>(
-          score_gradients(index).from(key, first_row + strip * kWarpRows));
-    };
-    multiply_strips<kKeys, false>(acc, gradients_at, keys().from(0, first_column));
+    multiply_strips<kKeys, false>(acc, strips_in<true>(score_gradients(index).from(0, first_row)),
+                                  keys().from(0, first_column));
     float* terms = target(index).terms;
     const bool overwrites = shared().visits[index].turn == 0;
 #pragma unroll

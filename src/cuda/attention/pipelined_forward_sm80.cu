@@ -1,7 +1,6 @@
 // 16-bit attention by mma.sync. A tile of v loads while the scores are made, and the next tile of k
 // while they are exponentiated and meet v. Two or three blocks share a multiprocessor, so that one
 // has the tensor cores while another has its softmax.
-#include "cuda/attention/aligned_rows.cuh"
 #include "cuda/attention/pages.cuh"
 #include "cuda/attention/softmax_rows.cuh"
 
@@ -24,32 +23,28 @@ class PipelinedForward {
                                         static_cast<int>(work_tile_.rows.first));
     const Span sight = keys_in_warp(problem_, work_tile_.matrix, work_tile_.rows);
     const Span own = problem_.keys_for(work_tile_, sight, kKeys);
-    const auto [k, v] = keys_and_values<T>(problem_, work_tile_, own, sight);
+    const auto operands = keys_and_values<T>(problem_, work_tile_, own, sight);
     const int last = same_in_warp(static_cast<int>(own.last));
     int first = shown_from(same_in_warp(static_cast<int>(own.first)), last);
-    if (first < last) stage_rows<kThreads, kKeys>(keys(), k, first);
+    if (first < last) stage_rows<kThreads, kKeys>(keys(), operands.k, first);
     commit_staged();
-    const int2 seen = look_at_rows();
+    const Sight own_sight = look_at_rows();
     if constexpr (kShape.holds_queries()) hold_queries();
 
+    // An inner tile needs no test, and nor does the load of the next. So their loop leaves more
+    // registers for the products' operands.
+    const bool has_all_columns = problem_.depth() == kSize && problem_.width() == kSize;
+    const int last_inner = min(own_sight.common.y, last - kKeys) - kKeys;
 #pragma unroll 1
-    for (int next = 0; first < last; first = next) {
-      show_staged();
-      stage_rows<kThreads, kKeys>(values(), v, first);
-      commit_staged();
-      const bool is_seen = first < seen.y && first + kKeys > seen.x;
-      const bool reads_mask = is_seen && changes_scores(first);
-      if (reads_mask) rows_[0].fetch_mask(first);
-      next = shown_from(first + kKeys, last);
-      Accumulator<float, kKeys> scores[kStrips];
-      if (is_seen) add_dots(scores);
-
-      show_staged();
-      if (next < last) stage_rows<kThreads, kKeys>(keys(), k, next);
-      commit_staged();
-      if (is_seen) add_values(scores, first, reads_mask);
+    while (first < last) {
+      if (!kHasOptions && has_all_columns && first >= own_sight.common.x) {
+#pragma unroll 1
+        for (; first <= last_inner; first += kKeys) add_tile<true>(operands, first, last, true);
+      }
+      first = add_tile<false>(operands, first, last,
+                              first < own_sight.hull.y && first + kKeys > own_sight.hull.x);
     }
-    show_staged();
+    show();
   }
 
   // Takes the work tile anew, so that it needs no registers on the way.
@@ -76,7 +71,7 @@ class PipelinedForward {
  private:
   static constexpr int kKeys = ForwardShape::kKeys;
   static constexpr bool kHasOptions = kStrips == 1;
-  using Tile = SharedTile<T, kSize>;
+  using Tile = SwizzledTile<T, kSize>;
   using Rows =
       SoftmaxRows<T, kKeys, kHasOptions ? CompiledOptions::kAllButDropout : CompiledOptions::kNone>;
 
@@ -89,6 +84,18 @@ class PipelinedForward {
         rows_{
             Rows(problem, work_tile.matrix, work_tile.rows.first + first_row(kEach), nullptr)...} {}
 
+  // The keys that any of a warp's rows sees, and those that all do.
+  struct Sight {
+    int2 hull;
+    int2 common;
+  };
+
+  // Warps may come here from different loops.
+  __device__ static void show() {
+    await_staged();
+    sync_first_warps(ForwardShape::kWarps);
+  }
+
   __device__ static Tile keys() { return Tile::in(dynamic_shared_memory()); }
   __device__ static Tile values() { return keys().from(kKeys, 0); }
   __device__ static Tile queries() { return values().from(kShape.lends_values() ? 0 : kKeys, 0); }
@@ -97,8 +104,8 @@ class PipelinedForward {
     return (warp_ * kStrips + strip) * kWarpRows;
   }
 
-  // Returns the hull of the keys that the warp's rows see. A row past the end stands for the last.
-  __device__ __forceinline__ int2 look_at_rows() {
+  // A row past the end stands for the last.
+  __device__ __forceinline__ Sight look_at_rows() {
     const int64_t first = work_tile_.rows.first + first_row(0);
     const int64_t last = min(work_tile_.rows.last, problem_.height());
     const int64_t index = work_tile_.matrix * problem_.height() +
@@ -118,8 +125,9 @@ class PipelinedForward {
         k_scales_[half] = __shfl_sync(~0U, scale, row_in_warp(half));
     }
     const bool sees = first < last && own.x < own.y;
-    return {__reduce_min_sync(~0U, sees ? own.x : INT_MAX),
-            __reduce_max_sync(~0U, sees ? own.y : 0)};
+    return {
+        {__reduce_min_sync(~0U, sees ? own.x : INT_MAX), __reduce_max_sync(~0U, sees ? own.y : 0)},
+        {__reduce_max_sync(~0U, own.x), __reduce_min_sync(~0U, sees ? own.y : 0)}};
   }
 
   [[nodiscard]] __device__ __forceinline__ int shown_from(int key, int last) const {
@@ -138,29 +146,49 @@ class PipelinedForward {
   }
 
   __device__ __forceinline__ void hold_queries() {
-    show_staged();
+    show();
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip)
       held_[strip] = Weights<T, kSize>::load(queries().from(first_row(strip), 0));
   }
 
+  // Returns the next tile's first key.
+  template <bool kIsInner, class Operands>
+  __device__ __forceinline__ int add_tile(const Operands& operands, int first, int last,
+                                          bool is_seen) {
+    show();
+    stage_rows<kThreads, kKeys>(values(), operands.v, first, kIsInner);
+    commit_staged();
+    const bool reads_mask = is_seen && changes_scores(first);
+    if (reads_mask) rows_[0].fetch_mask(first);
+    const int next = shown_from(first + kKeys, last);
+    Accumulator<float, kKeys> scores[kStrips];
+    if (is_seen) add_dots(scores);
+
+    show();
+    if (kIsInner || next < last) stage_rows<kThreads, kKeys>(keys(), operands.k, next, kIsInner);
+    commit_staged();
+    if (is_seen) add_values(scores, first, reads_mask, kIsInner);
+    return next;
+  }
+
   __device__ __forceinline__ void add_dots(Accumulator<float, kKeys> (&scores)[kStrips]) const {
-    const auto left_at = [&](int strip, int term) {
-      if constexpr (kShape.holds_queries()) return held_[strip].from(term);
-      return Weights<T, 16>::load(queries().from(first_row(strip), term));
-    };
-    multiply_strips<kSize, true>(scores, left_at, keys());
+    if constexpr (kShape.holds_queries()) {
+      multiply_strips<true>(scores, held_, keys());
+    } else {
+      multiply_strips<kSize, true>(scores, strips_in(queries().from(first_row(0), 0)), keys());
+    }
   }
 
   __device__ __forceinline__ void add_values(Accumulator<float, kKeys> (&scores)[kStrips],
-                                             int first, bool reads_mask) {
+                                             int first, bool reads_mask, bool sees_all) {
     Weights<T, kKeys> weights[kStrips];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       if constexpr (kIsPaged<Problem>) {
         scores[strip].map([&](int half, int /*slot*/, float raw) { return raw * k_scales_[half]; });
       }
-      rows_[strip].prepare(first, reads_mask, {});
+      rows_[strip].prepare(first, reads_mask, {}, sees_all);
       if (float rescales[2]; rows_[strip].exponentiate(scores[strip], rescales, [] {})) {
         acc_[strip].scale_row(0, rescales[0]);
         acc_[strip].scale_row(1, rescales[1]);

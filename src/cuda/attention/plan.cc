@@ -109,7 +109,8 @@ MatmulPlan hopper_plan(const AttentionProblem& problem, int warpgroups,
 
 template <class Problem>
 bool suits_strips(const Attending<Problem>& problem) {
-  return suits_pipelines(problem) && has_pipelined_options(problem) && !problem.dropout.active;
+  return suits_pipelines(problem) && has_pipelined_options(problem) && !problem.dropout.active &&
+         has_near_rows(problem.q) && has_near_rows(problem.k) && has_near_rows(problem.v);
 }
 
 bool has_backward_strips(const MatmulSource& problem, int size) {
@@ -235,7 +236,8 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
             .plain = problem.is_plain(),
             .hopper = true};
   }
-  if (may_be_pipelined && suits_strips(problem) && has_backward_strips(problem, size)) {
+  if (may_be_pipelined && suits_strips(problem) && has_near_rows(problem.upstream) &&
+      has_backward_strips(problem, size)) {
     return {.tiling = {.rows = BackwardShape{size}.rows(),
                        .keys = BackwardShape::kKeys,
                        .columns = size,

@@ -67,7 +67,7 @@ struct ForwardShape {
   // On a multiprocessor, by their registers.
   [[nodiscard]] SOFTFUSE_INLINE constexpr int blocks() const { return size * strips <= 64 ? 3 : 2; }
   [[nodiscard]] constexpr int shared_bytes() const {
-    return TileShape{2, false}.bytes(2 * kKeys + (lends_values() ? 0 : rows()), size);
+    return 2 * size * (2 * kKeys + (lends_values() ? 0 : rows()));
   }
 };
 

@@ -52,10 +52,10 @@ struct QueryTerms {
 
   template <int kColumns>
   __device__ __forceinline__ void add_to(Accumulator<Real, kColumns>& acc) const {
-    for_each(acc, 0, [](auto& own, const auto* sums) {
-      const auto more = *sums;
-      for (int i = 0; i < kCount; ++i) own.values[i] += more.values[i];
-    });
+    Accumulator<Real, kColumns> more;  // All loads come first, so that they overlap.
+    for_each(more, 0, [](auto& own, const auto* sums) { own = *sums; });
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) acc.values[i] += more.values[i];
   }
 
  private:

@@ -65,8 +65,11 @@ class SoftmaxRows {
     stages_bias() ? mask_.stage(first, bias_stage_) : mask_.prefetch(first);
   }
 
-  // What can be done while the tile's product runs.
-  __device__ __forceinline__ void prepare(int first, bool reads_mask, SlotBits kept) {
+  // What can be done while the tile's product runs. The caller may know that the rows see all of
+  // it.
+  __device__ __forceinline__ void prepare(int first, bool reads_mask, SlotBits kept,
+                                          bool sees_all = false) {
+    sees_all_ = sees_all;
     first_ = first;
     kept_ = kept;
     reads_mask_ = reads_mask;
@@ -178,7 +181,8 @@ class SoftmaxRows {
   }
   __device__ __forceinline__ void hide(Accumulator<float, kKeys>& values) const {
     if (hides()) shown_.replace_others(values, -kInfinity<float>);
-    if (!seen_.has_all(first_, kKeys)) seen_.hide_others(values, first_, -kInfinity<float>);
+    if (!sees_all_ && !seen_.has_all(first_, kKeys))
+      seen_.hide_others(values, first_, -kInfinity<float>);
   }
 
  private:
@@ -208,6 +212,7 @@ class SoftmaxRows {
   std::byte* bias_stage_;  // Null if the mask is read from global memory.
   int first_ = 0;          // Of the tile's keys.
   bool reads_mask_ = false;
+  bool sees_all_ = false;
   bool are_moderate_ = false;  // The references.
   KeyBits<kKeys> shown_;
   SlotBits kept_;

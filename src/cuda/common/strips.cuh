@@ -6,6 +6,26 @@
 
 namespace softfuse::cuda {
 
+// Loads a tile's first 16 x 16, as four matrices that go down first, or else across.
+template <bool kTransposes, bool kDown, class Tile>
+class BlockLoader {
+ public:
+  __device__ __forceinline__ BlockLoader() {
+    const int lane = lane_index();
+    const int row = kDown ? lane % 16 : lane / 16 * 8 + lane % 8;
+    const int column = (kDown ? lane / 16 : lane / 8 % 2) * 8;
+    // Opaque, or each block's address would take a register for the whole of a mainloop.
+    offset_ = opaque(Tile::offset_of(row, column));
+  }
+
+  __device__ __forceinline__ void operator()(Tile tile, std::uint32_t* words) const {
+    load_matrices<kTransposes>(tile.at_offset(offset_), words[0], words[1], words[2], words[3]);
+  }
+
+ private:
+  int offset_;
+};
+
 // A strip of a left operand, in the order of the instructions' registers. That is also an
 // accumulator's, so the result of one GEMM is rounded where it lies to be an operand of the next.
 template <class T, int kTerms>
@@ -24,17 +44,20 @@ struct Weights {
     for (int i = 0; i < kTerms / 4; ++i) words[i] = left.words[i % 2][i / 2];
   }
 
-  template <bool kTransposed = false, int kColumns>
-  __device__ __forceinline__ static Weights load(SharedTile<T, kColumns> tile) {
-    Weights own;
-    const int lane = lane_index();
+  [[nodiscard]] __device__ __forceinline__ Left<T> by_rows() const {
+    Left<T> left;
 #pragma unroll
-    for (int term = 0; term < kTerms; term += 16) {
-      const T* row = kTransposed ? tile.at(term + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8)
-                                 : tile.at(lane % 16, term + lane / 16 * 8);
-      std::uint32_t* four = own.words + term / 4;
-      load_matrices<kTransposed>(row, four[0], four[1], four[2], four[3]);
-    }
+    for (int i = 0; i < kTerms / 4; ++i) left.words[i % 2][i / 2] = words[i];
+    return left;
+  }
+
+  template <class Tile>
+  __device__ __forceinline__ static Weights load(Tile tile) {
+    const BlockLoader<false, true, Tile> load_block;
+    Weights own;
+#pragma unroll
+    for (int term = 0; term < kTerms; term += 16)
+      load_block(tile.from(0, term), own.words + term / 4);
     return own;
   }
 
@@ -46,13 +69,25 @@ struct Weights {
   }
 };
 
+// The strips of a left operand that stays in shared memory, where it may be transposed.
+template <bool kTransposed = false, template <class, int> class Tile, class T, int kColumns>
+__device__ __forceinline__ auto strips_in(Tile<T, kColumns> tile) {
+  const BlockLoader<kTransposed, !kTransposed, Tile<T, kColumns>> load_block;
+  return [=](int strip, int term) {
+    const int row = strip * kWarpRows;
+    Weights<T, 16> step;
+    load_block(kTransposed ? tile.from(term, row) : tile.from(row, term), step.words);
+    return step;
+  };
+}
+
 // acc += left * right, or its transpose. `left_at(strip, term)` gives 16 of the kTerms.
-template <int kTerms, bool kTransposed, class T, int kStrips, int kColumns, int kTileColumns,
-          class LeftAt>
+template <int kTerms, bool kTransposed, class T, int kStrips, int kColumns, class LeftAt,
+          template <class, int> class Tile, int kTileColumns>
 __device__ __forceinline__ void multiply_strips(Accumulator<float, kColumns> (&acc)[kStrips],
                                                 const LeftAt& left_at,
-                                                SharedTile<T, kTileColumns> tile) {
-  const Right<T, kTileColumns, kTransposed> right{tile};
+                                                Tile<T, kTileColumns> right) {
+  const BlockLoader<!kTransposed, !kTransposed, Tile<T, kTileColumns>> load_block;
 #pragma unroll
   for (int term = 0; term < kTerms; term += 16) {
     Weights<T, 16> lefts[kStrips];
@@ -61,7 +96,7 @@ __device__ __forceinline__ void multiply_strips(Accumulator<float, kColumns> (&a
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       std::uint32_t words[4];
-      right.load(term, column, words);
+      load_block(kTransposed ? right.from(column, term) : right.from(term, column), words);
 #pragma unroll
       for (int i = 0; i < 2 * kStrips; ++i) {
         const std::uint32_t* left = lefts[i / 2].words;
@@ -74,12 +109,12 @@ __device__ __forceinline__ void multiply_strips(Accumulator<float, kColumns> (&a
 }
 
 // For a left operand that is already in registers.
-template <bool kTransposed, class T, int kStrips, int kTerms, int kColumns, int kTileColumns>
+template <bool kTransposed, class T, int kStrips, int kTerms, int kColumns, class Tile>
 __device__ __forceinline__ void multiply_strips(Accumulator<float, kColumns> (&acc)[kStrips],
                                                 const Weights<T, kTerms> (&left)[kStrips],
-                                                SharedTile<T, kTileColumns> tile) {
+                                                Tile right) {
   multiply_strips<kTerms, kTransposed>(
-      acc, [&](int strip, int term) { return left[strip].from(term); }, tile);
+      acc, [&](int strip, int term) { return left[strip].from(term); }, right);
 }
 
 }  // namespace softfuse::cuda

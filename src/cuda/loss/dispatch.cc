@@ -55,11 +55,11 @@ int64_t chunk_length(const Queue& queue, const GradientProblem& problem) {
 }
 
 int64_t chunk_length(const Queue& /*queue*/, const DivergenceProblem& problem) {
-  return plan_row_reduction(problem).chunk_length;
+  return plan_divergence(problem).chunk_length;
 }
 
 void reduce_rows(const Queue& queue, const DivergenceProblem& problem, Pass pass) {
-  const RowReductionPlan plan = plan_row_reduction(problem);
+  const RowReductionPlan plan = plan_divergence(problem);
   if (!try_launch_divergence(queue, problem, plan, pass))
     launch_row_reduction(queue, problem, plan, pass);
 }

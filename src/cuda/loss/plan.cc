@@ -225,6 +225,13 @@ RowReductionPlan plan_row_reduction(const ScoreSource& problem, const Tuning& tu
   return plan;
 }
 
+// Each thread finds both models' normalisers, in double, which takes as long as several fragments.
+RowReductionPlan plan_divergence(const ScoreSource& problem) {
+  const RowReductionPlan usual = plan_row_reduction(problem);
+  if (usual.parts == kRowReductionThreads) return usual;
+  return plan_row_reduction(problem, {.reduction_fragments = usual.parts > 8 ? 16 : 8});
+}
+
 LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning) {
   // A warp's loads of longer contiguous rows would each meet too many cache lines.
   constexpr int kLongestContiguous = 16;

@@ -85,6 +85,7 @@ using GradientPlan =
     std::variant<DirectPlan, ShortRowPlan, VectorPlan, ColumnPlan, RowReductionPlan>;
 
 RowReductionPlan plan_row_reduction(const ScoreSource& problem, const Tuning& tuning = {});
+RowReductionPlan plan_divergence(const ScoreSource& problem);
 LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning = {});
 GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& device,
                            const Tuning& tuning = {});

@@ -49,6 +49,8 @@ void run(const Queue& queue, const MatmulProblem& problem, std::byte* workspace)
     if constexpr (kWithHopper) sm90::launch_matmul(queue, problem, plan, workspace);
   } else if (plan.small) {
     launch_small_matmul(queue, problem, plan);
+  } else if (plan.in_strips) {
+    launch_pipelined(queue, problem, plan);
   } else {
     launch_matmul(queue, problem, plan);
   }

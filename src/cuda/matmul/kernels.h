@@ -7,6 +7,7 @@
 namespace softfuse::cuda {
 
 void launch_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan);
+void launch_pipelined(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan);
 void launch_matmul(const Queue& queue, const ScoreGradientProblem& problem, const MatmulPlan& plan);
 void launch_matmul(const Queue& queue, const ValueGradientProblem& problem, const MatmulPlan& plan);
 void launch_small_matmul(const Queue& queue, const MatmulProblem& problem, const MatmulPlan& plan);

@@ -149,6 +149,28 @@ class RunningRows {
     return rescale;
   }
 
+  // The weights of a tile whose raw values `read(stage)` gives, by either of those ways.
+  template <class Read, class Acc>
+  __device__ __forceinline__ Left<T> weigh_tile(Key first, int stage, const Read& read, Acc& acc) {
+    Left<T> weights;
+    if constexpr (kPlain) {
+      const auto take = [&](int half, const Real* values) { weights.set_row(half, values); };
+      if (try_to_exponentiate(first, read(stage), true, take)) [[likely]]
+        return weights;
+    }
+    // Read again, so that it takes no registers on the way.
+    weights = read(kPlain ? opaque(stage) : stage);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Real values[kRowSlots<T>];
+      weights.get_row(half, values);
+      const Real rescale = exponentiate(half, first, values);
+      if (!all_in_warp(rescale == 1)) acc.scale_row(half, rescale);
+      weights.set_row(half, values);
+    }
+    return weights;
+  }
+
   [[nodiscard]] __device__ int64_t index(int half) const { return rows_[half].index; }
 
   __device__ __forceinline__ Real add_sink(int half, Real score) {

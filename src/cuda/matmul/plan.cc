@@ -140,6 +140,31 @@ std::optional<MatmulPlan> hopper_plan(const MatmulProblem& problem, const Device
   return plan;
 }
 
+std::optional<MatmulPlan> pipelined_plan(const MatmulProblem& problem, const DeviceLimits& limits) {
+  using Shape = PipelinedShape;
+  const auto fits = [&](const BatchedView& batched) {
+    return has_aligned_rows(batched, problem.batch) && has_near_rows(batched);
+  };
+  if (!problem.is_plain() || size_of(problem.x.dtype) != 2 || problem.width() == 0 ||
+      problem.height() <= Shape::kRows / 2 || !fits(problem.a) || !fits(problem.v)) {
+    return std::nullopt;
+  }
+  constexpr TileShape kTile{2, false};
+  const int columns = problem.width() > kTile.panel() / 2 ? kTile.panel() : kTile.panel() / 2;
+  MatmulPlan plan = portable_plan(problem, true);
+  plan.in_strips = true;
+  plan.threads = Shape::kWarps * kWarpSize;
+  plan.stage_bytes = Shape::stage_bytes(columns);
+  // A block that cannot have two stages beside another takes all of the memory.
+  int room = limits.shared_per_multiprocessor / Shape::kBlocks - kReservedSharedBytes;
+  if (room < 2 * plan.stage_bytes) room = limits.shared_per_block;
+  plan.stages = std::min(room / plan.stage_bytes, Shape::kMostStages);
+  plan.shared_bytes = plan.stages * plan.stage_bytes;
+  plan.tiling = {Shape::kRows, kTile.depth(), columns,
+                 resident_blocks(plan, Shape::kBlocks, limits)};
+  return plan;
+}
+
 // Each warp exponentiates its tile of a again for each panel, and reads all of the panel. So the
 // problem has to be small in one of those ways.
 bool suits_warps(const MatmulProblem& problem, int64_t panels) {
@@ -390,21 +415,14 @@ std::optional<PanelPlan> plan_panels(const ValueGradientProblem& problem,
 MatmulPlan plan_matmul(const MatmulProblem& problem, const DeviceLimits& limits) {
   if (const std::optional<MatmulPlan> hopper = hopper_plan(problem, limits)) return *hopper;
   if (const std::optional<MatmulPlan> small = small_plan(problem, limits)) return *small;
+  if (const std::optional<MatmulPlan> strips = pipelined_plan(problem, limits)) return *strips;
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
   const TileShape shape{size_of(plan.operands), false};
-  const int warps = warps_for(problem, shape);
-  // A narrow v is read quickly enough for one strip.
-  plan.in_strips = plan.plain && shape.element_bytes == 2 && problem.height() > warps * kWarpRows &&
-                   problem.width() > shape.panel() / 2;
-  const int rows = warps * kWarpRows * (plan.in_strips ? 2 : 1);
-  plan.threads = warps * kWarpSize;
+  const int rows = warps_for(problem, shape) * kWarpRows;
+  plan.threads = rows / kWarpRows * kWarpSize;
   plan.stage_bytes = shape.bytes(rows, shape.depth()) + shape.bytes(shape.depth(), shape.panel());
-  const int room = limits.shared_per_multiprocessor / kTwoStripBlocks - kReservedSharedBytes;
-  if (plan.in_strips && room >= 3 * plan.stage_bytes) plan.stages = 3;
   plan.shared_bytes = plan.stages * plan.stage_bytes;
-  plan.tiling = {rows, shape.depth(), shape.panel(),
-                 plan.in_strips ? resident_blocks(plan, kTwoStripBlocks, limits)
-                                : resident_blocks(plan, shape, limits)};
+  plan.tiling = {rows, shape.depth(), shape.panel(), resident_blocks(plan, shape, limits)};
   return plan;
 }
 

@@ -12,7 +12,17 @@
 
 namespace softfuse::cuda {
 
-inline constexpr int kTwoStripBlocks = 2;  // Of the portable forward kernel, to a multiprocessor.
+// Of the portable forward kernel for plain calls on aligned 16-bit rows.
+struct PipelinedShape {
+  static constexpr int kWarps = 4;
+  static constexpr int kRows = kWarps * 2 * kWarpRows;
+  static constexpr int kBlocks = 2;  // To a multiprocessor.
+  static constexpr int kMostStages = 4;
+
+  SOFTFUSE_INLINE static constexpr int stage_bytes(int columns) {
+    return 2 * TileShape{2, false}.depth() * (kRows + columns);
+  }
+};
 
 // Of the kernel for small matrices: a block's warps, each with a work tile, and a tile's keys.
 inline constexpr int kSmallWarps = 4;
@@ -153,6 +163,11 @@ int64_t resident_blocks(const MatmulPlan& plan, TileShape shape, const DeviceLim
 
 // Rows of unit stride that start at aligned addresses.
 bool has_aligned_rows(const BatchedView& batched, const Extent& batch);
+
+// Whether an int can count the bytes from row to row.
+inline bool has_near_rows(const BatchedView& batched) {
+  return batched.first.row_step < MatmulSource::kPlainLength;
+}
 
 // Probabilities, or their gradient, of some whole matrices at a time, or of some rows of one.
 struct PanelPlan {

@@ -4,6 +4,7 @@
 
 namespace softfuse::cuda {
 
+template void run_on_chunks(const Queue&, const ShortDrawStep&);
 template void run_on_rows(const Queue&, const PlainDrawStep&);
 template void run_on_rows(const Queue&, const DrawStep&);
 template void run_on_rows(const Queue&, const TrialStep&);

@@ -112,6 +112,9 @@ void run_on_chunks(const Queue& queue, const Step& step) {
   if (try_on_tiny_rows(queue, step)) return;
   if (step.wide) {
     launch_chunks<double, 1, false>(queue, step);
+  } else if constexpr (requires { Step::kHasOneChunk; }) {
+    ranks_plainly(step) ? launch_chunks<float, 1, true>(queue, step)
+                        : launch_chunks<float, 1, false>(queue, step);
   } else if (ranks_plainly(step) &&
              (size_of(step.x.dtype) == 4 || step.stripe.size() * step.chunks() < kManyChunks)) {
     launch_chunks<float, 2, true>(queue, step);

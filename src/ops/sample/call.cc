@@ -161,6 +161,10 @@ Backend& SamplingCall::start(const Context& context, bool wide_result) {
 }
 
 void SamplingCall::draw(const Backend& backend, Arena& arena, SampleProblem stripe) const {
+  if (stripe.chunks() == 1 && !stripe.may_filter() && !reports()) {
+    backend.run_on_chunks(ShortDrawStep{stripe});
+    return;
+  }
   const Arena::Loan loan(arena);
   summarise(backend, arena, stripe);
   if (stripe.may_filter()) {

@@ -4,6 +4,7 @@
 #include "ops/common/gradient_call.h"
 #include "ops/sample/call.h"
 #include "ops/topk/call.h"
+#include "softfuse/rows.h"
 
 namespace softfuse {
 namespace {
@@ -17,6 +18,12 @@ void filter(const Backend& backend, Arena& arena, SampleProblem& problem, const 
   backend.run_on_chunks(FilteredStep{problem, out, temperatures});
 }
 
+// An array of temperatures may hold a 0.
+bool keeps_all(const SampleProblem& problem) {
+  return !problem.may_filter() && !problem.is_greedy && !problem.temperature.present() &&
+         !problem.allowed.present();
+}
+
 }  // namespace
 
 void filtered_softmax(const ConstView& x, const View& out, const FilteredSoftmaxOptions& options,
@@ -28,6 +35,10 @@ void filtered_softmax(const ConstView& x, const View& out, const FilteredSoftmax
   call.source().layout().bind(result, call.source().output_or_x("out", out));
 
   Backend& backend = call.start(context, out.dtype == DType::kFloat64);
+  if (keeps_all(problem)) {
+    (options.log ? log_softmax : softmax)(x, out, {.score = options.score}, context);
+    return;
+  }
   backend.perform([&](Arena& arena) { filter(backend, arena, problem, result); });
 }
 
