@@ -38,6 +38,35 @@ TEST(AttentionPlan, HopperTakesAlignedOperandsOf16Bits) {
   EXPECT_FALSE(plan_attention(head(4096, 4096, 128, DType::kFloat32), kH100).hopper);
 }
 
+TEST(AttentionPlan, OtherGpusGetStripsWithTwoBlocksToAMultiprocessor) {
+  for (const DeviceLimits& device : {kA100, kRtx3060, kL4, kB200, kRtx5090}) {
+    for (const int64_t size : {40, 64, 96, 128}) {
+      const MatmulPlan plan = plan_attention(head(4096, 4096, size), device);
+      EXPECT_TRUE(plan.in_strips);
+      EXPECT_GE(plan.tiling.slots, 2 * device.multiprocessors);
+      auto backward = head<AttentionGradientProblem>(4096, 4096, size);
+      backward.side = Side::kAll;
+      EXPECT_TRUE(plan_attention(backward, device).in_strips);
+    }
+  }
+  EXPECT_EQ(plan_attention(head(4096, 4096, 128), kA100).tiling.rows, 128);
+  EXPECT_EQ(plan_attention(head(4096, 4096, 128), kL4).tiling.rows, 64);
+  EXPECT_TRUE(plan_attention(head(4096, 64, 128), kH100).in_strips);
+}
+
+TEST(AttentionPlan, BothPortablePassesHaveTheSameTanh) {
+  for (const int64_t keys : {64, 4096}) {
+    for (const int64_t size : {128, 256}) {
+      auto forward = head(4096, keys, size);
+      auto backward = head<AttentionGradientProblem>(4096, keys, size);
+      forward.narrow_scorer.softcap = backward.narrow_scorer.softcap = 50;
+      backward.side = Side::kAll;
+      EXPECT_EQ(plan_attention(forward, kA100).in_strips,
+                plan_attention(backward, kA100).in_strips);
+    }
+  }
+}
+
 // One query in each of `group` heads of so many sequences, with lengths.
 PagedProblem decoding(int64_t sequences, int64_t group, int64_t keys, int64_t size) {
   auto problem = head<PagedProblem>(sequences * group, keys, size);

@@ -225,6 +225,19 @@ TEST(MatmulPlan, HopperTakesWhatTmaCanReach) {
   EXPECT_FALSE(plan_matmul(product(DType::kBFloat16, 1024, 1024, 64), kA100).hopper);
 }
 
+TEST(MatmulPlan, AlignedRowsGetAsManyStagesAsEachGpuHasRoomFor) {
+  const auto plan = [](int64_t n, int64_t d, const DeviceLimits& device) {
+    return plan_matmul(product(DType::kBFloat16, 1024, n, d), device);
+  };
+  EXPECT_FALSE(plan(1023, 128, kA100).in_strips);
+  EXPECT_EQ(plan(1024, 128, kB200).stages, 3);
+  EXPECT_EQ(plan(1024, 128, kA100).stages, 2);
+  EXPECT_EQ(plan(1024, 128, kA100).tiling.slots, 2 * kA100.multiprocessors);
+  EXPECT_EQ(plan(1024, 128, kL4).stages, 3);
+  EXPECT_EQ(plan(1024, 128, kL4).tiling.slots, kL4.multiprocessors);
+  EXPECT_EQ(plan(1024, 64, kL4).tiling.slots, 2 * kL4.multiprocessors);
+}
+
 TEST(MatmulPlan, SmallMatricesGetAWarpEach) {
   for (const DeviceLimits& device : kGpus) {
     EXPECT_TRUE(plan_matmul(product(DType::kBFloat16, 16, 16, 64), device).small);

@@ -73,6 +73,14 @@ def test_few_rows_take_their_terms_in_several_accumulators(cuda, dtype, size):
     assert_accurate("attention", *operands, mask=stripes(300, 9000))
 
 
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("name", ["plain", "stripes"])
+def test_a_block_of_keys_visits_more_tiles_than_it_lists_at_once(cuda, size, name):
+    m, n = 2200, 200
+    operands = heads("cuda", torch.bfloat16, m, n, size, None, (66, 4), (66, 1))
+    assert_accurate("attention", *operands, **OPTIONS[name](m, n))
+
+
 @pytest.mark.parametrize("name", ["causal", "stripes"])
 def test_it_ends_while_another_stream_holds_most_of_the_gpu(cuda, name):
     n = 2048

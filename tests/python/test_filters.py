@@ -120,3 +120,21 @@ def test_the_gradient_is_that_of_a_softmax_over_the_kept_entries(device, log, so
     torch.testing.assert_close(
         *[torch.autograd.grad(y, leaves, upstream) for y in (found, expected)]
     )
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.7},
+        {"temperature": 1e-38},
+        {"scale": -2.0, "softcap": 5.0, "lengths": np.arange(6) * 60},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_no_filter_keeps_what_one_that_is_off_keeps(backend, log, options):
+    x = normal((6, 300), spread=3)
+    x[1], x[2, 7], x[3, 9], x[4, 100:] = -np.inf, np.nan, np.inf, -np.inf
+    expected = filtered(backend, x, top_p=np.ones(6), log=log, **options)
+    np.testing.assert_allclose(filtered(backend, x, log=log, **options), expected, rtol=1e-5)

@@ -100,9 +100,9 @@ def test_a_wide_products_gradients_in_panels(cuda, dtype, batch, m, n):
 
 
 @every_type
-@pytest.mark.parametrize("offset", [-3000.0, 0.0, 6000.0])
-def test_scores_that_jump_from_tile_to_tile(device, dtype, offset):
-    a, v = (each.detach() for each in operands(device, dtype, 260, 648, 16, ()))
+@pytest.mark.parametrize(("offset", "d"), [(-3000.0, 16), (0.0, 16), (0.0, 128), (6000.0, 64)])
+def test_scores_that_jump_from_tile_to_tile(device, dtype, offset, d):
+    a, v = (each.detach() for each in operands(device, dtype, 260, 648, d, ()))
     steps = (
         randn((260, 18), device, seed=4, spread=6, grad=False).cumsum(-1).repeat_interleave(36, -1)
     )
@@ -333,10 +333,16 @@ def test_dropout_has_the_mask_of_softmax(backend, dtype, m, n, start):
     assert not backend.call("softmax_matmul", a, v, dropout=1.0, seed=9).any()
 
 
-@every_type
-@pytest.mark.parametrize("n", [72, 77, 20_000])
-def test_special_rows(device, dtype, n):
-    a, v = (each.detach() for each in operands(device, dtype, 7 if n > 100 else 260, n, 8, ()))
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "d"),
+    [
+        *((dtype, m, n, 8) for dtype in TYPES for m, n in [(260, 72), (260, 77), (7, 20_000)]),
+        *((dtype, 260, 768, 64) for dtype in TYPES[:2]),  # In the inner loop of their own kernel.
+    ],
+    ids=str,
+)
+def test_special_rows(device, dtype, m, n, d):
+    a, v = (each.detach() for each in operands(device, dtype, m, n, d, ()))
     lowest, highest = torch.finfo(dtype).min, torch.finfo(dtype).max
     a[0, n // 2], a[1, 5], a[2], a[3], a[4] = torch.nan, torch.inf, -torch.inf, lowest, -torch.inf
     a[4, -2], a[5, 3] = 10, highest

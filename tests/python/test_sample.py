@@ -112,6 +112,19 @@ def test_special_rows(backend, options):
     assert tokens_of(backend, x[:0], seed=0, **options).shape == (0,)
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float32, float])
+@pytest.mark.parametrize("classes", [1, 9, 33, 125, 256])
+def test_a_short_row_gets_the_same_token_with_and_without_a_report(backend, classes, dtype):
+    x = np.round(normal((90, classes), spread=2)).astype(dtype)  # With ties.
+    x[:3], x[3:6, -1], x[6:9, classes // 2] = -np.inf, np.nan, np.inf
+    shown = np.random.default_rng(0).random(x.shape) < np.linspace(0, 1, 90)[::-1, None]
+    temperature = np.arange(90, dtype=np.float32) % 3 / 2
+    for options in ({}, {"mask": shown, "softcap": 3.0}, {"allowed": bitmask(shown), "scale": -1}):
+        given = {"seed": 3, "temperature": temperature, **options}
+        expected = tokens_of(backend, x, logprobs="scores", **given)
+        np.testing.assert_array_equal(tokens_of(backend, x, **given), expected)
+
+
 @pytest.mark.parametrize("of", ["raw", "scores", "filtered"])
 @pytest.mark.parametrize(("classes", "top"), [(9, 9), (5000, 20), (5000, 2500), (40_000, 5)])
 def test_logprobs_ranks_and_the_likeliest_entries(backend, of, classes, top):
@@ -200,6 +213,13 @@ def test_linear_sample_draws_the_tokens_of_sample(backend, dtype, options):
     np.testing.assert_array_equal(found[0], expected[0])
     if "logprobs" in options:
         np.testing.assert_allclose(found[1:3], expected[1:3], rtol=1e-5)
+
+
+@pytest.mark.parametrize("classes", [64, 700])
+def test_linear_sample_of_a_small_layer_with_many_features(backend, classes):
+    x, weight = (np.round(normal((rows, 1024), spread=1, seed=rows)) / 4 for rows in (70, classes))
+    found = backend.call("linear_sample", x.astype(BFLOAT16), weight.astype(BFLOAT16), seed=2)
+    np.testing.assert_array_equal(found[0], tokens_of(backend, x @ weight.T, seed=2))
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.9}], ids=str)

@@ -2,8 +2,8 @@
 // q's gradient. They are transposed, and in the order of a warpgroup's registers.
 #include "cuda/attention/backward_visits.cuh"
 #include "cuda/attention/tiles_sm90.cuh"
+#include "cuda/common/lines.cuh"
 #include "cuda/matmul/repair.cuh"
-#include "cuda/sm90/lines.cuh"
 
 namespace softfuse::cuda::sm90 {
 namespace {

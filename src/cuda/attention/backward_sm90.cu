@@ -9,7 +9,7 @@
 #include "cuda/attention/backward_producer_sm90.cuh"
 #include "cuda/attention/backward_writer_sm90.cuh"
 #include "cuda/attention/transposed_scores.cuh"
-#include "cuda/sm90/lines.cuh"
+#include "cuda/common/lines.cuh"
 
 namespace softfuse::cuda::sm90 {
 namespace {

@@ -160,8 +160,8 @@ struct Attention {
         if (tile.key < keys.last) pass_stage();
         pass_stage();
       }
-      finish_warp<T>(problem, feed.usual, work.work_tile, work.targets, warp, rows, acc,
-                     spare(warp));
+      finish_strip<T>(problem, feed.usual, work.work_tile, work.targets, warp, rows, acc,
+                      spare(warp));
       cute::warpgroup_wait<0>();  // It proves to the assembler that the warp has converged again.
     }
     ping_pong.close();

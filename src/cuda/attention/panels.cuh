@@ -141,14 +141,4 @@ auto portable_form_of(const MatmulPlan& plan, const KernelFor& kernel_for) {
   });
 }
 
-// A block for each work tile.
-template <class Kernel, class Problem>
-void launch_work_tiles(Kernel kernel, const Queue& queue, const Problem& problem,
-                       const MatmulPlan& plan) {
-  launch(
-      kernel, queue,
-      {.blocks = problem.work_tiles(), .threads = plan.threads, .shared_bytes = plan.shared_bytes},
-      problem);
-}
-
 }  // namespace softfuse::cuda

@@ -7,6 +7,7 @@
 // dS passes through shared memory, behind a visit's only barrier, and the warps split the result.
 #include "cuda/attention/query_terms.cuh"
 #include "cuda/attention/transposed_scores.cuh"
+#include "cuda/common/lines.cuh"
 #include "cuda/common/swizzled_tile.cuh"
 
 namespace softfuse::cuda {
@@ -102,8 +103,8 @@ class PipelinedBackward {
       if (!fold.is_wanted) return;
       const MatrixView whole = fold.out.at(fold.kept, work_tile.head).moved(work_tile.part);
       acc.map([&](int /*half*/, int /*slot*/, float sum) { return sum * factor; });
-      store_accumulator<T, false>(whole.cut({key, key + kWarpRows}, {0, kSize}), acc,
-                                  dynamic_shared_memory() + warp_ * kSpareBytes);
+      store_by_lines<T, false>(whole.cut({key, key + kWarpRows}, {0, kSize}), acc,
+                               dynamic_shared_memory() + warp_ * kSpareBytes);
     };
     store_one(problem_.fold, of_keys_[0], problem_.narrow_scorer.scale);
     store_one(problem_.value_fold, of_values_[0], 1);

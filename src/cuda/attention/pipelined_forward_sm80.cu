@@ -1,11 +1,18 @@
 // 16-bit attention by mma.sync. A tile of v loads while the scores are made, and the next tile of k
 // while they are exponentiated and meet v. Two or three blocks share a multiprocessor, so that one
 // has the tensor cores while another has its softmax.
+#include "cuda/attention/epilogue.cuh"
 #include "cuda/attention/pages.cuh"
-#include "cuda/attention/softmax_rows.cuh"
 
 namespace softfuse::cuda {
 namespace {
+
+// What the epilogue needs. It is found while the first tiles load, and waits in shared memory.
+struct Ending {
+  MatmulWorkTile work_tile;
+  StripTargets targets;
+};
+static_assert(sizeof(Ending) <= ForwardShape::kEndingBytes);
 
 template <class Problem, class T, int kSize, int kStrips>
 class PipelinedForward {
@@ -47,24 +54,13 @@ class PipelinedForward {
     show();
   }
 
-  // Takes the work tile anew, so that it needs no registers on the way.
-  __device__ __forceinline__ void finish(const MatmulWorkTile& work_tile) {
-    const MatrixView whole = problem_.template target<float>(work_tile);
+  __device__ __forceinline__ void finish(const UsualRows& usual) {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const int first = first_row(strip);
-      const MatrixView target = whole.cut({first, first + kWarpRows}, {0, kSize});
       rows_[strip].close();
-      finish_rows(
-          problem_, work_tile, target, first, acc_[strip],
-          [&](int half, bool leads) {
-            return finish_row(problem_, work_tile, work_tile.rows.first + first + row_in_warp(half),
-                              rows_[strip].state(half), leads);
-          },
-          [&] {
-            store_accumulator<T, false>(target, acc_[strip],
-                                        dynamic_shared_memory() + warp_ * kSpareBytes);
-          });
+      finish_strip<T, false>(problem_, usual, ending().work_tile, ending().targets,
+                             warp_ * kStrips + strip, rows_[strip], acc_[strip],
+                             dynamic_shared_memory() + warp_ * kSpareBytes);
     }
   }
 
@@ -100,6 +96,10 @@ class PipelinedForward {
   __device__ static Tile values() { return keys().from(kKeys, 0); }
   __device__ static Tile queries() { return values().from(kShape.lends_values() ? 0 : kKeys, 0); }
 
+  __device__ static Ending& ending() {
+    return *reinterpret_cast<Ending*>(dynamic_shared_memory() + kShape.tile_bytes());
+  }
+
   [[nodiscard]] __device__ int first_row(int strip) const {
     return (warp_ * kStrips + strip) * kWarpRows;
   }
@@ -111,23 +111,32 @@ class PipelinedForward {
     const int64_t index = work_tile_.matrix * problem_.height() +
                           min(first + lane_index() % (kStrips * kWarpRows), last - 1);
     const Span span = problem_.visible(index);
-    const int2 own{static_cast<int>(span.first), static_cast<int>(span.last)};
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      rows_[strip].see([&](int row) {
-        const int lane = strip * kWarpRows + row;
-        return int2{__shfl_sync(~0U, own.x, lane), __shfl_sync(~0U, own.y, lane)};
-      });
-    }
+    const int2 own = seen_ = {static_cast<int>(span.first), static_cast<int>(span.last)};
+    if (kStrips == 1) share_seen(0);
     if constexpr (kIsPaged<Problem>) {
       const auto scale = problem_.template k_scale_of<float>(work_tile_, index);
       for (int half = 0; half < 2; ++half)
         k_scales_[half] = __shfl_sync(~0U, scale, row_in_warp(half));
     }
+    if (warp_ == 0) ending().targets.find(problem_, work_tile_);
+    const bool has_spoiled_row =
+        __syncthreads_or(static_cast<int>(problem_.is_spoiled(index))) != 0;
+    if (threadIdx.x == 0) {
+      ending().targets.has_spoiled_row = has_spoiled_row;
+      ending().work_tile = work_tile_;
+    }
     const bool sees = first < last && own.x < own.y;
     return {
         {__reduce_min_sync(~0U, sees ? own.x : INT_MAX), __reduce_max_sync(~0U, sees ? own.y : 0)},
         {__reduce_max_sync(~0U, own.x), __reduce_min_sync(~0U, sees ? own.y : 0)}};
+  }
+
+  // Two strips do this anew for each tile that needs it, which saves the others ten registers.
+  __device__ __forceinline__ void share_seen(int strip) {
+    rows_[strip].see([&](int row) {
+      const int lane = strip * kWarpRows + row;
+      return int2{__shfl_sync(~0U, seen_.x, lane), __shfl_sync(~0U, seen_.y, lane)};
+    });
   }
 
   [[nodiscard]] __device__ __forceinline__ int shown_from(int key, int last) const {
@@ -188,6 +197,7 @@ class PipelinedForward {
       if constexpr (kIsPaged<Problem>) {
         scores[strip].map([&](int half, int /*slot*/, float raw) { return raw * k_scales_[half]; });
       }
+      if (kStrips > 1 && !sees_all) share_seen(strip);
       rows_[strip].prepare(first, reads_mask, {}, sees_all);
       if (float rescales[2]; rows_[strip].exponentiate(scores[strip], rescales, [] {})) {
         acc_[strip].scale_row(0, rescales[0]);
@@ -202,6 +212,7 @@ class PipelinedForward {
   MatmulWorkTile work_tile_;
   int warp_ = warp_index();
   Rows rows_[kStrips];
+  int2 seen_{};  // By the lane's row.
   float k_scales_[2] = {};
   Weights<T, kSize> held_[kStrips];
   Accumulator<float, kSize> acc_[kStrips];
@@ -212,12 +223,13 @@ __global__ __launch_bounds__(
     ForwardShape::kWarps* kWarpSize,
     ForwardShape{kSize, kStrips}
         .blocks()) void pipelined_forward_kernel(int64_t first_block,
-                                                 const __grid_constant__ Problem problem) {
+                                                 const __grid_constant__ Problem problem,
+                                                 const __grid_constant__ UsualRows usual) {
   const MatmulWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
   if (work_tile.rows.size() == 0) return;  // Past the end of a list.
   PipelinedForward<Problem, T, kSize, kStrips> mainloop(problem, work_tile);
   mainloop.run();
-  mainloop.finish(problem.work_tile(opaque(first_block) + blockIdx.x));
+  mainloop.finish(usual);
 }
 
 template <class Problem>
@@ -228,7 +240,7 @@ void launch_forward(const Queue& queue, const Problem& problem, const MatmulPlan
       if (plan.tiling.rows == ForwardShape{Size::value, 2}.rows())
         kernel = pipelined_forward_kernel<Problem, T, Size::value, 2>;
     }
-    launch_work_tiles(kernel, queue, problem, plan);
+    launch_work_tiles(kernel, queue, problem, plan, UsualRows(problem));
   });
 }
 

@@ -125,7 +125,7 @@ MatmulPlan forward_strips_plan(const AttentionProblem& problem, bool may_have_tw
     MatmulPlan plan = portable_plan(problem, problem.is_plain());
     plan.in_strips = true;
     plan.threads = ForwardShape::kWarps * kWarpSize;
-    plan.shared_bytes = shape.shared_bytes();
+    plan.shared_bytes = shape.tile_bytes() + ForwardShape::kEndingBytes;
     plan.tiling = {shape.rows(), ForwardShape::kKeys, shape.size,
                    resident_blocks(plan, shape.blocks(), limits)};
     return plan;
@@ -191,8 +191,10 @@ MatmulPlan plan_attention(const AttentionProblem& problem, const DeviceLimits& l
     return hopper_plan(problem, forward_warpgroups(problem), limits);
   }
   // The general backward kernel has an exact tanh, and would disagree with a fast one.
-  if (suits_strips(problem) &&
-      (!problem.narrow_scorer.caps() || has_backward_strips(problem, compiled_size(problem)))) {
+  const bool agrees =
+      !problem.narrow_scorer.caps() ||
+      (has_backward_strips(problem, compiled_size(problem)) && !problem.masking.adds());
+  if (suits_strips(problem) && agrees) {
     return forward_strips_plan(problem, true, limits);
   }
   return portable_forward_plan(problem, suits_pieces(problem, limits), limits);

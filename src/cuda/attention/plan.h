@@ -52,6 +52,7 @@ struct ForwardShape {
   static constexpr int kWarps = 4;
   static constexpr int kKeys = 64;
   static constexpr int kWidestForTwo = 128;
+  static constexpr int kEndingBytes = 768;
 
   int size;
   int strips;
@@ -66,7 +67,7 @@ struct ForwardShape {
   }
   // On a multiprocessor, by their registers.
   [[nodiscard]] SOFTFUSE_INLINE constexpr int blocks() const { return size * strips <= 64 ? 3 : 2; }
-  [[nodiscard]] constexpr int shared_bytes() const {
+  [[nodiscard]] SOFTFUSE_INLINE constexpr int tile_bytes() const {
     return 2 * size * (2 * kKeys + (lends_values() ? 0 : rows()));
   }
 };

@@ -2,7 +2,8 @@
 // takes longer than a short one's products, so two warps of their own do that ahead of time.
 #pragma once
 
-#include "cuda/attention/epilogue_sm90.cuh"
+#include "cuda/attention/epilogue.cuh"
+#include "cuda/attention/tiles_sm90.cuh"
 #include "cuda/matmul/masked_tiles_sm90.cuh"
 
 namespace softfuse::cuda::sm90 {
@@ -30,7 +31,8 @@ struct Assignment {
   int padding;  // Keys from here on may be unwritten memory.
   float k_scale;
   BoxPlace places[3];  // Of q, k and v.
-  Targets targets;
+  StripTargets targets;
+  static_assert(kMostWarpgroups * kWarpsInGroup <= StripTargets::kMostStrips);
   int2 visible[kMostWarpgroups * kBox];
   MaskedTiles<kKeys> masked;
 

@@ -219,19 +219,4 @@ class SoftmaxRows {
   RunningState<float> running_[2];
 };
 
-// For any row. Returns its factor, as MatmulProblem::finish() does.
-template <class Problem>
-__device__ __noinline__ float finish_row(const Problem& problem, const MatmulWorkTile& work_tile,
-                                         int64_t row, RunningState<float> running, bool leads) {
-  row = min(row, problem.height() - 1);
-  float rescale = 1;
-  if (problem.ends_with_sink(work_tile)) {
-    rescale =
-        running.add_sink(problem.template sink<float>(work_tile.matrix * problem.height() + row));
-  }
-  // The state would otherwise be rescaled in double.
-  rescale *= running.measure_from_max();
-  return rescale * problem.finish(work_tile, row, running, leads);
-}
-
 }  // namespace softfuse::cuda

@@ -74,9 +74,9 @@ template <bool kTransposed = false, template <class, int> class Tile, class T, i
 __device__ __forceinline__ auto strips_in(Tile<T, kColumns> tile) {
   const BlockLoader<kTransposed, !kTransposed, Tile<T, kColumns>> load_block;
   return [=](int strip, int term) {
-    const int row = strip * kWarpRows;
+    const int first = strip * kWarpRows;
     Weights<T, 16> step;
-    load_block(kTransposed ? tile.from(term, row) : tile.from(row, term), step.words);
+    load_block(kTransposed ? tile.from(term, first) : tile.from(first, term), step.words);
     return step;
   };
 }
@@ -94,13 +94,13 @@ __device__ __forceinline__ void multiply_strips(Accumulator<float, kColumns> (&a
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) lefts[strip] = left_at(strip, term);
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
+    for (int first = 0; first < kColumns; first += 16) {
       std::uint32_t words[4];
-      load_block(kTransposed ? right.from(column, term) : right.from(term, column), words);
+      load_block(kTransposed ? right.from(first, term) : right.from(term, first), words);
 #pragma unroll
       for (int i = 0; i < 2 * kStrips; ++i) {
         const std::uint32_t* left = lefts[i / 2].words;
-        float* own = acc[i / 2].values + column / 2 + i % 2 * 4;
+        float* own = acc[i / 2].values + first / 2 + i % 2 * 4;
         HalfMma<T>::fma(own[0], own[1], own[2], own[3], left[0], left[1], left[2], left[3],
                         words[i % 2 * 2], words[i % 2 * 2 + 1], own[0], own[1], own[2], own[3]);
       }

@@ -1,6 +1,6 @@
 // A 16-bit tile in shared memory without padding. ldmatrix still meets every bank, since each row
-// permutes its vectors. And lines stay whole, which cp.async needs: beside a SharedTile's staggered
-// rows, it takes over twice the cycles, and half as much again from L2.
+// permutes its vectors. And lines stay whole, which cp.async needs: into a SharedTile's staggered
+// rows, it takes over twice the cycles of shared memory.
 #pragma once
 
 #include "cuda/common/tiles.cuh"
@@ -43,7 +43,7 @@ template <int kThreads, int kRows, class T, int kColumns>
 __device__ __forceinline__ void stage_rows(SwizzledTile<T, kColumns> tile, const MatrixView& matrix,
                                            int first_row, bool is_whole = false) {
   constexpr int kAtOnce = kThreads / kLineVectors;
-  constexpr int kLine = tile.kLine;
+  constexpr int kLine = SwizzledTile<T, kColumns>::kLine;
   static_assert(kRows % kAtOnce == 0);
   const auto row = static_cast<int>(threadIdx.x / kLineVectors);
   const int column = static_cast<int>(threadIdx.x % kLineVectors) * kVector<T>;

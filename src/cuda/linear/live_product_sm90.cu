@@ -1,7 +1,7 @@
 // The form of Hopper's linear kernel for the gradients of x and the weight, over live rows alone.
+#include "cuda/common/lines.cuh"
 #include "cuda/linear/mainloop_sm90.cuh"
 #include "cuda/linear/split_schedule.h"
-#include "cuda/sm90/lines.cuh"
 
 namespace softfuse::cuda::sm90 {
 namespace {

@@ -1,6 +1,7 @@
 // softmax_matmul for any type, strides and options. A warp has 16 rows; the block stages tiles of a
 // and v a step ahead, and the weights go from registers to the tensor cores.
 #include "cuda/matmul/online_softmax.cuh"
+#include "cuda/matmul/operands.cuh"
 
 namespace softfuse::cuda {
 namespace {
@@ -17,12 +18,7 @@ __global__ __launch_bounds__(kTileThreads<T, false>, kTileBlocks<T, false>) void
   constexpr int kKeys = kDepth<T>;
   constexpr int kThreads = kTileThreads<T, false>;
   const MatmulWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
-  const Span keys =
-      problem.keys_for(work_tile, keys_in_warp(problem, work_tile.matrix, work_tile.rows), kKeys);
-  const MatrixView a =
-      operand<T>(problem.a, problem.batch, work_tile.matrix).cut(work_tile.rows, {0, keys.last});
-  const MatrixView v =
-      operand<T>(problem.v, problem.batch, work_tile.matrix).cut({0, keys.last}, work_tile.columns);
+  const auto [keys, a, v] = WorkTileOperands<T>(problem, work_tile);
   const int columns = round_up(static_cast<int>(v.columns), 16);
   const auto raw_in = [&](int stage) {
     return Raw(dynamic_shared_memory() + stage * plan.stage_bytes, a);

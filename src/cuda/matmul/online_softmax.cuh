@@ -73,10 +73,7 @@ class RunningRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float values[Fragment::kSize];
-      raw.get_row(half, values);
-#pragma unroll
-      for (float& value : values)
-        value = exp_below(fmaf(value, problem_.plain_factor, -anchors_[half]), 0.0F);
+      weigh_by_anchor(half, raw, values);
       take(half, values);
       sums[half] = Fragment::sum(values);
       const bool is_usual = rows_.sees_all(half, first) && !isnan(anchors_[half]);
@@ -93,6 +90,38 @@ class RunningRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) running_[half].add(sums[half]);
     return true;
+  }
+
+  // The same in two steps, for a tile that the rows see whole. The test comes first, so that the
+  // exponentials can mingle with the product that follows. It is this thread's alone.
+  [[nodiscard]] __device__ __forceinline__ bool is_near_anchors(const Left<T>& raw) const {
+    constexpr float kFurthest = 8;  // A weight is then under kLargestSum.
+    bool is_near = true;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float peaks[2];
+      Left<T>::values_of(peak_of(half, raw), peaks);
+      is_near &=
+          fmaf(max_or_nan(peaks[0], peaks[1]), problem_.plain_factor, -anchors_[half]) <= kFurthest;
+    }
+    return is_near;
+  }
+  __device__ __forceinline__ Left<T> exponentiate_near(const Left<T>& raw) {
+    Left<T> weights;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float values[Fragment::kSize];
+      weigh_by_anchor(half, raw, values);
+      weights.set_row(half, values);
+      peaks_[half] = larger_word<T>(peaks_[half], peak_of(half, raw));
+      running_[half].add(Fragment::sum(values));
+    }
+    return weights;
+  }
+
+  // The keys that both rows see.
+  [[nodiscard]] __device__ Span common_keys() const {
+    return overlap(rows_[0].visible, rows_[1].visible);
   }
 
   // The same where a `mask` is added, for options that cannot carry a score past the largest
@@ -203,6 +232,28 @@ class RunningRows {
  private:
   // Far inside float16's range; and under 2^24, so that a lone heavy entry gets the weight 1.
   static constexpr float kLargestSum = 4096;
+
+  __device__ __forceinline__ void weigh_by_anchor(int half, const Left<T>& raw,
+                                                  float (&values)[Fragment::kSize]) const {
+    raw.get_row(half, values);
+#pragma unroll
+    for (float& value : values)
+      value = exp_below(fmaf(value, problem_.plain_factor, -anchors_[half]), 0.0F);
+  }
+
+  // It keeps a NaN.
+  __device__ __forceinline__ static auto peak_of(int half, const Left<T>& raw) {
+    auto peak = raw.words[half][0];
+#pragma unroll
+    for (int i = 1; i < Left<T>::kWords; ++i) {
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(peak) : "r"(raw.words[half][i]));
+      } else {
+        asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(peak) : "r"(raw.words[half][i]));
+      }
+    }
+    return peak;
+  }
 
   [[nodiscard]] __device__ __forceinline__ RunningState<Real> whole_row(int half) const {
     RunningState<Real> whole = running_[half];

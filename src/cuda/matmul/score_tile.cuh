@@ -233,12 +233,19 @@ auto form_of(const MatmulPlan& plan, const KernelFor& kernel_for) {
   });
 }
 
+// A block for each work tile. The kernel takes the problem, and then the `others`.
+template <class Kernel, class Problem, class... Others>
+void launch_work_tiles(Kernel kernel, const Queue& queue, const Problem& problem,
+                       const MatmulPlan& plan, const Others&... others) {
+  const Grid grid{
+      .blocks = problem.work_tiles(), .threads = plan.threads, .shared_bytes = plan.shared_bytes};
+  launch(kernel, queue, grid, problem, others...);
+}
+
 template <class Problem, class KernelFor>
 void launch_form(const Queue& queue, const Problem& problem, const MatmulPlan& plan,
                  const KernelFor& kernel_for) {
-  const Grid grid{
-      .blocks = problem.work_tiles(), .threads = plan.threads, .shared_bytes = plan.shared_bytes};
-  launch(form_of(plan, kernel_for), queue, grid, problem, plan);
+  launch_work_tiles(form_of(plan, kernel_for), queue, problem, plan, plan);
 }
 
 }  // namespace softfuse::cuda

@@ -1,12 +1,11 @@
-// Writes a warp's rows in Hopper's forward kernel. A short work tile spends much of its time here,
-// so the usual case is a few straight instructions, on addresses that the scheduler has found.
+// Writes a strip of rows in a 16-bit forward kernel. A short work tile spends much of its time
+// here, so the usual case is a few straight instructions, on addresses that have been found ahead.
 #pragma once
 
 #include "cuda/attention/softmax_rows.cuh"
-#include "cuda/attention/tiles_sm90.cuh"
-#include "cuda/sm90/lines.cuh"
+#include "cuda/common/lines.cuh"
 
-namespace softfuse::cuda::sm90 {
+namespace softfuse::cuda {
 
 // What the host knows about the states and factors of all rows.
 struct UsualRows {
@@ -25,8 +24,10 @@ struct UsualRows {
 };
 
 // Where a work tile's results go.
-struct Targets {
-  MatrixView of_warps[kMostWarpgroups * kWarpsInGroup];
+struct StripTargets {
+  static constexpr int kMostStrips = 12;
+
+  MatrixView of_strips[kMostStrips];
   float* states[2];  // The first row's max and sum, if they are wanted.
   bool has_spoiled_row;
 
@@ -34,9 +35,9 @@ struct Targets {
   __device__ __forceinline__ void find(const AttentionProblem& problem,
                                        const MatmulWorkTile& work_tile) {
     const int lane = lane_index();
-    if (lane < kMostWarpgroups * kWarpsInGroup) {
-      of_warps[lane] =
-          problem.target<float>(work_tile).cut(tile_span(lane, kWarpRows), {0, 4 * kBox});
+    if (lane < kMostStrips) {
+      of_strips[lane] =
+          problem.target<float>(work_tile).cut(tile_span(lane, kWarpRows), work_tile.columns);
     }
     if (lane >= 2 || !problem.state.present()) return;
     const int64_t first = work_tile.matrix * problem.height() + work_tile.rows.first;
@@ -45,13 +46,29 @@ struct Targets {
   }
 };
 
-template <class T, int kSize, class Problem, class Rows>
-__device__ __forceinline__ void finish_warp(const Problem& problem, const UsualRows& usual,
-                                            const MatmulWorkTile& work_tile, const Targets& targets,
-                                            int warp, const Rows& rows,
-                                            Accumulator<float, kSize>& acc, std::byte* spare) {
-  const MatrixView target = targets.of_warps[warp];
-  const int first = warp * kWarpRows;
+// For any row. Returns its factor, as MatmulProblem::finish() does.
+template <class Problem>
+__device__ __noinline__ float finish_row(const Problem& problem, const MatmulWorkTile& work_tile,
+                                         int64_t row, RunningState<float> running, bool leads) {
+  row = min(row, problem.height() - 1);
+  float rescale = 1;
+  if (problem.ends_with_sink(work_tile)) {
+    rescale =
+        running.add_sink(problem.template sink<float>(work_tile.matrix * problem.height() + row));
+  }
+  // The state would otherwise be rescaled in double.
+  rescale *= running.measure_from_max();
+  return rescale * problem.finish(work_tile, row, running, leads);
+}
+
+template <class T, bool kHasStmatrix = true, int kSize, class Problem, class Rows>
+__device__ __forceinline__ void finish_strip(const Problem& problem, const UsualRows& usual,
+                                             const MatmulWorkTile& work_tile,
+                                             const StripTargets& targets, int strip,
+                                             const Rows& rows, Accumulator<float, kSize>& acc,
+                                             std::byte* spare) {
+  const MatrixView target = targets.of_strips[strip];
+  const int first = strip * kWarpRows;
   const auto finish_own_row = [&](int half, bool leads) {
     RunningState<float> own = rows.state(half);
     const int row = first + row_in_warp(half);
@@ -67,7 +84,7 @@ __device__ __forceinline__ void finish_warp(const Problem& problem, const UsualR
     return rescale * (own.sum == 0 ? usual.of_empty : usual.scale * reciprocal(own.sum));
   };
   finish_rows(problem, work_tile, target, first, acc, finish_own_row,
-              [&] { store_by_lines<T>(target, acc, spare); });
+              [&] { store_by_lines<T, kHasStmatrix>(target, acc, spare); });
 }
 
-}  // namespace softfuse::cuda::sm90
+}  // namespace softfuse::cuda

@@ -5,14 +5,14 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "cuda/common/results.cuh"
-#include "cuda/sm90/sizes.h"
 
-namespace softfuse::cuda::sm90 {
+namespace softfuse::cuda {
 
-inline constexpr int kLineBytes = kWarpRows * kBoxRowBytes;  // Of a warp's shared memory.
+inline constexpr int kLineBytes =
+    kWarpRows * kLineVectors * kVectorBytes;  // Of a warp's shared memory.
 
-// For a `target` that stores_vectors().
-template <class T, int kColumns>
+// For a `target` that stores_vectors(). Only Hopper's kernels may have stmatrix.
+template <class T, bool kHasStmatrix = true, int kColumns>
 __device__ __forceinline__ void store_lines(const MatrixView& target,
                                             const Accumulator<float, kColumns>& acc,
                                             std::byte* spare) {
@@ -31,13 +31,19 @@ __device__ __forceinline__ void store_lines(const MatrixView& target,
     own[i] = own[i - 1] + kRowsAtOnce * target.row_step;
   __syncwarp();
 #pragma unroll
-  for (int first = 0; first < kColumns; first += kBox) {
+  for (int first = 0; first < kColumns; first += kLineVectors * kVector<T>) {
 #pragma unroll
     for (int i = 0; i < kLineVectors; i += 2) {
       const auto [words] = Vector::pack(acc.values + first / 2 + kQuad * i);
-      cute::SM90_U32x4_STSM_N::copy(
-          words[0], words[1], words[2], words[3],
-          *reinterpret_cast<cute::uint128_t*>(vector_at(lane % kWarpRows, i + lane / kWarpRows)));
+      if constexpr (kHasStmatrix) {
+        cute::SM90_U32x4_STSM_N::copy(
+            words[0], words[1], words[2], words[3],
+            *reinterpret_cast<cute::uint128_t*>(vector_at(lane % kWarpRows, i + lane / kWarpRows)));
+      } else {
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          vector_at(row_in_warp(j % 2), i + j / 2)->words[place_in_quad()] = words[j];
+      }
     }
     __syncwarp();
     const int rows =
@@ -56,16 +62,16 @@ __device__ __forceinline__ void store_lines(const MatrixView& target,
 }
 
 // For any target, with kSpareBytes.
-template <class T, int kColumns>
+template <class T, bool kHasStmatrix = true, int kColumns>
 __device__ __forceinline__ void store_by_lines(const MatrixView& target,
                                                Accumulator<float, kColumns>& acc,
                                                std::byte* spare) {
   static_assert(kLineBytes <= kSpareBytes);
   if (all_in_warp(stores_vectors<T>(target))) [[likely]] {
-    store_lines<T>(target, acc, spare);
+    store_lines<T, kHasStmatrix>(target, acc, spare);
   } else {
     store_elements<false>(target, acc, spare);
   }
 }
 
-}  // namespace softfuse::cuda::sm90
+}  // namespace softfuse::cuda
