@@ -39,9 +39,14 @@ TEST(Plan, AWarpTakesLongerRowsOfAReduction) {
   EXPECT_EQ(kernel_for(1281), Kernel::kBlock);
 }
 
-TEST(Plan, ThePortablePathHasNoClusters) {
-  EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 128'256, kA100), Kernel::kCooperative);
-  EXPECT_EQ(kernel_of(DType::kBFloat16, 4096, 128'256, kRtx3060), Kernel::kStreamed);
+TEST(Plan, WithoutClustersAVocabularysRowIsStillReadOnce) {
+  for (const DeviceLimits& device : {kA100, kRtx3060, kL4, kB200, kRtx5090}) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+      const Plan plan = plan_rows(RowProblem::dense(dtype, 4096, 128'256), device);
+      EXPECT_EQ(plan.kernel, Kernel::kCooperative);
+      EXPECT_LE(2 * (plan.shared_bytes + kKiB), device.shared_per_multiprocessor);
+    }
+  }
 }
 
 TEST(Plan, AFewLongRowsAreSpreadOut) {

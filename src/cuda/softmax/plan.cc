@@ -189,10 +189,24 @@ class SlicePlanner {
     return plan.shared_bytes <= device_.shared_per_block;
   }
 
+  [[nodiscard]] int blocks_that_fit(const Plan& plan) const {
+    return device_.shared_per_multiprocessor / (plan.shared_bytes + kKiB);
+  }
+
+  // A lone block would leave memory idle at its barriers. So on a GPU with less shared memory than
+  // Hopper, slices shrink until two fit, unless they are the chunks of the summation tree.
+  [[nodiscard]] Plan in_pairs(int slice_segments) const {
+    Plan plan = with(Kernel::kCooperative, slice_segments);
+    while (device_.largest_cluster == 1 && !plan.slice.chunk_is_slice && plan.slice.segments > 1 &&
+           blocks_that_fit(plan) < 2) {
+      plan = with(Kernel::kCooperative, slice_for(ceil_div(segments_, plan.slice.segments - 1)));
+    }
+    return plan;
+  }
+
   [[nodiscard]] Plan across_chip(int slice_segments) const {
-    const Plan plan = with(Kernel::kCooperative, slice_segments);
-    const int resident =
-        device_.multiprocessors * (device_.shared_per_multiprocessor / (plan.shared_bytes + kKiB));
+    const Plan plan = in_pairs(slice_segments);
+    const int resident = device_.multiprocessors * blocks_that_fit(plan);
     const bool pays = !problem_.reduces() && !problem_.state_given() &&
                       !is_under(tuning_.cooperative_bytes) && plan.slice.chunks <= kFanIn &&
                       fits(plan) && plan.slice.slices <= resident * (plan.slice.stages - 1);
@@ -220,7 +234,9 @@ class SlicePlanner {
     // room.
     const bool is_busy =
         slice.keeps_scores && kernel == Kernel::kBlock && slice_segments <= tuning_.busy_segments;
-    const int per_warp = is_few() || is_busy ? 1 : std::max(1, warp_bytes / segment_bytes_);
+    const bool is_short = cooperative && slice_segments <= tuning_.busy_segments;
+    const int per_warp =
+        is_few() || is_busy || is_short ? 1 : std::max(1, warp_bytes / segment_bytes_);
     int most_threads = kMaxSliceThreads;
     if (kernel == Kernel::kCluster && !problem_.is_plain()) {
       most_threads = slice.keeps_scores ? kMaxScoredClusterThreads : kMaxGeneralClusterThreads;
