@@ -120,6 +120,7 @@ void run_map(const Queue& queue, const Map& map);
 // row. For short rows, those would be most of the traffic.
 bool absorbs_map(const Queue& queue, const LossProblem& problem);
 bool absorbs_map(const Queue& queue, const GradientProblem& problem);
+bool absorbs_map(const Queue& queue, const DivergenceProblem& problem);
 // The entries in a chunk of a row reduction.
 int64_t chunk_length(const Queue& queue, const LossProblem& problem);
 int64_t chunk_length(const Queue& queue, const GradientProblem& problem);

@@ -62,6 +62,44 @@ def test_every_length_and_layout(device, dtype, beta):
     assert_accurate("divergence", student, teacher[:, 1::2], beta=beta)
 
 
+# On both sides of the lengths at which a GPU gives a row more lanes, warps or blocks.
+LENGTHS = [1, 9, 16, 17, 71, 128, 423, 504, 505, 1008, 1011, 1024, 3072, 8111, 8192, 16_128, 16_131]
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+@pytest.mark.parametrize("options", [{}, {"beta": 1.0}, {"beta": 0.5, "temperature": 0.7}], ids=str)
+def test_a_row_has_the_same_bits_at_any_address_and_ignores_its_neighbours(device, dtype, options):
+    for length in LENGTHS:
+        rows = 3 + 3000 // length
+        student = randn((rows, length), device, dtype)
+        teacher = randn((rows, length), device, dtype, seed=1, grad=False)
+        assert_accurate("divergence", student, teacher, reduction="none", **options)
+        whole = step(sf.divergence, student, teacher, reduction="none", **options)
+        room = torch.full((2, rows - 1, length + 11), math.nan, device=device, dtype=dtype)
+        moved = room[0, :, 3:-8].copy_(student.detach()[1:]), room[1, :, 8:-3].copy_(teacher[1:])
+        found = step(
+            sf.divergence, moved[0].detach().requires_grad_(), moved[1], reduction="none", **options
+        )
+        assert all(own.equal(each[1:]) for own, each in zip(found, whole, strict=True)), length
+
+
+@pytest.mark.parametrize("length", [5, 100, 1000, 5000, 20_000])
+@every_kind
+def test_special_rows_leave_the_others_alone(device, length, beta):
+    student, teacher = randn((7, length), device), randn((7, length), device, seed=1, grad=False)
+    options = {"beta": beta, "reduction": "none", "counted": torch.arange(7, device=device) != 1}
+    clean = step(sf.divergence, student, teacher, **options)
+    with torch.no_grad():
+        student[1] = teacher[1] = teacher[2, -1] = math.nan
+        student[3, 0], student[4] = math.inf, -math.inf
+    losses, gradient = step(sf.divergence, student, teacher, **options)
+    assert losses[2:5].isnan().all()
+    others = [0, 1, 5, 6]
+    assert losses[others].equal(clean[0][others])
+    assert gradient[others].equal(clean[1][others])
+    assert not gradient[1].any()
+
+
 @every_type
 @every_kind
 def test_every_option(device, dtype, beta):

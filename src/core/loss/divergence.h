@@ -1,4 +1,4 @@
-// The divergence between a student's probabilities p and a teacher's q, whose states are known.
+// The divergence between a student's probabilities p and a teacher's q.
 //
 // With the mixture m = beta q + (1 - beta) p, it is beta KL(q || m) + (1 - beta) KL(p || m), and
 // the gradient of a student's score is (1 - beta) p (log(p / m) - KL(p || m)). At beta = 0 and 1
@@ -29,13 +29,23 @@ struct Distribution : ScoreSource {
     int64_t first_chunk;
   };
 
+  // Without its normaliser.
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Row<Real> row_at(const Targets& targets, const SavedRows& saved,
-                                                 int64_t place) const {
-    const SourceRow<Real> own = targets.row_at<Real>(*this, place);
-    const auto normaliser =
-        Normaliser<Real>::of(settled(saved.state(rows, own.index), masking.given), true);
-    return {own, normaliser, place * ceil_div(length(), LossChunk::kLength)};
+  [[nodiscard]] SOFTFUSE_INLINE Row<Real> row_at(const Targets& targets, int64_t place) const {
+    return {targets.row_at<Real>(*this, place), {}, place * ceil_div(length(), LossChunk::kLength)};
+  }
+
+  // From a row's max, and its sum less 1. Each thread takes this logarithm, so it is not in double.
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Normaliser<Real> normaliser_of(Real max, Real rest) const {
+    if (masking.given && max == -kInfinity<Real>) return {};
+    return {.max = max, .factor = max < kInfinity<Real> ? std::log1p(rest) : kNaN<Real>};
+  }
+
+  template <class Real>
+  SOFTFUSE_INLINE void normalise_by(const SavedRows& saved, Row<Real>& row) const {
+    row.normaliser = normaliser_of(static_cast<Real>(saved.max.read(rows, row.index)),
+                                   static_cast<Real>(saved.rest.read(rows, row.index)));
   }
 
   // From the values of x, which are loaded apart so that both models' are in flight together.
@@ -65,8 +75,8 @@ struct DivergenceSums {
   SOFTFUSE_INLINE static void shift(Real* /*sums*/, Real /*step*/, Real /*rescale*/) {}
 };
 
-// A row reduction that measures the loss, and a map that then finishes each row; or one that writes
-// the gradient.
+// A row reduction that measures the loss from both models' saved states, and a map that then
+// finishes each row; or one that writes the gradient. Pass::kWhole finds and saves the states too.
 struct DivergenceProblem : Distribution, LossOutput {
   using Sums = DivergenceSums;
   static constexpr bool kApplies = true;
@@ -75,6 +85,7 @@ struct DivergenceProblem : Distribution, LossOutput {
   Distribution teacher{};
   SavedRows teacher_saved{};
   double beta = 0;
+  bool mixes = false;  // Beta is neither 0 nor 1.
   ChunkTotals<Sums> chunks{};
 
   Operand row_upstream{};  // By default 1.
@@ -96,12 +107,19 @@ struct DivergenceProblem : Distribution, LossOutput {
   };
 
   template <class Real>
-  [[nodiscard]] SOFTFUSE_INLINE Row<Real> reduce_row(int64_t place) const {
-    Row<Real> row{row_at<Real>(targets, targets.saved, place),
-                  teacher.row_at<Real>(targets, teacher_saved, place), 0,
+  [[nodiscard]] SOFTFUSE_INLINE Row<Real> unnormalised_row(int64_t place) const {
+    Row<Real> row{row_at<Real>(targets, place), teacher.row_at<Real>(targets, place), 0,
                   x_gradient.offset(rows, place)};
     row.second_offset = row.teacher.x_offset;
     if (targets.ignores(rows, row.index)) row.visible = {};
+    return row;
+  }
+
+  template <class Real>
+  [[nodiscard]] SOFTFUSE_INLINE Row<Real> reduce_row(int64_t place) const {
+    Row<Real> row = unnormalised_row<Real>(place);
+    normalise_by<Real>(targets.saved, row);
+    teacher.normalise_by(teacher_saved, row.teacher);
     return row;
   }
 
@@ -111,31 +129,36 @@ struct DivergenceProblem : Distribution, LossOutput {
   }
   [[nodiscard]] SOFTFUSE_INLINE const Matrix& second_input() const { return teacher.x; }
 
+  // Calls `add(which, term)` for each of the sums that beta needs. `term(slot)` is a slot's share.
+  SOFTFUSE_EITHER_SIDE
+  template <class Real, class Fragment, class Add>
+  SOFTFUSE_INLINE void add_terms(const Row<Real>& row, const Fragment& fragment,
+                                 const Add& add) const {
+    Entries<Real, Fragment::kSize> each;
+    compare(row, visible_part(row, fragment), each);
+    // The differences of the probabilities add up to 0. With them each term is positive, and an
+    // error in either normaliser counts only as its square.
+    const auto kl = [](const Real* own, const Real* other, const Real* ratios) {
+      return [=](int i) { return weighted(own[i], ratios[i]) + (other[i] - own[i]); };
+    };
+    if (mixes) {
+      add(Sums::kStudent, [&](int i) { return weighted(each.p[i], each.student[i]); });
+      add(Sums::kTeacher, [&](int i) { return weighted(each.q[i], each.teacher[i]); });
+    } else if (beta == 0) {
+      add(Sums::kTeacher, kl(each.q, each.p, each.teacher));
+    } else {
+      add(Sums::kStudent, kl(each.p, each.q, each.student));
+    }
+  }
+
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Fragment>
   [[nodiscard]] SOFTFUSE_INLINE Totals<Real, Sums> measure(const Row<Real>& row,
                                                            const Fragment& fragment) const {
-    Entries<Real, Fragment::kSize> each;
-    compare(row, visible_part(row, fragment), each);
     Totals<Real, Sums> totals;
-    if (mixes()) {
-      totals.sums[Sums::kStudent] =
-          sum_over<Real>(fragment, [&](int i) { return weighted(each.p[i], each.student[i]); });
-      totals.sums[Sums::kTeacher] =
-          sum_over<Real>(fragment, [&](int i) { return weighted(each.q[i], each.teacher[i]); });
-      return totals;
-    }
-    // The differences of the probabilities add up to 0. With them each term is positive, and an
-    // error in either normaliser counts only as its square.
-    const auto kl = [&](const Real* own, const Real* other, const Real* ratios) {
-      return sum_over<Real>(
-          fragment, [&](int i) { return weighted(own[i], ratios[i]) + (other[i] - own[i]); });
-    };
-    if (beta == 0) {
-      totals.sums[Sums::kTeacher] = kl(each.q, each.p, each.teacher);
-    } else {
-      totals.sums[Sums::kStudent] = kl(each.p, each.q, each.student);
-    }
+    add_terms(row, fragment, [&](int which, const auto& term) {
+      totals.sums[which] = sum_over<Real>(fragment, term);
+    });
     return totals;
   }
 
@@ -153,10 +176,16 @@ struct DivergenceProblem : Distribution, LossOutput {
       for (int i = 0; i < Sums::kCount; ++i) sums[i] = measured.sums[i];
     }
     if (!progress.advance(targets, place, 0, own)) return;
-    const double loss = mixes() ? beta * sums[Sums::kTeacher] + (1 - beta) * sums[Sums::kStudent]
-                                : sums[Sums::kTeacher] + sums[Sums::kStudent];
-    write_loss(rows, row, place, 0, loss < 0 ? 0 : loss, counts ? 1 : 0);
+    write_row(row, place, sums, counts);
     if (targets.saved.present()) targets.saved.extra.write(rows, row, sums[Sums::kStudent]);
+  }
+
+  // From the sums of a whole row.
+  SOFTFUSE_INLINE void write_row(int64_t row, int64_t place, const double* sums,
+                                 bool counts) const {
+    const double loss = mixes ? beta * sums[Sums::kTeacher] + (1 - beta) * sums[Sums::kStudent]
+                              : sums[Sums::kTeacher] + sums[Sums::kStudent];
+    write_loss(rows, row, place, 0, loss < 0 ? 0 : loss, counts ? 1 : 0);
   }
 
   template <class Real>
@@ -164,7 +193,7 @@ struct DivergenceProblem : Distribution, LossOutput {
     const int64_t row = targets.order.row_at(place);
     const double divisor = denominator.present() ? denominator.number_at(0) : 1;
     const double from = row_upstream.present() ? row_upstream.read(rows, row) : 1;
-    return {.factor = static_cast<Real>(from / divisor * (mixes() ? 1 - beta : 1)),
+    return {.factor = static_cast<Real>(from / divisor * (mixes ? 1 - beta : 1)),
             .mean = static_cast<Real>(targets.saved.extra.read(rows, row)),
             .silent = divisor == 0 || from == 0 || targets.ignores(rows, row)};
   }
@@ -217,8 +246,6 @@ struct DivergenceProblem : Distribution, LossOutput {
     Real slopes[kSize];
   };
 
-  [[nodiscard]] SOFTFUSE_INLINE bool mixes() const { return beta > 0 && beta < 1; }
-
   SOFTFUSE_EITHER_SIDE
   template <class Real, class Fragment>
   SOFTFUSE_INLINE void compare(const Row<Real>& row, const Fragment& fragment,
@@ -231,10 +258,10 @@ struct DivergenceProblem : Distribution, LossOutput {
     fragment.exp(each.teacher, Real{0}, each.q);
     SOFTFUSE_UNROLL
     for (int i = 0; i < fragment.count(); ++i) {
-      each.teacher[i] = each.teacher[i] == each.student[i] ? 0 : each.teacher[i] - each.student[i];
+      each.teacher[i] -= each.student[i];  // NaN where both are ruled out, and so weigh nothing.
       each.student[i] = -each.teacher[i];
     }
-    if (mixes()) mix(fragment, each);
+    if (mixes) mix(fragment, each);
   }
 
   // From log(p / q) and log(q / p). The mixture is taken over the larger of the two, so that it

@@ -21,6 +21,10 @@ __device__ T* staged_at(std::byte* room, const T* fragment) {
 __device__ inline void copy_vector(unsigned shared_target, const std::byte* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_target), "l"(source));
 }
+__device__ inline void copy_vector(const void* shared_target, const void* source) {
+  copy_vector(static_cast<unsigned>(__cvta_generic_to_shared(shared_target)),
+              static_cast<const std::byte*>(source));
+}
 
 // `warps` warps start the copy, each kSteps vectors per lane at a time. The first and last vectors
 // take in the stretch's neighbours. Allocations start aligned, so only their end needs care: a

@@ -17,11 +17,6 @@ __device__ inline int interleaved(int key) {
 
 inline constexpr int kLineVectors = 8;
 
-__device__ inline void copy_vector(const void* shared_target, const void* source) {
-  copy_vector(static_cast<unsigned>(__cvta_generic_to_shared(shared_target)),
-              static_cast<const std::byte*>(source));
-}
-
 // Zeros follow the vector's first `bytes`.
 __device__ inline void copy_bytes_or_zeros(const void* shared_target, const void* source,
                                            int bytes) {

@@ -45,6 +45,10 @@ bool absorbs_map(const Queue& queue, const GradientProblem& problem) {
   return absorbs_map(problem, queue.limits());
 }
 
+bool absorbs_map(const Queue& queue, const DivergenceProblem& problem) {
+  return absorbs_map(problem, queue.limits());
+}
+
 int64_t chunk_length(const Queue& /*queue*/, const LossProblem& problem) {
   return chunk_length_of(plan_loss(problem));
 }
@@ -54,14 +58,12 @@ int64_t chunk_length(const Queue& queue, const GradientProblem& problem) {
   return chunk_length_of(plan_gradient(realigned ? realigned->problem : problem, queue.limits()));
 }
 
-int64_t chunk_length(const Queue& /*queue*/, const DivergenceProblem& problem) {
-  return plan_divergence(problem).chunk_length;
+int64_t chunk_length(const Queue& queue, const DivergenceProblem& problem) {
+  return chunk_length_of(plan_divergence(problem, queue.limits()));
 }
 
 void reduce_rows(const Queue& queue, const DivergenceProblem& problem, Pass pass) {
-  const RowReductionPlan plan = plan_divergence(problem);
-  if (!try_launch_divergence(queue, problem, plan, pass))
-    launch_row_reduction(queue, problem, plan, pass);
+  launch_planned(queue, problem, plan_divergence(problem, queue.limits()), pass);
 }
 
 void reduce_rows(const Queue& queue, const LossProblem& problem, Pass pass) {

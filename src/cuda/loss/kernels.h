@@ -22,9 +22,8 @@ void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
 void launch_row_reduction(const Queue& queue, const GradientProblem& problem,
                           const ColumnPlan& plan, Pass pass);
 
-// False unless it has the usual rows.
-bool try_launch_divergence(const Queue& queue, const DivergenceProblem& problem,
-                           const RowReductionPlan& plan, Pass pass);
+void launch_row_reduction(const Queue& queue, const DivergenceProblem& problem,
+                          const PairPlan& plan, Pass pass);
 
 void launch_from_output(const Queue& queue, const GradientProblem& problem, const VectorPlan& plan,
                         Pass pass);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/loss/divergence.h"
 #include "core/loss/loss.h"
 
 namespace softfuse::cuda {
@@ -210,6 +211,31 @@ TotalsPlan plan_totals(const LossProblem& problem, const Tuning& tuning) {
   return plan;
 }
 
+// The chunks fix the order of a row's sums. The batch only decides how many of them a warp takes.
+std::optional<PairPlan> plan_pairs(const DivergenceProblem& problem, const DeviceLimits& device) {
+  constexpr int kMostChunkSegments = 4;  // A second reading still finds them in L2.
+  constexpr int kMostTurns = 16;         // Enough to make up for what a warp does only once...
+  constexpr int kFewestWarps = 256;      // ...if a multiprocessor still gets so many.
+  const auto suits = [&](const ScoreSource& source, const Matrix& array) {
+    return array.dtype == problem.x.dtype && source.is_contiguous(array);
+  };
+  if (problem.wide || problem.length() == 0 || problem.masking.given ||
+      !suits(problem, problem.x) || !suits(problem.teacher, problem.teacher.x) ||
+      (problem.x_gradient.present() && !suits(problem, problem.x_gradient))) {
+    return std::nullopt;
+  }
+  PairPlan plan{.vectors = cut_into_segments(problem, {})};
+  const int64_t chunks = ceil_div(plan.vectors.segments, kMostChunkSegments);
+  plan.chunk_segments = static_cast<int>(ceil_div(plan.vectors.segments, chunks));
+  plan.chunk_length = int64_t{plan.chunk_segments} * plan.vectors.segment;
+  const int groups = kWarpSize / plan.vectors.lanes;
+  const int rounds =
+      at_most(problem.rows.count * chunks / groups / device.multiprocessors / kFewestWarps,
+              std::min(kMostTurns / plan.chunk_segments, plan.vectors.lanes));
+  plan.warp_chunks = groups * std::max(rounds, 1);
+  return plan;
+}
+
 }  // namespace
 
 RowReductionPlan plan_row_reduction(const ScoreSource& problem, const Tuning& tuning) {
@@ -225,8 +251,9 @@ RowReductionPlan plan_row_reduction(const ScoreSource& problem, const Tuning& tu
   return plan;
 }
 
-// Each thread finds both models' normalisers, in double, which takes as long as several fragments.
-RowReductionPlan plan_divergence(const ScoreSource& problem) {
+DivergencePlan plan_divergence(const DivergenceProblem& problem, const DeviceLimits& device) {
+  if (const auto pairs = plan_pairs(problem, device)) return *pairs;
+  // Each thread finds both models' normalisers, which takes as long as several fragments.
   const RowReductionPlan usual = plan_row_reduction(problem);
   if (usual.parts == kRowReductionThreads) return usual;
   return plan_row_reduction(problem, {.reduction_fragments = usual.parts > 8 ? 16 : 8});
@@ -265,6 +292,11 @@ bool absorbs_map(const LossProblem& problem) {
   }
   return std::holds_alternative<ThreadPlan>(plan) &&
          (problem.needs_totals() || problem.length() <= kFewClasses);
+}
+
+bool absorbs_map(const DivergenceProblem& problem, const DeviceLimits& device) {
+  const auto pairs = plan_pairs(problem, device);
+  return pairs && pairs->chunk_length >= problem.length();
 }
 
 bool absorbs_map(const GradientProblem& problem, const DeviceLimits& device) {

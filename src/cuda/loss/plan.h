@@ -80,18 +80,31 @@ struct TotalsPlan {
   int64_t chunk_length = 0;
 };
 
+// The kernels for a divergence of contiguous rows without masks. A group of lanes takes a chunk,
+// segment by segment, and a warp has at most a chunk for each of its lanes.
+inline constexpr int kPairWarps = 2;
+
+struct PairPlan {
+  VectorPlan vectors;  // Without its blocks.
+  int chunk_segments = 0;
+  int warp_chunks = 0;
+  int64_t chunk_length = 0;
+};
+
+using DivergencePlan = std::variant<PairPlan, RowReductionPlan>;
 using LossPlan = std::variant<ThreadPlan, TotalsPlan, RowReductionPlan>;
 using GradientPlan =
     std::variant<DirectPlan, ShortRowPlan, VectorPlan, ColumnPlan, RowReductionPlan>;
 
 RowReductionPlan plan_row_reduction(const ScoreSource& problem, const Tuning& tuning = {});
-RowReductionPlan plan_divergence(const ScoreSource& problem);
+DivergencePlan plan_divergence(const DivergenceProblem& problem, const DeviceLimits& device);
 LossPlan plan_loss(const LossProblem& problem, const Tuning& tuning = {});
 GradientPlan plan_gradient(const GradientProblem& problem, const DeviceLimits& device,
                            const Tuning& tuning = {});
 
 // See backend.h.
 bool absorbs_map(const LossProblem& problem);
+bool absorbs_map(const DivergenceProblem& problem, const DeviceLimits& device);
 bool absorbs_map(const GradientProblem& problem, const DeviceLimits& device);
 
 }  // namespace softfuse::cuda

@@ -150,8 +150,7 @@ template <class T, bool kSmooths>
 __global__ __maxnreg__(kSmooths ? 96 : 80) void segment_totals_kernel(
     int64_t first_block, const __grid_constant__ LossProblem problem,
     const __grid_constant__ TotalsPlan plan, Pass pass) {
-  __builtin_assume(!problem.masking.banded);
-  __builtin_assume(problem.masking.lengths.data == nullptr);
+  assume_none(problem.masking);
   const VectorPlan& vectors = plan.vectors;
   int64_t tile = first_block + blockIdx.x;
   const int64_t chunk = problem.chunks.per_row == 1 ? 0 : take_digit(tile, problem.chunks.per_row);

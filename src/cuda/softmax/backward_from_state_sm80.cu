@@ -22,9 +22,7 @@ __global__ __maxnreg__(64) void from_state_kernel(int64_t first_block,
   await_previous_kernel();
 
   if constexpr (kPlain) {
-    __builtin_assume(!problem.masking.given);
-    __builtin_assume(!problem.masking.banded);
-    __builtin_assume(problem.masking.lengths.data == nullptr);
+    assume_none(problem.masking);
     __builtin_assume(!problem.chosen.renormalize);
   }
   GradientProblem::Row<float> row{problem.row<float>(index), 0, 0, {}};

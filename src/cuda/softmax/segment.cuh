@@ -4,10 +4,18 @@
 
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/reduce.cuh"
+#include "cuda/common/staging.cuh"
 #include "cuda/loss/plan.h"
 #include "cuda/softmax/by_element.cuh"
 
 namespace softfuse::cuda {
+
+// Lets the compiler drop the code for masks, after the launcher has checked that there are none.
+__device__ __forceinline__ void assume_none(const Masking& masking) {
+  __builtin_assume(!masking.given);
+  __builtin_assume(!masking.banded);
+  __builtin_assume(masking.lengths.data == nullptr);
+}
 
 // One of a lane's vectors. It may stick out of its segment at either end.
 template <class T, class Out>
@@ -53,9 +61,13 @@ class Segment {
   // for lanes that must only join in.
   __device__ Segment(const ScoreSource& problem, const Matrix& target_array, const VectorPlan& plan,
                      int64_t row, int64_t index, Span visible)
+      : Segment(problem, target_array.at<Out>(problem.rows, row), plan, index, visible) {}
+
+  __device__ Segment(const ScoreSource& problem, Out* target_row, const VectorPlan& plan,
+                     int64_t index, Span visible)
       : pitch_(plan.lanes * kWidth) {
     const int64_t start = index * plan.segment;
-    Out* target = in_global_memory(target_array.at<Out>(problem.rows, row)) + start;
+    Out* target = in_global_memory(target_row) + start;
     int own = (lane_index() & (plan.lanes - 1)) * kWidth;
     if (plan.by_address)
       own -=
@@ -90,21 +102,35 @@ class Segment {
   // together.
   __device__ __forceinline__ void fetch(const Matrix& array, int64_t row_offset,
                                         Vector<T> (&vectors)[kLaneVectors]) const {
-    const T* source =
-        in_global_memory(reinterpret_cast<const T*>(array.data)) + row_offset + first_;
-    const int steps = (kWarpSize - __clz(seen_) + kWidth - 1) / kWidth;
-    const T* end = source + (::min(steps, kLaneVectors) - 1) * pitch_ + kWidth;
-    if (phase_of(source) == 0 && reinterpret_cast<const std::byte*>(end) <= array.end) {
+    const T* source = source_in(array, row_offset);
+    if (has_vectors(array, source)) {
 #pragma unroll
       for (int step = 0; step < kLaneVectors; ++step) {
         vectors[step] = {};
         if (of_step(seen_, step) != 0)
           vectors[step] = *reinterpret_cast<const Vector<T>*>(source + step * pitch_);
       }
-    } else {  // The array is aligned otherwise than the target, or this is its very end.
+    } else {
 #pragma unroll
       for (int step = 0; step < kLaneVectors; ++step) {
         vectors[step] = fetch_by_element(source + step * pitch_, of_step(seen_, step));
+      }
+    }
+  }
+
+  // The same into shared memory, `pitch` vectors apart, for a kernel that lacks the registers.
+  __device__ __forceinline__ void stage(const Matrix& array, int64_t row_offset, Vector<T>* vectors,
+                                        int pitch) const {
+    const T* source = source_in(array, row_offset);
+    if (has_vectors(array, source)) {
+#pragma unroll
+      for (int step = 0; step < kLaneVectors; ++step) {
+        if (of_step(seen_, step) != 0) copy_vector(vectors + step * pitch, source + step * pitch_);
+      }
+    } else {
+#pragma unroll 2
+      for (int step = 0; step < kLaneVectors; ++step) {
+        vectors[step * pitch] = fetch_by_element(source + step * pitch_, of_step(seen_, step));
       }
     }
   }
@@ -142,6 +168,17 @@ class Segment {
   }
 
  private:
+  [[nodiscard]] __device__ const T* source_in(const Matrix& array, int64_t row_offset) const {
+    return in_global_memory(reinterpret_cast<const T*>(array.data)) + row_offset + first_;
+  }
+
+  // Not if the array is aligned otherwise than the target, or this is its very end.
+  [[nodiscard]] __device__ bool has_vectors(const Matrix& array, const T* source) const {
+    const int steps = (kWarpSize - __clz(seen_) + kWidth - 1) / kWidth;
+    const T* end = source + (::min(steps, kLaneVectors) - 1) * pitch_ + kWidth;
+    return phase_of(source) == 0 && reinterpret_cast<const std::byte*>(end) <= array.end;
+  }
+
   __device__ static unsigned of_step(unsigned slots, int step) {
     return slots >> step * kWidth & (1U << kWidth) - 1;
   }

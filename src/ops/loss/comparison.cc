@@ -13,6 +13,7 @@ Comparison::Comparison(std::string_view name, const Model& student, const Model&
       student_loss_(student_, problem_.targets, student.loss, Kind::kInteger),
       teacher_loss_(teacher_, of_teacher_, teacher.loss, Kind::kInteger) {
   problem_.beta = student.loss.beta;
+  problem_.mixes = problem_.beta > 0 && problem_.beta < 1;
   problem_.maxima = student.maxima;
   problem_.teacher.maxima = teacher.maxima;
 }
@@ -34,6 +35,12 @@ void Comparison::finish() {
   teacher_.finish(Order::kLogical);
   problem_.teacher_saved = of_teacher_.saved;
   problem_.wide |= problem_.teacher.wide;
+}
+
+bool Comparison::try_with_states(const Backend& backend) {
+  if (problem_.rows.count == 0 || !backend.absorbs_map(problem_)) return false;
+  backend.reduce_rows(problem_, Pass::kWhole);
+  return true;
 }
 
 void Comparison::measure(const Backend& backend, Arena& arena) {

@@ -1,4 +1,4 @@
-// A divergence between two models' logits in memory, after their states have been saved.
+// A divergence between two models' logits in memory.
 #pragma once
 
 #include "core/loss/divergence.h"
@@ -25,7 +25,9 @@ class Comparison {
 
   [[nodiscard]] DivergenceProblem& problem() { return problem_; }
 
-  // As the problem's progress says.
+  // Measures whole rows and saves both models' states, if the backend can do that in one step.
+  [[nodiscard]] bool try_with_states(const Backend& backend);
+  // These need the saved states. The first goes as far as the problem's progress says.
   void measure(const Backend& backend, Arena& arena);
   void differentiate(const Backend& backend);
 

@@ -51,25 +51,33 @@ void divergence(const ConstView& student, const ConstView& teacher, const View& 
     const Loss loss = with_saved_rows(arena, whole.loss, student);
     const Loss losses[] = {loss.of_student(), loss.of_teacher()};
     const Comparison::Model models[] = {{student, losses[0]}, {teacher, losses[1]}};
-    for (int64_t first_total = 0; const Comparison::Model& model : models) {
-      const auto progress = progress_of_states(loss, whole.problem.progress, first_total);
-      if (!progress) break;
-      LossProblem states;
-      SourceCall source(kName, "x", model.logits, -1, options.score, states, whole.origin());
-      LossCall(source, states.targets, model.loss, Kind::kInteger).bind_saved();
-      source.finish(Order::kLogical);
-      states.progress = *progress;
-      solve_loss(backend, arena, states);
-      first_total += states.rows.count;
+    const auto save_states = [&] {
+      for (int64_t first_total = 0; const Comparison::Model& model : models) {
+        const auto progress = progress_of_states(loss, whole.problem.progress, first_total);
+        if (!progress) break;
+        LossProblem states;
+        SourceCall source(kName, "x", model.logits, -1, options.score, states, whole.origin());
+        LossCall(source, states.targets, model.loss, Kind::kInteger).bind_saved();
+        source.finish(Order::kLogical);
+        states.progress = *progress;
+        solve_loss(backend, arena, states);
+        first_total += states.rows.count;
+      }
+    };
+    if (loss.is_at(Shard::Step::kMeasure)) {
+      save_states();
+      return;
     }
-    if (loss.is_at(Shard::Step::kMeasure)) return;
     Summation* sum = whole.call.sum();
     if (sum != nullptr) sum->place(arena);
     Comparison comparison(kName, models[0], models[1], whole.origin());
     comparison.bind_out(out);
     comparison.problem().progress = whole.problem.progress;
     direct_terms(comparison.problem(), sum);
-    comparison.measure(backend, arena);
+    if (options.shard || !comparison.try_with_states(backend)) {
+      save_states();
+      comparison.measure(backend, arena);
+    }
     if (sum != nullptr) sum->run(backend);
   });
 }
