@@ -183,6 +183,12 @@ struct Scorer {
     }
   }
 
+  // The scale and the temperature, for a call without a softcap or a mask.
+  SOFTFUSE_INLINE void apply_factors(Real* values, int count) const {
+    scale_all(values, count);
+    apply_temperature(values, count);
+  }
+
   // Every step, for a fragment without a mask.
   SOFTFUSE_EITHER_SIDE
   template <class Fragment>

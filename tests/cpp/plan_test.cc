@@ -5,6 +5,7 @@
 
 #include <random>
 
+#include "core/loss/divergence.h"
 #include "cuda/loss/plan.h"
 #include "cuda/matmul/plan.h"
 #include "cuda/softmax/transposed_plan.h"
@@ -44,7 +45,7 @@ TEST(Plan, WithoutClustersAVocabularysRowIsStillReadOnce) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
       const Plan plan = plan_rows(RowProblem::dense(dtype, 4096, 128'256), device);
       EXPECT_EQ(plan.kernel, Kernel::kCooperative);
-      EXPECT_LE(2 * (plan.shared_bytes + kKiB), device.shared_per_multiprocessor);
+      EXPECT_GE(device.blocks_that_fit(plan.shared_bytes), 2);
     }
   }
 }
@@ -165,6 +166,38 @@ TEST(Plan, BackwardPassesAndTopKCoverTheirRowsAndFitEveryDevice) {
     choice.k = 1 + static_cast<int64_t>(random()) % std::min<int64_t>(length, 300);
     const int entry_bytes = choice.wide ? 16 : 8;
     ASSERT_LE(TopKPlan(choice).chunk_length * entry_bytes, kRtx3060.shared_per_block - 20 * kKiB);
+  }
+}
+
+DivergenceProblem divergence_of(DType dtype, int64_t rows, int64_t length) {
+  DivergenceProblem problem;
+  static_cast<ScoreSource&>(problem) = RowProblem::dense(dtype, rows, length);
+  static_cast<ScoreSource&>(problem.teacher) = problem;
+  return problem;
+}
+
+TEST(Plan, ADivergencesChunksDependOnItsRowAlone) {
+  for (const int64_t length : {1, 9, 16, 125, 1008, 1011, 4096, 4097, 128'256}) {
+    const auto plan_for = [&](int64_t rows, const DeviceLimits& device) {
+      return std::get<PairPlan>(
+          plan_divergence(divergence_of(DType::kBFloat16, rows, length), device));
+    };
+    for (const PairPlan& plan : {plan_for(3, kRtx3060), plan_for(50'000'000, kH100)}) {
+      EXPECT_EQ(plan.chunk_length, plan_for(1, kH100).chunk_length);
+      EXPECT_LE(plan.warp_chunks, kWarpSize);
+      EXPECT_EQ(plan.warp_chunks * plan.vectors.lanes % kWarpSize, 0);
+    }
+    EXPECT_EQ(absorbs_map(divergence_of(DType::kBFloat16, 100, length), kH100), length <= 4096);
+  }
+}
+
+TEST(Plan, ATemperatureLeavesSmallBatchesTheirKernels) {
+  for (const int64_t length : {744, 4096}) {
+    RowProblem problem = RowProblem::dense(DType::kBFloat16, 64, length);
+    problem.narrow_scorer.temperature_scale = TemperatureScale<float>::by(0.8);
+    const Plan plan = plan_rows(problem, kH100);
+    EXPECT_TRUE(plan.direct);
+    EXPECT_FALSE(plan.plain);
   }
 }
 

@@ -1,5 +1,6 @@
 """Short, sliced and transposed rows, for which CUDA has kernels or copies of their own."""
 
+import functools
 import itertools
 
 import pytest
@@ -47,7 +48,7 @@ def gradient_of(function, x, upstream):
 def test_a_short_row_has_the_same_bits_in_a_small_batch_and_a_large_one(device, dtype, length):
     entries = sized(device, gpu=5_000_000, cpu=200_000)
     x, upstream = randn((2, entries // length, length), device, dtype, grad=False)
-    for function in (sf.softmax, sf.log_softmax):
+    for function in (sf.softmax, sf.log_softmax, functools.partial(sf.softmax, temperature=0.8)):
         whole, gradient = function(x), gradient_of(function, x, upstream)
         for rows in (slice(1), slice(3, 40), slice(-700, None)):
             assert function(x[rows]).equal(whole[rows])
@@ -108,6 +109,9 @@ def test_transposed_rows(device, dtype, shape):
     assert_accurate("softmax", x, lengths=shape[-1] - 3)
     assert_accurate("cross_entropy", x, x.argmin(-1), dim=-1, reduction="sum")
     assert_accurate("log_softmax", x)
+    assert_accurate("softmax", x, temperature=0.7)
+    assert_accurate("log_softmax", x, scale=0.3, temperature=2.0)
+    assert_accurate("softmax", x, scale=-1.0)
 
     def with_swapped_upstream(x):
         out = sf.softmax(x)
@@ -115,6 +119,15 @@ def test_transposed_rows(device, dtype, shape):
         return out
 
     assert_accurate("softmax", x.detach().contiguous().requires_grad_(), ours=with_swapped_upstream)
+
+
+@every_type
+def test_transposed_rows_whose_scores_overflow_keep_their_order(device, dtype):
+    x = swapped(randn((40, 1500), device, dtype, grad=False).clamp(max=5))
+    x[:, 77], x[:, 1400] = 7, 6
+    found = sf.softmax(x, scale=1e30, temperature=1e-30)
+    assert found[:, 77].eq(1).all()
+    assert found.count_nonzero() == len(x)
 
 
 @every_type

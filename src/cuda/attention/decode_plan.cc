@@ -95,7 +95,7 @@ void size_tiles(const PagedProblem& problem, DecodePlan& plan) {
 
 int64_t slots_with(int shared_bytes, const DecodePlan& plan, const DeviceLimits& limits) {
   if (shared_bytes > limits.shared_per_block) return 0;
-  const int blocks = limits.shared_per_multiprocessor / (shared_bytes + kKiB);
+  const int blocks = limits.blocks_that_fit(shared_bytes);
   return int64_t{limits.multiprocessors} * std::min(blocks, decode_blocks(plan.warp_columns));
 }
 

@@ -42,6 +42,8 @@ inline constexpr int kChunkBytes = 32 * kKiB;
 
 inline constexpr int kMaxStridedThreads = 512;
 
+inline constexpr int kReservedSharedBytes = kKiB;  // By the driver, for each block.
+
 struct DeviceLimits {
   int multiprocessors;
   int shared_per_multiprocessor;
@@ -51,6 +53,11 @@ struct DeviceLimits {
   bool cooperative_launch;
   // For each size, how many run at once with a multiprocessor for each block.
   std::array<int, 17> clusters{};
+
+  // On a multiprocessor, by their shared memory.
+  [[nodiscard]] constexpr int blocks_that_fit(int shared_bytes) const {
+    return shared_per_multiprocessor / (shared_bytes + kReservedSharedBytes);
+  }
 };
 
 }  // namespace softfuse::cuda

@@ -34,8 +34,7 @@ class UsualScores {
       acc.map(
           [&](int /*half*/, int /*slot*/, float raw) { return fast_tanh(scorer, raw) * largest; });
     } else if (scorer.changes()) {
-      scorer.scale_all(acc.values, kColumns / 2);
-      scorer.apply_temperature(acc.values, kColumns / 2);
+      scorer.apply_factors(acc.values, kColumns / 2);
     }
   }
 

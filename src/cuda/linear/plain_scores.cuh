@@ -67,8 +67,7 @@ class PlainScores {
     add_bias(acc, bias);
     find_maxima();  // Before the branch, so that it overlaps the additions.
     if (scorer.changes()) {
-      scorer.scale_all(acc.values, kColumns / 2);
-      scorer.apply_temperature(acc.values, kColumns / 2);
+      scorer.apply_factors(acc.values, kColumns / 2);
       find_maxima();
     }
   }

@@ -50,8 +50,7 @@ LinearPlan portable_plan(const Logits& logits, LinearPlan plan, const DeviceLimi
   plan.stages = std::clamp(budget / plan.stage_bytes, 2, kMostPortableStages);
   // The epilogue takes over the stages.
   plan.shared_bytes = std::max(plan.stages * plan.stage_bytes, size_epilogue(plan, shape.warps()));
-  const int resident =
-      std::clamp(limits.shared_per_multiprocessor / (plan.shared_bytes + kKiB), 1, shape.blocks());
+  const int resident = std::clamp(limits.blocks_that_fit(plan.shared_bytes), 1, shape.blocks());
   plan.tiling = {rows, shape.depth(), plan.columns, int64_t{limits.multiprocessors} * resident};
   return plan;
 }

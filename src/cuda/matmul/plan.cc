@@ -6,7 +6,6 @@ namespace softfuse::cuda {
 namespace {
 
 constexpr ProductTuning kTuning;
-constexpr int kReservedSharedBytes = kKiB;  // By the system, for each block.
 
 // At least two, and an even number, for RawTile::stage.
 int warps_for(const MatmulSource& problem, TileShape shape) {
@@ -241,7 +240,7 @@ std::optional<int> small_gradient_keys(const ValueGradientProblem& problem,
   const int row_bytes = static_cast<int>(problem.width()) * size_of(problem.x.dtype);
   const auto fits_twice = [&](int64_t keys) {
     const SmallGradientTiles tiles(static_cast<int>(height), static_cast<int>(keys), row_bytes);
-    return 2 * (tiles.bytes() + kReservedSharedBytes) <= limits.shared_per_multiprocessor;
+    return limits.blocks_that_fit(tiles.bytes()) >= 2;
   };
   if (std::max(height, length) <= kTuning.longest_small_row && fits_twice(length) &&
       (is_float || height * length * problem.width() <= kTuning.most_small_products)) {
@@ -300,8 +299,7 @@ MatmulPlan portable_plan(const MatmulSource& problem, bool plain) {
 }
 
 int64_t resident_blocks(const MatmulPlan& plan, int by_registers, const DeviceLimits& limits) {
-  const int by_memory =
-      limits.shared_per_multiprocessor / (plan.shared_bytes + kReservedSharedBytes);
+  const int by_memory = limits.blocks_that_fit(plan.shared_bytes);
   return int64_t{limits.multiprocessors} * std::clamp(by_memory, 1, by_registers);
 }
 

@@ -235,8 +235,7 @@ __global__ __launch_bounds__(
     float scores[2 * kSlots];
     operands.load_scores(first, problem.has_fragments, scores);
     if (const Scorer<float>& scorer = problem.narrow_scorer; kPlain && scorer.changes()) {
-      scorer.scale_all(scores, 2 * kSlots);
-      scorer.apply_temperature(scores, 2 * kSlots);
+      scorer.apply_factors(scores, 2 * kSlots);
     }
     Left<T> left;
 #pragma unroll

@@ -27,7 +27,7 @@ __global__ __maxnreg__(Form::kRegisters) void block_rows_kernel(
 }
 
 // The same bits from registers alone, with a warp for each segment.
-template <class T>
+template <class T, bool kScales>
 __global__ __maxnreg__(80) void direct_block_kernel(int64_t first_block,
                                                     const __grid_constant__ RowProblem problem) {
   constexpr int kWidth = kVector<T>;
@@ -49,6 +49,7 @@ __global__ __maxnreg__(80) void direct_block_kernel(int64_t first_block,
   await_previous_kernel();
   let_next_kernel_start();
   for_each_vector([&](int slot, int at) { load_aligned<kWidth>(x + at, scores.values + slot); });
+  if constexpr (kScales) problem.narrow_scorer.apply_factors(scores.values, kLaneSlots);
 
   __shared__ State<float> states[kMaxSliceThreads / kWarpSize];
   const State<float> own = scores.reduce(LaneScope());
@@ -70,8 +71,9 @@ void launch_block(const RowLaunch& call) {
   grid.dependent = true;
   if (call.plan.direct) {
     grid.shared_bytes = 0;
-    const auto kernel = visit_narrow_dtype(
-        call.problem.x.dtype, []<class T>(T /*element*/) { return direct_block_kernel<T>; });
+    const auto kernel = visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
+      return call.plan.plain ? direct_block_kernel<T, false> : direct_block_kernel<T, true>;
+    });
     launch(kernel, call.queue, grid, call.problem);
     return;
   }

@@ -15,9 +15,9 @@ namespace {
 // within that many turns of one another, and a turn's chunks are sent before it waits; hence the
 // earliest unfinished row always gets all of its chunks, and no block waits for ever.
 template <class Form>
-__global__ __maxnreg__(96) void cooperative_rows_kernel(const __grid_constant__ RowProblem problem,
-                                                        const __grid_constant__ SlicePlan plan,
-                                                        ExchangeSlot* exchange) {
+__global__ __maxnreg__(std::max(Form::kRegisters, 80)) void cooperative_rows_kernel(
+    const __grid_constant__ RowProblem problem, const __grid_constant__ SlicePlan plan,
+    ExchangeSlot* exchange) {
   const auto turns =
       static_cast<int>(ceil_div(problem.rows.count * plan.slices - blockIdx.x, gridDim.x));
   const auto is_turn = [&](int turn) { return turn >= 0 && turn < turns; };
@@ -73,7 +73,9 @@ bool try_launch(Function* kernel, const RowLaunch& call) {
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, kernel, grid.threads,
                                                       grid.shared_bytes),
         "size a cooperative launch");
-  const int64_t resident = int64_t{per_multiprocessor} * call.queue.limits().multiprocessors;
+  const DeviceLimits& limits = call.queue.limits();  // They may be another GPU's.
+  const int64_t resident = int64_t{limits.multiprocessors} *
+                           std::min(per_multiprocessor, limits.blocks_that_fit(grid.shared_bytes));
   if (resident * (slice.stages - 1) < slice.slices) return false;
   const int64_t blocks = std::min(grid.blocks, resident);
 

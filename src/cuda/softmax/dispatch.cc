@@ -30,8 +30,9 @@ RowProblem with_axis_first(const RowProblem& given, int axis) {
   return problem;
 }
 
-// Only a plain call has a kernel that is fast where its input and result are contiguous along
-// different axes. For others x is copied to the result, which is then normalised in place.
+// Only a call that is at most scaled has a kernel that is fast where its input and result are
+// contiguous along different axes. For others x is copied to the result, which is then normalised
+// in place.
 std::optional<Transposition> move_to_result(const RowProblem& problem) {
   return problem.reduces() ? std::nullopt : Transposition::of(problem, problem.x, problem.out);
 }

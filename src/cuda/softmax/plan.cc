@@ -36,7 +36,7 @@ TilePlan share_short_row(int length, int element_bytes, bool reduces) {
 bool goes_direct(const RowProblem& problem, const Tuning& tuning) {
   const int element_bytes = size_of(problem.x.dtype);
   const int vector = kVectorBytes / element_bytes;
-  return problem.is_plain() && !problem.state_given() && !problem.left_out.present() &&
+  return is_at_most_scaled(problem) && !problem.state_given() && !problem.left_out.present() &&
          problem.length() % vector == 0 && problem.length() > vector &&
          problem.rows.count <= tuning.direct_bytes / (problem.length() * element_bytes) &&
          has_aligned_rows(problem, problem.x, vector) &&
@@ -52,7 +52,7 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
   if (goes_direct(problem, tuning)) {
     tile.rows = tuning.tile_threads / tile.lanes;
     return {.kernel = Kernel::kShort,
-            .plain = true,
+            .plain = problem.is_plain(),
             .direct = true,
             .blocks = ceil_div(problem.rows.count, tile.rows),
             .threads = tuning.tile_threads,
@@ -189,31 +189,36 @@ class SlicePlanner {
     return plan.shared_bytes <= device_.shared_per_block;
   }
 
-  [[nodiscard]] int blocks_that_fit(const Plan& plan) const {
-    return device_.shared_per_multiprocessor / (plan.shared_bytes + kKiB);
-  }
-
-  // A lone block would leave memory idle at its barriers. So on a GPU with less shared memory than
-  // Hopper, slices shrink until two fit, unless they are the chunks of the summation tree.
-  [[nodiscard]] Plan in_pairs(int slice_segments) const {
-    Plan plan = with(Kernel::kCooperative, slice_segments);
-    while (device_.largest_cluster == 1 && !plan.slice.chunk_is_slice && plan.slice.segments > 1 &&
-           blocks_that_fit(plan) < 2) {
-      plan = with(Kernel::kCooperative, slice_for(ceil_div(segments_, plan.slice.segments - 1)));
+  // A lone block would leave memory idle at its barriers. So a GPU with less shared memory than
+  // Hopper gets two stages, and smaller slices unless they are the chunks of the summation tree.
+  [[nodiscard]] Plan in_stages(int slice_segments) const {
+    constexpr int kSmallSlice = 7;  // With the messenger, eight warps.
+    constexpr int kSmallBlocks = 3;
+    const auto has_room = [&](const Plan& plan, int blocks) {
+      return device_.blocks_that_fit(plan.shared_bytes) >= blocks;
+    };
+    const Plan usual = with(Kernel::kCooperative, slice_segments, tuning_.stages);
+    if (device_.largest_cluster > 1 || has_room(usual, 2)) return usual;
+    if (usual.slice.chunk_is_slice) {
+      const Plan plan = with(Kernel::kCooperative, slice_segments, 2);
+      return has_room(plan, 2) ? plan : usual;
     }
-    return plan;
+    for (int most = kSmallSlice;; --most) {
+      const Plan plan = with(Kernel::kCooperative, slice_for(ceil_div(segments_, most)), 2);
+      if (most == 1 || has_room(plan, kSmallBlocks)) return plan;
+    }
   }
 
   [[nodiscard]] Plan across_chip(int slice_segments) const {
-    const Plan plan = in_pairs(slice_segments);
-    const int resident = device_.multiprocessors * blocks_that_fit(plan);
+    const Plan plan = in_stages(slice_segments);
+    const int resident = device_.multiprocessors * device_.blocks_that_fit(plan.shared_bytes);
     const bool pays = !problem_.reduces() && !problem_.state_given() &&
                       !is_under(tuning_.cooperative_bytes) && plan.slice.chunks <= kFanIn &&
                       fits(plan) && plan.slice.slices <= resident * (plan.slice.stages - 1);
     return device_.cooperative_launch && pays ? plan : with(Kernel::kStreamed, slice_segments);
   }
 
-  [[nodiscard]] Plan with(Kernel kernel, int slice_segments) const {
+  [[nodiscard]] Plan with(Kernel kernel, int slice_segments, int stages = 1) const {
     SlicePlan slice{.segments = slice_segments,
                     .slices = static_cast<int>(ceil_div(segments_, slice_segments)),
                     .chunk_is_slice = segments_ > kFanIn,
@@ -224,10 +229,8 @@ class SlicePlanner {
     slice.chunks = slice.chunk_is_slice ? slice.slices : static_cast<int>(segments_);
 
     const bool cooperative = kernel == Kernel::kCooperative;
-    if (cooperative) {
-      slice.stages = tuning_.stages;
-      slice.patience = tuning_.patience;
-    }
+    slice.stages = stages;
+    if (cooperative) slice.patience = tuning_.patience;
 
     const int warp_bytes = cooperative ? tuning_.cooperative_warp_bytes : tuning_.warp_bytes;
     // Options that keep scores take so many instructions that more warps pay, while a block has
@@ -330,6 +333,13 @@ std::size_t chunk_workspace(const RowProblem& problem, int64_t chunks) {
   }
   return problem.rows.count * states *
          (problem.wide ? sizeof(State<double>) : sizeof(State<float>));
+}
+
+bool is_at_most_scaled(const RowProblem& problem) {
+  const Scorer<float>& scorer = problem.narrow_scorer;
+  return scorer.scale > 0 && !scorer.caps() && !problem.temperature.present() &&
+         !problem.masking.given && !problem.dropout.active && problem.entries.rank == 1 &&
+         (problem.reduces() || problem.out.dtype == problem.x.dtype);
 }
 
 bool has_dense_rows(const ScoreSource& problem, const Operand& array) {

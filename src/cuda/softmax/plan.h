@@ -86,7 +86,8 @@ struct Plan {
   // Short rows that would be plain but for `scale`, a number for `temperature` and masking by
   // range.
   bool ranged = false;
-  bool direct = false;  // Plain rows that go straight to registers, in a short or a block kernel.
+  // Rows that are at most scaled go straight to registers, in a short or a block kernel.
+  bool direct = false;
   int64_t blocks = 0;
   int threads = 0;
   int shared_bytes = 0;
@@ -95,6 +96,9 @@ struct Plan {
   SlicePlan slice{};
   StridedPlan strided{};
 };
+
+// Whether a call would be plain but for a positive `scale` and a number for `temperature`.
+bool is_at_most_scaled(const RowProblem& problem);
 
 // Whether contiguous rows would follow one another without gaps.
 bool has_dense_rows(const ScoreSource& problem, const Operand& array);

@@ -64,9 +64,7 @@ class RawSlice : public Slice<RawSlice<T, kPlain>> {
   }
 
   __device__ __forceinline__ void score(float* values, int count) const {
-    if (kPlain) return;
-    scorer_.scale_all(values, count);
-    scorer_.apply_temperature(values, count);
+    if (!kPlain) scorer_.apply_factors(values, count);
   }
 
   __device__ void fetch(int segment) const {

@@ -15,7 +15,7 @@ namespace {
 constexpr int kCopySteps = 4;
 
 // See Plan.
-enum class Form : std::uint8_t { kDirect, kPlain, kRanged, kGeneral };
+enum class Form : std::uint8_t { kDirect, kDirectScaled, kPlain, kRanged, kGeneral };
 
 // One lane's share of a row: of every `lanes` fragments of kWidth entries, it takes one. It has
 // room for kSlots entries, and at least kFilled.
@@ -66,9 +66,9 @@ class LaneShare {
                                          bool is_staged) const {
     if constexpr (kForm != Form::kGeneral) {
       Scores scores = load(staged, true, -kInfinity<float>, [](int /*first*/) { return true; });
-      if constexpr (kForm == Form::kRanged) {
-        problem.narrow_scorer.scale_all(scores.values, kSlots);
-        problem.narrow_scorer.apply_temperature(scores.values, kSlots);
+      if constexpr (kForm == Form::kDirectScaled || kForm == Form::kRanged)
+        problem.narrow_scorer.apply_factors(scores.values, kSlots);
+      if (kForm == Form::kRanged && problem.masking.narrows()) {
         const Span visible = problem.masking.visible(problem.rows, index, problem.length());
         const unsigned seen = slots_before(visible.last) & ~slots_before(visible.first);
         scores.hide_unless([&](int slot) { return (seen >> slot & 1U) != 0; });
@@ -313,8 +313,8 @@ __global__ __maxnreg__(registers_for(kForm, Share::Scores::kSize)) void short_ro
   with_out([&](auto* out) { stage_out<kCopySteps>(out, out_room, rows * length, warp); });
 }
 
-template <class T, class Share>
-__global__ __maxnreg__(registers_for(Form::kDirect, Share::Scores::kSize)) void direct_rows_kernel(
+template <class T, class Share, Form kForm>
+__global__ __maxnreg__(registers_for(kForm, Share::Scores::kSize)) void direct_rows_kernel(
     int64_t first_block, const __grid_constant__ RowProblem problem,
     const __grid_constant__ TilePlan tile) {
   const int length = static_cast<int>(problem.length());
@@ -326,7 +326,7 @@ __global__ __maxnreg__(registers_for(Form::kDirect, Share::Scores::kSize)) void 
   T* out = problem.out.at<T>(problem.rows, row);
   await_previous_kernel();
   let_next_kernel_start();
-  auto scores = share.template read<Form::kDirect>(problem, row, in_global_memory(x), false);
+  auto scores = share.template read<kForm>(problem, row, in_global_memory(x), false);
   const auto state = scores.solve(share.scope(), problem.epilogue, false);
   if (own > row) return;
   if (!problem.reduces()) {
@@ -346,8 +346,8 @@ ShortKernel smallest_kernel(int slots) {
   }
   // One lane takes all of a row this short, so a size with no gap below it is filled exactly.
   constexpr int kFilled = kSize == kBelow + 1 ? kSize : kBelow;
-  if constexpr (kForm == Form::kDirect) {
-    return direct_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>>;
+  if constexpr (kForm == Form::kDirect || kForm == Form::kDirectScaled) {
+    return direct_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kForm>;
   } else {
     return short_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kForm>;
   }
@@ -355,7 +355,7 @@ ShortKernel smallest_kernel(int slots) {
 
 template <class T, Form kForm>
 ShortKernel kernel_for(const TilePlan& tile) {
-  if constexpr (kForm == Form::kDirect) {
+  if constexpr (kForm == Form::kDirect || kForm == Form::kDirectScaled) {
     return smallest_kernel<T, kForm, kVector<T>, 0, 8, 16, 24, 32, kReductionSlots>(tile.slots);
   } else if constexpr (kForm == Form::kPlain &&
                        sizeof(T) == 4) {  // It waits for memory even with slots to spare.
@@ -370,8 +370,8 @@ ShortKernel kernel_for(const TilePlan& tile) {
                : smallest_kernel<T, kForm, 1, 0, 1, 2, 3, 5, 7, 12, 16, 20, 24, 32,
                                  kReductionSlots>(tile.slots);
   } else if constexpr (kForm == Form::kRanged) {
-    return tile.width > 1 ? smallest_kernel<T, kForm, kVector<T>, 0, 16, 32>(tile.slots)
-                          : smallest_kernel<T, kForm, 1, 0, 16, 32>(tile.slots);
+    return tile.width > 1 ? smallest_kernel<T, kForm, kVector<T>, 0, 16, 24, 32>(tile.slots)
+                          : smallest_kernel<T, kForm, 1, 0, 7, 16, 20, 24, 32>(tile.slots);
   } else {
     return tile.width > 1
                ? smallest_kernel<T, kForm, kVector<T>, 0, 16, 32, kReductionSlots>(tile.slots)
@@ -383,7 +383,10 @@ ShortKernel kernel_for(const TilePlan& tile) {
 
 void launch_short(const RowLaunch& call) {
   const ShortKernel kernel = visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
-    if (call.plan.direct) return kernel_for<T, Form::kDirect>(call.plan.tile);
+    if (call.plan.direct) {
+      return (call.plan.plain ? kernel_for<T, Form::kDirect>
+                              : kernel_for<T, Form::kDirectScaled>)(call.plan.tile);
+    }
     if (call.plan.plain) return kernel_for<T, Form::kPlain>(call.plan.tile);
     return (call.plan.ranged ? kernel_for<T, Form::kRanged>
                              : kernel_for<T, Form::kGeneral>)(call.plan.tile);

@@ -43,13 +43,13 @@ std::optional<TransposedPlan> plan_transposed(const RowProblem& problem, const D
   constexpr int kGroup = TransposedPlan::kGroup;
   const int64_t* steps = problem.x.strides.step;
   const auto axis = static_cast<int>(std::find(steps, steps + problem.rows.rank, 1) - steps);
-  if (!problem.is_plain() || problem.wide || problem.reduces() || problem.state_given() ||
+  if (!is_at_most_scaled(problem) || problem.wide || problem.reduces() || problem.state_given() ||
       problem.is_contiguous(problem.x) || !problem.is_contiguous(problem.out) ||
       axis == problem.rows.rank ||
       std::min(problem.rows.size[axis], problem.length()) < kShortestSide) {
     return std::nullopt;
   }
-  TransposedPlan plan;
+  TransposedPlan plan{.scorer = problem.narrow_scorer};
   lay_out(problem, axis, plan);
   const int rows_per_line = 4 / size_of(problem.x.dtype);
   plan.lines = tuning.transposed_lines;

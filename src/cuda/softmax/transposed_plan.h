@@ -16,6 +16,7 @@ struct TransposedPlan {
   Extent batch{};  // The axes other than a row's own, and that of its neighbours.
   BatchedView x{};
   BatchedView out{};
+  Scorer<float> scorer{};  // It keeps a row's order.
   int lines = 0;
   int lanes = 0;    // For each line.
   int entries = 0;  // Of a slice.

@@ -6,12 +6,12 @@ namespace softfuse::cuda {
 namespace {
 
 // `in_memory` receives the chunks, or holds the state of each row to normalise by.
-template <class T>
+template <class T, bool kScales>
 __global__ __maxnreg__(48) void transposed_rows_kernel(int64_t first_block,
                                                        const __grid_constant__ TransposedPlan plan,
                                                        bool log, Stage stage,
                                                        State<float>* in_memory) {
-  using Tile = TransposedTile<T>;
+  using Tile = TransposedTile<T, kScales>;
   // Blocks that run together read neighbouring rows.
   int64_t slice = first_block + blockIdx.x;
   const int64_t row_tile = take_digit(slice, plan.batch.count * plan.row_tiles);
@@ -39,8 +39,10 @@ __global__ __maxnreg__(48) void transposed_rows_kernel(int64_t first_block,
 }  // namespace
 
 void launch_transposed(const RowLaunch& call, const TransposedPlan& plan) {
-  const auto kernel = visit_narrow_dtype(
-      call.problem.x.dtype, []<class T>(T /*element*/) { return transposed_rows_kernel<T>; });
+  const auto kernel = visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
+    return plan.scorer.changes() ? transposed_rows_kernel<T, true>
+                                 : transposed_rows_kernel<T, false>;
+  });
   run_stages<float>(call, plan.slices, [&](Stage stage, State<float>* states) {
     launch(kernel, call.queue, grid_of(plan), plan, call.problem.logs(), stage, states);
   });

@@ -6,10 +6,10 @@
 namespace softfuse::cuda::sm90 {
 namespace {
 
-template <class T>
+template <class T, bool kScales>
 __global__ __maxnreg__(40) void transposed_cluster_kernel(
     int64_t first_block, const __grid_constant__ TransposedPlan plan, bool log) {
-  using Tile = TransposedTile<T>;
+  using Tile = TransposedTile<T, kScales>;
   const auto slices = static_cast<int>(plan.slices);
   const auto slice = static_cast<int>(__clusterRelativeBlockRank());
   const Tile tile(plan, (first_block == 0 ? 0 : first_block / slices) + __clusterIdx().x, slice);
@@ -43,8 +43,10 @@ __global__ __maxnreg__(40) void transposed_cluster_kernel(
 }  // namespace
 
 void launch_transposed(const RowLaunch& call, const TransposedPlan& plan) {
-  const auto kernel = visit_narrow_dtype(
-      call.problem.x.dtype, []<class T>(T /*element*/) { return transposed_cluster_kernel<T>; });
+  const auto kernel = visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
+    return plan.scorer.changes() ? transposed_cluster_kernel<T, true>
+                                 : transposed_cluster_kernel<T, false>;
+  });
   launch(kernel, call.queue, grid_of(plan), plan, call.problem.logs());
 }
 

@@ -18,7 +18,7 @@ inline Grid grid_of(const TransposedPlan& plan) {
           .dependent = true};
 }
 
-template <class T>
+template <class T, bool kScales>
 class TransposedTile {
  public:
   static constexpr int kRows = 4 / sizeof(T);  // Of a line.
@@ -89,8 +89,12 @@ class TransposedTile {
       for (int at = 0; at < kGroup; ++at) states[i].max = max_or_nan(states[i].max, scores[at]);
     });
 #pragma unroll
-    for (State<float>& state : states) state.max = scope().max(state.max);
+    for (State<float>& state : states) {
+      state.max = scope().max(state.max);
+      score(&state.max, 1);
+    }
     for_each_group([&](int /*entry*/, int i, float* scores) {
+      score(scores, kGroup);
 #pragma unroll
       for (int at = 0; at < kGroup; ++at)
         scores[at] = exp_below(scores[at], shift_for(states[i].max));
@@ -118,6 +122,9 @@ class TransposedTile {
   // Which group this thread is in, where each has so many `threads`, a power of two.
   __device__ static int group_among(int threads) {
     return static_cast<int>(threadIdx.x) >> (__ffs(threads) - 1);
+  }
+  __device__ __forceinline__ void score(float* values, int count) const {
+    if constexpr (kScales) plan_.scorer.apply_factors(values, count);
   }
   [[nodiscard]] __device__ int length() const { return static_cast<int>(x_.columns); }
   [[nodiscard]] __device__ Word* line(int index) const {
@@ -188,6 +195,7 @@ class TransposedTile {
     T* out = in_global_memory(reinterpret_cast<T*>(out_.data)) + own_row(0) * out_.row_step;
     if (plan_.stores_groups) {
       for_each_group([&](int entry, int i, float* scores) {
+        score(scores, kGroup);
 #pragma unroll
         for (int at = 0; at < kGroup; ++at) scores[at] = result(i, scores[at]);
         if (has_row(i))
@@ -200,7 +208,9 @@ class TransposedTile {
     for (int i = 0; i < kRows; ++i, out += out_.row_step) {
       if (!has_row(i)) break;
       const auto result_at = [&](int entry) {
-        return result(i, widen(reinterpret_cast<const T*>(line(line_) + entry)[i]));
+        float value = widen(reinterpret_cast<const T*>(line(line_) + entry)[i]);
+        score(&value, 1);
+        return result(i, value);
       };
       const int head = min(
           static_cast<int>(-reinterpret_cast<std::uintptr_t>(out) / sizeof(T) % kGroup), length());
