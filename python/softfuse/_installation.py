@@ -6,6 +6,14 @@ from collections.abc import Iterator
 from softfuse import _native
 
 
+def build() -> str:
+    """Which CUDA and which GPUs it was built for."""
+    if not _native.built_with_cuda():
+        return "without CUDA"
+    runtime, _, architectures = _native.cuda_installation()
+    return f"with CUDA {_version(runtime)} for the architectures {architectures}"
+
+
 def why_no_gpu() -> str:
     """Why the list of CUDA devices is empty."""
     if not _native.built_with_cuda():

@@ -24,7 +24,10 @@ Cap& limits_cap() {
   return cap;
 }
 
-bool allows_hopper_path() { return !imposes_limits() && path_cap().level() > 0; }
+bool allows_hopper_path() {
+  const bool is_allowed = path_cap().level() > 0;  // Read first, so that a bad name always throws.
+  return !imposes_limits() && is_allowed;
+}
 
 DeviceLimits capped(const DeviceLimits& own) {
   if (allows_hopper_path()) return own;

@@ -51,10 +51,6 @@ Machine& machine() {
   return machine;
 }
 
-bool takes_hopper_path(int capability) {
-  return kWithHopper && capability == kHopperCapability && allows_hopper_path();
-}
-
 // `device` is current.
 DeviceLimits limits_of(int device) {
   Machine::Gpu& gpu = machine().gpus[device];
@@ -80,12 +76,14 @@ DeviceLimits limits_of(int device) {
 }  // namespace
 
 std::vector<CudaDevice> devices() {
+  const bool has_hopper_path = allows_hopper_path() && kWithHopper;
   std::vector<CudaDevice> result;
   for (const Machine::Gpu& gpu : machine().gpus) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, static_cast<int>(result.size())),
           "query the device");
-    const char* path = takes_hopper_path(gpu.capability) ? "hopper" : "portable";
+    const char* path =
+        has_hopper_path && gpu.capability == kHopperCapability ? "hopper" : "portable";
     result.push_back({.name = properties.name,
                       .compute_capability = gpu.capability,
                       .multiprocessors = properties.multiProcessorCount,

@@ -55,6 +55,26 @@ def test_info_names_a_missing_cublaslt(monkeypatch, capsys):
     assert "warning: libcublasLt.so.13 is missing" in capsys.readouterr().out
 
 
+def test_info_names_the_build(monkeypatch, capsys):
+    monkeypatch.setattr(_native, "built_with_cuda", lambda: True)
+    monkeypatch.setattr(_native, "cuda_installation", lambda: (12080, 0, WHEEL))
+    monkeypatch.setattr(_native, "cuda_devices", list)
+    assert main(["info"]) == 0
+    assert f"built with CUDA 12.8 for the architectures {WHEEL}\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("variable", ["SOFTFUSE_CUDA_PATH", "SOFTFUSE_CUDA_LIMITS"])
+def test_info_names_a_bad_variable_with_or_without_a_gpu(variable):
+    if not _native.built_with_cuda():
+        pytest.skip("this build has no CUDA")
+    program = "import sys; sys.modules['torch'] = None; from softfuse.cli import main;"
+    command = [sys.executable, "-c", program + "sys.exit(main(['info']))"]
+    environment = os.environ | {"SOFTFUSE_CUDA_LIMITS": "sm_80", variable: "ampere"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert f"{variable} is 'ampere'; expected one of" in done.stderr
+
+
 @pytest.mark.parametrize("major", [12, 13])
 def test_the_cublaslt_of_the_process_is_the_only_one(tmp_path, major):
     if not _native.built_with_cuda():

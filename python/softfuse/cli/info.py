@@ -13,7 +13,7 @@ _LENGTHS = [2**power for power in range(1, 31)]
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    print(f"softfuse {softfuse.__version__}")
+    print(f"softfuse {softfuse.__version__}, built {_installation.build()}")
     print(
         f"cpu: {_native.cpu_instruction_set()} (of {', '.join(_native.cpu_instruction_sets())}), "
         f"{softfuse.get_num_threads()} threads"
@@ -39,4 +39,4 @@ def _print_kernels(device: int | None) -> None:
         kernels = {n: _native.softmax_kernel_name(*given, n, device) for n in _LENGTHS}
         spans = [(kernel, max(lengths)) for kernel, lengths in groupby(kernels, kernels.get)]
         bounded = "".join(f"{kernel} to {length:,}, then " for kernel, length in spans[:-1])
-        print(f"  {dtype} rows: {bounded}{spans[-1][0]}")
+        print(f"  softmax's kernel, by the length of {dtype} rows: {bounded}{spans[-1][0]}")
