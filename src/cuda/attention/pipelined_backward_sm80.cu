@@ -21,18 +21,6 @@ struct ListedVisit : Visit {
   std::byte* upstream;
 };
 
-// The rows of dS are too short for a swizzle, and cp.async does not write them.
-template <class T, int kColumns>
-struct StaggeredTile : SharedTile<T, kColumns> {
-  [[nodiscard]] __device__ StaggeredTile from(int row, int column) const {
-    return {this->at(row, column)};
-  }
-  __device__ static int offset_of(int row, int column) {
-    return row * StaggeredTile::kPitch + column;
-  }
-  [[nodiscard]] __device__ const T* at_offset(int offset) const { return this->data + offset; }
-};
-
 // A warp's 16 keys of a bias, with a row for each query. Each four rows swap their halves, so that
 // ldmatrix meets eight banks of vectors.
 class BiasColumns {
@@ -59,7 +47,8 @@ struct Storage {
   static constexpr bool kStagesBias = true;
   using Columns = BiasColumns;
   using Operand = SwizzledTile<T, kSize>;
-  using ScoreGradients = StaggeredTile<T, kRows>;
+  // Its rows are too short for a swizzle, and cp.async does not write them.
+  using ScoreGradients = SharedTile<T, kRows>;
 
   std::byte k[kKeys * Operand::kRowBytes];
   // Of q and upstream. Before the first visit, v passes through here on its way to registers.
@@ -341,7 +330,7 @@ void launch_pipelined(const Queue& queue, const AttentionGradientProblem& proble
              {.blocks = plan.work_tiles, .threads = kThreads, .shared_bytes = shape.shared_bytes},
              problem, plan);
       launch_query_gradient(query_gradient_kernel<SharedTile<T, Size::value>>, queue, problem, plan,
-                            shape.tiling.rows / kWarpRows * sizeof(T[kWarpRows][Size::value + 8]));
+                            TileShape{sizeof(T), false}.bytes(shape.tiling.rows, Size::value));
     }
   });
 }

@@ -58,7 +58,7 @@ struct SharedTile {
 
   __device__ static SharedTile in(std::byte* memory) { return {reinterpret_cast<T*>(memory)}; }
   [[nodiscard]] __device__ T* at(int row, int column) const {
-    return data + (row * kPitch + column);
+    return data + offset_of(row, column);
   }
   template <bool kTransposed>
   [[nodiscard]] __device__ T element(int i, int j) const {
@@ -68,6 +68,10 @@ struct SharedTile {
   [[nodiscard]] __device__ std::byte* end(int rows) const {
     return reinterpret_cast<std::byte*>(at(rows, 0));
   }
+
+  // at() in two steps, of which a mainloop takes the first once.
+  __device__ static int offset_of(int row, int column) { return row * kPitch + column; }
+  [[nodiscard]] __device__ const T* at_offset(int offset) const { return data + offset; }
 };
 
 // In the order of the instructions' registers.

@@ -5,13 +5,13 @@
 
 namespace softfuse::cuda {
 
-// The larger of two words of the left operand, element by element.
+// The larger of two words of the left operand, element by element. In 16 bits it keeps a NaN.
 template <class T, class Word>
 __device__ __forceinline__ Word larger_word(Word a, Word b) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   } else if constexpr (std::is_same_v<T, Float16>) {
-    asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   } else {
     a = fmaxf(a, b);
   }
@@ -77,9 +77,7 @@ class RunningRows {
       take(half, values);
       sums[half] = Fragment::sum(values);
       const bool is_usual = rows_.sees_all(half, first) && !isnan(anchors_[half]);
-      auto peak = peaks_[half];
-#pragma unroll
-      for (int i = 0; i < Left<T>::kWords; ++i) peak = larger_word<T>(peak, raw.words[half][i]);
+      const auto peak = larger_word<T>(peaks_[half], peak_of(half, raw));
       peaks_[half] = is_usual ? peak : peaks_[half];
       bool passes = sums[half] <= kLargestSum;  // In steps, since && and || would branch.
       passes &= is_usual;
@@ -241,17 +239,10 @@ class RunningRows {
       value = exp_below(fmaf(value, problem_.plain_factor, -anchors_[half]), 0.0F);
   }
 
-  // It keeps a NaN.
   __device__ __forceinline__ static auto peak_of(int half, const Left<T>& raw) {
     auto peak = raw.words[half][0];
 #pragma unroll
-    for (int i = 1; i < Left<T>::kWords; ++i) {
-      if constexpr (std::is_same_v<T, BFloat16>) {
-        asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(peak) : "r"(raw.words[half][i]));
-      } else {
-        asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(peak) : "r"(raw.words[half][i]));
-      }
-    }
+    for (int i = 1; i < Left<T>::kWords; ++i) peak = larger_word<T>(peak, raw.words[half][i]);
     return peak;
   }
 

@@ -8,11 +8,11 @@ namespace {
 // The kernel has wide tiles, and cannot split their sums. That shows once those are long.
 bool wastes_chip(const Logits& logits, const DeviceLimits& limits) {
   constexpr int64_t kLongSum = 1024;
+  if (logits.features() < kLongSum || logits.is_invariant) return false;
   const Tiling tiling = plan_draw(logits, limits).tiling;
   const int64_t tiles =
       ceil_div(logits.height(), tiling.rows) * ceil_div(logits.weight.rows, tiling.columns);
-  return logits.features() >= kLongSum && !logits.is_invariant &&
-         (2 * logits.weight.rows <= sm90::kWidestLinear || 4 * tiles < tiling.slots);
+  return 2 * logits.weight.rows <= sm90::kWidestLinear || 4 * tiles < tiling.slots;
 }
 
 }  // namespace
