@@ -127,3 +127,11 @@ def _restore_threads():
     threads = sf.get_num_threads()
     yield
     sf.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _return_gpu_memory():
+    """Or each parallel worker would keep what its largest test took, and together fill the GPU."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
