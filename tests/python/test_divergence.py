@@ -62,8 +62,9 @@ def test_every_length_and_layout(device, dtype, beta):
     assert_accurate("divergence", student, teacher[:, 1::2], beta=beta)
 
 
-# On both sides of the lengths at which a GPU gives a row more lanes, warps or blocks.
+# Around the lengths at which a GPU gives a row more lanes or segments, and then more chunks.
 LENGTHS = [1, 9, 16, 17, 71, 128, 423, 504, 505, 1008, 1011, 1024, 3072, 8111, 8192, 16_128, 16_131]
+LENGTHS += [2015, 2017, 2048, 4031, 4033, 4096, 4104]
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
