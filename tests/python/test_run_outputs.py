@@ -94,6 +94,14 @@ def test_a_group_replaces_its_earlier_self(archive, key):
     assert_holds(archive, {"x": X, "s.weight": X, f"{prefix}max": largest, f"{prefix}sum": total})
 
 
+def test_a_result_with_a_state_replaces_a_state(archive):
+    np.save("v.npy", X.T)
+    assert status(f"softmax_state x.npy --scale 2 -o {archive}") == 0
+    assert status(f"softmax_matmul x.npy v.npy --return-state -o {archive}") == 0
+    out, state = sf.softmax_matmul(X, X.T, return_state=True)
+    assert_holds(archive, {"out": out, **state._asdict()})
+
+
 @pytest.mark.parametrize(
     ("held", "command", "key"),
     [

@@ -49,7 +49,7 @@ def check_output(arguments: argparse.Namespace) -> None:
 
 
 def protect_other_arrays(arguments: argparse.Namespace) -> None:
-    """A result replaces only an earlier one with the same members.
+    """A result replaces only an earlier one with the same members, or a state that it includes.
 
     Any other array of such a name is either the user's own, or would be read with the new ones as
     if it belonged to them.
@@ -67,7 +67,8 @@ def protect_other_arrays(arguments: argparse.Namespace) -> None:
         if output.key is not None or related.intersection(names):
             related.update(output.member(name).key for name in names)
     held = [key for key in held_keys(output) if key in related]
-    if held and {*held} != {*written}:
+    is_own_state = {*held} == {output.member(name).key for name in _STATE} <= {*written}
+    if held and {*held} != {*written} and not is_own_state:
         raise CommandError(
             f"{output.path} holds {show_keys(held)}, which a result of {show_keys(written)} would "
             f"not replace as a whole; name another key with {output.path}:KEY"
