@@ -30,6 +30,8 @@ def wrong_type(operation: str, name: str, value: object, expected: str) -> TypeE
     kind = type(value)
     module = kind.__module__.partition(".")[0]
     described = kind.__name__ if module == "builtins" else f"{module}.{kind.__name__}"
+    if described == "torch.Proxy":
+        expected += f'. For torch.fx, import {operation} by name and torch.fx.wrap("{operation}")'
     return TypeError(f"{operation}: {name} is of type {described}; expected {expected}")
 
 
@@ -58,9 +60,9 @@ def is_real(value: object) -> bool:
 
 def real(operation: str, name: str, value: Any) -> float:
     if not is_real(value):
-        if hasattr(value, "requires_grad") and value.ndim == 0:  # As PyTorch's own functions do.
-            return real(operation, name, _item(operation, name, value))
-        raise wrong_type(operation, name, value, "a number")
+        if not hasattr(value, "ndim"):
+            raise wrong_type(operation, name, value, "a number")
+        return real(operation, name, _item(operation, name, value))  # As PyTorch's functions do.
     try:
         return float(value)
     except (TypeError, ValueError):  # A 0-d array of something else.
@@ -71,17 +73,35 @@ def real(operation: str, name: str, value: Any) -> float:
         ) from None
 
 
-def _item(operation: str, name: str, tensor: Any) -> Any:
-    torch = sys.modules["torch"]
-    is_traced = torch.compiler.is_exporting() or torch._C._is_tracing()
-    if is_traced or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        cause = "is traced or transformed"
-    elif tensor.requires_grad or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-        cause = "needs a derivative"
+def _item(operation: str, name: str, array: Any) -> Any:
+    if array.ndim > 0:
+        problem, expected = f"has shape {tuple(array.shape)}", "a number"
+    elif cause := _why_not_constant(array):
+        problem, expected = cause, "a Python number"
     else:
-        return tensor.item()
-    instead = ", or a temperature" if name == "scale" else ""
-    raise ValueError(f"{operation}: {name} is a tensor that {cause}; expected a constant{instead}")
+        return array.item()
+    if name == "scale":
+        expected += ". To scale by an array, pass temperature=1 / scale"
+    kind = TypeError if array.ndim else ValueError
+    raise kind(f"{operation}: {name} {problem}; expected {expected}")
+
+
+def _why_not_constant(array: Any) -> str | None:
+    if not hasattr(array, "requires_grad"):
+        jax = sys.modules.get("jax")
+        return "is a traced array" if jax and isinstance(array, jax.core.Tracer) else None
+    torch = sys.modules["torch"]
+    functorch, forward_ad = torch._C._functorch, torch.autograd.forward_ad
+    layers = [array]  # Under torch.func.grad, even a constant has a wrapper.
+    while functorch.is_gradtrackingtensor(layers[-1]) and forward_ad._current_level < 0:
+        layers.append(functorch.get_unwrapped(layers[-1]))
+    is_traced = torch.compiler.is_exporting() or torch._C._is_tracing()
+    if is_traced or functorch.is_functorch_wrapped_tensor(layers[-1]):
+        return "is a tensor that is traced or transformed"
+    needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in layers)
+    if needs_gradient or forward_ad.unpack_dual(array).tangent is not None:
+        return "is a tensor that needs a derivative"
+    return None
 
 
 def one_dim(operation: str, dim: Any, axis: Any) -> Any:

@@ -166,9 +166,11 @@ class Operator:
                 arguments[name] = grads[result]
             elif not kind.endswith("?"):
                 arguments[name] = zeros_like(kept.get(result, next(iter(grads.values()))))
+        return arguments | {"wanted": self.wanted_bits(wanted)}
+
+    def wanted_bits(self, wanted: Collection[str]) -> int:
         names = enumerate(self.differentiable_arguments)
-        arguments["wanted"] = sum([1 << bit for bit, name in names if name in wanted])
-        return arguments
+        return sum([1 << bit for bit, name in names if name in wanted])
 
     def _gradient_shapes(self, given: Given, saves: bool) -> dict[str, Result]:
         # Where the result stands in for `x`, `dtype` is the type of `x`.

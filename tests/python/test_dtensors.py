@@ -20,6 +20,7 @@ from torch.distributed.tensor import (  # noqa: E402
 )
 from torch.distributed.tensor.debug import CommDebugMode  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from every_operation import calls_without_dropout  # noqa: E402
 from ranks import Ranks  # noqa: E402
@@ -182,6 +183,45 @@ def rows_compile_as_one_graph(_):
     torch.testing.assert_close(step(compiled, sharded), step(function, given))
 
 
+def transforms_match(_):
+    mesh, chance = square(), random.Random(0)
+    for name, (function, arguments) in calls_without_dropout(4).items():
+
+        def total(*own, function=function):
+            results = tree_leaves(function(*own))
+            return sum(each.sin().sum() for each in results if each.is_floating_point())
+
+        places = tuple(place for place, each in enumerate(arguments) if each.requires_grad)
+        slopes = torch.func.grad(total, places)
+        x, *others = (each.detach() for each in arguments)
+        whole_others = [spread(each, mesh, [Replicate()] * 2) for each in others]
+        for placements in ([Shard(0), Shard(1)], chance.choices([*map(Shard, range(x.ndim))], k=2)):
+            found = slopes(spread(x, mesh, placements), *whole_others)
+            torch.testing.assert_close(
+                [*map(whole, found)], [*slopes(x, *others)], msg=f"{name} {placements}: {{}}".format
+            )
+    x = randn((4, 6, 8), "cpu", grad=False)
+    with CommDebugMode() as traffic:
+        found = torch.vmap(sf.softmax)(spread(x, mesh, [Shard(0), Shard(1)]))
+    assert traffic.get_total_counts() == 0
+    torch.testing.assert_close(whole(found), sf.softmax(x))
+
+
+def a_rank_counts_its_own_flops(_):
+    mesh = init_device_mesh("cpu", (4,))
+    x, weight, q = randn((4, 6), "cpu"), randn((8, 6), "cpu"), randn((2, 8, 6), "cpu")
+    target = torch.tensor([0, 7, 2, 3])
+
+    def flops(x, weight, k):
+        with FlopCounterMode(display=False) as counter:
+            sf.linear_cross_entropy(x, weight, target).backward()
+            sf.attention(q, k, k).sum().backward()
+        return counter.get_total_flops()
+
+    by_classes = flops(x, spread(weight, mesh, [Shard(0)]), spread(q, mesh, [Shard(1)]))
+    assert 4 * by_classes == flops(x, weight, q) > 0
+
+
 def mistakes_are_refused_on_every_rank(_):
     mesh = square()
     x = spread(randn((4, 6), "cpu"), mesh, [Shard(0), Replicate()])
@@ -209,6 +249,8 @@ def mistakes_are_refused_on_every_rank(_):
         ),
         a_tensor_parallel_layers_result_is_waited_for,
         rows_compile_as_one_graph,
+        transforms_match,
+        a_rank_counts_its_own_flops,
         mistakes_are_refused_on_every_rank,
     ],
 )

@@ -65,6 +65,13 @@ def test_attention(best_device, of_keys, options):
     assert_same(result.values(), torch.cat(alone), [*leaves, sinks])
 
 
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (1, 1)}], ids=str)
+def test_equal_offsets_need_not_be_one_tensor(best_device, options):
+    values = randn((11, 2, 8), best_device)
+    q, k = jagged(values), jagged(values)
+    assert attend(q, k, k, **options).values().equal(attend(q, q, q, **options).values())
+
+
 def test_attention_gives_its_state():
     x = jagged(randn((11, 2, 8), "cpu")).transpose(1, 2)
     _, state = sf.attention(x, x, x, return_state=True)
@@ -85,16 +92,19 @@ def test_what_has_no_meaning_is_refused():
     x = jagged(torch.ones(11, 2, 4))
     heads_first = x.transpose(1, 2)
     other = jagged(torch.ones(11, 2, 4), [1, 2, 3, 5]).transpose(1, 2)
+    fewer = jagged(torch.ones(11, 2, 4), [5, 6]).transpose(1, 2)
     holes = torch.nested.narrow(torch.ones(2, 5, 4), 1, 0, torch.tensor([2, 3]), torch.jagged)
     for error, message, function in [
         (ValueError, "dim is 0; expected one axis", lambda: sf.softmax(x, 0)),
         (ValueError, "dim is None; expected one axis", lambda: sf.softmax(x, None)),
         (ValueError, "got causal", lambda: sf.softmax(x, causal="upper_left")),
         (TypeError, "got the array mask", lambda: sf.softmax(x, mask=torch.ones(4))),
-        (TypeError, "x is dense or has holes", lambda: sf.softmax(holes)),
+        (TypeError, "x has holes", lambda: sf.softmax(holes)),
         (TypeError, "logsumexp: got a jagged tensor", lambda: sf.logsumexp(x)),
         (ValueError, r"expected \(batch, heads, ragged, size\)", lambda: sf.attention(x, x, x)),
         (ValueError, "different offsets", lambda: sf.attention(heads_first, heads_first, other)),
+        (ValueError, "ambiguous", lambda: sf.attention(heads_first, other, other, causal=True)),
+        (ValueError, "q has 4 sequences and k has 2", lambda: sf.attention(other, fewer, fewer)),
         (TypeError, "k is dense", lambda: sf.attention(heads_first, *torch.ones(2, 4, 2, 3, 4))),
     ]:
         with pytest.raises(error, match=message):

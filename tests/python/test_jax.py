@@ -321,12 +321,19 @@ def test_empty_arrays():
     np.testing.assert_array_equal(sf.attention(jnp.ones((3, 8)), *[jnp.ones((0, 8))] * 2), 0)
 
 
+def test_a_scale_in_an_array_must_not_be_traced():
+    x = jnp.arange(3.0)
+    np.testing.assert_array_equal(sf.softmax(x, scale=1 / jnp.sqrt(4)), sf.softmax(x, scale=0.5))
+    for transform in (jax.jit, jax.grad):
+        with pytest.raises(ValueError, match=r"scale is a traced array; .* temperature=1 / scale"):
+            transform(lambda scale: sf.logsumexp(x, scale=scale))(0.5)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda x: sf.softmax(x, 2), IndexError, "softmax: dim is 2"),
         (lambda x: sf.softmax(x, scale=np.nan), ValueError, "softmax: scale is nan"),
-        (lambda x: sf.softmax(x, scale=x[0, 0]), TypeError, "softmax: scale is of type"),
         (lambda x: sf.softmax(x, mask=x[:, :2]), ValueError, "softmax: mask has shape"),
         (lambda x: sf.softmax(x, out=x), TypeError, "JAX arrays cannot be written"),
         (lambda x: sf.softmax(x, dtype=np.float64), TypeError, "expected jax_enable_x64"),

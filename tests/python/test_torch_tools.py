@@ -182,6 +182,16 @@ def test_a_scale_in_a_tensor_is_read_at_each_call(best_device):
     assert torch.equal(compiled(x, scale), sf.softmax(x, scale=value))
 
 
+def test_a_scale_that_needs_no_derivative_there_is_a_constant():
+    x, learned = torch.arange(3.0), torch.nn.Parameter(torch.tensor(0.5))
+    with torch.no_grad():
+        assert sf.softmax(x, scale=learned).equal(sf.softmax(x, scale=0.5))
+    slope = torch.func.grad(lambda x, scale: sf.logsumexp(x, scale=scale()))
+    assert slope(x, lambda: torch.tensor(4.0).rsqrt()).equal(slope(x, lambda: 0.5))
+    with pytest.raises(TypeError, match=r"scale has shape \(1,\); .* pass temperature=1 / scale"):
+        sf.softmax(x, scale=torch.ones(1))
+
+
 def test_a_scale_in_a_tensor_is_never_taken_for_a_constant_by_mistake():
     def function(scale):
         return sf.softmax(torch.arange(3.0), scale=scale)
@@ -194,6 +204,14 @@ def test_a_scale_in_a_tensor_is_never_taken_for_a_constant_by_mistake():
         ):
             with pytest.raises(ValueError, match="scale is a tensor that needs a derivative"):
                 function(scale)
+    with pytest.raises(ValueError, match="scale is a tensor that needs a derivative"):
+        torch.func.jacrev(function)(one)
+    with pytest.raises(ValueError, match="scale is a tensor that needs a derivative"):
+        torch.func.grad(lambda scale: torch.func.grad(lambda x: function(scale + 0)[0] * x)(one))(
+            one
+        )
+    with pytest.raises(ValueError, match="scale is a tensor that is traced or transformed"):
+        torch.vmap(function)(torch.ones(2))
     with pytest.raises(ValueError, match="scale is a tensor that is traced or transformed"):
         torch.func.jvp(function, (one,), (one,))
     with pytest.raises(ValueError, match="scale is a tensor that is traced or transformed"):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import FlopCounterMode, flop_registry, register_flop_formula
 
 from softfuse._frameworks.torch.autograd import FORMULAS, Formula, by_name
-from softfuse._operator import Given
+from softfuse._operator import Given, Kernel
 
 
 def register() -> None:
@@ -20,9 +20,26 @@ def register() -> None:
         operator = getattr(torch.ops.softfuse, name)
         register_flop_formula(operator, get_raw=True)(functools.partial(_count, formula))
     # A counter copies the registry, and softfuse's first call may come within one.
-    for mode in _get_current_dispatch_mode_stack():
-        if isinstance(counter := getattr(mode, "counter", None), FlopCounterMode):
-            counter.flop_registry = flop_registry | counter.flop_registry
+    for counter in _counters():
+        counter.flop_registry = flop_registry | counter.flop_registry
+
+
+def report(kernel: Kernel, given: Given) -> None:
+    """Shows the counters a call that goes past the dispatcher, as one on meta tensors."""
+    if _counters() and FORMULAS[kernel.name].operator.products:
+        getattr(torch.ops.softfuse, kernel.name).default(
+            *[_without_values(given.get(name)) for name in kernel.types]
+        )
+
+
+def _counters() -> list[FlopCounterMode]:
+    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    return [each for each in counters if isinstance(each, FlopCounterMode)]
+
+
+def _without_values(argument: Any) -> Any:
+    is_floats = isinstance(argument, Tensor) and argument.is_floating_point()
+    return argument.to("meta") if is_floats else argument
 
 
 def _count(formula: Formula, *arguments: Any, out_val: Any = None) -> Any:

@@ -50,7 +50,8 @@ class TorchFramework(Framework):
             raise ValueError(f"{operation}: {name} is on {array.device}; expected the CPU or CUDA")
         if array.layout != (torch.jagged if array.is_nested else torch.strided):
             raise TypeError(
-                f"{operation}: {name} is sparse or nested; expected a dense or a jagged tensor"
+                f"{operation}: {name} is sparse or nested; expected a dense tensor, or a nested "
+                "one with layout=torch.jagged"
             )
         return array
 

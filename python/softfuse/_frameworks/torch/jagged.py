@@ -8,6 +8,7 @@ from torch import Tensor
 
 from softfuse._frameworks.base import Framework
 from softfuse._operator import Given, Operator
+from softfuse._scores import has_band
 from softfuse._shapes import reduced_axes
 
 _OPERANDS = {
@@ -34,8 +35,8 @@ def call(dense: Framework, operator: Operator, given: Given) -> Sequence[Any]:
         label = operator.labels.get(field, field)
         if field in operands and not (each.is_nested and each.lengths() is None):
             raise TypeError(
-                f"{name}: {label} is dense or has holes; expected a jagged tensor whose sequences "
-                "lie end to end"
+                f"{name}: {label} {'has holes' if each.is_nested else 'is dense'}; expected a "
+                "jagged tensor whose sequences lie end to end"
             )
         if field not in (*operands, *_OF_SEQUENCES) and isinstance(each, Tensor) and each.ndim:
             raise TypeError(f"{name}: got the array {label} beside a jagged tensor; expected none")
@@ -55,10 +56,25 @@ def _offsets(given: Given) -> Given:
             f"attention: q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and "
             f"{tuple(v.shape)}; expected (batch, heads, ragged, size)"
         )
-    if k.size(2) != v.size(2) and not torch.equal(k.offsets(), v.offsets()):
+    if q.size(0) != k.size(0):
+        raise ValueError(
+            f"attention: q has {q.size(0)} sequences and k has {k.size(0)}; expected as many"
+        )
+    if not _are_alike(k, v):
         raise ValueError("attention: k and v have different offsets; expected a value for each key")
-    of_keys = {} if q.size(2) == k.size(2) else {"cu_seqlens_k": k.offsets()}
+    # A band that names no diagonal needs equal offsets, and is worth the wait to compare them.
+    is_square = has_band(given) and given.get("causal", False) in (False, True)
+    if is_square and not _are_alike(q, k):
+        raise ValueError(
+            "attention: q and k have different offsets, so their diagonal is ambiguous; "
+            'expected causal="upper_left" or "lower_right"'
+        )
+    of_keys = {} if is_square or q.size(2) == k.size(2) else {"cu_seqlens_k": k.offsets()}
     return {"cu_seqlens": q.offsets()} | of_keys
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    return one.size(2) == other.size(2) or torch.equal(one.offsets(), other.offsets())
 
 
 def _normalise(dense: Framework, operator: Operator, values: Given, x: Any) -> Any:
@@ -67,8 +83,8 @@ def _normalise(dense: Framework, operator: Operator, values: Given, x: Any) -> A
     listed = 1 if isinstance(dim, int) else len(dim or ())
     if len(axes) != 1 or listed != 1 or axes[0] < 0:
         raise ValueError(f"{name}: dim is {dim}; expected one axis of a jagged x, after its batch")
-    if any(values.get(each) for each in _POSITIONAL):
-        raise ValueError(f"{name}: got {' or '.join(_POSITIONAL)} for a jagged x; expected none")
+    for option in filter(values.get, _POSITIONAL):
+        raise ValueError(f"{name}: got {option} for a jagged x; expected none")
     [axis] = axes
     if axis != x._ragged_idx - 1:
         return dense.call(operator, values | {"dim": axis})[0]

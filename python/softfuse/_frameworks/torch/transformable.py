@@ -1,6 +1,8 @@
 """torch.func can differentiate an autograd.Function, but not an operator's own formula."""
 
+import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ FUNCTIONS: dict[str, Any] = {}  # By their kernels' names.
 
 
 def apply(name: str, *arguments: Any) -> Any:
+    if "torch.distributed.tensor" in sys.modules:
+        import_module("softfuse._frameworks.torch.sharded.dtensor_kernels")
     wrapped = [Whole(each) if isinstance(each, list | tuple) else each for each in arguments]
     if torch.is_grad_enabled():
         wrapped = [_outside_inference(each) for each in wrapped]

@@ -14,19 +14,18 @@ from softfuse._frameworks import sharding
 from softfuse._frameworks.base import Framework
 from softfuse._frameworks.sharding import CLASSES, Axes, Cut, Label, Split
 from softfuse._frameworks.torch.sharded import slices
-from softfuse._operator import Given, Operator
+from softfuse._operator import Given, Kernel, Operator
 from softfuse._steps import mean_of
 
 
 def call(local: Framework, operator: Operator, given: Given) -> Sequence[Any]:
     """A plain tensor among the arguments counts as whole, and the same on every rank."""
-    ranks = _Ranks(operator, given)
-    own = {name: ranks.local(name, e) if isinstance(e, Tensor) else e for name, e in given.items()}
+    # Each shard gets a seed of its own, and a mean is made from sums.
+    free = (sharding.as_sum(given) if sharding.is_mean(given) else given) | {"dropout": 0.0}
+    ranks = Ranks(operator.forward, free, classes=operator.name in slices.SERVED, evenly=False)
+    own = ranks.arguments(given)
     is_mean = sharding.is_mean(given) and len(ranks.of_rows) > 0
     own = sharding.as_sum(own) if is_mean else own
-    for name in own.keys() & {"seed", "seeds"}:
-        if isinstance(own[name], Tensor) and (name == "seed" or own[name].ndim == 0):
-            own[name] = ranks.seed(own[name])
     if ranks.of_classes is None:
         results = local.call(operator, own)
         if len(results) == len(operator.forward.results):
@@ -51,29 +50,35 @@ def call(local: Framework, operator: Operator, given: Given) -> Sequence[Any]:
     return [ranks.whole(*each) for each in zip(wanted, shapes, results, strict=False)]
 
 
-class _Ranks:
+class Ranks:
     """How they share one call."""
 
-    def __init__(self, operator: Operator, given: Given) -> None:
+    def __init__(self, kernel: Kernel, given: Given, *, classes: bool, evenly: bool) -> None:
         arrays = {name: each for name, each in given.items() if isinstance(each, DTensor)}
         self.mesh, *others = [each.device_mesh for each in arrays.values()]
         if any(each != self.mesh for each in others):
-            raise ValueError(f"{operator.name}: got DTensors on several meshes; expected one")
+            raise ValueError(f"{kernel.name}: got DTensors on several meshes; expected one")
         cuts = [
             Cut(name, placement.dim, dim, self.mesh.size(dim))
             for name, each in arrays.items()
             for dim, placement in enumerate(each.placements)
             if type(placement) is Shard
         ]
-        # Each shard gets a seed of its own, and a mean is made from sums.
-        free = sharding.as_sum(given) if sharding.is_mean(given) else given
-        self._axes = Axes(operator.forward, free | {"dropout": 0.0})
-        self._split = self._axes.split(cuts, classes=operator.name in slices.SERVED, evenly=False)
+        self._axes = Axes(kernel, given)
+        self._split = self._axes.split(cuts, classes=classes, evenly=evenly)
         self._cuts = cuts
         self.of_rows = [dim for dim, label in self._split.items() if label != CLASSES]
         self.of_classes = next((dim for dim in self._split if dim not in self.of_rows), None)
 
-    def local(self, name: str, array: Tensor) -> Tensor:
+    def arguments(self, given: Given) -> Given:
+        """This rank's."""
+        own = {n: self._local(n, e) if isinstance(e, Tensor) else e for n, e in given.items()}
+        for name in own.keys() & {"seed", "seeds"}:
+            if isinstance(own[name], Tensor) and (name == "seed" or own[name].ndim == 0):
+                own[name] = self._seed(own[name])
+        return own
+
+    def _local(self, name: str, array: Tensor) -> Tensor:
         labels = self._axes.of(name, array.shape)
         if not isinstance(array, DTensor):
             array = self.replicated(array)
@@ -97,6 +102,13 @@ class _Ranks:
         afterwards = self._axes.of_result(labels, self._cuts, self._split)
         return whole.redistribute(self.mesh, self._placed(afterwards, labels))
 
+    def summed(self, name: str, shape: Sequence[Any], own: Tensor, has_terms: bool) -> DTensor:
+        """A kernel's result. If it lacks an axis that is cut, the ranks may have terms of it."""
+        labels = self._axes.of(name, shape)
+        terms = self._placed(self._split, labels, self.of_rows if has_terms else ())
+        whole = DTensor.from_local(own, self.mesh, terms)
+        return whole.redistribute(self.mesh, self._placed(self._split, labels))
+
     def replicated(self, plain: Tensor) -> DTensor:
         return DTensor.from_local(plain, self.mesh, self._placed({}, []))
 
@@ -110,7 +122,7 @@ class _Ranks:
         share = -(-total // self._parts(CLASSES))  # As in torch.chunk.
         return [min(share * self.mesh.get_local_rank(self.of_classes), total), total]
 
-    def seed(self, own: Tensor) -> Tensor:
+    def _seed(self, own: Tensor) -> Tensor:
         """Replicas must drop the same entries, whatever their generators, and shards others."""
         shard = 0
         for dim in range(self.mesh.ndim):

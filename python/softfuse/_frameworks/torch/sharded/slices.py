@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from softfuse._frameworks.base import Framework, allocate
-from softfuse._frameworks.torch import autograd, kernels
+from softfuse._frameworks.torch import autograd, flops, kernels
 from softfuse._frameworks.torch.sharded import choices, keys
 from softfuse._frameworks.torch.sharded.exchange import Exchange, Group
 from softfuse._operator import OPERATORS, REDUCED, Given, Operator, Result
@@ -146,6 +146,7 @@ def _gradients(operator: Operator, given: Given, wanted: list[str], exchange: Ex
     if operator.name == "attention":
         given = keys.before_the_merge(given, exchange)
     gradients = {name: empty(name) for name in wanted}
+    flops.report(operator.backward, given | {"wanted": operator.wanted_bits(wanted)})
     if operator.name in NORMALISE:
         of_sum = empty("state_sum")
         run({"state_sum": of_sum})
@@ -172,6 +173,7 @@ class _OnSlice(torch.autograd.Function):
         ctx: Any, operator: Operator, exchange: Exchange, names: tuple[str, ...], *values: Any
     ) -> tuple[Any, ...]:
         given = dict(zip(names, values, strict=True))
+        flops.report(operator.forward, given)
         if operator.name in NORMALISE:
             given |= _whole_state(given, exchange)
             results = {"out": kernels.compute(operator.forward, given)[0]}
