@@ -217,6 +217,20 @@ TEST(AttentionPlan, SmallHeadsOfFloatsLeaveRoomForMoreBlocks) {
   EXPECT_GT(tiling(64).slots, tiling(65).slots);
 }
 
+TEST(AttentionPlan, BothPassesShareAWideHeadOfFloatsBetweenTwoBlocks) {
+  for (const int64_t size : {128, 129, 256, 257}) {
+    auto forward = head(4096, 4096, size, DType::kFloat32);
+    auto backward = head<AttentionGradientProblem>(4096, 4096, size, DType::kFloat32);
+    forward.queries = backward.queries = 4096;
+    backward.side = Side::kAll;
+    const int blocks = size > 128 && size <= 256 ? 2 : 1;
+    EXPECT_EQ(plan_attention(forward, kH100).cluster, blocks);
+    EXPECT_EQ(plan_attention(backward, kH100).cluster, blocks);
+    EXPECT_EQ(plan_attention(backward, kH100).tiling.takes_both, size <= 256);
+    EXPECT_EQ(plan_attention(forward, kA100).cluster, 1);
+  }
+}
+
 TEST(AttentionPlan, BlocksClaimWorkTilesOnlyIfThoseAreManyAndUneven) {
   const auto claims = [](int64_t queries, bool banded, const DeviceLimits& device) {
     AttentionProblem problem = head(queries, 4096, 128);
@@ -255,10 +269,12 @@ TEST(AttentionPlan, EverySizeFitsEveryDevice) {
     const auto dtype = static_cast<DType>(trial % 4);
     const int64_t size = trial / 4 + 1;
     for (const DeviceLimits& device : kGpus) {
-      const auto fits = [&](const auto& problem) {
+      const auto fits = [&](auto problem) {
+        problem.queries = problem.height();
         const MatmulPlan plan = plan_attention(problem, device);
-        return plan.shared_bytes + (plan.hopper ? kKiB : 0) <= device.shared_per_block &&
-               plan.stages >= 2 && plan.tiling.slots > 0;
+        const int more = (plan.hopper ? kKiB : 0) + (plan.cluster - 1) * 2 * sm90::kHalfHeadBytes;
+        return plan.shared_bytes + more <= device.shared_per_block && plan.stages >= 2 &&
+               plan.tiling.slots > 0;
       };
       ASSERT_TRUE(fits(head(1, 1000, size, dtype)) && fits(head(1000, 1000, size, dtype))) << trial;
       auto with_options = head(1000, 1000, size, dtype);

@@ -147,7 +147,8 @@ def test_both_passes_make_huge_scores_alike(device, dtype, m, size):
     best = (q.double() @ k.double().mT).argmax(-1)
     counts = torch.bincount(best.flatten(), minlength=200).to(dtype)
     mask = torch.ones(200, dtype=torch.bool, device=device)
-    for options in ({}, {"mask": mask}, {"batch_invariant": True}):
+    added = randn(200, device, dtype)  # Its gradient takes another mainloop.
+    for options in ({}, {"mask": mask}, {"mask": added}, {"batch_invariant": True}):
         out, of_q, of_k, of_v = with_gradients([q, k, v], torch.ones_like(q), **options)
         assert out.equal(v[0, best])
         assert of_v[0].equal(counts[:, None].expand(-1, size))

@@ -54,7 +54,8 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, const Matmul
   // Beyond this, adding up the copies would take longer than the turns that they save.
   const auto most = static_cast<int64_t>(std::sqrt(2.0 * blocks));
   copies = power_of_two_above(std::min(wanted, most));
-  while (copies > 1 && tile_bytes * all_tiles * copies > kMostCopiedBytes) copies /= 2;
+  while (copies > 1 && tile_bytes * all_tiles * kernel.cluster * copies > kMostCopiedBytes)
+    copies /= 2;
 
   const int64_t apart = ceil_div(visits_apart * tiling.slots, mean_visits(problem) * parts);
   const int64_t balanced =
@@ -69,7 +70,8 @@ BackwardPlan::BackwardPlan(const AttentionGradientProblem& problem, const Matmul
   const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(workspace) % kLine;
   claimed = reinterpret_cast<unsigned*>(workspace + skipped);
   bytes = 2 * kLine;  // Its own, and what may be skipped.
-  const int64_t all_copies = problem.wants_queries() ? copies * all_tiles : 0;
+  const int64_t all_copies =
+      problem.wants_queries() ? int64_t{kernel.cluster} * copies * all_tiles : 0;
   place(seeing, key_heads * blocks);
   place(turns, all_copies);
   zeroed_bytes = bytes - kLine;

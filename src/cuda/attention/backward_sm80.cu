@@ -47,8 +47,9 @@ void launch_row_tiles(const Queue& queue, const AttentionGradientProblem& proble
 
 void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
                           const MatmulPlan& shape, std::byte* workspace) {
-  launch_five_products(queue, problem, shape, workspace,
-                       [&](auto kernel_for) { return portable_form_of(shape, kernel_for); });
+  launch_five_products(portable_form_of(shape, kFiveProductsKernel),
+                       portable_form_of(shape, kQueryGradientKernel), queue, problem, shape,
+                       workspace);
 }
 
 }  // namespace softfuse::cuda

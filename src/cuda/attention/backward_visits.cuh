@@ -149,14 +149,17 @@ class VisitFinder {
   unsigned lanes_ = 0;  // Those whose tiles are still to be taken.
 };
 
-// The accumulator to which a block adds its term for a tile of rows.
+// The accumulator to which a block adds its term for a tile of rows. Blocks that share a head have
+// one for each `panel`.
 template <class Real>
 struct QueryAccumulator {
   Real* terms;
   ::cuda::atomic_ref<int, ::cuda::thread_scope_device> turn;
 
-  __device__ static QueryAccumulator of(const BackwardPlan& plan, int matrix, int tile, int block) {
-    const int index = plan.accumulator_index(plan.tile_index(matrix, tile), block);
+  __device__ static QueryAccumulator of(const BackwardPlan& plan, int matrix, int tile, int block,
+                                        int panel = 0) {
+    const int index = plan.accumulator_index(plan.tile_index(matrix, tile), block) +
+                      panel * plan.copies * plan.all_tiles;
     return {reinterpret_cast<Real*>(plan.accumulators) + int64_t{index} * plan.accumulator_terms,
             decltype(turn)(plan.turns[index])};
   }
@@ -182,10 +185,10 @@ struct QueryAccumulator {
 // has added to holds anything, and is left out.
 template <class Real, class Add>
 __device__ __forceinline__ void for_each_copy(const BackwardPlan& plan, int matrix, int tile,
-                                              const Add& add) {
+                                              const Add& add, int panel = 0) {
 #pragma unroll 1
   for (int copy = 0; copy < plan.copies; ++copy) {
-    const auto accumulator = QueryAccumulator<Real>::of(plan, matrix, tile, copy);
+    const auto accumulator = QueryAccumulator<Real>::of(plan, matrix, tile, copy, panel);
     if (accumulator.turn.load(::cuda::memory_order_relaxed) != 0) add(accumulator.terms);
   }
 }

@@ -9,7 +9,7 @@
 
 namespace softfuse::cuda {
 
-template <bool kPlain, class Panel>
+template <bool kPlain, class Panel, class Head>
 class FiveProducts {
  public:
   using Tile = GradientTile<kPlain, Panel>;
@@ -20,8 +20,9 @@ class FiveProducts {
   static constexpr int kKeys = Tile::kKeys;
 
   __device__ __forceinline__ FiveProducts(const AttentionGradientProblem& problem,
-                                          const BackwardPlan& plan, const KeyWorkTile& work_tile)
-      : problem_(problem), plan_(plan), work_tile_(work_tile) {
+                                          const BackwardPlan& plan, const KeyWorkTile& work_tile,
+                                          Head head)
+      : problem_(problem), plan_(plan), work_tile_(work_tile), head_(head) {
     // Leaves out the code for other gradients.
     __builtin_assume(problem.side == Side::kAll && problem.of == GradientOf::kA);
   }
@@ -42,8 +43,15 @@ class FiveProducts {
   using Gradient = typename Tile::Gradient;
 
   [[nodiscard]] __device__ Span keys() const { return tile_span(work_tile_.block, kKeys); }
-  [[nodiscard]] __device__ int depth() const { return padded_columns<T>(problem_.depth(), 0); }
-  [[nodiscard]] __device__ int width() const { return padded_columns<T>(problem_.width(), 0); }
+  [[nodiscard]] __device__ int depth() const {
+    return padded_columns<T>(problem_.depth(), Head::panel());
+  }
+  [[nodiscard]] __device__ int width() const {
+    return padded_columns<T>(problem_.width(), Head::panel());
+  }
+  [[nodiscard]] __device__ auto accumulator(int matrix, int tile) const {
+    return QueryAccumulator<Real>::of(plan_, matrix, tile, work_tile_.block, Head::panel());
+  }
 
   // A NaN in the padding after so many keys would send q's gradient to be repaired.
   __device__ __forceinline__ void stage_keys(int count) const {
@@ -53,7 +61,7 @@ class FiveProducts {
       MatrixView own = operand<T>(i == 0 ? problem_.k : problem_.v, problem_.batch, matrix);
       own.rows = min(own.rows, keys().first + count);
       fill_panel<Tile::kThreads, kKeys, true>(Tile::keys().from(i * kKeys, 0), own, keys().first,
-                                              0);
+                                              Head::panel());
     }
   }
 
@@ -61,21 +69,20 @@ class FiveProducts {
                                                     const ScoreTile& tile) {
     matrix.data = data;
     if constexpr (!std::is_same_v<T, double>) matrix.dtype = dtype_of<T>();
-    return Shape::template fetch<Tile::kThreads, kRows, false>(panel, matrix, tile.rows.first, 0);
+    return Shape::template fetch<Tile::kThreads, kRows, false>(panel, matrix, tile.rows.first,
+                                                               Head::panel());
   }
 
   // It takes a fence, and so waits until there are loads to overlap with.
   __device__ __forceinline__ void pass_last_turn() const {
-    if (last_.tile >= 0)
-      QueryAccumulator<Real>::of(plan_, last_.matrix, last_.tile, work_tile_.block)
-          .pass_turn(work_tile_.block);
+    if (last_.tile >= 0) accumulator(last_.matrix, last_.tile).pass_turn(work_tile_.block);
   }
 
   __device__ __forceinline__ void add(const FoundTile& found) {
     const RowTile rows = plan_.tiles[found.index];
     const TileRows places = plan_.tile_rows[found.index];
     const ScoreTile tile{rows.matrix, tile_span(rows.tile, kRows), keys()};
-    const auto target = QueryAccumulator<Real>::of(plan_, rows.matrix, rows.tile, work_tile_.block);
+    const auto target = accumulator(rows.matrix, rows.tile);
     const bool is_common =
         kPlain && tile.keys.first >= places.first_common && tile.keys.last <= places.last_common;
     RowTerms<Real> terms[2] = {};
@@ -99,6 +106,7 @@ class FiveProducts {
     typename Tile::Values dots;
     add_dots(scores, Tile::queries(), Tile::keys(), depth(), problem_.tf32);
     add_dots(dots, Tile::upstream(), Tile::values(), width(), problem_.tf32);
+    head_.add_up(scores, dots);
     Left<T> gradients;
     const auto take_gradients = [&](int half, const Real* row) {
       gradients.set_row(half, row);
@@ -130,8 +138,9 @@ class FiveProducts {
       Accumulator<Real, kColumns> acc;
       multiply_add<false, Range::kAny>(acc, gradients, Tile::keys().from(0, first), depth() - first,
                                        problem_.tf32);
-      QueryTerms<Real, Shape::kAddedAtOnce>{terms, static_cast<int>(threadIdx.x), Tile::kThreads,
-                                            static_cast<int>(problem_.depth())}
+      QueryTerms<Real, Shape::kAddedAtOnce>{
+          terms, static_cast<int>(threadIdx.x), Tile::kThreads,
+          static_cast<int>(problem_.depth()) - Head::panel() * Shape::kColumns}
           .add(acc, first, overwrites);
     }
   }
@@ -145,12 +154,13 @@ class FiveProducts {
   __device__ __forceinline__ void store(const Fold& fold, Gradient& acc, Real factor) const {
     if (!fold.is_wanted) return;
     const MatrixView whole = fold.out.at(fold.kept, work_tile_.head).moved(work_tile_.part);
-    Tile::store_of_keys(whole.cut(keys(), {0, Shape::kColumns}), acc, factor);
+    Tile::store_of_keys(whole.cut(keys(), tile_span(Head::panel(), Shape::kColumns)), acc, factor);
   }
 
   const AttentionGradientProblem& problem_;
   const BackwardPlan& plan_;
   KeyWorkTile work_tile_;
+  Head head_;
   struct {
     int matrix = 0;
     int tile = -1;
@@ -160,36 +170,43 @@ class FiveProducts {
 };
 
 // A block claims its work tile once it runs, so that none waits for one that has yet to start.
-template <bool kPlain, class Panel>
+template <bool kPlain, class Panel, class Head = WholeHead>
 __global__ __launch_bounds__(GradientTile<kPlain, Panel>::kThreads) void five_products_kernel(
     int64_t /*first_block*/, const __grid_constant__ AttentionGradientProblem problem,
     const __grid_constant__ BackwardPlan plan) {
   __shared__ unsigned claim;
-  if (threadIdx.x == 0) claim = atomicAdd(plan.claimed, 1);
-  __syncthreads();
-  const KeyWorkTile work_tile = plan.work_tile(claim);
-  if (work_tile.block < plan.blocks) FiveProducts<kPlain, Panel>(problem, plan, work_tile).run();
+  if (threadIdx.x == 0 && Head::panel() == 0) claim = atomicAdd(plan.claimed, 1);
+  const KeyWorkTile work_tile = plan.work_tile(Head::from_first(claim));
+  const Head head;
+  if (work_tile.block < plan.blocks)
+    FiveProducts<kPlain, Panel, Head>(problem, plan, work_tile, head).run();
 }
 
-// `form_of(kernel_for)` picks a kernel's form.
-template <class FormOf>
-void launch_five_products(const Queue& queue, const AttentionGradientProblem& problem,
-                          const MatmulPlan& shape, std::byte* workspace, const FormOf& form_of) {
+inline constexpr auto kFiveProductsKernel = []<class Plain, class Panel>(Plain /*is_plain*/,
+                                                                         Panel /*panel*/) {
+  return five_products_kernel<Plain::value, Panel>;
+};
+inline constexpr auto kQueryGradientKernel = []<class Plain, class Panel>(Plain /*is_plain*/,
+                                                                          Panel /*panel*/) {
+  return query_gradient_kernel<Panel>;
+};
+
+template <class Kernel>
+void launch_five_products(Kernel mainloop, Kernel of_queries, const Queue& queue,
+                          const AttentionGradientProblem& problem, const MatmulPlan& shape,
+                          std::byte* workspace) {
   const BackwardPlan plan(problem, shape, workspace);
   launch_row_tiles(queue, problem, plan);
-  launch(form_of([]<class Plain, class Panel>(Plain, Panel) {
-           return five_products_kernel<Plain::value, Panel>;
-         }),
-         queue,
-         {.blocks = plan.work_tiles,
+  const int inbox_bytes = shape.cluster > 1 ? 2 * sm90::kHalfHeadBytes : 0;
+  launch(mainloop, queue,
+         {.blocks = int64_t{plan.work_tiles} * shape.cluster,
           .threads = shape.threads,
           .shared_bytes = shape.shared_bytes,
-          .static_shared_bytes = kVectorBytes},
+          .static_shared_bytes = inbox_bytes + kVectorBytes,
+          .cluster = shape.cluster},
          problem, plan);
   // The panel of q is at most a third.
-  launch_query_gradient(
-      form_of([]<class Plain, class Panel>(Plain, Panel) { return query_gradient_kernel<Panel>; }),
-      queue, problem, plan, shape.shared_bytes / 3);
+  launch_query_gradient(of_queries, queue, problem, plan, shape.shared_bytes / 3);
 }
 
 }  // namespace softfuse::cuda

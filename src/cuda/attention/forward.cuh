@@ -15,7 +15,7 @@ template <bool kPlain, class Panel, class T = typename PanelShape<Panel>::Elemen
 constexpr int kForwardBlocks =
     kPlain && (sizeof(T) == 2 || PanelShape<Panel>::kColumns < kPanel<T>) ? 3 : 2;
 
-template <class Problem, bool kPlain, class Panel>
+template <class Problem, bool kPlain, class Panel, class Head = WholeHead>
 __global__ __launch_bounds__(kForwardThreads, kForwardBlocks<kPlain, Panel>) void attention_kernel(
     int64_t first_block, const __grid_constant__ Problem problem) {
   using Shape = PanelShape<Panel>;
@@ -34,7 +34,8 @@ __global__ __launch_bounds__(kForwardThreads, kForwardBlocks<kPlain, Panel>) voi
   const auto operands = keys_and_values<T>(problem, work_tile, own, sight);
   const auto& k = operands.k;
   const auto& v = operands.v;
-  const int panels = panels_of<T>(problem.depth());
+  const int panels = Head::kBlocks > 1 ? 1 : panels_of<T>(problem.depth());
+  Head head;
   const auto queries = Panel::in(dynamic_shared_memory());
   const auto keys = queries.from(kRows, 0);
   const auto values = keys.from(kKeys, 0);
@@ -64,7 +65,8 @@ __global__ __launch_bounds__(kForwardThreads, kForwardBlocks<kPlain, Panel>) voi
     Accumulator<Real, kKeys> raw;
     typename Shape::template Fetched<kKeys, true> fetched;
 #pragma unroll 1
-    for (int panel = 0; panel < panels; ++panel) {
+    for (int turn = 0; turn < panels; ++turn) {
+      const int panel = Head::panel() + turn;
       if (panels > 1 || first == begin) {
         __syncthreads();
         fill_panel<kThreads, kRows, false>(queries,
@@ -73,13 +75,14 @@ __global__ __launch_bounds__(kForwardThreads, kForwardBlocks<kPlain, Panel>) voi
         fill_panel<kThreads, kKeys, true>(keys, k, first, panel);
       }
       Shape::show();
-      if (panel == panels - 1) {
+      if (turn == panels - 1) {
         fetched = Shape::template fetch<kThreads, kKeys, true>(values, v, first, 0);
         if constexpr (!kPlain) rows.prefetch_mask(first);
       }
       if (!has_rows) continue;
       add_dots(raw, queries, keys, padded_columns<T>(k.columns, panel), problem.tf32);
     }
+    head.add_up(raw);
 
     Left<T> weights;
 #pragma unroll
@@ -96,7 +99,8 @@ __global__ __launch_bounds__(kForwardThreads, kForwardBlocks<kPlain, Panel>) voi
     fetched.land(values);
     Shape::show();
     const bool looks_ahead = panels == 1 && next < end;
-    if (looks_ahead) fetched = Shape::template fetch<kThreads, kKeys, true>(keys, k, next, 0);
+    if (looks_ahead)
+      fetched = Shape::template fetch<kThreads, kKeys, true>(keys, k, next, Head::panel());
     if (has_rows)
       multiply_add<false>(acc, weights, values, round_up(static_cast<int>(v.columns), 16),
                           problem.tf32);

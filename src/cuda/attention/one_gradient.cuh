@@ -1,5 +1,5 @@
 // A mainloop for one gradient of attention, where five products do not serve: that of a mask or a
-// temperature, of a head that is wider than a panel, or of an operand that is broadcast unlike the
+// temperature, of a head that is too wide for them, or of an operand that is broadcast unlike the
 // others. It makes each tile of scores again.
 #pragma once
 
@@ -110,14 +110,23 @@ class OneGradient {
                                                 tile.keys.first, panel);
       }
       Tile::Shape::show();
-      if (turn < of_depth) {
-        add_dots(scores, Tile::queries(), Tile::keys(), padded_columns<T>(problem_.depth(), panel),
-                 problem_.tf32);
-      }
-      if (turn < of_width && problem_.wants_scores()) {
-        add_dots(dots, Tile::upstream(), Tile::values(), padded_columns<T>(problem_.width(), panel),
-                 problem_.tf32);
-      }
+      if (turn < of_depth)
+        add_panel(scores, Tile::queries(), Tile::keys(), problem_.depth(), panel);
+      if (turn < of_width && problem_.wants_scores())
+        add_panel(dots, Tile::upstream(), Tile::values(), problem_.width(), panel);
+    }
+  }
+
+  // In the order of the other mainloops' sums, even of those that give each panel a block.
+  __device__ __forceinline__ void add_panel(Values& sums, Panel rows, Panel keys, int64_t size,
+                                            int panel) const {
+    const int columns = padded_columns<T>(size, panel);
+    if constexpr (Tile::Shape::kMayBeHalf) {
+      Values own;
+      add_dots(own, rows, keys, columns, problem_.tf32);
+      sums.map([&](int half, int slot, Real sum) { return sum + own.at(half, slot); });
+    } else {
+      add_dots(sums, rows, keys, columns, problem_.tf32);
     }
   }
 

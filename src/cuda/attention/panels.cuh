@@ -41,6 +41,21 @@ __device__ inline void show_staged() {
   __syncthreads();
 }
 
+// How a head is shared among blocks. Here one has all of it; for two, see half_heads_sm90.cuh.
+struct WholeHead {
+  static constexpr int kBlocks = 1;
+
+  __device__ static int panel() { return 0; }  // The block's first.
+  // What the first block has written there.
+  __device__ static unsigned from_first(const unsigned& shared) {
+    __syncthreads();
+    return shared;
+  }
+  // Completes tiles of dots with the other blocks' columns.
+  template <class... Tiles>
+  __device__ static void add_up(Tiles&... /*tiles*/) {}
+};
+
 // What the mainloops have to know of a type of panel. To fill one, the block calls fetch(), later
 // land() on its result, and then show(). The panel has to be free from the start.
 template <class Panel>
@@ -56,7 +71,8 @@ struct PanelShape<SharedTile<T, kTileColumns>> {
   static constexpr int kGradientRows = kDepth<T>;
   static constexpr int kProductColumns = kDepth<T>;  // That are worth taking at once.
   static constexpr int kSmallBlocks = 5;  // Of a gradient, on a multiprocessor, with small panels.
-  static constexpr int kAddedAtOnce = 1;  // By an atomic operation.
+  static constexpr bool kMayBeHalf = false;  // Of a head that two blocks share.
+  static constexpr int kAddedAtOnce = 1;     // By an atomic operation.
 
   // cp.async lands by itself.
   template <int kRows, bool kInterleaves>

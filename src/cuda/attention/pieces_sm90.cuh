@@ -20,6 +20,7 @@ struct PanelShape<sm90::PieceTile<kTileColumns>> {
   static constexpr int kGradientRows = sm90::kBox;
   static constexpr int kProductColumns = sm90::kBox;
   static constexpr int kSmallBlocks = 3;
+  static constexpr bool kMayBeHalf = kColumns == kPanel<float>;
   static constexpr int kAddedAtOnce = 4;
 
   template <int kThreads, int kRows, bool kInterleaves>
@@ -45,7 +46,11 @@ __device__ __forceinline__ void add_dots(Accumulator<float, kFloatBox>& acc,
 #pragma unroll
   for (int first = 0; first < kColumns; first += kBox) {
     if (first > 0 && first >= columns) break;
-    add_shared_product<gmma::Major::K>(acc, 0, rows.from(0, first), keys.from(0, first));
+    if (first + kBox == kColumns && columns <= kColumns - kFloatBox) {
+      add_shared_product<gmma::Major::K, 1>(acc, 0, rows.from(0, first), keys.from(0, first));
+    } else {
+      add_shared_product<gmma::Major::K>(acc, 0, rows.from(0, first), keys.from(0, first));
+    }
   }
 }
 

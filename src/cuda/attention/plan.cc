@@ -137,13 +137,20 @@ MatmulPlan forward_strips_plan(const AttentionProblem& problem, bool may_have_tw
   return has_two ? two : plan_for(1);
 }
 
+// Whether two blocks can each take a panel of a float32 head.
+template <class Problem>
+bool has_halves(const Attending<Problem>& problem) {
+  return std::min(problem.depth(), problem.width()) > 2 * kBox &&
+         std::max(problem.depth(), problem.width()) <= 4 * kBox;
+}
+
 // Both passes have to decide alike, since they have to agree on the scores. A few queries would not
 // repay splitting the keys, nor a wider head splitting q for each tile.
 template <class Problem>
 bool suits_pieces(const Attending<Problem>& problem, const DeviceLimits& limits) {
   return limits.largest_cluster > 1 && !problem.wide && problem.x.dtype == DType::kFloat32 &&
-         problem.queries > kWarpRows && std::max(problem.depth(), problem.width()) <= 2 * kBox &&
-         !problem.is_invariant;
+         problem.queries > kWarpRows && !problem.is_invariant &&
+         (std::max(problem.depth(), problem.width()) <= 2 * kBox || has_halves(problem));
 }
 
 // Of a portable mainloop, with so many rows of panels, and of squares.
@@ -157,6 +164,7 @@ MatmulPlan portable_forward_plan(const AttentionProblem& problem, bool in_pieces
                                  const DeviceLimits& limits) {
   MatmulPlan plan = portable_plan(problem, problem.is_plain());
   plan.hopper = in_pieces;
+  if (in_pieces && has_halves(problem)) plan.cluster = 2;
   const TileShape shape{size_of(plan.operands), false};
   const int rows = shape.warps() * kWarpRows;
   const int panel = panel_for(problem, shape);
@@ -257,10 +265,13 @@ MatmulPlan plan_attention(const AttentionGradientProblem& problem, const DeviceL
   const int rows = plan.hopper ? kBox : keys;
   const int panel = panel_for(problem, shape);
   plan.threads = rows / kWarpRows * kWarpSize;
-  const bool takes_all = may_take_all && std::max(problem.depth(), problem.width()) <= panel;
+  const bool finds_residues = problem.side == Side::kScores && problem.of == GradientOf::kResidue;
+  if (plan.hopper && has_halves(problem) && (may_take_all || finds_residues)) plan.cluster = 2;
+  const bool takes_all =
+      may_take_all && std::max(problem.depth(), problem.width()) <= int64_t{panel} * plan.cluster;
   const int squares = takes_all ? 2 : static_cast<int>(problem.loops_over_rows());
   plan.shared_bytes = shared_bytes(plan, panel, 2 * (rows + keys), squares * rows);
-  plan.tiling = {rows, keys, panel, resident_blocks(plan, shape, limits), takes_all};
+  plan.tiling = {rows, keys, panel, resident_blocks(plan, shape, limits) / plan.cluster, takes_all};
   return plan;
 }
 

@@ -42,6 +42,9 @@ SOFTFUSE_INLINE constexpr int backward_rows(int size) {
   return size == 2 * kBox ? kBox : 48;
 }
 
+// For each tile of dots that the two blocks of a float32 head add up: see half_heads_sm90.cuh.
+inline constexpr int kHalfHeadBytes = 2 * kBox * kFloatBox * sizeof(float);
+
 using ClaimCount = unsigned long long;  // As atomicAdd takes it.
 
 }  // namespace sm90

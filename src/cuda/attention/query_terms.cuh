@@ -87,12 +87,14 @@ __global__ __launch_bounds__(
   const FoldWorkTile work_tile = problem.work_tile(blockIdx.x);
   const auto tile = static_cast<int>(work_tile.rows.first) / problem.tiling.rows;
   Accumulator<Real, Shape::kColumns> acc;
-  for_each_copy<Real>(plan, static_cast<int>(work_tile.kept), tile, [&](Real* terms) {
+  const auto first = static_cast<int>(work_tile.columns.first);
+  const auto add = [&](Real* terms) {
     QueryTerms<Real, Shape::kAddedAtOnce>{terms, static_cast<int>(threadIdx.x),
                                           static_cast<int>(blockDim.x),
-                                          static_cast<int>(problem.depth())}
+                                          static_cast<int>(problem.depth()) - first}
         .add_to(acc);
-  });
+  };
+  for_each_copy<Real>(plan, static_cast<int>(work_tile.kept), tile, add, first / Shape::kColumns);
   store_warps_rows(work_tile.target, acc, Panel::in(dynamic_shared_memory()));
   check_query_gradients(problem, blockIdx.x, warps_first_row(), acc);
 }

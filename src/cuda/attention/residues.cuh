@@ -1,12 +1,12 @@
-// The residues of a problem whose heads fit a panel: see core/matmul/gradient.h. Every
-// float32 backward pass needs them, so they have a mainloop that sets up its rows only once.
+// The residues of a problem whose heads fit a panel in each block: see core/matmul/gradient.h.
+// Every float32 backward pass needs them, so they have a mainloop that sets up its rows only once.
 #pragma once
 
 #include "cuda/attention/gradient_tile.cuh"
 
 namespace softfuse::cuda {
 
-template <bool kPlain, class Panel>
+template <bool kPlain, class Panel, class Head = WholeHead>
 __global__ __launch_bounds__(
     GradientTile<kPlain, Panel>::kThreads,
     kGradientBlocks<Panel>) void residue_kernel(int64_t first_block,
@@ -17,7 +17,8 @@ __global__ __launch_bounds__(
   using Key = typename Rows::Key;
   using Shape = typename Tile::Shape;
   constexpr int kKeys = Tile::kKeys;
-  const FoldWorkTile work_tile = problem.work_tile(first_block + blockIdx.x);
+  const FoldWorkTile work_tile = problem.work_tile((first_block + blockIdx.x) / Head::kBlocks);
+  Head head;
   const int64_t matrix = problem.fold.matrix(work_tile.kept, 0);
   const Span seen = overlap(keys_in_warp(problem, matrix, work_tile.rows),
                             {work_tile.visits.first * kKeys, work_tile.visits.last * kKeys});
@@ -27,7 +28,7 @@ __global__ __launch_bounds__(
   const MatrixView k = own(problem.k);
   const MatrixView v = own(problem.v);
   const auto fetch = [&](Panel tile, const MatrixView& source, Key key) {
-    return Shape::template fetch<Tile::kThreads, kKeys, true>(tile, source, key, 0);
+    return Shape::template fetch<Tile::kThreads, kKeys, true>(tile, source, key, Head::panel());
   };
 
   const int64_t warps_first = work_tile.rows.first + warps_first_row();
@@ -47,9 +48,9 @@ __global__ __launch_bounds__(
     for (int i = 0; i < 2; ++i) {
       fill_panel<Tile::kThreads, Tile::kRows, false>(Tile::queries().from(i * Tile::kRows, 0),
                                                      own(i == 0 ? problem.q : problem.upstream),
-                                                     work_tile.rows.first, 0);
+                                                     work_tile.rows.first, Head::panel());
       fill_panel<Tile::kThreads, kKeys, true>(Tile::keys().from(i * kKeys, 0), i == 0 ? k : v,
-                                              begin, 0);
+                                              begin, Head::panel());
     }
   }
 
@@ -60,9 +61,11 @@ __global__ __launch_bounds__(
     typename Tile::Values raw;
     typename Tile::Values dots;
     Shape::show();
-    add_dots(raw, Tile::queries(), Tile::keys(), padded_columns<float>(k.columns, 0), problem.tf32);
-    add_dots(dots, Tile::upstream(), Tile::values(), padded_columns<float>(v.columns, 0),
+    add_dots(raw, Tile::queries(), Tile::keys(), padded_columns<float>(k.columns, Head::panel()),
              problem.tf32);
+    add_dots(dots, Tile::upstream(), Tile::values(),
+             padded_columns<float>(v.columns, Head::panel()), problem.tf32);
+    head.add_up(raw, dots);
     __syncthreads();
     const auto next_keys = fetch(Tile::keys(), k, next);
     const auto next_values = fetch(Tile::values(), v, next);
@@ -90,8 +93,10 @@ __global__ __launch_bounds__(
     next_values.land(Tile::values());
   }
   Shape::show();
+  if (Head::panel() > 0) return;
   add_keys_into_first(sums);
-  Tile::store_of_scores(problem.work_tile(opaque(first_block) + blockIdx.x).target, sums);
+  const int64_t again = (opaque(first_block) + blockIdx.x) / Head::kBlocks;
+  Tile::store_of_scores(problem.work_tile(again).target, sums);
 }
 
 }  // namespace softfuse::cuda

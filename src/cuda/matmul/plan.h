@@ -135,7 +135,7 @@ struct MatmulPlan {
   sm90::Form form = sm90::Form::kAligned;
   int box_rows = 0;         // Of a, which are no more than a matrix has.
   int score_bytes = 0;      // Of a stage.
-  int cluster = 1;          // Blocks that share their tiles of v.
+  int cluster = 1;          // Blocks that share their tiles of v, or attention's heads.
   bool persistent = false;  // A block takes work tile after work tile, and loads ahead across them.
   bool evicts_scores = false;  // First from L2, which measures faster for 16-bit types.
   bool packs_values = false;

@@ -137,16 +137,17 @@ class FetchedRows {
 
 // sum += left times right transposed, over kBox columns; or if those are not the terms, left
 // transposed times right, over kBox rows. The result is kBox x kFloatBox, from `first` in `sum`.
-template <gmma::Major kMajor, int kAll, class LeftTile, class RightTile>
+// The second half of the terms may be left out.
+template <gmma::Major kMajor, int kHalves = 2, int kAll, class LeftTile, class RightTile>
 __device__ __forceinline__ void add_shared_product(Accumulator<float, kAll>& sum, int first,
                                                    LeftTile left, RightTile right) {
   using Mma = SharedInstruction<BFloat16, kFloatBox, kMajor, kMajor>;
   constexpr int kSteps = kFloatBox / 16;
   left = left.found_anew();
   right = right.found_anew();
-  Accumulator<float, kFloatBox> parts[2];
+  Accumulator<float, kFloatBox> parts[kHalves];
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  for (int half = 0; half < kHalves; ++half) {
     start_pieces<true, kSteps>(
         parts[half], [&](FloatPiece of_left, FloatPiece of_right, int step, gmma::ScaleOut keeps) {
           [&]<std::size_t... kSums>(std::index_sequence<kSums...> /*all*/) {
@@ -156,8 +157,8 @@ __device__ __forceinline__ void add_shared_product(Accumulator<float, kAll>& sum
           }(std::make_index_sequence<kFloatBox / 2>());
         });
   }
-  await_and_add(sum, parts[0], first);
-  await_and_add(sum, parts[1], first);
+#pragma unroll
+  for (Accumulator<float, kFloatBox>& part : parts) await_and_add(sum, part, first);
 }
 
 // As the multiply_add() of a SharedTile.
