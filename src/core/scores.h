@@ -64,6 +64,9 @@ SOFTFUSE_INLINE Real bounded(Real before, Real after, Overflow overflow) {
 
 template <class Real>
 struct Scorer {
+  // Under half the last place of the largest float, a value cannot carry a finite mask past it.
+  static constexpr Real kHarmless = 0x1p100;
+
   Overflow overflow = Overflow::kKeepsOrder;
   // Double arithmetic on a narrower input, whose scores must fit the float32 max of a state
   // exactly.
@@ -145,8 +148,6 @@ struct Scorer {
   }
 
   SOFTFUSE_INLINE void mask_all(Real* values, const Real* mask, int count) const {
-    // Under half the last place of the largest float, a value cannot carry a finite mask past it.
-    constexpr Real kHarmless = 0x1p100;
     int extremes = 0;
     SOFTFUSE_UNROLL
     for (int i = 0; i < count; ++i)

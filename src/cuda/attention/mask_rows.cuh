@@ -134,16 +134,12 @@ class MaskRows {
     commit_staged();
   }
 
-  // Some of a row's slots, once that copy has ended.
-  template <class T, int kCount>
+  // Two neighbouring slots of a row, once that copy has ended.
+  template <class T>
   __device__ __forceinline__ static void load_staged(int half, int slot, std::byte* stage,
                                                      float* added) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      load_aligned<2>(
-          reinterpret_cast<const T*>(staged_at(stage, half, (slot + i) / 2)) + column_of(0),
-          added + i);
-    }
+    load_aligned<2>(reinterpret_cast<const T*>(staged_at(stage, half, slot / 2)) + column_of(0),
+                    added);
   }
 
   // A row's slots from the key `first`, of one that is float32 or has the operands' type.

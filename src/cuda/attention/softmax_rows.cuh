@@ -155,27 +155,23 @@ class SoftmaxRows {
   [[nodiscard]] __device__ bool adds() const { return reads_mask_ && !has_boolean_mask(problem_); }
   __device__ __forceinline__ void add_bias(Accumulator<float, kKeys>& values,
                                            const auto& add) const {
-    constexpr int kAtOnce = 16;  // More would spill.
     if (stages_bias()) {
       await_staged();
       __syncwarp();
     }
+    // The usual case is one stretch of code. Jumps over the others would miss the instruction
+    // cache.
+    if (stages_bias() && add.are_harmless(values)) [[likely]] {
 #pragma unroll
-    for (int done = 0; done < 2 * kSlots; done += kAtOnce) {
-      const int half = done / kSlots;
-      const int slot = done % kSlots;
-      float bias[kAtOnce];
-      float own[kAtOnce];
-      if (stages_bias()) {
-        mask_.template load_staged<T, kAtOnce>(half, slot, bias_stage_, bias);
-      } else {
-        mask_.template load<T, kAtOnce>(half, first_ + slot * kQuad, bias);
+      for (int done = 0; done < 2 * kSlots; done += 2) {
+        float bias[2];
+        float* own = &values.at(done / kSlots, done % kSlots);
+        mask_.template load_staged<T>(done / kSlots, done % kSlots, bias_stage_, bias);
+        own[0] = add.to_harmless(own[0], bias[0]);
+        own[1] = add.to_harmless(own[1], bias[1]);
       }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) own[i] = values.at(half, slot + i);
-      add(own, bias);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) values.at(half, slot + i) = own[i];
+    } else {
+      add_any_bias(values, add);
     }
     __syncwarp();
   }
@@ -198,6 +194,24 @@ class SoftmaxRows {
   }
   [[nodiscard]] __device__ bool drops() const {
     return kOptions == CompiledOptions::kAll && problem_.dropout.active;
+  }
+
+  __device__ __forceinline__ void add_any_bias(Accumulator<float, kKeys>& values,
+                                               const auto& add) const {
+    constexpr int kAtOnce = 16;  // More would spill.
+#pragma unroll
+    for (int done = 0; done < 2 * kSlots; done += kAtOnce) {
+      const int half = done / kSlots;
+      const int slot = done % kSlots;
+      float bias[kAtOnce];
+      float own[kAtOnce];
+      mask_.template load<T, kAtOnce>(half, first_ + slot * kQuad, bias);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) own[i] = values.at(half, slot + i);
+      add(own, bias);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) values.at(half, slot + i) = own[i];
+    }
   }
 
   __device__ __forceinline__ static float largest_of(float* row) {

@@ -100,6 +100,20 @@ class TileScorer {
       scorer.mask_all(values, bias, kCount);
     }
 
+    // Whether all of the warp's values may take the next function.
+    template <int kColumns>
+    [[nodiscard]] __device__ __forceinline__ bool are_harmless(
+        const Accumulator<float, kColumns>& values) const {
+      constexpr int kChains = 4;
+      float sizes[kChains] = {};
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i) sizes[i % kChains] += fabsf(values.values[i]);
+      return all_in_warp(pairwise_sum<kChains>(sizes) * factor < Scorer<float>::kHarmless);
+    }
+    [[nodiscard]] __device__ __forceinline__ float to_harmless(float value, float bias) const {
+      return value * factor + bias;
+    }
+
     // For a row whose state is moderate, so that a NaN here is a hidden one.
     [[nodiscard]] __device__ __forceinline__ float in_usual_row(float value, float bias) const {
       return fmaxf(value * factor + bias, -kInfinity<float>);
