@@ -184,6 +184,13 @@ def test_a_transposed_x_of_many_rows(cuda, dtype, rows, classes):
 
 
 @pytest.mark.parametrize("dtype", TYPES[::2], ids=str)
+def test_a_small_weight_whose_rows_straddle_cache_lines(cuda, dtype):
+    x, weight, bias = layer("cuda", dtype, 8200, 520, 744)
+    check_all(x, weight, bias)
+    check_all(x, transposed(weight), bias)
+
+
+@pytest.mark.parametrize("dtype", TYPES[::2], ids=str)
 def test_choices_from_stripes_of_logits(cuda, dtype):
     rows, classes = 8501, 2004
     x, weight, bias = layer("cuda", dtype, rows, 24, classes)

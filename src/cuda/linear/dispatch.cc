@@ -10,6 +10,18 @@ namespace {
 
 constexpr int64_t kManyUses = 256;
 
+// Each row of a tile then takes two of L2's lines. That costs about a tenth of a product, and more
+// than the copy of a small operand that has very many uses.
+bool straddles_lines(const MatrixView& factor, int64_t uses) {
+  constexpr int64_t kLineBytes = 128;
+  constexpr int64_t kVeryManyUses = 8192;
+  constexpr int64_t kSmallBytes = 8 << 20;
+  const int64_t bytes = size_of(factor.dtype);
+  const int64_t pitch = bytes * (factor.is_transposed() ? factor.column_step : factor.row_step);
+  return uses >= kVeryManyUses && factor.rows * factor.columns * bytes <= kSmallBytes &&
+         pitch >= 8 * kLineBytes && pitch % kLineBytes != 0;
+}
+
 template <class Problem>
 void launch_planned(const Queue& queue, const Problem& problem) {
   if (const LinearPlan plan = plan_linear(problem, queue.limits()); plan.hopper) {
@@ -79,9 +91,9 @@ void multiply_in_blas(const Queue& queue, const ProductProblem& problem, std::by
 
 }  // namespace
 
-// Any other operand is staged element by element, for every tile that it meets.
+// An operand that is not aligned is staged element by element, for every tile that it meets.
 bool prefers_copy(const Queue& /*queue*/, const MatrixView& factor, int64_t uses) {
-  return uses >= kManyUses && !is_aligned_either_way(factor);
+  return uses >= kManyUses && (!is_aligned_either_way(factor) || straddles_lines(factor, uses));
 }
 
 // Most forms of Hopper's kernel take only the weight transposed.
