@@ -59,10 +59,17 @@ struct RowProblem : ScoreSource {
     return epilogue == RowEpilogue::kLogSumExp || epilogue == RowEpilogue::kState;
   }
   [[nodiscard]] SOFTFUSE_INLINE bool state_given() const { return !reduces() && state.present(); }
-  // No options, no change of type, and evenly spaced entries.
-  [[nodiscard]] bool is_plain() const {
-    return !has_score_options() && !dropout.active && entries.rank == 1 &&
+  // No change of type, evenly spaced entries, and no options but a positive `scale` and a number
+  // for `temperature`.
+  [[nodiscard]] bool is_at_most_scaled() const {
+    return narrow_scorer.scale > 0 && has_only_factors() && !masking.given && entries.rank == 1 &&
            (reduces() || out.dtype == x.dtype);
+  }
+  [[nodiscard]] bool is_plain() const { return is_at_most_scaled() && !has_score_options(); }
+  // As far as the visible scores go.
+  [[nodiscard]] bool has_only_factors() const {
+    return !masking.mask.present() && !dropout.active && !temperature.present() &&
+           !narrow_scorer.caps();
   }
   [[nodiscard]] bool has_unit_stride() const {
     return is_contiguous(x) && (reduces() || is_contiguous(out));

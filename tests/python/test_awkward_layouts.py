@@ -82,9 +82,9 @@ def test_rows_side_by_side_ignore_their_neighbours(device, dtype, start, gap):
 
 
 @every_type
-@pytest.mark.parametrize("length", [5, 8, 61, 64, 100, 197, 1000, 1025])
+@pytest.mark.parametrize("length", [5, 8, 61, 64, 100, 128, 197, 264, 1000, 1025])
 def test_sliced_rows_have_the_bits_of_dense_ones(device, dtype, length):
-    for gap, start in itertools.product([1, 8, length], [0, 1]):
+    for gap, start in itertools.product([1, 8, 64, length], [0, 1]):
         x = randn((300, length + gap), device, dtype, grad=False)
         sliced = x[:, start : start + length]
         dense, upstream = sliced.contiguous().requires_grad_(), sliced.flip(0)
@@ -119,6 +119,36 @@ def test_transposed_rows(device, dtype, shape):
         return out
 
     assert_accurate("softmax", x.detach().contiguous().requires_grad_(), ours=with_swapped_upstream)
+
+
+@every_type
+@pytest.mark.parametrize("length", [64, 264, 1000])
+def test_many_rows_that_lie_far_apart(cuda, dtype, length):
+    x = randn((5_000_000 // length, length + 72), "cuda", dtype, grad=False)
+    x[:, length:] = torch.nan
+    sliced = x[:, :length]
+    target = sliced.argmin(-1)
+    target[::5] = -100
+    for function in (
+        sf.softmax,
+        sf.logsumexp,
+        functools.partial(sf.log_softmax, temperature=0.8),
+        functools.partial(sf.cross_entropy, target=target, reduction="none"),
+    ):
+        assert function(sliced).equal(function(sliced.contiguous()))
+
+
+@every_type
+@pytest.mark.parametrize("shape", [(1100, 1001), (3, 40, 9000)], ids=str)
+def test_transposed_rows_that_are_copied_first(cuda, dtype, shape):
+    x, teacher = randn((2, *shape), "cuda", dtype, grad=False)
+    for options in ({}, {"temperature": 0.7, "top_k": 20}):
+        tokens = [sf.sample(each, seed=3, **options).tokens for each in (x, swapped(x))]
+        assert torch.equal(*tokens)
+    student = swapped(x).requires_grad_()
+    for own in (teacher, swapped(teacher)):
+        assert_accurate("divergence", student, own, reduction="none")
+    assert_accurate("divergence", x.requires_grad_(), swapped(teacher), beta=0.5, temperature=2.0)
 
 
 @every_type

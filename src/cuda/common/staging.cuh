@@ -26,6 +26,13 @@ __device__ inline void copy_vector(const void* shared_target, const void* source
               static_cast<const std::byte*>(source));
 }
 
+__device__ inline void prefetch_to_l1(const void* line) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(line)));
+}
+__device__ inline void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(line)));
+}
+
 // `warps` warps start the copy, each kSteps vectors per lane at a time. The first and last vectors
 // take in the stretch's neighbours. Allocations start aligned, so only their end needs care: a
 // vector that would pass `array_end` is copied element by element instead.

@@ -30,13 +30,6 @@ __device__ inline void copy_vector_or_zeros(const void* shared_target, const voi
   copy_bytes_or_zeros(shared_target, source, copies ? kVectorBytes : 0);
 }
 
-__device__ inline void prefetch_to_l1(const void* line) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(line)));
-}
-__device__ inline void prefetch_to_l2(const void* line) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(line)));
-}
-
 // The one vector that may pass the end of its array is copied element by element.
 template <class T>
 __device__ __forceinline__ void copy_vector_before(const std::byte* end, T* shared_target,

@@ -5,6 +5,7 @@
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/reduce.cuh"
+#include "cuda/common/staging.cuh"
 #include "cuda/loss/kernels.h"
 
 namespace softfuse::cuda {
@@ -57,7 +58,7 @@ class Team {
 #pragma unroll 1
     for (int left = static_cast<int>(span.last - span.first) - part() * entries; left > 0;
          left -= plan_.parts * entries) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(at)));
+      prefetch_to_l2(at);
       at += plan_.parts * entries * entry_bytes;
     }
   }

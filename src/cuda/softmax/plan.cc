@@ -32,15 +32,27 @@ TilePlan share_short_row(int length, int element_bytes, bool reduces) {
   return tile;
 }
 
+bool may_go_direct(const RowProblem& problem) {
+  const int vector = kVectorBytes / size_of(problem.x.dtype);
+  return problem.is_at_most_scaled() && !problem.state_given() && problem.length() % vector == 0 &&
+         problem.length() > vector && has_aligned_rows(problem, problem.x, vector) &&
+         (problem.reduces() || has_aligned_rows(problem, problem.out, vector));
+}
+
 // In a small batch, the way through shared memory would only add to the wait.
 bool goes_direct(const RowProblem& problem, const Tuning& tuning) {
+  const int64_t row_bytes = problem.length() * size_of(problem.x.dtype);
+  return may_go_direct(problem) && !problem.left_out.present() &&
+         problem.rows.count <= tuning.direct_bytes / row_bytes;
+}
+
+// A tile of sliced rows would read what lies between them too. But it spares a 16-bit reduction,
+// which is bound by its instructions, the search for each row.
+bool skips_gaps(const RowProblem& problem, const Tuning& tuning) {
   const int element_bytes = size_of(problem.x.dtype);
-  const int vector = kVectorBytes / element_bytes;
-  return is_at_most_scaled(problem) && !problem.state_given() && !problem.left_out.present() &&
-         problem.length() % vector == 0 && problem.length() > vector &&
-         problem.rows.count <= tuning.direct_bytes / (problem.length() * element_bytes) &&
-         has_aligned_rows(problem, problem.x, vector) &&
-         (problem.reduces() || has_aligned_rows(problem, problem.out, vector));
+  const int64_t gap = problem.x.strides.step[0] - problem.length();
+  const bool is_busy = problem.reduces() && element_bytes == 2 && gap <= problem.length();
+  return may_go_direct(problem) && gap * element_bytes >= tuning.wide_gap_bytes && !is_busy;
 }
 
 Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tuning& tuning) {
@@ -49,13 +61,14 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
   const int out_bytes = size_of(problem.out.dtype);
 
   TilePlan tile = share_short_row(length, in_bytes, problem.reduces());
-  if (goes_direct(problem, tuning)) {
-    tile.rows = tuning.tile_threads / tile.lanes;
+  if (const bool is_small = goes_direct(problem, tuning); is_small || skips_gaps(problem, tuning)) {
+    const int threads = is_small ? tuning.tile_threads : tuning.sliced_threads;
+    tile.rows = threads / tile.lanes;
     return {.kernel = Kernel::kShort,
             .plain = problem.is_plain(),
             .direct = true,
             .blocks = ceil_div(problem.rows.count, tile.rows),
-            .threads = tuning.tile_threads,
+            .threads = threads,
             .tile = tile};
   }
   tile.spacing = tile.width == 1 ? std::min(tile.lanes, tuning.tile_threads / kWarpSize) : 1;
@@ -63,12 +76,10 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
   const bool is_sliced = problem.rows.rank == 1 && problem.rows.count > 1 && step > length &&
                          step <= int64_t{tuning.widest_pitch} * length && step % tile.width == 0;
   tile.pitch = is_sliced ? static_cast<int>(step) : length;
-  const bool has_cheap_options = !problem.masking.mask.present() && !problem.dropout.active &&
-                                 !problem.temperature.present() && !problem.narrow_scorer.caps();
   // Lanes that read vectors from global memory can leave out the hidden ones. But only the general
   // form does, and for 16-bit entries that is bound by its instructions.
   const bool skips =
-      problem.masking.narrows() && tile.width > 1 && (in_bytes == 4 || !has_cheap_options);
+      problem.masking.narrows() && tile.width > 1 && (in_bytes == 4 || !problem.has_only_factors());
   tile.stage_in = (is_sliced || has_dense_rows(problem, problem.x)) && !skips;
   tile.stage_out = !problem.reduces() && has_dense_rows(problem, problem.out);
 
@@ -94,7 +105,7 @@ Plan plan_short(const RowProblem& problem, const DeviceLimits& device, const Tun
                                                        problem.out.dtype == problem.x.dtype));
   return {.kernel = Kernel::kShort,
           .plain = has_plain_layout && problem.is_plain(),
-          .ranged = has_plain_layout && has_cheap_options && tile.slots <= kLaneSlots,
+          .ranged = has_plain_layout && problem.has_only_factors() && tile.slots <= kLaneSlots,
           .blocks = ceil_div(problem.rows.count, tile.rows),
           .threads = tuning.tile_threads,
           .shared_bytes = tile.stage_out ? tile.out_start + room(length * out_bytes) : in_room,
@@ -192,8 +203,6 @@ class SlicePlanner {
   // A lone block would leave memory idle at its barriers. So a GPU with less shared memory than
   // Hopper gets two stages, and smaller slices unless they are the chunks of the summation tree.
   [[nodiscard]] Plan in_stages(int slice_segments) const {
-    constexpr int kSmallSlice = 7;  // With the messenger, eight warps.
-    constexpr int kSmallBlocks = 3;
     const auto has_room = [&](const Plan& plan, int blocks) {
       return device_.blocks_that_fit(plan.shared_bytes) >= blocks;
     };
@@ -203,9 +212,9 @@ class SlicePlanner {
       const Plan plan = with(Kernel::kCooperative, slice_segments, 2);
       return has_room(plan, 2) ? plan : usual;
     }
-    for (int most = kSmallSlice;; --most) {
+    for (int most = tuning_.small_slice;; --most) {
       const Plan plan = with(Kernel::kCooperative, slice_for(ceil_div(segments_, most)), 2);
-      if (most == 1 || has_room(plan, kSmallBlocks)) return plan;
+      if (most == 1 || has_room(plan, tuning_.small_slice_blocks)) return plan;
     }
   }
 
@@ -333,13 +342,6 @@ std::size_t chunk_workspace(const RowProblem& problem, int64_t chunks) {
   }
   return problem.rows.count * states *
          (problem.wide ? sizeof(State<double>) : sizeof(State<float>));
-}
-
-bool is_at_most_scaled(const RowProblem& problem) {
-  const Scorer<float>& scorer = problem.narrow_scorer;
-  return scorer.scale > 0 && !scorer.caps() && !problem.temperature.present() &&
-         !problem.masking.given && !problem.dropout.active && problem.entries.rank == 1 &&
-         (problem.reduces() || problem.out.dtype == problem.x.dtype);
 }
 
 bool has_dense_rows(const ScoreSource& problem, const Operand& array) {

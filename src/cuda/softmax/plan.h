@@ -97,9 +97,6 @@ struct Plan {
   StridedPlan strided{};
 };
 
-// Whether a call would be plain but for a positive `scale` and a number for `temperature`.
-bool is_at_most_scaled(const RowProblem& problem);
-
 // Whether contiguous rows would follow one another without gaps.
 bool has_dense_rows(const ScoreSource& problem, const Operand& array);
 

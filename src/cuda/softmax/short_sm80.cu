@@ -15,7 +15,7 @@ namespace {
 constexpr int kCopySteps = 4;
 
 // See Plan.
-enum class Form : std::uint8_t { kDirect, kDirectScaled, kPlain, kRanged, kGeneral };
+enum class Form : std::uint8_t { kPlain, kScaled, kRanged, kGeneral };
 
 // One lane's share of a row: of every `lanes` fragments of kWidth entries, it takes one. It has
 // room for kSlots entries, and at least kFilled.
@@ -66,7 +66,7 @@ class LaneShare {
                                          bool is_staged) const {
     if constexpr (kForm != Form::kGeneral) {
       Scores scores = load(staged, true, -kInfinity<float>, [](int /*first*/) { return true; });
-      if constexpr (kForm == Form::kDirectScaled || kForm == Form::kRanged)
+      if constexpr (kForm != Form::kPlain)
         problem.narrow_scorer.apply_factors(scores.values, kSlots);
       if (kForm == Form::kRanged && problem.masking.narrows()) {
         const Span visible = problem.masking.visible(problem.rows, index, problem.length());
@@ -327,6 +327,7 @@ __global__ __maxnreg__(registers_for(kForm, Share::Scores::kSize)) void direct_r
   await_previous_kernel();
   let_next_kernel_start();
   auto scores = share.template read<kForm>(problem, row, in_global_memory(x), false);
+  LeftOut(problem, row, 1).hide(share, 0, scores);
   const auto state = scores.solve(share.scope(), problem.epilogue, false);
   if (own > row) return;
   if (!problem.reduces()) {
@@ -346,19 +347,24 @@ ShortKernel smallest_kernel(int slots) {
   }
   // One lane takes all of a row this short, so a size with no gap below it is filled exactly.
   constexpr int kFilled = kSize == kBelow + 1 ? kSize : kBelow;
-  if constexpr (kForm == Form::kDirect || kForm == Form::kDirectScaled) {
-    return direct_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kForm>;
-  } else {
-    return short_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kForm>;
+  return short_rows_kernel<T, LaneShare<kWidth, kSize, kFilled>, kForm>;
+}
+
+template <class T, Form kForm, int kSize = 8>
+ShortKernel direct_kernel_for(const TilePlan& tile) {
+  constexpr int kStep = 8;
+  if constexpr (kSize < kReductionSlots) {
+    constexpr int kNext = kSize < kLaneSlots ? kSize + kStep : kReductionSlots;
+    if (tile.slots > kSize) return direct_kernel_for<T, kForm, kNext>(tile);
   }
+  return direct_rows_kernel<T, LaneShare<kVector<T>, kSize, std::min(kSize - kStep, +kLaneSlots)>,
+                            kForm>;
 }
 
 template <class T, Form kForm>
 ShortKernel kernel_for(const TilePlan& tile) {
-  if constexpr (kForm == Form::kDirect || kForm == Form::kDirectScaled) {
-    return smallest_kernel<T, kForm, kVector<T>, 0, 8, 16, 24, 32, kReductionSlots>(tile.slots);
-  } else if constexpr (kForm == Form::kPlain &&
-                       sizeof(T) == 4) {  // It waits for memory even with slots to spare.
+  if constexpr (kForm == Form::kPlain &&
+                sizeof(T) == 4) {  // It waits for memory even with slots to spare.
     return tile.width > 1
                ? smallest_kernel<T, kForm, kVector<T>, 0, 8, 16, 32, kReductionSlots>(tile.slots)
                : smallest_kernel<T, kForm, 1, 0, 1, 2, 3, 7, 16, 24, 32, kReductionSlots>(
@@ -384,8 +390,8 @@ ShortKernel kernel_for(const TilePlan& tile) {
 void launch_short(const RowLaunch& call) {
   const ShortKernel kernel = visit_narrow_dtype(call.problem.x.dtype, [&]<class T>(T /*element*/) {
     if (call.plan.direct) {
-      return (call.plan.plain ? kernel_for<T, Form::kDirect>
-                              : kernel_for<T, Form::kDirectScaled>)(call.plan.tile);
+      return (call.plan.plain ? direct_kernel_for<T, Form::kPlain>
+                              : direct_kernel_for<T, Form::kScaled>)(call.plan.tile);
     }
     if (call.plan.plain) return kernel_for<T, Form::kPlain>(call.plan.tile);
     return (call.plan.ranged ? kernel_for<T, Form::kRanged>

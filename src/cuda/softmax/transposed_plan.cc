@@ -43,7 +43,7 @@ std::optional<TransposedPlan> plan_transposed(const RowProblem& problem, const D
   constexpr int kGroup = TransposedPlan::kGroup;
   const int64_t* steps = problem.x.strides.step;
   const auto axis = static_cast<int>(std::find(steps, steps + problem.rows.rank, 1) - steps);
-  if (!is_at_most_scaled(problem) || problem.wide || problem.reduces() || problem.state_given() ||
+  if (!problem.is_at_most_scaled() || problem.wide || problem.reduces() || problem.state_given() ||
       problem.is_contiguous(problem.x) || !problem.is_contiguous(problem.out) ||
       axis == problem.rows.rank ||
       std::min(problem.rows.size[axis], problem.length()) < kShortestSide) {

@@ -10,7 +10,9 @@ struct Tuning {
   int tile_threads = 64;
   int tile_bytes = 12 * kKiB;
   int tiles_per_multiprocessor = 16;  // Tiles shrink until there are this many.
-  int widest_pitch = 2;  // In row lengths, of sliced rows that are copied as one stretch.
+  int widest_pitch = 2;      // In row lengths, of sliced rows that are copied as one stretch...
+  int wide_gap_bytes = 128;  // ...unless they lie this far apart, and can skip shared memory.
+  int sliced_threads = 128;  // In a block of those. Smaller ones would wait to be started.
 
   // Rows of segments.
   int warp_bytes = 8 * kKiB;              // A warp's share of a slice.
@@ -33,6 +35,8 @@ struct Tuning {
   int cooperative_warp_bytes = 4 * kKiB;
   int stages = 3;  // For these, see SlicePlan.
   int patience = 1000;
+  int small_slice = 7;  // Segments, where shared memory is short: eight warps with the messenger.
+  int small_slice_blocks = 3;  // Such slices shrink until a multiprocessor holds this many blocks.
 
   // A strided axis.
   int columns = 32;  // Threads side by side in a tile.

@@ -41,6 +41,18 @@ View take_array(Arena& arena, const Dims& shape, DType dtype, Device device) {
   return array;
 }
 
+Matrix spaced_rows(const Operand& start, const Extent& rows, int64_t stripe, int64_t pitch) {
+  Matrix matrix{{start.data, start.dtype, dense_strides(rows)}, {{1}}};
+  for (int64_t& step : matrix.strides.step) step *= pitch;
+  matrix.end = start.data + stripe * pitch * size_of(start.dtype);
+  return matrix;
+}
+
+Matrix take_rows(Arena& arena, const Extent& rows, int64_t stripe, int64_t pitch, DType dtype) {
+  return spaced_rows({arena.take<std::byte>(stripe * pitch * size_of(dtype)), dtype}, rows, stripe,
+                     pitch);
+}
+
 void follow(Matrix& operand, const View& scratch) {
   operand.data = static_cast<std::byte*>(scratch.data);
   operand.end = is_empty(scratch) ? nullptr : end_of(scratch);
@@ -82,6 +94,25 @@ void copy(const Backend& backend, Arena& arena, const ConstView& source, const C
   map.partials = sum.terms();
   backend.run_map(map);
   sum.run(backend);
+}
+
+std::optional<ConstView> with_contiguous_rows(const Backend& backend, Arena& arena,
+                                              const ConstView& array) {
+  constexpr int64_t kShortestSide = 32;
+  constexpr int64_t kFewestElements = 1 << 20;
+  const auto is_long_side = [&](std::size_t axis) { return array.shape[axis] >= kShortestSide; };
+  const std::size_t last = array.shape.size() - 1;
+  const auto inner =
+      static_cast<std::size_t>(std::ranges::find(array.strides, 1) - array.strides.begin());
+  const int64_t count = element_count(array.shape);
+  if (array.device == Device::cpu() || array.dtype == DType::kFloat64 || count < kFewestElements ||
+      inner >= last || array.strides[last] == 1 || !is_long_side(inner) || !is_long_side(last)) {
+    return std::nullopt;
+  }
+  const ConstView dense{arena.take<std::byte>(count * size_of(array.dtype), kLineBytes),
+                        array.dtype, array.shape, dense_strides(array.shape), array.device};
+  copy(backend, arena, array, dense);
+  return dense;
 }
 
 // As the sum of no terms.

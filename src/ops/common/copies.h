@@ -13,6 +13,10 @@ View scratch_view(const Dims& shape, DType dtype, Device device);
 void give_memory(Arena& arena, View& scratch);
 View take_array(Arena& arena, const Dims& shape, DType dtype, Device device);
 
+// Memory with so many entries for each of the rows, of which only `stripe` will be used.
+Matrix spaced_rows(const Operand& start, const Extent& rows, int64_t stripe, int64_t pitch);
+Matrix take_rows(Arena& arena, const Extent& rows, int64_t stripe, int64_t pitch, DType dtype);
+
 // Moves an operand that was bound to a scratch_view() to where that now is.
 void follow(Matrix& operand, const View& scratch);
 
@@ -21,6 +25,11 @@ void follow(Matrix& operand, const View& scratch);
 // count.
 void copy(const Backend& backend, Arena& arena, const ConstView& source, const ConstView& target,
           const Blend& blend = {}, bool only_finite = false, const LiveRows& live = {});
+
+// A GPU turns a large array whose rows lie side by side round faster than most kernels can read it.
+// This gives such an array's dense copy, and nothing for any other.
+std::optional<ConstView> with_contiguous_rows(const Backend& backend, Arena& arena,
+                                              const ConstView& array);
 
 void set_to_zero(const Backend& backend, Arena& arena, const ConstView& target);
 

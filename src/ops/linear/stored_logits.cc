@@ -56,14 +56,6 @@ LinearTopKProblem stripe_of(LinearTopKProblem problem, Span rows) {
 
 }  // namespace
 
-Matrix take_rows(Arena& arena, const Extent& rows, int64_t stripe, int64_t pitch, DType dtype) {
-  const int64_t bytes = stripe * pitch * size_of(dtype);
-  Matrix matrix{{arena.take<std::byte>(bytes), dtype, dense_strides(rows)}, {{1}}};
-  for (int64_t& step : matrix.strides.step) step *= pitch;
-  matrix.end = matrix.data + bytes;
-  return matrix;
-}
-
 void run_on_logits(const Backend& backend, Arena& arena, const LinearProblem& problem) {
   multiply_and_run<RowProblem>(backend, arena, problem);
 }

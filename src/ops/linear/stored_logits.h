@@ -7,9 +7,6 @@
 
 namespace softfuse {
 
-// Scratch memory with so many entries for each of the rows, of which only `stripe` will be used.
-Matrix take_rows(Arena& arena, const Extent& rows, int64_t stripe, int64_t pitch, DType dtype);
-
 // Of nearly equal stripes that have at most `most` rows, or one.
 inline int64_t stripe_height(int64_t rows, int64_t most) {
   return ceil_div(rows, ceil_div(rows, std::max<int64_t>(most, 1)));

@@ -1,4 +1,5 @@
 // divergence, forward and backward.
+#include "ops/common/copies.h"
 #include "ops/common/gradient_call.h"
 #include "ops/loss/comparison.h"
 #include "ops/loss/steps.h"
@@ -50,7 +51,13 @@ void divergence(const ConstView& student, const ConstView& teacher, const View& 
   backend.perform([&](Arena& arena) {
     const Loss loss = with_saved_rows(arena, whole.loss, student);
     const Loss losses[] = {loss.of_student(), loss.of_teacher()};
-    const Comparison::Model models[] = {{student, losses[0]}, {teacher, losses[1]}};
+    // A copy spares one of two slow readings, unless a mask needs the general kernel in any case.
+    const auto readable = [&](const ConstView& logits) {
+      if (whole.problem.masking.given || whole.problem.wide) return logits;
+      return with_contiguous_rows(backend, arena, logits).value_or(logits);
+    };
+    const Comparison::Model models[] = {{readable(whole.source.x()), losses[0]},
+                                        {readable(whole.teacher), losses[1]}};
     const auto save_states = [&] {
       for (int64_t first_total = 0; const Comparison::Model& model : models) {
         const auto progress = progress_of_states(loss, whole.problem.progress, first_total);

@@ -2,6 +2,7 @@
 #include "core/sample/linear.h"
 
 #include "core/sample/draw.h"
+#include "ops/common/copies.h"
 #include "ops/linear/call.h"
 #include "ops/linear/products.h"
 #include "ops/linear/stored_logits.h"
