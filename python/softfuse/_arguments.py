@@ -91,6 +91,8 @@ def _why_not_constant(array: Any) -> str | None:
         jax = sys.modules.get("jax")
         return "is a traced array" if jax and isinstance(array, jax.core.Tracer) else None
     torch = sys.modules["torch"]
+    if torch.compiler.is_dynamo_compiling():  # It breaks its graph for the value in any case.
+        return torch.compiler.disable(_why_not_constant)(array)  # type: ignore[no-any-return]
     functorch, forward_ad = torch._C._functorch, torch.autograd.forward_ad
     layers = [array]  # Under torch.func.grad, even a constant has a wrapper.
     while functorch.is_gradtrackingtensor(layers[-1]) and forward_ad._current_level < 0:

@@ -56,16 +56,9 @@ def linear_softmax(
         >>> sf.linear_softmax(x, weight)  # The logits are 1, 2 and 3.
         tensor([[0.0900, 0.2447, 0.6652]])
     """
-    given = {
-        "x": x,
-        "weight": weight,
-        "bias": bias,
-        "residual": residual,
-        "dropout": dropout,
-        "seed": seed,
-        "tf32": tf32,
-        "dtype": dtype,
-    }
+    given = _given(x, weight, bias, residual, tf32, dtype)
+    if type(dropout) is not float or dropout != 0:
+        given["dropout"], given["seed"] = dropout, seed
     result: ArrayT = call(_SOFTMAX, given, score, out)[0]
     return result
 
@@ -95,16 +88,19 @@ def linear_log_softmax(
         >>> sf.linear_log_softmax(x, weight)  # The logits are 1, 2 and 3.
         tensor([[-2.4076, -1.4076, -0.4076]])
     """
-    given = {
-        "x": x,
-        "weight": weight,
-        "bias": bias,
-        "residual": residual,
-        "tf32": tf32,
-        "dtype": dtype,
-    }
+    given = _given(x, weight, bias, residual, tf32, dtype)
     result: ArrayT = call(_LOG_SOFTMAX, given, score, out)[0]
     return result
+
+
+def _given(x: Any, weight: Any, bias: Any, residual: Any, tf32: Any, dtype: Any) -> Given:
+    """What has its default is left out, since each value costs host time."""
+    given = {"x": x, "weight": weight, "bias": bias, "tf32": tf32}
+    if residual is not None:
+        given["residual"] = residual
+    if dtype is not None:
+        given["dtype"] = dtype
+    return given
 
 
 def linear_softmax_topk(

@@ -76,14 +76,13 @@ def _key(
     tf32 = "tf32" in given and allows_tf32()
     key = [operator, accept, given.get("dropout"), is_grad_enabled(), autocast, tf32, *given]
     for value in _without_counters(given) if operator.draws else values:
-        kind = type(value)
-        if kind in PLAIN:
+        if value is None:
+            key.append(None)
+        elif (kind := type(value)) in PLAIN:
             key += value.shape, value.stride(), value.dtype, value.device
             key += value.requires_grad, value.is_neg()
         elif kind is float:  # Such as a temperature. It may change, and is passed at each call.
             key.append(float if value else 0.0)
-        elif value is None:
-            key.append(None)
         else:  # With the types, since 1, 1.0 and True are equal.
             key += tuple(map(type, value)) if kind is tuple else kind, value
     return tuple(key)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _get_fp32_precision_getter, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
@@ -60,4 +60,4 @@ def is_readable(tensor: Tensor) -> bool:
 
 def allows_tf32() -> bool:
     """Of PyTorch's getters, this one works whichever way the precision was set."""
-    return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+    return _get_fp32_precision_getter("cuda", "matmul") == "tf32"
