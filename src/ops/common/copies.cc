@@ -109,8 +109,8 @@ std::optional<ConstView> with_contiguous_rows(const Backend& backend, Arena& are
       inner >= last || array.strides[last] == 1 || !is_long_side(inner) || !is_long_side(last)) {
     return std::nullopt;
   }
-  const ConstView dense{arena.take<std::byte>(count * size_of(array.dtype), kLineBytes),
-                        array.dtype, array.shape, dense_strides(array.shape), array.device};
+  ConstView dense{arena.take<std::byte>(count * size_of(array.dtype), kLineBytes), array.dtype,
+                  array.shape, dense_strides(array.shape), array.device};
   copy(backend, arena, array, dense);
   return dense;
 }
