@@ -60,7 +60,7 @@ def is_real(value: object) -> bool:
 
 def real(operation: str, name: str, value: Any) -> float:
     if not is_real(value):
-        if not hasattr(value, "ndim"):
+        if isinstance(value, np.generic) or not hasattr(value, "ndim"):
             raise wrong_type(operation, name, value, "a number")
         return real(operation, name, _item(operation, name, value))  # As PyTorch's functions do.
     try:

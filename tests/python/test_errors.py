@@ -36,6 +36,8 @@ def refused(error, message):
         ({"dim": 0, "axis": 1}, TypeError, "got dim=0 and axis=1; expected one of them"),
         ({"scale": np.inf}, ValueError, "scale is inf; expected a finite number"),
         ({"scale": "2"}, TypeError, "scale is of type str; expected a number"),
+        ({"scale": np.clongdouble(2)}, TypeError, "scale is of type numpy.clongdouble"),
+        ({"scale": np.datetime64(2, "ns")}, TypeError, "scale is of type numpy.datetime64"),
         ({"softcap": 0}, ValueError, "softcap is 0; expected a positive finite number"),
         ({"temperature": -1}, ValueError, "temperature is -1; expected a positive finite number"),
         ({"temperature": np.nan}, ValueError, "temperature is nan"),
