@@ -5,7 +5,7 @@ for an axis of rows, and CLASSES for the one that is normalised. All other axes 
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from softfuse._frameworks.batching import BROADCAST, LAYERS, OF_REQUESTS, is_in_halves
@@ -174,6 +174,18 @@ def _of_scores(kernel: Kernel, given: Given) -> list[Label]:
     reduced = reduced_axes(rank, class_dim(kernel.types, given))
     of_reduced = CLASSES if len(reduced) == 1 else None
     return [of_reduced if axis in reduced else axis for axis in range(rank)]
+
+
+def result_shapes(kernel: Kernel, given: Given, saves: bool) -> dict[str, Sequence[Any]]:
+    return {
+        name: given[each.like or kernel.first].shape if each.shape is None else each.shape
+        for name, each in kernel.shapes(given, saves).items()
+    }
+
+
+def is_summed(result: str, arguments: Container[str]) -> bool:
+    """Over the devices already, as a gradient is that the forward pass has kept."""
+    return result.replace("grad_", "kept_") in arguments
 
 
 def is_mean(given: Given) -> bool:

@@ -9,7 +9,7 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.extend.backend import backends
 from jax.sharding import NamedSharding, PartitionSpec
 
-from softfuse._frameworks.sharding import Axes, Cut, Split
+from softfuse._frameworks.sharding import Axes, Cut, Split, is_summed
 
 Named: TypeAlias = Mapping[str, Any]  # Arrays, or their shapes and types.
 Kernel: TypeAlias = Callable[..., Sequence[Any]]  # From the arguments' arrays to the results.
@@ -72,8 +72,7 @@ def _on_shards(
     for (name, whole), own in zip(results.items(), kernel(*shards), strict=True):
         labels = axes.of(name, whole.shape)
         along = tuple(each for each, label in split.items() if label not in labels)
-        is_summed = name.replace("grad_", "kept_") in arrays  # By the forward pass.
-        found.append(jax.lax.psum(own, along) if along and not is_summed else own)
+        found.append(jax.lax.psum(own, along) if along and not is_summed(name, arrays) else own)
     return found
 
 

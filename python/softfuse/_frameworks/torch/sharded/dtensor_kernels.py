@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from softfuse._frameworks.sharding import is_summed, result_shapes
 from softfuse._frameworks.torch import kernels
 from softfuse._frameworks.torch.autograd import FORMULAS, by_name
 from softfuse._frameworks.torch.dispatched import as_tensors
@@ -21,12 +22,11 @@ def _call(kernel: Kernel, _: Any, __: Any, ___: Any, arguments: Sequence[Any], _
     given = by_name(kernel, arguments)
     ranks = Ranks(kernel, given, classes=False, evenly=True)
     own = ranks.arguments(given)
-    found = kernels.compute(kernel, own, saves=True)
-    results = {}
-    for name, each in kernel.shapes(given, True).items():
-        shape = given[each.like or kernel.first].shape if each.shape is None else each.shape
-        is_summed = name.replace("grad_", "kept_") in given  # By the forward pass.
-        results[name] = ranks.summed(name, shape, kernel.computed(found)[name], not is_summed)
+    found = kernel.computed(kernels.compute(kernel, own, saves=True))
+    results = {
+        name: ranks.summed(name, shape, found[name], has_terms=not is_summed(name, given))
+        for name, shape in result_shapes(kernel, given, saves=True).items()
+    }
     return as_tensors([*map(results.get, kernel.results)], ranks.replicated(own[kernel.first]))
 
 

@@ -42,12 +42,8 @@ def call(local: Framework, operator: Operator, given: Given) -> Sequence[Any]:
     if is_mean:
         both = torch.stack([results[0], sharding.denominator(own, results[0].detach(), getitem)])
         return [ranks.replicated(mean_of(*ranks.added_up(both).unbind()))]
-    wanted = operator.shapes(given, False)
-    shapes = [
-        given[each.like or operator.forward.first].shape if each.shape is None else each.shape
-        for each in wanted.values()
-    ]
-    return [ranks.whole(*each) for each in zip(wanted, shapes, results, strict=False)]
+    shapes = sharding.result_shapes(operator.forward, given, saves=False)
+    return [ranks.whole(*each) for each in zip(shapes, shapes.values(), results, strict=False)]
 
 
 class Ranks:
